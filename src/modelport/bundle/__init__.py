@@ -1,0 +1,1 @@
+"""The folder that modelport hands over: write it, check it, load it."""

@@ -1,0 +1,1 @@
+"""Plain data and arithmetic shared by every layer. No framework is imported here."""

@@ -1,0 +1,43 @@
+"""What a route or a pass is given, and what it answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from modelport.core.gate import Gate
+from modelport.core.signature import Signature
+
+
+@dataclass(frozen=True)
+class Job:
+    """Build one entry's artifact at `target`. Side files (weights) go beside it, under names that begin with its stem.
+
+    `parent` is the artifact to start from, or None for a route that starts from the source model. `calibration`
+    and `search` are Case files of real samples, with the source's outputs; a step never sees the hold-out.
+    `seconds` is what a step that searches may spend.
+    """
+
+    entry: str
+    signature: Signature
+    target: Path
+    parent: Path | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    calibration: tuple[Path, ...] = ()
+    search: tuple[Path, ...] = ()
+    gate: Gate = field(default_factory=Gate)
+    threads: int = 1
+    seconds: float = 60.0
+
+
+@dataclass(frozen=True)
+class Built:
+    """`note` says in a few words what the step did. A step with nothing to do sets `declined` and writes no file.
+
+    `kept_branches` names the places (`file:line`) whose control flow is still in the artifact; "*" is all of them.
+    """
+
+    note: str = ""
+    declined: str | None = None
+    kept_branches: tuple[str, ...] = ()

@@ -1,0 +1,111 @@
+"""What a run found: the one record behind the table, the JSON and the HTML page."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from modelport.core.cpu import Cpu
+from modelport.core.fidelity import OutputFidelity
+from modelport.core.signature import Signature
+
+Status: TypeAlias = Literal["verified", "rejected", "failed", "not-run", "unjudged", "skipped"]
+Objective: TypeAlias = Literal["latency", "throughput", "size"]
+
+
+@dataclass(frozen=True)
+class TaskMetric:
+    """A task metric on the hold-out. `low` and `high` bound `value` with 95% confidence."""
+
+    name: str
+    value: float
+    low: float
+    high: float
+    source: float
+    samples: int
+    higher_is_better: bool = True
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One artifact that was planned. `reason` says why it is not verified, or why a verified one lost.
+
+    Its first line stands alone; further lines give the place and the fix. `path` is set only for an artifact
+    that is in the bundle. `options` are its runtime's. `throughput` is in calls per second.
+    """
+
+    name: str
+    format: str
+    precision: str
+    status: Status
+    reason: str | None = None
+    latency_ms: float | None = None
+    path: str | None = None
+    speedup: float | None = None
+    throughput: float | None = None
+    size_bytes: int | None = None
+    fidelity: tuple[OutputFidelity, ...] = ()
+    metric: TaskMetric | None = None
+    steps: tuple[str, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def snr_db(self) -> float | None:
+        """The worst output's signal-to-noise ratio."""
+        return min((output.snr_db for output in self.fidelity if output.snr_db is not None), default=None)
+
+
+@dataclass(frozen=True)
+class SourceInfo:
+    name: str
+    framework: str
+    latency_ms: float | None = None
+    throughput: float | None = None
+    size_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A condition on tensor values or shapes that went only one way under every probe."""
+
+    file: str
+    line: int
+    code: str
+    depends_on: Literal["values", "shapes"]
+    only_raises: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}  {self.code}"
+
+
+@dataclass(frozen=True)
+class EntryInfo:
+    """`samples` counts the user's samples by role; `lines_run` lists the model's own lines that ran, by file."""
+
+    name: str
+    signature: Signature
+    probes: int = 0
+    samples: dict[str, int] = field(default_factory=dict)
+    untaken_branches: tuple[Branch, ...] = ()
+    lines_run: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Report:
+    """`chosen` names the default artifact, or is None if nothing passed. `output` is the path as the user gave it."""
+
+    chosen: str | None
+    source: SourceInfo
+    candidates: tuple[Candidate, ...]
+    entries: tuple[EntryInfo, ...]
+    cpu: Cpu
+    threads: int
+    objective: Objective = "latency"
+    warnings: tuple[str, ...] = ()
+    output: str | None = None
+    seconds: float = 0.0
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=2, ensure_ascii=False)

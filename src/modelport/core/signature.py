@@ -1,0 +1,61 @@
+"""What an entry takes and gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from modelport.core.tensors import Array
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """`shape` holds a size for a fixed axis and a name for a dynamic one. `dtype` is NumPy's name."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A dynamic axis. `min` and `max` are enforced; `probed` only records the sizes that were verified."""
+
+    min: int = 1
+    max: int | None = None
+    probed: tuple[int, ...] = ()
+
+    def allows(self, size: int) -> bool:
+        return self.min <= size and (self.max is None or size <= self.max)
+
+    def __str__(self) -> str:
+        return f"{self.min}..{'' if self.max is None else self.max}"
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Inputs are passed to artifacts by name; outputs come back by position. `axes` covers the inputs' axes."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...] = ()
+    axes: dict[str, Axis] = field(default_factory=dict)
+
+    @property
+    def input_names(self) -> list[str]:
+        return [spec.name for spec in self.inputs]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [spec.name for spec in self.outputs]
+
+    def sizes(self, inputs: Mapping[str, Array]) -> dict[str, int]:
+        """The size of each dynamic axis in these inputs."""
+        return {
+            axis: size
+            for spec in self.inputs
+            for axis, size in zip(spec.shape, inputs[spec.name].shape, strict=True)
+            if isinstance(axis, str)
+        }

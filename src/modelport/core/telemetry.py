@@ -1,0 +1,16 @@
+"""Keep the libraries that we call from reporting usage."""
+
+import os
+
+_OPT_OUTS = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "NNCF_CI": "1",  # NNCF has no opt-out of its own; this swaps its reporter for a stub.
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+def switch_off_telemetry() -> None:
+    """Set each opt-out that the user has not set. Libraries read them on import, and workers inherit them."""
+    for name, value in _OPT_OUTS.items():
+        os.environ.setdefault(name, value)

@@ -1,0 +1,55 @@
+"""Named arrays, and the files that carry them between processes and in bundles."""
+
+from __future__ import annotations
+
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+Tensors: TypeAlias = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call: its inputs, and the outputs expected, in the signature's order."""
+
+    inputs: Tensors
+    outputs: Tensors = field(default_factory=dict)
+
+
+def write_npz(path: Path, tensors: Tensors, compress: bool = False) -> None:
+    # np.savez takes names as keywords, so it cannot write a tensor called "file".
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED) as archive:
+        for name, array in tensors.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+
+
+def write_case(path: Path, case: Case, compress: bool = False) -> None:
+    named = {f"in/{name}": array for name, array in case.inputs.items()}
+    write_npz(path, named | {f"out/{name}": array for name, array in case.outputs.items()}, compress)
+
+
+def read_case(path: Path) -> Case:
+    with np.load(path, allow_pickle=False) as data:
+        return Case(
+            {key[3:]: data[key] for key in data.files if key.startswith("in/")},
+            {key[4:]: data[key] for key in data.files if key.startswith("out/")},
+        )
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.kind in "fc"
+
+
+def count_elements(tensors: Tensors) -> int:
+    return sum(array.size for array in tensors.values())
+
+
+def describe_shapes(tensors: Tensors) -> str:
+    return ", ".join(f"{name}{list(array.shape)}" for name, array in tensors.items())

@@ -1,0 +1,1 @@
+"""Run tasks in worker processes, and cache what they build."""

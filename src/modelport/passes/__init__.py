@@ -1,0 +1,1 @@
+"""Artifact to artifact: graph rewrites and quantisers."""

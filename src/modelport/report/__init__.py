@@ -1,0 +1,1 @@
+"""A Report as a terminal table or an HTML page."""

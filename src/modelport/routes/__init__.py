@@ -1,0 +1,1 @@
+"""Conversions from a source, or from an artifact of another format."""

@@ -1,0 +1,1 @@
+"""Plan candidates, spend the budget, choose."""

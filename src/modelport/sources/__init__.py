@@ -1,0 +1,1 @@
+"""Open a user's model, whatever framework it is in."""
