@@ -1,0 +1,36 @@
+"""Read and write ONNX files without holding their weights twice."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+# Protobuf copies what it parses, while a side file is mapped. It also cannot pass 2 GB.
+SINGLE_FILE_BYTES = 32 << 20
+# Shapes and axes have to stay in the graph, where shape inference can read them.
+_INLINE_BYTES = 4096
+
+
+def load_model(path: Path) -> ir.Model:
+    """Weights in a side file are mapped when first read, not loaded."""
+    return ir.load(path, format="protobuf")
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(value.const_value.nbytes for value in _initializers(model) if value.const_value is not None)
+
+
+def save_model(model: ir.Model, path: Path) -> None:
+    """One file when the model is small; otherwise its weights go to `<name>.data` beside it."""
+    if weight_bytes(model) > SINGLE_FILE_BYTES:
+        ir.save(model, path, "protobuf", f"{path.name}.data", _INLINE_BYTES, alignment=4096, convert_attributes=True)
+        return
+    for value in _initializers(model):
+        if isinstance(value.const_value, ir.ExternalTensor):
+            value.const_value = ir.external_data.convert_tensors_from_external([value.const_value])[0]
+    ir.save(model, path, "protobuf")
+
+
+def _initializers(model: ir.Model) -> list[ir.Value]:
+    return [value for graph in model.graphs() for value in graph.initializers.values()]
