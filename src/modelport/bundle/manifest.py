@@ -1,0 +1,224 @@
+"""manifest.json: what a bundle holds, and the checksum of each file.
+
+Every format version stays readable. A new key needs a default, since older bundles lack it; a change that an older
+reader would misread needs a new FORMAT_VERSION. That goes for the core records that are stored here too.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from modelport.core.cpu import Cpu
+from modelport.core.errors import InputError, VerificationError, first_line
+from modelport.core.gate import Gate
+from modelport.core.report import Status
+from modelport.core.signature import Signature
+
+FORMAT_VERSION = 1
+MANIFEST_NAME = "manifest.json"
+MAX_MANIFEST_BYTES = 16 << 20
+
+RESTORE = "Copy the bundle again, or build it again."
+# A backslash and a drive letter lead out of the folder on Windows.
+_UNSAFE = re.compile(r"[\x00-\x1f\\\ud800-\udfff]|^[A-Za-z]:")
+
+
+@dataclass(frozen=True)
+class EntryRecord:
+    """`state` maps an output to the input that it feeds on the next call."""
+
+    signature: Signature
+    state: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Golden:
+    """A Case file that holds its artifact's own outputs."""
+
+    entry: str
+    path: str
+
+
+@dataclass(frozen=True)
+class ArtifactRecord:
+    """`files` maps each entry to the file or folder that its runtime opens; `options` are that runtime's."""
+
+    name: str
+    format: str
+    precision: str
+    runtime: str
+    status: Status
+    files: dict[str, str]
+    options: dict[str, Any]
+    golden: tuple[Golden, ...]
+    verified_on: tuple[Cpu, ...]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Paths are relative to the bundle, with "/". `files` gives the SHA-256 of every file but the manifest."""
+
+    format_version: int
+    source: str
+    default: str
+    fallback: str | None
+    entries: dict[str, EntryRecord]
+    artifacts: tuple[ArtifactRecord, ...]
+    gate: Gate
+    threads: int
+    cpu: Cpu
+    versions: dict[str, str]
+    constants: dict[str, Any]
+    assets: tuple[str, ...]
+    files: dict[str, str] = field(default_factory=dict)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
+    """Hash the folder's files into `files` and write the manifest, so call it last. Returns it as readers see it."""
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+    files = {name: _sha256(_inside(folder, name)) for name in names if name != MANIFEST_NAME}
+    plain = dataclasses.asdict(dataclasses.replace(manifest, files=files))
+    text = json.dumps(plain, indent=2, default=_plain).encode() + b"\n"
+    written = _parse(text, folder / MANIFEST_NAME)  # A bundle that could not be read is never written.
+    (folder / MANIFEST_NAME).write_bytes(text)
+    return written
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = _inside(folder, MANIFEST_NAME)
+    try:
+        if not path.is_file():
+            raise InputError(f"{folder} is not a bundle: it has no {MANIFEST_NAME}. Give the folder that -o named.")
+        with path.open("rb") as file:
+            text = file.read(MAX_MANIFEST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    return _parse(text, path)
+
+
+def looks_like_manifest(text: bytes) -> bool:
+    """True for any version of our manifest. Many other tools write a manifest.json too."""
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(data, dict) and {"format_version", "artifacts", "files"} <= data.keys()
+
+
+def check_files(folder: Path, manifest: Manifest, only: Iterable[str] | None = None) -> None:
+    """Compare files with their checksums: all of them, or those at or under the relative paths in `only`."""
+    prefixes = ("",) if only is None else tuple(f"{path.rstrip('/')}/" for path in only)
+    for name, expected in manifest.files.items():
+        if not f"{name}/".startswith(prefixes):
+            continue
+        path = _inside(folder, name)
+        try:
+            if not path.is_file():
+                raise VerificationError(f"{name} is missing from the bundle {folder}. {RESTORE}")
+            found = _sha256(path)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}.") from None
+        if found != expected:
+            raise VerificationError(
+                f"{name} in the bundle {folder} is damaged or was changed: "
+                f"its SHA-256 checksum begins {found[:12]}, not {expected[:12]}. {RESTORE}"
+            )
+
+
+def is_contained(name: str) -> bool:
+    """True for a plain relative path, which cannot lead out of its folder on any system."""
+    return not _UNSAFE.search(name) and not {"", ".", ".."} & set(name.split("/"))
+
+
+def _inside(folder: Path, name: str) -> Path:
+    if not Path(os.path.realpath(folder / name)).is_relative_to(os.path.realpath(folder)):
+        raise InputError(f"{name} in {folder} is a link that leaves the bundle. Replace the link with the file itself.")
+    return folder / name
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    if type(value).__module__ == "numpy":
+        return value.tolist()
+    raise InputError(f"a bundle cannot hold a {type(value).__name__} as a constant. Use numbers, text, lists or dicts.")
+
+
+@functools.cache
+def _adapter() -> TypeAdapter[Manifest]:
+    return TypeAdapter(Manifest)
+
+
+def _parse(text: bytes, path: Path) -> Manifest:
+    if len(text) > MAX_MANIFEST_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB. Keep large data in assets.")
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: it is not JSON ({first_line(error)}). {RESTORE}") from None
+    # The version is read first: a newer manifest need not have any of the other keys.
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
+        raise InputError(f"{path} is damaged, or is not modelport's: it has no valid format_version. {RESTORE}")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, which is newer than this modelport reads ({FORMAT_VERSION}). "
+            "Upgrade modelport."
+        )
+    try:
+        manifest = _adapter().validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}. {RESTORE}") from None
+    if problem := next(_problems(manifest), None):
+        raise InputError(f"{path} is not valid: {problem}. {RESTORE}")
+    return manifest
+
+
+def _problems(manifest: Manifest) -> Iterator[str]:
+    used = list(manifest.assets)
+    for artifact in manifest.artifacts:
+        used += [*artifact.files.values(), *(golden.path for golden in artifact.golden)]
+    for path in (*manifest.files, *used):
+        if not is_contained(path):
+            yield f"the path {path!r} leaves the bundle, or is not a plain relative path"
+    folders = {path[: slash.start()] for path in manifest.files for slash in re.finditer("/", path[:4096])}
+    for path in used:
+        if path not in manifest.files and path not in folders:
+            yield f"{path!r} is used, but is not among the bundle's files"
+
+    names = [artifact.name for artifact in manifest.artifacts]
+    if len(set(names)) < len(names):
+        yield "two artifacts have the same name"
+    for role, name in (("default", manifest.default), ("fallback", manifest.fallback)):
+        if name is not None and name not in names:
+            yield f"the {role} artifact {name!r} is not among its artifacts"
+    if not manifest.entries:
+        yield "it has no entries"
+    for artifact in manifest.artifacts:
+        for entry in manifest.entries.keys() - artifact.files.keys():
+            yield f"artifact {artifact.name!r} has no file for entry {entry!r}"
+        for entry in {*artifact.files, *(golden.entry for golden in artifact.golden)} - manifest.entries.keys():
+            yield f"artifact {artifact.name!r} names the unknown entry {entry!r}"
+
+    for entry, record in manifest.entries.items():
+        signature = record.signature
+        for axis in {a for spec in signature.inputs for a in spec.shape if isinstance(a, str)} - signature.axes.keys():
+            yield f"entry {entry!r} uses the undeclared axis {axis!r}"
+        unknown = record.state.keys() - signature.output_names | set(record.state.values()) - {*signature.input_names}
+        for tensor in unknown:
+            yield f"the state of entry {entry!r} names the unknown tensor {tensor!r}"

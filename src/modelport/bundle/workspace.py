@@ -1,0 +1,82 @@
+"""Work folders that outlive no run: each is locked by its owner, and an unlocked one is a killed run's leftover."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from modelport.core.errors import InputError
+
+_PREFIX = ".modelport-work-"
+_NAME = re.compile(re.escape(_PREFIX) + "[0-9a-f]{16}")
+_LOCK = ".lock"
+
+
+@contextlib.contextmanager
+def workspace(parent: Path) -> Iterator[Path]:
+    """A private folder in `parent`, removed on exit. It holds its own lock file, so work in a subfolder."""
+    sweep(parent)
+    while True:
+        parent.mkdir(parents=True, exist_ok=True)
+        folder = parent / f"{_PREFIX}{secrets.token_hex(8)}"
+        folder.mkdir(mode=0o700)
+        owner = os.getpid()
+        with contextlib.ExitStack() as stack:
+            try:
+                descriptor = stack.enter_context(locked(folder / _LOCK))
+                if not os.path.samestat(os.fstat(descriptor), (folder / _LOCK).stat()):
+                    continue
+            except FileNotFoundError:  # Another run swept it in the moment before it was locked.
+                continue
+            try:
+                yield folder
+            finally:
+                if os.getpid() == owner:
+                    shutil.rmtree(folder, ignore_errors=True)
+            return
+
+
+def sweep(parent: Path) -> list[Path]:
+    """Remove the workspaces of dead runs, and return those of live ones."""
+    live = []
+    for folder in parent.glob(f"{_PREFIX}*"):
+        if not _NAME.fullmatch(folder.name) or folder.is_symlink():
+            continue
+        try:
+            with (folder / _LOCK).open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder, ignore_errors=True)
+        except OSError:
+            live.append(folder)
+    return live
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        # A file system without locks refuses the sweeper's too, so there nothing is ever taken for dead.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def explaining_full_disk(place: Path, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        # copytree gathers its errors as text, without a number.
+        full = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if not any(error.errno == code or f"[Errno {code}]" in str(error) for code in full):
+            raise
+        raise InputError(f"out of disk space while writing {place}. Free some space, or {fix}.") from None
