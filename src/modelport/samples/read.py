@@ -1,0 +1,79 @@
+"""A user's sample files as one sequence, decoded only when a sample is asked for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, overload
+
+from modelport.core.errors import InputError
+from modelport.samples.arrays import read_arrays
+from modelport.samples.audio import check_same_rate, read_audio
+from modelport.samples.files import Kind, find_files
+from modelport.samples.images import read_image
+from modelport.samples.labels import read_labels
+from modelport.samples.text import read_texts
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`name` is for messages. `data` depends on `kind`:
+
+    arrays: a dict of arrays (.npz) or one array (.npy), batch axis included; audio: mono float32, one axis;
+    image: an RGB PIL image; text: a string, or a pair of them.
+    """
+
+    name: str
+    kind: Kind
+    data: Any
+    label: str | None = None
+
+
+class _LazySamples(Sequence[Sample]):
+    def __init__(self, places: range, read: Callable[[int], Sample]) -> None:
+        self._places = places
+        self._read = read
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    @overload
+    def __getitem__(self, index: int) -> Sample: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Sample]: ...
+    def __getitem__(self, index: int | slice) -> Sample | Sequence[Sample]:
+        if isinstance(index, slice):
+            return _LazySamples(self._places[index], self._read)
+        return self._read(self._places[index])
+
+
+def read_samples(
+    path: Path, *, sample_rate: int | None = None, text_columns: Sequence[str] = (), label_column: str | None = None
+) -> Sequence[Sample]:
+    """The samples in a file or under a folder, in natural order ("2" before "10"). There is at least one."""
+    found = find_files(path)
+    files = found.files
+    names = [file.relative_to(found.root).as_posix() for file in files]
+    if found.kind == "text":
+        samples: list[Sample] = []
+        labels = read_labels(found, label_column) if found.metadata else {}
+        for file, name in zip(files, names, strict=True):
+            rows = read_texts(file, text_columns, None if file in labels else label_column)
+            samples += [Sample(f"{name}:{line}", "text", text, label or labels.get(file)) for line, text, label in rows]
+        return samples
+
+    if text_columns:
+        raise InputError(f"--text-column is for text, but {path} holds {found.kind} files. Leave it out.")
+    if found.kind == "audio" and sample_rate is None:
+        check_same_rate(files)
+    readers: dict[Kind, Callable[[Path], Any]] = {
+        "arrays": read_arrays,
+        "audio": functools.partial(read_audio, sample_rate=sample_rate),
+        "image": read_image,
+    }
+    labels = read_labels(found, label_column)
+    return _LazySamples(
+        range(len(files)), lambda i: Sample(names[i], found.kind, readers[found.kind](files[i]), labels.get(files[i]))
+    )
