@@ -1,0 +1,92 @@
+"""How a report's numbers and advice are put into words, alike in the terminal and on the page."""
+
+from __future__ import annotations
+
+import keyword
+import re
+import unicodedata
+
+from modelport.core.fidelity import MAX_SNR_DB
+from modelport.core.report import Candidate, Report, SourceInfo, TaskMetric
+
+ABSENT = "-"
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def visible(text: str) -> str:
+    """Spell out what a terminal or a browser would act on: escapes, other controls and changes of direction."""
+    return "".join(
+        c if c == "\n" or c.isprintable() or unicodedata.category(c) == "Zs" else repr(c)[1:-1]
+        for c in _COLOUR.sub("", text).expandtabs(4)
+    )
+
+
+def number(value: float) -> str:
+    """Three significant digits, or the whole number."""
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+def speed_heading(report: Report) -> str:
+    return "throughput" if report.objective == "throughput" else "latency"
+
+
+def speed(report: Report, measured: Candidate | SourceInfo) -> str:
+    if report.objective == "throughput":
+        return ABSENT if measured.throughput is None else f"{number(measured.throughput)}/s"
+    return ABSENT if measured.latency_ms is None else f"{number(measured.latency_ms)} ms"
+
+
+def speedup(factor: float | None) -> str:
+    return ABSENT if factor is None else f"{factor:.2f}x"
+
+
+def size(count: int | None) -> str:
+    if count is None:
+        return ABSENT
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= 0.9995 * scale:
+            return f"{number(count / scale)} {unit}"
+    return f"{count} B"
+
+
+def decibels(snr: float | None) -> str:
+    return ABSENT if snr is None else "equal" if snr >= MAX_SNR_DB else f"{snr:.1f} dB"
+
+
+def percent(share: float | None) -> str:
+    # A single disagreement must not round up to none.
+    return ABSENT if share is None else "100%" if share == 1 else f"{min(share, 0.999):.1%}"
+
+
+def agreement(candidate: Candidate) -> str:
+    return percent(min((o.agreement for o in candidate.fidelity if o.agreement is not None), default=None))
+
+
+def metric(task: TaskMetric) -> str:
+    return (
+        f"{task.name} {task.value:.3f} (95%: {task.low:.3f} to {task.high:.3f}), "
+        f"source {task.source:.3f}, on {task.samples} samples"
+    )
+
+
+def first_reason(candidate: Candidate) -> str:
+    return (candidate.reason or "").strip().partition("\n")[0]
+
+
+def conditions(report: Report) -> str:
+    return f"{report.cpu.name}, {report.threads} thread{'s' * (report.threads != 1)}"
+
+
+def usage(report: Report, path: str | None) -> list[str]:
+    """The three lines of Python that call the bundle at `path`."""
+    names = report.entries[0].signature.input_names if report.entries else []
+    if all(name.isascii() and name.isidentifier() and not keyword.iskeyword(name) for name in names):
+        arguments = ", ".join(f"{name}=..." for name in names)
+    else:
+        arguments = "**{" + ", ".join(f"{_literal(name)}: ..." for name in names) + "}"
+    callee = f"model.entry({_literal(report.entries[0].name)})" if len(report.entries) > 1 else "model"
+    return ["import modelport", f"model = modelport.load({path or 'bundle'!r})", f"outputs = {callee}({arguments})"]
+
+
+def _literal(text: str) -> str:
+    return repr(text) if '"' in text or "'" in text else f'"{repr(text)[1:-1]}"'
