@@ -30,7 +30,7 @@ def test_any_usual_encoding_and_line_end_reads_alike(read, encoding, end):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("semicolons.csv", 'sep=;\ntext;label\nCafé, très bon;1,0\n"a ""so-so"" film";0,00E+00\n'),
+        ("semicolons.csv", 'sep=;\ntext;label\nCafé, très bon;1,0\n"a ""so-so"" film";0E+00\n'),
         ("tabs.csv", 'text\tlabel\nCafé, très bon\t1\na "so-so" film\t0\n'),
         ("padded.csv", ' Text , LABEL ,\n\n "Café, très bon" , 1 ,\n,,\n"a ""so-so"" film",0,\n'),
         ("titled.csv", f"Review\nExported today, by me\n\n{CLEAN}Total,1.5\n"),

@@ -15,7 +15,7 @@ from modelport.samples.tables import Table, read_table
 LABEL_COLUMNS = ("label", "labels", "gold_label", "target", "class", "category", "sentiment", "intent")
 _TRANSCRIPT_COLUMNS = ("transcription", "transcript", "text", "sentence")
 _FILE_COLUMNS = ("file_name", "filename", "file", "path")
-_NUMBER = re.compile(r"-?\d+([.,]00?|[.,]\d+[eE]\+\d\d)|[\uff10-\uff19]+")
+_NUMBER = re.compile(r"-?\d+([.,]00?|([.,]\d+)?[eE]\+\d\d)|[\uff10-\uff19]+")
 
 
 def choose_label_column(table: Table, asked: str | None, guesses: tuple[str, ...] = LABEL_COLUMNS) -> str | None:
