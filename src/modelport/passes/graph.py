@@ -116,17 +116,28 @@ class Writer:
         self._anchor = anchor
         self._graph = anchor.graph
 
-    def __call__(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
-        return self.several(1, op_type, *inputs, domain=domain, **attributes)[0]
+    def __call__(self, operator: str, *inputs: Operand, **attributes: Any) -> ir.Value:
+        return self.several(1, operator, *inputs, **attributes)[0]
 
-    def several(
-        self, outputs: int, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any
-    ) -> Sequence[ir.Value]:
+    def several(self, outputs: int, operator: str, *inputs: Operand, **attributes: Any) -> Sequence[ir.Value]:
+        """An `operator` that is not standard is named with its domain, as in "com.microsoft.Gelu"."""
+        domain, _, op_type = operator.rpartition(".")
         values = [item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs]
         results = [ir.Value(name=self._name()) for _ in range(outputs)]
         node = ir.node(op_type, values, attributes, domain=domain, outputs=results, name=results[0].name)
         self._graph.insert_before(self._anchor, node)
         return node.outputs
+
+    def along(self, op_type: str, source: ir.Value, axes: Sequence[int], **attributes: Any) -> ir.Value:
+        """An operator whose axes were an attribute in earlier opsets."""
+        since = 13 if op_type in ("Squeeze", "Unsqueeze", "ReduceSum") else 18
+        if opset(self._anchor) < since:
+            return self(op_type, source, axes=list(axes), **attributes)
+        return self(op_type, source, axes, **attributes)
+
+    def size(self, source: ir.Value, axis: int) -> ir.Value:
+        """The size of one axis, as a tensor of one element."""
+        return self("Gather", self("Shape", source), [axis])
 
     def constant(self, data: Array | np.generic | Sequence[int]) -> ir.Value:
         array = np.asarray(data) if isinstance(data, np.ndarray | np.generic) else np.array(data, np.int64)

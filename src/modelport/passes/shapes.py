@@ -22,6 +22,7 @@ from modelport.passes.graph import (
     constant,
     dims,
     integers,
+    is_constant,
     is_op,
     operand,
     optional,
@@ -56,6 +57,8 @@ class Shapes:
         self._serial = itertools.count()
         self._derived: dict[Hashable, str] = {}
         self._factors: dict[str, list[Dim]] = {}
+        self._covers: dict[Dim, frozenset[Dim]] = {}  # The axes that an axis was broadcast from.
+        self._clipped: dict[Dim, Dim] = {}  # For min(length, a table's size), that length.
         self._input_axes = {dim for value in model.graph.inputs for dim in dims(value) or ()}
         for graph in model.graphs():
             for value in graph.initializers.values():
@@ -138,9 +141,25 @@ class Shapes:
         if is_op(node, "Range") and (end := sizes(node.inputs[1])) is not None:
             from_zero = integers(node, 0) == [0] and integers(node, 2) == [1]
             return [end.item()] if from_zero else None
+        if is_op(node, "Slice") and any(value is not None and not is_constant(value) for value in node.inputs[1:3]):
+            return self._sliced(node)
         if is_op(node, *_BROADCASTING) and "broadcast" not in node.attributes:
             return self._broadcast([dims(value) for value in node.inputs])
         return None
+
+    def _sliced(self, node: ir.Node) -> list[Dim] | None:
+        shape, axes, ends = dims(node.inputs[0]), integers(node, 3), sizes(node.inputs[2])
+        if shape is None or axes is None:
+            return None
+        is_prefix = integers(node, 1) == [0] and (optional(node, 4) is None or integers(node, 4) == [1])
+        for axis in axes:
+            whole, end = shape[axis], ends.item() if is_prefix and ends is not None else None
+            if not isinstance(end, str):
+                shape[axis] = self._fresh()
+            elif end != whole:
+                shape[axis] = self._fresh(("prefix", whole, end))
+                self._clipped[shape[axis]] = end
+        return shape
 
     def _broadcast(self, shapes: list[list[Dim] | None]) -> list[Dim] | None:
         known = [shape[::-1] for shape in shapes if shape is not None]
@@ -150,9 +169,14 @@ class Shapes:
         for column in itertools.zip_longest(*known, fillvalue=1):
             options = set(column) - {1} or {1}
             fixed = [dim for dim in options if isinstance(dim, int)]
-            result.append(
-                fixed[0] if fixed else options.pop() if len(options) == 1 else self._fresh(frozenset(options))
-            )
+            if fixed or len(options) == 1:
+                result.append(fixed[0] if fixed else options.pop())
+                continue
+            # A clipped length broadcasts against the whole length only where nothing was cut off.
+            roots = frozenset(root for dim in options for root in self._covers.get(dim, [dim]))
+            roots = frozenset(root for root in roots if self._clipped.get(root) not in roots)
+            result.append(next(iter(roots)) if len(roots) == 1 else self._fresh(roots))
+            self._covers[result[-1]] = roots
         return result[::-1]
 
     def _reshaped(self, source: list[Dim] | None, target: list[Dim], allow_zero: int) -> list[Dim]:
@@ -189,7 +213,7 @@ class Shapes:
         if node.op_type == "Shape":
             shape = dims(node.inputs[0])
             return None if shape is None else np.array(shape[attribute(node, "start") : attribute(node, "end")], object)
-        if not node.inputs or (first := sizes(node.inputs[0])) is None and node.op_type != "Where":
+        if not node.inputs or ((first := sizes(node.inputs[0])) is None and node.op_type != "Where"):
             return None
         try:
             result = self._choose(node) if first is None else self._compute(node, first)

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.passes.graph import (
+    FLOAT,
     Rule,
     Writer,
     attribute,
@@ -15,6 +16,7 @@ from modelport.passes.graph import (
     is_constant,
     is_op,
     operand,
+    opset,
     optional,
     producer,
     rank,
@@ -131,16 +133,39 @@ def fold_batch_norm(node: ir.Node) -> ir.Value | None:
     return Writer(node)("Conv", conv.inputs[0], scaled, shifted, **conv.attributes)
 
 
-def square_norm(node: ir.Node) -> ir.Value | None:
-    """The square of a norm skips its root."""
-    if not is_op(node, "Pow") or scalar(node.inputs[1]) != 2 or rank(node.inputs[1]) != 0:
+def swap_last_axes(node: ir.Node) -> ir.Value | None:
+    """The dynamo exporter flattens the leading axes around a transposition of the last two."""
+    swap = producer(node.inputs[0], "Transpose") if is_op(node, "Reshape") else None
+    flatten = producer(swap.inputs[0], "Reshape") if swap and attribute(swap, "perm") == [0, 2, 1] else None
+    if flatten is None:
         return None
-    if (norm := producer(node.inputs[0], "ReduceL2")) is not None:
+    source, flat = dims(flatten.inputs[0]), dims(flatten.outputs[0])
+    if source is None or flat is None or source[-2:] != flat[1:]:
+        return None
+    order = [*range(len(source) - 2), len(source) - 1, len(source) - 2]
+    if dims(node.outputs[0]) != [source[axis] for axis in order]:
+        return None
+    return Writer(node)("Transpose", flatten.inputs[0], perm=order)
+
+
+def sum_squares(node: ir.Node) -> ir.Value | None:
+    """Both spellings of a power spectrum become one operator: the square of a norm, and the sum of squares."""
+    if _is_square(node) and (norm := producer(node.inputs[0], "ReduceL2")):
         return Writer(node)("ReduceSumSquare", *norm.inputs, **norm.attributes)
-    return None
+    if not is_op(node, "ReduceSum") or attribute(node, "noop_with_empty_axes") or opset(node) < 18:
+        return None
+    square = producer(node.inputs[0], "Pow")
+    if square is None or not _is_square(square):
+        return None
+    return Writer(node)("ReduceSumSquare", square.inputs[0], *node.inputs[1:], **node.attributes)
+
+
+def _is_square(node: ir.Node) -> bool:
+    is_power = is_op(node, "Pow") and operand(node, 0).dtype == FLOAT
+    return is_power and scalar(node.inputs[1]) == 2 and rank(node.inputs[1]) == 0
 
 
 RULES: tuple[Rule, ...] = (
-    drop_no_op, merge_casts, merge_transposes, fix_reshape_target, merge_reshapes, fold_batch_norm,
-    square_norm,
+    drop_no_op, merge_casts, merge_transposes, fix_reshape_target, swap_last_axes, merge_reshapes, fold_batch_norm,
+    sum_squares,
 )  # fmt: skip

@@ -6,10 +6,11 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from modelport.core.job import Built, Job
-from modelport.passes import simplify
+from modelport.passes import fourier, simplify
 from modelport.passes.fold import fold_constants
 from modelport.passes.graph import clean, rewrite
 from modelport.passes.onnx_file import load_model, save_model
+from modelport.passes.select_early import select_early
 
 _MAX_ROUNDS = 8
 
@@ -33,6 +34,10 @@ def tidy(model: ir.Model) -> None:
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     common.TopologicalSortPass()(model)
     settle(model)
+    if rewrite(model, fourier.stft_as_products, fourier.dft_as_products, select_early):
+        settle(model)
+        if rewrite(model, fourier.read_parts_in_place):
+            settle(model)
     common.RemoveUnusedOpsetsPass()(model)
     _strip_provenance(model)
 

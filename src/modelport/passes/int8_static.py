@@ -1,0 +1,157 @@
+"""Calibrated int8 in QuantizeLinear and DequantizeLinear pairs, for convolutional networks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from onnxruntime import quantization
+from onnxruntime.quantization import calibrate, quant_utils
+from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
+
+from modelport.core.cpu import this_cpu
+from modelport.core.errors import InputError
+from modelport.core.job import Built, Job
+from modelport.core.tensors import Array
+from modelport.passes.graph import (
+    FLOAT,
+    Writer,
+    clean,
+    constant,
+    discard,
+    is_constant,
+    is_op,
+    only_consumer,
+    operand,
+    replace,
+)
+from modelport.passes.mix import Choice, attempt, improve, int8_or_float
+from modelport.passes.onnx_file import load_model, save_model
+from modelport.passes.ranges import METHODS, Spread, observe_spreads
+from modelport.passes.sensitivity import Switchboard
+from modelport.passes.tidy import settle
+from modelport.passes.trial import Call, Clock, open_session, scratch
+
+# These lie between convolutions, and in float would cost a conversion each way.
+_CONNECTING = ("Add", "Relu", "Clip", "MaxPool", "AveragePool", "Concat", "Mul", "Sigmoid", "LeakyRelu")
+
+
+def run(job: Job) -> Built:
+    """`options["calibration"]` names one of minmax, percentile and entropy; by default each is tried as needed."""
+    assert job.parent is not None
+    asked = job.options.get("calibration")
+    if asked not in (None, *METHODS):
+        raise InputError(f'The calibration "{asked}" is unknown. Use one of {", ".join(METHODS)}.')
+    if not job.calibration:
+        return Built(declined="calibrated int8 needs samples")
+    clock, model = Clock(job.seconds), load_model(job.parent)
+    if model.opset_imports.get("", 0) < 13:
+        return Built(declined="a scale for each channel needs opset 13 or later")
+    settle(model)
+    if not _convolutions(model):
+        return Built(declined="the graph has no convolution")
+    with scratch(job) as folder:
+        spreads = observe_spreads(model.clone(), job, folder, clock.share(0.25))
+        options = int8_or_float(len(_convolutions(model)))
+        tried = []
+        for method in [asked] if asked else METHODS:
+            mixer = _Mixer(job, model, spreads, method)
+            trial = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
+            tried.append((trial, mixer, method))
+            if trial.verdict.passes or clock.left < 5 * trial.seconds:
+                break
+        trial, mixer, method = max(tried, key=lambda entry: entry[0].merit)
+        return Built(note=f"{improve(mixer, options, trial, job, clock).keep(job.target)}, {method} ranges")
+
+
+def _convolutions(model: ir.Model) -> list[ir.Node]:
+    nodes = [node for node in model.graph if is_op(node, "Conv") and is_constant(node.inputs[1])]
+    return [node for node in nodes if operand(node, 1).dtype == FLOAT]
+
+
+def _activated(conv: ir.Node) -> ir.Value:
+    """The tensor whose range the convolution's output gets: a ReLU is absorbed into it."""
+    activation = only_consumer(conv.outputs[0], "Relu", "Clip")
+    return (activation or conv).outputs[0]
+
+
+class _Mixer:
+    def __init__(self, job: Job, model: ir.Model, spreads: dict[str, Spread], method: str) -> None:
+        self._job, self._model = job, model
+        self._limits = {name: spread.limits(method) for name, spread in spreads.items()}
+
+    def build(self, mix: Sequence[Choice[bool]], path: Path) -> Call:
+        model, names = self._model.clone(), []
+        integer: set[ir.Value | None] = set()
+        in_int8 = {conv for conv, choice in zip(_convolutions(model), mix, strict=True) if choice.how}
+        for node in list(model.graph):
+            variables = [value for value in node.inputs if value is not None and not is_constant(value)]
+            is_known = all(value.name in self._limits for value in (*variables, *node.outputs))
+            if is_known and (node in in_int8 or (is_op(node, *_CONNECTING) and integer.issuperset(variables))):
+                integer.update((*variables, *node.outputs))
+                names.append(node.name)
+            elif is_op(node, "Conv"):
+                _shield(node)
+        clean(model)
+        if names:
+            model = self._quantised(model, names)
+        save_model(model, path)
+        return open_session(path, self._job.threads)
+
+    def _quantised(self, model: ir.Model, names: list[str | None]) -> ir.Model:
+        proto = ir.to_proto(ir.external_data.load_to_model(model))
+        quant_utils.add_infer_metadata(proto)
+        limits = {name: tuple(np.array(limit, np.float32) for limit in pair) for name, pair in self._limits.items()}
+        quantiser = QDQQuantizer(
+            proto,
+            per_channel=True,
+            # Without VNNI, u8 x s8 products are summed in 16 bits and saturate; 7-bit weights cannot overflow.
+            reduce_range=this_cpu().saturates_int8,
+            weight_qType=quantization.QuantType.QInt8,
+            activation_qType=quantization.QuantType.QUInt8,
+            tensors_range=calibrate.TensorsData(calibrate.CalibrationMethod.MinMax, limits),
+            nodes_to_quantize=names,
+            nodes_to_exclude=[],
+            op_types_to_quantize=["Conv", *_CONNECTING],
+            extra_options={},
+        )
+        result = ir.serde.deserialize_model(quantiser.quantize_model())
+        result.graph.sort()
+        return result
+
+    def harm(self, mix: Sequence[Choice[bool]], clock: Clock) -> Array:
+        model = self._model.clone()
+        board = Switchboard(model, len(mix))
+        for number, conv in reversed(list(enumerate(_convolutions(model)))):
+            branches = (functools.partial(self._simulate, conv=conv, rounded=rounded) for rounded in (True, False))
+            replace(conv.outputs[0], board.switch(number, conv, *branches)[0])
+            discard(conv)
+        return board.measure(self._job, clock)
+
+    def _simulate(self, write: Writer, conv: ir.Node, rounded: bool) -> list[ir.Value]:
+        """The convolution in float, with its input, weights and output `rounded` as int8 would."""
+        if not rounded:
+            return [write("Conv", *conv.inputs, **conv.attributes)]
+        weight = np.asarray(constant(conv.inputs[1]))
+        top = np.abs(weight).max(tuple(range(1, weight.ndim)), keepdims=True)
+        step = np.maximum(top, 1e-30) / (64 if this_cpu().saturates_int8 else 127)
+        source = self._round(write, operand(conv, 0), operand(conv, 0))
+        result = write("Conv", source, np.rint(weight / step) * step, *conv.inputs[2:], **conv.attributes)
+        return [self._round(write, result, _activated(conv))]
+
+    def _round(self, write: Writer, value: ir.Value, like: ir.Value) -> ir.Value:
+        low, high = self._limits.get(str(like.name), (0, 0))
+        if low == high:
+            return value
+        step = np.float32((high - low) / 255)
+        # In plain arithmetic, which the runtime will not take for a request to quantise.
+        clipped = write("Clip", value, np.float32(low), np.float32(high))
+        return write("Mul", write("Round", write("Div", clipped, step)), step)
+
+
+def _shield(conv: ir.Node) -> None:
+    """ONNX Runtime quantises a float convolution that lies between two quantised tensors, unless this is in the way."""
+    conv.replace_input_with(0, Writer(conv)("Sum", conv.inputs[0]))

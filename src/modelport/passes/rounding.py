@@ -1,0 +1,62 @@
+"""Weights to 8-bit integers, with a scale for each output."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from modelport.core.tensors import Array
+
+# Without VNNI, two neighbouring u8 x s8 products are summed in 16 bits. 255 x 128 still fits, so it is enough that
+# each pair of weights sums to at most 128: nearly a bit more than holding every weight to 64.
+PAIR_LIMIT = 128
+_SPAN = 1024  # Inputs whose errors offset each other. Bounding it keeps the time in step with the model's size.
+_BLOCK = 64
+
+
+def steps(weight: Array, saturates: bool) -> Array:
+    """For each output, the finest step at which its weights fit."""
+    step = np.maximum(weight.max(0), -weight.min(0)) / 127
+    if saturates and len(weight) > 1:
+        pairs = weight[0:-1:2] + weight[1::2]
+        step = np.maximum(step, np.maximum(pairs.max(0), -pairs.min(0)) / (PAIR_LIMIT - 1))
+    return np.where(step > 0, step, 1).astype(np.float32)
+
+
+def round_weights(weight: Array, saturates: bool, sample: Array | None = None) -> tuple[Array, Array]:
+    """The integers and their steps. With a `sample` of centred inputs, later weights offset earlier ones' errors."""
+    step = steps(weight, saturates)
+    exact = np.ascontiguousarray(weight / step)
+    if sample is None or len(sample) < 2:
+        # Two roundings add at most 1 to a pair, which `steps` left room for.
+        return np.rint(exact).astype(np.int8), step
+    spans = range(0, len(weight), _SPAN)
+    parts = [_round_span(exact[at : at + _SPAN], _feedback(sample[:, at : at + _SPAN]), saturates) for at in spans]
+    return np.concatenate(parts), step
+
+
+def _feedback(sample: Array) -> Array:
+    """Row k says how much of each earlier input's rounding error input k should take over."""
+    rows, width = sample.shape
+    covariance = (sample.T @ sample).astype(np.float64)
+    variance = covariance.diagonal().copy()
+    # With few rows most correlations are chance, so they are shrunk, the more the fewer there are.
+    shrinkage = 0.02 + 0.25 * width / rows
+    covariance[np.diag_indices(width)] += shrinkage * (variance + np.median(variance)) + 1e-4 * variance.mean() + 1e-30
+    upper = np.linalg.cholesky(covariance[::-1, ::-1])[::-1, ::-1]
+    return np.ascontiguousarray((upper / upper.diagonal()).T, np.float32)
+
+
+def _round_span(exact: Array, feedback: Array, saturates: bool) -> Array:
+    rounded, error = np.empty_like(exact), np.empty_like(exact)
+    for start in range(0, len(exact), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        wanted = exact[block] + feedback[block, :start] @ error[:start]
+        for index, row in enumerate(wanted, start):
+            row += feedback[index, start:index] @ error[start:index]
+            np.rint(row, out=row)
+            if saturates and index % 2:
+                np.minimum(row, PAIR_LIMIT - rounded[index - 1], out=row)
+                np.maximum(row, -PAIR_LIMIT - rounded[index - 1], out=row)
+            np.minimum(np.maximum(row, -127, out=row), 127, out=rounded[index])
+            np.subtract(exact[index], rounded[index], out=error[index])
+    return rounded.astype(np.int8)
