@@ -11,6 +11,7 @@ from typing import Any
 import nncf
 import numpy as np
 import openvino
+from openvino import opset13 as opset
 from openvino._offline_transformations import compress_quantize_weights_transformation
 
 from modelport.core.cpu import this_cpu
@@ -39,7 +40,7 @@ def run(job: Job) -> Built:
         return Built(note="weights in int8")
     if not job.calibration:
         return Built(declined="calibrated int8 needs samples")
-    mixer = _Mixer(job, _quantise(model, job, clock))
+    mixer = _Mixer(job, model, _quantise(model.clone(), job, clock))
     if not mixer.names:
         return Built(declined="NNCF found nothing to quantise")
     options = int8_or_float(len(mixer.names))
@@ -59,9 +60,11 @@ def _quantise(model: Any, job: Job, clock: Clock) -> Any:
     types = [node.get_type_name() for node in model.get_ops()]
     has_attention = "ScaledDotProductAttention" in types or any(map(_weighs_values, model.get_ops()))
     preset = job.options.get("preset", "mixed" if has_attention else "performance")
-    saturates = this_cpu().saturates_int8
+    # After a ReLU most inputs are small, so a convolution saturates only on the picture itself, and seven-bit weights
+    # everywhere would cost it 4 dB. A transformer's inputs are large throughout.
+    overflow_fix = nncf.OverflowFix.ENABLE if has_attention else nncf.OverflowFix.FIRST_LAYER
     advanced = nncf.AdvancedQuantizationParameters(
-        overflow_fix=nncf.OverflowFix[job.options.get("overflow", "ENABLE") if saturates else "DISABLE"],
+        overflow_fix=overflow_fix if this_cpu().saturates_int8 else nncf.OverflowFix.DISABLE,
         # The float weights stay until the end, so that a layer can go back to them.
         backend_params={"compress_weights": False},
     )
@@ -106,11 +109,20 @@ def _quantiser_of(port: Any) -> Any:
     return port if node.get_type_name() == "FakeQuantize" else None
 
 
+def _bias_port(node: Any) -> Any:
+    for reader in _readers(node) if node.get_type_name() in _LAYERS else ():
+        for port in reader.inputs() if reader.get_type_name() == "Add" else ():
+            if port.get_source_output().get_node().get_type_name() == "Constant":
+                return port
+    return None
+
+
 class _Mixer:
     """Takes a layer back to float by leading its inputs around their quantisers, which needs no new calibration."""
 
-    def __init__(self, job: Job, quantised: Any) -> None:
-        self._job, self._model = job, quantised
+    def __init__(self, job: Job, original: Any, quantised: Any) -> None:
+        self._job, self._original, self._model = job, original, quantised
+        self._biases = {node.get_friendly_name(): _bias_port(node) for node in original.get_ops()}
         layers = [node for node in quantised.get_ordered_ops() if node.get_type_name() in _LAYERS]
         self.names = [node.get_friendly_name() for node in layers if any(map(_quantiser_of, node.inputs()))]
 
@@ -134,6 +146,9 @@ class _Mixer:
                 for port in filter(None, map(_quantiser_of, node.inputs())):
                     quantiser = port.get_source_output().get_node()
                     port.replace_source_output(quantiser.input_value(0))
+                # NNCF moved the bias to cancel an error that is now gone.
+                if (bias := _bias_port(node)) and (before := self._biases.get(node.get_friendly_name())):
+                    bias.replace_source_output(opset.constant(before.get_source_output().get_node().data).output(0))
         # A quantiser that now serves only a residual sum would add noise and save nothing.
         for node in model.get_ordered_ops() if in_float else ():
             if node.get_type_name() == "FakeQuantize" and not _serves_layer(node):

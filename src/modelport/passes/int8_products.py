@@ -38,8 +38,9 @@ def quantise(
         values, steps = round_weights(smoothed, saturates)
     else:
         sample = smoothing.apply(seen.sample)
-        mean = sample.mean(0)
-        values, steps = round_weights(smoothed, saturates, sample - mean if compensate else None)
+        mean = seen.importance @ sample
+        weighted = (sample - mean) * np.sqrt(seen.importance)[:, None]
+        values, steps = round_weights(smoothed, saturates, weighted if compensate else None)
         bias = bias + mean @ (smoothed - values * steps)
     return IntegerWeights(smoothing, values, steps, bias.astype(np.float32), weight[outliers])
 

@@ -16,11 +16,10 @@ from modelport.core.cpu import this_cpu
 from modelport.core.errors import InputError
 from modelport.core.job import Built, Job
 from modelport.core.tensors import Array
+from modelport.passes.equalise import equalise_channels
 from modelport.passes.graph import (
-    FLOAT,
     Writer,
     clean,
-    constant,
     discard,
     is_constant,
     is_op,
@@ -28,6 +27,7 @@ from modelport.passes.graph import (
     operand,
     replace,
 )
+from modelport.passes.int8_kernels import Kernel, find_convolutions, install_kernel, observe_patches, round_kernel
 from modelport.passes.mix import Choice, attempt, improve, int8_or_float
 from modelport.passes.onnx_file import load_model, save_model
 from modelport.passes.ranges import METHODS, Spread, observe_spreads
@@ -51,14 +51,15 @@ def run(job: Job) -> Built:
     if model.opset_imports.get("", 0) < 13:
         return Built(declined="a scale for each channel needs opset 13 or later")
     settle(model)
-    if not _convolutions(model):
+    if not find_convolutions(model.graph):
         return Built(declined="the graph has no convolution")
     with scratch(job) as folder:
+        kernels = _equalise_and_round(model, job, folder, clock.share(0.35))
         spreads = observe_spreads(model.clone(), job, folder, clock.share(0.25))
-        options = int8_or_float(len(_convolutions(model)))
+        options = int8_or_float(len(kernels))
         tried = []
         for method in [asked] if asked else METHODS:
-            mixer = _Mixer(job, model, spreads, method)
+            mixer = _Mixer(job, model, kernels, spreads, method)
             trial = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
             tried.append((trial, mixer, method))
             if trial.verdict.passes or clock.left < 5 * trial.seconds:
@@ -67,9 +68,12 @@ def run(job: Job) -> Built:
         return Built(note=f"{improve(mixer, options, trial, job, clock).keep(job.target)}, {method} ranges")
 
 
-def _convolutions(model: ir.Model) -> list[ir.Node]:
-    nodes = [node for node in model.graph if is_op(node, "Conv") and is_constant(node.inputs[1])]
-    return [node for node in nodes if operand(node, 1).dtype == FLOAT]
+def _equalise_and_round(model: ir.Model, job: Job, folder: Path, clock: Clock) -> list[Kernel]:
+    convolutions, saturates = find_convolutions(model.graph), this_cpu().saturates_int8
+    patches = dict(zip(convolutions, observe_patches(model.clone(), job, folder, clock.share(0.5)), strict=True))
+    equalise_channels(patches)
+    clean(model)
+    return [round_kernel(conv, patches.pop(conv), saturates, clock.left > 0) for conv in convolutions]
 
 
 def _activated(conv: ir.Node) -> ir.Value:
@@ -79,18 +83,21 @@ def _activated(conv: ir.Node) -> ir.Value:
 
 
 class _Mixer:
-    def __init__(self, job: Job, model: ir.Model, spreads: dict[str, Spread], method: str) -> None:
-        self._job, self._model = job, model
+    def __init__(
+        self, job: Job, model: ir.Model, kernels: list[Kernel], spreads: dict[str, Spread], method: str
+    ) -> None:
+        self._job, self._model, self._kernels = job, model, kernels
         self._limits = {name: spread.limits(method) for name, spread in spreads.items()}
 
     def build(self, mix: Sequence[Choice[bool]], path: Path) -> Call:
         model, names = self._model.clone(), []
         integer: set[ir.Value | None] = set()
-        in_int8 = {conv for conv, choice in zip(_convolutions(model), mix, strict=True) if choice.how}
+        layers = zip(find_convolutions(model.graph), self._kernels, mix, strict=True)
+        in_int8 = {conv.name: kernel for conv, kernel, choice in layers if choice.how}
         for node in list(model.graph):
             variables = [value for value in node.inputs if value is not None and not is_constant(value)]
             is_known = all(value.name in self._limits for value in (*variables, *node.outputs))
-            if is_known and (node in in_int8 or (is_op(node, *_CONNECTING) and integer.issuperset(variables))):
+            if is_known and (node.name in in_int8 or (is_op(node, *_CONNECTING) and integer.issuperset(variables))):
                 integer.update((*variables, *node.outputs))
                 names.append(node.name)
             elif is_op(node, "Conv"):
@@ -98,25 +105,29 @@ class _Mixer:
         clean(model)
         if names:
             model = self._quantised(model, names)
+        for node in list(model.graph):
+            if node.name in in_int8 and node.name in names:
+                install_kernel(node, in_int8[node.name])
+        clean(model)
         save_model(model, path)
         return open_session(path, self._job.threads)
 
     def _quantised(self, model: ir.Model, names: list[str | None]) -> ir.Model:
+        """With its activations quantised. The weights that ONNX Runtime rounds here are replaced afterwards."""
         proto = ir.to_proto(ir.external_data.load_to_model(model))
         quant_utils.add_infer_metadata(proto)
         limits = {name: tuple(np.array(limit, np.float32) for limit in pair) for name, pair in self._limits.items()}
         quantiser = QDQQuantizer(
             proto,
-            per_channel=True,
-            # Without VNNI, u8 x s8 products are summed in 16 bits and saturate; 7-bit weights cannot overflow.
-            reduce_range=this_cpu().saturates_int8,
+            per_channel=False,
+            reduce_range=False,
             weight_qType=quantization.QuantType.QInt8,
             activation_qType=quantization.QuantType.QUInt8,
             tensors_range=calibrate.TensorsData(calibrate.CalibrationMethod.MinMax, limits),
             nodes_to_quantize=names,
             nodes_to_exclude=[],
             op_types_to_quantize=["Conv", *_CONNECTING],
-            extra_options={},
+            extra_options={"QuantizeBias": False},
         )
         result = ir.serde.deserialize_model(quantiser.quantize_model())
         result.graph.sort()
@@ -125,21 +136,19 @@ class _Mixer:
     def harm(self, mix: Sequence[Choice[bool]], clock: Clock) -> Array:
         model = self._model.clone()
         board = Switchboard(model, len(mix))
-        for number, conv in reversed(list(enumerate(_convolutions(model)))):
-            branches = (functools.partial(self._simulate, conv=conv, rounded=rounded) for rounded in (True, False))
+        for number, conv in reversed(list(enumerate(find_convolutions(model.graph)))):
+            kernels = (self._kernels[number], None)
+            branches = (functools.partial(self._simulate, conv=conv, kernel=kernel) for kernel in kernels)
             replace(conv.outputs[0], board.switch(number, conv, *branches)[0])
             discard(conv)
         return board.measure(self._job, clock)
 
-    def _simulate(self, write: Writer, conv: ir.Node, rounded: bool) -> list[ir.Value]:
-        """The convolution in float, with its input, weights and output `rounded` as int8 would."""
-        if not rounded:
+    def _simulate(self, write: Writer, conv: ir.Node, kernel: Kernel | None) -> list[ir.Value]:
+        """The convolution in float; given a `kernel`, with its input and output rounded as in int8."""
+        if kernel is None:
             return [write("Conv", *conv.inputs, **conv.attributes)]
-        weight = np.asarray(constant(conv.inputs[1]))
-        top = np.abs(weight).max(tuple(range(1, weight.ndim)), keepdims=True)
-        step = np.maximum(top, 1e-30) / (64 if this_cpu().saturates_int8 else 127)
         source = self._round(write, operand(conv, 0), operand(conv, 0))
-        result = write("Conv", source, np.rint(weight / step) * step, *conv.inputs[2:], **conv.attributes)
+        result = write("Conv", source, kernel.values * kernel.steps, kernel.bias, **conv.attributes)
         return [self._round(write, result, _activated(conv))]
 
     def _round(self, write: Writer, value: ir.Value, like: ir.Value) -> ir.Value:

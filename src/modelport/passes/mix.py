@@ -14,10 +14,12 @@ import numpy as np
 
 from modelport.core.job import Job
 from modelport.core.tensors import Array
-from modelport.passes.trial import Call, Clock, Verdict, judge
+from modelport.passes.trial import Call, Clock
+from modelport.passes.verdict import Verdict, judge
 
 _MAX_TRIALS = 7
 _CLOSE_ENOUGH_DB = 0.5
+_NEGLIGIBLE = 1.01  # A mix this much slower is preferred if it is quieter: it is likelier to pass on other samples.
 
 How = TypeVar("How")
 
@@ -52,7 +54,7 @@ class Trial(Generic[How]):
     def merit(self) -> tuple[bool, float]:
         """Of those that pass, the fastest is best; of the others, the closest."""
         passes = self.verdict.passes
-        return passes, -sum(choice.time for choice in self.mix) if passes else self.verdict.spare_db
+        return passes, -_time(self.mix) if passes else self.verdict.spare_db
 
     def keep(self, target: Path) -> str:
         """Move the artifact to `target`, and describe it."""
@@ -77,22 +79,40 @@ def attempt(mixer: Mixer[How], mix: Sequence[Choice[How]], job: Job, folder: Pat
 def improve(
     mixer: Mixer[How], options: Sequence[Sequence[Choice[How]]], first: Trial[How], job: Job, clock: Clock
 ) -> Trial[How]:
-    """If `first` fails, measure each layer's harm once; then predict a mix, try it, and correct the prediction."""
+    """If `first` fails, measure each layer's harm; then predict a mix, try it, and correct the prediction."""
     if first.verdict.passes or clock.left < 2 * first.seconds:
         return first
-    harm = mixer.harm(first.mix, Clock(min(0.5 * clock.left, clock.left - 1.5 * first.seconds)))
-    gains = harm / np.array([choice.noise or np.inf for choice in first.mix])[:, None]
-    trials, best = [first], first
+    started = time.monotonic()
+    gains = _gains(mixer, first, Clock(min(0.4 * clock.left, clock.left - 1.5 * first.seconds)))
+    measuring, trials, best = time.monotonic() - started, [first], first
     while len(trials) < _MAX_TRIALS and clock.left > 1.2 * trials[-1].seconds:
-        mix = cheapest_mix(options, gains, _next_allowance(trials, gains))
+        if len(trials) == 3 and not best.verdict.passes and clock.left > measuring + 4 * first.seconds:
+            # The estimates of what the other choices gain were off; measure them where the search has got to.
+            again = _gains(mixer, trials[-1], Clock(measuring))
+            gains = np.where(again > 0, again, gains)
+        allowed = _next_allowance(trials, gains)
+        mixes = [cheapest_mix(options, gains, allowed * share) for share in (0.25, 0.5, 0.7, 1)]
+        mix = next(mix for mix in mixes if _time(mix) <= _NEGLIGIBLE * _time(mixes[-1]))
         if any(mix == trial.mix for trial in trials) or all(choice.how is None for choice in mix):
             break
         trials.append(attempt(mixer, mix, job, first.path.parent.parent, clock))
         loser, best = sorted((trials[-1], best), key=lambda trial: trial.merit)
         shutil.rmtree(loser.path.parent, ignore_errors=True)
-        if 0 <= best.verdict.spare_db < _CLOSE_ENOUGH_DB:
+        slowest_miss = max(_time(trial.mix) for trial in trials if not trial.verdict.passes)
+        if best.verdict.passes and (
+            best.verdict.spare_db < _CLOSE_ENOUGH_DB or _time(best.mix) < _NEGLIGIBLE**3 * slowest_miss
+        ):
             break
     return best
+
+
+def _gains(mixer: Mixer[How], trial: Trial[How], clock: Clock) -> Array:
+    own = np.array([choice.noise or np.inf for choice in trial.mix])
+    return np.asarray(mixer.harm(trial.mix, clock) / own[:, None])
+
+
+def _time(mix: Sequence[Choice[How]]) -> float:
+    return sum(choice.time for choice in mix)
 
 
 def _next_allowance(trials: Sequence[Trial[How]], gains: Array) -> float:

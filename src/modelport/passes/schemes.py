@@ -17,6 +17,7 @@ from modelport.passes.statistics import Activations
 # Times are in float multiply-adds. They only rank schemes, so rough figures serve.
 _OPERATOR = 250_000
 _ELEMENT = 16
+_GATHERED = 1000
 _OUTLIERS = 16
 _COMPENSATED = 0.5  # The share of the weights' rounding noise that compensation leaves.
 _EXPONENTS = ((0.25, 0.25), (0.5, 0.5), (0.5, 0.0), (0.75, 0.25), (1.0, 0.0))
@@ -92,7 +93,7 @@ def _time(layer: Layer, rows: float, smoothing: Smoothing, per_row: bool, satura
     if outliers or not folds:
         time += sweep(width) * ((smoothing.gain is not None) + (smoothing.shift is not None))
     if outliers:
-        time += rows * outliers * layer.outputs + sweep(outliers) + 2 * sweep(layer.outputs)
+        time += rows * outliers * (layer.outputs + _GATHERED) + _OPERATOR + 2 * sweep(layer.outputs)
     if per_row:
         time += (2 + (layer.taps > 1)) * sweep(layer.inputs) + 2 * sweep(layer.outputs) + 3 * _OPERATOR
     return time
@@ -106,8 +107,9 @@ class _Estimate:
         self._weight = np.ascontiguousarray(weight[:, :: max(1, weight.shape[1] // _COLUMNS)])
         self._energy = np.einsum("ij,ij->i", weight, weight)[:, None] / weight.shape[1]
         self._seen, self._saturates, self._taps = seen, saturates, layer.taps
-        self._rows = seen.sample[:: max(1, len(seen.sample) // 128)]
-        self._variance = seen.sample.var(0)[None]
+        every = max(1, len(seen.sample) // 128)
+        self._rows, self._importance = seen.sample[::every], seen.importance[::every] / seen.importance[::every].sum()
+        self._variance = (seen.importance @ np.square(seen.sample - seen.importance @ seen.sample))[None]
 
     def smoothings(self) -> Iterator[Smoothing]:
         """No smoothing, and the best gains with and without a shift and outliers."""
@@ -132,12 +134,13 @@ class _Estimate:
         rows = smoothing.apply(self._rows)
         if per_row:
             reach = np.abs(rows).max(1, keepdims=True) + 1e-30
-            spans = reach * ((rows / reach).max(initial=0) - (rows / reach).min(initial=0))
+            span = (rows / reach).max(initial=0) - (rows / reach).min(initial=0)
+            squared_span = self._importance @ np.square(span * reach[:, 0])
         else:
             low, high = smoothing.apply(self._seen.low), smoothing.apply(self._seen.high)
-            spans = high.max(1, initial=0) - low.min(1, initial=0)
+            squared_span = np.square(high.max(1, initial=0) - low.min(1, initial=0)).mean()
         # A channel that hardly leaves zero loses no more than it has.
-        error = np.minimum(np.square(spans / 255).mean() / 12, np.square(rows).mean(0) * 4)
+        error = np.minimum(squared_span / 255**2 / 12, 4 * self._importance @ np.square(rows))
         of_inputs = error @ smoothing.offset(smoothing.offset(self._energy))[:, 0]
         variance = self._variance if smoothing.gain is None else self._variance * smoothing.gain**2
         of_weights = variance.sum() * np.square(steps(smoothing.offset(self._weight), self._saturates)).mean() / 12

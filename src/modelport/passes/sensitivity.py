@@ -15,7 +15,8 @@ import onnx_ir as ir
 from modelport.core.job import Job
 from modelport.core.tensors import Array, Case, Tensors, read_case
 from modelport.passes.graph import FLOAT, Writer, clean, opset
-from modelport.passes.trial import Call, Clock, judging_cases, noise_shares, open_model, scratch
+from modelport.passes.trial import Call, Clock, judging_cases, open_model, scratch
+from modelport.passes.verdict import noise_shares
 
 Branch: TypeAlias = Callable[[Writer], Sequence[ir.Value]]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from modelport.passes.trial import Clock, cases_within, open_model
 
 _SAMPLE_BYTES = 200 << 20
 _MAX_ROWS = 4096
+_QUIETEST = 0.05
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,13 @@ class Activations:
     high: Array
     sample: Array
     rows_per_call: float
+
+    @functools.cached_property
+    def importance(self) -> Array:
+        """A weight for each row, summing to 1. What follows a layer normalises it, so noise hurts quiet rows most."""
+        energy = np.einsum("ij,ij->i", self.sample, self.sample, dtype=np.float64)
+        inverse = 1 / (energy + _QUIETEST * np.median(energy) + 1e-30)
+        return np.asarray(inverse / inverse.sum(), np.float32)
 
 
 def observe(model: ir.Model, job: Job, folder: Path, clock: Clock) -> list[Activations | None]:

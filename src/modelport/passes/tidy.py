@@ -48,7 +48,9 @@ def settle(model: ir.Model) -> None:
     for _ in range(_MAX_ROUNDS):
         fold_constants(model)
         common.DeduplicateInitializersPass(size_limit=64)(model)
-        merged = common.CommonSubexpressionEliminationPass()(model).modified
+        # The library's pass takes Bernoulli for a pure function.
+        is_pure = not any(node.op_type == "Bernoulli" for node in model.graph)
+        merged = is_pure and common.CommonSubexpressionEliminationPass()(model).modified
         if not rewrite(model, *simplify.RULES) and not merged:
             break
     else:
