@@ -1,5 +1,31 @@
 """Turn a trained model into the fastest deployable artifact that is checked to give the same answers."""
 
+import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from modelport.core.errors import InputError, ModelportError, VerificationError
 from modelport.core.telemetry import switch_off_telemetry as _switch_off_telemetry
 
+if _TYPE_CHECKING:
+    from modelport.api import export, optimize
+    from modelport.bundle.load import load
+    from modelport.core.model import Model
+    from modelport.core.report import Report
+
+__all__ = ["InputError", "Model", "ModelportError", "Report", "VerificationError", "export", "load", "optimize"]
+__version__ = "0.1.0"
+
+# Imported on first use, so that `--help` is quick and `load` brings in no exporter.
+_HOMES = {"export": "api", "optimize": "api", "load": "bundle.load", "Model": "core.model", "Report": "core.report"}
+
 _switch_off_telemetry()
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'modelport' has no attribute {name!r}")
+        return getattr(_importlib.import_module(f"modelport.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -16,7 +16,7 @@ class Job:
 
     `parent` is the artifact to start from, or None for a route that starts from the source model. `calibration`
     and `search` are Case files of real samples, with the source's outputs; a step never sees the hold-out.
-    `seconds` is what a step that searches may spend.
+    `seconds` is what a step that searches may spend. `examples` are for a route to trace, the best first.
     """
 
     entry: str
@@ -29,15 +29,20 @@ class Job:
     gate: Gate = field(default_factory=Gate)
     threads: int = 1
     seconds: float = 60.0
+    examples: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)
 class Built:
     """`note` says in a few words what the step did. A step with nothing to do sets `declined` and writes no file.
 
-    `kept_branches` names the places (`file:line`) whose control flow is still in the artifact; "*" is all of them.
+    The rest is for routes. `kept_branches` names the places (`file:line`) whose control flow is still in the
+    artifact; "*" is all of them. `frozen` quotes the lines where the tracer stored a value as a constant, and
+    `suspect_sizes` are the numbers in those lines and in the exporter's guards: probes are aimed at them.
     """
 
     note: str = ""
     declined: str | None = None
     kept_branches: tuple[str, ...] = ()
+    frozen: tuple[str, ...] = ()
+    suspect_sizes: tuple[int, ...] = ()

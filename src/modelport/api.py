@@ -1,0 +1,204 @@
+"""`optimize` and `export`: check the arguments, then run the search."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypedDict, Unpack, get_args
+
+from modelport.bundle.staging import check_destination
+from modelport.core.cpu import default_threads
+from modelport.core.errors import InputError, require
+from modelport.core.gate import Gate
+from modelport.core.report import Objective, Report
+from modelport.core.request import DEFAULT_BUDGET_SECONDS, DEFAULT_OPSET, PRECISIONS, Request, SampleFiles, SourceRef
+from modelport.core.table import Format, records
+from modelport.report.html import render_html
+from modelport.samples.gather import as_list
+from modelport.search.run import run
+from modelport.sources.live import Live
+from modelport.sources.open import check_location
+
+_OPSETS = range(11, 24)
+
+
+class Options(TypedDict, total=False):
+    """What both functions take. Each is the command's flag of the same name; `params` go to a model file."""
+
+    precision: str | Sequence[str] | None
+    threads: int | None
+    budget: float
+    opset: int
+    force: bool
+    entry: str | Sequence[str]
+    dynamic: str | Sequence[str]
+    static: str | Sequence[str]
+    params: Mapping[str, Any]
+    sample_rate: int | None
+    text_column: str | Sequence[str]
+    label_column: str | None
+    rtol: float | None
+    atol: float | None
+    min_snr: float
+    min_agreement: float
+    max_drop: float | None
+    scores: str | Sequence[str]
+    exact: bool
+    allow_untaken_branches: bool
+    embed_samples: bool
+    python: str | os.PathLike[str] | None
+    verbose: bool
+    progress: Callable[[str], None]
+
+
+def optimize(
+    model: Any,
+    samples: Any = None,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    to: str | Sequence[str] | None = None,
+    objective: Literal["latency", "throughput", "size"] = "latency",
+    **options: Unpack[Options],
+) -> Report:
+    """Search for the best artifact that passes the gate, and write it as a bundle at `output`.
+
+    `model` is a PyTorch module, a `Model`, or a source as the command takes it. `samples` is a path, or an iterable
+    of inputs. Raises `InputError` for bad input, and `VerificationError` if nothing passes.
+    """
+    return build(model, samples, output, to, objective, options)
+
+
+def export(
+    model: Any,
+    samples: Any = None,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    to: str | Sequence[str] = "onnx",
+    **options: Unpack[Options],
+) -> Report:
+    """Write exactly the formats in `to`, each verified, or nothing. The arguments are those of `optimize`."""
+    return build(model, samples, output, to, None, options)
+
+
+def build(
+    model: Any,
+    samples: Any,
+    output: str | os.PathLike[str] | None,
+    to: str | Sequence[str] | None,
+    objective: Objective | None,
+    options: Options,
+    flags: Sequence[str] = (),
+) -> Report:
+    """With no `objective`, this is `export`. `flags` are a model file's parameters, as typed."""
+    if unknown := set(options) - set(Options.__annotations__):
+        raise InputError(f'Unknown option "{min(unknown)}". A model file\'s parameters go in params={{...}}.')
+    if output is None or not os.fspath(output):
+        raise InputError('There is no output. Name the bundle to write, as in output="out/".')
+    request = make_request(to, objective, options)
+    ref = make_ref(model, samples, options, flags)
+    force, destination = options.get("force", False), Path(output).expanduser()
+    check_destination(destination, force)
+    for path in (ref.location, ref.samples and ref.samples.path):
+        if path and Path(path).exists() and Path(path).resolve().is_relative_to(destination.resolve()):
+            raise InputError(f"{path} is inside the output {output}, which would be replaced. Choose another output.")
+    objects = Live(
+        None if ref.location else model, None if ref.samples else as_list(samples), options.get("params", {})
+    )
+    with _keeping_torch_settings():
+        return run(ref, objects, request, destination, force, options.get("progress", lambda _: None), render_html)
+
+
+def make_ref(model: Any, samples: Any, options: Options, flags: Sequence[str]) -> SourceRef:
+    location = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+    if location is not None:
+        check_location(location)
+    elif model is None:
+        raise InputError("The model is None. Give a PyTorch module, or the path of a model.")
+    files = None
+    if isinstance(samples, str | os.PathLike):
+        if not Path(samples).exists():
+            raise InputError(f"The samples {samples} do not exist. Check the path.")
+        rate = _within("sample_rate", options.get("sample_rate"), 1, 1e6)
+        files = SampleFiles(Path(samples), rate, _listed(options.get("text_column")), options.get("label_column"))
+    entries, dynamic, static = (_listed(options.get(name)) for name in ("entry", "dynamic", "static"))
+    return SourceRef(location, tuple(flags), entries, files, dynamic, static)
+
+
+def make_request(to: str | Sequence[str] | None, objective: Objective | None, options: Options) -> Request:
+    known = records(Format)
+    formats = _chosen("--to", to, known)
+    precisions = _chosen("--precision", options.get("precision"), PRECISIONS)
+    if options.get("exact"):
+        if set(precisions) - {"fp32"}:
+            raise InputError(f"--exact rules out --precision {','.join(precisions)}. Drop one of them.")
+        precisions = ("fp32",)
+    if objective is None and not formats:
+        raise InputError(f"--to names no format. Choose from {', '.join(known)}.")
+    for format in formats:
+        for need in () if options.get("python") else known[format].needs:
+            require(need.module, need.extra, f"The format {format}")
+        lacking = [each for each in precisions if each not in known[format].precisions]
+        if lacking and (objective is None or (len(formats) == 1 and len(lacking) == len(precisions))):
+            raise InputError(f"{format} has no {lacking[0]}. It has {', '.join(known[format].precisions)}.")
+    if objective is not None and objective not in get_args(Objective):
+        raise InputError(f'--objective "{objective}" is unknown. Choose from {", ".join(get_args(Objective))}.')
+    gate = Gate(
+        _within("rtol", options.get("rtol"), 0),
+        _within("atol", options.get("atol"), 0),
+        _within("min_snr", options.get("min_snr", Gate.min_snr), 0, 200),
+        _within("min_agreement", options.get("min_agreement", Gate.min_agreement), 0, 1),
+        _within("max_drop", options.get("max_drop"), 0, 1),
+        _listed(options.get("scores")),
+    )
+    python = options.get("python")
+    return Request(
+        search=objective is not None,
+        threads=_within("threads", options.get("threads"), 1, 1024) or default_threads(),
+        formats=formats,
+        precisions=precisions,
+        objective=objective or "latency",
+        gate=gate,
+        budget=_within("budget", options.get("budget", DEFAULT_BUDGET_SECONDS), 1),
+        opset=_within("opset", options.get("opset", DEFAULT_OPSET), _OPSETS[0], _OPSETS[-1]),
+        allow_untaken_branches=options.get("allow_untaken_branches", False),
+        embed_samples=options.get("embed_samples", False),
+        python=os.fspath(python) if python else None,
+        verbose=options.get("verbose", False),
+    )
+
+
+def _listed(value: Any) -> tuple[str, ...]:
+    words = [value] if isinstance(value, str) else value or ()
+    return tuple(dict.fromkeys(part.strip() for word in words for part in word.split(",") if part.strip()))
+
+
+def _chosen(flag: str, value: Any, choices: Iterable[str]) -> tuple[str, ...]:
+    chosen = _listed([word.lower() for word in _listed(value)])
+    for word in chosen:
+        if word not in choices:
+            raise InputError(f'{flag} "{word}" is unknown. Choose from {", ".join(choices)}.')
+    return chosen
+
+
+def _within(name: str, value: Any, low: float, high: float = math.inf) -> Any:
+    if value is not None and not (isinstance(value, int | float) and math.isfinite(value) and low <= value <= high):
+        span = f"{low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
+        raise InputError(f"--{name.replace('_', '-')} is {value}. Give a number {span}.")
+    return value
+
+
+@contextlib.contextmanager
+def _keeping_torch_settings() -> Iterator[None]:
+    """A model that is exported in this process must not leave the caller's thread count or random state changed."""
+    torch = sys.modules.get("torch")
+    threads, state = (torch.get_num_threads(), torch.get_rng_state()) if torch else (0, None)
+    try:
+        yield
+    finally:
+        if torch:
+            torch.set_num_threads(threads)
+            torch.set_rng_state(state)

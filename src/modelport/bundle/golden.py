@@ -1,0 +1,43 @@
+"""Replay an artifact's golden vectors on this machine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from modelport.bundle.manifest import ArtifactRecord
+from modelport.bundle.open import Bundle
+from modelport.core.errors import InputError, first_line
+from modelport.core.fidelity import Fidelity
+from modelport.core.gate import Gate
+from modelport.core.tensors import read_case
+from modelport.core.tolerance import compare_exactly, compare_form
+from modelport.runtimes.open import Runner
+
+
+def replay(bundle: Bundle, record: ArtifactRecord, runner_of: Callable[[str], Runner]) -> str | None:
+    """What is wrong, or None. A lossy artifact rounds differently from one CPU to the next, so it is held to its SNR."""
+    gate = bundle.manifest.gate
+    for golden in record.golden:
+        case = read_case(bundle.folder / golden.path)
+        try:
+            outputs = dict(zip(case.outputs, map(np.asarray, runner_of(golden.entry)(case.inputs)), strict=True))
+        except InputError:
+            raise
+        except Exception as error:
+            return f"it raises on {golden.path}: {first_line(error)}"
+        for name, expected in case.outputs.items():
+            exact = record.precision == "fp32"
+            if (
+                difference := compare_exactly(expected, outputs[name], gate)
+                if exact
+                else compare_form(expected, outputs[name])
+            ):
+                return f'output "{name}" differs from {golden.path} ({difference.text})'
+        # The inputs are noise, on which the arg-max means nothing.
+        fidelity = Fidelity(Gate(min_snr=gate.min_snr, min_agreement=0))
+        fidelity.add(case, outputs)
+        if shortfall := fidelity.shortfall():
+            return f"on {golden.path}, {shortfall}"
+    return None

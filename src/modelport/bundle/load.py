@@ -1,0 +1,151 @@
+"""Load a bundle for inference, with no more than the runtime that it names."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelport.bundle.golden import replay
+from modelport.bundle.manifest import ArtifactRecord, check_files
+from modelport.bundle.open import Bundle, open_bundle
+from modelport.core.admission import check_inputs, check_names
+from modelport.core.cpu import default_threads, this_cpu
+from modelport.core.errors import InputError, ModelportError, VerificationError, first_line
+from modelport.core.nesting import flatten_inputs
+from modelport.core.request import Artifact
+from modelport.core.signature import Signature
+from modelport.core.tensors import Array, Tensors
+from modelport.runtimes.open import Runner, open_runner
+
+_MAX_REMEMBERED_SHAPES = 4096
+
+
+class LoadedEntry:
+    """Call it with the source's own arguments. It returns arrays by name, in the source's order."""
+
+    def __init__(self, runner: Runner, signature: Signature) -> None:
+        self.signature = signature
+        self._runner = runner
+        self._names, self._outputs = signature.input_names, signature.output_names
+        self._arguments = list(dict.fromkeys(name.partition(".")[0] for name in self._names))
+        self._admitted: set[tuple[Any, ...]] = set()
+
+    def __call__(self, /, *args: Any, **inputs: Any) -> dict[str, Array]:
+        if args:
+            inputs = self._named(args, inputs)
+        # Checking costs more than a small model's whole call, so each combination of shapes is checked once.
+        key = tuple([(name, a.shape, a.dtype) if type(a) is np.ndarray else None for name, a in inputs.items()])
+        if key not in self._admitted:
+            inputs = self._admit(inputs)
+            if None not in key and len(self._admitted) < _MAX_REMEMBERED_SHAPES:
+                self._admitted.add(key)
+        try:
+            return dict(zip(self._outputs, self._runner(inputs), strict=False))
+        except ModelportError:
+            raise
+        except Exception as error:
+            shapes = ", ".join(f"{name}{list(array.shape)}" for name, array in inputs.items())
+            raise InputError(f"The artifact refuses {shapes}: {first_line(error)}") from error
+
+    def _named(self, args: tuple[Any, ...], inputs: dict[str, Any]) -> dict[str, Any]:
+        names = self._arguments[: len(args)]
+        if len(args) > len(names) or not inputs.keys().isdisjoint(names):
+            raise InputError(f"Too many inputs. The model takes {', '.join(self._arguments)}, once each.")
+        return dict(zip(names, args, strict=True)) | inputs
+
+    def _admit(self, given: Mapping[str, Any]) -> Tensors:
+        flat = {name: value for name, value in given.items() if name in self._names}
+        flat |= flatten_inputs({name: value for name, value in given.items() if name not in flat})
+        check_names(flat, self.signature)
+        inputs = {spec.name: _as_array(spec.name, flat[spec.name], spec.dtype) for spec in self.signature.inputs}
+        check_inputs(inputs, self.signature)
+        return inputs
+
+
+def _as_array(name: str, value: Any, dtype: str) -> Array:
+    """Python numbers and lists have no dtype of their own, so they take the input's if they can."""
+    try:
+        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+    except (ValueError, TypeError) as error:
+        raise InputError(f'input "{name}" is not an array: {first_line(error)}') from None
+    return (
+        array.astype(dtype) if not hasattr(value, "dtype") and np.can_cast(array.dtype, dtype, "same_kind") else array
+    )
+
+
+class LoadedModel:
+    """Calling it calls its only entry, or `forward`. `artifact` names the artifact in use."""
+
+    def __init__(self, bundle: Bundle, record: ArtifactRecord, threads: int | None) -> None:
+        manifest = bundle.manifest
+        self.artifact = record.name
+        self.entries = tuple(manifest.entries)
+        self.constants: dict[str, Any] = manifest.constants
+        self.assets: dict[str, Path] = {Path(path).name: bundle.folder / path for path in manifest.assets}
+        self._bundle = bundle  # An archive's files last as long as it does.
+        files = {entry: bundle.folder / path for entry, path in record.files.items()}
+        count = threads or min(record.options.get("threads", manifest.threads), default_threads())
+        self._entries: dict[str, LoadedEntry] = {}
+        for name, entry in manifest.entries.items():
+            try:
+                runner = open_runner(Artifact(record.runtime, files, record.options), name, entry.signature, count)
+            except ModelportError:
+                raise
+            except Exception as error:
+                raise VerificationError(
+                    f"{record.runtime} cannot open {record.files[name]}: {first_line(error)}. "
+                    f"The bundle was built with {record.runtime} {manifest.versions.get(record.runtime, manifest.versions.get('torch'))}."
+                ) from error
+            self._entries[name] = LoadedEntry(runner, entry.signature)
+        self._main = self._entries.get(self.entries[0] if len(self.entries) == 1 else "forward")
+
+    def entry(self, name: str) -> LoadedEntry:
+        if name not in self._entries:
+            raise InputError(f'The bundle has no entry "{name}". It has {", ".join(self.entries)}.')
+        return self._entries[name]
+
+    def __call__(self, /, *args: Any, **inputs: Any) -> dict[str, Array]:
+        if self._main is None:
+            raise InputError(f'The bundle has several entries. Call one, as in model.entry("{self.entries[0]}")(...).')
+        return self._main(*args, **inputs)
+
+    def __repr__(self) -> str:
+        return f"<modelport {self.artifact}: {', '.join(self.entries)}>"
+
+
+def open_checked(bundle: Bundle, record: ArtifactRecord, threads: int | None, with_golden: bool) -> LoadedModel:
+    """Raises VerificationError if a file is damaged or, `with_golden`, if the artifact is wrong on this machine."""
+    folders = {str(Path(path).parent) for path in record.files.values()}
+    check_files(bundle.folder, bundle.manifest, [*folders, *(golden.path for golden in record.golden if with_golden)])
+    model = LoadedModel(bundle, record, threads)
+    if with_golden and (problem := replay(bundle, record, lambda entry: model.entry(entry)._runner)):
+        raise VerificationError(f"{record.name} is wrong on this machine, {this_cpu()}: {problem}.")
+    return model
+
+
+def load(path: str | os.PathLike[str], artifact: str | None = None, threads: int | None = None) -> LoadedModel:
+    """Open a bundle's default artifact, or the one with this name or format.
+
+    Its checksums are compared first. On a CPU type that it was not verified on, its golden vectors are replayed; if
+    the default artifact fails them, the exact one is loaded instead, with a warning.
+    """
+    if threads is not None and threads < 1:
+        raise InputError(f"threads is {threads}. Give 1 or more.")
+    bundle = open_bundle(path)
+    record, fallback = bundle.artifact(artifact), bundle.manifest.fallback
+    if record.status != "verified":
+        warnings.warn(f"{record.name} is {record.status}, not verified against its source.", stacklevel=2)
+    if this_cpu() in record.verified_on:
+        return open_checked(bundle, record, threads, with_golden=False)
+    try:
+        return open_checked(bundle, record, threads, with_golden=True)
+    except VerificationError as error:
+        if artifact is not None or fallback is None:
+            raise
+        warnings.warn(f"{error} Falling back to {fallback}.", stacklevel=2)
+        return open_checked(bundle, bundle.artifact(fallback), threads, with_golden=True)

@@ -1,0 +1,41 @@
+"""Refuse, by name, inputs that lie outside a signature."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from modelport.core.errors import InputError
+from modelport.core.signature import Signature
+from modelport.core.tensors import Array
+
+
+def check_names(given: Mapping[str, object], signature: Signature) -> None:
+    names = signature.input_names
+    problems = [f'unknown input "{name}"' for name in given if name not in names]
+    problems += [f'missing input "{name}"' for name in names if name not in given]
+    if problems:
+        raise InputError(f"{', '.join(problems)}. The inputs are {'; '.join(map(str, signature.inputs))}.")
+
+
+def check_inputs(inputs: Mapping[str, Array], signature: Signature) -> None:
+    check_names(inputs, signature)
+    seen: dict[str, tuple[str, int]] = {}
+    for spec in signature.inputs:
+        array = inputs[spec.name]
+        if array.dtype != spec.dtype:
+            raise InputError(
+                f'input "{spec.name}" has dtype {array.dtype}, expected {spec.dtype}. '
+                f'Convert it with .astype("{spec.dtype}").'
+            )
+        found = f'input "{spec.name}" has shape {list(array.shape)}'
+        if array.ndim != len(spec.shape):
+            raise InputError(f"{found}, rank {array.ndim}; expected rank {len(spec.shape)}, as in {spec}.")
+        for index, (axis, size) in enumerate(zip(spec.shape, array.shape, strict=True)):
+            if isinstance(axis, int):
+                if size != axis:
+                    raise InputError(f"{found}, but axis {index} is fixed at {axis}, as in {spec}.")
+            elif not signature.axes[axis].allows(size):
+                raise InputError(f'{found}, but axis {index} ("{axis}") must be in {signature.axes[axis]}.')
+            elif seen.setdefault(axis, (spec.name, size))[1] != size:
+                other, other_size = seen[axis]
+                raise InputError(f'{found}, but axis {index} ("{axis}") is {other_size} in "{other}"; they must agree.')

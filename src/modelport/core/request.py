@@ -1,0 +1,65 @@
+"""What the user asked for, as plain data that a worker can be sent."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from modelport.core.gate import Gate
+from modelport.core.report import Objective
+
+PRECISIONS = ("fp32", "fp16", "bf16", "int8")
+DEFAULT_BUDGET_SECONDS = 200.0
+DEFAULT_OPSET = 18
+
+
+@dataclass(frozen=True)
+class SampleFiles:
+    path: Path
+    sample_rate: int | None = None
+    text_columns: tuple[str, ...] = ()
+    label_column: str | None = None
+
+
+@dataclass(frozen=True)
+class SourceRef:
+    """How a worker finds the model and its samples. `flags` are a model file's parameters, still as typed.
+
+    `location` is None for a model that was passed as an object. Such objects, and samples and `params` that were,
+    reach the worker through `sources.live`.
+    """
+
+    location: str | None
+    flags: tuple[str, ...] = ()
+    entries: tuple[str, ...] = ()
+    samples: SampleFiles | None = None
+    dynamic: tuple[str, ...] = ()
+    static: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    """`search` tells `optimize`, for which `formats` and `precisions` restrict, from `export`, for which they list."""
+
+    search: bool
+    threads: int
+    formats: tuple[str, ...] = ()
+    precisions: tuple[str, ...] = ()
+    objective: Objective = "latency"
+    gate: Gate = field(default_factory=Gate)
+    budget: float = DEFAULT_BUDGET_SECONDS
+    opset: int = DEFAULT_OPSET
+    allow_untaken_branches: bool = False
+    embed_samples: bool = False
+    python: str | None = None
+    verbose: bool = False
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """Files that a runtime can open, one for each entry, and the options to open them with."""
+
+    runtime: str
+    files: dict[str, Path]
+    options: dict[str, Any] = field(default_factory=dict)

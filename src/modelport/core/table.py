@@ -1,0 +1,101 @@
+"""The one table of sources, steps, formats and runtimes. Nothing in it is imported until it is used.
+
+Another package extends it with an entry point in the group `modelport.plugins` that names a list of these records.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any, TypeVar
+
+from modelport.core.request import PRECISIONS
+
+
+@dataclass(frozen=True)
+class Need:
+    """A module to import, and the extra that installs it."""
+
+    module: str
+    extra: str
+
+
+TORCH = Need("torch", "torch")
+ONNXSCRIPT = Need("onnxscript", "torch")
+OPENVINO = Need("openvino", "openvino")
+NNCF = Need("nncf", "openvino")
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    target: str
+    needs: tuple[Need, ...] = ()
+
+    def load(self) -> Any:
+        return pkgutil.resolve_name(self.target)
+
+
+@dataclass(frozen=True)
+class SourceKind(Record):
+    """`target(path, context) -> Source` opens a model file with one of these suffixes."""
+
+    suffixes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Format(Record):
+    """`target` is the runtime's module, with `open_artifact` and `intermediates`."""
+
+    runtime: str = ""
+    suffix: str = ""
+    precisions: tuple[str, ...] = ("fp32",)
+
+
+@dataclass(frozen=True)
+class Step(Record):
+    """A route or a pass. One that takes a format is `target(job)`; one that takes a framework, `target(job, entry)`."""
+
+    takes: str = ""
+    gives: str = ""
+    uses_samples: bool = False
+
+
+_TORCHSCRIPT = "modelport.runtimes.torchscript"
+_BUILT_IN: tuple[Record, ...] = (
+    SourceKind("ONNX", "modelport.sources.onnx_file:open_onnx", (), (".onnx",)),
+    SourceKind("TorchScript", "modelport.sources.torch_file:open_script", (TORCH,), (".pt", ".pth", ".ts", ".zip")),
+    SourceKind("torch.export", "modelport.sources.torch_file:open_program", (TORCH,), (".pt2",)),
+    Format("onnx", "modelport.runtimes.onnxruntime", (), "onnxruntime", ".onnx", PRECISIONS),
+    Format("openvino", "modelport.runtimes.openvino", (OPENVINO,), "openvino", ".xml", PRECISIONS),
+    Format("ts-trace", _TORCHSCRIPT, (TORCH,), "torchscript", ".pt", PRECISIONS),
+    Format("ts-script", _TORCHSCRIPT, (TORCH,), "torchscript", ".pt", PRECISIONS),
+    Format("pt2", "modelport.runtimes.pt2", (TORCH,), "pt2", ".pt2", ("fp32", "fp16", "bf16")),
+    Step("onnx-legacy", "modelport.routes.onnx_legacy:run", (TORCH,), "torch", "onnx"),
+    Step("onnx-dynamo", "modelport.routes.onnx_dynamo:run", (TORCH, ONNXSCRIPT), "torch", "onnx"),
+    Step("ts-trace", "modelport.routes.torchscript:trace", (TORCH,), "torch", "ts-trace"),
+    Step("ts-script", "modelport.routes.torchscript:script", (TORCH,), "torch", "ts-script"),
+    Step("pt2", "modelport.routes.pt2:run", (TORCH,), "torch", "pt2"),
+    Step("onnx-copy", "modelport.routes.onnx_copy:run", (), "onnx-file", "onnx"),
+    Step("openvino", "modelport.routes.openvino:run", (OPENVINO,), "onnx", "openvino"),
+    Step("fuse", "modelport.passes.fuse:run", (), "onnx", "onnx", uses_samples=True),
+    Step("fp16", "modelport.passes.fp16:run", (), "onnx", "onnx"),
+    Step("bf16", "modelport.passes.bf16:run", (), "onnx", "onnx"),
+    Step("int8-dynamic", "modelport.passes.int8_dynamic:run", (), "onnx", "onnx", uses_samples=True),
+    Step("int8-static", "modelport.passes.int8_static:run", (), "onnx", "onnx", uses_samples=True),
+    Step("int8-blockwise", "modelport.passes.int8_blockwise:run", (), "onnx", "onnx"),
+    Step("int8-nncf", "modelport.passes.int8_nncf:run", (OPENVINO, NNCF), "openvino", "openvino", uses_samples=True),
+)
+
+R = TypeVar("R", bound=Record)
+
+
+@functools.cache
+def _plugins() -> tuple[Record, ...]:
+    return tuple(record for point in metadata.entry_points(group="modelport.plugins") for record in point.load())
+
+
+def records(kind: type[R]) -> dict[str, R]:
+    return {record.name: record for record in (*_BUILT_IN, *_plugins()) if isinstance(record, kind)}

@@ -1,0 +1,88 @@
+"""Time two things side by side, so that the machine's drift falls on both alike."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from modelport.core.tensors import Tensors
+
+Call: TypeAlias = Callable[[Tensors], object]
+
+_ROUND_SECONDS = 0.15
+_MIN_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`latency` is one call's seconds; `interval`, the seconds between answers when calls overlap."""
+
+    latency: float
+    interval: float
+
+
+def warm_up(call: Call, cases: Sequence[Tensors]) -> None:
+    """Runtimes compile for each shape that they meet, and TorchScript optimises at the third call."""
+    started = time.perf_counter()
+    for _ in range(3):
+        for inputs in cases:
+            call(inputs)
+        if time.perf_counter() - started > 1:
+            break
+
+
+def time_round(call: Call, cases: Sequence[Tensors], seconds: float, streams: int = 1) -> Timing:
+    """Go through `cases` at least once, and until `seconds` are over, on each of `streams` threads."""
+
+    def passes(_: int) -> list[float]:
+        durations: list[float] = []
+        while not durations or time.perf_counter() < deadline:
+            started = time.perf_counter()
+            for inputs in cases:
+                call(inputs)
+            durations.append((time.perf_counter() - started) / len(cases))
+        return durations
+
+    deadline = time.perf_counter() + seconds
+    if streams == 1:
+        latency = statistics.median(passes(0))
+        return Timing(latency, latency)
+    with ThreadPoolExecutor(streams) as pool:
+        each = list(pool.map(passes, range(streams)))
+    return Timing(statistics.median(d for one in each for d in one), 1 / sum(1 / statistics.mean(one) for one in each))
+
+
+def wait_until_idle() -> None:
+    """A runtime's threads spin for a while after a call, and would slow whichever rival is timed next."""
+    for _ in range(60):
+        used = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - used < 0.001:
+            return
+
+
+def interleave(contenders: Sequence[Callable[[float], Timing]], seconds: float) -> list[list[Timing]]:
+    """Each contender's rounds. A contender runs one round of about the length that it is given."""
+    rounds: list[list[Timing]] = [[] for _ in contenders]
+    length = min(_ROUND_SECONDS, seconds / (2 * _MIN_ROUNDS * len(contenders)))
+    deadline = time.perf_counter() + seconds
+    while len(rounds[0]) < _MIN_ROUNDS or time.perf_counter() < deadline:
+        order = range(len(contenders))
+        for index in reversed(order) if len(rounds[0]) % 2 else order:
+            rounds[index].append(contenders[index](length))
+    return rounds
+
+
+def typical(rounds: Sequence[Timing]) -> Timing:
+    return Timing(statistics.median(r.latency for r in rounds), statistics.median(r.interval for r in rounds))
+
+
+def relative(rounds: Sequence[Timing], rival: Sequence[Timing], anchor: Timing) -> Timing:
+    """What `rounds` would have been when `rival` measured `anchor`, from the ratios of neighbouring rounds."""
+    pairs = list(zip(rounds, rival, strict=True))
+    ratio = typical([Timing(ours.latency / theirs.latency, ours.interval / theirs.interval) for ours, theirs in pairs])
+    return Timing(anchor.latency * ratio.latency, anchor.interval * ratio.interval)

@@ -1,0 +1,113 @@
+"""Turn what an exporter raises or warns about into a line of the user's code, and what to change there."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import linecache
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from modelport.core.errors import InputError, StepError, first_line
+from modelport.core.job import Built, Job
+from modelport.core.tensors import read_case
+from modelport.sources.own_code import calling_line, is_own, own_files, quote, raising_line
+from modelport.sources.torch_entry import TorchEntry, reference_mode
+
+_UNSUPPORTED = (
+    r"Exporting the operator '(?:\w+::)?(\w+)'",
+    r"No ONNX function found for <OpOverload\(op='(?:\w+\.)?(\w+)'",
+    r"ONNX export of operator (\w+)",
+    r"ONNX export failed on an operator with unrecognized namespace \w+::(\w+)",
+)
+
+
+@dataclass
+class Attempt:
+    """Collects the places where the tracer turned a tensor into a constant."""
+
+    frozen: dict[tuple[str, int], None] = field(default_factory=dict)
+    sizes: set[int] = field(default_factory=set)
+
+    def built(self, note: str, kept: tuple[str, ...] = ()) -> Built:
+        for file, line in self.frozen:
+            self.sizes |= {int(number) for number in re.findall(r"\b\d+\b", linecache.getline(file, line))}
+        frozen = tuple(quote(*place) for place in self.frozen)
+        return Built(note, None, kept, frozen, tuple(sorted(size for size in self.sizes if size > 2)))
+
+
+@contextlib.contextmanager
+def attempt(job: Job, entry: TorchEntry) -> Iterator[Attempt]:
+    """Run an exporter quietly. Whatever it raises becomes a StepError that names the place."""
+    files, found = own_files(entry.module), Attempt()
+
+    def on_warning(message: Any, category: type[Warning], file: str, line: int, *rest: Any) -> None:
+        freezes = issubclass(category, torch.jit.TracerWarning) and re.match(
+            "Converting|Using len|Iterat", str(message)
+        )
+        if freezes and is_own(file, files) and not _is_check(file, line):
+            found.frozen[file, line] = None
+
+    silenced = logging.root.manager.disable
+    with warnings.catch_warnings(), reference_mode():
+        warnings.simplefilter("always")
+        warnings.showwarning = on_warning  # type: ignore[assignment]
+        logging.disable(logging.CRITICAL)
+        try:
+            yield found
+        except (InputError, StepError):
+            raise
+        except Exception as error:
+            raise StepError(_explain(error, job, entry, files)) from error
+        finally:
+            logging.disable(silenced)
+
+
+def _is_check(file: str, line: int) -> bool:
+    """Whether this line only asserts, or only decides whether to raise."""
+    with contextlib.suppress(SyntaxError):
+        for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+            guards = isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise)
+            if isinstance(node, ast.Assert | ast.If) and node.lineno <= line <= (node.test.end_lineno or line):
+                return guards or isinstance(node, ast.Assert)
+    return False
+
+
+def _explain(error: BaseException, job: Job, entry: TorchEntry, files: set[str]) -> str:
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None and cause not in chain:
+        chain.append(cause)
+    text = "\n".join(map(str, chain))
+    operator = next((match[1] for pattern in _UNSUPPORTED if (match := re.search(pattern, text))), None)
+    place = _first_use(operator, job, entry, files) if operator else None
+    quoted = re.findall(r'([^\s"\']+\.py)(?:", line |:|\()(\d+)', text)
+    place = place or raising_line(error, files)
+    place = place or next(((file, int(line)) for file, line in reversed(quoted) if is_own(file, files)), None)
+    lines = [f"the operator {operator} is not supported" if operator else first_line(chain[-1], 200)]
+    if place:
+        lines.append(f"  {quote(*place)}")
+    if operator:
+        lines.append("  Write it with simpler operators, move it out of the model, or use --to ts-trace.")
+    return "\n".join(lines)
+
+
+def _first_use(operator: str, job: Job, entry: TorchEntry, files: set[str]) -> tuple[str, int] | None:
+    places = []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            name = getattr(func, "__name__", "").strip("_")
+            if len(name) > 2 and (operator.strip("_").endswith(name) or name.startswith(operator.strip("_"))):
+                places.append(calling_line(files))
+            return func(*args, **(kwargs or {}))
+
+    with contextlib.suppress(Exception), Watch():
+        entry.run(entry.fresh(), read_case(job.examples[0]).inputs)
+    return next(filter(None, places), None)

@@ -1,0 +1,53 @@
+"""Give a freshly exported graph the entry's signature, tidy it, and save it."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from modelport.core.errors import StepError
+from modelport.core.job import Job
+from modelport.core.signature import Signature, TensorSpec
+from modelport.passes.onnx_file import save_model
+from modelport.passes.tidy import tidy
+
+
+def output_names(signature: Signature) -> list[str]:
+    """ONNX has one namespace, so an output that is named like an input gets a suffix."""
+    return [f"{name}.out" if name in signature.input_names else name for name in signature.output_names]
+
+
+def finish(model: ir.Model, job: Job) -> None:
+    signature, graph = job.signature, model.graph
+    if len(graph.outputs) != len(signature.outputs):
+        raise StepError(f"the exporter gave {len(graph.outputs)} outputs; the source gives {len(signature.outputs)}")
+    declare_inputs(model, signature)
+    common.OutputFixPass()(model)
+    for value in graph.outputs:
+        value.shape = None
+    tidy(model)
+    common.OutputFixPass()(model)
+    for value, name, spec in zip(graph.outputs, output_names(signature), signature.outputs, strict=True):
+        value.name, value.dtype = name, value.dtype or _dtype(spec)
+        if value.shape is None or len(value.shape) == len(spec.shape):
+            value.shape = ir.Shape(spec.shape)
+    common.NameFixPass()(model)
+    save_model(model, job.target)
+
+
+def declare_inputs(model: ir.Model, signature: Signature) -> None:
+    """Exporters drop the inputs that a graph does not use, and name axes as they please."""
+    inputs = model.graph.inputs
+    present = {value.name: value for value in inputs if not value.is_initializer()}
+    values = [present.pop(spec.name, None) or ir.val(spec.name, _dtype(spec)) for spec in signature.inputs]
+    if present:
+        raise StepError(f"the exporter added inputs that the model does not have: {', '.join(map(str, present))}")
+    inputs.clear()
+    inputs.extend(values)
+    for value, spec in zip(values, signature.inputs, strict=True):
+        value.shape = ir.Shape(spec.shape)
+
+
+def _dtype(spec: TensorSpec) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(spec.dtype))

@@ -1,0 +1,146 @@
+"""What a model's rewritten code calls while it is traced."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from modelport.routes.repairs import python_values
+from modelport.routes.repairs.control_flow import Branch, Loop, OtherExampleNeeded, Reader, choose, truth
+from modelport.routes.repairs.counted import Counted, as_counted
+from modelport.routes.repairs.nodes import concrete, is_traced
+from modelport.routes.repairs.python_values import unwrap
+from modelport.routes.repairs.rewrite import RewriteFunctions
+from modelport.sources.own_code import Rewritten
+
+
+class KeepPython:
+    """Keeps in the graph what tracing would freeze: Python arithmetic always, and with `flow`, branches and loops.
+
+    `settled` are the places whose conditions the probes found not to depend on the input.
+    """
+
+    binary = staticmethod(python_values.binary)
+
+    def __init__(self, files: Sequence[str], settled: Sequence[tuple[str, int]], flow: bool = True) -> None:
+        self._flow = flow
+        self._kept: set[str] = set()
+        self._detours: list[Any] = []
+        self._code = Rewritten(
+            files,
+            lambda file, tree: RewriteFunctions(
+                Path(file).name, {line for where, line in settled if where == file}, flow
+            ).visit(tree),
+        )
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with self._code.active(self):
+            try:
+                yield
+            except Exception as error:
+                if self._detours:
+                    raise OtherExampleNeeded("one side of a branch cannot run on the other's inputs") from error
+                raise
+
+    def kept(self) -> tuple[str, ...]:
+        return tuple(sorted(self._kept))
+
+    def compared(self, place: str, value: Any) -> Any:
+        if is_traced(unwrap(value)):
+            self._kept.add(place)
+        return value
+
+    def call(self, place: str, function: Any) -> Any:
+        if not torch.jit.is_tracing():
+            return function
+        replacement = python_values.substitute(function, self._flow)
+        if function is min or function is max or getattr(function, "__name__", None) == "item":
+            return lambda *args, **kwargs: self.compared(place, replacement(*args, **kwargs))
+        return replacement
+
+    def settle(self, value: Any) -> bool:
+        return bool(concrete(unwrap(value)))
+
+    def negate(self, value: Any) -> Any:
+        return ~truth(unwrap(value)) if is_traced(unwrap(value)) else not value
+
+    def connect(self, is_and: bool, *parts: Reader) -> Any:
+        """`and` or `or`. Once a part is traced the rest must be too, so they are all evaluated."""
+        so_far = None
+        for part in parts:
+            value = part()
+            if is_traced(tensor := unwrap(value)) and (so_far is not None or part is not parts[-1]):
+                if tensor.dtype != torch.bool and so_far is None and not is_and and len(parts) == 2:
+                    return choose(truth(tensor), tensor, parts[1]())  # `size or default`
+                so_far = (
+                    truth(tensor) if so_far is None else so_far & truth(tensor) if is_and else so_far | truth(tensor)
+                )
+            elif (part is parts[-1] and so_far is None) or bool(value) != is_and:
+                return value
+        return so_far
+
+    def branch(self, place: str, condition: Any, readers: Sequence[Reader], changed: Sequence[bool]) -> Branch:
+        return Branch(self.compared(place, unwrap(condition)), readers, changed, self._detours)
+
+    def select(self, place: str, condition: Any, when_true: Reader, when_false: Reader) -> Any:
+        value = None
+        branch = self.branch(place, condition, [lambda: value], [False])
+        for side, reader in ((True, when_true), (False, when_false)):
+            if branch.takes(side):
+                value = reader()
+        return branch.merge()[0] if branch.traced else value
+
+    def loop(self, place: str, items: Any, test: Reader | None, readers: Sequence[Reader], appended: Any) -> Loop:
+        watched = test and (lambda: self.compared(place, unwrap(test())))
+        return Loop(as_counted(unwrap(items)), watched, readers, appended)
+
+    def until(self, items: Any, stopped: Reader) -> Any:
+        """The items of a loop that had a `break`. They end early if the break does not depend on the input."""
+        if isinstance(items, Counted) or is_traced(items):
+            return items
+
+        def limited() -> Iterator[Any]:
+            for item in items:
+                yield item
+                if stopped() is True:
+                    return
+
+        return limited()
+
+    def comprehend(self, items: Any, comprehension: Callable[[Any], Any]) -> Any:
+        items = as_counted(items)
+        if not isinstance(items, Counted) or not torch.jit.is_tracing():
+            return comprehension(items)
+        results: list[Any] = []
+        loop = Loop(items, None, [lambda: results], [True])
+        for item in loop:
+            (results,) = loop.take() or [results]
+            results.extend(comprehension([item]))
+        return (loop.take() or [results])[0]
+
+    def indexable(self, container: Any) -> Any:
+        return _Switch(container) if isinstance(container, torch.nn.ModuleList) else container
+
+
+class _Switch:
+    """A list of modules that the input picks from: each is traced, and the graph runs the one picked."""
+
+    def __init__(self, modules: torch.nn.ModuleList) -> None:
+        self._modules = modules
+
+    def __getitem__(self, index: Any) -> Any:
+        if not is_traced(index):
+            return self._modules[index]
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = self._modules[0](*args, **kwargs)
+            for position, module in list(enumerate(self._modules))[1:]:
+                result = choose(truth(index == position), module(*args, **kwargs), result)
+            return result
+
+        return call

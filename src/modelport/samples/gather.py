@@ -1,0 +1,88 @@
+"""Bring the user's samples, however they were given, into one stream of named items."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from modelport.core.errors import InputError
+from modelport.core.request import SampleFiles
+from modelport.core.signature import Signature
+from modelport.samples.encode import Encoder
+from modelport.samples.read import Sample, read_samples
+
+MAX_SCANNED = 2048  # Samples past this many are not looked at.
+
+
+def from_files(files: SampleFiles, encoder: Encoder) -> Sequence[Sample]:
+    if files.sample_rate and encoder.sample_rate not in (None, files.sample_rate):
+        raise InputError(
+            f"--sample-rate {files.sample_rate}: this model takes {encoder.sample_rate} Hz. Drop the flag."
+        )
+    rate = files.sample_rate or encoder.sample_rate
+    return read_samples(files.path, sample_rate=rate, text_columns=files.text_columns, label_column=files.label_column)
+
+
+def as_list(samples: Any) -> Any:
+    """Samples passed from Python, as something that can be read twice. One array or one dict is one sample."""
+    if samples is None or isinstance(samples, Mapping):
+        return samples
+    if hasattr(samples, "__array__") and hasattr(samples, "shape"):
+        return [samples]
+    if not isinstance(samples, Iterable) and not hasattr(samples, "__getitem__"):
+        raise InputError(f"The samples are a {type(samples).__name__}. Give a list of inputs, or a path.")
+    return list(itertools.islice(samples, MAX_SCANNED))
+
+
+def from_objects(samples: Any, entry: str, entries: Sequence[str]) -> Iterator[Sample]:
+    """`samples` may map each entry's name to that entry's samples."""
+    if isinstance(samples, Mapping):
+        if entry in samples:
+            samples = samples[entry]
+        elif set(entries) & set(samples):
+            raise InputError(f'The samples have nothing for the entry "{entry}". Add that key.')
+    if isinstance(samples, Mapping) or hasattr(samples, "shape"):
+        samples = [samples]
+    if not isinstance(samples, Iterable) and not hasattr(samples, "__getitem__"):
+        raise InputError(f"The samples are a {type(samples).__name__}. Give a list of inputs.")
+    for number, item in enumerate(itertools.islice(samples, MAX_SCANNED), 1):
+        is_text = isinstance(item, str) or (isinstance(item, tuple) and all(isinstance(part, str) for part in item))
+        yield Sample(f"sample {number}", "text" if is_text else "arrays", item)
+
+
+def shuffled(samples: Sequence[Sample]) -> Iterator[Sample]:
+    """Files are often sorted by class or speaker, and only some of a large set are used."""
+    order = list(range(len(samples)))
+    random.Random(0).shuffle(order)
+    return (samples[index] for index in (sorted(order) if len(order) <= 16 else order[:MAX_SCANNED]))
+
+
+def split_label(data: Any, parameters: Sequence[str], has_processor: bool) -> tuple[Any, Any]:
+    """A sample's "label" is not an input. Nor is "labels", with which a Hugging Face model would return a loss."""
+    if isinstance(data, Mapping):
+        for key in ("label", "labels"):
+            if key in data and len(data) > 1 and (key not in parameters or key == "labels" and has_processor):
+                return {name: value for name, value in data.items() if name != key}, data[key]
+    return data, None
+
+
+def from_signature(signature: Signature) -> list[Sample]:
+    """Made-up samples for a model file that states its inputs."""
+    random = np.random.default_rng(0)
+    batch_axes = {spec.shape[0] for spec in signature.inputs if spec.shape}
+    samples = []
+    for length in (32, 64):
+        wanted = {name: 1 if name in batch_axes else length for name in signature.axes}
+        sizes = {n: min(max(wanted[n], axis.min), axis.max or 1 << 30) for n, axis in signature.axes.items()}
+        inputs = {}
+        for spec in signature.inputs:
+            shape = [sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape]
+            ones = "mask" in spec.name.lower() or spec.dtype == "bool"
+            values = random.standard_normal(shape) if spec.dtype.startswith("float") else random.integers(0, 2, shape)
+            inputs[spec.name] = np.asarray(np.ones(shape) if ones else values, spec.dtype)
+        samples.append(Sample("a generated sample (give --samples to replace it)", "arrays", inputs))
+    return samples

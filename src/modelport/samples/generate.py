@@ -1,0 +1,193 @@
+"""Make valid inputs of any size from the samples: token ids stay in range, and masks and lengths stay consistent."""
+
+from __future__ import annotations
+
+import dataclasses
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from modelport.core.signature import Signature, TensorSpec
+from modelport.core.tensors import Array, Tensors, is_float
+
+Padding: TypeAlias = Literal["none", "right", "left", "holes", "empty"]
+Integers: TypeAlias = Literal["sampled", "same", "repeated", "sweep", "lowest", "negative"]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Floats are the samples' times `scale`, plus `shift`, with the share `silent` of their length set to zero.
+
+    `only` confines the change of values to one input. `private` draws noise in place of the samples' content.
+    """
+
+    sizes: Mapping[str, int]
+    scale: float = 1.0
+    shift: float = 0.0
+    silent: float = 0.0
+    sign: int = 0
+    padding: Padding = "none"
+    integers: Integers = "sampled"
+    only: str | None = None
+    private: bool = False
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Role:
+    """What an input means. A `length` or `index` refers to the dynamic `axis`; `keep` is a mask's value at data.
+
+    Integers lie in `low..high`; `pad` is the token that the samples pad with.
+    """
+
+    kind: Literal["float", "mask", "length", "index", "integer"]
+    axis: str | None = None
+    keep: int = 1
+    low: int = 0
+    high: int = 0
+    pad: int | None = None
+
+
+def is_mask(name: str, arrays: Sequence[Array]) -> bool:
+    if arrays[0].dtype == bool:
+        return True
+    if arrays[0].ndim == 0 or not all(np.isin(array, (0, 1)).all() for array in arrays):
+        return False
+    return "mask" in name.lower() or all(array.size and array.flat[0] == 1 for array in arrays)
+
+
+def infer_role(spec: TensorSpec, samples: Sequence[Tensors], signature: Signature) -> Role:
+    arrays = [sample[spec.name] for sample in samples]
+    if is_mask(spec.name, arrays):
+        firsts = [float(array.flat[0]) for array in arrays if array.size]
+        return Role("mask", keep=int(np.mean(firsts or [1]) >= 0.5))
+    if is_float(arrays[0]):
+        return Role("float")
+    tops = [int(array.max(initial=0)) for array in arrays]
+    low = min(int(array.min(initial=top)) for array, top in zip(arrays, tops, strict=True))
+    others = [axis for axis in signature.axes if axis not in spec.shape]
+    sizes = {axis: [signature.sizes(sample)[axis] for sample in samples] for axis in others}
+    fitting = [axis for axis in others if all(top <= size for top, size in zip(tops, sizes[axis], strict=True))]
+    fitting.sort(key=lambda axis: sum(sizes[axis]))
+    if len(spec.shape) <= 1:
+        for axis in fitting:
+            if (tops == sizes[axis] and max(tops) > 1) or "len" in spec.name.lower():
+                return Role("length", axis, low=low, high=max(tops))
+    for axis in fitting:
+        if len(set(sizes[axis])) > 1 and all(top < size for top, size in zip(tops, sizes[axis], strict=True)):
+            return Role("index", axis, low=low, high=max(tops))
+    ends = [int(row[-1]) for a in arrays if a.ndim == 2 and a.shape[1] > 1 for row in a if row[-1] == row[-2]]
+    return Role("integer", low=low, high=max(tops), pad=max(set(ends), key=ends.count) if ends else None)
+
+
+class Generator:
+    def __init__(self, samples: Sequence[Tensors], signature: Signature) -> None:
+        self._samples, self.signature = samples, signature
+        self.roles = {spec.name: infer_role(spec, samples, signature) for spec in signature.inputs}
+
+    def widen(self, name: str, low: int, high: int) -> None:
+        self.roles[name] = dataclasses.replace(self.roles[name], low=low, high=high)
+
+    def make(self, recipe: Recipe) -> Tensors:
+        inputs = {}
+        for spec in self.signature.inputs:
+            shape = tuple(recipe.sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape)
+            random = np.random.default_rng([recipe.seed, zlib.crc32(spec.name.encode())])
+            own = recipe if recipe.only in (None, spec.name) else Recipe(recipe.sizes, private=recipe.private)
+            inputs[spec.name] = np.asarray(self._make_one(spec, shape, own, random), spec.dtype, order="C")
+        return inputs
+
+    def _make_one(self, spec: TensorSpec, shape: tuple[int, ...], recipe: Recipe, random: np.random.Generator) -> Array:
+        role = self.roles[spec.name]
+        if role.kind == "length":
+            assert role.axis is not None
+            return _lengths(int(np.prod(shape)), recipe.sizes[role.axis], recipe).reshape(shape)
+        if role.kind == "mask":
+            if len(shape) != 2 and recipe.padding == "none" and not recipe.private:
+                return self._resized(spec, shape, random)
+            return _kept(shape, recipe, random) == role.keep
+        if role.kind == "float":
+            return _floats(self._resized(spec, shape, random), spec, recipe, random)
+        high = recipe.sizes[role.axis] - 1 if role.axis else role.high
+        values = _integers(self._resized(spec, shape, random), min(role.low, high), high, recipe, random)
+        if role.kind == "index":
+            return np.where(values > high, values % (high + 1), values)
+        if recipe.padding not in ("none", "empty") and len(shape) == 2:
+            return np.where(_kept(shape, recipe, random), values, role.low if role.pad is None else role.pad)
+        return values
+
+    def _resized(self, spec: TensorSpec, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+        """The samples' content, wrapped round to `shape`. Rows come from different samples."""
+        arrays = [sample[spec.name] for sample in self._samples if sample[spec.name].size]
+        if not arrays or 0 in shape:
+            return np.zeros(shape, spec.dtype)
+        start = int(random.integers(len(arrays)))
+        if not shape:
+            return arrays[start]
+        arrays = arrays[start:] + arrays[:start] if isinstance(spec.shape[0], str) else [arrays[start]]
+        blocks, rows = [], 0
+        for array in arrays:
+            for axis in range(1, len(shape)):
+                array = array.take(np.arange(shape[axis]) % array.shape[axis], axis)
+            blocks.append(array)
+            if (rows := rows + len(array)) >= shape[0]:
+                break
+        return np.concatenate(blocks).take(np.arange(shape[0]) % rows, 0)
+
+
+def _lengths(rows: int, size: int, recipe: Recipe) -> Array:
+    """One row is always full, as after real padding. The others are in no order, unless the padding is on the right."""
+    if recipe.padding == "none":
+        return np.full(rows, size)
+    lengths = np.maximum(1, np.linspace(size, 1, rows).round().astype(np.int64))
+    return lengths if recipe.padding == "right" else np.roll(lengths, 1)
+
+
+def _kept(shape: tuple[int, ...], recipe: Recipe, random: np.random.Generator) -> Array:
+    if recipe.padding in ("none", "empty") or not shape:
+        return np.full(shape, recipe.padding != "empty")
+    lengths = _lengths(shape[0], shape[-1], recipe) if len(shape) > 1 and shape[0] > 1 else (shape[-1] + 1) // 2
+    kept = np.arange(shape[-1]) < np.reshape(lengths, [-1] + [1] * (len(shape) - 1))
+    if recipe.padding == "holes":
+        kept = (random.random(shape) < 0.6) | (np.arange(shape[-1]) == 0)
+    return np.broadcast_to(kept[..., ::-1] if recipe.padding == "left" else kept, shape)
+
+
+def _floats(values: Array, spec: TensorSpec, recipe: Recipe, random: np.random.Generator) -> Array:
+    noise = random.standard_normal(values.shape, np.float32)
+    finite = values[np.isfinite(values)]
+    if recipe.private and finite.size:
+        # Two digits of the mean and the spread say nothing of any one sample.
+        mean, spread = (float(f"{float(abs(x)):.1e}") for x in (finite.mean(), finite.std()))
+        drawn = np.sign(finite.real.mean()) * mean + spread * noise
+        return np.abs(drawn) if finite.real.min() >= 0 else drawn
+    # Wrapping round repeats values, and exact ties are not what a model meets. Signs are kept.
+    values = values * (1 + 0.05 * noise)
+    if recipe.sign:
+        values = recipe.sign * np.abs(values)
+    if recipe.seed % 2 and finite.size and finite.real.min() < 0:
+        values = values + finite.std() * random.standard_normal(values.shape, np.float32)
+    with np.errstate(invalid="ignore"):
+        values = np.where(np.isfinite(values), values * recipe.scale + recipe.shift, values)
+    if recipe.silent and values.ndim:
+        dynamic = [index for index, axis in enumerate(spec.shape) if isinstance(axis, str)]
+        axis = dynamic[-1] if dynamic and dynamic[-1] else values.ndim - 1
+        np.moveaxis(values, axis, 0)[: int(np.ceil(values.shape[axis] * recipe.silent))] = 0
+    return values + 0.0  # No negative zeros: silence as it is recorded has none.
+
+
+def _integers(values: Array, low: int, high: int, recipe: Recipe, random: np.random.Generator) -> Array:
+    kind = recipe.integers
+    if recipe.private:
+        return np.asarray(random.integers(low, high + 1, values.shape))
+    if kind in ("same", "lowest"):
+        return np.full(values.shape, high if kind == "same" else low)
+    if kind == "repeated":
+        return np.asarray(random.choice(random.integers(low, high + 1, 3), values.shape))
+    if kind == "sweep":
+        spread = np.linspace(high, low, min(values.size, high - low + 1)).round().astype(np.int64)
+        return random.permutation(np.resize(spread, values.size)).reshape(values.shape)
+    return np.asarray(-1 - values % 2) if kind == "negative" else values

@@ -1,0 +1,59 @@
+"""The tasks of workers that hold no source model: run a pass, or open one candidate and examine it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import psutil
+
+from modelport.core.gate import Gate
+from modelport.core.job import Built, Job
+from modelport.core.request import Artifact
+from modelport.core.signature import Signature
+from modelport.core.table import Step, records
+from modelport.core.tensors import Case, read_case, write_case
+from modelport.measure import stopwatch
+from modelport.runtimes.open import Runner, open_runner
+from modelport.verify import gates
+from modelport.verify.gates import Verdict
+from modelport.verify.probes import Probe
+
+_OPEN: dict[str, tuple[Runner, Signature]] = {}
+
+
+def build(step: str, job: Job) -> Built:
+    built: Built = records(Step)[step].load()(job)
+    return built
+
+
+def convolution_share(path: Path) -> float:
+    from modelport.passes.profile import describe_graph
+
+    return describe_graph(path).conv2d
+
+
+def open_entry(artifact: Artifact, entry: str, signature: Signature, threads: int) -> None:
+    _OPEN.pop(entry, None)
+    _OPEN[entry] = open_runner(artifact, entry, signature, threads), signature
+
+
+def check_exact(entry: str, probes: tuple[Probe, ...], gate: Gate, usual: dict[str, float]) -> Verdict:
+    return gates.check_exact(*_OPEN[entry], probes, gate, usual)
+
+
+def check_lossy(entry: str, holdout: tuple[Probe, ...], probes: tuple[Probe, ...], gate: Gate, keep: Path) -> Verdict:
+    return gates.check_lossy(*_OPEN[entry], holdout, probes, gate, keep)
+
+
+def load_for_timing(folder: Path, cases: dict[str, tuple[Path, ...]], streams: int) -> None:
+    for entry, (runner, _) in _OPEN.items():
+        stopwatch.load(folder, entry, runner, cases[entry], streams)
+
+
+def write_golden(entry: str, source: Path, target: Path) -> None:
+    inputs = read_case(source).inputs
+    write_case(target, Case(inputs, gates.call(*_OPEN[entry], inputs)), compress=True)
+
+
+def resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)

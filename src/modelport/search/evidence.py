@@ -1,0 +1,64 @@
+"""What studying the source model yields: all that the search needs to build, verify and time candidates."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from modelport.core.gate import MIN_HOLDOUT_ROWS
+from modelport.core.report import Branch
+from modelport.core.signature import Signature
+from modelport.verify.probes import Probe
+
+
+@dataclass(frozen=True)
+class Code:
+    """The model's own code. `settled` and `unsettled` are the conditions that the input has no say in, and has."""
+
+    files: tuple[str, ...] = ()
+    settled: tuple[tuple[str, int], ...] = ()
+    unsettled: tuple[tuple[str, int], ...] = ()
+    untaken: tuple[Branch, ...] = ()
+    lines_run: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One entry's. Paths are Case files. `checks` are what the exact gate runs: some samples, then the probes.
+
+    `usual` is each output's largest value on the samples, and `fixed_sizes` the dynamic axes that all samples share.
+    `fingerprint` hashes the model and its example; `samples_hash`, the calibration and search samples.
+    """
+
+    name: str
+    framework: str
+    signature: Signature
+    fingerprint: str
+    samples_hash: str
+    checks: tuple[Probe, ...]
+    calibration: tuple[Path, ...]
+    search: tuple[Path, ...]
+    holdout: tuple[Probe, ...]
+    holdout_rows: int
+    examples: tuple[Path, ...]
+    timing: tuple[Path, ...]
+    golden: tuple[Path, ...]
+    usual: dict[str, float]
+    fixed_sizes: dict[str, int]
+    seconds_per_call: float
+    size_bytes: int
+    code: Code
+
+    @property
+    def can_judge_lossy(self) -> bool:
+        return self.holdout_rows >= MIN_HOLDOUT_ROWS
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    entries: tuple[Evidence, ...]
+    constants: dict[str, Any]
+    warnings: tuple[str, ...]
+    versions: dict[str, str]

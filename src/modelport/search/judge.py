@@ -1,0 +1,142 @@
+"""Decide whether one entry's opened artifact passes its gate, and if not, say why and where."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelport.core.errors import StepError
+from modelport.core.fidelity import OutputFidelity
+from modelport.core.job import Built
+from modelport.core.report import Status, TaskMetric
+from modelport.core.request import Artifact
+from modelport.execute.worker import Executor
+from modelport.search import artifact_tasks, source_tasks
+from modelport.search.evidence import Evidence
+from modelport.search.workshop import Workshop
+from modelport.verify.gates import Mismatch, Noise, is_noise
+from modelport.verify.metrics import relative_drop
+from modelport.verify.probes import Probe
+
+_EXACT_MATCH = 3e-4  # The relative error up to which two tensors count as one, when locating a divergence.
+_FIX = {
+    "onnx": "Keep sizes and values as tensors there, narrow the axis with --dynamic or --static, or use --to ts-script.",
+    "ts-script": "Narrow the axis with --dynamic or --static, or use another format.",
+}
+
+
+@dataclass(frozen=True)
+class Ruling:
+    status: Status
+    reason: str | None = None
+    fidelity: tuple[OutputFidelity, ...] = ()
+    metric: TaskMetric | None = None
+    mismatch: Mismatch | None = None
+    warnings: tuple[str, ...] = ()
+
+
+class Judge:
+    """`checks` grows as exporters' warnings and guards suggest sizes to probe."""
+
+    def __init__(self, workshop: Workshop, evidence: Evidence) -> None:
+        self.evidence, self.checks = evidence, evidence.checks
+        self._workshop, self._gate = workshop, workshop.request.gate
+        self._aimed: set[int] = set()
+        self._noise: dict[Path, Noise] = {}
+
+    def exact(self, worker: Executor, export: Built) -> Ruling:
+        evidence, workshop = self.evidence, self._workshop
+        if sizes := set(export.suspect_sizes) - self._aimed:
+            self._aimed |= sizes
+            self.checks += self._source().call(source_tasks.aim, workshop.folder, evidence, tuple(sizes))
+        verdict = worker.call(artifact_tasks.check_exact, evidence.name, self.checks, self._gate, evidence.usual)
+        for mismatch in sorted(verdict.mismatches, key=lambda each: each.error is not None):
+            if not self._is_noise(mismatch):
+                status: Status = "failed" if mismatch.raised and mismatch.probe == self.checks[0] else "rejected"
+                lines = [mismatch.text, *(f"  {line}   was frozen by tracing." for line in export.frozen[:3])]
+                return Ruling(status, "\n".join(lines), verdict.fidelity, mismatch=mismatch)
+        warnings = []
+        if verdict.mismatches:
+            worst = max(verdict.mismatches, key=lambda each: (each.probe.kind == "sample", each.error))
+            noise = self._noise[worst.probe.path]
+            measured = "its top-k meets ties" if noise.tied else f"it is {noise.errors.get(worst.output, 0):.2g}"
+            warnings.append(
+                f"The source's own rounding noise is above the tolerance on {len({m.probe for m in verdict.mismatches})}"
+                f' input(s), and sets the limit there: for "{worst.output}" at {worst.probe.label}, {measured}.'
+            )
+        kept = export.kept_branches
+        frozen = [b for b in evidence.code.untaken if not b.only_raises and not {"*", f"{b.file}:{b.line}"} & set(kept)]
+        if frozen and not workshop.request.allow_untaken_branches:
+            reason = (
+                f"tracing froze a branch at {frozen[0].file}:{frozen[0].line}, whose other side no probe took\n"
+                + "".join(f"  {branch}\n" for branch in frozen[:3])
+                + "  Add a sample that takes it, use --to ts-script, or waive it with --allow-untaken-branches."
+            )
+            return Ruling("rejected", reason, verdict.fidelity)
+        warnings += [f"Waived: the artifact is wrong for any input that takes the other side of {b}" for b in frozen]
+        return Ruling("verified", None, verdict.fidelity, warnings=tuple(warnings))
+
+    def lossy(self, worker: Executor) -> Ruling:
+        evidence, gate = self.evidence, self._gate
+        judged = evidence.can_judge_lossy
+        shapes = tuple(check for check in self.checks if check.kind == "shape" or "padding" in check.label)
+        others: tuple[Probe, ...] = shapes if judged else (*[c for c in self.checks if c.kind == "sample"], *shapes)
+        holdout = evidence.holdout if judged else ()
+        keep = Path(tempfile.mkdtemp(dir=self._workshop.folder))
+        verdict = worker.call(artifact_tasks.check_lossy, evidence.name, holdout, others, gate, keep)
+        if verdict.mismatches:
+            mismatch = verdict.mismatches[0]
+            return Ruling(
+                "failed" if mismatch.raised else "rejected", mismatch.text, verdict.fidelity, mismatch=mismatch
+            )
+        if not judged:
+            reason = (
+                f"checked for gross faults only: the hold-out has {evidence.holdout_rows} rows, and judging needs 50"
+            )
+            return Ruling("unjudged", reason, verdict.fidelity)
+        metric = self.metric(keep)
+        shortfall = verdict.shortfall
+        if gate.max_drop is not None and metric is not None:
+            drop = relative_drop(metric)
+            shortfall = (
+                f"{metric.name} drops by {drop:.1%}; --max-drop allows {gate.max_drop:.1%}"
+                if drop > gate.max_drop
+                else None
+            )
+        return Ruling("rejected" if shortfall else "verified", shortfall, verdict.fidelity, metric)
+
+    def metric(self, outputs: Path | None) -> TaskMetric | None:
+        return self._source().call(source_tasks.score, self._workshop.folder, self.evidence, self._gate, outputs)
+
+    def explain(self, ruling: Ruling, artifact: Artifact, format: str, tolerance: float = _EXACT_MATCH) -> Ruling:
+        """Add to a rejection the first module whose output diverges, and the way out."""
+        mismatch, lines = ruling.mismatch, [ruling.reason or ""]
+        if mismatch is None:
+            return ruling
+        if not mismatch.raised:
+            with contextlib.suppress(StepError):
+                lines += [f"  {line}" for line in self.locate(artifact, mismatch.probe, tolerance).splitlines()]
+        if format:
+            lines.append(f"  {_FIX.get(format, _FIX['onnx'])}")
+        return dataclasses.replace(ruling, reason="\n".join(lines))
+
+    def locate(self, artifact: Artifact, probe: Probe, tolerance: float) -> str:
+        name, signature = self.evidence.name, self.evidence.signature
+        return self._source().call(
+            source_tasks.locate, self._workshop.folder, name, artifact, signature, probe.path, tolerance
+        )
+
+    def _source(self) -> Executor:
+        return self._workshop.source.limited(self._workshop.patience)
+
+    def _is_noise(self, mismatch: Mismatch) -> bool:
+        """A tolerance that the user set is not widened."""
+        if mismatch.error is None or self._gate.rtol is not None or self._gate.atol is not None:
+            return False
+        path = mismatch.probe.path
+        if path not in self._noise:
+            self._noise[path] = self._source().call(source_tasks.noise, self._workshop.folder, self.evidence.name, path)
+        return is_noise(mismatch, self._noise[path])

@@ -1,0 +1,70 @@
+"""Rank candidates by timing each against the leader, and choose."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+from modelport.core.errors import StepError
+from modelport.measure import stopwatch
+from modelport.measure.timing import Timing, interleave, relative, typical
+from modelport.search import source_tasks
+from modelport.search.evidence import Study
+from modelport.search.trial import Trial
+from modelport.search.workshop import Workshop
+
+# Timings this close are a tie, which goes to the more exact artifact, and then to the simpler one.
+_LOSSY_HANDICAP = 1.05
+_COMPLEXITY_HANDICAP = 1.015
+CLOSE = 1.15
+
+
+class Race:
+    def __init__(self, workshop: Workshop, study: Study) -> None:
+        self._workshop, self._study = workshop, study
+        self._objective = workshop.request.objective
+        self.source: Timing | None = None
+        call = sum(entry.seconds_per_call * len(entry.timing) for entry in study.entries)
+        self._seconds = min(max(0.4, 200 * call), 1.5, workshop.request.budget / 20)
+
+    def measure(self, trial: Trial) -> float:
+        """The figure that the objective wants low."""
+        if self._objective == "size":
+            return trial.size_bytes
+        if trial.timing is None:
+            return float("inf")
+        return trial.timing.latency if self._objective == "latency" else trial.timing.interval
+
+    def cost(self, trial: Trial) -> float:
+        steps = max(map(len, trial.chains.values())) + len(trial.plan.options) + (trial.runtime != "onnxruntime")
+        return self.measure(trial) * _COMPLEXITY_HANDICAP**steps * (1 if trial.is_exact else _LOSSY_HANDICAP)
+
+    def best(self, trials: Sequence[Trial]) -> Trial | None:
+        return min(trials, key=self.cost, default=None)
+
+    def time(self, trial: Trial, rival: Trial | None, length: float = 1.0) -> None:
+        """Sets the trial's timing. Only two candidates are ever in memory, whatever the number planned."""
+        if rival is None or rival.timing is None:
+            trial.timing = typical(interleave([trial.run_round], self._seconds / 2)[0])
+            return
+        for each in (trial, rival):
+            each.run_round(0)
+        ours, theirs = interleave([trial.run_round, rival.run_round], self._seconds * length)
+        trial.timing = relative(ours, theirs, rival.timing)
+
+    def finish(self, chosen: Trial, trials: Sequence[Trial]) -> None:
+        """Time the source beside the chosen artifact, and put every timing on the scale of that moment."""
+        workshop = self._workshop
+        if chosen.timing is None:
+            return
+        with contextlib.suppress(StepError):
+            source = workshop.source.limited(workshop.patience)
+            cases = {entry.name: entry.timing for entry in self._study.entries}
+            source.call(source_tasks.load_for_timing, workshop.folder, cases)
+            chosen.run_round(0)
+            contenders = [chosen.run_round, lambda seconds: source.call(stopwatch.run_round, workshop.folder, seconds)]
+            ours, theirs = interleave(contenders, self._seconds * (2 if workshop.request.search else 1))
+            then, now = chosen.timing, typical(ours)
+            for trial in trials:
+                trial.timing = trial.timing and relative([trial.timing], [then], now)
+            self.source = relative(theirs, ours, now)

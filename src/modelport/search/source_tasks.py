@@ -1,0 +1,210 @@
+"""The tasks of the worker that holds the source model. `folder` is the run's own, and names its session."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import gc
+import itertools
+import pickle
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from modelport.core.errors import InputError
+from modelport.core.gate import Gate
+from modelport.core.job import Built, Job
+from modelport.core.report import TaskMetric
+from modelport.core.request import Artifact, SourceRef
+from modelport.core.signature import Signature
+from modelport.core.table import Step, records
+from modelport.core.tensors import read_case
+from modelport.measure import stopwatch
+from modelport.runtimes.open import find_runtime
+from modelport.samples import gather
+from modelport.samples.read import Sample
+from modelport.search.evidence import Evidence, Study
+from modelport.search.study import EntryStudy
+from modelport.sources import live
+from modelport.sources.open import open_source
+from modelport.sources.source import Source
+from modelport.verify import metrics
+from modelport.verify.gates import Noise
+from modelport.verify.probes import Probe
+
+_LIBRARIES = (
+    "modelport", "numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "torch", "transformers", "openvino", "nncf",
+)  # fmt: skip
+
+
+@dataclass
+class _Session:
+    ref: SourceRef
+    source: Source
+    given: Any
+    studies: dict[str, EntryStudy] = field(default_factory=dict)
+
+    def samples(self, entry: str) -> tuple[Iterable[Sample], bool]:
+        """An entry's samples, and whether they are the user's."""
+        source, names = self.source, list(self.source.entries)
+        if files := self.ref.samples:
+            if len(names) > 1 and (files.path / entry).is_dir():
+                files = type(files)(files.path / entry, files.sample_rate, files.text_columns, files.label_column)
+            return gather.shuffled(gather.from_files(files, source.encoder)), True
+        if self.given is not None or source.samples:
+            objects = source.samples() if self.given is None and source.samples else self.given
+            return gather.from_objects(objects, entry, names), True
+        declared = source.entries[entry].declared
+        if made_up := source.encoder.stand_ins() or (declared and gather.from_signature(declared)):
+            return made_up, False
+        raise InputError(f"{source.name} needs samples of its inputs. Add --samples PATH, or define get_samples().")
+
+
+_SESSIONS: dict[Path, _Session] = {}
+
+
+def open_session(folder: Path, ref: SourceRef, threads: int) -> None:
+    objects = live.receive(folder)
+    _SESSIONS[folder] = _Session(ref, open_source(ref, objects, threads), objects.samples)
+
+
+def is_open(folder: Path) -> bool:
+    return folder in _SESSIONS
+
+
+def close_session(folder: Path) -> None:
+    _SESSIONS.pop(folder, None)
+    stopwatch.unload(folder)
+
+
+def _entry_folder(folder: Path, session: _Session, entry: str) -> Path:
+    return folder / f"entry-{list(session.source.entries).index(entry)}"
+
+
+def study(folder: Path, gate: Gate, seconds: float, lossy: bool) -> Study:
+    session = _SESSIONS[folder]
+    source, entries = session.source, []
+    for name in source.entries:
+        place = _entry_folder(folder, session, name)
+        place.mkdir()
+        session.studies[name] = EntryStudy(source, name, place, gate)
+        samples, real = session.samples(name)
+        entries.append(session.studies[name].run(samples, real, session.ref, seconds / len(source.entries), lossy))
+        (place / "labels.pickle").write_bytes(pickle.dumps(session.studies[name].labels()))
+        if not real:
+            source.warnings.append(f'No samples were given, so "{name}" was checked on made-up inputs only.')
+    known = {name for entry in entries for name in entry.signature.output_names}
+    if unknown := set(gate.scores) - known:
+        raise InputError(
+            f"--scores {min(unknown)}: there is no such output. The outputs are {', '.join(sorted(known))}."
+        )
+    constants = dict(source.constants)
+    if session.ref.samples and session.ref.samples.sample_rate:
+        constants.setdefault("sample_rate", session.ref.samples.sample_rate)
+    _give_back_memory()
+    return Study(source.name, tuple(entries), constants, tuple(source.warnings), _versions())
+
+
+def restore(folder: Path, gate: Gate) -> dict[str, str]:
+    """Bring a restarted worker's model back to what was studied. Returns each entry's hash."""
+    session, hashes = _SESSIONS[folder], {}
+    for name, entry in session.source.entries.items():
+        place = _entry_folder(folder, session, name)
+        session.studies[name] = EntryStudy(session.source, name, place, gate)
+        next(session.studies[name].bound(session.samples(name)[0]))
+        hashes[name] = entry.fingerprint(place)
+    return hashes
+
+
+def build(folder: Path, step: str, job: Job) -> Built:
+    try:
+        built: Built = records(Step)[step].load()(job, _SESSIONS[folder].source.entries[job.entry])
+    finally:
+        _give_back_memory()
+    return built
+
+
+def aim(folder: Path, evidence: Evidence, sizes: tuple[int, ...]) -> tuple[Probe, ...]:
+    """More probes, around these sizes."""
+    session = _SESSIONS[folder]
+    entry = session.studies[evidence.name]
+    if entry.prober is None:  # This worker was restarted.
+        place = _entry_folder(folder, session, evidence.name)
+        place = next(path for n in itertools.count() if not (path := place / f"again-{n}").exists())
+        place.mkdir()
+        inputs = [read_case(check.path).inputs for check in evidence.checks[:6] if check.kind == "sample"]
+        entry.prober = entry.make_prober(inputs, evidence.signature, place)
+        entry.prober.explore([evidence.signature.sizes(each) for each in inputs])
+    known = len(entry.prober.probes)
+    entry.prober.aim_at(sizes)
+    return tuple(entry.prober.probes[known:])
+
+
+def noise(folder: Path, entry: str, case: Path) -> Noise:
+    model: Any = _SESSIONS[folder].source.entries[entry]
+    if model.framework != "torch":
+        return Noise({})
+    from modelport.verify.noise import measure_noise
+
+    return measure_noise(model, read_case(case))
+
+
+def score(folder: Path, evidence: Evidence, gate: Gate, outputs: Path | None) -> TaskMetric | None:
+    """The task metric of the hold-out's outputs that are kept in the folder `outputs`; or else the source's own."""
+    session = _SESSIONS[folder]
+    by_name = pickle.loads((_entry_folder(folder, session, evidence.name) / "labels.pickle").read_bytes())  # noqa: S301
+    paths = [probe.path for probe in evidence.holdout]
+    labels = [by_name[path.name] for path in paths]
+    source = session.source
+    task = (
+        metrics.choose_task(read_case(paths[0]).outputs, labels, gate, source.encoder, source.metric) if paths else None
+    )
+    if task is None:
+        return None
+    answers = (read_case(outputs / path.name if outputs else path).outputs for path in paths)
+    return metrics.measure(task, zip(map(read_case, paths), answers, labels, strict=True))
+
+
+def locate(folder: Path, entry: str, artifact: Artifact, signature: Signature, case: Path, tolerance: float) -> str:
+    """Where an artifact first departs from the source on this case; "" if that cannot be told."""
+    model: Any = _SESSIONS[folder].source.entries[entry]
+    if model.framework != "torch" or model.origin:
+        return ""
+    from modelport.verify.diverge import find_divergence
+
+    inputs = read_case(case).inputs
+    computed = find_runtime(artifact.runtime).intermediates(artifact.files[entry], signature, inputs)
+    return str(find_divergence(model, inputs, computed, tolerance))
+
+
+def load_for_timing(folder: Path, cases: dict[str, tuple[Path, ...]]) -> None:
+    for name, entry in _SESSIONS[folder].source.entries.items():
+        stopwatch.load(folder, name, entry.as_served(), cases[name])
+
+
+def save_assets(folder: Path, target: Path) -> tuple[str, ...]:
+    assets = _SESSIONS[folder].source.assets
+    for name, write in assets.items():
+        target.mkdir(exist_ok=True)
+        write(target / name)
+    return tuple(assets)
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    found = {
+        dist.name.lower().replace("_", "-"): dist.version
+        for name in _LIBRARIES
+        for dist in metadata.distributions(name=name)
+    }
+    return {"python": ".".join(map(str, sys.version_info[:3])), **found}
+
+
+def _give_back_memory() -> None:
+    """glibc keeps what an exporter freed, which would add to every later step's peak."""
+    gc.collect(1)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,94 @@
+"""Gather a run's trials into its report."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from modelport.core.cpu import this_cpu
+from modelport.core.report import Candidate, EntryInfo, Report, SourceInfo
+from modelport.core.tensors import read_case
+from modelport.search.evidence import Study
+from modelport.search.judge import Judge
+from modelport.search.race import Race
+from modelport.search.trial import Trial
+from modelport.search.workshop import Workshop
+
+_FRAMEWORKS = {"torch": "PyTorch", "onnx-file": "ONNX Runtime"}
+
+
+def summarise(
+    workshop: Workshop,
+    study: Study,
+    judges: Sequence[Judge],
+    trials: Sequence[Trial],
+    kept: Sequence[Trial],
+    race: Race,
+) -> Report:
+    """`kept` go into the bundle; the first is the default artifact."""
+    request, timing = workshop.request, race.source
+    source = SourceInfo(
+        study.name,
+        _FRAMEWORKS.get(study.entries[0].framework, study.entries[0].framework),
+        timing and 1000 * timing.latency,
+        timing and 1 / timing.interval,
+        sum(entry.size_bytes for entry in study.entries),
+    )
+    warnings = [*study.warnings, *workshop.warnings]
+    for trial in kept:
+        warnings += [warning for ruling in trial.rulings.values() for warning in ruling.warnings]
+        if trial.ruling.status != "verified":
+            warnings.append(f"{trial.plan.name} is {trial.ruling.status}: {trial.ruling.reason}.")
+    return Report(
+        kept[0].plan.name if kept else None,
+        source,
+        tuple(_describe(trial, kept, race, workshop) for trial in trials),
+        tuple(map(_describe_entry, judges)),
+        this_cpu(),
+        request.threads,
+        request.objective,
+        tuple(dict.fromkeys(warnings)),
+    )
+
+
+def _describe(trial: Trial, kept: Sequence[Trial], race: Race, workshop: Workshop) -> Candidate:
+    candidate, objective = trial.as_candidate(), workshop.request.objective
+    if timing := trial.timing:
+        ratio = race.source and (
+            race.source.interval / timing.interval
+            if objective == "throughput"
+            else race.source.latency / timing.latency
+        )
+        candidate = dataclasses.replace(
+            candidate, latency_ms=1000 * timing.latency, throughput=1 / timing.interval, speedup=ratio
+        )
+    if trial in kept:
+        path = f"{trial.plan.name}/{next(iter(trial.products.values())).path.name}"
+        candidate = dataclasses.replace(candidate, path=path)
+    if workshop.request.search and kept and trial is not kept[0] and candidate.status == "verified":
+        behind, winner = race.measure(trial) / race.measure(kept[0]), kept[0].plan.name
+        word = "the size" if objective == "size" else "the time"
+        reason = f"takes {behind:.2f}× {word} of {winner}" if behind > 1.02 else f"a tie, which goes to {winner}"
+        candidate = dataclasses.replace(
+            candidate, reason=reason + ("; kept as the exact fallback" if trial in kept else "")
+        )
+    return candidate
+
+
+def _describe_entry(judge: Judge) -> EntryInfo:
+    evidence = judge.evidence
+    signature = evidence.signature
+    aimed = [signature.sizes(read_case(probe.path).inputs) for probe in judge.checks[len(evidence.checks) :]]
+    axes = {
+        name: dataclasses.replace(axis, probed=tuple(sorted({*axis.probed, *(sizes[name] for sizes in aimed)})))
+        for name, axis in signature.axes.items()
+    }
+    roles = {"calibration": evidence.calibration, "search": evidence.search, "hold-out": evidence.holdout}
+    return EntryInfo(
+        evidence.name,
+        dataclasses.replace(signature, axes=axes),
+        sum(check.kind != "sample" for check in judge.checks),
+        {role: len(cases) for role, cases in roles.items()},
+        evidence.code.untaken,
+        evidence.code.lines_run,
+    )

@@ -1,0 +1,180 @@
+"""The workers and the cache of one run: hold the source model, and build chains of steps."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+import modelport
+from modelport.core.cpu import this_cpu
+from modelport.core.errors import InputError, StepError, install_hint, is_installed
+from modelport.core.job import Built, Job
+from modelport.core.request import Request, SourceRef
+from modelport.core.table import Format, Step, records
+from modelport.execute.cache import Cache, digest
+from modelport.execute.worker import Executor, InProcess, Worker
+from modelport.search import artifact_tasks, source_tasks
+from modelport.search.evidence import Evidence, Study
+from modelport.search.plans import Chain
+from modelport.sources import live
+from modelport.sources.live import Live
+
+Progress = Callable[[str], None]
+
+_SAMPLES_SHARE = 0.08  # Of the budget, for the source's answers to the samples.
+_RECORD = "built.json"
+
+
+@dataclass(frozen=True)
+class Product:
+    """One entry's artifact. `folder` holds its files and nothing else. `export` is what the first step said."""
+
+    folder: Path
+    path: Path
+    key: str
+    notes: tuple[str, ...]
+    export: Built
+    declined: str | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file())
+
+
+class Workshop:
+    def __init__(self, ref: SourceRef, request: Request, cache: Cache, folder: Path, progress: Progress) -> None:
+        self.request, self.folder, self.progress = request, folder, progress
+        self.started = time.monotonic()
+        self.warnings: list[str] = []
+        self._ref, self._cache = ref, cache
+        self._study: Study | None = None
+        self._workers: list[Executor] = []
+        self._failures: dict[str, StepError] = {}
+        self.source: Executor = self.worker("source", self._prepare)
+
+    def worker(self, name: str, on_start: Callable[[Worker], None] | None = None) -> Worker:
+        worker = Worker(name, python=self.request.python, verbose=self.request.verbose, on_start=on_start)
+        self._workers.append(worker)
+        return worker.limited(self.patience)
+
+    @property
+    def patience(self) -> float:
+        """The time limit of a step that the run cannot do without."""
+        return max(600.0, 3 * self.request.budget)
+
+    @property
+    def remaining(self) -> float:
+        return self.request.budget - (time.monotonic() - self.started)
+
+    def _prepare(self, worker: Worker) -> None:
+        worker.limited(3600).call(source_tasks.open_session, self.folder, self._ref, self.request.threads)
+        if self._study:
+            hashes = worker.call(source_tasks.restore, self.folder, self.request.gate)
+            if not all(entry.fingerprint.startswith(hashes[entry.name]) for entry in self._study.entries):
+                raise StepError("the model is not the same after its worker was restarted. Seed get_model().")
+
+    def study(self, objects: Live, lossy: bool) -> Study:
+        self.progress("Loading the model")
+        try:
+            if objects:
+                live.send(objects, self.folder)
+            self.source.call(source_tasks.is_open, self.folder)
+        except StepError as error:
+            if not objects:
+                raise InputError(f"The model could not be loaded: {error}") from error
+            self.source.close()
+            live.hold(objects, self.folder)
+            self.source = InProcess()
+            self.source.call(source_tasks.open_session, self.folder, self._ref, self.request.threads)
+            self.warnings.append(
+                "The model or its samples could not be sent to a worker, so it was exported in this process, with no "
+                f"time or memory limit ({error}). Define its classes in an importable module to avoid that."
+            )
+        self.started = time.monotonic()  # A download is not the search's time.
+        self.progress("Running the samples and probing the model")
+        seconds = _SAMPLES_SHARE * self.request.budget
+        try:
+            study = self.source.limited(self.patience).call(
+                source_tasks.study, self.folder, self.request.gate, seconds, lossy
+            )
+        except StepError as error:
+            raise InputError(f"The model could not be run on its samples and on probes: {error}") from error
+        self._study = study
+        return study
+
+    def build(self, chain: Chain, evidence: Evidence, seconds: float, limit: float) -> Product:
+        """A step may spend `seconds` searching, and is stopped after `limit`. Raises StepError."""
+        parent = self.build(chain[:-1], evidence, seconds, limit) if len(chain) > 1 else None
+        if parent and parent.declined:
+            return parent
+        move, request = chain[-1], self.request
+        step = records(Step)[move.step]
+        for need in step.needs:
+            if not request.python and not is_installed(need.module):
+                raise StepError(f"it needs {need.module}: {install_hint(need.extra)}")
+        assert self._study is not None
+        axes = {name: dataclasses.replace(axis, probed=()) for name, axis in evidence.signature.axes.items()}
+        signature = dataclasses.replace(evidence.signature, axes=axes)
+        origin = parent.key if parent else (evidence.name, evidence.fingerprint, signature, self._ref.flags)
+        tuning = (evidence.samples_hash, request.gate, request.threads, request.budget, this_cpu())
+        key = digest(origin, move, tuning if step.uses_samples else None, self._study.versions, _our_code())
+        name = evidence.name + records(Format)[step.gives].suffix
+
+        def make(folder: Path) -> None:
+            (folder / "files").mkdir()
+            job = Job(
+                evidence.name, signature, folder / "files" / name, parent and parent.path, move.options,
+                evidence.calibration, evidence.search, request.gate, request.threads, seconds, evidence.examples,
+            )  # fmt: skip
+            if parent:
+                with self.worker(move.step) as worker:  # Its own process, so that its memory is returned.
+                    built = worker.limited(limit).call(artifact_tasks.build, move.step, job)
+            else:
+                built = self.source.limited(limit).call(source_tasks.build, self.folder, move.step, job)
+            (folder / _RECORD).write_text(json.dumps(dataclasses.asdict(built)))
+
+        if key in self._failures:
+            raise self._failures[key]
+        try:
+            folder = self._cache.fetch(key, make)
+        except StepError as error:
+            self._failures[key] = error
+            raise
+        built = TypeAdapter(Built).validate_json((folder / _RECORD).read_bytes())
+        if built.declined and parent:
+            return dataclasses.replace(parent, declined=built.declined)
+        notes = (*parent.notes, built.note) if parent else (built.note,)
+        return Product(
+            folder / "files", folder / "files" / name, key, notes, parent.export if parent else built, built.declined
+        )
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+        source_tasks.close_session(self.folder)
+        live.release(self.folder)
+
+
+@contextlib.contextmanager
+def open_workshop(ref: SourceRef, request: Request, progress: Progress) -> Iterator[Workshop]:
+    cache = Cache()
+    with cache.scratch() as folder, contextlib.closing(Workshop(ref, request, cache, folder, progress)) as workshop:
+        yield workshop
+    cache.release()
+    cache.trim()
+
+
+@functools.cache
+def _our_code() -> str:
+    """A checkout changes without its version changing."""
+    files = sorted(Path(modelport.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,0 +1,59 @@
+"""Carry the objects that a Python caller passed to the worker that needs them."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from modelport.core.errors import StepError, first_line
+
+
+@dataclass(frozen=True)
+class Live:
+    model: Any = None
+    samples: Any = None
+    params: Mapping[str, Any] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return self.model is not None or self.samples is not None or bool(self.params)
+
+
+_HELD: dict[Path, Live] = {}
+
+
+def send(live: Live, folder: Path) -> None:
+    """Write `live` into this run's private folder. Raises StepError if it cannot be pickled."""
+    try:
+        if live.model is None:
+            (folder / "live.pickle").write_bytes(pickle.dumps(live))
+        else:  # torch.save streams the weights, where pickle would hold a second copy.
+            sys.modules["torch"].save(live, folder / "live.pt")
+    except Exception as error:
+        raise StepError(first_line(error)) from error
+
+
+def hold(live: Live, folder: Path) -> None:
+    """Keep `live` for tasks that run in this process, since it cannot be sent."""
+    _HELD[folder] = live
+
+
+def release(folder: Path) -> None:
+    _HELD.pop(folder, None)
+
+
+def receive(folder: Path) -> Live:
+    """Only ever unpickles what `send` wrote for this run."""
+    live: Live = _HELD.get(folder, Live())
+    if folder in _HELD:
+        return live
+    if (folder / "live.pickle").exists():
+        live = pickle.loads((folder / "live.pickle").read_bytes())  # noqa: S301
+    elif (folder / "live.pt").exists():
+        import torch
+
+        live = torch.load(folder / "live.pt", map_location="cpu", weights_only=False)
+    return live

@@ -1,0 +1,92 @@
+"""Tell what kind of source a location is, and open it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from modelport.core.errors import InputError, require
+from modelport.core.model import Model
+from modelport.core.request import SourceRef
+from modelport.core.table import SourceKind, records
+from modelport.sources.live import Live
+from modelport.sources.model_file import ModelFile
+from modelport.sources.source import Context, Source
+
+
+def split_function(location: str) -> tuple[Path, str]:
+    """`model.py:build` is the function `build` of `model.py`."""
+    match = re.fullmatch(r"(.*\.py):(\w+)", location, re.IGNORECASE)
+    return (Path(match[1]), match[2]) if match else (Path(location), "get_model")
+
+
+def check_location(location: str) -> None:
+    """Refuse what cannot be a source, before any worker starts."""
+    if location.startswith("hf:"):
+        return
+    path, _ = split_function(location)
+    if not path.exists():
+        hub = f" For a Hugging Face model, write hf:{location}." if re.fullmatch(r"[\w-]+/[\w-]+", location) else ""
+        raise InputError(f"{path} does not exist. Check the path of the model.{hub}")
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            raise InputError(f"{path} is a folder without config.json. Name a model file or a Hugging Face folder.")
+    elif path.suffix.lower() != ".py":
+        _kind_of(path)
+
+
+def open_source(ref: SourceRef, live: Live, threads: int) -> Source:
+    context = Context(ref.entries, threads)
+    if ref.location is None:
+        return _open_object(live.model, type(live.model).__name__, context)
+    path, function = split_function(ref.location)
+    if path.suffix.lower() == ".py" and not ref.location.startswith("hf:"):
+        return _open_model_file(ModelFile(path, function), ref.flags, live.params, context)
+    if ref.flags or live.params:
+        raise InputError(f"Unknown option {[*ref.flags, *live.params][0]}. Only a model file (.py) adds its own.")
+    if ref.location.startswith("hf:") or path.is_dir():
+        require("torch", "hf", "A Hugging Face model")
+        require("transformers", "hf", "A Hugging Face model")
+        from modelport.sources.huggingface import open_pretrained
+
+        return open_pretrained(ref.location.removeprefix("hf:"), context)
+    kind = _kind_of(path)
+    for need in kind.needs:
+        require(need.module, need.extra, f"Reading {path.name}")
+    source: Source = kind.load()(path, context)
+    return source
+
+
+def _kind_of(path: Path) -> SourceKind:
+    kinds = records(SourceKind).values()
+    for kind in kinds:
+        if path.suffix.lower() in kind.suffixes:
+            return kind
+    suffixes = ", ".join(suffix for kind in kinds for suffix in kind.suffixes)
+    raise InputError(f"{path} is not a kind of model that modelport reads. Use .py, {suffixes}, or hf:ORG/NAME.")
+
+
+def _open_model_file(file: ModelFile, flags: tuple[str, ...], params: Mapping[str, Any], context: Context) -> Source:
+    values = file.parse(flags, params)
+    source = _open_object(file.call(file.function, values), file.path.name, context)
+    if file.has("get_samples"):
+        source.samples = lambda: file.samples(values)
+    if file.has("get_metric"):
+        source.metric = file.call("get_metric", values)
+    return source
+
+
+def _open_object(model: Any, name: str, context: Context) -> Source:
+    parts = model.entries.values() if isinstance(model, Model) else [model]
+    for part in parts:
+        owner = getattr(part, "__self__", part)
+        if not any(base.__module__.startswith("torch.") for base in type(owner).__mro__):
+            raise InputError(
+                f"The model is a {type(part).__name__}. Give a torch.nn.Module, or a modelport.Model whose entries "
+                "are modules or their methods."
+            )
+    from modelport.sources.torch_module import open_module
+
+    return open_module(model, name, context)

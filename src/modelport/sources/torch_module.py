@@ -1,0 +1,111 @@
+"""A PyTorch module, or a modelport.Model of them, as the source."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from modelport.core.errors import InputError
+from modelport.core.model import Model
+from modelport.sources.source import Context, Source, SourceEntry
+from modelport.sources.torch_copy import light_copy
+from modelport.sources.torch_entry import TorchEntry
+
+
+def open_module(model: Any, name: str, context: Context) -> Source:
+    torch.set_num_threads(context.threads)
+    source = Source(name, {})
+    if isinstance(model, Model):
+        _open_parts(model, source, context)
+    elif not context.entries:
+        module, method = _split(model)
+        source.entries[method] = TorchEntry(_for_inference(module, source), method)
+    else:
+        whole = TorchEntry(_for_inference(_split(model)[0], source))
+        for entry in context.entries:
+            source.entries[entry] = _pick(whole, entry)
+    for entry in source.entries:
+        _check_name("entry", entry)
+    return source
+
+
+def _split(part: Any) -> tuple[torch.nn.Module, str]:
+    return (part, "forward") if isinstance(part, torch.nn.Module) else (part.__self__, part.__name__)
+
+
+def _check_name(kind: str, name: str) -> None:
+    if not re.fullmatch(r"\w[\w. -]*", str(name)):
+        raise InputError(f'The {kind} name "{name}" cannot be a file name. Use letters, digits, ".", "_" and "-".')
+
+
+def _open_parts(model: Model, source: Source, context: Context) -> None:
+    if not model.entries:
+        raise InputError("The modelport.Model has no entries. Give it at least one module.")
+    for name in context.entries or model.entries:
+        if name not in model.entries:
+            raise InputError(f'The model has no entry "{name}". It has {", ".join(model.entries)}.')
+        module, method = _split(model.entries[name])
+        source.entries[name] = TorchEntry(_for_inference(module, source), method)
+    try:
+        source.constants = json.loads(json.dumps(dict(model.constants), allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The model's constants must be JSON values: {error}.") from None
+    for name, path in model.assets.items():
+        _check_name("asset", name)
+        if not Path(path).exists():
+            raise InputError(f'The asset "{name}" is {path}, which does not exist. Check the path.')
+    source.assets = {
+        name: functools.partial(shutil.copytree if Path(path).is_dir() else shutil.copyfile, Path(path))
+        for name, path in model.assets.items()
+    }
+
+
+def _for_inference(module: torch.nn.Module, source: Source) -> torch.nn.Module:
+    """A copy in eval mode, in float32, on the CPU. The caller's object stays as it was."""
+    copy = light_copy(module)
+    training = [
+        f'The submodule "{name}"' if name else "The model"
+        for name, part in copy.named_modules()
+        if getattr(part, "training", False)
+    ]
+    notes = []
+    if training:
+        notes.append(
+            f"{training[0]} is in training mode, where "
+            "dropout is random and batch norm follows the batch. A copy was exported in eval mode; call .eval() "
+            "before you compare with it."
+        )
+        copy.eval()
+    if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in copy.parameters()):
+        notes.append("The model has 16-bit weights. A float32 copy is the reference, and takes float32 inputs.")
+        copy.float()
+    source.warnings += [note for note in notes if note not in source.warnings]
+    return copy.cpu()
+
+
+def _pick(whole: TorchEntry, name: str) -> SourceEntry:
+    """`name` is a dotted path to a submodule or method, or the last part of just one submodule's path."""
+    root = whole.module
+    paths = [path for path, _ in root.named_modules() if path.endswith(f".{name}")]
+    try:
+        functools.reduce(getattr, name.split("."), root)
+        paths = [name]
+    except AttributeError:
+        depth = min((path.count(".") for path in paths), default=0)
+        paths = [path for path in paths if path.count(".") == depth]
+    if len(paths) == 1:
+        *owners, last = paths[0].split(".")
+        owner = functools.reduce(getattr, owners, root)
+        found = getattr(owner, last)
+        if isinstance(found, torch.nn.Module):
+            return TorchEntry(found, whole=whole, path=paths[0])
+        if callable(found) and isinstance(owner, torch.nn.Module):
+            return whole if paths[0] == "forward" else TorchEntry(owner, last, whole, ".".join(owners))
+    choices = paths if len(paths) > 1 else [path for path, _ in root.named_modules() if path and path.count(".") < 2]
+    raise InputError(f"--entry {name} names no single submodule or method. Try one of: {', '.join(choices[:12])}.")
