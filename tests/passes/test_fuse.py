@@ -48,6 +48,14 @@ def test_rows_with_every_key_masked_give_what_they_gave(tmp_path, mask, shape, g
     assert_same(source, result, **attention_inputs(*shape))
 
 
+def test_position_bias_joins_the_mask(tmp_path):
+    offset = "nearby = Cast<to=1>(mask)  scaled = Add(nearby, product)"
+    source = attention(tmp_path, "product = MatMul(q, k)", offset, MASKED, GUARDED)
+    result = source.through(fuse)
+    assert result.operators["MultiHeadAttention"] == 1
+    assert_same(source, result, **attention_inputs(3, 1, 1, 5))
+
+
 @pytest.mark.parametrize(("axis", "outputs"), [(2, ""), (-1, ", float[b, 2, t, u] w")])
 def test_softmax_over_queries_or_with_another_reader_is_not_fused(tmp_path, axis, outputs):
     assert attention(tmp_path, PLAIN, f"w = Softmax<axis={axis}>(scaled)", outputs=outputs).through(fuse).built.declined

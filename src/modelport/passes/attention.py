@@ -18,7 +18,6 @@ from modelport.passes.graph import (
     operand,
     opset,
     producer,
-    rank,
     scalar,
 )
 
@@ -33,7 +32,7 @@ class _Attention:
     query: ir.Value
     key: ir.Value
     value: ir.Value
-    bias: ir.Value | None
+    biases: list[ir.Value]
     scale: float
     guarded: bool
 
@@ -48,7 +47,7 @@ def fuse_attention(node: ir.Node) -> ir.Value | None:
     heads, size, value_size = query[1], query[3], value[3]
     if not (isinstance(heads, int) and isinstance(size, int) and isinstance(value_size, int)):
         return None
-    if not query[:2] == key[:2] == value[:2] or not _fits(found.bias, query[0], heads):
+    if not query[:2] == key[:2] == value[:2] or not all(_fits(bias, query[0], heads) for bias in found.biases):
         return None
     write = Writer(node)
     inputs = [
@@ -59,7 +58,7 @@ def fuse_attention(node: ir.Node) -> ir.Value | None:
             (found.value, [0, 2, 1, 3], value_size),
         )
     ]
-    bias, alive = found.bias, None
+    bias, alive = (write("Sum", *found.biases) if len(found.biases) > 1 else next(iter(found.biases), None)), None
     if bias is not None and found.guarded and _may_be_infinite(bias):
         # These depend on the mask alone, so the layers share them.
         is_alive = write("Greater", write.along("ReduceMax", bias, [-1], keepdims=1), np.float32(-np.inf))
@@ -72,8 +71,9 @@ def fuse_attention(node: ir.Node) -> ir.Value | None:
         )
         masking = [None, None, write("Expand", bias, lengths)]
     result = write(f"{CONTRIB}.MultiHeadAttention", *inputs, *masking, num_heads=heads, scale=found.scale)
-    if alive is not None and (dims(found.bias) or [])[-3:-2] in ([], [1]):
-        per_row = write.along("Squeeze", alive, [1]) if rank(found.bias) == 4 else alive
+    shapes = [dims(term) or [] for term in found.biases]
+    if alive is not None and all(len(shape) < 3 or shape[-3] == 1 for shape in shapes):
+        per_row = write.along("Squeeze", alive, [1]) if max(map(len, shapes)) == 4 else alive
         result, alive = write("Mul", result, per_row), None
     result = write("Transpose", write("Reshape", result, [0, 0, heads, value_size]), perm=[0, 2, 1, 3])
     return result if alive is None else write("Mul", result, alive)
@@ -98,17 +98,26 @@ def _match(node: ir.Node) -> _Attention | None:
         return None
     if weights.is_graph_output() or len(weights.uses()) > (1 if weights is node.inputs[0] else 2):
         return None
-    scores = operand(softmax, 0)
-    add = producer(scores, "Add")
-    readings = [(scores, None)] if add is None else [(operand(add, i), add.inputs[1 - i]) for i in (0, 1)]
-    for scaled, bias in readings:
-        raw, scale = _unscaled(scaled)
-        if (product := producer(raw, "MatMul")) and _is_private(raw) and _is_private(scores):
-            (query, query_scale), (key, key_scale) = _unscaled(operand(product, 0)), _unscaled(operand(product, 1))
-            scale *= query_scale * key_scale
-            guarded = weights is not node.inputs[0]
-            return _Attention(query, key, operand(node, 1), bias, scale, guarded) if scale > 0 else None
-    return None
+    if (scores := _split_scores(operand(softmax, 0))) is None:
+        return None
+    product, scale, biases = scores
+    (query, query_scale), (key, key_scale) = _unscaled(operand(product, 0)), _unscaled(operand(product, 1))
+    scale *= query_scale * key_scale
+    return _Attention(query, key, operand(node, 1), biases, scale, weights is not node.inputs[0]) if scale > 0 else None
+
+
+def _split_scores(scores: ir.Value) -> tuple[ir.Node, float, list[ir.Value]] | None:
+    """The product of queries and keys, its scale, and what is added to it: masks and position biases."""
+    if not _is_private(scores):
+        return None
+    if add := producer(scores, "Add"):
+        for index in (0, 1):
+            if inner := _split_scores(operand(add, index)):
+                return inner[0], inner[1], [*inner[2], operand(add, 1 - index)]
+        return None
+    raw, scale = _unscaled(scores)
+    product = producer(raw, "MatMul")
+    return (product, scale, []) if product and _is_private(raw) else None
 
 
 def _is_private(value: ir.Value) -> bool:
@@ -133,10 +142,8 @@ def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:
     return value, 1.0
 
 
-def _fits(bias: ir.Value | None, batch: int | str, heads: int) -> bool:
+def _fits(bias: ir.Value, batch: int | str, heads: int) -> bool:
     """False for a bias that would add axes to the scores or stretch them."""
-    if bias is None:
-        return True
     shape = dims(bias)
     if shape is None or not 1 <= len(shape) <= 4:
         return False

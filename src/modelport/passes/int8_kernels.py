@@ -29,7 +29,7 @@ from modelport.passes.graph import (
 from modelport.passes.rounding import round_weights
 from modelport.passes.trial import Clock, cases_within, open_model
 
-_SAMPLE_BYTES = 200 << 20
+_SAMPLE_BYTES = 128 << 20
 _MAX_PATCHES = 4096
 _MAX_BIAS = 2**30
 
@@ -65,6 +65,7 @@ def observe_patches(model: ir.Model, job: Job, folder: Path, clock: Clock) -> li
             flat = patches.reshape(-1, *patches.shape[1 - len(shape) :])
             # A sample may be a whole batch.
             parts.append(np.nan_to_num(flat[:: max(1, len(flat) // math.ceil(2 * quota))], posinf=0, neginf=0))
+    del call
     return [np.concatenate(seen.pop(0)) for _ in shapes]
 
 

@@ -16,7 +16,7 @@ from modelport.passes.trial import Clock, cases_within, open_model
 
 METHODS = ("minmax", "percentile", "entropy")
 
-_SAMPLE_VALUES = 25_000_000  # For all tensors together.
+_SAMPLE_VALUES = 12_000_000  # For all tensors together.
 _MAX_VALUES = 200_000
 _TAIL = 1e-4
 _LEVELS = 256
@@ -63,6 +63,7 @@ def observe_spreads(model: ir.Model, job: Job, folder: Path, clock: Clock) -> di
     clean(model)
     call = open_model(model, folder, job.threads, execution_order=ort.ExecutionOrder.PRIORITY_BASED)
     results = [[array.copy() for array in call(case.inputs)] for case in cases_within(job.calibration, clock)]
+    del call
     spreads = {}
     for number, name in enumerate(names):
         low, high, sample = (np.concatenate([found[3 * number + part] for found in results]) for part in range(3))
