@@ -137,6 +137,11 @@ def test_one_row_is_picked_early_unless_rows_mix(tmp_path, middle, first, row):
     assert_same(source, result, x=noise(2, 5, 4))
 
 
+def test_axis_written_as_minus_one_is_dynamic(tmp_path):
+    source = Graph.parse(tmp_path, "(float[-1] x) => (int64[1] y) { y = Shape(x) }")
+    assert source.through(tidy)(x=noise(3))[0] == [3]
+
+
 def test_stack_traces_are_stripped(tmp_path):
     source = Graph.parse(tmp_path, "(float[n] x) => (float[n] y) { y = Relu(x) }")
     model = source.proto

@@ -37,17 +37,17 @@ def select_early(node: ir.Node) -> ir.Value | None:
 
 def _rowwise_region(selection: ir.Node, axis: int) -> list[ir.Node]:
     """In order, the nodes whose rows are read by the selection alone."""
-    needed, members, region = {operand(selection, 0)}, {selection}, []
-    assert selection.graph is not None
-    for node in reversed(selection.graph):
-        output = node.outputs[0]
-        if output not in needed or len(node.outputs) > 1 or output.is_graph_output():
+    pending, members = [operand(selection, 0)], {selection: None}
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node is None or node in members or node.graph is not selection.graph or len(node.outputs) > 1:
             continue
-        if set(output.consumers()) <= members and (operands := _row_operands(node, axis)) is not None:
-            needed.update(operands)
-            members.add(node)
-            region.append(node)
-    return region[::-1]
+        is_private = not value.is_graph_output() and all(reader in members for reader in value.consumers())
+        if is_private and (operands := _row_operands(node, axis)) is not None:
+            pending += operands
+            members[node] = None
+    return list(members)[:0:-1]
 
 
 def _row_operands(node: ir.Node, axis: int) -> list[ir.Value] | None:

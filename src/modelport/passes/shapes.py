@@ -59,6 +59,10 @@ class Shapes:
         self._factors: dict[str, list[Dim]] = {}
         self._covers: dict[Dim, frozenset[Dim]] = {}  # The axes that an axis was broadcast from.
         self._clipped: dict[Dim, Dim] = {}  # For min(length, a table's size), that length.
+        for value in model.graph.inputs:
+            # Some exporters write -1 for a dynamic axis.
+            if value.shape is not None and any(isinstance(dim, int) and dim < 0 for dim in value.shape):
+                value.shape = ir.Shape([None if isinstance(dim, int) and dim < 0 else dim for dim in value.shape])
         self._input_axes = {dim for value in model.graph.inputs for dim in dims(value) or ()}
         for graph in model.graphs():
             for value in graph.initializers.values():
