@@ -89,7 +89,7 @@ class LoadedModel:
         self.assets: dict[str, Path] = {Path(path).name: bundle.folder / path for path in manifest.assets}
         self._bundle = bundle  # An archive's files last as long as it does.
         files = {entry: bundle.folder / path for entry, path in record.files.items()}
-        count = threads or min(record.options.get("threads", manifest.threads), default_threads())
+        count = threads or default_thread_count(bundle, record)
         self._entries: dict[str, LoadedEntry] = {}
         for name, entry in manifest.entries.items():
             try:
@@ -118,10 +118,20 @@ class LoadedModel:
         return f"<modelport {self.artifact}: {', '.join(self.entries)}>"
 
 
-def open_checked(bundle: Bundle, record: ArtifactRecord, threads: int | None, with_golden: bool) -> LoadedModel:
-    """Raises VerificationError if a file is damaged or, `with_golden`, if the artifact is wrong on this machine."""
+def default_thread_count(bundle: Bundle, record: ArtifactRecord) -> int:
+    """What the artifact was tuned with, if this machine has that many cores."""
+    return min(int(record.options.get("threads", bundle.manifest.threads)), default_threads())
+
+
+def check_artifact(bundle: Bundle, record: ArtifactRecord, with_golden: bool) -> None:
+    """Its whole folder is checked, since weights lie beside the file that is named."""
     folders = {str(Path(path).parent) for path in record.files.values()}
     check_files(bundle.folder, bundle.manifest, [*folders, *(golden.path for golden in record.golden if with_golden)])
+
+
+def open_checked(bundle: Bundle, record: ArtifactRecord, threads: int | None, with_golden: bool) -> LoadedModel:
+    """Raises VerificationError if a file is damaged or, `with_golden`, if the artifact is wrong on this machine."""
+    check_artifact(bundle, record, with_golden)
     model = LoadedModel(bundle, record, threads)
     if with_golden and (problem := replay(bundle, record, lambda entry: model.entry(entry)._runner)):
         raise VerificationError(f"{record.name} is wrong on this machine, {this_cpu()}: {problem}.")
@@ -136,10 +146,13 @@ def load(path: str | os.PathLike[str], artifact: str | None = None, threads: int
     """
     if threads is not None and threads < 1:
         raise InputError(f"threads is {threads}. Give 1 or more.")
-    bundle = open_bundle(path)
+    return load_opened(open_bundle(path), artifact, threads)
+
+
+def load_opened(bundle: Bundle, artifact: str | None, threads: int | None) -> LoadedModel:
     record, fallback = bundle.artifact(artifact), bundle.manifest.fallback
     if record.status != "verified":
-        warnings.warn(f"{record.name} is {record.status}, not verified against its source.", stacklevel=2)
+        warnings.warn(f"{record.name} is {record.status}, not verified against its source.", stacklevel=3)
     if this_cpu() in record.verified_on:
         return open_checked(bundle, record, threads, with_golden=False)
     try:
@@ -147,5 +160,5 @@ def load(path: str | os.PathLike[str], artifact: str | None = None, threads: int
     except VerificationError as error:
         if artifact is not None or fallback is None:
             raise
-        warnings.warn(f"{error} Falling back to {fallback}.", stacklevel=2)
+        warnings.warn(f"{error} Falling back to {fallback}.", stacklevel=3)
         return open_checked(bundle, bundle.artifact(fallback), threads, with_golden=True)

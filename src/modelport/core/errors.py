@@ -10,6 +10,13 @@ if TYPE_CHECKING:
     from modelport.core.report import Report
 
 
+# What ONNX Runtime says before the part that helps.
+_BOILERPLATE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed: ?|This is an invalid model. "
+    r"|Non-zero status code returned while running | Name:'.*?' Status Message(?=:)|/onnxruntime_src/\S+ (.*?\) )?"
+)
+
+
 class ModelportError(Exception):
     """Base of every error that modelport raises on purpose."""
 
@@ -51,7 +58,7 @@ def require(module: str, extra: str, purpose: str) -> None:
 def first_line(error: BaseException, limit: int = 300) -> str:
     """A foreign exception as one line: its type and the first thing that it says."""
     lines = [line.strip() for line in re.sub(r"\x1b\[[0-9;]*m", "", str(error)).splitlines() if line.strip()]
-    text = lines[0] if lines else ""
+    text = _BOILERPLATE.sub("", lines[0]) if lines else ""
     if text.endswith(":") and len(lines) > 1:
         text = f"{text} {lines[1]}"
     if not isinstance(error, ModelportError):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import zipfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -22,17 +24,23 @@ class Case:
     outputs: Tensors = field(default_factory=dict)
 
 
-def write_npz(path: Path, tensors: Tensors, compress: bool = False) -> None:
-    # np.savez takes names as keywords, so it cannot write a tensor called "file".
+@contextlib.contextmanager
+def npz_writer(path: Path, compress: bool = False) -> Iterator[Callable[[Tensors], None]]:
+    """Yields a function that adds tensors. np.savez wants all at once, and as keywords, so none may be named "file"."""
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED) as archive:
-        for name, array in tensors.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+
+        def add(tensors: Tensors) -> None:
+            for name, array in tensors.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+
+        yield add
 
 
 def write_case(path: Path, case: Case, compress: bool = False) -> None:
-    named = {f"in/{name}": array for name, array in case.inputs.items()}
-    write_npz(path, named | {f"out/{name}": array for name, array in case.outputs.items()}, compress)
+    with npz_writer(path, compress) as add:
+        add({f"in/{name}": array for name, array in case.inputs.items()})
+        add({f"out/{name}": array for name, array in case.outputs.items()})
 
 
 def read_case(path: Path) -> Case:

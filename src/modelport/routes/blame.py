@@ -56,6 +56,7 @@ def attempt(job: Job, entry: TorchEntry) -> Iterator[Attempt]:
             found.frozen[file, line] = None
 
     silenced = logging.root.manager.disable
+    torch._C._jit_set_onnx_log_output_stream("stderr")  # On a failure it prints the whole graph.
     with warnings.catch_warnings(), reference_mode():
         warnings.simplefilter("always")
         warnings.showwarning = on_warning  # type: ignore[assignment]

@@ -56,9 +56,9 @@ def flat_module(
 
     # Exporters name an artifact's inputs after forward's parameters, so those have to be real ones.
     parameters = ", ".join(_identifiers(names))
-    scope: dict[str, Any] = {"_run": run, "__name__": __name__}
-    exec(f"def forward(self, {parameters}):\n    return _run(self.model, ({parameters},))", scope)
-    flat: torch.nn.Module = type("Exported", (torch.nn.Module,), {"forward": scope["forward"]})()
+    scope: dict[str, Any] = {}
+    exec(f"bind = lambda _run: lambda self, {parameters}: _run(self.model, ({parameters},))", scope)
+    flat: torch.nn.Module = type("Exported", (torch.nn.Module,), {"forward": scope["bind"](run)})()
     flat.training = False
     flat.model = module.to(half) if half else module
     return flat

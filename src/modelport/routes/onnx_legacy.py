@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -24,8 +25,15 @@ from modelport.sources.torch_entry import TorchEntry
 
 
 def run(job: Job, entry: TorchEntry) -> Built:
-    """`options["repair"]` is None, "operators", "python" (which includes them), "script-parts" or "script"."""
+    """`options["repair"]` is None, "operators", "python" (which includes them), "script-parts" or "script".
+
+    "busiest" is "python" on the probe that ran the most code, for a model that skips work only to save time.
+    """
     *spares, last = job.examples if job.options.get("repair") == "python" else job.examples[:1]
+    if job.options.get("repair") == "busiest":
+        if not job.examples[1:]:
+            return Built(declined="the model has no branch")
+        job, last = dataclasses.replace(job, options=job.options | {"repair": "python"}), job.examples[1]
     with attempt(job, entry) as found:
         for example in spares:
             with contextlib.suppress(OtherExampleNeeded):

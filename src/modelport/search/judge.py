@@ -49,7 +49,7 @@ class Judge:
 
     def exact(self, worker: Executor, export: Built) -> Ruling:
         evidence, workshop = self.evidence, self._workshop
-        if sizes := set(export.suspect_sizes) - self._aimed:
+        if sizes := {*export.suspect_sizes, *([1] if export.frozen else [])} - self._aimed:
             self._aimed |= sizes
             self.checks += self._source().call(source_tasks.aim, workshop.folder, evidence, tuple(sizes))
         verdict = worker.call(artifact_tasks.check_exact, evidence.name, self.checks, self._gate, evidence.usual)

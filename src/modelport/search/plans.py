@@ -43,6 +43,7 @@ _REPAIRS = {
         ("onnx-legacy", "python"),
         ("onnx-dynamo", None),
         ("onnx-dynamo", "operators"),
+        ("onnx-legacy", "busiest"),
         ("onnx-legacy", "script-parts"),
         ("onnx-legacy", "script"),
         ("onnx-dynamo", "strict"),
@@ -63,6 +64,7 @@ def ladder(format: str, evidence: Evidence, opset: int) -> list[Chain]:
             "python": {"files": code.files, "settled": code.settled},
             "script-parts": {"unsettled": code.unsettled},
         }
+        needs["busiest"] = needs["python"]
         common = {"opset": opset} if format == "onnx" else {}
         return [(Move(step, {"repair": r, **common, **needs.get(r or "", {})}),) for step, r in _REPAIRS[format]]
     direct: list[Chain] = [(Move(s.name),) for s in steps if (s.takes, s.gives) == (evidence.framework, format)]

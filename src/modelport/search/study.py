@@ -230,10 +230,14 @@ class EntryStudy:
         return used, rows, usual
 
     def _examples(self, prober: Prober) -> tuple[Path, ...]:
-        """After the first come probes that take other branches, for a repair that has to run both sides."""
+        """Then come the probe that ran most, and ones that take other branches, for repairs that need them."""
         numbers = prober.history.dependent()
         by_path = {outcomes(run, numbers): path for path, run in reversed(prober.runs.items())}
-        return self._write("example", prober.example()), *list(by_path.values())[::-1][:6]
+        def true_outcomes(path: Path) -> int:
+            return sum(each.outcome for n in numbers for each in prober.runs[path].observations.get(n, ())[:64])
+
+        busiest = [max(prober.runs, key=true_outcomes)] if numbers else []
+        return self._write("example", prober.example()), *busiest, *list(by_path.values())[::-1][: 6 * len(busiest)]
 
     def _describe_code(self, prober: Prober) -> Code:
         if not self._coverage:

@@ -56,6 +56,7 @@ class Prober:
         self.axes = dict(generator.signature.axes)
         self.runs: dict[Path, Run] = {}
         self._tried: list[Recipe] = []
+        self._usually_finite = False
         started = time.perf_counter()
         call(first)
         self.seconds = time.perf_counter() - started
@@ -80,6 +81,11 @@ class Prober:
         except Exception:
             return False
         if all(is_float(array) and array.size and np.isnan(array).all() for array in outputs.values()):
+            return False
+        finite = all(np.isfinite(array).all() for array in outputs.values())
+        if recipe == self.base:
+            self._usually_finite = finite
+        elif self._usually_finite and not finite and recipe.scale > 1:  # It overflowed.
             return False
         path = self._folder / f"probe-{len(self.probes)}.npz"
         write_case(path, Case(inputs, outputs))
@@ -134,8 +140,13 @@ class Prober:
                 self.add(turn(recipe, name, size + size // 2 + 1), kind="shape")
 
     def aim_at(self, sizes: Iterable[int]) -> None:
-        """Probe either side of sizes that an exporter's warnings or guards mention, where none went that far."""
+        """Probe either side of sizes that an exporter's warnings or guards mention, where none went that far.
+
+        Arithmetic on a size can round differently at one size in fifty, so a quick model gets every small one.
+        """
         for name in self.axes:
+            for size in range(1, 129 if self.seconds < _QUICK_SECONDS / 10 else 0):
+                self.add(turn(self.base, name, size), kind="shape")
             largest = max(seen[name] for seen, _ in self.shapes)
             for size in sorted(sizes)[-4:]:
                 if size >= largest or self.seconds < _QUICK_SECONDS:

@@ -49,6 +49,22 @@ def truth(value: Tensor) -> Tensor:
     return value.bool().reshape(())
 
 
+class Either:
+    """One of two things that a graph cannot hold, such as layers. Calling it traces both, and picks a result."""
+
+    def __init__(self, condition: Tensor, when_true: Any, when_false: Any) -> None:
+        self._condition, self._sides = condition, (when_true, when_false)
+
+    def map(self, function: Callable[[Any], Any]) -> Any:
+        return choose(self._condition, *(s.map(function) if isinstance(s, Either) else function(s) for s in self._sides))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.map(lambda side: side(*args, **kwargs))
+
+    def __bool__(self) -> bool:
+        raise NotImplementedError("a value that is a tensor on only one side of a branch is not supported")
+
+
 def choose(condition: Tensor, when_true: Any, when_false: Any) -> Any:
     """Merge two values of like structure into one that the graph picks at run time."""
     if when_true is when_false or when_false is UNSET:
@@ -64,7 +80,7 @@ def choose(condition: Tensor, when_true: Any, when_false: Any) -> Any:
         if a is not b and (isinstance(a, Tensor) or isinstance(b, Tensor) or a != b)
     ]
     if not all(_is_value(side[index]) for side in (first, second) for index in differing):
-        return UNSET
+        return Either(condition, when_true, when_false) if structure.is_leaf() else UNSET
     pairs = [_alike(first[index], second[index]) for index in differing]
     if pairs:
         trues, falses = zip(*pairs, strict=True)
@@ -76,7 +92,8 @@ def choose(condition: Tensor, when_true: Any, when_false: Any) -> Any:
 
 def _alike(a: Any, b: Any) -> tuple[Tensor, Tensor]:
     with untraced():
-        dtype = torch.result_type(as_tensor(a), as_tensor(b))
+        tensors = isinstance(a, Tensor) or isinstance(b, Tensor)
+        dtype = torch.result_type(a, b) if tensors else torch.promote_types(as_tensor(a).dtype, as_tensor(b).dtype)
     return as_tensor(a).to(dtype), as_tensor(b).to(dtype)
 
 

@@ -90,9 +90,12 @@ def counted_range(*bounds: Any) -> Counted:
 
 
 def counted_split(tensor: Tensor, size: Any, dim: int = 0) -> Any:
-    if isinstance(size, list | tuple) or (isinstance(size, Tensor) and size.ndim):
+    if isinstance(size, list | tuple):
         return tensor.split(size, dim)
     before = (slice(None),) * (dim % tensor.ndim)
+    if isinstance(size, Tensor) and size.ndim:
+        ends = size.cumsum(0)
+        return tuple(tensor[(*before, slice(ends[n] - size[n], ends[n]))] for n in range(concrete(size.shape[0])))
     starts = counted_range(0, tensor.shape[dim], size)
 
     def piece(index: Any) -> Tensor:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from modelport.routes.repairs import python_values
-from modelport.routes.repairs.control_flow import Branch, Loop, OtherExampleNeeded, Reader, choose, truth
+from modelport.routes.repairs.control_flow import Branch, Either, Loop, OtherExampleNeeded, Reader, choose, truth
 from modelport.routes.repairs.counted import Counted, as_counted
-from modelport.routes.repairs.nodes import concrete, is_traced
+from modelport.routes.repairs.nodes import as_tensor, concrete, is_traced
 from modelport.routes.repairs.python_values import unwrap
 from modelport.routes.repairs.rewrite import RewriteFunctions
 from modelport.sources.own_code import Rewritten
@@ -123,24 +123,22 @@ class KeepPython:
             results.extend(comprehension([item]))
         return (loop.take() or [results])[0]
 
-    def indexable(self, container: Any) -> Any:
-        return _Switch(container) if isinstance(container, torch.nn.ModuleList) else container
+    def item(self, container: Any, index: Any) -> Any:
+        """`container[index]`, where the input may pick one of several layers."""
+        if isinstance(index, Either):
+            return index.map(container.__getitem__)
+        listed = isinstance(container, torch.nn.ModuleList | torch.nn.Sequential) or type(container) in (list, tuple)
+        if not (listed and is_traced(index)):
+            return container[index]
+        picked = container[0]
+        for position, part in list(enumerate(container))[1:]:
+            picked = choose(truth((index == position) | (index == position - len(container))), part, picked)
+        return picked
 
-
-class _Switch:
-    """A list of modules that the input picks from: each is traced, and the graph runs the one picked."""
-
-    def __init__(self, modules: torch.nn.ModuleList) -> None:
-        self._modules = modules
-
-    def __getitem__(self, index: Any) -> Any:
-        if not is_traced(index):
-            return self._modules[index]
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            result = self._modules[0](*args, **kwargs)
-            for position, module in list(enumerate(self._modules))[1:]:
-                result = choose(truth(index == position), module(*args, **kwargs), result)
-            return result
-
-        return call
+    def equal(self, left: Any, right: Any, wanted: bool) -> Any:
+        """`==` or `!=`. Python compares shapes by freezing one size after another."""
+        shapes = isinstance(left, tuple | list) and isinstance(right, tuple | list) and len(left) == len(right)
+        if shapes and any(map(is_traced, (*left, *right))):
+            same = torch.stack([truth(as_tensor(a == b)) for a, b in zip(left, right, strict=True)]).all()
+            return same if wanted else ~same
+        return left == right if wanted else left != right

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 import torch
@@ -35,7 +35,9 @@ def concrete(value: Any) -> Any:
 
 def as_tensor(value: Any) -> torch.Tensor:
     with untraced():
-        return value if isinstance(value, torch.Tensor) else torch.tensor(value)
+        if isinstance(value, torch.Tensor):
+            return value
+        return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
 
 
 @dataclass(frozen=True)
@@ -45,23 +47,26 @@ class _Spec:
     present: list[bool]
     results: list[torch.Tensor]
     shapes: list[list[int | None]]
+    values: list[Any] = field(default_factory=list)
 
 
 class _Node(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, spec: _Spec, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(spec.results)
+    """One output a call, since the exporter cannot drop an unused tuple. The first call makes the node."""
 
     @staticmethod
-    def symbolic(graph: Any, spec: _Spec, *values: Any) -> Any:
-        given = iter(values)
-        inputs = [next(given) if present else _absent(graph) for present in spec.present]
-        made = graph.op(spec.op, *inputs, outputs=len(spec.results), **spec.attributes)
-        for value, result, shape in zip(
-            made if len(spec.results) > 1 else [made], spec.results, spec.shapes, strict=True
-        ):
-            value.setType(torch._C.TensorType.get().with_dtype(result.dtype).with_sizes(shape))
-        return made
+    def forward(ctx: Any, spec: _Spec, output: int, *inputs: torch.Tensor) -> torch.Tensor:
+        return spec.results[output]
+
+    @staticmethod
+    def symbolic(graph: Any, spec: _Spec, output: int, *values: Any) -> Any:
+        if output == 0:
+            given = iter(values)
+            inputs = [next(given) if present else _absent(graph) for present in spec.present]
+            made = graph.op(spec.op, *inputs, outputs=len(spec.results), **spec.attributes)
+            spec.values[:] = made if len(spec.results) > 1 else [made]
+            for value, result, shape in zip(spec.values, spec.results, spec.shapes, strict=True):
+                value.setType(torch._C.TensorType.get().with_dtype(result.dtype).with_sizes(shape))
+        return spec.values[output]
 
 
 def _absent(graph: Any) -> Any:
@@ -81,5 +86,5 @@ def node(
         copies = [result.detach().clone() for result in results]
         shapes = [[n if axis - c.ndim in fixed else None for axis, n in enumerate(c.shape)] for c in copies]
     spec = _Spec(op, attributes, [value is not None for value in inputs], copies, shapes)
-    made: tuple[torch.Tensor, ...] = _Node.apply(spec, *[as_tensor(value) for value in inputs if value is not None])
-    return made
+    first = _Node.apply(spec, 0, *[as_tensor(value) for value in inputs if value is not None])
+    return first, *(_Node.apply(spec, output, first) for output in range(1, len(copies)))

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from modelport.routes.repairs import complex_tensor, pooling, scatter, spectral
 from modelport.routes.repairs.complex_tensor import atan2
+from modelport.routes.repairs.views import Views
 
 
 def attention(
@@ -45,9 +46,7 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     return input.reshape(*input.shape[:dim], *sizes, *input.shape[dim + 1 :])
 
 
-def unfold(input: Tensor, dimension: Any = None, size: Any = None, step: Any = None, **others: Any) -> Any:
-    if others or step is None:  # nn.functional has an unfold too, for images.
-        return NotImplemented
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     starts = torch.arange((input.shape[dimension] - size) // step + 1) * step
     dimension %= input.ndim
     windows = input[(slice(None),) * dimension + (starts[:, None] + torch.arange(size),)]
@@ -89,16 +88,18 @@ _REAL: dict[str, Callable[..., Any]] = {
     **pooling.OPERATORS,
     **scatter.OPERATORS,
 }
+_WITH_NODES = spectral.OPERATORS | complex_tensor.MAKERS
 _COMPOSITE = ("multi_head_attention_forward",)  # Written in Python, over operators that may need replacing.
 
 
 class Replacements(TorchFunctionMode):
-    """`used` names what was replaced. With `onnx_nodes`, under the TorchScript exporter, complex numbers are too."""
+    """`used` names what was replaced. With `onnx_nodes`, under the TorchScript exporter, so are complex numbers and views."""
 
     def __init__(self, onnx_nodes: bool) -> None:
         super().__init__()
         self.used: set[str] = set()
         self._onnx_nodes = onnx_nodes
+        self._views = Views()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -106,21 +107,27 @@ class Replacements(TorchFunctionMode):
         if name in _COMPOSITE and hasattr(torch.overrides, "redispatch_function"):
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
-        replacement = _REAL.get(name.lstrip("_"))
-        if self._onnx_nodes:
-            if name in spectral.OPERATORS or name in complex_tensor.MAKERS:
-                replacement = (spectral.OPERATORS | complex_tensor.MAKERS)[name]
-            elif name == "unfold" and func is Tensor.unfold:
-                replacement = unfold
-            elif any(map(complex_tensor.is_complex, tree_leaves((args, kwargs)))) and name != "__get__":
-                self.used.add("complex numbers")
+        if not self._onnx_nodes:
+            return self._call(_REAL.get(name.lstrip("_")), func, args, kwargs)
+        replacement = _WITH_NODES.get(name)
+        if replacement is None and any(map(complex_tensor.is_complex, tree_leaves((args, kwargs)))):
+            self.used.add("complex numbers")
+            if name != "__get__":
                 return complex_tensor.apply(name, func, args, kwargs)
-            elif (
-                name == "__get__" and complex_tensor.is_complex(args[0]) and func.__self__.__name__ in ("real", "imag")
-            ):
+            if func.__self__.__name__ in ("real", "imag"):
                 return getattr(complex_tensor.lift(args[0]), func.__self__.__name__)
+        replacement = replacement or (unfold if func is Tensor.unfold else _REAL.get(name.lstrip("_")))
+        if torch.jit.is_tracing() and self._views.is_shared_write(name, args, kwargs):
+            self.used.add("writes through views")
+            self._views.write(args[0], lambda copy: self._call(replacement, func, (copy, *args[1:]), kwargs))
+            return None if name == "__setitem__" else args[0]
+        result = self._call(replacement, func, args, kwargs)
+        self._views.note(name, func, args, kwargs, result)
+        return result
+
+    def _call(self, replacement: Callable[..., Any] | None, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = replacement(*args, **kwargs) if replacement else NotImplemented
         if result is NotImplemented:
             return func(*args, **kwargs)
-        self.used.add(name.strip("_").removeprefix("fft_"))
+        self.used.add(func.__name__.strip("_").removeprefix("fft_"))
         return result

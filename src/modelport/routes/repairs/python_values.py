@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable
@@ -35,15 +35,30 @@ def unwrap(value: Any) -> Any:
     return value.tensor if isinstance(value, tensor_numpy.ndarray) else value
 
 
+def _is_real(value: Any) -> bool:
+    """Whether this tensor stands for a Python float."""
+    return is_traced(value) and value.ndim == 0 and value.dtype == torch.float64
+
+
 def binary(name: str, left: Any, right: Any, in_place: bool = False) -> Any:
     if isinstance(left, Tensor) or isinstance(right, Tensor):
         left, right = unwrap(left), unwrap(right)
-    scalars = all(_is_size(side) or isinstance(side, int | float) for side in (left, right))
-    if scalars and (name == "truediv" or isinstance(left, float) or isinstance(right, float)):
-        left, right = (side.double() if _is_size(side) else side for side in (left, right))
+        if all(_is_size(side) or _is_real(side) or isinstance(side, int | float) for side in (left, right)):
+            if name == "truediv" or any(_is_real(side) or isinstance(side, float) for side in (left, right)):
+                # The exporter would compute in float32 between scalars, so they get an axis for the moment.
+                return getattr(operator, name)(_real(left).reshape(1), _real(right).reshape(1)).reshape(())
+        else:
+            left, right = _as_factor(left, right), _as_factor(right, left)
     # `n += 1` rebinds a number; on the tensor that stands for it, it would change every alias too.
     rebinds = not in_place or (is_traced(left) and left.ndim == 0)
     return getattr(operator, name if rebinds else f"i{name}")(left, right)
+
+
+def _as_factor(value: Any, other: Any) -> Any:
+    """A Python float takes the dtype of the tensor that it meets."""
+    if _is_real(value) and isinstance(other, Tensor):
+        return value.to(other.dtype if other.is_floating_point() else torch.float32)
+    return value
 
 
 def _extreme(pair: Callable[..., Tensor], whole: Callable[..., Tensor], *values: Any) -> Tensor:
@@ -111,8 +126,8 @@ _NUMBERS: dict[Any, Callable[..., Any]] = {
     math.trunc: _whole(lambda value: value),
     math.isqrt: lambda value: _real(value).sqrt().floor().long(),
     math.fabs: lambda value: _real(value).abs(),
-    math.pow: lambda base, exponent: _real(base) ** exponent,
-    math.log: lambda value, base=math.e: _real(value).log() / math.log(base),
+    math.pow: lambda base, exponent: binary("pow", _real(base), exponent),
+    math.log: lambda value, base=math.e: binary("truediv", _real(value).log(), math.log(base)),
     math.prod: lambda values: functools.reduce(operator.mul, values),
     **{
         getattr(math, name): lambda value, name=name: getattr(torch, name)(_real(value))
@@ -162,7 +177,7 @@ def substitute(function: Any, flow: bool) -> Any:
     replacement = None
     if library.startswith(("builtins", "math", "torch")) and not isinstance(function, torch.nn.Module):
         replacement = (
-            (_NUMBERS | _SEQUENCES if flow else _NUMBERS).get(function) if owner in (None, builtins, math) else None
+            (_NUMBERS | _SEQUENCES if flow else _NUMBERS).get(function) if owner is None or inspect.ismodule(owner) else None
         )
     elif library.startswith("numpy") and not isinstance(owner, np.ndarray):
         replacement = _through_torch(

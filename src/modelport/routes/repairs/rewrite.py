@@ -102,7 +102,7 @@ class _Body(ast.NodeTransformer):
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         self.generic_visit(node)
         if self._flow and isinstance(node.ctx, ast.Load) and not isinstance(node.slice, ast.Slice | ast.Tuple):
-            node.value = hook_call("indexable", node.value)
+            return hook_call("item", node.value, node.slice)
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
@@ -115,6 +115,9 @@ class _Body(ast.NodeTransformer):
             result: ast.AST = self.visit(ast.copy_location(chain, node))
             return result
         self.generic_visit(node)
+        if isinstance(node.ops[0], ast.Eq | ast.NotEq):
+            equal = hook_call("equal", node.left, node.comparators[0], ast.Constant(isinstance(node.ops[0], ast.Eq)))
+            return hook_call("compared", self._place(node), equal)
         return hook_call("compared", self._place(node), node)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:

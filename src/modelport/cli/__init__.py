@@ -1,0 +1,56 @@
+"""The `modelport` command. Each module parses, calls the API and prints; heavy imports wait until a command runs."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import modelport
+from modelport.cli import bench, build, cache, diff, doctor, inspect, run, verify
+from modelport.cli.output import print_error
+from modelport.core.errors import ModelportError
+
+app = typer.Typer(
+    help=modelport.__doc__,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_WITH_MODEL_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+for _command in (build.optimize, build.export):
+    app.command(context_settings=_WITH_MODEL_FLAGS)(_command)
+for _other in (verify.verify, run.run, bench.bench, inspect.inspect):
+    app.command()(_other)
+app.command(context_settings=_WITH_MODEL_FLAGS)(diff.diff)
+app.command()(doctor.doctor)
+app.command()(cache.cache)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"modelport {modelport.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that work folders are removed on the way out.
+    try:
+        app(prog_name="modelport")
+    except ModelportError as error:
+        print_error(str(error))
+        sys.exit(error.exit_status)
+    except OSError as error:
+        print_error(f"{error.filename or 'A file operation failed'}: {error.strerror or error}.")
+        sys.exit(2)

@@ -1,0 +1,110 @@
+"""`modelport optimize` and `modelport export`, which take nearly the same flags."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from typer import Context, Exit, Option
+
+from modelport.cli import flags
+from modelport.cli.output import print_error, progress
+from modelport.core.errors import VerificationError
+
+Names = list[str] | None
+
+
+def _shared(
+    context: Context,
+    source: flags.Source,
+    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="The bundle to write: a folder or .tar.gz.")],
+    samples: flags.Samples = None,
+    precision: Annotated[Names, Option(metavar="P[,P]", help="fp32, fp16, bf16 or int8.")] = None,
+    threads: flags.Threads = None,
+    budget: Annotated[float | None, Option(metavar="SECONDS", help="Time for the search. Default: 200.")] = None,
+    opset: Annotated[int | None, Option(metavar="N", help="The ONNX opset to export. Default: 18.")] = None,
+    entry: flags.Entries = None,
+    dynamic: Annotated[Names, Option(metavar="NAME:AXIS[=MIN..MAX]", help="Make an axis dynamic, or bound it.")] = None,
+    static: Annotated[Names, Option(metavar="NAME[:AXIS]", help='Fix an axis, an input, or "all".')] = None,
+    sample_rate: flags.SampleRate = None,
+    text_column: flags.TextColumn = None,
+    label_column: flags.LabelColumn = None,
+    exact: Annotated[bool, Option("--exact", help="Rule lossy candidates out.")] = False,
+    rtol: Annotated[float | None, Option(help="Exact gate: relative tolerance. Default: 1e-3.")] = None,
+    atol: Annotated[float | None, Option(help="Exact gate: absolute tolerance. Default: 1e-4 of the largest value.")] = None,
+    min_snr: Annotated[float | None, Option(metavar="DB", help="Lossy gate: least SNR. Default: 20.")] = None,
+    min_agreement: Annotated[float | None, Option(help="Lossy gate: least arg-max agreement. Default: 0.99.")] = None,
+    max_drop: Annotated[float | None, Option(help="Judge by the task metric instead: its largest relative drop.")] = None,
+    scores: Annotated[Names, Option(metavar="OUTPUT", help="Judge this output's arg-max, as for logits.")] = None,
+    allow_untaken_branches: Annotated[
+        bool, Option("--allow-untaken-branches", help="Accept a traced artifact that lacks a branch no probe took.")
+    ] = False,
+    embed_samples: Annotated[bool, Option("--embed-samples", help="Put real samples in the golden vectors.")] = False,
+    python: flags.Python = None,
+    force: Annotated[bool, Option("--force", help="Replace an existing bundle.")] = False,
+    verbose: flags.Verbose = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Only a signature: the flags of both commands."""
+
+
+def _with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
+    shared = list(inspect.signature(_shared).parameters.values())
+    own = list(inspect.signature(command).parameters.values())[:-1]
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*shared[:3], *own, *shared[3:])]
+    wrapped = functools.wraps(command)(lambda **values: command(**values))
+    vars(wrapped)["__signature__"] = inspect.Signature(parameters)
+    wrapped.__annotations__ = {each.name: each.annotation for each in parameters}
+    return wrapped
+
+
+@_with_shared_flags
+def optimize(
+    to: Annotated[Names, Option(metavar="FORMAT[,FORMAT]", help="Try only these formats.")] = None,
+    objective: Annotated[str, Option(metavar="latency|throughput|size", help="What to be best at.")] = "latency",
+    **shared: Any,
+) -> None:
+    """Search, and keep the fastest artifact that passes the gate.
+
+    Other flags go to the model file's functions: a parameter `checkpoint` is --checkpoint.
+    """
+    _build(to, objective.lower(), **shared)
+
+
+@_with_shared_flags
+def export(
+    to: Annotated[list[str], Option(metavar="FORMAT[,FORMAT]", help="onnx, openvino, ts-trace, ts-script or pt2.")],
+    **shared: Any,
+) -> None:
+    """Write exactly the formats asked for, each verified.
+
+    The first is the default artifact. Other flags go to the model file's functions.
+    """
+    _build(to, None, **shared)
+
+
+def _build(
+    to: Names, objective: Any, context: Context, source: str, output: str, samples: Any, as_json: bool, **given: Any
+) -> None:
+    from rich.console import Console
+
+    from modelport.api import build
+    from modelport.report.terminal import print_report
+
+    options: Any = {name: value for name, value in given.items() if value is not None}
+    failure = None
+    try:
+        with progress() as show:
+            report = build(source, samples, output, to, objective, options | {"progress": show}, context.args)
+    except VerificationError as error:
+        if error.report is None:
+            raise
+        report, failure = error.report, error
+    if as_json:
+        print(report.to_json())
+    else:
+        print_report(report, Console())
+    if failure:
+        lines = str(failure).splitlines()
+        print_error("\n".join(line for line in lines if not line.startswith("  Also tried")))
+        raise Exit(failure.exit_status)

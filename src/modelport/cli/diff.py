@@ -1,0 +1,46 @@
+"""`modelport diff`."""
+
+from typing import Any
+
+from typer import Context, Exit
+
+from modelport.cli import flags
+from modelport.cli.output import print_json, progress, say
+
+
+def diff(
+    context: Context,
+    source: flags.Source,
+    bundle: flags.Bundle,
+    samples: flags.Samples = None,
+    artifact: flags.ArtifactName = None,
+    entry: flags.Entries = None,
+    sample_rate: flags.SampleRate = None,
+    text_column: flags.TextColumn = None,
+    threads: flags.Threads = None,
+    python: flags.Python = None,
+    verbose: flags.Verbose = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Compare a bundle with its source, and name the first module that diverges."""
+    import dataclasses
+
+    from modelport.api import make_ref, make_request
+    from modelport.bundle.open import open_bundle
+    from modelport.search.diff import diff
+
+    opened = open_bundle(bundle)
+    entries = entry or [name for name in opened.manifest.entries if list(opened.manifest.entries) != ["forward"]]
+    rate = sample_rate or opened.manifest.constants.get("sample_rate")
+    options: Any = {"entry": entries, "sample_rate": rate, "text_column": text_column}
+    options |= {"threads": threads, "python": python, "verbose": verbose}
+    request = dataclasses.replace(make_request(None, "latency", options), gate=opened.manifest.gate)
+    with progress() as show:
+        results = diff(make_ref(source, samples, options, context.args), opened, artifact, request, show)
+    if as_json:
+        print_json([dataclasses.asdict(result) for result in results])
+    for each in () if as_json else results:
+        verdict = f"agrees with the source on {each.inputs} inputs" if each.agrees else "differs from the source"
+        say(f"{each.artifact}, {each.entry}: {verdict}{': ' + each.detail if each.detail else '.'}")
+    if not all(each.agrees for each in results):
+        raise Exit(1)

@@ -1,0 +1,23 @@
+"""The arguments and flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Source = Annotated[
+    str, Argument(metavar="SOURCE", help="model.py[:function], hf:ORG/NAME, a Hugging Face folder, .onnx, .pt or .pt2.")
+]
+Bundle = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's folder, or its .tar.gz.")]
+ArtifactName = Annotated[
+    str | None, Option("--artifact", metavar="NAME", help="An artifact's name or format, in place of the default one.")
+]
+Samples = Annotated[Path | None, Option(help="A file or folder of arrays, audio, images or text.")]
+SampleRate = Annotated[int | None, Option(metavar="HZ", help="Resample audio to this rate.")]
+TextColumn = Annotated[list[str] | None, Option(metavar="NAME", help="The column of text; twice for pairs.")]
+LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column of labels.")]
+Entries = Annotated[list[str] | None, Option(metavar="NAME", help="A submodule or method to take. Repeatable.")]
+Threads = Annotated[int | None, Option(metavar="N", min=1, help="Threads for inference. Default: the physical cores.")]
+Python = Annotated[str | None, Option(metavar="PATH", help="Run the workers under this interpreter.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show the workers' output and tracebacks.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else, on stdout.")]

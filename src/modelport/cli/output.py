@@ -1,0 +1,83 @@
+"""Results go to stdout; progress, warnings and errors go to stderr."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+_HEARTBEAT_SECONDS = 20
+
+
+def _plain(text: str) -> str:
+    """Names come from users' files, and must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def say(text: str = "") -> None:
+    print(_plain(text))
+
+
+def print_error(text: str) -> None:
+    print(f"error: {_plain(text)}", file=sys.stderr)
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps(data, indent=2, ensure_ascii=False))
+
+
+def print_table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = [c.rjust(w) if n in right else c.ljust(w) for n, (c, w) in enumerate(zip(row, widths, strict=True))]
+        say("  ".join(cells).rstrip())
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"warning: {_plain(str(message))}", file=sys.stderr)
+        yield
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal; elsewhere a line for each step, repeated while a step lasts."""
+    started, current = time.monotonic(), "Starting"
+    spinner = None
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+        columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+        spinner = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+        spinner.add_task(current)
+
+    def show(step: str) -> None:
+        nonlocal current
+        current = _plain(step)
+        if spinner:
+            spinner.update(spinner.task_ids[0], description=current)
+        else:
+            print(f"[{time.monotonic() - started:4.0f} s] {current}", file=sys.stderr, flush=True)
+
+    done = threading.Event()
+
+    def beat() -> None:
+        last = None
+        while not done.wait(_HEARTBEAT_SECONDS):
+            if current == last:
+                show(current)
+            last = current
+
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        with spinner or contextlib.nullcontext():
+            yield show
+    finally:
+        done.set()

@@ -1,0 +1,71 @@
+"""`modelport run`."""
+
+import contextlib
+import itertools
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from modelport.cli import flags
+from modelport.cli.output import plain_warnings, print_json, say
+from modelport.core.errors import InputError
+
+
+def run(
+    bundle: flags.Bundle,
+    samples: Annotated[Path, Option(help="A file or folder of arrays, audio, images or text.")],
+    output: Annotated[Path | None, Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")] = None,
+    entry: Annotated[str | None, Option(metavar="NAME", help="The entry to call, if there are several.")] = None,
+    artifact: flags.ArtifactName = None,
+    threads: flags.Threads = None,
+    sample_rate: flags.SampleRate = None,
+    text_column: flags.TextColumn = None,
+    force: Annotated[bool, Option("--force", help="Replace an existing output.")] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Run a bundle on samples.
+
+    For one sample, OUT.npz is keyed by output name; for several, by "N/NAME", counting from 0.
+    """
+    import json
+
+    from modelport.bundle.load import load_opened
+    from modelport.bundle.open import open_bundle
+    from modelport.bundle.staging import staged_file
+    from modelport.cli.inputs import main_entry, read_inputs
+    from modelport.core.request import SampleFiles
+    from modelport.core.tensors import npz_writer
+
+    if output and output.exists() and not force:
+        raise InputError(f"{output} already exists. Add --force to replace it, or choose another output.")
+    opened = open_bundle(bundle)
+    name = main_entry(opened, entry)
+    calls = read_inputs(opened, name, SampleFiles(samples, sample_rate, tuple(text_column or ())))
+    first = list(itertools.islice(calls, 2))
+    with plain_warnings():
+        model = load_opened(opened, artifact, threads)
+    labels = json.loads(model.assets["labels.json"].read_text("utf-8")) if "labels.json" in model.assets else []
+    results = []
+    with contextlib.ExitStack() as stack:
+        save = stack.enter_context(npz_writer(stack.enter_context(staged_file(output)))) if output else None
+        for number, (sample, inputs) in enumerate(itertools.chain(first, calls)):
+            outputs = model.entry(name)(**inputs)
+            if save:
+                save({f"{number}/{key}" if first[1:] else key: array for key, array in outputs.items()})
+            if as_json:
+                shown = {k: {"shape": list(a.shape), "dtype": a.dtype.name} if save else a.tolist() for k, a in outputs.items()}
+                results.append({"sample": sample, "outputs": shown})
+            else:
+                say(f"{sample}: {'; '.join(_describe(key, array, labels) for key, array in outputs.items())}")
+    if as_json:
+        print_json(results)
+
+
+def _describe(name: str, array: Any, labels: list[str]) -> str:
+    text = f"{name}{list(array.shape)}"
+    if array.size <= 8:
+        text += f" = {', '.join(f'{value:.4g}' for value in array.ravel().tolist())}"
+    if name == "logits" and array.ndim == 2 and array.shape[1] == len(labels):
+        text += f" ({' | '.join(labels[index] for index in array.argmax(1))})"
+    return text

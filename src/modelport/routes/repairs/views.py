@@ -1,0 +1,60 @@
+"""Make a write through a view reach the tensor that it views. The TorchScript exporter drops it in silence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from modelport.routes.repairs.nodes import untraced
+
+_VIEWS = frozenset(
+    """__getitem__ chunk detach diagonal flatten movedim narrow permute reshape select split squeeze swapaxes t
+    transpose unbind unsqueeze view view_as""".split()  # noqa: SIM905
+)
+_IN_PLACE_OPERATORS = frozenset(f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "idiv", "ipow", "ior", "iand"))
+
+
+class Views:
+    def __init__(self) -> None:
+        # Each live view, with the tensor that it began from and the way from there to it.
+        self._paths = WeakIdKeyDictionary()
+
+    def note(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if name not in _VIEWS or not args or not isinstance(parent := args[0], Tensor):
+            return
+        root, before = self._paths.get(parent, (parent, lambda tensor: tensor))
+        rest = args[1:]
+        for index, part in enumerate(result if isinstance(result, tuple) else (result,)):
+            if part is not parent and torch._C._is_alias_of(part, parent):
+
+                def path(tensor: Tensor, index: int = index) -> Tensor:
+                    made = func(before(tensor), *rest, **kwargs)
+                    view: Tensor = made[index] if isinstance(made, tuple) else made
+                    return view
+
+                self._paths[part] = root, path
+
+    def is_shared_write(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+        writes = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+        if not writes or not args or not isinstance(args[0], Tensor) or name in ("requires_grad_", "squeeze_", "unsqueeze_"):
+            return False
+        return args[0] in self._paths or any(root is args[0] for root, _ in self._paths.values())
+
+    def write(self, target: Tensor, change: Callable[[Tensor], Any]) -> None:
+        """Change a copy, scatter it into the root, and tell the tracer the new value of every alias."""
+        root, path = self._paths.get(target, (target, None))
+        changed = target.clone()
+        change(changed)
+        whole = changed
+        if path is not None:
+            positions = path(torch.arange(root.numel()).reshape(root.shape))
+            whole = root.reshape(-1).scatter(0, positions.reshape(-1), changed.reshape(-1)).reshape(root.shape)
+        aliases = [(view, way(whole)) for view, (origin, way) in list(self._paths.items()) if origin is root]
+        with untraced():
+            target.copy_(changed)
+        for tensor, value in ((root, whole), *aliases):
+            torch._C._set_value_trace(tensor, torch._C._get_value_trace(value))

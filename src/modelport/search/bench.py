@@ -1,0 +1,83 @@
+"""Time finished bundles side by side, each artifact in a process of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelport.bundle.load import check_artifact, default_thread_count
+from modelport.bundle.manifest import ArtifactRecord
+from modelport.bundle.open import Bundle
+from modelport.core.errors import InputError
+from modelport.core.request import Artifact
+from modelport.core.tensors import Case, Tensors, describe_shapes, read_case, write_case
+from modelport.execute.worker import Worker
+from modelport.measure import stopwatch
+from modelport.measure.timing import interleave, typical
+from modelport.search import artifact_tasks
+from modelport.search.workshop import Progress
+
+
+@dataclass(frozen=True)
+class Contender:
+    """With no `inputs` (by entry), it is timed on its first golden vector."""
+
+    name: str
+    bundle: Bundle
+    record: ArtifactRecord
+    inputs: dict[str, list[Tensors]] | None
+
+
+@dataclass(frozen=True)
+class Result:
+    """`memory_bytes` is the whole process's, runtime included. `throughput` is in calls per second."""
+
+    bundle: str
+    artifact: str
+    threads: int
+    latency_ms: float
+    throughput: float
+    memory_bytes: int
+    inputs: str
+
+
+def benchmark(contenders: Sequence[Contender], threads: int | None, seconds: float, progress: Progress) -> list[Result]:
+    if not contenders:
+        raise InputError("No artifact there can run on this machine.")
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        workers = [stack.enter_context(Worker(each.record.name)) for each in contenders]
+        counts = [threads or default_thread_count(each.bundle, each.record) for each in contenders]
+        shapes = []
+        for each, worker, count in zip(contenders, workers, counts, strict=True):
+            progress(f"Loading {each.record.name} of {each.name}")
+            shapes.append(_load(each, worker, count, folder))
+        progress("Timing")
+        rounds = interleave([functools.partial(w.call, stopwatch.run_round, folder) for w in workers], seconds)
+        return [
+            Result(each.name, each.record.name, count, 1000 * timing.latency, 1 / timing.interval, worker.rss(), shape)
+            for each, count, timing, worker, shape in zip(contenders, counts, map(typical, rounds), workers, shapes, strict=True)
+        ]
+
+
+def _load(contender: Contender, worker: Worker, threads: int, folder: Path) -> str:
+    bundle, record = contender.bundle, contender.record
+    check_artifact(bundle, record, with_golden=True)
+    artifact = Artifact(record.runtime, {e: bundle.folder / path for e, path in record.files.items()}, record.options)
+    cases: dict[str, tuple[Path, ...]] = {}
+    for name, entry in bundle.manifest.entries.items():
+        worker.call(artifact_tasks.open_entry, artifact, name, entry.signature, threads)
+        cases[name] = tuple(bundle.folder / golden.path for golden in record.golden if golden.entry == name)[:1]
+        if contender.inputs:
+            cases[name] = tuple(folder / f"{len(cases)}-{n}.npz" for n in range(len(contender.inputs[name])))
+            for path, inputs in zip(cases[name], contender.inputs[name], strict=True):
+                write_case(path, Case(inputs))
+        if not cases[name]:
+            raise InputError(f"{contender.name} has no golden vectors to time. Add --samples.")
+    worker.call(artifact_tasks.load_for_timing, folder, cases, record.options.get("streams", 1))
+    first = next(iter(cases.values()))
+    return describe_shapes(read_case(first[0]).inputs) + (f" and {len(first) - 1} more" if first[1:] else "")
