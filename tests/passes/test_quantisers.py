@@ -90,6 +90,16 @@ def test_stricter_gate_is_met_by_a_slower_mix(tmp_path):
     assert snr_db(source, result, unseen) > stricter
 
 
+def test_verdict_on_few_labels_is_doubtful(tmp_path):
+    source = Graph.parse(tmp_path, "(float[b, 2] x) => (float[b, 2] logits) { logits = Identity(x) }")
+    for rows, doubtful in ((10, True), (400, False)):
+        scores = np.tile(np.float32([100, 99]), (rows, 1))
+        verdict = judge(
+            lambda inputs: [inputs["x"] + np.float32([0.3, 0])], source.job("_", [{"x": scores}]), Clock(10)
+        )
+        assert (verdict.passes, verdict.doubtful) == (True, doubtful)
+
+
 def test_best_mix_is_written_even_if_none_passes(tmp_path):
     result = perceptron(tmp_path).through(int8_dynamic, tokens(4), gate=Gate(min_snr=150))
     assert "MatMulIntegerToFloat" in result.operators

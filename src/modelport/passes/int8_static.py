@@ -62,9 +62,9 @@ def run(job: Job) -> Built:
             mixer = _Mixer(job, model, kernels, spreads, method)
             trial = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
             tried.append((trial, mixer, method))
-            if trial.verdict.passes or clock.left < 5 * trial.seconds:
+            if trial.verdict.passes or clock.left < 8 * trial.seconds:
                 break
-        trial, mixer, method = max(tried, key=lambda entry: entry[0].merit)
+        trial, mixer, method = max(tried, key=lambda entry: (entry[0].verdict.passes, entry[0].verdict.snr_db))
         return Built(note=f"{improve(mixer, options, trial, job, clock).keep(job.target)}, {method} ranges")
 
 

@@ -19,7 +19,9 @@ from modelport.passes.verdict import Verdict, judge
 
 _MAX_TRIALS = 7
 _CLOSE_ENOUGH_DB = 0.5
-_NEGLIGIBLE = 1.01  # A mix this much slower is preferred if it is quieter: it is likelier to pass on other samples.
+# A quieter mix is likelier to pass on other samples. That is worth this much time, and more if the verdict is doubtful.
+_NEGLIGIBLE = 1.01
+_INSURANCE = 1.03
 
 How = TypeVar("How")
 
@@ -79,31 +81,50 @@ def attempt(mixer: Mixer[How], mix: Sequence[Choice[How]], job: Job, folder: Pat
 def improve(
     mixer: Mixer[How], options: Sequence[Sequence[Choice[How]]], first: Trial[How], job: Job, clock: Clock
 ) -> Trial[How]:
-    """If `first` fails, measure each layer's harm; then predict a mix, try it, and correct the prediction."""
-    if first.verdict.passes or clock.left < 2 * first.seconds:
+    """If `first` will not do, measure each layer's harm; then predict a mix, try it, and correct the prediction."""
+    if (first.verdict.passes and not first.verdict.doubtful) or clock.left < 2 * first.seconds:
         return first
-    started = time.monotonic()
+    started, folder = time.monotonic(), first.path.parent.parent
     gains = _gains(mixer, first, Clock(min(0.4 * clock.left, clock.left - 1.5 * first.seconds)))
     measuring, trials, best = time.monotonic() - started, [first], first
-    while len(trials) < _MAX_TRIALS and clock.left > 1.2 * trials[-1].seconds:
+    while not _is_settled(best, trials) and clock.left > 1.2 * trials[-1].seconds:
         if len(trials) == 3 and not best.verdict.passes and clock.left > measuring + 4 * first.seconds:
             # The estimates of what the other choices gain were off; measure them where the search has got to.
             again = _gains(mixer, trials[-1], Clock(measuring))
             gains = np.where(again > 0, again, gains)
-        allowed = _next_allowance(trials, gains)
-        mixes = [cheapest_mix(options, gains, allowed * share) for share in (0.25, 0.5, 0.7, 1)]
-        mix = next(mix for mix in mixes if _time(mix) <= _NEGLIGIBLE * _time(mixes[-1]))
+        mix = _quietest_mix(options, gains, _next_allowance(trials, gains), _NEGLIGIBLE)
         if any(mix == trial.mix for trial in trials) or all(choice.how is None for choice in mix):
             break
-        trials.append(attempt(mixer, mix, job, first.path.parent.parent, clock))
+        trials.append(attempt(mixer, mix, job, folder, clock))
         loser, best = sorted((trials[-1], best), key=lambda trial: trial.merit)
         shutil.rmtree(loser.path.parent, ignore_errors=True)
-        slowest_miss = max(_time(trial.mix) for trial in trials if not trial.verdict.passes)
-        if best.verdict.passes and (
-            best.verdict.spare_db < _CLOSE_ENOUGH_DB or _time(best.mix) < _NEGLIGIBLE**3 * slowest_miss
-        ):
-            break
+    if best.verdict.passes and best.verdict.doubtful and clock.left > 1.2 * trials[-1].seconds:
+        mix = _quietest_mix(options, gains, float(_noise(best.mix, gains).max()), _INSURANCE)
+        if mix != best.mix and any(choice.how is not None for choice in mix):
+            safer = attempt(mixer, mix, job, folder, clock)
+            return safer if safer.verdict.passes and safer.verdict.snr_db > best.verdict.snr_db else best
     return best
+
+
+def _is_settled(best: Trial[How], trials: Sequence[Trial[How]]) -> bool:
+    """A passing mix is final once it has nothing to spare, or a mix that is hardly faster has missed."""
+    missed = [_time(trial.mix) for trial in trials if not trial.verdict.passes]
+    is_tight = not missed or best.verdict.spare_db < _CLOSE_ENOUGH_DB or _time(best.mix) < _INSURANCE * max(missed)
+    return len(trials) >= _MAX_TRIALS or (best.verdict.passes and is_tight)
+
+
+def _quietest_mix(
+    options: Sequence[Sequence[Choice[How]]], gains: Array, allowed: float, slack: float
+) -> list[Choice[How]]:
+    """The quietest mix that takes at most `slack` times as long as the cheapest one within `allowed`."""
+    mix = cheapest_mix(options, gains, allowed)
+    limit = slack * _time(mix)
+    for decibels in range(1, 13):
+        quieter = cheapest_mix(options, gains, allowed * 10 ** (-decibels / 10))
+        if _time(quieter) > limit:
+            break
+        mix = quieter
+    return mix
 
 
 def _gains(mixer: Mixer[How], trial: Trial[How], clock: Clock) -> Array:

@@ -15,15 +15,20 @@ from modelport.passes.trial import Call, Clock, cases_within, judging_cases
 
 MARGIN_DB = 0.7
 _ENOUGH_ROWS = 300
+_AMPLE_DB = 10.0
 _FLIP_SHARE = 0.6  # Of the flipped labels that the gate allows; the rest is left for bad luck.
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`spare_db` is how far the noise may still rise; a shortfall is negative."""
+    """`spare_db` is how far the noise may still rise; a shortfall is negative.
+
+    It is `doubtful` when it rests on few labels: the rare close call that flips may not be among them.
+    """
 
     snr_db: float
     spare_db: float
+    doubtful: bool = False
 
     @property
     def passes(self) -> bool:
@@ -54,7 +59,7 @@ def judge(call: Call, job: Job, clock: Clock) -> Verdict:
     if any(agreement is not None and agreement < job.gate.min_agreement for agreement in agreements):
         # Integer outputs that differ say that the noise has to fall, but not by how much.
         spare = min(spare, -3.0)
-    return Verdict(fidelity.snr_db(), spare)
+    return Verdict(fidelity.snr_db(), spare, doubtful=0 < rows < _ENOUGH_ROWS and spare < _AMPLE_DB)
 
 
 def _contests(expected: Array, got: Array, inputs: Tensors) -> Array:
