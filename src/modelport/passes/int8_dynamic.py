@@ -48,6 +48,7 @@ def run(job: Job) -> Built:
         if all(choice.how is None for choice in mix):
             return Built(declined="no matrix product does enough work to gain from int8")
         mixer = _Mixer(job, model, seen, clock)
+        mixer.prepare(mix)
         best = improve(mixer, options, attempt(mixer, mix, job, folder, clock), job, clock)
         return Built(note=best.keep(job.target))
 
@@ -58,6 +59,11 @@ class _Mixer:
     def __init__(self, job: Job, model: ir.Model, seen: Sequence[Activations | None], clock: Clock) -> None:
         self._job, self._model, self._seen, self._clock = job, model, seen, clock
         self._rounded: dict[int, IntegerWeights] = {}
+
+    def prepare(self, mix: Sequence[Choice[Scheme]]) -> None:
+        """Round ahead, so that the first trial takes as long as later ones, which are budgeted by it."""
+        for _ in self._quantised_layers(self._model, mix):
+            pass
 
     def build(self, mix: Sequence[Choice[Scheme]], path: Path) -> Call:
         self.write(mix, path)

@@ -52,7 +52,8 @@ def _round_span(exact: Array, feedback: Array, saturates: bool) -> Array:
         block = slice(start, start + _BLOCK)
         wanted = exact[block] + feedback[block, :start] @ error[:start]
         for index, row in enumerate(wanted, start):
-            row += feedback[index, start:index] @ error[start:index]
+            # Not `@`: BLAS would wake its threads for each row, which on a busy machine is many times slower.
+            row += np.einsum("i,ij->j", feedback[index, start:index], error[start:index])
             np.rint(row, out=row)
             if saturates and index % 2:
                 np.minimum(row, PAIR_LIMIT - rounded[index - 1], out=row)
