@@ -37,6 +37,7 @@ from modelport.passes.trial import Call, Clock, open_session, scratch
 
 # These lie between convolutions, and in float would cost a conversion each way.
 _CONNECTING = ("Add", "Relu", "Clip", "MaxPool", "AveragePool", "Concat", "Mul", "Sigmoid", "LeakyRelu")
+_AMPLE_DB = 6.0
 
 
 def run(job: Job) -> Built:
@@ -62,7 +63,12 @@ def run(job: Job) -> Built:
             mixer = _Mixer(job, model, kernels, spreads, method)
             trial = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
             tried.append((trial, mixer, method))
-            if trial.verdict.passes or clock.left < 8 * trial.seconds:
+            # Other ranges move the noise by a dB or two, which is lost in the luck of flipped labels.
+            if (
+                trial.verdict.passes
+                or trial.verdict.snr_db > job.gate.min_snr + _AMPLE_DB
+                or clock.left < 8 * trial.seconds
+            ):
                 break
         trial, mixer, method = max(tried, key=lambda entry: (entry[0].verdict.passes, entry[0].verdict.snr_db))
         return Built(note=f"{improve(mixer, options, trial, job, clock).keep(job.target)}, {method} ranges")

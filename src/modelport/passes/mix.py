@@ -19,9 +19,10 @@ from modelport.passes.verdict import Verdict, judge
 
 _MAX_TRIALS = 7
 _CLOSE_ENOUGH_DB = 0.5
+_HARDLY_FASTER = 1.03
 # A quieter mix is likelier to pass on other samples. That is worth this much time, and more if the verdict is doubtful.
 _NEGLIGIBLE = 1.01
-_INSURANCE = 1.03
+_INSURANCE = 1.10
 
 How = TypeVar("How")
 
@@ -67,8 +68,8 @@ class Trial(Generic[How]):
 
 
 def int8_or_float(count: int) -> list[list[Choice[bool]]]:
-    """The options of layers that are either quantised or not, and alike in cost."""
-    return [[Choice(True, 1.0, 1.0), Choice(None, 2.0)] for _ in range(count)]
+    """The options of layers that are either quantised or not, and alike in cost. Float includes two conversions."""
+    return [[Choice(True, 1.0, 1.0), Choice(None, 2.7)] for _ in range(count)]
 
 
 def attempt(mixer: Mixer[How], mix: Sequence[Choice[How]], job: Job, folder: Path, clock: Clock) -> Trial[How]:
@@ -107,9 +108,14 @@ def improve(
 
 
 def _is_settled(best: Trial[How], trials: Sequence[Trial[How]]) -> bool:
-    """A passing mix is final once it has nothing to spare, or a mix that is hardly faster has missed."""
+    """A passing mix is final once it is in doubt, has nothing to spare, or a mix that is hardly faster has missed."""
     missed = [_time(trial.mix) for trial in trials if not trial.verdict.passes]
-    is_tight = not missed or best.verdict.spare_db < _CLOSE_ENOUGH_DB or _time(best.mix) < _INSURANCE * max(missed)
+    is_tight = (
+        not missed
+        or best.verdict.doubtful
+        or best.verdict.spare_db < _CLOSE_ENOUGH_DB
+        or _time(best.mix) < _HARDLY_FASTER * max(missed)
+    )
     return len(trials) >= _MAX_TRIALS or (best.verdict.passes and is_tight)
 
 
@@ -119,7 +125,7 @@ def _quietest_mix(
     """The quietest mix that takes at most `slack` times as long as the cheapest one within `allowed`."""
     mix = cheapest_mix(options, gains, allowed)
     limit = slack * _time(mix)
-    for decibels in range(1, 13):
+    for decibels in range(1, 19):
         quieter = cheapest_mix(options, gains, allowed * 10 ** (-decibels / 10))
         if _time(quieter) > limit:
             break
@@ -141,7 +147,7 @@ def _next_allowance(trials: Sequence[Trial[How]], gains: Array) -> float:
     noises = [float(_noise(trial.mix, gains).max()) for trial in trials]
     passed = [noise for noise, trial in zip(noises, trials, strict=True) if trial.verdict.passes]
     missed = [noise for noise, trial in zip(noises, trials, strict=True) if not trial.verdict.passes]
-    caution = _CLOSE_ENOUGH_DB / 2 * (1 if passed else len(missed) ** 2)
+    caution = _CLOSE_ENOUGH_DB / 2 * (1 if passed else len(missed))
     wanted = noises[-1] * 10 ** (max(trials[-1].verdict.spare_db - caution, -20) / 10)
     return float(np.sqrt(max(passed) * min(missed))) if passed and not max(passed) < wanted < min(missed) else wanted
 

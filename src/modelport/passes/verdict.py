@@ -79,7 +79,7 @@ def _spare_before_flips(contests: Array, allowed: float) -> float:
     """The gain on the errors, in dB, at which the expected share of flipped rows reaches `allowed`.
 
     A count of actual flips would be 0 or 1 by luck. So an error of either sign counts, and near misses count in
-    part. Errors are also tried against other rows' leads, which is the steadier estimate unless close rows err more.
+    part. That is averaged with trying each error on every row's lead: steadier, but blind to close rows erring more.
     """
     if not len(contests):
         return MAX_SNR_DB
@@ -90,7 +90,7 @@ def _spare_before_flips(contests: Array, allowed: float) -> float:
     with np.errstate(over="ignore", divide="ignore"):
         own = [np.mean(1 / (1 + (lead / (gain * swing)) ** 6)) for gain in gains]
         crossed = [np.searchsorted(leads, gain * swing).mean() / len(leads) for gain in gains]
-    return float(spare_db[np.maximum(own, crossed) / 2 <= max(allowed, 0.1 / len(leads))].max(initial=-40))
+    return float(spare_db[np.mean([own, crossed], 0) / 2 <= max(allowed, 0.1 / len(leads))].max(initial=-40))
 
 
 def noise_shares(call: Call, cases: Sequence[Case]) -> Array:
