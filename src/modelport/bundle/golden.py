@@ -17,7 +17,7 @@ from modelport.runtimes.open import Runner
 
 
 def replay(bundle: Bundle, record: ArtifactRecord, runner_of: Callable[[str], Runner]) -> str | None:
-    """What is wrong, or None. A lossy artifact rounds differently from one CPU to the next, so it is held to its SNR."""
+    """What is wrong, or None. A lossy artifact rounds differently on another CPU, so it is held to its SNR."""
     gate = bundle.manifest.gate
     for golden in record.golden:
         case = read_case(bundle.folder / golden.path)

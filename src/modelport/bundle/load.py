@@ -97,9 +97,10 @@ class LoadedModel:
             except ModelportError:
                 raise
             except Exception as error:
+                version = manifest.versions.get(record.runtime, manifest.versions.get("torch"))
                 raise VerificationError(
                     f"{record.runtime} cannot open {record.files[name]}: {first_line(error)}. "
-                    f"The bundle was built with {record.runtime} {manifest.versions.get(record.runtime, manifest.versions.get('torch'))}."
+                    f"Use the version that built it, {version}."
                 ) from error
             self._entries[name] = LoadedEntry(runner, entry.signature)
         self._main = self._entries.get(self.entries[0] if len(self.entries) == 1 else "forward")

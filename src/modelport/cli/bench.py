@@ -34,9 +34,10 @@ def bench(
     contenders = []
     for path in bundles:
         bundle = open_bundle(path)
-        inputs = samples and {
+        inputs = {
             entry: [each for _, each in itertools.islice(read_inputs(bundle, entry, SampleFiles(samples)), 8)]
             for entry in bundle.manifest.entries
+            if samples
         }
         records = [bundle.artifact(artifact)] if artifact else bundle.manifest.artifacts
         contenders += [Contender(str(path), bundle, record, inputs) for record in records if record.status != "not-run"]

@@ -49,8 +49,14 @@ def doctor(as_json: flags.Json = False) -> None:
     for name, format in formats.items():
         routes = [missing(step.needs) for step in steps if step.gives == name != step.takes]
         to_run = missing(format.needs) or (problems.get("onnxruntime") if name == "onnx" else None)
-        report["formats"][name] = {"write": None in routes, "run": not to_run, "missing": to_run or (routes[0] if all(routes) else None)}
-    report["reads"] = {name: {"available": not missing(wanted), "missing": missing(wanted)} for name, wanted in readers.items()}
+        report["formats"][name] = {
+            "write": None in routes,
+            "run": not to_run,
+            "missing": to_run or (routes[0] if all(routes) else None),
+        }
+    report["reads"] = {
+        name: {"available": not missing(wanted), "missing": missing(wanted)} for name, wanted in readers.items()
+    }
     if as_json:
         print_json(report)
         return
@@ -60,7 +66,9 @@ def doctor(as_json: flags.Json = False) -> None:
     rows = [[n, word[f["write"]], word[f["run"]], f["missing"] or ""] for n, f in report["formats"].items()]
     print_table([["format", "write", "run", ""], *rows])
     say()
-    print_table([["reads", "", ""], *([n, word[r["available"]], r["missing"] or ""] for n, r in report["reads"].items())])
+    print_table(
+        [["reads", "", ""], *([n, word[r["available"]], r["missing"] or ""] for n, r in report["reads"].items())]
+    )
     if this_cpu().saturates_int8:
         say("\nThis CPU has no VNNI, so int8 weights are kept to 7 bits, which cannot saturate.")
     if not this_cpu().has_bf16:

@@ -54,7 +54,10 @@ def run(
             if save:
                 save({f"{number}/{key}" if first[1:] else key: array for key, array in outputs.items()})
             if as_json:
-                shown = {k: {"shape": list(a.shape), "dtype": a.dtype.name} if save else a.tolist() for k, a in outputs.items()}
+                shown = {
+                    k: {"shape": list(a.shape), "dtype": a.dtype.name} if save else a.tolist()
+                    for k, a in outputs.items()
+                }
                 results.append({"sample": sample, "outputs": shown})
             else:
                 say(f"{sample}: {'; '.join(_describe(key, array, labels) for key, array in outputs.items())}")

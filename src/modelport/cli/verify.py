@@ -8,7 +8,10 @@ from modelport.core.errors import InputError, VerificationError
 
 
 def verify(
-    bundle: flags.Bundle, artifact: flags.ArtifactName = None, threads: flags.Threads = None, as_json: flags.Json = False
+    bundle: flags.Bundle,
+    artifact: flags.ArtifactName = None,
+    threads: flags.Threads = None,
+    as_json: flags.Json = False,
 ) -> None:
     """Compare the checksums, then replay the golden vectors on this machine."""
     from modelport.bundle.load import open_checked
@@ -32,7 +35,8 @@ def verify(
     problems = [
         f"{each['name']}: {each['reason']}"
         for each in results
-        if each["status"] == "rejected" or (each["status"] == "not-run" and each["name"] == default.name and default.golden)
+        if each["status"] == "rejected"
+        or (each["status"] == "not-run" and each["name"] == default.name and default.golden)
     ]
     if as_json:
         print_json({"ok": not problems, "cpu": str(this_cpu()), "artifacts": results})

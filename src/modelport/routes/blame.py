@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.jit._trace import TracerWarning
 from torch.overrides import TorchFunctionMode
 
 from modelport.core.errors import InputError, StepError, first_line
@@ -49,9 +50,7 @@ def attempt(job: Job, entry: TorchEntry) -> Iterator[Attempt]:
     files, found = own_files(entry.module), Attempt()
 
     def on_warning(message: Any, category: type[Warning], file: str, line: int, *rest: Any) -> None:
-        freezes = issubclass(category, torch.jit.TracerWarning) and re.match(
-            "Converting|Using len|Iterat", str(message)
-        )
+        freezes = issubclass(category, TracerWarning) and re.match("Converting|Using len|Iterat", str(message))
         if freezes and is_own(file, files) and not _is_check(file, line):
             found.frozen[file, line] = None
 

@@ -40,7 +40,9 @@ def declare_inputs(model: ir.Model, signature: Signature) -> None:
     """Exporters drop the inputs that a graph does not use, and name axes as they please."""
     inputs = model.graph.inputs
     present = {value.name: value for value in inputs if not value.is_initializer()}
-    values = [present.pop(spec.name, None) or ir.val(spec.name, _dtype(spec)) for spec in signature.inputs]
+    values = [
+        present.pop(spec.name) if spec.name in present else ir.val(spec.name, _dtype(spec)) for spec in signature.inputs
+    ]
     if present:
         raise StepError(f"the exporter added inputs that the model does not have: {', '.join(map(str, present))}")
     inputs.clear()

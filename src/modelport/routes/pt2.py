@@ -46,8 +46,7 @@ def capture(
         for spec in job.signature.inputs
     ]
     example = example_tensors(job.examples[0], job.signature)
-    with torch.fx.experimental._config.patch(backed_size_oblivious=job.options.get("oblivious", False)):
-        program = torch.export.export(flat, example, dynamic_shapes=tuple(shapes), strict=repair == "strict")
+    program = torch.export.export(flat, example, dynamic_shapes=tuple(shapes), strict=repair == "strict")
     for bounds in program.range_constraints.values():
         found.sizes |= {int(limit) for limit in (bounds.lower, bounds.upper) if limit.is_Integer}
     for node in program.graph.find_nodes(op="placeholder"):

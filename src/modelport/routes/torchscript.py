@@ -60,7 +60,7 @@ def _prepared(job: Job, entry: TorchEntry) -> torch.nn.Module:
         if isinstance(module, torch.jit.ScriptModule):
             raise ValueError("int8 TorchScript needs the model's Python source. Use --to onnx for int8.")
         quantization = torch.ao.quantization
-        layers = {torch.nn.Linear: quantization.per_channel_dynamic_qconfig}
+        layers: dict[type, Any] = {torch.nn.Linear: quantization.per_channel_dynamic_qconfig}
         layers |= dict.fromkeys((torch.nn.LSTM, torch.nn.GRU), quantization.default_dynamic_qconfig)
         quantization.quantize_dynamic(module, layers, inplace=True)
         if not any(".quantized." in type(part).__module__ for part in module.modules()):

@@ -45,7 +45,7 @@ def find_runtime(name: str) -> Runtime:
 
 
 def open_runner(artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:
-    """With the option `specialize`, calls at those sizes go to a copy compiled for them, and others to a general one."""
+    """With the option `specialize`, calls at those sizes go to a copy compiled for them; others, to a general one."""
     options = artifact.options
 
     def open_at(sizes: dict[str, int]) -> Runner:

@@ -111,7 +111,7 @@ def narrow_signature(
         if len(names) > 1:
             named = {axis: groups.pop(axis) for axis in names}
             parts = trial.split([place for group in named.values() for place in group], list(groups.values()))
-            for axis, group in named.items():
+            for group in named.values():
                 head = next(other for other in names if any({group[0], named[other][0]} <= set(p) for p in parts))
                 groups.setdefault(head, []).extend(group)
     axes = {axis: _bounds(group, overrides, shapes, declared.axes[axis]) for axis, group in groups.items()}

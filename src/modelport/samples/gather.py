@@ -65,7 +65,7 @@ def split_label(data: Any, parameters: Sequence[str], has_processor: bool) -> tu
     """A sample's "label" is not an input. Nor is "labels", with which a Hugging Face model would return a loss."""
     if isinstance(data, Mapping):
         for key in ("label", "labels"):
-            if key in data and len(data) > 1 and (key not in parameters or key == "labels" and has_processor):
+            if key in data and len(data) > 1 and (key not in parameters or (key == "labels" and has_processor)):
                 return {name: value for name, value in data.items() if name != key}, data[key]
     return data, None
 

@@ -108,7 +108,7 @@ class Generator:
         if role.kind == "mask":
             if len(shape) != 2 and recipe.padding == "none" and not recipe.private:
                 return self._resized(spec, shape, random)
-            return _kept(shape, recipe, random) == role.keep
+            return np.asarray(_kept(shape, recipe, random) == role.keep)
         if role.kind == "float":
             return _floats(self._resized(spec, shape, random), spec, recipe, random)
         high = recipe.sizes[role.axis] - 1 if role.axis else role.high
@@ -163,7 +163,7 @@ def _floats(values: Array, spec: TensorSpec, recipe: Recipe, random: np.random.G
         # Two digits of the mean and the spread say nothing of any one sample.
         mean, spread = (float(f"{float(abs(x)):.1e}") for x in (finite.mean(), finite.std()))
         drawn = np.sign(finite.real.mean()) * mean + spread * noise
-        return np.abs(drawn) if finite.real.min() >= 0 else drawn
+        return np.asarray(np.abs(drawn) if finite.real.min() >= 0 else drawn)
     # Wrapping round repeats values, and exact ties are not what a model meets. Signs are kept.
     values = values * (1 + 0.05 * noise)
     if recipe.sign:

@@ -17,7 +17,7 @@ from modelport.core.request import Artifact
 from modelport.core.tensors import Case, Tensors, describe_shapes, read_case, write_case
 from modelport.execute.worker import Worker
 from modelport.measure import stopwatch
-from modelport.measure.timing import interleave, typical
+from modelport.measure.timing import Timing, interleave, typical
 from modelport.search import artifact_tasks
 from modelport.search.workshop import Progress
 
@@ -29,7 +29,7 @@ class Contender:
     name: str
     bundle: Bundle
     record: ArtifactRecord
-    inputs: dict[str, list[Tensors]] | None
+    inputs: dict[str, list[Tensors]]
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,17 @@ def benchmark(contenders: Sequence[Contender], threads: int | None, seconds: flo
             progress(f"Loading {each.record.name} of {each.name}")
             shapes.append(_load(each, worker, count, folder))
         progress("Timing")
-        rounds = interleave([functools.partial(w.call, stopwatch.run_round, folder) for w in workers], seconds)
+        rounds = interleave([functools.partial(_run_round, worker, folder) for worker in workers], seconds)
         return [
             Result(each.name, each.record.name, count, 1000 * timing.latency, 1 / timing.interval, worker.rss(), shape)
-            for each, count, timing, worker, shape in zip(contenders, counts, map(typical, rounds), workers, shapes, strict=True)
+            for each, count, timing, worker, shape in zip(
+                contenders, counts, map(typical, rounds), workers, shapes, strict=True
+            )
         ]
+
+
+def _run_round(worker: Worker, folder: Path, seconds: float) -> Timing:
+    return worker.call(stopwatch.run_round, folder, seconds)
 
 
 def _load(contender: Contender, worker: Worker, threads: int, folder: Path) -> str:

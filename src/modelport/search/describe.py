@@ -42,7 +42,9 @@ def describe(path: Path) -> Description:
     kind, signature, operators = _read(path)
     beside = (path, Path(f"{path}.data"), *([path.with_suffix(".bin")] if kind == "OpenVINO IR" else []))
     size = sum(file.stat().st_size for file in beside if file.is_file())
-    return Description(kind, {"forward": signature}, (ArtifactInfo(path.name, (), size, dict(operators.most_common())),))
+    return Description(
+        kind, {"forward": signature}, (ArtifactInfo(path.name, (), size, dict(operators.most_common())),)
+    )
 
 
 def _describe_bundle(path: Path) -> Description:
@@ -69,7 +71,9 @@ def _read(path: Path) -> tuple[str, Signature, Counter[str]]:
     if suffix == ".xml":
         return _read_openvino(path)
     if suffix not in _TORCH_SUFFIXES:
-        raise InputError(f"{path} is not a bundle or a saved model. Give a bundle, or an .onnx, .xml, .pt or .pt2 file.")
+        raise InputError(
+            f"{path} is not a bundle or a saved model. Give a bundle, or an .onnx, .xml, .pt or .pt2 file."
+        )
     require("torch", "torch", f"Reading {path.name}")
     from modelport.sources.torch_file import open_program, open_script
 
@@ -103,5 +107,7 @@ def _read_openvino(path: Path) -> tuple[str, Signature, Counter[str]]:
             for port in layer.findall("./*/port")
         )
 
-    operators = Counter(kind for layer in layers if (kind := layer.get("type", "")) not in ("Parameter", "Result", "Const"))
+    operators = Counter(
+        kind for layer in layers if (kind := layer.get("type", "")) not in ("Parameter", "Result", "Const")
+    )
     return "OpenVINO IR", Signature(specs("Parameter"), specs("Result")), operators

@@ -2,25 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from modelport.core.gate import MIN_HOLDOUT_ROWS
-from modelport.core.report import Branch
 from modelport.core.signature import Signature
+from modelport.verify.code import Code
 from modelport.verify.probes import Probe
-
-
-@dataclass(frozen=True)
-class Code:
-    """The model's own code. `settled` and `unsettled` are the conditions that the input has no say in, and has."""
-
-    files: tuple[str, ...] = ()
-    settled: tuple[tuple[str, int], ...] = ()
-    unsettled: tuple[tuple[str, int], ...] = ()
-    untaken: tuple[Branch, ...] = ()
-    lines_run: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

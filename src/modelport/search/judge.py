@@ -22,10 +22,9 @@ from modelport.verify.metrics import relative_drop
 from modelport.verify.probes import Probe
 
 _EXACT_MATCH = 3e-4  # The relative error up to which two tensors count as one, when locating a divergence.
-_FIX = {
-    "onnx": "Keep sizes and values as tensors there, narrow the axis with --dynamic or --static, or use --to ts-script.",
-    "ts-script": "Narrow the axis with --dynamic or --static, or use another format.",
-}
+_NARROW = "narrow the axis with --dynamic or --static"
+_TRACING_FIX = f"Keep sizes and values as tensors there, {_NARROW}, or use --to ts-script."
+_SCRIPTING_FIX = f"Use another format, or {_NARROW}."
 
 
 @dataclass(frozen=True)
@@ -63,8 +62,9 @@ class Judge:
             worst = max(verdict.mismatches, key=lambda each: (each.probe.kind == "sample", each.error))
             noise = self._noise[worst.probe.path]
             measured = "its top-k meets ties" if noise.tied else f"it is {noise.errors.get(worst.output, 0):.2g}"
+            count = len({each.probe for each in verdict.mismatches})
             warnings.append(
-                f"The source's own rounding noise is above the tolerance on {len({m.probe for m in verdict.mismatches})}"
+                f"The source's own rounding noise is above the tolerance on {count}"
                 f' input(s), and sets the limit there: for "{worst.output}" at {worst.probe.label}, {measured}.'
             )
         kept = export.kept_branches
@@ -120,7 +120,7 @@ class Judge:
             with contextlib.suppress(StepError):
                 lines += [f"  {line}" for line in self.locate(artifact, mismatch.probe, tolerance).splitlines()]
         if format:
-            lines.append(f"  {_FIX.get(format, _FIX['onnx'])}")
+            lines.append(f"  {_SCRIPTING_FIX if format == 'ts-script' else _TRACING_FIX}")
         return dataclasses.replace(ruling, reason="\n".join(lines))
 
     def locate(self, artifact: Artifact, probe: Probe, tolerance: float) -> str:

@@ -60,7 +60,7 @@ def ladder(format: str, evidence: Evidence, opset: int) -> list[Chain]:
         return [(Move("onnx-copy"),), (Move("onnx-copy", {"untouched": True}),)]
     if evidence.framework == "torch" and format in _REPAIRS:
         code = evidence.code
-        needs = {
+        needs: dict[str, dict[str, Any]] = {
             "python": {"files": code.files, "settled": code.settled},
             "script-parts": {"unsettled": code.unsettled},
         }
@@ -126,12 +126,13 @@ def search_plans(request: Request, convolutional: bool, has_bf16: bool) -> Itera
     # On a CPU these seldom win on speed, so they are tried only for size, or when asked for.
     for format, record in records(Format).items():
         for precision in record.precisions[1:]:
-            planned = (
-                format in ("onnx", "openvino") and precision == "int8" or (format, precision) == ("openvino", "bf16")
+            planned = (format in ("onnx", "openvino") and precision == "int8") or (format, precision) == (
+                "openvino",
+                "bf16",
             )
             for_size = request.objective == "size" and precision == "fp16" and format not in others
             if not planned and (
-                for_size or precision in request.precisions or format in others and format in request.formats
+                for_size or precision in request.precisions or (format in others and format in request.formats)
             ):
                 yield lossy_plan(format, precision, convolutional)
     yield TUNE

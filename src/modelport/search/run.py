@@ -125,7 +125,7 @@ class _Search:
 
     def _consider(self, plan: Plan, needed: bool = False) -> None:
         """Try a plan, if it is wanted or is the base of one that is, and the budget allows."""
-        request, workshop = self._request, self._workshop
+        request = self._request
         in_format = plan.format in (request.formats or (plan.format,))
         if plan.name in self.trials or not (needed or self.is_wanted(plan) or (in_format and plan.precision == "fp32")):
             return

@@ -5,30 +5,28 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import itertools
-import linecache
-import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from modelport.core.admission import check_inputs
 from modelport.core.errors import InputError, ModelportError, first_line
 from modelport.core.gate import MIN_HOLDOUT_ROWS, Gate
-from modelport.core.report import Branch
 from modelport.core.request import SourceRef
 from modelport.core.signature import Signature, TensorSpec
 from modelport.core.tensors import Case, Tensors, describe_shapes, read_case, write_case
 from modelport.core.tolerance import largest_value
-from modelport.samples.axes import Shapes, infer_signature, narrow_signature, parse_overrides
+from modelport.samples.axes import infer_signature, narrow_signature, parse_overrides
 from modelport.samples.gather import split_label
 from modelport.samples.generate import Generator
 from modelport.samples.processor import ProcessorEncoder
 from modelport.samples.read import Sample
-from modelport.samples.roles import MAX_SAMPLES, Roles, assign_roles, count_rows
-from modelport.search.evidence import Code, Evidence
+from modelport.samples.roles import Roles, assign_roles, count_rows
+from modelport.samples.store import Kept, spread, store_samples
+from modelport.search.evidence import Evidence
 from modelport.sources.own_code import quote, raising_line
 from modelport.sources.source import Source
+from modelport.verify.code import Code, describe_code
 from modelport.verify.observation import Run, outcomes
 from modelport.verify.probes import Probe, Prober
 
@@ -39,30 +37,18 @@ _CHECK_SECONDS = 2.0  # The exact gate runs as many samples as fit in this, besi
 _TIMING_SECONDS = 0.3
 
 
-@dataclasses.dataclass(frozen=True)
-class _Kept:
-    name: str
-    path: Path
-    label: Any
-    shapes: Shapes
-
-    @property
-    def elements(self) -> int:
-        return sum(map(math.prod, self.shapes.values()))
-
-
 class EntryStudy:
-    """`real` says that the samples are the user's. Only those can judge a lossy artifact."""
+    """Stays alive after `run`, so that more probes can be made on request."""
 
     def __init__(self, source: Source, name: str, folder: Path, gate: Gate) -> None:
         self._source, self._name, self._folder, self._gate = source, name, folder, gate
-        self._entry: Any = source.entries[name]
+        self._entry = source.entries[name]
         self._coverage: Coverage | None = None
         if self._entry.framework == "torch":
             from modelport.verify import coverage
 
-            self._coverage = coverage.Coverage(self._entry)
-        self._kept: list[_Kept] = []
+            self._coverage = coverage.Coverage(cast(Any, self._entry))
+        self._kept: list[Kept] = []
         self.prober: Prober | None = None
 
     def bound(self, samples: Iterable[Sample]) -> Iterator[tuple[Sample, Tensors]]:
@@ -83,26 +69,28 @@ class EntryStudy:
         return {kept.path.name: kept.label for kept in self._kept}
 
     def run(self, samples: Iterable[Sample], real: bool, ref: SourceRef, seconds: float, lossy: bool) -> Evidence:
-        """`seconds` is for the source's answers to samples; with `lossy`, more may go on reaching enough rows."""
-        shapes = self._store(samples)
+        """`real` says that the samples are the user's: only those can judge a lossy artifact.
+
+        With `lossy`, `seconds` go on the source's answers to them, and more if the rows are too few.
+        """
+        self._kept, shapes = store_samples(self.bound(samples), self._entry.declared, self._folder)
         by_size = sorted(self._kept, key=lambda kept: kept.elements)
-        few = _spread(by_size, 6)
+        few = spread(by_size, 6)
         inputs = [read_case(kept.path).inputs for kept in few]
         self._reference(few[0], self._entry.first_answer)
         fingerprint = self._entry.fingerprint(self._folder)
         if self._coverage:
             from modelport.verify.behaviour import check_repeatable
 
-            check_repeatable(self._entry, inputs[:2], self._gate)
+            check_repeatable(cast(Any, self._entry), inputs[:2], self._gate)
         started = time.perf_counter()
         first = self._reference(few[0], self._entry)
         per_element = (time.perf_counter() - started) / max(few[0].elements, 1)
         for kept in few[1:]:
             self._reference(kept, self._entry)
 
-        overrides = parse_overrides(
-            *(_for_entry(flags, inputs[0], self._source) for flags in (ref.dynamic, ref.static)), inputs[0]
-        )
+        dynamic, static = (_for_entry(flags, inputs[0], self._source) for flags in (ref.dynamic, ref.static))
+        overrides = parse_overrides(dynamic, static, inputs[0])
         if self._entry.declared:
             signature = narrow_signature(self._entry.declared, overrides, shapes, inputs, self._accepts)
         else:
@@ -118,7 +106,7 @@ class EntryStudy:
         used, rows, usual = self._answer(checked, signature, seconds if lossy else 0)
         roles = assign_roles(rows) if real else Roles((), (), ())
         examples = self._examples(prober)
-        timed = _spread(sorted(used, key=lambda kept: kept.elements), 17)[1:-1] or used
+        timed = spread(sorted(used, key=lambda kept: kept.elements), 17)[1:-1] or used
         count = int(_TIMING_SECONDS / max(per_element * timed[len(timed) // 2].elements, 1e-6))
         sampled = [{axis: each[name][i] for name, i, axis in _dynamic_places(signature)} for each in shapes]
         return Evidence(
@@ -133,44 +121,24 @@ class EntryStudy:
             holdout=tuple(Probe(used[index].path, used[index].name, "sample") for index in roles.holdout),
             holdout_rows=sum(rows[index] for index in roles.holdout),
             examples=examples,
-            timing=tuple(kept.path for kept in _spread(timed, min(max(count, 1), 8))),
+            timing=tuple(kept.path for kept in spread(timed, min(max(count, 1), 8))),
             golden=tuple(self._write(f"golden-{n}", each) for n, each in enumerate(prober.private_inputs())),
             usual=usual,
             fixed_sizes={axis: size for axis, size in sampled[0].items() if all(s[axis] == size for s in sampled)},
             seconds_per_call=per_element * timed[len(timed) // 2].elements,
             size_bytes=self._entry.size_bytes(),
-            code=self._describe_code(prober),
+            code=describe_code(prober, self._coverage.conditions) if self._coverage else Code(),
         )
 
     def make_prober(self, inputs: Sequence[Tensors], signature: Signature, folder: Path) -> Prober:
         observe = self._coverage.observe if self._coverage else lambda each: (self._entry(each), Run())
         return Prober(self._entry, observe, Generator(inputs, signature), inputs[0], folder)
 
-    def _store(self, samples: Iterable[Sample]) -> list[Shapes]:
-        """Write the samples' inputs to disk, one by one, so that memory does not grow with their number."""
-        shapes: list[Shapes] = []
-        first: Tensors = {}
-        varying: set[tuple[str, int]] = set()
-        for sample, inputs in self.bound(samples):
-            first = first or inputs
-            _check_alike(sample.name, inputs, self._kept[0].name if self._kept else "", first, self._entry.declared)
-            shapes.append({name: array.shape for name, array in inputs.items()})
-            differing = {
-                (n, i) for n, shape in shapes[-1].items() for i, size in enumerate(shape) if size != shapes[0][n][i]
-            }
-            if len(self._kept) < MAX_SAMPLES or differing - varying:
-                path = self._write(f"sample-{len(self._kept)}", inputs)
-                self._kept.append(_Kept(sample.name, path, sample.label, shapes[-1]))
-            varying |= differing
-        if not self._kept:
-            raise InputError("There are no samples. Give at least one, through get_samples() or --samples.")
-        return shapes
-
     def _write(self, name: str, inputs: Tensors) -> Path:
         write_case(self._folder / f"{name}.npz", Case(inputs))
         return self._folder / f"{name}.npz"
 
-    def _reference(self, kept: _Kept, call: Any) -> Case:
+    def _reference(self, kept: Kept, call: Any) -> Case:
         inputs = read_case(kept.path).inputs
         try:
             case = Case(inputs, call(inputs))
@@ -194,7 +162,7 @@ class EntryStudy:
             return False
         return True
 
-    def _check(self, kept: _Kept, prober: Prober) -> Probe:
+    def _check(self, kept: Kept, prober: Prober) -> Probe:
         case = self._reference(kept, prober.observe_sample)
         return Probe(kept.path, f"{describe_shapes(case.inputs)} from {kept.name}", "sample")
 
@@ -202,16 +170,17 @@ class EntryStudy:
         if self._coverage:
             from modelport.verify.behaviour import check_unchanged, describe_fast_path
 
-            check_unchanged(self._entry, first.inputs, first.outputs, self._gate)
+            entry: Any = self._entry
+            check_unchanged(entry, first.inputs, first.outputs, self._gate)
             padded = (read_case(probe.path) for probe in prober.probes if "on the right" in probe.label)
-            notes = (describe_fast_path(self._entry, case.inputs, case.outputs, self._gate) for case in padded)
+            notes = (describe_fast_path(entry, case.inputs, case.outputs, self._gate) for case in padded)
             self._source.warnings += itertools.islice(filter(None, notes), 1)
 
     def _answer(
-        self, answered: list[_Kept], signature: Signature, seconds: float
-    ) -> tuple[list[_Kept], list[int], dict[str, float]]:
+        self, answered: list[Kept], signature: Signature, seconds: float
+    ) -> tuple[list[Kept], list[int], dict[str, float]]:
         """The samples that have the source's answer, once time is up; their rows; and each output's largest value."""
-        used, rows, usual = [], [], dict.fromkeys(signature.output_names, 0.0)
+        used, rows, usual = list[Kept](), list[int](), dict.fromkeys(signature.output_names, 0.0)
         started = time.perf_counter()
         for kept in self._kept:
             if kept in answered:
@@ -233,48 +202,12 @@ class EntryStudy:
         """Then come the probe that ran most, and ones that take other branches, for repairs that need them."""
         numbers = prober.history.dependent()
         by_path = {outcomes(run, numbers): path for path, run in reversed(prober.runs.items())}
+
         def true_outcomes(path: Path) -> int:
             return sum(each.outcome for n in numbers for each in prober.runs[path].observations.get(n, ())[:64])
 
         busiest = [max(prober.runs, key=true_outcomes)] if numbers else []
         return self._write("example", prober.example()), *busiest, *list(by_path.values())[::-1][: 6 * len(busiest)]
-
-    def _describe_code(self, prober: Prober) -> Code:
-        if not self._coverage:
-            return Code()
-        history, conditions = prober.history, self._coverage.conditions
-        lines: dict[str, set[int]] = {}
-        for _, run in history.runs:
-            for file, numbers in run.lines.items():
-                lines.setdefault(file, set()).update(numbers)
-        unsettled = {(conditions[n].file, conditions[n].line) for n in history.dependent()}
-        # A bare flag tells nothing of where it came from, so its line is settled only by a number that never moved.
-        measured, unknown = set(), set()
-        for _, run in history.runs:
-            for number, seen in run.observations.items():
-                place = conditions[number].file, conditions[number].line
-                (unknown if seen[0].gap is None else measured).add(place)
-        untaken: dict[tuple[str, int], Branch] = {}
-        for each in history.one_sided(prober.base, prober.axes):
-            condition = conditions[each.number]
-            place, harmless = (condition.file, condition.line), condition.harmless[not each.outcome]
-            if not all(condition.harmless) and (place not in untaken or untaken[place].only_raises):
-                code = linecache.getline(*place).strip()
-                untaken[place] = Branch(Path(condition.file).name, condition.line, code, each.depends_on, harmless)
-        return Code(
-            tuple(sorted(lines)),
-            tuple(sorted(measured - unknown - unsettled)),
-            tuple(sorted(unsettled)),
-            tuple(untaken[place] for place in sorted(untaken)),
-            {Path(file).name: tuple(sorted(numbers)) for file, numbers in lines.items()},
-        )
-
-
-def _spread(items: Sequence[_Kept], count: int) -> list[_Kept]:
-    """`count` items evenly spaced, both ends included; or the middle one."""
-    if count == 1:
-        return [items[len(items) // 2]]
-    return [items[n] for n in sorted({round(step * (len(items) - 1) / (count - 1)) for step in range(count)})]
 
 
 def _for_entry(flags: Sequence[str], inputs: Tensors, source: Source) -> list[str]:
@@ -282,24 +215,6 @@ def _for_entry(flags: Sequence[str], inputs: Tensors, source: Source) -> list[st
     elsewhere = {name for entry in source.entries.values() for name in entry.parameters()} - set(inputs)
     several = len(source.entries) > 1
     return [flag for flag in flags if not (several and flag.partition(":")[0] in elsewhere)]
-
-
-def _check_alike(name: str, inputs: Tensors, first_name: str, first: Tensors, declared: Signature | None) -> None:
-    if not inputs:
-        raise InputError(f"{name} has no array that the model takes. Check the names of its inputs.")
-    if declared:
-        try:
-            check_inputs(inputs, declared)
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from None
-    for key, array in inputs.items():
-        if array.dtype.kind not in "biufc":
-            raise InputError(f'{name}: "{key}" has dtype {array.dtype}. Inputs must be numeric arrays.')
-        if array.dtype != first[key].dtype or array.ndim != first[key].ndim:
-            raise InputError(
-                f'{name} has "{key}" with dtype {array.dtype} and rank {array.ndim}, but {first_name} has dtype '
-                f"{first[key].dtype} and rank {first[key].ndim}. Give every sample the same dtype and rank."
-            )
 
 
 def _dynamic_places(signature: Signature) -> list[tuple[str, int, str]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 
 from modelport.core.cpu import this_cpu
@@ -30,8 +31,8 @@ def summarise(
     source = SourceInfo(
         study.name,
         _FRAMEWORKS.get(study.entries[0].framework, study.entries[0].framework),
-        timing and 1000 * timing.latency,
-        timing and 1 / timing.interval,
+        1000 * timing.latency if timing else None,
+        1 / timing.interval if timing else None,
         sum(entry.size_bytes for entry in study.entries),
     )
     warnings = [*study.warnings, *workshop.warnings]
@@ -54,11 +55,8 @@ def summarise(
 def _describe(trial: Trial, kept: Sequence[Trial], race: Race, workshop: Workshop) -> Candidate:
     candidate, objective = trial.as_candidate(), workshop.request.objective
     if timing := trial.timing:
-        ratio = race.source and (
-            race.source.interval / timing.interval
-            if objective == "throughput"
-            else race.source.latency / timing.latency
-        )
+        key = operator.attrgetter("interval" if objective == "throughput" else "latency")
+        ratio = key(race.source) / key(timing) if race.source else None
         candidate = dataclasses.replace(
             candidate, latency_ms=1000 * timing.latency, throughput=1 / timing.interval, speedup=ratio
         )

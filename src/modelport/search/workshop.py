@@ -14,7 +14,6 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-import modelport
 from modelport.core.cpu import this_cpu
 from modelport.core.errors import InputError, StepError, install_hint, is_installed
 from modelport.core.job import Built, Job
@@ -132,7 +131,7 @@ class Workshop:
         def make(folder: Path) -> None:
             (folder / "files").mkdir()
             job = Job(
-                evidence.name, signature, folder / "files" / name, parent and parent.path, move.options,
+                evidence.name, signature, folder / "files" / name, parent.path if parent else None, move.options,
                 evidence.calibration, evidence.search, request.gate, request.threads, seconds, evidence.examples,
             )  # fmt: skip
             if parent:
@@ -176,5 +175,5 @@ def open_workshop(ref: SourceRef, request: Request, progress: Progress) -> Itera
 @functools.cache
 def _our_code() -> str:
     """A checkout changes without its version changing."""
-    files = sorted(Path(modelport.__file__).parent.rglob("*.py"))
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

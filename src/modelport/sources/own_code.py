@@ -94,11 +94,11 @@ class Rewritten:
                 assert isinstance(tree, ast.Module)
                 for code in _nested(compile(tree, file, "exec", dont_inherit=True)):
                     compiled.setdefault(_key(code), []).append(code)
-        self._swaps = [
+        self._swaps: list[tuple[types.FunctionType, types.CodeType, types.CodeType]] = [
             (function, function.__code__, codes[0])
             for function in gc.get_objects()
             if type(function) is types.FunctionType
-            and len(codes := compiled.get(_key(function.__code__), ())) == 1
+            and len(codes := compiled.get(_key(function.__code__), [])) == 1
             and codes[0].co_freevars == function.__code__.co_freevars
         ]
 

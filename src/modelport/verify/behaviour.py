@@ -64,7 +64,7 @@ def describe_fast_path(entry: TorchEntry, inputs: Tensors, expected: Tensors, ga
 
 class _FindRandom(TorchDispatchMode):
     def __init__(self, files: set[str]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._files = files
         self.found: list[str] = []
 

@@ -86,7 +86,7 @@ def _record(entry: TorchEntry, inputs: Tensors) -> list[_Call]:
             with torch._C.DisableTorchFunction():
                 where = Divergence(name, type(part).__name__, quote(*place) if place else None)
                 calls.append(_Call(where, _arrays(args)[:1], _arrays(result), bits))
-            lineage.bits.update({tensor: bits for tensor in _tensors(result)}.items())
+            lineage.bits.update(dict.fromkeys(_tensors(result), bits).items())
 
         return after
 

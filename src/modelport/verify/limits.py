@@ -51,10 +51,7 @@ class Limits:
             return asked, []
         self.steps[name] = step
         lowest, least = here - (here - asked.min) // step * step, min(*sampled, here)
-        if self._takes(name, lowest):
-            least = lowest
-        else:
-            least = self._edge(name, least, lowest)
+        least = lowest if self._takes(name, lowest) else self._edge(name, least, lowest)
         largest, refused = self._climb(name, max(*sampled, here), asked.max or max(_FAR, 2 * max(sampled)))
         low = least if least > lowest and step == 1 and self._is_wall(name, least - 1, least // 2) else asked.min
         walled = refused and step == 1 and self._is_wall(name, largest + 1, 2 * largest)

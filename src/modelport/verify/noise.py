@@ -43,7 +43,7 @@ def measure_noise(entry: TorchEntry, case: Case) -> Noise:
     module = entry.fresh()
     try:
         torch.set_default_dtype(torch.float64)
-        with _InDouble() as mode:
+        with _InDouble() as mode:  # type: ignore[no-untyped-call]
             precise = entry.run(module, case.inputs, lambda array: _widen(torch.from_numpy(array.copy())))
     except Exception:
         return Noise({})

@@ -64,6 +64,9 @@ class Complex:
             raise AttributeError(f"{name} of a complex tensor is not supported")
         return lambda *args, **kwargs: apply(name, getattr(Tensor, name, None), (self, *args), kwargs)
 
+    def __getitem__(self, index: Any) -> Complex:
+        return Complex(self.real[index], self.imag[index])
+
     def __setitem__(self, index: Any, value: Any) -> None:
         self.real, self.imag = self.real.clone(), self.imag.clone()
         self.real[index], self.imag[index] = lift(value).real, lift(value).imag
@@ -184,7 +187,6 @@ for _name in ("add", "sub", "mul", "truediv", "matmul"):
     setattr(Complex, f"__r{_name}__", lambda a, b, name=_name: _OPERATORS[name](b, a))
 for _name, _method in (("pow", _pow), ("abs", _OPERATORS["abs"]), ("neg", lambda z: Complex(-z.real, -z.imag))):
     setattr(Complex, f"__{_name}__", _method)
-Complex.__getitem__ = lambda z, index: Complex(z.real[index], z.imag[index])  # type: ignore[attr-defined]
 
 
 def _filled(func: Callable[..., Tensor]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from modelport.routes.repairs.complex_tensor import Complex
 from modelport.routes.repairs.counted import Counted, collect
-from modelport.routes.repairs.nodes import MARKERS, as_tensor, concrete, is_traced, node, untraced
+from modelport.routes.repairs.nodes import MARKERS, as_tensor, concrete, is_traced, is_tracing, node, untraced
 
 Reader: TypeAlias = Callable[[], Any]
 
@@ -56,7 +56,9 @@ class Either:
         self._condition, self._sides = condition, (when_true, when_false)
 
     def map(self, function: Callable[[Any], Any]) -> Any:
-        return choose(self._condition, *(s.map(function) if isinstance(s, Either) else function(s) for s in self._sides))
+        return choose(
+            self._condition, *(s.map(function) if isinstance(s, Either) else function(s) for s in self._sides)
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.map(lambda side: side(*args, **kwargs))
@@ -162,7 +164,7 @@ class Loop:
 
     def __iter__(self) -> Iterator[Any]:
         items, test = self._items, self._test
-        if test is None and not (isinstance(items, Counted) and torch.jit.is_tracing()):
+        if test is None and not (isinstance(items, Counted) and is_tracing()):
             yield from items
             return
         # A variable that starts as None has no place in the graph until one round has run.

@@ -14,7 +14,7 @@ from modelport.routes.repairs.nodes import MARKERS, as_tensor, concrete, is_trac
 class Counted(list[Any]):
     """An ordinary list of this example's items. `length` is traced, and `item(i)` traces any one of them."""
 
-    def __init__(self, items: Iterable[Any], length: Tensor, item: Callable[[Any], Any]) -> None:
+    def __init__(self, items: Iterable[Any], length: Any, item: Callable[[Any], Any]) -> None:
         super().__init__(items)
         self.length, self.item = length, item
 
@@ -104,10 +104,10 @@ def counted_split(tensor: Tensor, size: Any, dim: int = 0) -> Any:
     return Counted(map(piece, range(len(starts))), starts.length, piece)
 
 
-def counted_zip(*parts: Any, **options: Any) -> Any:
+def counted_zip(*parts: Any, strict: bool = False) -> Any:
     counted = [as_counted(part) for part in parts]
     if not all(isinstance(part, Counted) for part in counted):
-        return zip(*parts, **options)
+        return zip(*parts, strict=strict)
     length = torch.stack([part.length for part in counted]).min()
     return Counted(zip(*counted, strict=False), length, lambda index: tuple(part.item(index) for part in counted))
 

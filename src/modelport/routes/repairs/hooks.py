@@ -12,7 +12,7 @@ import torch
 from modelport.routes.repairs import python_values
 from modelport.routes.repairs.control_flow import Branch, Either, Loop, OtherExampleNeeded, Reader, choose, truth
 from modelport.routes.repairs.counted import Counted, as_counted
-from modelport.routes.repairs.nodes import as_tensor, concrete, is_traced
+from modelport.routes.repairs.nodes import as_tensor, concrete, is_traced, is_tracing
 from modelport.routes.repairs.python_values import unwrap
 from modelport.routes.repairs.rewrite import RewriteFunctions
 from modelport.sources.own_code import Rewritten
@@ -56,7 +56,7 @@ class KeepPython:
         return value
 
     def call(self, place: str, function: Any) -> Any:
-        if not torch.jit.is_tracing():
+        if not is_tracing():
             return function
         replacement = python_values.substitute(function, self._flow)
         if function is min or function is max or getattr(function, "__name__", None) == "item":
@@ -114,7 +114,7 @@ class KeepPython:
 
     def comprehend(self, items: Any, comprehension: Callable[[Any], Any]) -> Any:
         items = as_counted(items)
-        if not isinstance(items, Counted) or not torch.jit.is_tracing():
+        if not isinstance(items, Counted) or not is_tracing():
             return comprehension(items)
         results: list[Any] = []
         loop = Loop(items, None, [lambda: results], [True])

@@ -12,19 +12,26 @@ import torch
 MARKERS = "modelport"  # The domain of nodes that `subgraphs` later turns into If and Loop.
 
 
+INTERNALS: Any = torch._C  # The tracer's own functions, which have no type stubs.
+
+
+def is_tracing() -> bool:
+    return torch._C._get_tracing_state() is not None
+
+
 def is_traced(value: Any) -> TypeGuard[torch.Tensor]:
     """While tracing, sizes are tensors too."""
-    return isinstance(value, torch.Tensor) and torch.jit.is_tracing()
+    return isinstance(value, torch.Tensor) and is_tracing()
 
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    INTERNALS._set_tracing_state(None)
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        INTERNALS._set_tracing_state(state)
 
 
 def concrete(value: Any) -> Any:
@@ -86,5 +93,6 @@ def node(
         copies = [result.detach().clone() for result in results]
         shapes = [[n if axis - c.ndim in fixed else None for axis, n in enumerate(c.shape)] for c in copies]
     spec = _Spec(op, attributes, [value is not None for value in inputs], copies, shapes)
-    first = _Node.apply(spec, 0, *[as_tensor(value) for value in inputs if value is not None])
-    return first, *(_Node.apply(spec, output, first) for output in range(1, len(copies)))
+    apply: Any = _Node.apply
+    first = apply(spec, 0, *[as_tensor(value) for value in inputs if value is not None])
+    return first, *(apply(spec, output, first) for output in range(1, len(copies)))

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from modelport.routes.repairs import complex_tensor, pooling, scatter, spectral
 from modelport.routes.repairs.complex_tensor import atan2
+from modelport.routes.repairs.nodes import is_tracing
 from modelport.routes.repairs.views import Views
 
 
@@ -61,6 +62,11 @@ def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None
     return joined
 
 
+def outer(input: Tensor, vec2: Tensor) -> Any:
+    """The exporter's own version does not promote mixed dtypes."""
+    return input[:, None] * vec2 if input.dtype != vec2.dtype else NotImplemented
+
+
 def hypot(input: Tensor, other: Tensor) -> Tensor:
     return (input * input + other * other).sqrt()
 
@@ -84,7 +90,7 @@ _REAL: dict[str, Callable[..., Any]] = {
     "atan2": atan2,
     "arctan2": atan2,
     "angle": _angle,
-    **{function.__name__: function for function in (unflatten, diff, hypot, cosine_similarity, sinc)},
+    **{function.__name__: function for function in (unflatten, diff, outer, hypot, cosine_similarity, sinc)},
     **pooling.OPERATORS,
     **scatter.OPERATORS,
 }
@@ -93,7 +99,7 @@ _COMPOSITE = ("multi_head_attention_forward",)  # Written in Python, over operat
 
 
 class Replacements(TorchFunctionMode):
-    """`used` names what was replaced. With `onnx_nodes`, under the TorchScript exporter, so are complex numbers and views."""
+    """`used` names what was replaced. `onnx_nodes`, for the TorchScript exporter, adds complex numbers and views."""
 
     def __init__(self, onnx_nodes: bool) -> None:
         super().__init__()
@@ -117,7 +123,7 @@ class Replacements(TorchFunctionMode):
             if func.__self__.__name__ in ("real", "imag"):
                 return getattr(complex_tensor.lift(args[0]), func.__self__.__name__)
         replacement = replacement or (unfold if func is Tensor.unfold else _REAL.get(name.lstrip("_")))
-        if torch.jit.is_tracing() and self._views.is_shared_write(name, args, kwargs):
+        if is_tracing() and self._views.is_shared_write(name, args, kwargs):
             self.used.add("writes through views")
             self._views.write(args[0], lambda copy: self._call(replacement, func, (copy, *args[1:]), kwargs))
             return None if name == "__setitem__" else args[0]

@@ -20,6 +20,8 @@ from modelport.routes.repairs import counted, recurrent
 from modelport.routes.repairs.counted import Collected, Counted, as_counted
 from modelport.routes.repairs.nodes import as_tensor, is_traced
 
+ndarray: Any = vars(tensor_numpy)["ndarray"]  # torch's stand-in for a NumPy array, which holds a tensor.
+
 
 def _is_size(value: Any) -> bool:
     return is_traced(value) and value.ndim == 0 and value.dtype == torch.int64
@@ -32,7 +34,7 @@ def _real(value: Any) -> Tensor:
 
 
 def unwrap(value: Any) -> Any:
-    return value.tensor if isinstance(value, tensor_numpy.ndarray) else value
+    return value.tensor if isinstance(value, ndarray) else value
 
 
 def _is_real(value: Any) -> bool:
@@ -102,7 +104,7 @@ def _whole(round_off: Callable[[Tensor], Tensor]) -> Callable[[Any], Tensor]:
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
-    stands_for = {recurrent.Padded: rnn.PackedSequence, tensor_numpy.ndarray: np.ndarray}.get(type(value))
+    stands_for = {recurrent.Padded: rnn.PackedSequence, ndarray: np.ndarray}.get(type(value))
     return isinstance(value, kinds) or bool(stands_for and issubclass(stands_for, kinds))
 
 
@@ -154,19 +156,19 @@ _SEQUENCES: dict[Any, Callable[..., Any]] = {
 _METHODS: dict[str, Callable[..., Any]] = {
     "item": lambda tensor: tensor.reshape(()),
     "tolist": lambda tensor: tensor,
-    "numpy": lambda tensor, **_: tensor_numpy.ndarray(tensor),
+    "numpy": lambda tensor, **_: ndarray(tensor),
 }
 _SEQUENCE_METHODS: dict[str, Callable[..., Any]] = {"unbind": counted.rows_of, "split": counted.counted_split}
 
 
 def _follows_input(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor | Counted | tensor_numpy.ndarray | recurrent.Padded)
+    return isinstance(leaf, Tensor | Counted | ndarray | recurrent.Padded)
 
 
 def substitute(function: Any, flow: bool) -> Any:
     """What to call in place of `function`. With `flow`, also what only an ONNX graph can hold."""
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-    if isinstance(owner, Tensor | tensor_numpy.ndarray):
+    if isinstance(owner, Tensor | ndarray):
         method = (_METHODS | _SEQUENCE_METHODS if flow else _METHODS).get(name)
         if method and (isinstance(owner, Tensor) or name in ("item", "tolist")):
             return functools.partial(method, unwrap(owner))
@@ -177,7 +179,9 @@ def substitute(function: Any, flow: bool) -> Any:
     replacement = None
     if library.startswith(("builtins", "math", "torch")) and not isinstance(function, torch.nn.Module):
         replacement = (
-            (_NUMBERS | _SEQUENCES if flow else _NUMBERS).get(function) if owner is None or inspect.ismodule(owner) else None
+            (_NUMBERS | _SEQUENCES if flow else _NUMBERS).get(function)
+            if owner is None or inspect.ismodule(owner)
+            else None
         )
     elif library.startswith("numpy") and not isinstance(owner, np.ndarray):
         replacement = _through_torch(
@@ -206,7 +210,7 @@ def _through_torch(package: Any, name: str) -> Callable[..., Any] | None:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         result = twin(*tree_map(_plain, args), **tree_map(_plain, kwargs))
-        from_sizes = not any(isinstance(leaf, tensor_numpy.ndarray) for leaf in tree_leaves(args))
+        from_sizes = not any(isinstance(leaf, ndarray) for leaf in tree_leaves(args))
         return unwrap(result) if from_sizes and getattr(result, "ndim", None) == 0 else result
 
     return call
@@ -214,5 +218,5 @@ def _through_torch(package: Any, name: str) -> Callable[..., Any] | None:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return tensor_numpy.ndarray(torch.from_numpy(value))
+        return ndarray(torch.from_numpy(value))
     return np.dtype(value).name if isinstance(value, np.dtype | type) else value

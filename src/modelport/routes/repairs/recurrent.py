@@ -36,7 +36,8 @@ def pack(input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted:
 def unpack(
     sequence: Padded, batch_first: bool = False, padding_value: float = 0.0, total_length: Any = None
 ) -> tuple[Tensor, Tensor]:
-    time = torch.arange(sequence.lengths.max() if total_length is None else total_length)
+    length: Any = sequence.lengths.max() if total_length is None else total_length
+    time = torch.arange(length)
     steps = sequence.steps.index_select(0, time.clamp(max=sequence.steps.shape[0] - 1))
     steps = steps.masked_fill((time[:, None] >= sequence.lengths)[..., None], padding_value)
     return steps.transpose(0, 1) if batch_first else steps, sequence.lengths

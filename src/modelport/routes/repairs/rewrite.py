@@ -6,7 +6,7 @@ import ast
 import copy
 import itertools
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from modelport.routes.repairs.jumps import has_loop_jump, has_return, remove_jumps, thunk, walk_scope
 from modelport.sources.own_code import hook_call
@@ -235,7 +235,7 @@ class _Body(ast.NodeTransformer):
         return ast.unparse(target) if isinstance(base, ast.Name) and base.id in self.locals else None
 
 
-def _is_flow(node: ast.AST) -> Any:
+def _is_flow(node: ast.AST) -> TypeGuard[ast.If | ast.For | ast.While]:
     return isinstance(node, ast.If | ast.For | ast.While)
 
 

@@ -141,7 +141,7 @@ def _shift(inverse: bool, input: Any, dim: int | Sequence[int] | None = None) ->
     return input
 
 
-def _frequencies(onesided: bool, n: Any, d: float = 1.0, **_: Any) -> Tensor:
+def _frequencies(onesided: bool, n: Any, d: float = 1.0, **_: Any) -> Any:
     index = torch.arange(n // 2 + 1 if onesided else n)
     return (index if onesided else torch.where(index < (n + 1) // 2, index, index - n)).float() / (n * d)
 

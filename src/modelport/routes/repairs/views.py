@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from modelport.routes.repairs.nodes import untraced
+from modelport.routes.repairs.nodes import INTERNALS, untraced
 
 _VIEWS = frozenset(
     """__getitem__ chunk detach diagonal flatten movedim narrow permute reshape select split squeeze swapaxes t
     transpose unbind unsqueeze view view_as""".split()  # noqa: SIM905
 )
-_IN_PLACE_OPERATORS = frozenset(f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "idiv", "ipow", "ior", "iand"))
+_IN_PLACE_OPERATORS = frozenset(
+    f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "idiv", "ipow", "ior", "iand")
+)
 
 
 class Views:
@@ -29,7 +31,7 @@ class Views:
         root, before = self._paths.get(parent, (parent, lambda tensor: tensor))
         rest = args[1:]
         for index, part in enumerate(result if isinstance(result, tuple) else (result,)):
-            if part is not parent and torch._C._is_alias_of(part, parent):
+            if part is not parent and INTERNALS._is_alias_of(part, parent):
 
                 def path(tensor: Tensor, index: int = index) -> Tensor:
                     made = func(before(tensor), *rest, **kwargs)
@@ -39,8 +41,15 @@ class Views:
                 self._paths[part] = root, path
 
     def is_shared_write(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-        writes = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
-        if not writes or not args or not isinstance(args[0], Tensor) or name in ("requires_grad_", "squeeze_", "unsqueeze_"):
+        writes = (
+            name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+        )
+        if (
+            not writes
+            or not args
+            or not isinstance(args[0], Tensor)
+            or name in ("requires_grad_", "squeeze_", "unsqueeze_")
+        ):
             return False
         return args[0] in self._paths or any(root is args[0] for root, _ in self._paths.values())
 
@@ -52,9 +61,9 @@ class Views:
         whole = changed
         if path is not None:
             positions = path(torch.arange(root.numel()).reshape(root.shape))
-            whole = root.reshape(-1).scatter(0, positions.reshape(-1), changed.reshape(-1)).reshape(root.shape)
+            whole = root.reshape(-1).scatter(0, positions.reshape(-1).long(), changed.reshape(-1)).reshape(root.shape)
         aliases = [(view, way(whole)) for view, (origin, way) in list(self._paths.items()) if origin is root]
         with untraced():
             target.copy_(changed)
         for tensor, value in ((root, whole), *aliases):
-            torch._C._set_value_trace(tensor, torch._C._get_value_trace(value))
+            INTERNALS._set_value_trace(tensor, INTERNALS._get_value_trace(value))

@@ -1,0 +1,28 @@
+# Every target sets up .venv first, at the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+EXTRAS := torch,hf,openvino,audio,vision,dev
+READY := .venv/.installed
+
+.PHONY: demo test lint format
+
+demo: $(READY)
+	$(BIN)/modelport optimize examples/spectrogram_classifier.py -o out/demo --budget 60 --force
+
+test: $(READY)
+	$(BIN)/python -m pytest -q
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	touch $@

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+
+from modelport.core.fidelity import Fidelity
+from modelport.core.gate import Gate
+from modelport.core.nesting import flatten_outputs, nest
+from modelport.core.tensors import Case
+from modelport.core.tolerance import compare_exactly
+
+
+def f32(*values):
+    return np.array(values, np.float32)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1.0, 1e6])
+def test_the_tolerance_follows_the_size_of_the_output(scale):
+    expected = f32(0, 1) * scale
+    assert compare_exactly(expected, f32(0.9e-4, 1.001) * scale, Gate()) is None
+    assert compare_exactly(expected, f32(1.1e-4, 1) * scale, Gate())
+    assert compare_exactly(expected, f32(0, 1.0012) * scale, Gate())
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, np.finfo(np.float32).min, -np.inf])
+def test_a_masked_score_does_not_widen_the_tolerance(fill):
+    assert compare_exactly(f32(fill, 1, 2), f32(fill, 1, 2), Gate()) is None
+    assert compare_exactly(f32(fill, 1, 2), f32(fill, 1.01, 2), Gate())
+
+
+@pytest.mark.parametrize(
+    ("expected", "got"),
+    [
+        (f32(1, 2), f32(1, 2)[None]),
+        (f32(1, 2), f32(1, 2).astype(np.float64)),
+        (f32(1, np.nan), f32(1, 0)),
+        (f32(1, 0), f32(1, np.nan)),
+        (f32(np.inf), f32(-np.inf)),
+        (np.array([100_000]), np.array([100_001])),
+    ],
+)
+def test_shape_dtype_integers_and_special_values_must_match(expected, got):
+    assert compare_exactly(expected, expected, Gate()) is None
+    assert compare_exactly(expected, got, Gate(rtol=10, atol=10))
+
+
+def test_rtol_and_atol_override():
+    assert compare_exactly(f32(1), f32(1.05), Gate(rtol=0.1)) is None
+    assert compare_exactly(f32(1), f32(1.0001), Gate(rtol=0, atol=1e-5))
+
+
+def judged(expected, got, inputs=None, name="logits", **gate):
+    fidelity = Fidelity(Gate(**gate))
+    fidelity.add(Case(inputs or {}, {name: expected}), {name: got})
+    return fidelity
+
+
+def test_snr_is_in_decibels():
+    assert judged(f32(10, 10), f32(11, 9), name="y").snr_db() == pytest.approx(20)
+    assert "SNR" in judged(f32(10, 10), f32(11.1, 8.9), name="y").shortfall()
+
+
+def test_a_flipped_label_counts_unless_it_was_a_near_tie_or_padding():
+    expected = np.tile(f32(5, -5), (1, 10, 1))
+    flipped = expected.copy()
+    flipped[0, -1] = -5, 5
+    assert "90.0%" in judged(expected, flipped, min_snr=0).shortfall()
+    assert judged(expected, flipped, name="hidden", min_snr=0).shortfall() is None
+    assert judged(expected, flipped, name="hidden", min_snr=0, scores=("hidden",)).shortfall()
+    mask = {"attention_mask": np.array([[1] * 9 + [0]])}
+    assert judged(expected, flipped, mask, min_snr=0).shortfall() is None
+    expected[0, -1], flipped[0, -1] = (0.1, 0), (0, 0.1)
+    assert judged(expected, flipped).shortfall() is None
+
+
+def test_nested_values_get_stable_names():
+    flat = flatten_outputs((1, None, {"a": (2, 3), "b": None}))
+    assert flat == {"output_0": 1, "output_2.a.0": 2, "output_2.a.1": 3}
+    assert nest({"x": 1, "state.0": 2, "state.1": 3, "extra.mask": 4}) == {
+        "x": 1,
+        "state": (2, 3),
+        "extra": {"mask": 4},
+    }

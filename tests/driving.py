@@ -1,0 +1,52 @@
+"""Run the product as a user does, and compare its answers with PyTorch's."""
+
+import copy
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import torch
+
+import modelport
+from modelport.core.nesting import flatten_outputs
+
+
+def command(*args, cwd=None, status=0):
+    done = subprocess.run([sys.executable, "-m", "modelport", *map(str, args)], capture_output=True, text=True, cwd=cwd)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def write_model(path, source):
+    path.write_text("import torch\nfrom torch import nn\n" + textwrap.dedent(source))
+    return path
+
+
+def in_process(model):
+    """A closure cannot be pickled, so the model is exported here, which saves a worker importing torch."""
+    model.closure = lambda: None
+    return model
+
+
+def export(model, samples, output, **options):
+    return modelport.export(in_process(model), samples, output, **{"budget": 1, **options})
+
+
+def assert_same_answers(loaded, model, calls):
+    for inputs in calls:
+        with torch.no_grad():
+            expected = flatten_outputs(copy.deepcopy(model)(**copy.deepcopy(inputs)))
+        got = loaded(**inputs)
+        assert list(got) == list(expected)
+        for name, tensor in expected.items():
+            wanted = np.asarray(tensor)
+            assert (got[name].shape, got[name].dtype) == (wanted.shape, wanted.dtype)
+            scale = np.abs(wanted[np.isfinite(wanted)].astype(np.float64)).max(initial=0)
+            np.testing.assert_allclose(got[name], wanted, rtol=1e-3, atol=1e-4 * scale + 1e-7)
+
+
+def randn(*shapes, name="x", scale=1.0):
+    generator = torch.Generator().manual_seed(len(shapes))
+    return [{name: scale * torch.randn(shape, generator=generator)} for shape in shapes]

@@ -1,0 +1,97 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from driving import assert_same_answers, export, randn
+from torch import nn
+
+import modelport
+
+SAMPLES = randn((2, 4), (3, 4))
+
+
+def test_a_model_in_training_mode_is_exported_for_inference_and_left_as_it_was(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout())
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    report = export(model, randn((2, 4), name="input"), tmp_path / "out", to="ts-trace", precision="fp32,bf16")
+    assert any("training mode" in warning for warning in report.warnings)
+    assert all(part.training for part in model.modules())
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert_same_answers(modelport.load(tmp_path / "out"), model.eval(), randn((5, 4), name="input"))
+
+
+class AlwaysDropping(nn.Module):
+    def forward(self, x):
+        return F.dropout(x, 0.5)
+
+
+def test_randomness_is_traced_to_its_line(tmp_path):
+    with pytest.raises(
+        modelport.VerificationError, match=r"(?s)random at inference.*test_behaviour.py:\d+  return F.drop"
+    ):
+        export(AlwaysDropping().eval(), randn((8, 8)), tmp_path / "out")
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("level", torch.zeros(()))
+
+    def forward(self, x):
+        self.level += x.abs().mean()
+        return x - self.level
+
+
+class RememberingLongest(nn.Module):
+    longest = 16
+
+    def forward(self, x):
+        self.longest = max(self.longest, len(x))
+        return x / self.longest
+
+
+@pytest.mark.parametrize(("kind", "attribute"), [(Remembering, "self.level"), (RememberingLongest, "self.longest")])
+def test_hidden_state_is_named(kind, attribute, tmp_path):
+    with pytest.raises(modelport.VerificationError, match=f"(?s)hidden state.*{attribute}"):
+        export(kind().eval(), SAMPLES, tmp_path / "out")
+
+
+class Eigenvalues(nn.Module):
+    def forward(self, x):
+        return torch.linalg.eigvalsh(x.T @ x)
+
+
+def test_an_unsupported_operator_is_named_with_its_line(tmp_path):
+    with pytest.raises(
+        modelport.VerificationError, match=r"(?s)eigh\w* is not supported.*test_behaviour.py:\d+  return"
+    ):
+        export(Eigenvalues().eval(), SAMPLES, tmp_path / "out")
+
+
+class Cancelling(nn.Module):
+    """Subtracts nearly equal sums, so float32 itself is unsure of the answer."""
+
+    def __init__(self):
+        super().__init__()
+        weight = torch.randn(8, 256, generator=torch.Generator().manual_seed(0))
+        self.weight = nn.Parameter(torch.cat((weight, -weight * 1.0002), 1))
+
+    def forward(self, x):
+        return F.linear(torch.cat((x, x), 1), self.weight)
+
+
+def test_the_sources_own_noise_widens_the_gate_and_is_reported_unless_the_user_set_it(tmp_path):
+    samples = randn((4, 256), (1, 256))
+    report = export(Cancelling().eval(), samples, tmp_path / "out", to="openvino")
+    assert any("rounding noise" in warning for warning in report.warnings)
+    with pytest.raises(modelport.VerificationError, match="max error"):
+        export(Cancelling().eval(), samples, tmp_path / "strict", rtol=1e-6, atol=1e-9)
+
+
+class Best(nn.Module):
+    def forward(self, x):
+        return x.topk(2)
+
+
+def test_ties_in_a_top_k_on_silence_raise_no_alarm(tmp_path):
+    export(Best().eval(), randn((1, 9), (1, 40)), tmp_path / "out")
+    assert_same_answers(modelport.load(tmp_path / "out"), Best(), randn((3, 17)))
