@@ -25,6 +25,7 @@ from modelport.passes.graph import (
     is_op,
     only_consumer,
     operand,
+    producer,
     replace,
 )
 from modelport.passes.int8_kernels import Kernel, find_convolutions, install_kernel, observe_patches, round_kernel
@@ -114,6 +115,12 @@ class _Mixer:
         for node in list(model.graph):
             if node.name in in_int8 and node.name in names:
                 install_kernel(node, in_int8[node.name])
+            elif (
+                is_op(node, "QuantizeLinear")
+                and (pool := producer(node.inputs[0], "MaxPool"))
+                and pool.name not in names
+            ):
+                _shield(node)
         clean(model)
         save_model(model, path)
         return open_session(path, self._job.threads)
@@ -167,6 +174,10 @@ class _Mixer:
         return write("Mul", write("Round", write("Div", clipped, step)), step)
 
 
-def _shield(conv: ir.Node) -> None:
-    """ONNX Runtime quantises a float convolution that lies between two quantised tensors, unless this is in the way."""
-    conv.replace_input_with(0, Writer(conv)("Sum", conv.inputs[0]))
+def _shield(node: ir.Node) -> None:
+    """Keep ONNX Runtime from spreading int8 across the node's input.
+
+    It would quantise a float convolution between two quantised tensors, and a float pooling before one, where its
+    integer kernel is thirty times slower.
+    """
+    node.replace_input_with(0, Writer(node)("Sum", node.inputs[0]))
