@@ -71,6 +71,13 @@ def test_a_flipped_label_counts_unless_it_was_a_near_tie_or_padding():
     assert judged(expected, flipped).shortfall() is None
 
 
+def test_near_ties_are_measured_against_all_calls():
+    fidelity = Fidelity(Gate(min_snr=0))
+    for scores, got in [((4, -4), (4, -4))] * 9 + [((0.1, -0.1), (-0.1, 0.1))]:
+        fidelity.add(Case({}, {"logits": f32(*scores)[None]}), {"logits": f32(*got)[None]})
+    assert fidelity.outputs()[0].agreement == 1
+
+
 def test_nested_values_get_stable_names():
     flat = flatten_outputs((1, None, {"a": (2, 3), "b": None}))
     assert flat == {"output_0": 1, "output_2.a.0": 2, "output_2.a.1": 3}

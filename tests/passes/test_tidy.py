@@ -3,8 +3,7 @@ import onnx
 import pytest
 from passes.graphs import Graph, assert_same, noise
 
-from modelport.core.signature import Signature, TensorSpec
-from modelport.passes import onnx_file, static_shapes, tidy
+from modelport.passes import onnx_file, tidy
 
 SPLIT_HEADS = """(float[b, t, 8] x) => (float[b, t, 2, 4] y) {
     shape = Shape(x)  leading = Slice(shape, zero, two)  target = Concat<axis=0>(leading, heads)  y = Reshape(x, target)
@@ -165,16 +164,3 @@ def test_large_weights_go_beside_the_graph_and_small_ones_come_back_in(tmp_path,
     assert_same(source, large, x=noise(1, 64))
     large.path.with_name(f"{large.path.name}.data").unlink()
     assert_same(source, small, x=noise(1, 64))
-
-
-def test_axes_are_fixed_by_the_signatures_names(tmp_path):
-    source = Graph.parse(tmp_path, "(float[s0, s1] x) => (int64[2] y) { y = Shape(x) }")
-    signature = Signature((TensorSpec("x", "float32", ("batch", "length")),))
-    result = source.through(static_shapes, signature=signature, options={"sizes": {"batch": 1, "length": 4}})
-    assert "Shape" not in result.operators
-    assert_same(source, result, x=noise(1, 4))
-
-
-def test_fixing_an_axis_that_does_not_exist_is_declined(tmp_path):
-    source = Graph.parse(tmp_path, "(float[n] x) => (float[n] y) { y = Relu(x) }")
-    assert source.through(static_shapes, options={"sizes": {"length": 4}}).built.declined

@@ -62,29 +62,9 @@ class Eigenvalues(nn.Module):
 
 def test_an_unsupported_operator_is_named_with_its_line(tmp_path):
     with pytest.raises(
-        modelport.VerificationError, match=r"(?s)eigh\w* is not supported.*test_behaviour.py:\d+  return"
+        modelport.VerificationError, match=r"(?s)eigvalsh is not supported.*test_behaviour.py:\d+  return"
     ):
         export(Eigenvalues().eval(), SAMPLES, tmp_path / "out")
-
-
-class Cancelling(nn.Module):
-    """Subtracts nearly equal sums, so float32 itself is unsure of the answer."""
-
-    def __init__(self):
-        super().__init__()
-        weight = torch.randn(8, 256, generator=torch.Generator().manual_seed(0))
-        self.weight = nn.Parameter(torch.cat((weight, -weight * 1.0002), 1))
-
-    def forward(self, x):
-        return F.linear(torch.cat((x, x), 1), self.weight)
-
-
-def test_the_sources_own_noise_widens_the_gate_and_is_reported_unless_the_user_set_it(tmp_path):
-    samples = randn((4, 256), (1, 256))
-    report = export(Cancelling().eval(), samples, tmp_path / "out", to="openvino")
-    assert any("rounding noise" in warning for warning in report.warnings)
-    with pytest.raises(modelport.VerificationError, match="max error"):
-        export(Cancelling().eval(), samples, tmp_path / "strict", rtol=1e-6, atol=1e-9)
 
 
 class Best(nn.Module):

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from modelport.core.gate import Gate
 from modelport.core.job import Built
 from modelport.core.request import Artifact, Request, SourceRef
 from modelport.execute.worker import InProcess
@@ -37,9 +38,12 @@ class Subject:
         ir.save(graph, self.path)
         return Artifact("onnxruntime", {"forward": self.path})
 
-    def passes(self, artifact):
+    def rule(self, artifact):
         artifact_tasks.open_entry(artifact, "forward", self.evidence.signature, 1)
-        return self.judge.exact(InProcess(), Built()).status == "verified"
+        return self.judge.exact(InProcess(), Built())
+
+    def passes(self, artifact):
+        return self.rule(artifact).status == "verified"
 
     def moves_an_output(self, artifact, calls):
         """By the contract's tolerance, on inputs that the gate has never seen."""
@@ -58,8 +62,8 @@ class Subject:
 
 
 @contextlib.contextmanager
-def subject(model, samples):
-    with open_workshop(SourceRef(None), Request(search=False, threads=1), lambda _: None) as workshop:
+def subject(model, samples, gate=Gate()):  # noqa: B008
+    with open_workshop(SourceRef(None), Request(search=False, threads=1, gate=gate), lambda _: None) as workshop:
         yield Subject(workshop, model.eval(), samples)
 
 
@@ -157,6 +161,33 @@ def test_every_changed_weight_that_moves_an_output_is_caught(tagger):
             moved += 1
             assert not tagger.passes(mutant), (number, position, amount)
     assert moved > 40
+
+
+class Cancelling(nn.Module):
+    """Adding 4096 rounds x to 5e-4, which is more than the gate would allow."""
+
+    def forward(self, x):
+        return ((x + 4096) - 4096,)
+
+
+@pytest.mark.parametrize(("gate", "status"), [(Gate(), "verified"), (Gate(rtol=1e-3, atol=1e-5), "rejected")])
+def test_the_sources_own_noise_sets_the_limit_and_is_reported_unless_the_user_set_one(gate, status):
+    def add_nothing(graph):
+        for value in graph.initializers.values():
+            value.const_value = ir.tensor(np.float32(0), name=value.name)
+
+    def subtract_more(graph):
+        node = next(node for node in graph if node.op_type == "Sub")
+        larger = ir.val("larger", const_value=ir.tensor(np.float32(4096.01), name="larger"))
+        graph.register_initializer(larger)
+        node.replace_input_with(1, larger)
+
+    torch.manual_seed(0)
+    with subject(Cancelling(), [{"x": 0.1 * torch.randn(2, 50)}], gate) as made:
+        ruling = made.rule(made.mutated(add_nothing))
+        assert ruling.status == status
+        assert any("rounding noise" in warning for warning in ruling.warnings) == (status == "verified")
+        assert not made.passes(made.mutated(subtract_more))
 
 
 LAYERS = {

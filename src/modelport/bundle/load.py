@@ -59,7 +59,7 @@ class LoadedEntry:
         return dict(zip(names, args, strict=True)) | inputs
 
     def _admit(self, given: Mapping[str, Any]) -> Tensors:
-        flat = {name: value for name, value in given.items() if name in self._names}
+        flat = {name: value for name, value in given.items() if name in self._names and value is not None}
         flat |= flatten_inputs({name: value for name, value in given.items() if name not in flat})
         check_names(flat, self.signature)
         inputs = {spec.name: _as_array(spec.name, flat[spec.name], spec.dtype) for spec in self.signature.inputs}

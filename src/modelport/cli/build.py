@@ -21,7 +21,7 @@ def _shared(
     samples: flags.Samples = None,
     precision: Annotated[Names, Option(metavar="P[,P]", help="fp32, fp16, bf16 or int8.")] = None,
     threads: flags.Threads = None,
-    budget: Annotated[float | None, Option(metavar="SECONDS", help="Time for the search. Default: 200.")] = None,
+    budget: Annotated[float | None, Option(metavar="SECONDS", help="Time for the search. Default: 220.")] = None,
     opset: Annotated[int | None, Option(metavar="N", help="The ONNX opset to export. Default: 18.")] = None,
     entry: flags.Entries = None,
     dynamic: Annotated[Names, Option(metavar="NAME:AXIS[=MIN..MAX]", help="Make an axis dynamic, or bound it.")] = None,

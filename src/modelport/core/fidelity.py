@@ -65,6 +65,8 @@ class Fidelity:
         self._noise: dict[str, float] = defaultdict(float)
         self._worst: dict[str, float] = defaultdict(float)
         self._same: dict[str, list[Array]] = defaultdict(list)
+        self._leads: dict[str, list[Array]] = defaultdict(list)
+        self._moments: dict[str, Array] = defaultdict(lambda: np.zeros(3))
         self._names: dict[str, None] = {}
 
     def add(self, case: Case, outputs: Tensors) -> None:
@@ -82,14 +84,23 @@ class Fidelity:
             self._worst[name] = max(self._worst[name], float(error.max(initial=0)))
             if self._gate.is_score(name) and expected.ndim and expected.shape[-1] > 1 and wide.size:
                 top = np.partition(expected, -2, axis=-1)
-                decided = top[..., -1] - top[..., -2] > NEAR_TIE * wide.std()
-                counted = decided & real_positions(case.inputs, expected.shape[:-1])
-                self._same[name].append(np.asarray(expected.argmax(-1) == got.argmax(-1))[counted].ravel())
+                counted = real_positions(case.inputs, expected.shape[:-1])
+                with np.errstate(invalid="ignore"):
+                    self._leads[name].append(np.extract(counted, top[..., -1] - top[..., -2]))
+                self._same[name].append(np.extract(counted, expected.argmax(-1) == got.argmax(-1)))
+                self._moments[name] += wide.size, wide.sum(), np.square(wide).sum()
+
+    def near_tie(self, name: str) -> float:
+        """The lead below which a score's winner does not count. It is pooled: one row of two classes has no spread."""
+        count, total, squares = self._moments[name]
+        return NEAR_TIE * math.sqrt(max(squares / count - (total / count) ** 2, 0)) if count else 0.0
 
     def outputs(self) -> tuple[OutputFidelity, ...]:
         results = []
         for name in self._names:
             same = np.concatenate(self._same[name]) if self._same[name] else np.empty(0)
+            if self._leads[name]:
+                same = same[np.concatenate(self._leads[name]) > self.near_tie(name)]
             agreement = float(same.mean()) if same.size else None
             if name in self._signal:
                 worst = self._worst[name] if math.isfinite(self._worst[name]) else None

@@ -10,7 +10,7 @@ from modelport.core.gate import Gate
 from modelport.core.report import Objective
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int8")
-DEFAULT_BUDGET_SECONDS = 200.0
+DEFAULT_BUDGET_SECONDS = 220.0
 DEFAULT_OPSET = 18
 
 

@@ -19,7 +19,7 @@ def run(job: Job) -> Built:
         if weights is None or weights.dtype != ir.DataType.FLOAT or len(weights.shape) < 2 or not value.uses():
             continue
         narrow = ir.tensor(weights.numpy().astype(_BF16.numpy()), _BF16, f"{value.name}.bf16")
-        stored = ir.val(narrow.name, _BF16, narrow.shape, const_value=narrow)
+        stored = ir.val(narrow.name, _BF16, list(narrow.shape.numpy()), const_value=narrow)
         widen = ir.node("Cast", [stored], {"to": int(ir.DataType.FLOAT)})
         graph.register_initializer(stored)
         graph.insert_before(graph[0], widen)

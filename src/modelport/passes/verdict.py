@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from modelport.core.fidelity import MAX_SNR_DB, NEAR_TIE, Fidelity, decibels, real_positions, without_fill
+from modelport.core.fidelity import MAX_SNR_DB, Fidelity, decibels, real_positions, without_fill
 from modelport.core.job import Job
 from modelport.core.tensors import Array, Case, Tensors, is_float
 from modelport.passes.trial import Call, Clock, cases_within, judging_cases
@@ -53,7 +53,8 @@ def judge(call: Call, job: Job, clock: Clock) -> Verdict:
                 contests[name].append(_contests(expected, outputs[name], case.inputs))
                 rows += len(contests[name][-1])
     allowed = _FLIP_SHARE * (1 - job.gate.min_agreement)
-    spares = [_spare_before_flips(np.concatenate(parts), allowed) for parts in contests.values()]
+    pooled = {name: np.concatenate(parts) for name, parts in contests.items()}
+    spares = [_spare_before_flips(each[each[:, 0] > fidelity.near_tie(name)], allowed) for name, each in pooled.items()]
     spare = min([fidelity.snr_db() - job.gate.min_snr, *spares]) - float(job.options.get("margin_db", MARGIN_DB))
     agreements = [output.agreement for output in fidelity.outputs() if output.snr_db is None]
     if any(agreement is not None and agreement < job.gate.min_agreement for agreement in agreements):
@@ -63,15 +64,12 @@ def judge(call: Call, job: Job, clock: Clock) -> Verdict:
 
 
 def _contests(expected: Array, got: Array, inputs: Tensors) -> Array:
-    """For each row that the gate counts: the winner's lead over the runner-up, and how far the error moved it."""
-    data = expected[without_fill(expected)]
-    if not data.size:
-        return np.empty((0, 2))
+    """For each row but padding: the winner's lead over the runner-up, and how far the error moved it."""
     pair = np.argpartition(expected, -2, axis=-1)[..., -2:]
     with np.errstate(invalid="ignore"):
         lead, moved = (np.diff(np.take_along_axis(scores, pair, -1))[..., 0] for scores in (expected, got))
         swing = np.nan_to_num(np.abs(moved - lead), nan=np.inf)
-    counted = (lead > NEAR_TIE * data.std()) & np.isfinite(lead) & real_positions(inputs, expected.shape[:-1])
+    counted = np.isfinite(lead) & real_positions(inputs, expected.shape[:-1])
     return np.stack([np.extract(counted, lead), np.extract(counted, swing)], 1).astype(np.float64)
 
 

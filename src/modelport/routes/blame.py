@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import io
 import linecache
 import logging
 import re
@@ -56,7 +57,8 @@ def attempt(job: Job, entry: TorchEntry) -> Iterator[Attempt]:
 
     silenced = logging.root.manager.disable
     torch._C._jit_set_onnx_log_output_stream("stderr")  # On a failure it prints the whole graph.
-    with warnings.catch_warnings(), reference_mode():
+    # torch.export prints its partial graph when it fails, which a caller's own process should not see.
+    with warnings.catch_warnings(), reference_mode(), contextlib.redirect_stderr(io.StringIO()):
         warnings.simplefilter("always")
         warnings.showwarning = on_warning  # type: ignore[assignment]
         logging.disable(logging.CRITICAL)

@@ -54,7 +54,9 @@ def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built
             return Built(declined="no submodule needs scripting")
         notes.append(f"scripted {', '.join(names[:3])}")
     operators = Replacements(onnx_nodes=True) if repair in ("operators", "python", "script-parts") else None
-    python = KeepPython(job.options["files"], job.options["settled"]) if repair == "python" else None
+    python = None
+    if repair == "python" and operators:
+        python = KeepPython(job.options["files"], job.options["settled"], operators.views)
 
     def around(call: Callable[[], Any]) -> Any:
         with python.active() if python else contextlib.nullcontext(), operators or contextlib.nullcontext():

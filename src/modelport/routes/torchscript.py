@@ -24,7 +24,7 @@ def trace(job: Job, entry: TorchEntry) -> Built:
     with attempt(job, entry) as found:
         module = _prepared(job, entry)
         note, kept = "traced", ("*",) if isinstance(module, torch.jit.ScriptModule) else tuple[str, ...]()
-        python = KeepPython(job.options["files"], job.options["settled"], flow=False) if repair == "python" else None
+        python = KeepPython(job.options["files"], job.options["settled"]) if repair == "python" else None
         if python:
             note = "traced, Python arithmetic kept in the graph"
         elif repair == "script":

@@ -25,7 +25,8 @@ Chain: TypeAlias = tuple[Move, ...]
 @dataclass(frozen=True)
 class Plan:
     """With no `base`, the chain comes from the format's ladder. Otherwise it is that of the candidate named, and
-    then the first of `endings` that passes the gate. `options` are the runtime's.
+    then the first of `endings` that passes the gate. `options` are the runtime's. A plan with `if_rejected` is tried
+    only after that candidate has missed the gate.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Plan:
     base: tuple[str, ...] = ()
     endings: tuple[Chain, ...] = ((),)
     options: dict[str, Any] = field(default_factory=dict)
+    if_rejected: str | None = None
 
 
 _REPAIRS = {
@@ -77,6 +79,7 @@ def exact_plan(format: str) -> Plan:
 
 
 FUSED = Plan("onnx-fp32-fused", "onnx", base=("onnx-fp32",), endings=((Move("fuse"),),))
+_CAREFUL_DB = 4.0  # How far above the gate a second search aims.
 _DYNAMIC, _STATIC, _BLOCKWISE = (Move("int8-dynamic"),), (Move("int8-static"),), (Move("int8-blockwise"),)
 _NNCF, _NNCF_WEIGHTS = (Move("int8-nncf"),), (Move("int8-nncf", {"weights_only": True}),)
 
@@ -114,7 +117,11 @@ def search_plans(request: Request, convolutional: bool, has_bf16: bool) -> Itera
         for plan in (nncf, static) if convolutional else (dynamic,):
             whole = (Move(plan.endings[0][0].step, {"margin_db": -200}),)
             yield Plan(f"{plan.name}-full", plan.format, "int8", plan.base, (whole,))
-    yield from (nncf, static) if convolutional else (dynamic,)
+    first = static if convolutional else dynamic
+    careful = (Move(first.endings[0][0].step, {"margin_db": _CAREFUL_DB}),)
+    yield from (first, Plan(f"{first.name}-careful", "onnx", "int8", first.base, (careful,), if_rejected=first.name))
+    if convolutional:
+        yield nncf
     if has_bf16 or "bf16" in request.precisions:
         yield lossy_plan("openvino", "bf16", convolutional)
     yield TUNE

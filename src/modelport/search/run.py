@@ -65,6 +65,9 @@ class _Search:
         self._check_seconds = sum(entry.seconds_per_call * len(entry.checks) for entry in study.entries)
         self._can_judge = all(entry.can_judge_lossy for entry in study.entries)
         self._export_seconds = 0.0
+        for format in self._request.formats:
+            if not plans.ladder(format, study.entries[0], self._request.opset):
+                raise InputError(f"{study.name} cannot be written as {format}. Use --to onnx or --to openvino.")
         if self._request.gate.max_drop is not None and not any(judge.metric(None) for judge in self.judges):
             raise InputError("--max-drop needs a task metric. Give labelled samples, or define get_metric().")
 
@@ -132,6 +135,9 @@ class _Search:
         if self._request.objective == "throughput" and "streams" not in plan.options:
             plan = dataclasses.replace(plan, options=plan.options | {"streams": request.threads})
         if not plans.ladder(plan.format, self.study.entries[0], request.opset):
+            return
+        earlier = self.trials.get(plan.if_rejected or "")
+        if plan.if_rejected and not (earlier and earlier.ruling.status == "rejected"):
             return
         base, leader = self._base(plan), self._leader()
         missing = [need for need in records(Format)[plan.format].needs if not is_installed(need.module)]
@@ -214,8 +220,6 @@ class _Search:
 
     def _exact(self, format: str) -> Trial:
         plan = plans.exact_plan(format)
-        if not plans.ladder(format, self.study.entries[0], self._request.opset):
-            raise InputError(f"{self.study.name} cannot be written as {format}. Use --to onnx or --to openvino.")
         return self.trials.get(plan.name) or self._climb(plan)
 
     def _climb(self, plan: Plan) -> Trial:

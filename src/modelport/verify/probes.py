@@ -196,6 +196,9 @@ class Prober:
                 for only in (None, *names["integer"][: 4 if len(names["integer"]) > 1 and quick else 0]):
                     yield change(roomy if kind == "sweep" else base, integers=kind, only=only), what
             yield change(roomy, integers="repeated", seed=1), _INTEGERS["repeated"]
+            if quick and extremes.get("batch"):  # In a short row, no one id is averaged away.
+                short = {name: (extremes[name] or [size])[0] for name, size in base.sizes.items()}
+                yield Recipe(short | {"batch": extremes["batch"][1]}, integers="sweep"), _INTEGERS["sweep"]
         if names.keys() - {"float"}:
             rows = turn(base, "batch", 3) if "batch" in base.sizes else base
             for padding, what in _PADDINGS.items():

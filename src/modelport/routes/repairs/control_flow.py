@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 from modelport.routes.repairs.complex_tensor import Complex
 from modelport.routes.repairs.counted import Counted, collect
 from modelport.routes.repairs.nodes import MARKERS, as_tensor, concrete, is_traced, is_tracing, node, untraced
+from modelport.routes.repairs.views import Views
 
 Reader: TypeAlias = Callable[[], Any]
 
@@ -103,33 +104,45 @@ class Branch:
     """One execution of an `if`. `changed` marks the variables that a side may write into, not only rebind."""
 
     def __init__(
-        self, condition: Any, readers: Sequence[Reader], changed: Sequence[bool], detours: list[Branch]
+        self, condition: Any, readers: Sequence[Reader], changed: Sequence[bool], detours: list[Branch], views: Views
     ) -> None:
         self.traced = is_traced(condition)
         self._condition = truth(condition) if self.traced else bool(condition)
         self._readers, self._changed, self._detours = readers, changed, detours
         self._before = _read(readers) if self.traced else []
         self._after_true: list[Any] = []
+        self._views = views
 
     def takes(self, side: bool) -> bool:
         if not self.traced:
             return self._condition is side
         if not side:
             self._after_true = _read(self._readers)
-        self._leave_detour()
+            self._leave_side()
+        condition = self._condition
+        assert isinstance(condition, Tensor)
+        self._views.guards.append(lambda new, old: choose(condition, *((new, old) if side else (old, new))))
         if concrete(self._condition) is not side:
             self._detours.append(self)
         return True
 
-    def _leave_detour(self) -> None:
+    def _leave_side(self) -> None:
+        self._views.guards.pop()
         if self in self._detours:
             self._detours.remove(self)
 
     def enter(self) -> list[Any]:
-        return [_copy(value) if changed else value for value, changed in zip(self._before, self._changed, strict=True)]
+        return [
+            tree_map(self._copy, value) if changed else value
+            for value, changed in zip(self._before, self._changed, strict=True)
+        ]
+
+    def _copy(self, leaf: Any) -> Any:
+        """A copy would lose a tensor's aliases, so writes to such a tensor are made conditional instead."""
+        return leaf.clone() if isinstance(leaf, Tensor) and not self._views.is_shared(leaf) else leaf
 
     def merge(self) -> list[Any]:
-        self._leave_detour()
+        self._leave_side()
         assert isinstance(self._condition, Tensor)
         pairs = list(zip(self._after_true, _read(self._readers), strict=True))
         # One marker for all of them where possible, so that the work they share stays inside the branch.
@@ -141,10 +154,6 @@ class Branch:
 def _mergeable(a: Any, b: Any) -> bool:
     (first, structure), (second, other) = tree_flatten(a), tree_flatten(b)
     return structure == other and all(map(_is_value, first + second))
-
-
-def _copy(value: Any) -> Any:
-    return tree_map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, value)
 
 
 class Loop:

@@ -15,19 +15,22 @@ from modelport.routes.repairs.counted import Counted, as_counted
 from modelport.routes.repairs.nodes import as_tensor, concrete, is_traced, is_tracing
 from modelport.routes.repairs.python_values import unwrap
 from modelport.routes.repairs.rewrite import RewriteFunctions
+from modelport.routes.repairs.views import Views
 from modelport.sources.own_code import Rewritten
 
 
 class KeepPython:
-    """Keeps in the graph what tracing would freeze: Python arithmetic always, and with `flow`, branches and loops.
+    """Keeps in the graph what tracing would freeze: Python arithmetic always, and for ONNX, branches and loops.
 
-    `settled` are the places whose conditions the probes found not to depend on the input.
+    `settled` are the places whose conditions the probes found not to depend on the input. `views` are
+    the operator replacements', which only the ONNX route has.
     """
 
     binary = staticmethod(python_values.binary)
 
-    def __init__(self, files: Sequence[str], settled: Sequence[tuple[str, int]], flow: bool = True) -> None:
-        self._flow = flow
+    def __init__(self, files: Sequence[str], settled: Sequence[tuple[str, int]], views: Views | None = None) -> None:
+        flow = self._flow = views is not None
+        self._views = views or Views()
         self._kept: set[str] = set()
         self._detours: list[Any] = []
         self._code = Rewritten(
@@ -85,7 +88,7 @@ class KeepPython:
         return so_far
 
     def branch(self, place: str, condition: Any, readers: Sequence[Reader], changed: Sequence[bool]) -> Branch:
-        return Branch(self.compared(place, unwrap(condition)), readers, changed, self._detours)
+        return Branch(self.compared(place, unwrap(condition)), readers, changed, self._detours, self._views)
 
     def select(self, place: str, condition: Any, when_true: Reader, when_false: Reader) -> Any:
         value = None

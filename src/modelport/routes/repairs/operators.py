@@ -67,6 +67,15 @@ def outer(input: Tensor, vec2: Tensor) -> Any:
     return input[:, None] * vec2 if input.dtype != vec2.dtype else NotImplemented
 
 
+def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
+    """Exporters refuse the `stable` argument, though the TopK that they write is stable."""
+    return NotImplemented if stable is None else input.sort(dim, descending)
+
+
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
+    return NotImplemented if stable is None else input.sort(dim, descending).indices
+
+
 def hypot(input: Tensor, other: Tensor) -> Tensor:
     return (input * input + other * other).sqrt()
 
@@ -90,7 +99,10 @@ _REAL: dict[str, Callable[..., Any]] = {
     "atan2": atan2,
     "arctan2": atan2,
     "angle": _angle,
-    **{function.__name__: function for function in (unflatten, diff, outer, hypot, cosine_similarity, sinc)},
+    **{
+        function.__name__: function
+        for function in (unflatten, diff, outer, sort, argsort, hypot, cosine_similarity, sinc)
+    },
     **pooling.OPERATORS,
     **scatter.OPERATORS,
 }
@@ -105,7 +117,7 @@ class Replacements(TorchFunctionMode):
         super().__init__()
         self.used: set[str] = set()
         self._onnx_nodes = onnx_nodes
-        self._views = Views()
+        self.views = Views()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -123,12 +135,12 @@ class Replacements(TorchFunctionMode):
             if func.__self__.__name__ in ("real", "imag"):
                 return getattr(complex_tensor.lift(args[0]), func.__self__.__name__)
         replacement = replacement or (unfold if func is Tensor.unfold else _REAL.get(name.lstrip("_")))
-        if is_tracing() and self._views.is_shared_write(name, args, kwargs):
+        if is_tracing() and self.views.is_shared_write(name, args, kwargs):
             self.used.add("writes through views")
-            self._views.write(args[0], lambda copy: self._call(replacement, func, (copy, *args[1:]), kwargs))
+            self.views.write(args[0], lambda copy: self._call(replacement, func, (copy, *args[1:]), kwargs))
             return None if name == "__setitem__" else args[0]
         result = self._call(replacement, func, args, kwargs)
-        self._views.note(name, func, args, kwargs, result)
+        self.views.note(name, func, args, kwargs, result)
         return result
 
     def _call(self, replacement: Callable[..., Any] | None, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -8,13 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.jit._recursive import create_script_module, make_stub_from_method
+from torch.jit._recursive import create_script_module, infer_methods_to_compile, make_stub_from_method
 
 
 def script_whole(module: torch.nn.Module, method: str) -> Any:
     if method == "forward" or isinstance(module, torch.jit.ScriptModule):
         return torch.jit.script(module)
-    return create_script_module(module, lambda part: [make_stub_from_method(part, method)], share_types=False)
+
+    def methods(part: torch.nn.Module) -> Any:
+        return [make_stub_from_method(part, method)] if part is module else infer_methods_to_compile(part)
+
+    return create_script_module(module, methods, share_types=False)
 
 
 def script_parts(module: torch.nn.Module, places: Sequence[tuple[str, int]]) -> tuple[list[str], tuple[str, ...]]:

@@ -24,6 +24,8 @@ class Views:
     def __init__(self) -> None:
         # Each live view, with the tensor that it began from and the way from there to it.
         self._paths = WeakIdKeyDictionary()
+        # For each traced branch that is open, a function that picks a new value only if that side is taken.
+        self.guards: list[Callable[[Tensor, Tensor], Tensor]] = []
 
     def note(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if name not in _VIEWS or not args or not isinstance(parent := args[0], Tensor):
@@ -51,7 +53,10 @@ class Views:
             or name in ("requires_grad_", "squeeze_", "unsqueeze_")
         ):
             return False
-        return args[0] in self._paths or any(root is args[0] for root, _ in self._paths.values())
+        return self.is_shared(args[0])
+
+    def is_shared(self, tensor: Tensor) -> bool:
+        return tensor in self._paths or any(root is tensor for root, _ in self._paths.values())
 
     def write(self, target: Tensor, change: Callable[[Tensor], Any]) -> None:
         """Change a copy, scatter it into the root, and tell the tracer the new value of every alias."""
@@ -62,8 +67,10 @@ class Views:
         if path is not None:
             positions = path(torch.arange(root.numel()).reshape(root.shape))
             whole = root.reshape(-1).scatter(0, positions.reshape(-1).long(), changed.reshape(-1)).reshape(root.shape)
+        for guard in reversed(self.guards):
+            whole = guard(whole, root)
         aliases = [(view, way(whole)) for view, (origin, way) in list(self._paths.items()) if origin is root]
         with untraced():
-            target.copy_(changed)
+            root.copy_(whole)
         for tensor, value in ((root, whole), *aliases):
             INTERNALS._set_value_trace(tensor, INTERNALS._get_value_trace(value))

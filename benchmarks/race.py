@@ -1,0 +1,146 @@
+"""Build every contender for one model, hold each to the same gate, and time them interleaved."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import subjects
+
+from modelport.core.fidelity import Fidelity
+from modelport.core.gate import Gate
+from modelport.core.tensors import Case, count_elements, read_case
+
+CONTENDERS = Path(__file__).parent / "contenders"
+EAGER, OURS, PLAIN = "eager PyTorch", "modelport", "stock ONNX Runtime fp32"
+ROUNDS = 7
+
+
+@dataclass
+class Result:
+    """`problem` is why it does not count: it failed, or it missed the gate."""
+
+    name: str
+    latency_ms: float | None = None
+    snr_db: float | None = None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    script: str
+    python: str = sys.executable
+
+
+STOCK = Tool("stock", "stock.py")
+
+
+def build_tools(subject, tools, folder):
+    """Each variant's interpreter and what it says of itself. What is already in `folder` is not built again."""
+    found = {}
+    for tool in tools:
+        out = folder / tool.name.lower().replace(" ", "-")
+        if not (out / "variants.json").exists():
+            print(f"{subject.name}: building with {tool.name}", file=sys.stderr)
+            command = [tool.python, CONTENDERS / tool.script, json.dumps(dataclasses.asdict(subject)), folder, out]
+            with (folder / f"{out.name}.log").open("w") as log:
+                # Olive keeps its telemetry off only when it believes that it is in CI.
+                subprocess.run(command, stdout=log, stderr=log, env=os.environ | {"CI": "true"}, check=True)
+        variants = json.loads((out / "variants.json").read_text())
+        found |= {f"{tool.name} {name}": (tool.python, variant) for name, variant in variants.items()}
+    return found
+
+
+def build_ours(subject, samples, folder, threads, reuse):
+    """The command as a user runs it, with an empty cache. Returns its report, with its wall time."""
+    record = folder / "report.json"
+    if not (reuse and record.exists()):
+        source = f"hf:{subject.hub}" if subject.hub else subjects.EXAMPLE
+        flags = [*(["--samples", samples] if samples else []), *(["--entry", subject.entry] if subject.entry else [])]
+        command = [sys.executable, "-m", "modelport"]
+        env = os.environ | {"MODELPORT_CACHE_DIR": str(folder / "cache")}
+        started = time.monotonic()
+        try:
+            flags += ["-o", folder / "bundle", "--threads", str(threads), "--force", "--json"]
+            done = subprocess.run([*command, "optimize", source, *flags], stdout=subprocess.PIPE, env=env, check=True)
+            record.write_text(
+                json.dumps(json.loads(done.stdout) | {"wall_seconds": time.monotonic() - started}, indent=2)
+            )
+        finally:
+            subprocess.run([*command, "cache", "--clear"], env=env, stdout=subprocess.DEVNULL, check=True)
+    return json.loads(record.read_text())
+
+
+class Server:
+    def __init__(self, python, target, threads):
+        command = [python, CONTENDERS / "serve.py", str(target), str(threads)]
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+        )
+
+    def ask(self, cases, **request):
+        print(json.dumps({"cases": [str(path) for path in cases], **request}), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+
+
+def judge(server, cases, folder):
+    """The lossy gate, on the outputs that the contender has. Returns the SNR and any shortfall."""
+    server.ask(cases, save=str(folder / "outputs.npz"))
+    fidelity = Fidelity(Gate())
+    with np.load(folder / "outputs.npz") as saved:
+        for number, case in enumerate(map(read_case, cases)):
+            got = {name: saved[f"{number}/{name}"] for name in case.outputs if f"{number}/{name}" in saved}
+            if not got:
+                raise ValueError("it has none of the source's outputs")
+            fidelity.add(Case(case.inputs, {name: case.outputs[name] for name in got}), got)
+    return fidelity.snr_db(), fidelity.shortfall()
+
+
+def race(subject, variants, folder, threads):
+    cases = sorted((folder / "judging").iterdir())
+    by_size = sorted(cases, key=lambda path: count_elements(read_case(path).inputs))
+    count = 8 if len(cases) > 50 and subject.data != "images" else 2 if subject.data == "images" else 1
+    timed = [by_size[(2 * n + 1) * len(cases) // (2 * count)] for n in range(count)]
+    targets = {
+        EAGER: (sys.executable, {"path": json.dumps(dataclasses.asdict(subject))}),
+        OURS: (sys.executable, {"path": folder / "bundle"}),
+        **variants,
+    }
+    results, servers = {}, {}
+    with contextlib.ExitStack() as stack:
+        for name, (python, variant) in targets.items():
+            results[name] = result = Result(name, problem=variant.get("failed"))
+            if result.problem:
+                continue
+            server = stack.enter_context(contextlib.closing(Server(python, variant["path"], threads)))
+            try:
+                if name != EAGER:
+                    # A float graph gives the same answers on all inputs or on none, so a few are enough.
+                    some = cases[:: max(1, len(cases) // 3)]
+                    result.snr_db, result.problem = judge(server, some, folder)
+                    if 10 < result.snr_db < 70 and some != cases:
+                        result.snr_db, result.problem = judge(server, cases, folder)
+                server.ask(timed, seconds=0.3)
+                servers[name] = server
+            except (ValueError, BrokenPipeError):
+                result.problem = "it does not run"
+        rounds = {name: [] for name in servers}
+        for number in range(ROUNDS):
+            for name in list(servers)[:: -1 if number % 2 else 1]:
+                if number < 1 or not results[name].problem:
+                    rounds[name].append(servers[name].ask(timed, seconds=0.15))
+    for name, times in rounds.items():
+        results[name].latency_ms = 1000 * statistics.median(times)
+    return results
