@@ -14,9 +14,11 @@ from pathlib import Path
 import numpy as np
 import subjects
 
+import modelport
+from modelport.bundle.manifest import read_manifest
 from modelport.core.fidelity import Fidelity
 from modelport.core.gate import Gate
-from modelport.core.tensors import Case, count_elements, read_case
+from modelport.core.tensors import Case, count_elements, describe_shapes, read_case
 
 CONTENDERS = Path(__file__).parent / "contenders"
 EAGER, OURS, PLAIN = "eager PyTorch", "modelport", "stock ONNX Runtime fp32"
@@ -77,6 +79,26 @@ def build_ours(subject, samples, folder, threads, reuse):
         finally:
             subprocess.run([*command, "cache", "--clear"], env=env, stdout=subprocess.DEVNULL, check=True)
     return json.loads(record.read_text())
+
+
+def check_other_sizes(subject, folder, case):
+    """Each of the bundle's artifacts against eager PyTorch, at a batch of three and, if dynamic, a new length."""
+    import torch
+
+    manifest, eager, worst = read_manifest(folder / "bundle"), subjects.load_eager(subject), {}
+    ((name, entry),) = manifest.entries.items()
+    inputs = {}
+    for spec in entry.signature.inputs:
+        array = np.concatenate([read_case(case).inputs[spec.name]] * 3)
+        longer = [array, array[:, 1 : 1 + array.shape[1] // 3]] if isinstance(spec.shape[1], str) else [array]
+        inputs[spec.name] = np.concatenate(longer, 1)
+    with torch.no_grad():
+        expected = {k: v.numpy() for k, v in eager(**{k: torch.from_numpy(v) for k, v in inputs.items()}).items()}
+    for artifact in manifest.artifacts:
+        fidelity = Fidelity(Gate())
+        fidelity.add(Case(inputs, expected), modelport.load(folder / "bundle", artifact.name).entry(name)(**inputs))
+        worst[artifact.name] = fidelity.snr_db()
+    return f"at {describe_shapes(inputs)}: " + ", ".join(f"{artifact} {snr:.1f} dB" for artifact, snr in worst.items())
 
 
 class Server:

@@ -12,6 +12,7 @@ import subjects
 from race import EAGER, OURS, PLAIN
 
 from modelport.core.cpu import default_threads, this_cpu
+from modelport.passes.profile import time_operators
 
 
 def parse_arguments(doc, models):
@@ -30,6 +31,14 @@ def best(results, names):
     return min(passing, key=lambda result: result.latency_ms, default=None)
 
 
+def print_profile(report, folder, threads):
+    chosen = next(each for each in report["candidates"] if each["name"] == report["chosen"])
+    print(f"  {'; '.join(chosen['steps'])}")
+    if chosen["format"] == "onnx":
+        times = time_operators(folder / "bundle" / chosen["path"], min((folder / "judging").iterdir()), threads)
+        print("  " + ", ".join(f"{name} {ms / sum(times.values()):.0%}" for name, ms in list(times.items())[:5]))
+
+
 def run(arguments, peers=()):
     rows = []
     for name in arguments.models:
@@ -42,10 +51,12 @@ def run(arguments, peers=()):
         report = race.build_ours(subject, samples, folder, arguments.threads, arguments.reuse)
         results = race.race(subject, variants, folder, arguments.threads)
         print(f"\n{name}: {report['chosen']}, found in {report['wall_seconds']:.0f} s")
+        print(f"  {race.check_other_sizes(subject, folder, min((folder / 'judging').iterdir()))}")
         for each in results.values():
             latency = "" if each.latency_ms is None else f"{each.latency_ms:.3g} ms"
             snr = "" if each.snr_db is None else f"{each.snr_db:.1f} dB"
             print(f"  {each.name:45}{latency:>12}{snr:>10}  {each.problem or ''}", flush=True)
+        print_profile(report, folder, arguments.threads)
         rivals = {
             "eager": results[EAGER],
             "plain ORT": results[PLAIN],

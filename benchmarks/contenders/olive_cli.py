@@ -15,7 +15,7 @@ if subject["task"] in ("text-classification", "feature-extraction"):
     sources.insert(0, ["-m", subject["hub"], "-t", subject["task"], "--use_dynamo_exporter"])
 for precision in ("fp32", "int8"):
     with builder.variant(precision) as built:
-        folder = builder.out / precision
+        folder = builder.out / f"model-{precision}"  # Olive would read "int8" as a path, if there were one.
         for source in sources:
             command = [olive, "auto-opt", *source, "--precision", precision]
             subprocess.run([*command, "-o", folder, "--disable_telemetry"], cwd=builder.out, check=False)

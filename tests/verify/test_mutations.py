@@ -190,6 +190,24 @@ def test_the_sources_own_noise_sets_the_limit_and_is_reported_unless_the_user_se
         assert not made.passes(made.mutated(subtract_more))
 
 
+class TiedScores(nn.Module):
+    def forward(self, x):
+        return (x.relu().topk(6).values.sum(1).clamp(max=50),)
+
+
+def test_a_tie_that_does_not_change_an_output_excuses_nothing():
+    """Half of the scores are zero, so every probe has ties; only large values show that the clamp is gone."""
+
+    def raise_limit(graph):
+        limit = next(node for node in graph if node.op_type == "Clip").inputs[2]
+        limit.const_value = ir.tensor(np.float32(1e9), name=limit.name)
+
+    torch.manual_seed(0)
+    with subject(TiedScores(), [{"x": torch.randn(8, 8)}]) as made:
+        assert made.passes(made.mutated(lambda graph: None))
+        assert not made.passes(made.mutated(raise_limit))
+
+
 LAYERS = {
     "linear": lambda: nn.Linear(8, 8),
     "relu": nn.ReLU,

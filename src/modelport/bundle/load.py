@@ -12,12 +12,11 @@ import numpy as np
 
 from modelport.bundle.golden import replay
 from modelport.bundle.manifest import ArtifactRecord, check_files
-from modelport.bundle.open import Bundle, open_bundle
+from modelport.bundle.open import Bundle, files_of, open_bundle
 from modelport.core.admission import check_inputs, check_names
 from modelport.core.cpu import default_threads, this_cpu
 from modelport.core.errors import InputError, ModelportError, VerificationError, first_line
 from modelport.core.nesting import flatten_inputs
-from modelport.core.request import Artifact
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors
 from modelport.runtimes.open import Runner, open_runner
@@ -88,12 +87,11 @@ class LoadedModel:
         self.constants: dict[str, Any] = manifest.constants
         self.assets: dict[str, Path] = {Path(path).name: bundle.folder / path for path in manifest.assets}
         self._bundle = bundle  # An archive's files last as long as it does.
-        files = {entry: bundle.folder / path for entry, path in record.files.items()}
         count = threads or default_thread_count(bundle, record)
         self._entries: dict[str, LoadedEntry] = {}
         for name, entry in manifest.entries.items():
             try:
-                runner = open_runner(Artifact(record.runtime, files, record.options), name, entry.signature, count)
+                runner = open_runner(files_of(bundle, record), name, entry.signature, count)
             except ModelportError:
                 raise
             except Exception as error:

@@ -20,6 +20,7 @@ from modelport.bundle.manifest import (
 )
 from modelport.bundle.swap import recover
 from modelport.core.errors import InputError
+from modelport.core.request import Artifact
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ class Bundle:
             return matches[0]
         problem = f'several "{wanted}" artifacts' if matches else f'no artifact "{wanted}"'
         raise InputError(f"the bundle has {problem}. Choose one of: {', '.join(a.name for a in matches or artifacts)}.")
+
+
+def files_of(bundle: Bundle, record: ArtifactRecord) -> Artifact:
+    return Artifact(
+        record.runtime, {entry: bundle.folder / path for entry, path in record.files.items()}, record.options
+    )
 
 
 def open_bundle(path: str | os.PathLike[str]) -> Bundle:

@@ -12,6 +12,8 @@ from modelport.cli.output import print_json, print_table, progress, say
 def bench(
     bundles: Annotated[list[Path], Argument(metavar="BUNDLE...", help="Bundles to time side by side.")],
     samples: flags.Samples = None,
+    sample_rate: flags.SampleRate = None,
+    text_column: flags.TextColumn = None,
     artifact: flags.ArtifactName = None,
     threads: flags.Threads = None,
     budget: Annotated[float, Option(metavar="SECONDS", min=0.1, help="Time to spend measuring.")] = 5.0,
@@ -31,13 +33,14 @@ def bench(
     from modelport.report.wording import number, size
     from modelport.search.bench import Contender, benchmark
 
+    files = SampleFiles(samples, sample_rate, tuple(text_column or ())) if samples else None
     contenders = []
     for path in bundles:
         bundle = open_bundle(path)
         inputs = {
-            entry: [each for _, each in itertools.islice(read_inputs(bundle, entry, SampleFiles(samples)), 8)]
+            entry: [each for _, each in itertools.islice(read_inputs(bundle, entry, files), 8)]
             for entry in bundle.manifest.entries
-            if samples
+            if files
         }
         records = [bundle.artifact(artifact)] if artifact else bundle.manifest.artifacts
         contenders += [Contender(str(path), bundle, record, inputs) for record in records if record.status != "not-run"]

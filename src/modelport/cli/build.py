@@ -24,7 +24,7 @@ def _shared(
     budget: Annotated[float | None, Option(metavar="SECONDS", help="Time for the search. Default: 220.")] = None,
     opset: Annotated[int | None, Option(metavar="N", help="The ONNX opset to export. Default: 18.")] = None,
     entry: flags.Entries = None,
-    dynamic: Annotated[Names, Option(metavar="NAME:AXIS[=MIN..MAX]", help="Make an axis dynamic, or bound it.")] = None,
+    dynamic: flags.Dynamic = None,
     static: Annotated[Names, Option(metavar="NAME[:AXIS]", help='Fix an axis, an input, or "all".')] = None,
     sample_rate: flags.SampleRate = None,
     text_column: flags.TextColumn = None,

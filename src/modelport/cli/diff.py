@@ -17,6 +17,8 @@ def diff(
     entry: flags.Entries = None,
     sample_rate: flags.SampleRate = None,
     text_column: flags.TextColumn = None,
+    label_column: flags.LabelColumn = None,
+    dynamic: flags.Dynamic = None,
     threads: flags.Threads = None,
     python: flags.Python = None,
     verbose: flags.Verbose = False,
@@ -33,7 +35,13 @@ def diff(
     entries = entry or [name for name in opened.manifest.entries if list(opened.manifest.entries) != ["forward"]]
     rate = sample_rate or opened.manifest.constants.get("sample_rate")
     options: Any = {"entry": entries, "sample_rate": rate, "text_column": text_column}
-    options |= {"threads": threads, "python": python, "verbose": verbose}
+    options |= {
+        "label_column": label_column,
+        "dynamic": dynamic,
+        "threads": threads,
+        "python": python,
+        "verbose": verbose,
+    }
     request = dataclasses.replace(make_request(None, "latency", options), gate=opened.manifest.gate)
     with progress() as show:
         results = diff(make_ref(source, samples, options, context.args), opened, artifact, request, show)

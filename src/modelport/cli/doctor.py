@@ -70,6 +70,6 @@ def doctor(as_json: flags.Json = False) -> None:
         [["reads", "", ""], *([n, word[r["available"]], r["missing"] or ""] for n, r in report["reads"].items())]
     )
     if this_cpu().saturates_int8:
-        say("\nThis CPU has no VNNI, so int8 weights are kept to 7 bits, which cannot saturate.")
+        say("\nThis CPU has no VNNI, so int8 weights get a narrower range, against saturation.")
     if not this_cpu().has_bf16:
         say("This CPU has no bf16 instructions, so OpenVINO bf16 artifacts are written as not-run.")

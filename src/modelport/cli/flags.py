@@ -17,6 +17,7 @@ SampleRate = Annotated[int | None, Option(metavar="HZ", help="Resample audio to 
 TextColumn = Annotated[list[str] | None, Option(metavar="NAME", help="The column of text; twice for pairs.")]
 LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column of labels.")]
 Entries = Annotated[list[str] | None, Option(metavar="NAME", help="A submodule or method to take. Repeatable.")]
+Dynamic = Annotated[list[str] | None, Option(metavar="NAME:AXIS[=MIN..MAX]", help="Make an axis dynamic, or bound it.")]
 Threads = Annotated[int | None, Option(metavar="N", min=1, help="Threads for inference. Default: the physical cores.")]
 Python = Annotated[str | None, Option(metavar="PATH", help="Run the workers under this interpreter.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show the workers' output and tracebacks.")]

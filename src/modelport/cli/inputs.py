@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from modelport.bundle.open import Bundle
 from modelport.core.admission import check_inputs
 from modelport.core.errors import InputError, require
+from modelport.core.nesting import as_positional
 from modelport.core.request import SampleFiles
 from modelport.core.tensors import Tensors
 from modelport.samples.encode import Encoder
-from modelport.samples.gather import from_files
+from modelport.samples.gather import from_files, split_label
 from modelport.samples.processor import ProcessorEncoder, load_processor
 
 
@@ -34,11 +35,9 @@ def read_inputs(bundle: Bundle, entry: str, files: SampleFiles) -> Iterator[tupl
     elif not files.sample_rate:
         encoder.sample_rate = bundle.manifest.constants.get("sample_rate")
     for sample in from_files(files, encoder):
-        data = encoder.encode(sample, names, signature)
-        inputs = dict(data) if isinstance(data, Mapping) else {names[0]: data}
-        if list(inputs) == [f"arr_{index}" for index in range(len(names))]:
-            inputs = dict(zip(names, inputs.values(), strict=True))
-        inputs = {key: value for key, value in inputs.items() if key in names or key not in ("label", "labels")}
+        data, _ = split_label(encoder.encode(sample, names, signature), names, has_processor=False)
+        arrays = as_positional(data) if isinstance(data, Mapping) else (data,)
+        inputs = dict(zip(names, arrays, strict=False)) if arrays and len(arrays) <= len(names) else dict(data)
         try:
             check_inputs(inputs, signature)
         except InputError as error:

@@ -15,8 +15,9 @@ _HEARTBEAT_SECONDS = 20
 
 
 def _plain(text: str) -> str:
-    """Names come from users' files, and must not steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    from modelport.report.wording import visible
+
+    return visible(text)
 
 
 def say(text: str = "") -> None:

@@ -55,7 +55,7 @@ def run(
                 save({f"{number}/{key}" if first[1:] else key: array for key, array in outputs.items()})
             if as_json:
                 shown = {
-                    k: {"shape": list(a.shape), "dtype": a.dtype.name} if save else a.tolist()
+                    k: {"shape": list(a.shape), "dtype": a.dtype.name} if save else _as_lists(a)
                     for k, a in outputs.items()
                 }
                 results.append({"sample": sample, "outputs": shown})
@@ -63,6 +63,14 @@ def run(
                 say(f"{sample}: {'; '.join(_describe(key, array, labels) for key, array in outputs.items())}")
     if as_json:
         print_json(results)
+
+
+def _as_lists(array: Any) -> Any:
+    """JSON has no NaN or infinity, which become null, and no complex numbers, which become pairs."""
+    import numpy as np
+
+    array = np.stack((array.real, array.imag), -1) if array.dtype.kind == "c" else array
+    return np.ma.masked_invalid(array).tolist()
 
 
 def _describe(name: str, array: Any, labels: list[str]) -> str:

@@ -58,6 +58,7 @@ def require(module: str, extra: str, purpose: str) -> None:
 def first_line(error: BaseException, limit: int = 300) -> str:
     """A foreign exception as one line: its type and the first thing that it says."""
     lines = [line.strip() for line in re.sub(r"\x1b\[[0-9;]*m", "", str(error)).splitlines() if line.strip()]
+    lines = [line for line in lines if not line.startswith(("Exception from src/", "Check '"))] or lines  # OpenVINO's.
     text = _BOILERPLATE.sub("", lines[0]) if lines else ""
     if text.endswith(":") and len(lines) > 1:
         text = f"{text} {lines[1]}"

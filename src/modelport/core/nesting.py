@@ -56,3 +56,8 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
         positions = [str(index) for index in range(len(parts))]
         nested[head] = tuple(parts[key] for key in positions) if set(parts) == set(positions) else parts
     return nested
+
+
+def as_positional(named: Mapping[str, Any]) -> tuple[Any, ...] | None:
+    """The arrays of a file saved as `np.savez(path, a, b)`, which names them arr_0, arr_1; None for any other."""
+    return tuple(named.values()) if list(named) == [f"arr_{index}" for index in range(len(named))] else None

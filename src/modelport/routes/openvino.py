@@ -6,7 +6,7 @@ import re
 
 import openvino
 
-from modelport.core.errors import StepError
+from modelport.core.errors import StepError, first_line
 from modelport.core.job import Built, Job
 
 
@@ -16,10 +16,7 @@ def run(job: Job) -> Built:
     except Exception as error:
         if match := re.search(r"No conversion rule found for operations: (.*)", str(error)):
             raise StepError(f"OpenVINO has no operator {match[1]}\n  Use --to onnx.") from error
-        lines = [
-            line for line in str(error).splitlines() if line.strip() and not re.match("Check '|Exception from", line)
-        ]
-        raise StepError(f"OpenVINO cannot convert the graph: {' '.join(lines)[:200]}\n  Use --to onnx.") from error
+        raise StepError(f"OpenVINO cannot convert the graph: {first_line(error, 200)}\n  Use --to onnx.") from error
     half = job.options.get("precision") == "fp16"
     openvino.save_model(model, job.target, compress_to_fp16=half)
     return Built("OpenVINO, fp16 weights" if half else "OpenVINO")

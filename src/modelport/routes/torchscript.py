@@ -75,9 +75,8 @@ def _traced(job: Job, entry: TorchEntry, module: torch.nn.Module, around: Any) -
 
 def _save(module: Any, job: Job) -> str:
     note = ""
-    if job.options.get("freeze", True) and hasattr(module, "training"):
-        with contextlib.suppress(RuntimeError):
-            module, note = torch.jit.freeze(module.eval()), ", frozen"
+    with contextlib.suppress(RuntimeError, AttributeError):  # It may be frozen already, or hold what cannot be.
+        module, note = torch.jit.freeze(module.eval()), ", frozen"
     whole = job.target.with_suffix(".whole")
     torch.jit.save(module, whole)
     _without_debug_records(whole, job.target)

@@ -21,8 +21,6 @@ def open_session(path: Path, settings: Settings) -> Any:
     options.log_severity_level = 4  # Errors are raised as well as logged.
     for axis, size in settings.sizes.items():
         options.add_free_dimension_override_by_name(axis, size)
-    for key, value in settings.options.get("session", {}).items():
-        options.add_session_config_entry(key, value)
     return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
 

@@ -41,7 +41,7 @@ def _compile(model: Any, signature: Signature, settings: Settings) -> Runner:
         "NUM_STREAMS": str(settings.streams),
         "INFERENCE_NUM_THREADS": str(settings.threads),
     }
-    compiled = openvino.Core().compile_model(model, "CPU", properties | settings.options.get("properties", {}))
+    compiled = openvino.Core().compile_model(model, "CPU", properties)
     local = threading.local()  # A request serves one call at a time.
 
     def run(inputs: Tensors) -> Sequence[Array]:

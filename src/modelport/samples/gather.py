@@ -49,16 +49,24 @@ def from_objects(samples: Any, entry: str, entries: Sequence[str]) -> Iterator[S
         samples = [samples]
     if not isinstance(samples, Iterable) and not hasattr(samples, "__getitem__"):
         raise InputError(f"The samples are a {type(samples).__name__}. Give a list of inputs.")
-    for number, item in enumerate(itertools.islice(samples, MAX_SCANNED), 1):
+    numbered: Iterable[tuple[int, Any]] = enumerate(itertools.islice(samples, MAX_SCANNED), 1)
+    if isinstance(samples, Sequence):
+        numbered = ((index + 1, samples[index]) for index in _order(len(samples)))
+    for number, item in numbered:
         is_text = isinstance(item, str) or (isinstance(item, tuple) and all(isinstance(part, str) for part in item))
         yield Sample(f"sample {number}", "text" if is_text else "arrays", item)
 
 
 def shuffled(samples: Sequence[Sample]) -> Iterator[Sample]:
-    """Files are often sorted by class or speaker, and only some of a large set are used."""
-    order = list(range(len(samples)))
-    random.Random(0).shuffle(order)
-    return (samples[index] for index in (sorted(order) if len(order) <= 16 else order[:MAX_SCANNED]))
+    return (samples[index] for index in _order(len(samples)))
+
+
+def _order(count: int) -> list[int]:
+    """Samples are often sorted by class or speaker, and only some of a large set are used."""
+    order = list(range(count))
+    if count > 16:
+        random.Random(0).shuffle(order)
+    return order[:MAX_SCANNED]
 
 
 def split_label(data: Any, parameters: Sequence[str], has_processor: bool) -> tuple[Any, Any]:

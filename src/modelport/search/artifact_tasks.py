@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import psutil
-
 from modelport.core.gate import Gate
 from modelport.core.job import Built, Job
 from modelport.core.request import Artifact
@@ -53,7 +51,3 @@ def load_for_timing(folder: Path, cases: dict[str, tuple[Path, ...]], streams: i
 def write_golden(entry: str, source: Path, target: Path) -> None:
     inputs = read_case(source).inputs
     write_case(target, Case(inputs, gates.call(*_OPEN[entry], inputs)), compress=True)
-
-
-def resident_bytes() -> int:
-    return int(psutil.Process().memory_info().rss)

@@ -11,9 +11,8 @@ from pathlib import Path
 
 from modelport.bundle.load import check_artifact, default_thread_count
 from modelport.bundle.manifest import ArtifactRecord
-from modelport.bundle.open import Bundle
+from modelport.bundle.open import Bundle, files_of
 from modelport.core.errors import InputError
-from modelport.core.request import Artifact
 from modelport.core.tensors import Case, Tensors, describe_shapes, read_case, write_case
 from modelport.execute.worker import Worker
 from modelport.measure import stopwatch
@@ -73,7 +72,7 @@ def _run_round(worker: Worker, folder: Path, seconds: float) -> Timing:
 def _load(contender: Contender, worker: Worker, threads: int, folder: Path) -> str:
     bundle, record = contender.bundle, contender.record
     check_artifact(bundle, record, with_golden=True)
-    artifact = Artifact(record.runtime, {e: bundle.folder / path for e, path in record.files.items()}, record.options)
+    artifact = files_of(bundle, record)
     cases: dict[str, tuple[Path, ...]] = {}
     for name, entry in bundle.manifest.entries.items():
         worker.call(artifact_tasks.open_entry, artifact, name, entry.signature, threads)

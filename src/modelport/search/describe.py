@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from modelport.bundle.archive import names_archive
 from modelport.bundle.open import open_bundle
 from modelport.core.errors import InputError, first_line, is_installed, require
 from modelport.core.signature import Signature, TensorSpec
@@ -37,7 +38,7 @@ class Description:
 def describe(path: Path) -> Description:
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
-    if path.is_dir() or path.name.lower().endswith((".tar.gz", ".tgz")):
+    if path.is_dir() or names_archive(path):
         return _describe_bundle(path)
     kind, signature, operators = _read(path)
     beside = (path, Path(f"{path}.data"), *([path.with_suffix(".bin")] if kind == "OpenVINO IR" else []))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from modelport.bundle.open import Bundle
+from modelport.bundle.open import Bundle, files_of
 from modelport.core.admission import check_inputs
 from modelport.core.errors import InputError, StepError
 from modelport.core.job import Built
-from modelport.core.request import Artifact, Request, SourceRef
+from modelport.core.request import Request, SourceRef
 from modelport.core.signature import Signature
 from modelport.core.tensors import read_case
 from modelport.search import artifact_tasks
@@ -29,7 +29,7 @@ class EntryDiff:
 
 def diff(ref: SourceRef, bundle: Bundle, name: str | None, request: Request, progress: Progress) -> list[EntryDiff]:
     record = bundle.artifact(name)
-    artifact = Artifact(record.runtime, {e: bundle.folder / path for e, path in record.files.items()}, record.options)
+    artifact = files_of(bundle, record)
     exact = record.precision == "fp32"
     results = []
     with open_workshop(ref, request, progress) as workshop:

@@ -43,6 +43,9 @@ class Evidence:
     def can_judge_lossy(self) -> bool:
         return self.holdout_rows >= MIN_HOLDOUT_ROWS
 
+    def describe_holdout(self) -> str:
+        return f"the hold-out has {self.holdout_rows} rows or frames, and {MIN_HOLDOUT_ROWS} are needed"
+
 
 @dataclass(frozen=True)
 class Study:

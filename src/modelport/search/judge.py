@@ -61,7 +61,7 @@ class Judge:
         if verdict.mismatches:
             worst = max(verdict.mismatches, key=lambda each: (each.probe.kind == "sample", each.error))
             noise = self._noise[worst.probe.path]
-            measured = "its top-k meets ties" if noise.tied else f"it is {noise.errors.get(worst.output, 0):.2g}"
+            measured = f"it is {noise.errors[worst.output]:.2g}" if worst.output in noise.errors else "a top-k is tied"
             count = len({each.probe for each in verdict.mismatches})
             warnings.append(
                 f"The source's own rounding noise is above the tolerance on {count}"
@@ -93,9 +93,7 @@ class Judge:
                 "failed" if mismatch.raised else "rejected", mismatch.text, verdict.fidelity, mismatch=mismatch
             )
         if not judged:
-            reason = (
-                f"checked for gross faults only: the hold-out has {evidence.holdout_rows} rows, and judging needs 50"
-            )
+            reason = f"checked for gross faults only: {evidence.describe_holdout()}"
             return Ruling("unjudged", reason, verdict.fidelity)
         metric = self.metric(keep)
         shortfall = verdict.shortfall

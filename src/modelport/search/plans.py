@@ -58,6 +58,7 @@ _REPAIRS = {
 def ladder(format: str, evidence: Evidence, opset: int) -> list[Chain]:
     """Every way from the source to an exact artifact of this format, the plainest first."""
     steps = records(Step).values()
+    direct: list[Chain] = [(Move(s.name),) for s in steps if (s.takes, s.gives) == (evidence.framework, format)]
     if evidence.framework == "onnx-file" and format == "onnx":
         return [(Move("onnx-copy"),), (Move("onnx-copy", {"untouched": True}),)]
     if evidence.framework == "torch" and format in _REPAIRS:
@@ -68,8 +69,8 @@ def ladder(format: str, evidence: Evidence, opset: int) -> list[Chain]:
         }
         needs["busiest"] = needs["python"]
         common = {"opset": opset} if format == "onnx" else {}
-        return [(Move(step, {"repair": r, **common, **needs.get(r or "", {})}),) for step, r in _REPAIRS[format]]
-    direct: list[Chain] = [(Move(s.name),) for s in steps if (s.takes, s.gives) == (evidence.framework, format)]
+        ours = [(Move(step, {"repair": r, **common, **needs.get(r or "", {})}),) for step, r in _REPAIRS[format]]
+        return [*ours, *(chain for chain in direct if chain[0].step not in dict(_REPAIRS[format]))]
     onward = [step for step in steps if step.takes == "onnx" != step.gives == format]
     return direct + [(*chain, Move(step.name)) for step in onward for chain in ladder("onnx", evidence, opset)]
 

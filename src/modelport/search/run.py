@@ -19,7 +19,7 @@ from modelport.search.judge import Judge
 from modelport.search.plans import Chain, Plan
 from modelport.search.publish import Renderer, publish
 from modelport.search.race import CLOSE, Race
-from modelport.search.summary import summarise
+from modelport.search.summary import summarise, unverifiable
 from modelport.search.trial import USABLE, Trial
 from modelport.search.workshop import Progress, Workshop, open_workshop
 from modelport.sources.live import Live
@@ -35,7 +35,11 @@ def run(
     began = time.monotonic()
     with open_workshop(ref, request, progress) as workshop:
         lossy = bool(set(request.precisions) - {"fp32"}) or (request.search and not request.precisions)
-        search = _Search(workshop, workshop.study(objects, lossy))
+        try:
+            study = workshop.study(objects, lossy)
+        except VerificationError as error:
+            raise VerificationError(str(error), unverifiable(ref, request, str(error))) from None
+        search = _Search(workshop, study)
         kept = search.optimize() if request.search else search.export()
         listed = [trial for trial in search.trials.values() if search.is_wanted(trial.plan) or not kept]
         if kept:
@@ -97,9 +101,9 @@ class _Search:
         request, workshop = self._request, self._workshop
         asked_lossy = bool(request.precisions) and "fp32" not in request.precisions
         if not self._can_judge and request.precisions != ("fp32",):
-            rows = min(entry.holdout_rows for entry in self.study.entries)
+            least = min(self.study.entries, key=lambda entry: entry.holdout_rows)
             then = "Lossy artifacts are unjudged" if asked_lossy else "Only exact artifacts were tried"
-            workshop.warnings.append(f"{then}: the hold-out has {rows} rows or frames, and 50 are needed. Add samples.")
+            workshop.warnings.append(f"{then}: {least.describe_holdout()}. Add samples.")
         if {"onnx", "openvino"} & set(request.formats or ("onnx",)):
             self._consider(plans.exact_plan("onnx"), needed=True)
         for plan in plans.search_plans(request, self._is_convolutional(), this_cpu().has_bf16):
@@ -181,7 +185,7 @@ class _Search:
         if (
             target
             and behind > 1.05
-            and plan is not plans.FUSED
+            and plan.name != plans.FUSED.name
             and self._check_seconds + holdout > _CHEAP_CHECK_SECONDS
         ):
             word = "the size" if self._request.objective == "size" else "the time"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import itertools
+import linecache
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -106,6 +107,7 @@ class EntryStudy:
         used, rows, usual = self._answer(checked, signature, seconds if lossy else 0)
         roles = assign_roles(rows) if real else Roles((), (), ())
         examples = self._examples(prober)
+        code = describe_code(prober, self._coverage.conditions) if self._coverage else Code()
         timed = spread(sorted(used, key=lambda kept: kept.elements), 17)[1:-1] or used
         count = int(_TIMING_SECONDS / max(per_element * timed[len(timed) // 2].elements, 1e-6))
         sampled = [{axis: each[name][i] for name, i, axis in _dynamic_places(signature)} for each in shapes]
@@ -113,7 +115,7 @@ class EntryStudy:
             name=self._name,
             framework=self._entry.framework,
             signature=signature,
-            fingerprint=fingerprint + _hash_cases([examples[0], few[0].path]),
+            fingerprint=fingerprint + _hash_cases([examples[0], few[0].path]) + _hash_code(code.files),
             samples_hash=_hash_cases([used[index].path for index in (*roles.calibration, *roles.search)]),
             checks=(*checks, *prober.probes),
             calibration=tuple(used[index].path for index in roles.calibration),
@@ -127,7 +129,7 @@ class EntryStudy:
             fixed_sizes={axis: size for axis, size in sampled[0].items() if all(s[axis] == size for s in sampled)},
             seconds_per_call=per_element * timed[len(timed) // 2].elements,
             size_bytes=self._entry.size_bytes(),
-            code=describe_code(prober, self._coverage.conditions) if self._coverage else Code(),
+            code=code,
         )
 
     def make_prober(self, inputs: Sequence[Tensors], signature: Signature, folder: Path) -> Prober:
@@ -243,3 +245,7 @@ def _hash_cases(paths: Sequence[Path]) -> str:
         for name, array in (*case.inputs.items(), *case.outputs.items()):
             digest.update(f"{name}{array.dtype}{array.shape}".encode() + array.tobytes())
     return digest.hexdigest()
+
+
+def _hash_code(files: Sequence[str]) -> str:
+    return hashlib.sha256("".join(line for file in files for line in linecache.getlines(file)).encode()).hexdigest()

@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Sequence
+from pathlib import Path
 
 from modelport.core.cpu import this_cpu
 from modelport.core.report import Candidate, EntryInfo, Report, SourceInfo
+from modelport.core.request import Request, SourceRef
 from modelport.core.tensors import read_case
 from modelport.search.evidence import Study
 from modelport.search.judge import Judge
@@ -50,6 +52,14 @@ def summarise(
         request.objective,
         tuple(dict.fromkeys(warnings)),
     )
+
+
+def unverifiable(ref: SourceRef, request: Request, reason: str) -> Report:
+    """The report for a model that nothing can be checked against, so that nothing was built."""
+    formats = request.formats or ("onnx",)
+    candidates = tuple(Candidate(f"{format}-fp32", format, "fp32", "skipped", reason) for format in formats)
+    source = SourceInfo(Path(ref.location or "model").name, _FRAMEWORKS["torch"])
+    return Report(None, source, candidates, (), this_cpu(), request.threads, request.objective)
 
 
 def _describe(trial: Trial, kept: Sequence[Trial], race: Race, workshop: Workshop) -> Candidate:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from modelport.core.errors import InputError
-from modelport.core.nesting import children, flatten_inputs, nest
+from modelport.core.nesting import as_positional, children, flatten_inputs, nest
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -65,8 +65,8 @@ def as_call(sample: Any, spec: inspect.Signature) -> tuple[tuple[Any, ...], dict
     if names and not set(kwargs) & set(names):
         if any(word in str(spec.parameters[names[0]].annotation).lower() for word in ("dict", "mapping")):
             return (kwargs,), {}
-        if list(kwargs) == [f"arr_{index}" for index in range(len(kwargs))]:  # np.savez(path, a, b)
-            return tuple(kwargs.values()), {}
+        if args := as_positional(kwargs):
+            return args, {}
     return (), kwargs
 
 

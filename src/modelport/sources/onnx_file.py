@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.core.errors import InputError, first_line
-from modelport.core.nesting import flatten_inputs
+from modelport.core.nesting import as_positional, flatten_inputs
 from modelport.core.signature import Axis, Signature, TensorSpec
 from modelport.core.tensors import Tensors
 from modelport.runtimes.onnxruntime import open_session
@@ -73,6 +73,7 @@ class OnnxEntry:
     def bind(self, samples: Iterable[tuple[str, Any]]) -> Iterable[Tensors]:
         names = self.parameters()
         for name, sample in samples:
+            sample = (isinstance(sample, Mapping) and as_positional(sample)) or sample
             if not isinstance(sample, Mapping):
                 values = sample if isinstance(sample, tuple | list) else (sample,)
                 if len(values) != len(names):

@@ -40,11 +40,11 @@ class Mismatch:
 class Noise:
     """The source's own largest rounding error in each output.
 
-    `tied` says that a sort or top-k met equal values, whose order is open.
+    `tied` are the outputs that change with the order of equal values in a sort or top-k, which torch leaves open.
     """
 
     errors: dict[str, float]
-    tied: bool = False
+    tied: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def is_noise(mismatch: Mismatch, noise: Noise) -> bool:
     """Whether the source is itself no surer of this answer. On a real sample, that may excuse only a small error."""
     if mismatch.error is None:
         return False
-    if mismatch.probe.kind != "sample" and noise.tied:
+    if mismatch.probe.kind != "sample" and mismatch.output in noise.tied:
         return True
     small = mismatch.probe.kind != "sample" or mismatch.error <= _MAX_NOISE_SHARE * mismatch.scale
     return small and mismatch.error <= _NOISE_FACTOR * noise.errors.get(mismatch.output, 0.0)

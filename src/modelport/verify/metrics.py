@@ -35,17 +35,25 @@ def choose_task(
         return Task(getattr(hook, "__name__", "metric"), lambda _, got, label: (float(hook(got, label)), 1.0))
     floats = [name for name, array in outputs.items() if is_float(array) and array.ndim >= 2]
     scores = [name for name in floats if gate.is_score(name)]
-    if all(label is not None for label in labels) and (scores or len(floats) == 1):
+    labels = [label for label in labels if label is not None]
+    if labels and (scores or len(floats) == 1):
         name = (scores or floats)[0]
         if outputs[name].ndim == 3 and isinstance(labels[0], str) and encoder.transcribe([]) is not None:
-            return Task("word error rate", lambda _, got, label: _word_errors(got[name], label, encoder), False)
+            return Task(
+                "word error rate", _if_labelled(lambda got, said: _word_errors(got[name], said, encoder)), False
+            )
         classes = [_classes(label, encoder.labels) for label in labels]
         size = outputs[name].shape[-1]
         if outputs[name].ndim == 2 and all(each is not None and each.max() < size for each in classes) and size > 1:
-            return Task("accuracy", lambda _, got, label: _hits(got[name], _classes(label, encoder.labels)))
+            return Task("accuracy", _if_labelled(lambda got, label: _hits(got[name], _classes(label, encoder.labels))))
     if floats and not scores and outputs[floats[0]].ndim <= 3 and outputs[floats[0]].shape[-1] >= 16:
         return Task("embedding cosine", lambda case, got, _: _cosine(case, got, floats[0]))
     return None
+
+
+def _if_labelled(score: Callable[[Tensors, Any], tuple[float, float]]) -> Score:
+    """A sample with no label has no weight."""
+    return lambda _, got, label: (0.0, 0.0) if label is None else score(got, label)
 
 
 def measure(task: Task, calls: Iterable[tuple[Case, Tensors, Any]]) -> TaskMetric:
@@ -55,7 +63,9 @@ def measure(task: Task, calls: Iterable[tuple[Case, Tensors, Any]]) -> TaskMetri
     resampled = ours[np.random.default_rng(0).integers(len(ours), size=(2000, len(ours)))].sum(1)
     low, high = np.percentile(resampled[:, 0] / np.maximum(resampled[:, 1], 1), (2.5, 97.5))
     value, source = (float(side[:, 0].sum() / max(side[:, 1].sum(), 1)) for side in (ours, theirs))
-    return TaskMetric(task.name, value, float(low), float(high), source, len(ours), task.higher_is_better)
+    return TaskMetric(
+        task.name, value, float(low), float(high), source, int(np.count_nonzero(ours[:, 1])), task.higher_is_better
+    )
 
 
 def relative_drop(metric: TaskMetric) -> float:
