@@ -87,9 +87,6 @@ class EntryStudy:
         started = time.perf_counter()
         first = self._reference(few[0], self._entry)
         per_element = (time.perf_counter() - started) / max(few[0].elements, 1)
-        for kept in few[1:]:
-            self._reference(kept, self._entry)
-
         dynamic, static = (_for_entry(flags, inputs[0], self._source) for flags in (ref.dynamic, ref.static))
         overrides = parse_overrides(dynamic, static, inputs[0])
         if self._entry.declared:
