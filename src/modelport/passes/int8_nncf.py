@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Sequence
@@ -28,7 +30,7 @@ _CALLS_PER_SAMPLE = 8
 
 
 def run(job: Job) -> Built:
-    """`options["weights_only"]` compresses the weights alone; `options["preset"]` is "performance" or "mixed"."""
+    """`options["weights_only"]` compresses the weights alone."""
     assert job.parent is not None
     nncf.set_log_level(logging.ERROR)
     clock, model = Clock(job.seconds), openvino.Core().read_model(job.parent)
@@ -59,7 +61,6 @@ def _quantise(model: Any, job: Job, clock: Clock) -> Any:
     del call
     types = [node.get_type_name() for node in model.get_ops()]
     has_attention = "ScaledDotProductAttention" in types or any(map(_weighs_values, model.get_ops()))
-    preset = job.options.get("preset", "mixed" if has_attention else "performance")
     # After a ReLU most inputs are small, so a convolution saturates only on the picture itself, and seven-bit weights
     # everywhere would cost it 4 dB. A transformer's inputs are large throughout.
     overflow_fix = nncf.OverflowFix.ENABLE if has_attention else nncf.OverflowFix.FIRST_LAYER
@@ -68,14 +69,18 @@ def _quantise(model: Any, job: Job, clock: Clock) -> Any:
         # The float weights stay until the end, so that a layer can go back to them.
         backend_params={"compress_weights": False},
     )
-    return nncf.quantize(
+    quantise = functools.partial(
+        nncf.quantize,
         model,
         nncf.Dataset(paths, lambda path: _feeds(model, read_case(path).inputs)),
-        preset=nncf.QuantizationPreset(preset),
+        preset=nncf.QuantizationPreset("mixed" if has_attention else "performance"),
         subset_size=len(paths),
         model_type=nncf.ModelType.TRANSFORMER if has_attention else None,
-        advanced_parameters=advanced,
     )
+    try:
+        return quantise(advanced_parameters=advanced)
+    except ValueError:  # Its bias correction can take a dynamic axis for the channels.
+        return quantise(advanced_parameters=dataclasses.replace(advanced, disable_bias_correction=True))
 
 
 def _weighs_values(node: Any) -> bool:
