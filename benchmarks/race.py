@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -22,7 +21,7 @@ from modelport.core.tensors import Case, count_elements, describe_shapes, read_c
 
 CONTENDERS = Path(__file__).parent / "contenders"
 EAGER, OURS, PLAIN = "eager PyTorch", "modelport", "stock ONNX Runtime fp32"
-ROUNDS = 7
+ROUNDS = 9
 
 
 @dataclass
@@ -133,8 +132,8 @@ def judge(server, cases, folder):
 def race(subject, variants, folder, threads):
     cases = sorted((folder / "judging").iterdir())
     by_size = sorted(cases, key=lambda path: count_elements(read_case(path).inputs))
-    count = 8 if len(cases) > 50 and subject.data != "images" else 2 if subject.data == "images" else 1
-    timed = [by_size[(2 * n + 1) * len(cases) // (2 * count)] for n in range(count)]
+    count = 1 if subject.data in ("images", "speech") else 8
+    timed = [by_size[(2 * n + 1) * (len(cases) - 1) // (2 * count)] for n in range(count)]
     targets = {
         EAGER: (sys.executable, {"path": json.dumps(dataclasses.asdict(subject))}),
         OURS: (sys.executable, {"path": folder / "bundle"}),
@@ -150,19 +149,25 @@ def race(subject, variants, folder, threads):
             try:
                 if name != EAGER:
                     # A float graph gives the same answers on all inputs or on none, so a few are enough.
-                    some = cases[:: max(1, len(cases) // 3)]
+                    some = timed[:2]
                     result.snr_db, result.problem = judge(server, some, folder)
-                    if 10 < result.snr_db < 70 and some != cases:
+                    if 12 < result.snr_db < 70:
                         result.snr_db, result.problem = judge(server, cases, folder)
-                server.ask(timed, seconds=0.3)
+                server.ask(timed, seconds=0)
                 servers[name] = server
             except (ValueError, BrokenPipeError):
                 result.problem = "it does not run"
         rounds = {name: [] for name in servers}
         for number in range(ROUNDS):
             for name in list(servers)[:: -1 if number % 2 else 1]:
-                if number < 1 or not results[name].problem:
-                    rounds[name].append(servers[name].ask(timed, seconds=0.15))
+                rounds[name].append(servers[name].ask(timed, seconds=0.1))
+            # The later rounds are spent on those that the table quotes.
+            for name in list(servers):
+                group = [n for n in rounds if n.startswith("stock") == name.startswith("stock") and n in variants]
+                fastest = min(min(rounds[n]) for n in group if not results[n].problem)
+                behind = min(rounds[name]) > fastest * (1.5 if number < 2 else 1.12)
+                if name not in (EAGER, OURS, PLAIN) and (results[name].problem or behind):
+                    servers.pop(name).close()
     for name, times in rounds.items():
-        results[name].latency_ms = 1000 * statistics.median(times)
+        results[name].latency_ms = 1000 * min(times)  # Other work on the machine only ever adds time.
     return results

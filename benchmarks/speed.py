@@ -23,6 +23,7 @@ def parse_arguments(doc, models):
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--reuse", action="store_true", help="time the last run's bundles, without searching again")
     parser.add_argument("--build-only", action="store_true", help="build the rivals' files, and stop")
+    parser.add_argument("--search-only", action="store_true", help="also run modelport's search, and stop")
     return parser.parse_args()
 
 
@@ -49,6 +50,8 @@ def run(arguments, peers=()):
         if arguments.build_only:
             continue
         report = race.build_ours(subject, samples, folder, arguments.threads, arguments.reuse)
+        if arguments.search_only:
+            continue
         results = race.race(subject, variants, folder, arguments.threads)
         print(f"\n{name}: {report['chosen']}, found in {report['wall_seconds']:.0f} s")
         print(f"  {race.check_other_sizes(subject, folder, min((folder / 'judging').iterdir()))}")

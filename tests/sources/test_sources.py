@@ -1,3 +1,4 @@
+import contextlib
 import json
 from pathlib import Path
 
@@ -44,6 +45,37 @@ def test_an_importable_model_goes_to_a_worker_and_a_closure_does_not(tmp_path):
     assert modelport.export(model, np.ones((1, 4), np.float32), tmp_path / "sent", budget=1).warnings == ()
     (warning,) = export(model, np.ones((1, 4), np.float32), tmp_path / "here").warnings
     assert "exported in this process" in warning
+
+
+def test_a_model_that_a_worker_would_rebuild_differently_is_exported_here(tmp_path, monkeypatch):
+    monkeypatch.setattr(nn.ReLU, "forward", lambda self, input: input.abs())
+    model, samples = nn.Sequential(nn.Linear(4, 8), nn.ReLU()).eval(), randn((2, 4), name="input")
+    report = modelport.export(model, samples, tmp_path / "out", budget=1)
+    assert "other answers there" in report.warnings[0]
+    assert_same_answers(modelport.load(tmp_path / "out"), model, samples)
+
+
+def test_a_layer_that_writes_into_its_weights_does_not_change_the_callers(tmp_path):
+    model = nn.Embedding(5, 16, max_norm=0.1).eval()
+    before = model.weight.detach().clone()
+    with contextlib.suppress(modelport.VerificationError):
+        export(model, [torch.tensor([1, 2])], tmp_path / "out", to="ts-trace")
+    assert torch.equal(model.weight, before)
+
+
+def test_code_that_cannot_be_read_is_reported(tmp_path):
+    scope = {"nn": nn, "__name__": "prompt"}
+    exec("class Typed(nn.Module):\n    def forward(self, x):\n        return x + 1", scope)
+    report = export(scope["Typed"]().eval(), randn((2, 4)), tmp_path / "out")
+    assert any("Typed cannot be read" in warning for warning in report.warnings)
+
+
+@pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile])
+def test_a_wrapper_is_taken_off(wrap, tmp_path):
+    model = Small().eval()
+    export(wrap(in_process(model)), randn((2, 4)), tmp_path / "out", opset=13)
+    assert_same_answers(modelport.load(tmp_path / "out"), model, randn((3, 4)))
+    assert "opset 13" in command("inspect", tmp_path / "out/onnx-fp32/forward.onnx").stdout
 
 
 def test_submodules_and_methods_are_entries_fed_from_a_run_of_the_whole(tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 
 from modelport.core.fidelity import without_fill
 from modelport.core.gate import RELATIVE_TOLERANCE, SCALE_TOLERANCE, Gate
-from modelport.core.tensors import Array, is_float
+from modelport.core.tensors import Array, Tensors, is_float
 
 # A call whose output is all but zero (silence in, silence out) is scaled to this share of the usual output instead:
 # what is then allowed is one float32 rounding step of the usual size.
@@ -60,3 +60,8 @@ def compare_exactly(expected: Array, got: Array, gate: Gate, usual: float = 0.0)
         return None
     worst = int(excess.argmax())
     return Difference(f"max error {error[worst]:.2g}, allowed {allowed[worst]:.2g}", float(error[worst]))
+
+
+def first_difference(expected: Tensors, got: Tensors, gate: Gate) -> str | None:
+    """The name of the first output that is missing or misses the exact gate."""
+    return next((n for n, array in expected.items() if n not in got or compare_exactly(array, got[n], gate)), None)

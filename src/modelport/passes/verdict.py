@@ -16,6 +16,7 @@ from modelport.passes.trial import Call, Clock, cases_within, judging_cases
 MARGIN_DB = 0.7
 _ENOUGH_ROWS = 300
 _AMPLE_DB = 10.0
+_ONE_SAMPLE_DB = 6.0
 _FLIP_SHARE = 0.6  # Of the flipped labels that the gate allows; the rest is left for bad luck.
 
 
@@ -55,6 +56,8 @@ def judge(call: Call, job: Job, clock: Clock) -> Verdict:
     allowed = _FLIP_SHARE * (1 - job.gate.min_agreement)
     pooled = {name: np.concatenate(parts) for name, parts in contests.items()}
     spares = [_spare_before_flips(each[each[:, 0] > fidelity.near_tie(name)], allowed) for name, each in pooled.items()]
+    # Close calls cluster in some clips and not in others, so a few clips foretell them poorly, however many frames.
+    spares = [spare - max(0.0, _ONE_SAMPLE_DB / np.sqrt(judged) - MARGIN_DB) for spare in spares]
     spare = min([fidelity.snr_db() - job.gate.min_snr, *spares]) - float(job.options.get("margin_db", MARGIN_DB))
     agreements = [output.agreement for output in fidelity.outputs() if output.snr_db is None]
     if any(agreement is not None and agreement < job.gate.min_agreement for agreement in agreements):

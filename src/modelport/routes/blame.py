@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import io
 import linecache
 import logging
@@ -21,6 +22,7 @@ from modelport.core.errors import InputError, StepError, first_line
 from modelport.core.job import Built, Job
 from modelport.core.tensors import read_case
 from modelport.sources.own_code import calling_line, is_own, own_files, quote, raising_line
+from modelport.sources.syntax import is_check
 from modelport.sources.torch_entry import TorchEntry, reference_mode
 
 _UNSUPPORTED = (
@@ -52,7 +54,7 @@ def attempt(job: Job, entry: TorchEntry) -> Iterator[Attempt]:
 
     def on_warning(message: Any, category: type[Warning], file: str, line: int, *rest: Any) -> None:
         freezes = issubclass(category, TracerWarning) and re.match("Converting|Using len|Iterat", str(message))
-        if freezes and is_own(file, files) and not _is_check(file, line):
+        if freezes and is_own(file, files) and line not in _checks("".join(linecache.getlines(file))):
             found.frozen[file, line] = None
 
     silenced = logging.root.manager.disable
@@ -72,14 +74,17 @@ def attempt(job: Job, entry: TorchEntry) -> Iterator[Attempt]:
             logging.disable(silenced)
 
 
-def _is_check(file: str, line: int) -> bool:
-    """Whether this line only asserts, or only decides whether to raise."""
+@functools.lru_cache(maxsize=32)
+def _checks(source: str) -> frozenset[int]:
+    """The lines that only assert, or only decide whether to raise or warn."""
     with contextlib.suppress(SyntaxError):
-        for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
-            guards = isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise)
-            if isinstance(node, ast.Assert | ast.If) and node.lineno <= line <= (node.test.end_lineno or line):
-                return guards or isinstance(node, ast.Assert)
-    return False
+        return frozenset(
+            line
+            for node in ast.walk(ast.parse(source))
+            if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and is_check(node))
+            for line in range(node.lineno, (node.test.end_lineno or node.lineno) + 1)
+        )
+    return frozenset()
 
 
 def _explain(error: BaseException, job: Job, entry: TorchEntry, files: set[str]) -> str:

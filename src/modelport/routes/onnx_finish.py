@@ -22,6 +22,9 @@ def finish(model: ir.Model, job: Job) -> None:
     signature, graph = job.signature, model.graph
     if len(graph.outputs) != len(signature.outputs):
         raise StepError(f"the exporter gave {len(graph.outputs)} outputs; the source gives {len(signature.outputs)}")
+    opset = model.opset_imports.get("")
+    if job.options.get("opset", opset) != opset:  # The dynamo exporter keeps its own when it cannot convert.
+        raise StepError(f"the exporter wrote opset {opset}, not {job.options['opset']}\n  Use --opset {opset}.")
     declare_inputs(model, signature)
     common.OutputFixPass()(model)
     for value in graph.outputs:

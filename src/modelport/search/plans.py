@@ -109,7 +109,9 @@ def search_plans(request: Request, convolutional: bool, has_bf16: bool) -> Itera
     dynamic = Plan("onnx-int8", "onnx", "int8", (FUSED.name, "onnx-fp32"), (_DYNAMIC,))
     static = Plan("onnx-int8-static", "onnx", "int8", ("onnx-fp32",), (_STATIC,))
     nncf = Plan("openvino-int8", "openvino", "int8", ("openvino-fp32",), (_NNCF,))
-    yield from (FUSED, exact_plan("openvino"))
+    yield FUSED
+    if request.objective == "size" or request.gate.max_drop is not None:
+        yield exact_plan("openvino")
     if request.objective == "size":
         tables = (Move("int8-blockwise", {"embeddings": True}),)
         yield Plan("onnx-int8-blockwise", "onnx", "int8", ("onnx-fp32",), (tables,))
@@ -121,6 +123,7 @@ def search_plans(request: Request, convolutional: bool, has_bf16: bool) -> Itera
     first = static if convolutional else dynamic
     careful = (Move(first.endings[0][0].step, {"margin_db": _CAREFUL_DB}),)
     yield from (first, Plan(f"{first.name}-careful", "onnx", "int8", first.base, (careful,), if_rejected=first.name))
+    yield exact_plan("openvino")
     if convolutional:
         yield nncf
     if has_bf16 or "bf16" in request.precisions:

@@ -41,7 +41,9 @@ def run(
             raise VerificationError(str(error), unverifiable(ref, request, str(error))) from None
         search = _Search(workshop, study)
         kept = search.optimize() if request.search else search.export()
-        listed = [trial for trial in search.trials.values() if search.is_wanted(trial.plan) or not kept]
+        listed = [
+            trial for trial in search.trials.values() if search.is_wanted(trial.plan) or trial in kept or not kept
+        ]
         if kept:
             progress("Timing the source model")
             search.race.finish(kept[0], listed)

@@ -21,7 +21,7 @@ from modelport.core.report import TaskMetric
 from modelport.core.request import Artifact, SourceRef
 from modelport.core.signature import Signature
 from modelport.core.table import Step, records
-from modelport.core.tensors import read_case
+from modelport.core.tensors import Case, read_case, write_case
 from modelport.measure import stopwatch
 from modelport.runtimes.open import find_runtime
 from modelport.samples import gather
@@ -68,7 +68,7 @@ _SESSIONS: dict[Path, _Session] = {}
 
 def open_session(folder: Path, ref: SourceRef, threads: int) -> None:
     objects = live.receive(folder)
-    _SESSIONS[folder] = _Session(ref, open_source(ref, objects, threads), objects.samples)
+    _SESSIONS[folder] = _Session(ref, open_source(ref, objects, threads, live.is_held(folder)), objects.samples)
 
 
 def is_open(folder: Path) -> bool:
@@ -82,6 +82,18 @@ def close_session(folder: Path) -> None:
 
 def _entry_folder(folder: Path, session: _Session, entry: str) -> Path:
     return folder / f"entry-{list(session.source.entries).index(entry)}"
+
+
+def answer_first_samples(folder: Path, gate: Gate, prefix: str) -> list[Path]:
+    """Case files with each entry's answers to a few samples."""
+    session, paths = _SESSIONS[folder], list[Path]()
+    for name, entry in session.source.entries.items():
+        for _, inputs in itertools.islice(
+            EntryStudy(session.source, name, folder, gate).bound(session.samples(name)[0]), 2
+        ):
+            paths.append(folder / f"{prefix}-{len(paths)}.npz")
+            write_case(paths[-1], Case(inputs, entry.first_answer(inputs)))
+    return paths
 
 
 def study(folder: Path, gate: Gate, seconds: float, lossy: bool) -> Study:

@@ -16,7 +16,7 @@ from modelport.core.gate import MIN_HOLDOUT_ROWS, Gate
 from modelport.core.request import SourceRef
 from modelport.core.signature import Signature, TensorSpec
 from modelport.core.tensors import Case, Tensors, describe_shapes, read_case, write_case
-from modelport.core.tolerance import largest_value
+from modelport.core.tolerance import first_difference, largest_value
 from modelport.samples.axes import infer_signature, narrow_signature, parse_overrides
 from modelport.samples.gather import split_label
 from modelport.samples.generate import Generator
@@ -171,6 +171,11 @@ class EntryStudy:
 
             entry: Any = self._entry
             check_unchanged(entry, first.inputs, first.outputs, self._gate)
+            # The probes ran on code that was compiled again from the files.
+            if first_difference(first.outputs, self._coverage.observe(first.inputs)[0], self._gate):
+                raise InputError("The model's source files have changed since they were imported. Restart Python.")
+            if failure := self._coverage.failure:
+                self._source.warnings.append(f"The model's branches could not all be checked ({failure}).")
             padded = (read_case(probe.path) for probe in prober.probes if "on the right" in probe.label)
             notes = (describe_fast_path(entry, case.inputs, case.outputs, self._gate) for case in padded)
             self._source.warnings += itertools.islice(filter(None, notes), 1)

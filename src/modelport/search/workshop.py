@@ -19,6 +19,8 @@ from modelport.core.errors import InputError, StepError, install_hint, is_instal
 from modelport.core.job import Built, Job
 from modelport.core.request import Request, SourceRef
 from modelport.core.table import Format, Step, records
+from modelport.core.tensors import read_case
+from modelport.core.tolerance import first_difference
 from modelport.execute.cache import Cache, digest
 from modelport.execute.worker import Executor, InProcess, Worker
 from modelport.search import artifact_tasks, source_tasks
@@ -87,6 +89,8 @@ class Workshop:
             if objects:
                 live.send(objects, self.folder)
             self.source.call(source_tasks.is_open, self.folder)
+            if objects.model is not None:
+                self._check_arrival(objects)
         except StepError as error:
             if not objects:
                 raise InputError(f"The model could not be loaded: {error}") from error
@@ -109,6 +113,22 @@ class Workshop:
             raise InputError(f"The model could not be run on its samples and on probes: {error}") from error
         self._study = study
         return study
+
+    def _check_arrival(self, objects: Live) -> None:
+        """A worker imports the model's classes afresh, and so misses any patch or global that the caller has set."""
+        task, gate = source_tasks.answer_first_samples, self.request.gate
+        live.hold(objects, self.folder)
+        try:
+            InProcess().call(source_tasks.open_session, self.folder, self._ref, self.request.threads)
+            here = InProcess().call(task, self.folder, gate, "here")
+        except StepError:
+            return  # The study says what is wrong with those samples.
+        finally:
+            source_tasks.close_session(self.folder)
+            live.release(self.folder)
+        for ours, theirs in zip(here, self.source.call(task, self.folder, gate, "there"), strict=True):
+            if first_difference(read_case(ours).outputs, read_case(theirs).outputs, gate):
+                raise StepError("it gives other answers there")
 
     def build(self, chain: Chain, evidence: Evidence, seconds: float, limit: float) -> Product:
         """A step may spend `seconds` searching, and is stopped after `limit`. Raises StepError."""

@@ -41,6 +41,10 @@ def hold(live: Live, folder: Path) -> None:
     _HELD[folder] = live
 
 
+def is_held(folder: Path) -> bool:
+    return folder in _HELD
+
+
 def release(folder: Path) -> None:
     _HELD.pop(folder, None)
 

@@ -37,8 +37,8 @@ def check_location(location: str) -> None:
         _kind_of(path)
 
 
-def open_source(ref: SourceRef, live: Live, threads: int) -> Source:
-    context = Context(ref.entries, threads)
+def open_source(ref: SourceRef, live: Live, threads: int, borrowed: bool) -> Source:
+    context = Context(ref.entries, threads, borrowed and ref.location is None)
     if ref.location is None:
         return _open_object(live.model, type(live.model).__name__, context)
     path, function = split_function(ref.location)

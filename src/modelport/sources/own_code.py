@@ -42,6 +42,12 @@ def own_files(module: Any) -> set[str]:
     }
 
 
+def lacks_source(kind: type) -> bool:
+    """Whether a layer's class was typed at a prompt or made by exec."""
+    function = _unwrapped(getattr(kind, "forward", None)) if not kind.__module__.startswith("torch.") else None
+    return isinstance(function, types.FunctionType) and not linecache.getlines(function.__code__.co_filename)
+
+
 def _unwrapped(function: Any) -> Any:
     while hasattr(function, "__wrapped__"):
         function = function.__wrapped__

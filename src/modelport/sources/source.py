@@ -60,7 +60,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Context:
-    """What opening a source needs besides its path: the entries picked with `--entry`, and the threads to use."""
+    """`entries` are those picked with `--entry`. A `borrowed` model is the caller's own object, in this process."""
 
     entries: tuple[str, ...] = ()
     threads: int = 1
+    borrowed: bool = False

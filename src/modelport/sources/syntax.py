@@ -15,6 +15,12 @@ def is_harmless(body: Sequence[ast.stmt]) -> bool:
     return bool(body) and all(map(_only_reports, body))
 
 
+def is_check(node: ast.If) -> bool:
+    """Whether this `if` only decides whether to raise or to print, and so has no place in a graph."""
+    raises = any(is_harmless(side) and isinstance(side[-1], ast.Raise) for side in (node.body, node.orelse))
+    return raises or (is_harmless(node.body) and not node.orelse)
+
+
 def _only_reports(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
         return getattr(call.func, "attr", getattr(call.func, "id", None)) in _REPORTING

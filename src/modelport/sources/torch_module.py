@@ -13,6 +13,7 @@ import torch
 
 from modelport.core.errors import InputError
 from modelport.core.model import Model
+from modelport.sources.own_code import lacks_source
 from modelport.sources.source import Context, Source, SourceEntry
 from modelport.sources.torch_copy import light_copy
 from modelport.sources.torch_entry import TorchEntry
@@ -25,9 +26,9 @@ def open_module(model: Any, name: str, context: Context) -> Source:
         _open_parts(model, source, context)
     elif not context.entries:
         module, method = _split(model)
-        source.entries[method] = TorchEntry(_for_inference(module, source), method)
+        source.entries[method] = TorchEntry(_for_inference(module, source, context), method)
     else:
-        whole = TorchEntry(_for_inference(_split(model)[0], source))
+        whole = TorchEntry(_for_inference(_split(model)[0], source, context))
         for entry in context.entries:
             source.entries[entry] = _pick(whole, entry)
     for entry in source.entries:
@@ -36,6 +37,10 @@ def open_module(model: Any, name: str, context: Context) -> Source:
 
 
 def _split(part: Any) -> tuple[torch.nn.Module, str]:
+    if isinstance(part, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return _split(part.module)
+    if hasattr(part, "_orig_mod"):  # torch.compile's wrapper
+        return _split(part._orig_mod)
     return (part, "forward") if isinstance(part, torch.nn.Module) else (part.__self__, part.__name__)
 
 
@@ -51,7 +56,7 @@ def _open_parts(model: Model, source: Source, context: Context) -> None:
         if name not in model.entries:
             raise InputError(f'The model has no entry "{name}". It has {", ".join(model.entries)}.')
         module, method = _split(model.entries[name])
-        source.entries[name] = TorchEntry(_for_inference(module, source), method)
+        source.entries[name] = TorchEntry(_for_inference(module, source, context), method)
     try:
         source.constants = json.loads(json.dumps(dict(model.constants), allow_nan=False))
     except (TypeError, ValueError) as error:
@@ -66,9 +71,9 @@ def _open_parts(model: Model, source: Source, context: Context) -> None:
     }
 
 
-def _for_inference(module: torch.nn.Module, source: Source) -> torch.nn.Module:
+def _for_inference(module: torch.nn.Module, source: Source, context: Context) -> torch.nn.Module:
     """A copy in eval mode, in float32, on the CPU. The caller's object stays as it was."""
-    copy = light_copy(module)
+    copy = light_copy(module, share_weights=not context.borrowed)  # Some layers write into their own weights.
     training = [
         f'The submodule "{name}"' if name else "The model"
         for name, part in copy.named_modules()
@@ -85,6 +90,8 @@ def _for_inference(module: torch.nn.Module, source: Source) -> torch.nn.Module:
     if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in copy.parameters()):
         notes.append("The model has 16-bit weights. A float32 copy is the reference, and takes float32 inputs.")
         copy.float()
+    if unread := next((type(part).__name__ for part in copy.modules() if lacks_source(type(part))), None):
+        notes.append(f"The code of {unread} cannot be read, so its branches were not checked. Define it in a file.")
     source.warnings += [note for note in notes if note not in source.warnings]
     return copy.cpu()
 

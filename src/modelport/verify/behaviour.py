@@ -11,17 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from modelport.core.errors import VerificationError
 from modelport.core.gate import Gate
 from modelport.core.tensors import Tensors
-from modelport.core.tolerance import compare_exactly
+from modelport.core.tolerance import first_difference
 from modelport.sources.own_code import calling_line, own_files, quote
 from modelport.sources.torch_copy import attributes
 from modelport.sources.torch_entry import TorchEntry, as_outputs
-
-
-def _differ(first: Tensors, second: Tensors, gate: Gate) -> str | None:
-    for name, array in first.items():
-        if name not in second or compare_exactly(array, second[name], gate):
-            return name
-    return None
 
 
 def check_repeatable(entry: TorchEntry, samples: Sequence[Tensors], gate: Gate) -> None:
@@ -29,7 +22,7 @@ def check_repeatable(entry: TorchEntry, samples: Sequence[Tensors], gate: Gate) 
     module = entry.fresh()
     first = entry.run(module, samples[0])
     for _ in range(2):
-        if name := _differ(first, entry.run(entry.fresh(), samples[0]), gate):
+        if name := first_difference(first, entry.run(entry.fresh(), samples[0]), gate):
             raise VerificationError(_explain_randomness(entry, samples[0], name))
     try:
         for inputs in (*samples[1:], samples[0]):
@@ -41,13 +34,13 @@ def check_repeatable(entry: TorchEntry, samples: Sequence[Tensors], gate: Gate) 
             except Exception:
                 return
         again = {}
-    if name := _differ(first, again, gate):
+    if name := first_difference(first, again, gate):
         raise VerificationError(_explain_state(entry, module, name))
 
 
 def check_unchanged(entry: TorchEntry, inputs: Tensors, expected: Tensors, gate: Gate) -> None:
     """After all the probes, the copy that ran them must still give its first answer."""
-    if name := _differ(expected, entry(inputs), gate):
+    if name := first_difference(expected, entry(inputs), gate):
         raise VerificationError(_explain_state(entry, entry.running, name))
 
 
@@ -55,7 +48,7 @@ def describe_fast_path(entry: TorchEntry, inputs: Tensors, expected: Tensors, ga
     """torch's own encoder has a fast path, which exporters cannot see, and which zeroes padded positions."""
     if not any(isinstance(part, torch.nn.TransformerEncoder) for part in entry.module.modules()):
         return None
-    name = _differ(expected, as_outputs(entry.as_served()(inputs)), gate)
+    name = first_difference(expected, as_outputs(entry.as_served()(inputs)), gate)
     return name and (
         f'Under no_grad, nn.TransformerEncoder zeroes padded positions, which changes "{name}". Artifacts follow its '
         "ordinary path, as with gradients on. Mask those positions in the model to make the two agree."

@@ -93,7 +93,7 @@ class MarkConditions(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         picks = isinstance(node.func, ast.Name) and node.func.id in ("min", "max")
-        if picks and len(node.args) == 2 and not node.keywords:
+        if picks and len(node.args) == 2 and not node.keywords and ast.Starred not in map(type, node.args):
             return ast.copy_location(hook_call("pick", self._number(node.lineno), node.func, *node.args), node)
         return node
 

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from modelport.core.errors import first_line
 from modelport.core.tensors import Tensors
 from modelport.runtimes.torch_call import to_tensor
 from modelport.sources.own_code import Rewritten, is_own, own_files
@@ -33,6 +34,7 @@ class Coverage(TorchFunctionMode):
     def __init__(self, entry: TorchEntry) -> None:
         super().__init__()
         self.conditions: list[Condition] = []
+        self.failure: str | None = None  # Why the model could not be watched, though it runs.
         self._entry, self._module = entry, entry.fresh()
         self._files = own_files(entry.module)
         self._asserted: set[tuple[str, int]] = set()
@@ -48,9 +50,11 @@ class Coverage(TorchFunctionMode):
             try:
                 with self._recording():
                     outputs = self._entry.run(self._module, inputs, self._as_input)
-            except Exception:
+            except Exception as error:
                 self._module = self._entry.fresh()
-                raise
+                outputs = self._entry(inputs)  # Raises too, if it is the model that refuses.
+                self.failure = first_line(error)
+                return outputs, Run()
             unmarked = set(self._run.lines) - self._marked
             if not unmarked:
                 return outputs, self._run

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 
 from modelport.routes.repairs.jumps import has_loop_jump, has_return, remove_jumps, thunk, walk_scope
 from modelport.sources.own_code import hook_call
-from modelport.sources.syntax import is_harmless, is_scripted
+from modelport.sources.syntax import is_check, is_scripted
 
 _OPERATORS = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod",
@@ -153,12 +153,11 @@ class _Body(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> ast.AST | list[ast.stmt]:
         sides = [*node.body, *node.orelse]
-        is_check = any(is_harmless(side) and isinstance(side[-1], ast.Raise) for side in (node.body, node.orelse))
-        is_check |= is_harmless(node.body) and not node.orelse
+        settled = is_check(node) or node.lineno in self._settled
         jumps = any(has_return(part) or has_loop_jump(part) for part in sides)
         variables, changed, _ = self._variables(sides)
         self.generic_visit(node)
-        if is_check or node.lineno in self._settled:
+        if settled:
             node.test = hook_call("settle", node.test)
             return node
         if not self._flow or jumps:
