@@ -83,3 +83,16 @@ class LoudnessGain(nn.Module):
         if decibels > -6:
             x = x * 10 ** ((-6 - decibels) / 20)
         return self.conv(x[:, None]) + decibels / 60
+
+
+@fault(samples=noise((2, 8), (1, 8), (3, 8)), checks=noise((1, 8), (7, 8), (60, 8), scale=2))
+class NumpyRanking(nn.Module):
+    """Rows are ordered by a NumPy argsort."""
+
+    def __init__(self):
+        super().__init__()
+        self.proj = nn.Linear(8, 3)
+
+    def forward(self, x):
+        order = np.argsort(-x[:, 0].detach().cpu().numpy())
+        return self.proj(x[torch.from_numpy(order)])
