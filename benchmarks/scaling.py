@@ -1,6 +1,6 @@
 """The search's time and peak memory on one model at two sizes, ten times apart. The larger is over 2 GB.
 
-python benchmarks/scaling.py [--layers 3 30]
+python benchmarks/scaling.py [--layers 3 30] [--precision fp32,int8]
 """
 
 import argparse
@@ -44,11 +44,11 @@ def tree_memory(process):
     return total
 
 
-def measure(layers):
+def measure(layers, precision):
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
         # A fixed list of candidates, under a budget that none of them reaches.
         command = [sys.executable, "-m", "modelport", "optimize", __file__, "--layers", str(layers), "--json"]
-        command += ["--to", "onnx", "--precision", "fp32,int8", "--budget", "1200", "-o", Path(folder) / "bundle"]
+        command += ["--to", "onnx", "--precision", precision, "--budget", "1200", "-o", Path(folder) / "bundle"]
         started, peak = time.monotonic(), 0
         process = psutil.Popen(command, stdout=output, env=os.environ | {"MODELPORT_CACHE_DIR": folder})
         while process.poll() is None:
@@ -63,9 +63,10 @@ def measure(layers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, nargs=2, default=(3, 30))
-    runs = []
-    for layers in parser.parse_args().layers:
-        report, seconds, peak = measure(layers)
+    parser.add_argument("--precision", default="fp32,int8")
+    arguments, runs = parser.parse_args(), []
+    for layers in arguments.layers:
+        report, seconds, peak = measure(layers, arguments.precision)
         weights = report["source"]["size_bytes"]
         runs.append((weights, seconds))
         print(f"{weights / 1e9:.2f} GB of weights: {seconds:.0f} s, peak {peak / 1e9:.2f} GB", end=" ")
