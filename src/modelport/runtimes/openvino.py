@@ -49,17 +49,14 @@ def _compile(model: Any, signature: Signature, settings: Settings) -> Runner:
             request = local.request
         except AttributeError:
             request = local.request = compiled.create_infer_request()
-        for index, name in enumerate(names):
-            array = inputs[name]
-            if array.ndim and array.flags.c_contiguous and array.flags.writeable:
-                request.set_input_tensor(index, openvino.Tensor(array, shared_memory=True))
-            else:
-                request.set_input_tensor(index, openvino.Tensor(np.array(array, order="C")))
-        if settings.streams == 1:
-            request.infer(share_outputs=True)
-        else:
-            request.start_async()
-            request.wait()
-        return [tensor.data.copy() for tensor in request.output_tensors]
+        tensors = {index: _as_tensor(inputs[name]) for index, name in enumerate(names)}
+        outputs: tuple[Array, ...] = request.infer(tensors).to_tuple()
+        return outputs
 
     return run
+
+
+def _as_tensor(array: Array) -> Any:
+    if array.ndim and array.flags.carray:
+        return openvino.Tensor(array, shared_memory=True)
+    return openvino.Tensor(np.array(array, order="C"))
