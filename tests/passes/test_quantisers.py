@@ -92,10 +92,10 @@ def test_stricter_gate_is_met_by_a_slower_mix(tmp_path):
 
 def test_verdict_on_few_labels_is_doubtful(tmp_path):
     source = Graph.parse(tmp_path, "(float[b, 2] x) => (float[b, 2] logits) { logits = Identity(x) }")
-    for rows, doubtful in ((10, True), (400, False)):
+    for rows, doubtful in ((1, True), (10, False)):
         scores = np.tile(np.float32([100, 99]), (rows, 1))
         verdict = judge(
-            lambda inputs: [inputs["x"] + np.float32([0.3, 0])], source.job("_", [{"x": scores}]), Clock(10)
+            lambda inputs: [inputs["x"] + np.float32([0.3, 0])], source.job("_", [{"x": scores}] * 64), Clock(10)
         )
         assert (verdict.passes, verdict.doubtful) == (True, doubtful)
 
@@ -124,7 +124,9 @@ def test_the_harmful_layer_alone_is_kept_in_float():
 def test_error_that_could_flip_a_label_fails_the_search_at_any_snr(tmp_path):
     source = Graph.parse(tmp_path, "(float[b, 2] x) => (float[b, 2] logits) { logits = Identity(x) }")
     scores = np.array([[100.0, 99.0]], np.float32)
-    job = source.job("unused", [{"x": scores}] * 2)
+    job = source.job("unused", [{"x": scores}] * 64)
+    few = source.job("few", [{"x": scores}] * 2)
+    assert not judge(lambda inputs: [scores + np.float32([0.5, 0])], few, Clock(10)).passes  # Few need more margin.
     assert judge(lambda inputs: [scores + np.float32([0.5, 0])], job, Clock(10)).passes
     assert not judge(lambda inputs: [scores + np.float32([2, 0])], job, Clock(10)).passes
 

@@ -57,7 +57,7 @@ def judge(call: Call, job: Job, clock: Clock) -> Verdict:
     pooled = {name: np.concatenate(parts) for name, parts in contests.items()}
     spares = [_spare_before_flips(each[each[:, 0] > fidelity.near_tie(name)], allowed) for name, each in pooled.items()]
     # Close calls cluster in some clips and not in others, so a few clips foretell them poorly, however many frames.
-    spares = [spare - max(0.0, _ONE_SAMPLE_DB / np.sqrt(judged) - MARGIN_DB) for spare in spares]
+    spares = [spare - max(0.0, _ONE_SAMPLE_DB / judged**0.5 - MARGIN_DB) for spare in spares]
     spare = min([fidelity.snr_db() - job.gate.min_snr, *spares]) - float(job.options.get("margin_db", MARGIN_DB))
     agreements = [output.agreement for output in fidelity.outputs() if output.snr_db is None]
     if any(agreement is not None and agreement < job.gate.min_agreement for agreement in agreements):

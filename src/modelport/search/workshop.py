@@ -186,10 +186,12 @@ class Workshop:
 @contextlib.contextmanager
 def open_workshop(ref: SourceRef, request: Request, progress: Progress) -> Iterator[Workshop]:
     cache = Cache()
-    with cache.scratch() as folder, contextlib.closing(Workshop(ref, request, cache, folder, progress)) as workshop:
-        yield workshop
-    cache.release()
-    cache.trim()
+    try:
+        with cache.scratch() as folder, contextlib.closing(Workshop(ref, request, cache, folder, progress)) as workshop:
+            yield workshop
+    finally:
+        cache.release()
+        cache.trim()
 
 
 @functools.cache
