@@ -126,8 +126,8 @@ def test_error_that_could_flip_a_label_fails_the_search_at_any_snr(tmp_path):
     scores = np.array([[100.0, 99.0]], np.float32)
     job = source.job("unused", [{"x": scores}] * 64)
     few = source.job("few", [{"x": scores}] * 2)
-    assert not judge(lambda inputs: [scores + np.float32([0.5, 0])], few, Clock(10)).passes  # Few need more margin.
-    assert judge(lambda inputs: [scores + np.float32([0.5, 0])], job, Clock(10)).passes
+    assert not judge(lambda inputs: [scores + np.float32([0.42, 0])], few, Clock(10)).passes  # Few need more margin.
+    assert judge(lambda inputs: [scores + np.float32([0.42, 0])], job, Clock(10)).passes
     assert not judge(lambda inputs: [scores + np.float32([2, 0])], job, Clock(10)).passes
 
 
