@@ -243,9 +243,8 @@ class _Search:
             ladders[evidence.name] = sorted(chains, key=lambda chain: chain[:-1] != proven)
             if self._request.search and self._leader() and plan.format != "onnx":
                 ladders[evidence.name] = ladders[evidence.name][: 1 if self._check_seconds > 1 else 3]
-        if plan.options.get("compute") == "bf16" and not this_cpu().has_bf16 and base:
+        if base and self._cannot_run(trial):
             trial.chains, trial.products = base.chains, base.products
-            self._cannot_run(trial)
         else:
             trial.climb(ladders, self._step_seconds(), self._limit)
         return trial
