@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import modelport
-from modelport.cli import bench, build, cache, diff, doctor, inspect, run, verify
+from modelport.cli import bench, build, cache, diff, doctor, inspect, recipe, run, verify
 from modelport.cli.output import print_error
 from modelport.core.errors import ModelportError
 
@@ -27,6 +27,7 @@ for _command in (build.optimize, build.export):
 for _other in (verify.verify, run.run, bench.bench, inspect.inspect):
     app.command()(_other)
 app.command(context_settings=_WITH_MODEL_FLAGS)(diff.diff)
+app.command(context_settings=_WITH_MODEL_FLAGS | {"allow_interspersed_args": False})(recipe.recipe)
 app.command()(doctor.doctor)
 app.command()(cache.cache)
 
