@@ -26,6 +26,9 @@ TORCH = Need("torch", "torch")
 ONNXSCRIPT = Need("onnxscript", "torch")
 OPENVINO = Need("openvino", "openvino")
 NNCF = Need("nncf", "openvino")
+TENSORFLOW = Need("tensorflow", "tensorflow")
+TF2ONNX = Need("tf2onnx", "tensorflow")
+LITERT = Need("ai_edge_litert", "tensorflow")
 
 
 @dataclass(frozen=True)
@@ -68,16 +71,22 @@ _BUILT_IN: tuple[Record, ...] = (
     SourceKind("ONNX", "modelport.sources.onnx_file:open_onnx", (), (".onnx",)),
     SourceKind("TorchScript", "modelport.sources.torch_file:open_script", (TORCH,), (".pt", ".pth", ".ts", ".zip")),
     SourceKind("torch.export", "modelport.sources.torch_file:open_program", (TORCH,), (".pt2",)),
+    SourceKind("Keras", "modelport.sources.keras_file:open_keras", (TENSORFLOW,), (".keras", ".h5", ".hdf5")),
     Format("onnx", "modelport.runtimes.onnxruntime", (), "onnxruntime", ".onnx", PRECISIONS),
     Format("openvino", "modelport.runtimes.openvino", (OPENVINO,), "openvino", ".xml", PRECISIONS),
     Format("ts-trace", _TORCHSCRIPT, (TORCH,), "torchscript", ".pt", PRECISIONS),
     Format("ts-script", _TORCHSCRIPT, (TORCH,), "torchscript", ".pt", PRECISIONS),
     Format("pt2", "modelport.runtimes.pt2", (TORCH,), "pt2", ".pt2", ("fp32", "fp16", "bf16")),
+    Format("tf-savedmodel", "modelport.runtimes.savedmodel", (TENSORFLOW,), "tensorflow", ".savedmodel"),
+    Format("tflite", "modelport.runtimes.tflite", (LITERT,), "litert", ".tflite", ("fp32", "fp16", "int8")),
     Step("onnx-legacy", "modelport.routes.onnx_legacy:run", (TORCH,), "torch", "onnx"),
     Step("onnx-dynamo", "modelport.routes.onnx_dynamo:run", (TORCH, ONNXSCRIPT), "torch", "onnx"),
     Step("ts-trace", "modelport.routes.torchscript:trace", (TORCH,), "torch", "ts-trace"),
     Step("ts-script", "modelport.routes.torchscript:script", (TORCH,), "torch", "ts-script"),
     Step("pt2", "modelport.routes.pt2:run", (TORCH,), "torch", "pt2"),
+    Step("tf-onnx", "modelport.routes.tf_onnx:run", (TENSORFLOW, TF2ONNX), "tensorflow", "onnx"),
+    Step("tf-savedmodel", "modelport.routes.savedmodel:run", (TENSORFLOW,), "tensorflow", "tf-savedmodel"),
+    Step("tflite", "modelport.routes.tflite:run", (TENSORFLOW,), "tensorflow", "tflite", uses_samples=True),
     Step("onnx-copy", "modelport.routes.onnx_copy:run", (), "onnx-file", "onnx"),
     Step("openvino", "modelport.routes.openvino:run", (OPENVINO,), "onnx", "openvino"),
     Step("fuse", "modelport.passes.fuse:run", (), "onnx", "onnx", uses_samples=True),
