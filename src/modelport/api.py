@@ -33,6 +33,8 @@ class Options(TypedDict, total=False):
     threads: int | None
     budget: float
     opset: int
+    max_batch_size: int | None
+    workspace: int | None
     force: bool
     entry: str | Sequence[str]
     dynamic: str | Sequence[str]
@@ -168,6 +170,8 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         embed_samples=options.get("embed_samples", False),
         python=os.fspath(python) if python else None,
         verbose=options.get("verbose", False),
+        max_batch_size=_count("max_batch_size", options.get("max_batch_size"), 2**31 - 1),
+        workspace=_count("workspace", options.get("workspace"), 2**60),
     )
 
 
@@ -189,6 +193,12 @@ def _within(name: str, value: Any, low: float, high: float = math.inf) -> Any:
         span = f"{low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
         raise InputError(f"--{name.replace('_', '-')} is {value}. Give a number {span}.")
     return value
+
+
+def _count(name: str, value: Any, high: int) -> int | None:
+    if _within(name, value, 1, high) is not None and value != int(value):
+        raise InputError(f"--{name.replace('_', '-')} is {value}. Give a whole number.")
+    return value and int(value)
 
 
 @contextlib.contextmanager

@@ -36,10 +36,14 @@ _UNSAFE = re.compile(r"[\x00-\x1f\\\ud800-\udfff]|^[A-Za-z]:")
 
 @dataclass(frozen=True)
 class EntryRecord:
-    """`state` maps an output to the input that it feeds on the next call."""
+    """`state` maps an output to the input that it feeds on the next call.
+
+    `initial_state` is the path of a Case file whose inputs are the state of the first call.
+    """
 
     signature: Signature
     state: dict[str, str] = field(default_factory=dict)
+    initial_state: str | None = None
 
 
 @dataclass(frozen=True)
@@ -191,6 +195,7 @@ def _parse(text: bytes, path: Path) -> Manifest:
 
 def _problems(manifest: Manifest) -> Iterator[str]:
     used = list(manifest.assets)
+    used += [entry.initial_state for entry in manifest.entries.values() if entry.initial_state is not None]
     for artifact in manifest.artifacts:
         used += [*artifact.files.values(), *(golden.path for golden in artifact.golden)]
     for path in (*manifest.files, *used):

@@ -10,6 +10,7 @@ from typer import Context, Exit, Option
 from modelport.cli import flags
 from modelport.cli.output import print_error, progress
 from modelport.core.errors import VerificationError
+from modelport.core.table import BUILT_IN_FORMATS
 
 Names = list[str] | None
 
@@ -19,10 +20,12 @@ def _shared(
     source: flags.Source,
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="The bundle to write: a folder or .tar.gz.")],
     samples: flags.Samples = None,
-    precision: Annotated[Names, Option(metavar="P[,P]", help="fp32, fp16, bf16 or int8.")] = None,
+    precision: Annotated[Names, Option(metavar="P[,P]", help="fp32, fp16, bf16, int8 or, on a GPU, tf32.")] = None,
     threads: flags.Threads = None,
     budget: Annotated[float | None, Option(metavar="SECONDS", help="Time for the search. Default: 220.")] = None,
     opset: Annotated[int | None, Option(metavar="N", help="The ONNX opset to export. Default: 18.")] = None,
+    max_batch_size: Annotated[int | None, Option(metavar="N", help="TensorRT: the largest batch to build for.")] = None,
+    workspace: Annotated[int | None, Option(metavar="BYTES", help="TensorRT: the most scratch memory to use.")] = None,
     entry: flags.Entries = None,
     dynamic: flags.Dynamic = None,
     static: Annotated[Names, Option(metavar="NAME[:AXIS]", help='Fix an axis, an input, or "all".')] = None,
@@ -77,7 +80,7 @@ def optimize(
 
 @_with_shared_flags
 def export(
-    to: Annotated[list[str], Option(metavar="FORMAT[,FORMAT]", help="onnx, openvino, ts-trace, ts-script or pt2.")],
+    to: Annotated[list[str], Option(metavar="FORMAT[,FORMAT]", help=f"Any of {', '.join(BUILT_IN_FORMATS)}.")],
     **shared: Any,
 ) -> None:
     """Write exactly the formats asked for, each verified.

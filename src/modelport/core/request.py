@@ -9,7 +9,7 @@ from typing import Any
 from modelport.core.gate import Gate
 from modelport.core.report import Objective
 
-PRECISIONS = ("fp32", "fp16", "bf16", "int8")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
 DEFAULT_BUDGET_SECONDS = 220.0
 DEFAULT_OPSET = 18
 
@@ -40,7 +40,10 @@ class SourceRef:
 
 @dataclass(frozen=True)
 class Request:
-    """`search` tells `optimize`, for which `formats` and `precisions` restrict, from `export`, for which they list."""
+    """`search` tells `optimize`, for which `formats` and `precisions` restrict, from `export`, for which they list.
+
+    `max_batch_size` and `workspace` (bytes) are for the formats that TensorRT builds.
+    """
 
     search: bool
     threads: int
@@ -54,6 +57,8 @@ class Request:
     embed_samples: bool = False
     python: str | None = None
     verbose: bool = False
+    max_batch_size: int | None = None
+    workspace: int | None = None
 
 
 @dataclass(frozen=True)

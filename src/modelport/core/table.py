@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, TypeVar
 
-from modelport.core.request import PRECISIONS
-
 
 @dataclass(frozen=True)
 class Need:
@@ -29,6 +27,8 @@ NNCF = Need("nncf", "openvino")
 TENSORFLOW = Need("tensorflow", "tensorflow")
 TF2ONNX = Need("tf2onnx", "tensorflow")
 LITERT = Need("ai_edge_litert", "tensorflow")
+TENSORRT = Need("tensorrt", "tensorrt")
+CUDA = Need("cuda", "tensorrt")
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,15 @@ class SourceKind(Record):
 
 @dataclass(frozen=True)
 class Format(Record):
-    """`target` is the runtime's module, with `open_artifact` and `intermediates`."""
+    """`target` is the runtime's module, with `open_artifact` and `intermediates`.
+
+    A format with `gpu` is built and run only on an NVIDIA GPU, and `optimize` tries it only where there is one.
+    """
 
     runtime: str = ""
     suffix: str = ""
     precisions: tuple[str, ...] = ("fp32",)
+    gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,19 +70,23 @@ class Step(Record):
     uses_samples: bool = False
 
 
+_ON_CPU = ("fp32", "fp16", "bf16", "int8")
+_ON_GPU = ("fp32", "tf32", "fp16", "int8")
 _TORCHSCRIPT = "modelport.runtimes.torchscript"
 _BUILT_IN: tuple[Record, ...] = (
     SourceKind("ONNX", "modelport.sources.onnx_file:open_onnx", (), (".onnx",)),
     SourceKind("TorchScript", "modelport.sources.torch_file:open_script", (TORCH,), (".pt", ".pth", ".ts", ".zip")),
     SourceKind("torch.export", "modelport.sources.torch_file:open_program", (TORCH,), (".pt2",)),
     SourceKind("Keras", "modelport.sources.keras_file:open_keras", (TENSORFLOW,), (".keras", ".h5", ".hdf5")),
-    Format("onnx", "modelport.runtimes.onnxruntime", (), "onnxruntime", ".onnx", PRECISIONS),
-    Format("openvino", "modelport.runtimes.openvino", (OPENVINO,), "openvino", ".xml", PRECISIONS),
-    Format("ts-trace", _TORCHSCRIPT, (TORCH,), "torchscript", ".pt", PRECISIONS),
-    Format("ts-script", _TORCHSCRIPT, (TORCH,), "torchscript", ".pt", PRECISIONS),
+    Format("onnx", "modelport.runtimes.onnxruntime", (), "onnxruntime", ".onnx", _ON_CPU),
+    Format("openvino", "modelport.runtimes.openvino", (OPENVINO,), "openvino", ".xml", _ON_CPU),
+    Format("ts-trace", _TORCHSCRIPT, (TORCH,), "torchscript", ".pt", _ON_CPU),
+    Format("ts-script", _TORCHSCRIPT, (TORCH,), "torchscript", ".pt", _ON_CPU),
     Format("pt2", "modelport.runtimes.pt2", (TORCH,), "pt2", ".pt2", ("fp32", "fp16", "bf16")),
     Format("tf-savedmodel", "modelport.runtimes.savedmodel", (TENSORFLOW,), "tensorflow", ".savedmodel"),
     Format("tflite", "modelport.runtimes.tflite", (LITERT,), "litert", ".tflite", ("fp32", "fp16", "int8")),
+    Format("trt", "modelport.runtimes.tensorrt", (TENSORRT, CUDA), "tensorrt", ".plan", _ON_GPU, gpu=True),
+    Format("tf-trt", "modelport.runtimes.tf_trt", (TENSORFLOW,), "tf-trt", ".savedmodel", _ON_GPU[:3], gpu=True),
     Step("onnx-legacy", "modelport.routes.onnx_legacy:run", (TORCH,), "torch", "onnx"),
     Step("onnx-dynamo", "modelport.routes.onnx_dynamo:run", (TORCH, ONNXSCRIPT), "torch", "onnx"),
     Step("ts-trace", "modelport.routes.torchscript:trace", (TORCH,), "torch", "ts-trace"),
@@ -89,6 +97,8 @@ _BUILT_IN: tuple[Record, ...] = (
     Step("tflite", "modelport.routes.tflite:run", (TENSORFLOW,), "tensorflow", "tflite", uses_samples=True),
     Step("onnx-copy", "modelport.routes.onnx_copy:run", (), "onnx-file", "onnx"),
     Step("openvino", "modelport.routes.openvino:run", (OPENVINO,), "onnx", "openvino"),
+    Step("trt", "modelport.routes.tensorrt:run", (TENSORRT, CUDA), "onnx", "trt", uses_samples=True),
+    Step("tf-trt", "modelport.routes.tf_trt:run", (TENSORFLOW,), "tf-savedmodel", "tf-trt", uses_samples=True),
     Step("fuse", "modelport.passes.fuse:run", (), "onnx", "onnx", uses_samples=True),
     Step("fp16", "modelport.passes.fp16:run", (), "onnx", "onnx"),
     Step("bf16", "modelport.passes.bf16:run", (), "onnx", "onnx"),
@@ -97,6 +107,7 @@ _BUILT_IN: tuple[Record, ...] = (
     Step("int8-blockwise", "modelport.passes.int8_blockwise:run", (), "onnx", "onnx"),
     Step("int8-nncf", "modelport.passes.int8_nncf:run", (OPENVINO, NNCF), "openvino", "openvino", uses_samples=True),
 )
+BUILT_IN_FORMATS = tuple(record.name for record in _BUILT_IN if isinstance(record, Format))
 
 R = TypeVar("R", bound=Record)
 

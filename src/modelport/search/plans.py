@@ -132,10 +132,11 @@ def search_plans(request: Request, convolutional: bool, has_bf16: bool) -> Itera
     yield from (dynamic,) if convolutional else (nncf,)
     if request.objective != "size" and not convolutional:
         yield Plan("onnx-int8-blockwise", "onnx", "int8", (FUSED.name, "onnx-fp32"), (_BLOCKWISE,))
-    others = [format for format in records(Format) if format not in ("onnx", "openvino")]
+    on_cpu = {name: format for name, format in records(Format).items() if not format.gpu}
+    others = [format for format in on_cpu if format not in ("onnx", "openvino")]
     yield from map(exact_plan, others)
     # On a CPU these seldom win on speed, so they are tried only for size, or when asked for.
-    for format, record in records(Format).items():
+    for format, record in on_cpu.items():
         for precision in record.precisions[1:]:
             planned = (format in ("onnx", "openvino") and precision == "int8") or (format, precision) == (
                 "openvino",
