@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import subprocess
 import sys
@@ -164,7 +165,7 @@ def race(subject, variants, folder, threads):
             # The later rounds are spent on those that the table quotes.
             for name in list(servers):
                 group = [n for n in rounds if n.startswith("stock") == name.startswith("stock") and n in variants]
-                fastest = min(min(rounds[n]) for n in group if not results[n].problem)
+                fastest = min((min(rounds[n]) for n in group if not results[n].problem), default=math.inf)
                 behind = min(rounds[name]) > fastest * (1.5 if number < 2 else 1.12)
                 if name not in (EAGER, OURS, PLAIN) and (results[name].problem or behind):
                     servers.pop(name).close()
