@@ -14,6 +14,7 @@ from modelport.bundle.staging import check_destination
 from modelport.core.cpu import default_threads
 from modelport.core.errors import InputError, require
 from modelport.core.gate import Gate
+from modelport.core.gpu import lacking_for_gpu, this_gpu
 from modelport.core.report import Objective, Report
 from modelport.core.request import DEFAULT_BUDGET_SECONDS, DEFAULT_OPSET, PRECISIONS, Request, SampleFiles, SourceRef
 from modelport.core.table import Format, records
@@ -141,11 +142,15 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
     if objective is None and not formats:
         raise InputError(f"--to names no format. Choose from {', '.join(known)}.")
     for format in formats:
+        if known[format].gpu and (missing := lacking_for_gpu(known[format], here=not options.get("python"))):
+            raise InputError(f"The format {format} needs {missing}. For the CPU, use --to onnx.")
         for need in () if options.get("python") else known[format].needs:
             require(need.module, need.extra, f"The format {format}")
         lacking = [each for each in precisions if each not in known[format].precisions]
         if lacking and (objective is None or (len(formats) == 1 and len(lacking) == len(precisions))):
             raise InputError(f"{format} has no {lacking[0]}. It has {', '.join(known[format].precisions)}.")
+    if "tf32" in precisions and not formats and (missing := this_gpu().missing):
+        raise InputError(f"--precision tf32 needs {missing}. Drop it.")
     if objective is not None and objective not in get_args(Objective):
         raise InputError(f'--objective "{objective}" is unknown. Choose from {", ".join(get_args(Objective))}.')
     gate = Gate(

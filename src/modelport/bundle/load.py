@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 from modelport.bundle.golden import replay
 from modelport.bundle.manifest import ArtifactRecord, check_files
 from modelport.bundle.open import Bundle, files_of, open_bundle
+from modelport.bundle.side_files import side_files
 from modelport.core.admission import check_inputs, check_names
 from modelport.core.cpu import default_threads, this_cpu
 from modelport.core.errors import InputError, ModelportError, VerificationError, first_line
@@ -123,9 +125,15 @@ def default_thread_count(bundle: Bundle, record: ArtifactRecord) -> int:
 
 
 def check_artifact(bundle: Bundle, record: ArtifactRecord, with_golden: bool) -> None:
-    """Its whole folder is checked, since weights lie beside the file that is named."""
-    folders = {str(Path(path).parent) for path in record.files.values()}
-    check_files(bundle.folder, bundle.manifest, [*folders, *(golden.path for golden in record.golden if with_golden)])
+    """Its whole folder is checked, and whatever else its runtime or its caller will read."""
+    manifest = bundle.manifest
+    folders = {posixpath.dirname(path) or path for path in record.files.values()}
+    states = [entry.initial_state for entry in manifest.entries.values() if entry.initial_state]
+    goldens = [golden.path for golden in record.golden if with_golden]
+    check_files(bundle.folder, manifest, [*folders, *states, *manifest.assets, *goldens])
+    sides = [name for path in dict.fromkeys(record.files.values()) for name in side_files(bundle, record, path)]
+    checked = tuple(f"{folder}/" for folder in folders)
+    check_files(bundle.folder, manifest, [name for name in sides if not name.startswith(checked)])
 
 
 def open_checked(bundle: Bundle, record: ArtifactRecord, threads: int | None, with_golden: bool) -> LoadedModel:
@@ -140,8 +148,8 @@ def open_checked(bundle: Bundle, record: ArtifactRecord, threads: int | None, wi
 def load(path: str | os.PathLike[str], artifact: str | None = None, threads: int | None = None) -> LoadedModel:
     """Open a bundle's default artifact, or the one with this name or format.
 
-    Its checksums are compared first. On a CPU type that it was not verified on, its golden vectors are replayed; if
-    the default artifact fails them, the exact one is loaded instead, with a warning.
+    Its checksums are compared first. On a GPU, or a CPU type that it was not verified on, its golden vectors are
+    replayed; if the default artifact fails them or lacks its GPU, the exact one is loaded instead, with a warning.
     """
     if threads is not None and threads < 1:
         raise InputError(f"threads is {threads}. Give 1 or more.")
@@ -152,12 +160,13 @@ def load_opened(bundle: Bundle, artifact: str | None, threads: int | None) -> Lo
     record, fallback = bundle.artifact(artifact), bundle.manifest.fallback
     if record.status != "verified":
         warnings.warn(f"{record.name} is {record.status}, not verified against its source.", stacklevel=3)
-    if this_cpu() in record.verified_on:
+    on_gpu = record.options.get("device") == "cuda"
+    if this_cpu() in record.verified_on and not on_gpu:
         return open_checked(bundle, record, threads, with_golden=False)
     try:
         return open_checked(bundle, record, threads, with_golden=True)
-    except VerificationError as error:
-        if artifact is not None or fallback is None:
+    except ModelportError as error:
+        if artifact is not None or fallback is None or not (on_gpu or isinstance(error, VerificationError)):
             raise
         warnings.warn(f"{error} Falling back to {fallback}.", stacklevel=3)
         return open_checked(bundle, bundle.artifact(fallback), threads, with_golden=True)

@@ -14,7 +14,7 @@ from modelport.bundle.swap import recover, replace_folder
 from modelport.bundle.workspace import explaining_full_disk, workspace
 from modelport.core.errors import InputError
 
-__all__ = ["check_destination", "recover", "staged_bundle", "staged_file"]
+__all__ = ["check_destination", "flush", "recover", "staged_beside", "staged_bundle", "staged_file"]
 
 _SWAP_ATTEMPTS = 5
 
@@ -48,7 +48,7 @@ def staged_bundle(output: Path, force: bool) -> Iterator[Path]:
     """Yield an empty folder, which becomes `output` if the block ends without an error."""
     check_destination(output, force)
     target = _real(output)
-    with _beside(output, target) as work:
+    with staged_beside(output, target) as work:
         folder = work / "bundle"
         folder.mkdir()
         yield folder
@@ -57,9 +57,9 @@ def staged_bundle(output: Path, force: bool) -> Iterator[Path]:
             if names_archive(output):
                 staged = work / "bundle.tar.gz"
                 pack(folder, staged)
-            _flush(staged, *staged.rglob("*"))
+            flush(staged, *staged.rglob("*"))
             _publish(staged, output, target, force)
-            _flush(target.parent)
+            flush(target.parent)
 
 
 @contextlib.contextmanager
@@ -70,12 +70,12 @@ def staged_file(path: Path) -> Iterator[Path]:
         _check_parent(path, target)
         if path.exists() and not path.is_file():
             raise InputError(f"{path} exists and is not an ordinary file. Give the name of a file to write.")
-    with _beside(path, target) as work:
+    with staged_beside(path, target) as work:
         staged = work / "file" / path.name
         staged.parent.mkdir()
         yield staged
         with _writing(path):
-            _flush(staged)
+            flush(staged)
             staged.replace(target)
 
 
@@ -109,7 +109,8 @@ def _move_if_free(staged: Path, target: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _beside(output: Path, target: Path) -> Iterator[Path]:
+def staged_beside(output: Path, target: Path) -> Iterator[Path]:
+    """A work folder on `target`'s file system. Errors name `output`, the path as the user gave it."""
     missing = [parent for parent in target.parents if not parent.exists()]
     try:
         with explaining_full_disk(output, "choose another output"), contextlib.ExitStack() as stack:
@@ -145,7 +146,7 @@ def _check_parent(output: Path, target: Path) -> None:
         raise InputError(f"cannot write {output}: {parent} is not writable. Choose another output.")
 
 
-def _flush(*paths: Path) -> None:
+def flush(*paths: Path) -> None:
     """Without this, a power cut after the rename could leave empty files under the final name."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)

@@ -6,7 +6,7 @@ from typing import Any
 
 from modelport.cli import flags
 from modelport.cli.output import print_json, print_table, say
-from modelport.core.errors import StepError, install_hint, is_installed
+from modelport.core.errors import ModelportError, StepError, install_hint, is_installed
 
 
 def version_of(module: str) -> str:
@@ -14,9 +14,22 @@ def version_of(module: str) -> str:
     return str(getattr(importlib.import_module(module), "__version__", "installed")).partition("-")[0]
 
 
+def _gpu_problem(runtime: str) -> str | None:
+    from modelport.execute.worker import Worker
+    from modelport.search.artifact_tasks import gpu_library
+
+    try:
+        with Worker("doctor") as worker:
+            worker.limited(120).call(gpu_library, runtime)
+    except ModelportError as error:
+        return str(error)
+    return None
+
+
 def doctor(as_json: flags.Json = False) -> None:
     """Which formats can be written and run here, and what is missing."""
     from modelport.core.cpu import default_threads, this_cpu
+    from modelport.core.gpu import lacking_for_gpu, this_gpu
     from modelport.core.table import ONNXSCRIPT, TORCH, Format, Need, Step, records
     from modelport.execute.worker import Worker
 
@@ -54,6 +67,13 @@ def doctor(as_json: flags.Json = False) -> None:
             "run": not to_run,
             "missing": to_run or (routes[0] if all(routes) else None),
         }
+        if format.gpu:
+            lacks = lacking_for_gpu(format)
+            problem = f"needs {lacks}" if lacks else _gpu_problem(format.runtime)
+            report["formats"][name] = {"write": not problem, "run": not problem, "missing": problem}
+    gpu = this_gpu()
+    problem = f"needs {gpu.missing}" if gpu.missing else _gpu_problem("onnxruntime")
+    report["gpu"] = {"name": gpu.name, "onnx": not problem, "missing": problem}
     report["reads"] = {
         name: {"available": not missing(wanted), "missing": missing(wanted)} for name, wanted in readers.items()
     }
@@ -62,6 +82,8 @@ def doctor(as_json: flags.Json = False) -> None:
         return
     word = {True: "yes", False: "no"}
     say(f"{report['cpu']}, {report['threads']} threads, Python {sys.version.split()[0]}")
+    if gpu.name:
+        say(f"{gpu.name}. {problem or 'ONNX Runtime can use it.'}")
     say(", ".join(f"{name} {version}" for name, version in versions.items()) + "\n")
     rows = [[n, word[f["write"]], word[f["run"]], f["missing"] or ""] for n, f in report["formats"].items()]
     print_table([["format", "write", "run", ""], *rows])

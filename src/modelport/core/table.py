@@ -52,7 +52,8 @@ class SourceKind(Record):
 class Format(Record):
     """`target` is the runtime's module, with `open_artifact` and `intermediates`.
 
-    A format with `gpu` is built and run only on an NVIDIA GPU, and `optimize` tries it only where there is one.
+    A format with `gpu` is built and run only on an NVIDIA GPU. Its module also has `gpu_library`, which names the
+    library or raises InputError with what it lacks.
     """
 
     runtime: str = ""
@@ -104,6 +105,7 @@ _BUILT_IN: tuple[Record, ...] = (
     Step("bf16", "modelport.passes.bf16:run", (), "onnx", "onnx"),
     Step("int8-dynamic", "modelport.passes.int8_dynamic:run", (), "onnx", "onnx", uses_samples=True),
     Step("int8-static", "modelport.passes.int8_static:run", (), "onnx", "onnx", uses_samples=True),
+    Step("int8-symmetric", "modelport.passes.int8_symmetric:run", (), "onnx", "onnx", uses_samples=True),
     Step("int8-blockwise", "modelport.passes.int8_blockwise:run", (), "onnx", "onnx"),
     Step("int8-nncf", "modelport.passes.int8_nncf:run", (OPENVINO, NNCF), "openvino", "openvino", uses_samples=True),
 )

@@ -1,4 +1,4 @@
-"""ONNX files, in ONNX Runtime on the CPU."""
+"""ONNX files, in ONNX Runtime on the CPU or, with the option `device`, on an NVIDIA GPU."""
 
 from __future__ import annotations
 
@@ -10,9 +10,18 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from modelport.core.errors import InputError
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors
 from modelport.runtimes.open import Runner, Settings
+
+_CUDA = "CUDAExecutionProvider"
+
+
+def gpu_library() -> str:
+    if _CUDA not in onnxruntime.get_available_providers():
+        raise InputError("This onnxruntime has no CUDA provider. Install onnxruntime-gpu in its place.")
+    return f"ONNX Runtime {onnxruntime.__version__}"
 
 
 def open_session(path: Path, settings: Settings) -> Any:
@@ -21,7 +30,22 @@ def open_session(path: Path, settings: Settings) -> Any:
     options.log_severity_level = 4  # Errors are raised as well as logged.
     for axis, size in settings.sizes.items():
         options.add_free_dimension_override_by_name(axis, size)
+    if settings.options.get("literal"):  # Quantisation that is meant for a GPU would saturate in fused CPU kernels.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if settings.options.get("device") == "cuda":
+        return _open_on_gpu(path, options)
     return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+
+def _open_on_gpu(path: Path, options: Any) -> Any:
+    """Left alone, ONNX Runtime rounds products to TF32, and moves to the CPU when CUDA fails to start or to run."""
+    library = gpu_library()
+    onnxruntime.preload_dlls()  # It finds CUDA and cuDNN where pip put them.
+    session = onnxruntime.InferenceSession(str(path), options, [(_CUDA, {"use_tf32": "0"})], enable_fallback=False)
+    session.disable_fallback()
+    if _CUDA not in session.get_providers():
+        raise InputError(f"{library} cannot start its CUDA provider. Install the CUDA and cuDNN that it was built for.")
+    return session
 
 
 def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runner:

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias, cast
 
 from modelport.core.errors import InputError, require
+from modelport.core.gpu import require_gpu
+from modelport.core.profile import Profile, outside
 from modelport.core.request import Artifact
 from modelport.core.signature import Signature
 from modelport.core.table import Format, records
@@ -47,11 +49,15 @@ def find_runtime(name: str) -> Runtime:
 def open_runner(artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:
     """With the option `specialize`, calls at those sizes go to a copy compiled for them; others, to a general one."""
     options = artifact.options
+    if options.get("device") == "cuda":
+        require_gpu(f"This {artifact.runtime} artifact")
 
     def open_at(sizes: dict[str, int]) -> Runner:
         settings = Settings(threads, min(options.get("streams", 1), threads), sizes, options)
         return find_runtime(artifact.runtime).open_artifact(artifact.files[entry], signature, settings)
 
+    if profile := options.get("profile", {}).get(entry):
+        return _refusing_outside(open_at({}), signature, profile)
     sizes: dict[str, int] = options.get("specialize", {}).get(entry, {})
     if not sizes:
         return open_at({})
@@ -68,5 +74,14 @@ def open_runner(artifact: Artifact, entry: str, signature: Signature, threads: i
             if inputs[name].shape[index] != size:
                 return general()(inputs)
         return special(inputs)
+
+    return run
+
+
+def _refusing_outside(runner: Runner, signature: Signature, profile: Profile) -> Runner:
+    def run(inputs: Tensors) -> Sequence[Array]:
+        if problem := outside(inputs, signature, profile):
+            raise InputError(problem)
+        return runner(inputs)
 
     return run

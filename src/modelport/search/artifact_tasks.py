@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any, cast
 
 from modelport.core.gate import Gate
 from modelport.core.job import Built, Job
+from modelport.core.profile import resized
 from modelport.core.request import Artifact
 from modelport.core.signature import Signature
 from modelport.core.table import Step, records
 from modelport.core.tensors import Case, read_case, write_case
 from modelport.measure import stopwatch
-from modelport.runtimes.open import Runner, open_runner
+from modelport.runtimes.open import Runner, find_runtime, open_runner
 from modelport.verify import gates
 from modelport.verify.gates import Verdict
 from modelport.verify.probes import Probe
@@ -28,6 +30,10 @@ def convolution_share(path: Path) -> float:
     from modelport.passes.profile import describe_graph
 
     return describe_graph(path).conv2d
+
+
+def gpu_library(runtime: str) -> str:
+    return str(cast(Any, find_runtime(runtime)).gpu_library())
 
 
 def open_entry(artifact: Artifact, entry: str, signature: Signature, threads: int) -> None:
@@ -48,6 +54,12 @@ def load_for_timing(folder: Path, cases: dict[str, tuple[Path, ...]], streams: i
         stopwatch.load(folder, entry, runner, cases[entry], streams)
 
 
-def write_golden(entry: str, source: Path, target: Path) -> None:
+def write_golden(entry: str, source: Path, target: Path, most: dict[str, int]) -> None:
+    """The inputs are cut to the `most` that the artifact takes along each axis."""
     inputs = read_case(source).inputs
+    if most:
+        signature = _OPEN[entry][1]
+        sizes = {axis: min(size, most[axis]) for axis, size in signature.sizes(inputs).items()}
+        shapes = {s.name: [sizes[a] if isinstance(a, str) else a for a in s.shape] for s in signature.inputs}
+        inputs = resized(inputs, shapes)
     write_case(target, Case(inputs, gates.call(*_OPEN[entry], inputs)), compress=True)

@@ -11,8 +11,10 @@ from pathlib import Path
 from modelport.core.errors import StepError
 from modelport.core.fidelity import OutputFidelity
 from modelport.core.job import Built
+from modelport.core.profile import Profile, outside
 from modelport.core.report import Status, TaskMetric
 from modelport.core.request import Artifact
+from modelport.core.tensors import read_case
 from modelport.execute.worker import Executor
 from modelport.search import artifact_tasks, source_tasks
 from modelport.search.evidence import Evidence
@@ -46,12 +48,13 @@ class Judge:
         self._aimed: set[int] = set()
         self._noise: dict[Path, Noise] = {}
 
-    def exact(self, worker: Executor, export: Built) -> Ruling:
+    def exact(self, worker: Executor, export: Built, profile: Profile | None = None) -> Ruling:
         evidence, workshop = self.evidence, self._workshop
         if sizes := {*export.suspect_sizes, *([1] if export.frozen else [])} - self._aimed:
             self._aimed |= sizes
             self.checks += self._source().call(source_tasks.aim, workshop.folder, evidence, tuple(sizes))
-        verdict = worker.call(artifact_tasks.check_exact, evidence.name, self.checks, self._gate, evidence.usual)
+        checks = self._within(profile)
+        verdict = worker.call(artifact_tasks.check_exact, evidence.name, checks, self._gate, evidence.usual)
         for mismatch in sorted(verdict.mismatches, key=lambda each: each.error is not None):
             if not self._is_noise(mismatch):
                 status: Status = "failed" if mismatch.raised and mismatch.probe == self.checks[0] else "rejected"
@@ -79,10 +82,10 @@ class Judge:
         warnings += [f"Waived: the artifact is wrong for any input that takes the other side of {b}" for b in frozen]
         return Ruling("verified", None, verdict.fidelity, warnings=tuple(warnings))
 
-    def lossy(self, worker: Executor) -> Ruling:
+    def lossy(self, worker: Executor, profile: Profile | None = None) -> Ruling:
         evidence, gate = self.evidence, self._gate
         judged = evidence.can_judge_lossy
-        shapes = tuple(check for check in self.checks if check.kind == "shape" or "padding" in check.label)
+        shapes = tuple(check for check in self._within(profile) if check.kind == "shape" or "padding" in check.label)
         others: tuple[Probe, ...] = shapes if judged else (*[c for c in self.checks if c.kind == "sample"], *shapes)
         holdout = evidence.holdout if judged else ()
         keep = Path(tempfile.mkdtemp(dir=self._workshop.folder))
@@ -105,6 +108,21 @@ class Judge:
                 else None
             )
         return Ruling("rejected" if shortfall else "verified", shortfall, verdict.fidelity, metric)
+
+    def noting_profile(self, ruling: Ruling, candidate: str, profile: Profile) -> Ruling:
+        if not profile:
+            return ruling
+        sizes = ", ".join(f"{axis} {low}..{high}" for axis, (low, _, high) in profile.items())
+        note = f"{candidate} takes only {sizes} in {self.evidence.name}, and refuses other sizes."
+        if left_out := len(self.checks) - len(self._within(profile)):
+            note += (
+                f" {left_out} of {len(self.checks)} checks lie outside, and ran only on the graph it was built from."
+            )
+        return dataclasses.replace(ruling, warnings=(*ruling.warnings, note))
+
+    def _within(self, profile: Profile | None) -> tuple[Probe, ...]:
+        signature = self.evidence.signature
+        return tuple(c for c in self.checks if not (profile and outside(read_case(c.path).inputs, signature, profile)))
 
     def metric(self, outputs: Path | None) -> TaskMetric | None:
         return self._source().call(source_tasks.score, self._workshop.folder, self.evidence, self._gate, outputs)

@@ -26,7 +26,7 @@ Chain: TypeAlias = tuple[Move, ...]
 class Plan:
     """With no `base`, the chain comes from the format's ladder. Otherwise it is that of the candidate named, and
     then the first of `endings` that passes the gate. `options` are the runtime's. A plan with `if_rejected` is tried
-    only after that candidate has missed the gate.
+    only after that candidate has missed the gate. One that `is_interim` is verified only for another to start from.
     """
 
     name: str
@@ -36,6 +36,11 @@ class Plan:
     endings: tuple[Chain, ...] = ((),)
     options: dict[str, Any] = field(default_factory=dict)
     if_rejected: str | None = None
+    is_interim: bool = False
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.options.get("device") == "cuda"
 
 
 _REPAIRS = {
@@ -71,8 +76,8 @@ def ladder(format: str, evidence: Evidence, opset: int) -> list[Chain]:
         common = {"opset": opset} if format == "onnx" else {}
         ours = [(Move(step, {"repair": r, **common, **needs.get(r or "", {})}),) for step, r in _REPAIRS[format]]
         return [*ours, *(chain for chain in direct if chain[0].step not in dict(_REPAIRS[format]))]
-    onward = [step for step in steps if step.takes == "onnx" != step.gives == format]
-    return direct + [(*chain, Move(step.name)) for step in onward for chain in ladder("onnx", evidence, opset)]
+    onward = [step for step in steps if step.takes in ("onnx", "tf-savedmodel") and step.takes != step.gives == format]
+    return direct + [(*chain, Move(step.name)) for step in onward for chain in ladder(step.takes, evidence, opset)]
 
 
 def exact_plan(format: str) -> Plan:
@@ -155,6 +160,8 @@ TUNE = Plan("", "")  # Stands for trying other runtime options on whichever cand
 
 def tuning_plans(leader: Plan, entries: tuple[Evidence, ...], request: Request) -> Iterator[tuple[str, dict[str, Any]]]:
     """A suffix for the name, and the runtime options to add."""
+    if leader.on_gpu:
+        return
     fixed = {entry.name: entry.fixed_sizes for entry in entries if entry.fixed_sizes}
     if fixed and leader.format in ("onnx", "openvino") and "specialize" not in leader.options:
         yield "shaped", {"specialize": fixed}

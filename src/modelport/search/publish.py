@@ -29,6 +29,7 @@ def publish(
         assets = workshop.source.call(source_tasks.save_assets, workshop.folder, folder / "assets")
         (folder / "report.html").write_text(render(report), "utf-8")
         exact = [trial for trial in kept if trial.is_exact and trial.timing]
+        exact = [trial for trial in exact if not trial.plan.on_gpu] or exact
         fallback = min(exact, key=lambda trial: trial.timing.latency if trial.timing else 0, default=None)
         manifest = Manifest(
             format_version=FORMAT_VERSION,
@@ -54,10 +55,11 @@ def _write_artifact(trial: Trial, study: Study, workshop: Workshop, folder: Path
     for evidence in study.entries:
         shutil.copytree(trial.products[evidence.name].folder, folder / plan.name, dirs_exist_ok=True)
         real = [check.path for check in evidence.checks if check.kind == "sample" and workshop.request.embed_samples]
+        most = {axis: sizes[2] for axis, sizes in trial.profile(evidence.name).items()}
         for number, case in enumerate(() if status == "not-run" else (*evidence.golden, *real[:_EMBEDDED_SAMPLES])):
             golden.append(Golden(evidence.name, f"golden/{plan.name}.{evidence.name}.{number}.npz"))
             (folder / "golden").mkdir(exist_ok=True)
-            trial.worker.call(artifact_tasks.write_golden, evidence.name, case, folder / golden[-1].path)
+            trial.worker.call(artifact_tasks.write_golden, evidence.name, case, folder / golden[-1].path, most)
     trial.worker.close()
     files = {entry: f"{plan.name}/{product.path.name}" for entry, product in trial.products.items()}
     cpus = () if status == "not-run" else (report.cpu,)

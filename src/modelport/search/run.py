@@ -15,6 +15,7 @@ from modelport.core.request import Request, SourceRef
 from modelport.core.table import Format, records
 from modelport.search import artifact_tasks, plans
 from modelport.search.evidence import Study
+from modelport.search.gpu_plans import GpuPlanner, check_libraries, name_of
 from modelport.search.judge import Judge
 from modelport.search.plans import Chain, Plan
 from modelport.search.publish import Renderer, publish
@@ -34,12 +35,13 @@ def run(
     """Raises VerificationError, with the report, when there is nothing to hand over."""
     began = time.monotonic()
     with open_workshop(ref, request, progress) as workshop:
+        libraries = check_libraries(workshop)
         lossy = bool(set(request.precisions) - {"fp32"}) or (request.search and not request.precisions)
         try:
             study = workshop.study(objects, lossy)
         except VerificationError as error:
             raise VerificationError(str(error), unverifiable(ref, request, str(error))) from None
-        search = _Search(workshop, study)
+        search = _Search(workshop, study, GpuPlanner(workshop, study, libraries))
         kept = search.optimize() if request.search else search.export()
         listed = [
             trial for trial in search.trials.values() if search.is_wanted(trial.plan) or trial in kept or not kept
@@ -62,7 +64,8 @@ def _nothing_passed(report: Report, request: Request) -> str:
 
 
 class _Search:
-    def __init__(self, workshop: Workshop, study: Study) -> None:
+    def __init__(self, workshop: Workshop, study: Study, gpu: GpuPlanner) -> None:
+        self._gpu = gpu
         self._workshop, self.study, self._request = workshop, study, workshop.request
         self.judges = [Judge(workshop, evidence) for evidence in study.entries]
         self.race = Race(workshop, study)
@@ -79,6 +82,8 @@ class _Search:
 
     def is_wanted(self, plan: Plan) -> bool:
         request = self._request
+        if plan.is_interim:
+            return False
         precisions = request.precisions or (() if request.search else ("fp32",))
         return plan.format in (request.formats or (plan.format,)) and plan.precision in (
             precisions or (plan.precision,)
@@ -89,8 +94,8 @@ class _Search:
         kept: list[Trial] = []
         for format in self._request.formats:
             for precision in self._request.precisions or ("fp32",):
-                trial = self._exact(format)
-                if precision != "fp32" and trial.ruling.status == "verified":
+                trial = self._on_gpu(format, precision) if records(Format)[format].gpu else self._exact(format)
+                if precision != trial.plan.precision and trial.ruling.status == "verified":
                     trial = self._climb(plans.lossy_plan(format, precision, self._is_convolutional()))
                 if trial.ruling.status in ("verified", "unjudged"):
                     self._time(trial, kept[0] if kept else None)
@@ -108,6 +113,9 @@ class _Search:
             workshop.warnings.append(f"{then}: {least.describe_holdout()}. Add samples.")
         if {"onnx", "openvino"} & set(request.formats or ("onnx",)):
             self._consider(plans.exact_plan("onnx"), needed=True)
+        for format, precision in self._gpu.wanted():
+            if precision == "fp32" or self._can_judge or precision in request.precisions:
+                self._consider_on_gpu(format, precision)
         for plan in plans.search_plans(request, self._is_convolutional(), this_cpu().has_bf16):
             if plan is plans.TUNE:
                 self._tune()
@@ -118,7 +126,37 @@ class _Search:
         exact = self.race.best(
             [t for t in self.trials.values() if t.is_exact and self._is_finalist(t, any_precision=True)]
         )
+        if winner and winner.plan.on_gpu:  # What the bundle falls back on should need no GPU.
+            on_cpu = [t for t in self.trials.values() if t.is_exact and not t.plan.on_gpu]
+            if spare := self.race.best([t for t in on_cpu if self._is_finalist(t, any_precision=True)]):
+                return [winner, spare]
         return [] if winner is None else [winner] if exact is None or winner.is_exact else [winner, exact]
+
+    def _consider_on_gpu(self, format: str, precision: str) -> None:
+        plan = Plan(name_of(format, precision), format, precision)
+        if not self.is_wanted(plan) or not plans.ladder(format, self.study.entries[0], self._request.opset):
+            return
+        earlier = self.trials.get(name_of(format, "fp32"))
+        if earlier and earlier.ruling.status in ("skipped", "failed"):
+            return
+        if obstacle := self._gpu.obstacle(format):
+            self._new(plan).settle("skipped", obstacle)
+        elif self._leader() and self._spare() < 2 * self._check_seconds + self._export_seconds:
+            self._new(plan).settle("skipped", f"the budget of {self._request.budget:g} s ran out")
+        elif (trial := self._on_gpu(format, precision)).ruling.status in ("verified", "unjudged"):
+            self._time(trial, self._leader() or self._leader(exact=True))
+        self._rest([self._leader() or self._leader(exact=True)])
+
+    def _on_gpu(self, format: str, precision: str) -> Trial:
+        *before, plan = self._gpu.lineage(format, precision)
+        for step in before:
+            if self._request.search and not step.is_interim:
+                self._consider(step, needed=True)
+            ruling = (self.trials.get(step.name) or self._climb(step)).ruling
+            if ruling.status not in ("verified", "unjudged"):
+                self._new(plan).settle(ruling.status, f"{step.name}, which it is built from: {ruling.reason}")
+                return self.trials[plan.name]
+        return self._climb(plan)
 
     def _is_finalist(self, trial: Trial, any_precision: bool = False) -> bool:
         plan = dataclasses.replace(trial.plan, precision=(self._request.precisions or ("fp32",))[0])

@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from modelport.core.errors import StepError
+from modelport.core.errors import InputError, StepError
+from modelport.core.profile import Profile
 from modelport.core.report import Candidate, Status
 from modelport.core.request import Artifact
 from modelport.core.table import Format, records
@@ -68,6 +69,11 @@ class Trial:
     @property
     def size_bytes(self) -> int:
         return sum(product.size_bytes for product in self.products.values())
+
+    def profile(self, entry: str) -> Profile:
+        """Empty for an artifact that takes all that the signature allows."""
+        profile: Profile = self.plan.options.get("profile", {}).get(entry, {})
+        return profile
 
     def settle(self, status: Status, reason: str) -> None:
         """End the trial without a verdict of the gates."""
@@ -136,7 +142,9 @@ class Trial:
                 + 10 * len(judge.checks) * judge.evidence.seconds_per_call
                 + 10 * len(judge.evidence.holdout) * judge.evidence.seconds_per_call
             )
-            return judge.exact(worker, product.export) if self.is_exact else judge.lossy(worker)
+            profile = self.profile(judge.evidence.name)
+            ruling = judge.exact(worker, product.export, profile) if self.is_exact else judge.lossy(worker, profile)
+            return judge.noting_profile(ruling, self.plan.name, profile)
         except StepError as error:
             return Ruling("failed", str(error))
         finally:
@@ -149,7 +157,7 @@ class Trial:
         if best.ruling.status == "failed":  # What still fails after the repairs is what the user has to change.
             best = next((rung for rung in reversed(tried) if rung.repair == "python"), best)
         ruling = best.ruling
-        if best.product and self.is_exact:
+        if best.product and self.is_exact and not self.plan.on_gpu:
             artifact = Artifact(self.runtime, {judge.evidence.name: best.product.path})
             ruling = judge.explain(ruling, artifact, self.plan.format)
         others = [
@@ -168,7 +176,12 @@ class Trial:
         signature = next(judge.evidence.signature for judge in self._judges if judge.evidence.name == entry)
         artifact = Artifact(self.runtime, {entry: product.path}, self.plan.options)
         threads = self.plan.options.get("threads", self._workshop.request.threads)
-        worker.call(artifact_tasks.open_entry, artifact, entry, signature, threads)
+        try:
+            worker.call(artifact_tasks.open_entry, artifact, entry, signature, threads)
+        except InputError as error:
+            if not self.plan.on_gpu:
+                raise
+            raise StepError(str(error)) from None  # A faulty CUDA set-up costs only its candidates.
 
     def _reopen(self, worker: Worker) -> None:
         for entry, product in self._opened.items():

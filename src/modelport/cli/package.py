@@ -1,0 +1,49 @@
+"""`modelport package`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from modelport.cli import flags
+from modelport.cli.output import print_json, say
+from modelport.core.errors import InputError
+
+
+def package(
+    bundle: flags.Bundle,
+    server: Annotated[str, Option("--for", metavar="triton", help="The server to write for.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The model repository, new or existing.")],
+    artifact: flags.ArtifactName = None,
+    entry: Annotated[list[str] | None, Option(metavar="NAME", help="Only this entry. Repeatable.")] = None,
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="Default: the source's name.")] = None,
+    version: Annotated[int | None, Option(metavar="N", min=1, max=2**63 - 1, help="Default: the next one.")] = None,
+    max_batch_size: Annotated[
+        int | None, Option(metavar="N", min=0, max=2**31 - 1, help="The largest batch; 0 for no batching.")
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Replace a config that does not fit the new version.")] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Write a bundle into a Triton model repository, as a new model or a new version."""
+    import dataclasses
+
+    from modelport.bundle.open import open_bundle
+    from modelport.serving import repository
+
+    if server.lower() != "triton":
+        raise InputError(f'--for "{server}" is unknown. Use --for triton.')
+    order = repository.Order(artifact, entry or (), name, version, max_batch_size, force)
+    models = repository.package(open_bundle(bundle), output.expanduser(), order)
+    if as_json:
+        print_json({"repository": str(output), "models": [dataclasses.asdict(model) for model in models]})
+        return
+    for model in models:
+        traits = [f"{model.backend} backend"]
+        traits += [f"batches of up to {model.max_batch_size}"] if model.max_batch_size else []
+        traits += ["state kept for each sequence"] if model.keeps_state else []
+        say(f"{output / model.model / str(model.version)}: {model.artifact}, {', '.join(traits)}")
+        for ours, theirs in (*model.inputs.items(), *model.outputs.items()):
+            if ours != theirs:
+                say(f'  "{ours}" is served as "{theirs}".')
+        for note in model.notes:
+            say(f"  {note}")

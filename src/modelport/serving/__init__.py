@@ -1,0 +1,1 @@
+"""Lay a bundle out as an inference server expects it."""

@@ -1,0 +1,76 @@
+"""Whether Triton may join several requests into one call."""
+
+from __future__ import annotations
+
+from modelport.bundle.golden import compare
+from modelport.bundle.open import files_of
+from modelport.core.errors import InputError, ModelportError, first_line
+from modelport.core.tensors import Case, read_case
+from modelport.runtimes.open import open_runner
+from modelport.serving.served import Served, Subject
+
+DEFAULT_MAX_BATCH_SIZE = 32
+_AXIS = "batch"
+
+
+def choose_batching(subject: Subject, served: Served, keeps_state: bool, asked: int | None) -> tuple[int, str | None]:
+    """The config's max_batch_size, and why it is 0 if it is."""
+    if asked == 0:
+        return 0, None
+    reason = served.no_batching or _shape_obstacle(subject, served, keeps_state)
+    if reason is None:
+        try:
+            reason = _mixes_rows(subject)
+        except _Unchecked as why:
+            if asked is None:
+                return 0, f"whether its rows are independent cannot be checked ({why}); --max-batch-size says they are"
+    if reason is not None:
+        if asked is not None:
+            raise InputError(f'The entry "{subject.name}" cannot be batched: {reason}. Drop --max-batch-size.')
+        return 0, reason
+    built = subject.record.options.get("profile", {}).get(subject.name, {}).get(_AXIS)
+    most: int | None = built[2] if built else subject.entry.signature.axes[_AXIS].max
+    if asked is not None and most is not None and asked > most:
+        raise InputError(f"--max-batch-size is {asked}, but {subject.record.name} takes at most {most}. Lower it.")
+    return asked or (most if built and most else min(DEFAULT_MAX_BATCH_SIZE, most or DEFAULT_MAX_BATCH_SIZE)), None
+
+
+def _shape_obstacle(subject: Subject, served: Served, keeps_state: bool) -> str | None:
+    signature, state = subject.entry.signature, subject.entry.state
+    for specs, tensors, carried in (
+        (signature.inputs, served.inputs, state.values()),
+        (signature.outputs, served.outputs, state.keys()),
+    ):
+        for spec in (spec for spec in specs if spec.name in tensors):
+            dims = tensors[spec.name].dims
+            if spec.shape[:1] != (_AXIS,) or dims[0] != -1:
+                return f'"{spec.name}" does not lead with the batch axis'
+            if _AXIS in spec.shape[1:]:
+                return f'"{spec.name}" has the batch axis twice'
+            if keeps_state and spec.name in carried and (not dims[1:] or -1 in dims[1:]):
+                return f'the state "{spec.name}" has no fixed shape beyond the batch axis'
+    if _AXIS not in signature.axes or not signature.axes[_AXIS].allows(1):
+        return "it does not take a batch of one"
+    return None
+
+
+class _Unchecked(Exception):
+    pass
+
+
+def _mixes_rows(subject: Subject) -> str | None:
+    """Axis 0 is called the batch even where it is time, and there one client's rows would change another's answer."""
+    bundle, record, signature = subject.bundle, subject.record, subject.entry.signature
+    cases = (read_case(bundle.folder / golden.path) for golden in record.golden if golden.entry == subject.name)
+    case = next((case for case in cases if signature.sizes(case.inputs)[_AXIS] > 1), None)
+    if case is None:
+        raise _Unchecked("no golden vector has two rows")
+    try:
+        runner = open_runner(files_of(bundle, record), subject.name, signature, 1)
+    except ModelportError as error:
+        raise _Unchecked(first_line(error, 120)) from None
+    for rows in (slice(1), slice(-1, None)):
+        alone = Case(*({name: array[rows] for name, array in part.items()} for part in (case.inputs, case.outputs)))
+        if compare(alone, runner, record, bundle.manifest.gate, "a row alone"):
+            return "a row's answer depends on the other rows"
+    return None

@@ -1,0 +1,134 @@
+"""A model's config.pbtxt, and the files of its initial state."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from modelport.core.errors import InputError
+from modelport.core.tensors import Tensors, read_case
+from modelport.serving.batching import choose_batching
+from modelport.serving.pbtxt import Symbol, to_text
+from modelport.serving.served import Served, Subject, Tensor
+
+_TYPES = {
+    "bool": "BOOL",
+    **{f"{kind}{bits}": f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
+}
+_OPEN_SEQUENCES = 64
+_IDLE_MICROSECONDS = 60_000_000  # Triton's own default drops a sequence that pauses for a second.
+
+
+@dataclass(frozen=True)
+class Config:
+    """`stamp`, the first line of `text`, is the same for two versions that one config can serve."""
+
+    stamp: str
+    text: str
+    state_files: dict[str, bytes]
+    max_batch_size: int
+    keeps_state: bool
+    notes: tuple[str, ...]
+
+
+def make_config(name: str, subject: Subject, served: Served, asked_batch: int | None) -> Config:
+    state, notes = subject.entry.state, list(served.notes)
+    no_state = served.no_state
+    if not set(state.values()) < served.inputs.keys():
+        no_state = no_state or "Triton needs an input that is not state, and every state input to be used"
+    if state and no_state:
+        pairs = ", ".join(f'"{served.outputs[output].name}" as "{fed}"' for output, fed in state.items())
+        notes.append(f"The client has to send back {pairs}: {no_state}.")
+        state = {}
+    batch, no_batching = choose_batching(subject, served, bool(state), asked_batch)
+    if no_batching:
+        notes.append(f"Requests are not batched: {no_batching}.")
+    inputs = [tensor for key, tensor in served.inputs.items() if key not in state.values()]
+    outputs = [tensor for key, tensor in served.outputs.items() if key not in state] or [*served.outputs.values()]
+    message: dict[str, Any] = {
+        "name": name,
+        "backend": served.backend,
+        "platform": served.platform,
+        "max_batch_size": batch,
+        "input": [_port(tensor, batch) for tensor in inputs],
+        "output": [_port(tensor, batch) for tensor in outputs],
+        # Left alone, Triton puts a model on the GPU, where one that was verified on a CPU computes differently.
+        "instance_group": {"kind": Symbol("KIND_GPU" if subject.on_gpu else "KIND_CPU")},
+        **served.settings,
+    }
+    files: dict[str, bytes] = {}
+    if state:
+        first = _initial_state(subject)
+        message["sequence_batching"] = {
+            "max_sequence_idle_microseconds": _IDLE_MICROSECONDS,
+            "oldest": {"max_candidate_sequences": max(_OPEN_SEQUENCES, batch)},
+            "state": [
+                _state(served.inputs[fed], served.outputs[output], first[fed], batch, files)
+                for output, fed in state.items()
+            ],
+        }
+    elif batch:
+        message["dynamic_batching"] = {}
+    text = to_text(message)
+    stamp = f"# modelport interface {hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    return Config(stamp, f"{stamp}\n{text}", files, batch, bool(state), tuple(notes))
+
+
+def _data_type(tensor: Tensor) -> Symbol:
+    if tensor.dtype not in _TYPES:
+        raise InputError(f'"{tensor.name}" is {tensor.dtype}, which Triton has no type for. Return real numbers.')
+    return Symbol(f"TYPE_{_TYPES[tensor.dtype]}")
+
+
+def _port(tensor: Tensor, batch: int) -> dict[str, Any]:
+    dims = tensor.dims[bool(batch) :]
+    if 0 in dims:
+        raise InputError(f'"{tensor.name}" is always empty, which Triton does not allow. Drop it from the model.')
+    return {
+        "name": tensor.name,
+        "data_type": _data_type(tensor),
+        "dims": dims or (1,),
+        "reshape": None if dims else {"shape": ()},
+        "is_shape_tensor": tensor.decides_shapes or None,
+    }
+
+
+def _initial_state(subject: Subject) -> Tensors:
+    """Without a file, zeros of the least size."""
+    entry, axes = subject.entry, subject.entry.signature.axes
+    given = read_case(subject.bundle.folder / entry.initial_state).inputs if entry.initial_state else {}
+    return {
+        spec.name: given[spec.name]
+        if spec.name in given
+        else np.zeros([axes[size].min if isinstance(size, str) else size for size in spec.shape], spec.dtype)
+        for spec in entry.signature.inputs
+        if spec.name in entry.state.values()
+    }
+
+
+def _state(fed: Tensor, output: Tensor, first: Any, batch: int, files: dict[str, bytes]) -> dict[str, Any]:
+    """Adds to `files` what the initial state needs."""
+    first = np.atleast_1d(first)
+    if first.ndim != len(fed.dims) or any(
+        want not in (-1, got) for want, got in zip(fed.dims, first.shape, strict=True)
+    ):
+        raise InputError(f'The initial state of "{fed.name}" has shape {list(first.shape)}, not {list(fed.dims)}.')
+    first = (first[0] if batch else first).astype(np.dtype(fed.dtype).newbyteorder("<"))
+    start: dict[str, Any] = {"name": "initial", "data_type": _data_type(fed), "dims": first.shape}
+    if first.any():
+        # Named by its content, so that another initial state makes another config.
+        start["data_file"] = f"{hashlib.sha256(first.tobytes()).hexdigest()[:16]}.bin"
+        files[start["data_file"]] = first.tobytes()
+    else:
+        start["zero_data"] = True
+    return {
+        "input_name": fed.name,
+        "output_name": output.name,
+        "data_type": _data_type(fed),
+        "dims": fed.dims[bool(batch) :],
+        "initial_state": start,
+    }

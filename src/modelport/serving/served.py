@@ -1,0 +1,74 @@
+"""One entry's artifact as a Triton backend sees it."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from modelport.bundle.manifest import ArtifactRecord, EntryRecord
+from modelport.bundle.open import Bundle
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is to be served."""
+
+    bundle: Bundle
+    record: ArtifactRecord
+    name: str
+
+    @property
+    def entry(self) -> EntryRecord:
+        return self.bundle.manifest.entries[self.name]
+
+    @property
+    def path(self) -> Path:
+        return self.bundle.folder / self.record.files[self.name]
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.record.options.get("device") == "cuda"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """`name` is the backend's. A dynamic axis is -1."""
+
+    name: str
+    dtype: str
+    dims: tuple[int, ...]
+    decides_shapes: bool = False
+
+
+@dataclass(frozen=True)
+class Served:
+    """`inputs` and `outputs` are keyed by the signature's names. `settings` are further fields of the config.
+
+    `no_batching` and `no_state` say why the backend cannot do that for this artifact.
+    """
+
+    backend: str
+    platform: str | None
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    settings: dict[str, Any] = field(default_factory=dict)
+    no_batching: str | None = None
+    no_state: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+def dims_of(shape: Iterable[object]) -> tuple[int, ...]:
+    return tuple(size if isinstance(size, int) else -1 for size in shape)
+
+
+def pairs_by_order(pairs: Mapping[str, str]) -> bool:
+    """Triton sorts the names of state inputs and of state outputs apart, and feeds the nth output to the nth input."""
+    return [pairs[output] for output in sorted(pairs)] == sorted(pairs.values())
+
+
+def copy_to(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
