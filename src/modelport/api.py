@@ -28,7 +28,11 @@ _OPSETS = range(11, 24)
 
 
 class Options(TypedDict, total=False):
-    """What both functions take. Each is the command's flag of the same name; `params` go to a model file."""
+    """What both functions take. Each is the command's flag of the same name; `params` go to a model file.
+
+    `synthetic` and `check` have no flag. The one says that the samples are made up, and so cannot judge a lossy
+    artifact. The other, if false, leaves the artifacts `not-run`.
+    """
 
     precision: str | Sequence[str] | None
     threads: int | None
@@ -40,6 +44,10 @@ class Options(TypedDict, total=False):
     entry: str | Sequence[str]
     dynamic: str | Sequence[str]
     static: str | Sequence[str]
+    state: str | Sequence[str] | Mapping[str, str]
+    chunk_seconds: float | None
+    synthetic: bool
+    check: bool
     params: Mapping[str, Any]
     sample_rate: int | None
     text_column: str | Sequence[str]
@@ -128,7 +136,11 @@ def make_ref(model: Any, samples: Any, options: Options, flags: Sequence[str]) -
         rate = _within("sample_rate", options.get("sample_rate"), 1, 1e6)
         files = SampleFiles(Path(samples), rate, _listed(options.get("text_column")), options.get("label_column"))
     entries, dynamic, static = (_listed(options.get(name)) for name in ("entry", "dynamic", "static"))
-    return SourceRef(location, tuple(flags), entries, files, dynamic, static)
+    state = options.get("state")
+    pairs = _listed([f"{output}={target}" for output, target in state.items()] if isinstance(state, Mapping) else state)
+    seconds = _within("chunk_seconds", options.get("chunk_seconds"), 1e-6)
+    synthetic = options.get("synthetic", False)
+    return SourceRef(location, tuple(flags), entries, files, dynamic, static, pairs, seconds, synthetic)
 
 
 def make_request(to: str | Sequence[str] | None, objective: Objective | None, options: Options) -> Request:
@@ -139,6 +151,8 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         if set(precisions) - {"fp32"}:
             raise InputError(f"--exact rules out --precision {','.join(precisions)}. Drop one of them.")
         precisions = ("fp32",)
+    if not options.get("check", True) and (objective is not None or set(precisions) - {"fp32"}):
+        raise InputError("check=False is for export in fp32 only: anything else is chosen by the checks. Drop it.")
     if objective is None and not formats:
         raise InputError(f"--to names no format. Choose from {', '.join(known)}.")
     for format in formats:
@@ -177,6 +191,7 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         verbose=options.get("verbose", False),
         max_batch_size=_count("max_batch_size", options.get("max_batch_size"), 2**31 - 1),
         workspace=_count("workspace", options.get("workspace"), 2**60),
+        check=options.get("check", True),
     )
 
 

@@ -15,12 +15,14 @@ from modelport.bundle.golden import replay
 from modelport.bundle.manifest import ArtifactRecord, check_files
 from modelport.bundle.open import Bundle, files_of, open_bundle
 from modelport.bundle.side_files import side_files
+from modelport.bundle.stream import Stream, name_arguments
+from modelport.core import decoding
 from modelport.core.admission import check_inputs, check_names
 from modelport.core.cpu import default_threads, this_cpu
 from modelport.core.errors import InputError, ModelportError, VerificationError, first_line
 from modelport.core.nesting import flatten_inputs
 from modelport.core.signature import Signature
-from modelport.core.tensors import Array, Tensors
+from modelport.core.tensors import Array, Tensors, read_case
 from modelport.runtimes.open import Runner, open_runner
 
 _MAX_REMEMBERED_SHAPES = 4096
@@ -38,7 +40,7 @@ class LoadedEntry:
 
     def __call__(self, /, *args: Any, **inputs: Any) -> dict[str, Array]:
         if args:
-            inputs = self._named(args, inputs)
+            inputs = name_arguments(self._arguments, args, inputs)
         # Checking costs more than a small model's whole call, so each combination of shapes is checked once.
         key = tuple([(name, a.shape, a.dtype) if type(a) is np.ndarray else None for name, a in inputs.items()])
         if key not in self._admitted:
@@ -52,12 +54,6 @@ class LoadedEntry:
         except Exception as error:
             shapes = ", ".join(f"{name}{list(array.shape)}" for name, array in inputs.items())
             raise InputError(f"The artifact refuses {shapes}: {first_line(error)}") from error
-
-    def _named(self, args: tuple[Any, ...], inputs: dict[str, Any]) -> dict[str, Any]:
-        names = self._arguments[: len(args)]
-        if len(args) > len(names) or not inputs.keys().isdisjoint(names):
-            raise InputError(f"Too many inputs. The model takes {', '.join(self._arguments)}, once each.")
-        return dict(zip(names, args, strict=True)) | inputs
 
     def _admit(self, given: Mapping[str, Any]) -> Tensors:
         flat = {name: value for name, value in given.items() if name in self._names and value is not None}
@@ -91,6 +87,7 @@ class LoadedModel:
         self._bundle = bundle  # An archive's files last as long as it does.
         count = threads or default_thread_count(bundle, record)
         self._entries: dict[str, LoadedEntry] = {}
+        self._initial: dict[str, Tensors] = {}
         for name, entry in manifest.entries.items():
             try:
                 runner = open_runner(files_of(bundle, record), name, entry.signature, count)
@@ -114,6 +111,35 @@ class LoadedModel:
         if self._main is None:
             raise InputError(f'The bundle has several entries. Call one, as in model.entry("{self.entries[0]}")(...).')
         return self._main(*args, **inputs)
+
+    def stream(self, name: str | None = None) -> Stream:
+        """A new stream of this entry, or of the only one that has state."""
+        records = self._bundle.manifest.entries
+        streaming = [each for each, record in records.items() if record.state and record.initial_state]
+        if not streaming:
+            raise InputError("The bundle has no streaming entry. Build it with its state pairs: --state OUTPUT=INPUT.")
+        if name is None and len(streaming) == 1:
+            name = streaming[0]
+        if name not in streaming:
+            raise InputError(f'Name an entry that has state, as in model.stream("{streaming[0]}").')
+        record = records[name]
+        if name not in self._initial:
+            self._initial[name] = read_case(self._bundle.folder / str(record.initial_state)).inputs
+        return Stream(self._entries[name], record.signature, record.state, self._initial[name])
+
+    def generate(self, /, *, max_tokens: int | None = None, **inputs: Any) -> Array:
+        """Decode greedily with an encoder-decoder model. Takes the encoder's inputs, and gives `[rows, length]` ids."""
+        if not {decoding.ENCODER, decoding.DECODER} <= set(self.entries) or decoding.CONSTANT not in self.constants:
+            raise InputError("The bundle was not built from an encoder-decoder model. Call it, or one of its entries.")
+        known = inputs | self.entry(decoding.ENCODER)(**inputs)
+        fixed = {name: known[name] for name in self.entry(decoding.DECODER).signature.input_names if name in known}
+        stream = self.stream(decoding.DECODER)
+        return decoding.decode_greedily(
+            lambda tokens: stream(**fixed, **{decoding.TOKENS: tokens})[decoding.LOGITS],
+            len(next(iter(fixed.values()))),
+            decoding.Decoding(**self.constants[decoding.CONSTANT]),
+            max_tokens,
+        )
 
     def __repr__(self) -> str:
         return f"<modelport {self.artifact}: {', '.join(self.entries)}>"

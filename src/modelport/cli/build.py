@@ -29,6 +29,8 @@ def _shared(
     entry: flags.Entries = None,
     dynamic: flags.Dynamic = None,
     static: Annotated[Names, Option(metavar="NAME[:AXIS]", help='Fix an axis, an input, or "all".')] = None,
+    state: Annotated[Names, Option(metavar="[ENTRY:]OUTPUT=INPUT", help="Streaming: feed this output back.")] = None,
+    chunk_seconds: Annotated[float | None, Option(metavar="S", help="Streaming: the length of one chunk.")] = None,
     sample_rate: flags.SampleRate = None,
     text_column: flags.TextColumn = None,
     label_column: flags.LabelColumn = None,

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import keyword
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from modelport.core.gate import Gate
 from modelport.core.signature import Signature
+
+# A loaded TorchScript module has attributes of these names already.
+_RESERVED = ("apply", "code", "cpu", "eval", "float", "graph", "half", "save", "to", "train", "training", "type")
 
 
 @dataclass(frozen=True)
@@ -46,3 +52,11 @@ class Built:
     kept_branches: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()
     suspect_sizes: tuple[int, ...] = ()
+
+
+def method_names(entries: Sequence[str]) -> dict[str, str]:
+    """What each of several entries is called in a joint file. A lone entry is the file itself, and has no name."""
+    plain = [re.sub(r"[^A-Za-z0-9_]", "_", entry) for entry in entries]
+    usable = [name.isidentifier() and not keyword.iskeyword(name) and plain.count(name) == 1 for name in plain]
+    names = [name if usable[n] and name not in _RESERVED else f"entry_{n}" for n, name in enumerate(plain)]
+    return dict(zip(entries, names, strict=True)) if len(entries) > 1 else {}

@@ -29,6 +29,25 @@ class TaskMetric:
 
 
 @dataclass(frozen=True)
+class StreamInfo:
+    """A streaming entry, run for `chunks` in all on its own state. The latencies are a chunk's.
+
+    The drift is the SNR over the first and over the last quarter of the `longest` stream. `real_time_factor` is the
+    time taken for each second of signal, where a chunk's length is known.
+    """
+
+    entry: str
+    chunks: int
+    longest: int
+    max_error: float
+    start_snr_db: float
+    end_snr_db: float
+    p50_ms: float
+    p99_ms: float
+    real_time_factor: float | None = None
+
+
+@dataclass(frozen=True)
 class Candidate:
     """One artifact that was planned. `reason` says why it is not verified, or why a verified one lost.
 
@@ -50,6 +69,7 @@ class Candidate:
     metric: TaskMetric | None = None
     steps: tuple[str, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
+    streams: tuple[StreamInfo, ...] = ()
 
     @property
     def snr_db(self) -> float | None:
@@ -90,6 +110,7 @@ class EntryInfo:
     samples: dict[str, int] = field(default_factory=dict)
     untaken_branches: tuple[Branch, ...] = ()
     lines_run: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    state: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

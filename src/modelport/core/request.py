@@ -36,6 +36,9 @@ class SourceRef:
     samples: SampleFiles | None = None
     dynamic: tuple[str, ...] = ()
     static: tuple[str, ...] = ()
+    state: tuple[str, ...] = ()
+    chunk_seconds: float | None = None
+    synthetic: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Request:
     verbose: bool = False
     max_batch_size: int | None = None
     workspace: int | None = None
+    check: bool = True
 
 
 @dataclass(frozen=True)

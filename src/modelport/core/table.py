@@ -64,11 +64,15 @@ class Format(Record):
 
 @dataclass(frozen=True)
 class Step(Record):
-    """A route or a pass. One that takes a format is `target(job)`; one that takes a framework, `target(job, entry)`."""
+    """A route or a pass. One that takes a format is `target(job)`; one that takes a framework, `target(job, entry)`.
+
+    A `joint` route writes all of a model's entries into one file, as `target(jobs, source)`.
+    """
 
     takes: str = ""
     gives: str = ""
     uses_samples: bool = False
+    joint: bool = False
 
 
 _ON_CPU = ("fp32", "fp16", "bf16", "int8")
@@ -90,8 +94,8 @@ _BUILT_IN: tuple[Record, ...] = (
     Format("tf-trt", "modelport.runtimes.tf_trt", (TENSORFLOW,), "tf-trt", ".savedmodel", _ON_GPU[:3], gpu=True),
     Step("onnx-legacy", "modelport.routes.onnx_legacy:run", (TORCH,), "torch", "onnx"),
     Step("onnx-dynamo", "modelport.routes.onnx_dynamo:run", (TORCH, ONNXSCRIPT), "torch", "onnx"),
-    Step("ts-trace", "modelport.routes.torchscript:trace", (TORCH,), "torch", "ts-trace"),
-    Step("ts-script", "modelport.routes.torchscript:script", (TORCH,), "torch", "ts-script"),
+    Step("ts-trace", "modelport.routes.torchscript:trace", (TORCH,), "torch", "ts-trace", joint=True),
+    Step("ts-script", "modelport.routes.torchscript:script", (TORCH,), "torch", "ts-script", joint=True),
     Step("pt2", "modelport.routes.pt2:run", (TORCH,), "torch", "pt2"),
     Step("tf-onnx", "modelport.routes.tf_onnx:run", (TENSORFLOW, TF2ONNX), "tensorflow", "onnx"),
     Step("tf-savedmodel", "modelport.routes.savedmodel:run", (TENSORFLOW,), "tensorflow", "tf-savedmodel"),

@@ -15,13 +15,14 @@ class _Loaded:
     call: Call
     cases: list[Tensors]
     streams: int
+    calls: float
 
 
 _LOADED: dict[Path, dict[str, _Loaded]] = {}
 
 
-def load(folder: Path, entry: str, call: Call, cases: Sequence[Path], streams: int = 1) -> None:
-    loaded = _Loaded(call, [read_case(path).inputs for path in cases], streams)
+def load(folder: Path, entry: str, call: Call, cases: Sequence[Path], streams: int = 1, calls: float = 1) -> None:
+    loaded = _Loaded(call, [read_case(path).inputs for path in cases], streams, calls)
     warm_up(call, loaded.cases)
     wait_until_idle()
     _LOADED.setdefault(folder, {})[entry] = loaded
@@ -32,8 +33,9 @@ def unload(folder: Path) -> None:
 
 
 def run_round(folder: Path, seconds: float) -> Timing:
-    """One call of every entry, added up."""
+    """The time of one run of the whole model: every entry's, as often as it is called."""
     entries = _LOADED[folder].values()
     timings = [time_round(each.call, each.cases, seconds / len(entries), each.streams) for each in entries]
     wait_until_idle()
-    return Timing(sum(timing.latency for timing in timings), sum(timing.interval for timing in timings))
+    weighted = [(each.calls * t.latency, each.calls * t.interval) for each, t in zip(entries, timings, strict=True)]
+    return Timing(*map(sum, zip(*weighted, strict=True)))

@@ -57,6 +57,8 @@ def _print_table(report: Report, console: Console) -> None:
         _print_row(console, row, widths, "bold" if candidate.name == report.chosen else "")
         if candidate.metric:
             _say(console, wording.metric(candidate.metric), "dim", indent=4)
+        for stream in candidate.streams:
+            _say(console, wording.stream(stream), "dim", indent=4)
         if reason := wording.first_reason(candidate):
             _say(console, reason, "dim", indent=4)
 

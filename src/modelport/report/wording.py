@@ -7,7 +7,7 @@ import re
 import unicodedata
 
 from modelport.core.fidelity import MAX_SNR_DB
-from modelport.core.report import Candidate, Report, SourceInfo, TaskMetric
+from modelport.core.report import Candidate, Report, SourceInfo, StreamInfo, TaskMetric
 
 ABSENT = "-"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -69,6 +69,14 @@ def metric(task: TaskMetric) -> str:
     )
 
 
+def stream(info: StreamInfo) -> str:
+    factor = "" if info.real_time_factor is None else f", real-time factor {number(info.real_time_factor)}"
+    return (
+        f"{info.entry} streamed: p50 {number(info.p50_ms)} ms, p99 {number(info.p99_ms)} ms a chunk{factor}; "
+        f"drift from {decibels(info.start_snr_db)} to {decibels(info.end_snr_db)} over {info.longest} chunks"
+    )
+
+
 def first_reason(candidate: Candidate) -> str:
     return (candidate.reason or "").strip().partition("\n")[0]
 
@@ -78,14 +86,18 @@ def conditions(report: Report) -> str:
 
 
 def usage(report: Report, path: str | None) -> list[str]:
-    """The three lines of Python that call the bundle at `path`."""
-    names = report.entries[0].signature.input_names if report.entries else []
+    """The lines of Python that call the bundle at `path`."""
+    entry = next((each for each in report.entries if each.state), report.entries[0]) if report.entries else None
+    names = [name for name in entry.signature.input_names if name not in entry.state.values()] if entry else []
     if all(name.isascii() and name.isidentifier() and not keyword.iskeyword(name) for name in names):
         arguments = ", ".join(f"{name}=..." for name in names)
     else:
         arguments = "**{" + ", ".join(f"{_literal(name)}: ..." for name in names) + "}"
+    lines = ["import modelport", f"model = modelport.load({path or 'bundle'!r})"]
+    if entry and entry.state:
+        return [*lines, f"stream = model.stream({_literal(entry.name)})", f"outputs = stream({arguments})"]
     callee = f"model.entry({_literal(report.entries[0].name)})" if len(report.entries) > 1 else "model"
-    return ["import modelport", f"model = modelport.load({path or 'bundle'!r})", f"outputs = {callee}({arguments})"]
+    return [*lines, f"outputs = {callee}({arguments})"]
 
 
 def _literal(text: str) -> str:

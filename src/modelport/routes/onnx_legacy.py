@@ -46,7 +46,7 @@ def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built
     repair, module = job.options.get("repair"), entry.fresh()
     notes, kept = ["legacy exporter"], ("*",) if isinstance(module, torch.jit.ScriptModule) else tuple[str, ...]()
     if repair == "script":
-        module, kept = script_whole(module, entry.method), ("*",)
+        module, kept = script_whole(module, [entry.method]), ("*",)
         notes.append("scripted")
     elif repair == "script-parts":
         names, kept = script_parts(module, job.options["unsettled"])

@@ -1,96 +1,121 @@
-"""PyTorch to TorchScript, by tracing or by scripting."""
+"""PyTorch to TorchScript, by tracing or by scripting. All of a model's entries go into one file."""
 
 from __future__ import annotations
 
 import contextlib
-import zipfile
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 
-from modelport.core.job import Built, Job
+from modelport.core.errors import StepError
+from modelport.core.job import Built, Job, method_names
+from modelport.routes import torchscript_file
 from modelport.routes.blame import attempt
 from modelport.routes.flat import HALF_TYPES, example_tensors, flat_module
 from modelport.routes.repairs.hooks import KeepPython
-from modelport.routes.repairs.scripting import script_parts, script_whole
+from modelport.routes.repairs.scripting import exported_methods, script_parts, script_whole
+from modelport.routes.torch_precision import can_quantise, mix_half, quantise
+from modelport.routes.torchscript_file import Method
+from modelport.sources.source import Source
 from modelport.sources.torch_entry import TorchEntry
 
 
-def trace(job: Job, entry: TorchEntry) -> Built:
+def trace(jobs: Sequence[Job], source: Source) -> Built:
     """`options["repair"]` is None, "python", "script-parts", or "script", which traces a call to the scripted model."""
-    repair = job.options.get("repair")
-    with attempt(job, entry) as found:
-        module = _prepared(job, entry)
-        note, kept = "traced", ("*",) if isinstance(module, torch.jit.ScriptModule) else tuple[str, ...]()
-        python = KeepPython(job.options["files"], job.options["settled"]) if repair == "python" else None
-        if python:
-            note = "traced, Python arithmetic kept in the graph"
-        elif repair == "script":
-            module, note, kept = script_whole(module, entry.method), "traced around the scripted model", ("*",)
-        elif repair == "script-parts":
-            names, kept = script_parts(module, job.options["unsettled"])
-            if not names:
+    options, entries = jobs[0].options, _entries(jobs, source)
+    repair, precision = options.get("repair"), options.get("precision", "fp32")
+    _check_precision(entries, precision)
+    methods, results = list[Method](), list[Built]()
+    scripted: list[str] = []
+    for job, entry in zip(jobs, entries, strict=True):
+        with attempt(job, entry) as found:
+            module = _prepared(entry, precision)
+            kept = ("*",) if isinstance(module, torch.jit.ScriptModule) else tuple[str, ...]()
+            if repair == "script":
+                module, kept = script_whole(module, [entry.method]), ("*",)
+            elif repair == "script-parts":
+                names, kept = script_parts(module, options["unsettled"])
+                scripted += names
+            python = KeepPython(options["files"], options["settled"]) if repair == "python" else None
+
+            def around(call: Callable[[], Any], python: KeepPython | None = python) -> Any:
+                with python.active() if python else contextlib.nullcontext():
+                    return call()
+
+            if repair == "script-parts" and not scripted and job is jobs[-1]:
                 return Built(declined="no submodule needs scripting")
-            note = f"traced, scripted {', '.join(names[:3])}"
+            methods.append(Method(_traced(job, entry, module, precision, around), "forward"))
+        results.append(found.built("", kept))
+    note = {
+        None: "traced",
+        "python": "traced, Python arithmetic kept in the graph",
+        "script": "traced around the scripted model",
+        "script-parts": f"traced, scripted {', '.join(scripted[:3])}",
+    }[repair]
+    with attempt(jobs[0], entries[0]):
+        note += torchscript_file.write(jobs[0].target, _named(jobs, methods), source, {})
+    # An entry's "*" must not vouch for the branches that another entry froze.
+    everywhere = all("*" in each.kept_branches for each in results)
+    return Built(
+        note,
+        kept_branches=tuple(place for each in results for place in each.kept_branches if everywhere or place != "*"),
+        frozen=tuple(dict.fromkeys(line for each in results for line in each.frozen)),
+        suspect_sizes=tuple(sorted({size for each in results for size in each.suspect_sizes})),
+    )
 
-        def around(call: Callable[[], Any]) -> Any:
-            with python.active() if python else contextlib.nullcontext():
-                return call()
 
-        note += _save(_traced(job, entry, module, around), job)
-    return found.built(note, kept)
+def script(jobs: Sequence[Job], source: Source) -> Built:
+    """An entry keeps its own parameters, numbers and defaults too, where those are its flat inputs."""
+    precision, entries = jobs[0].options.get("precision", "fp32"), _entries(jobs, source)
+    _check_precision(entries, precision)
+    # Cast as a whole, the model would need an adapter before every method, and the extra ones have no example.
+    mixed = precision in HALF_TYPES and (len(jobs) > 1 or bool(exported_methods(entries[0].module)))
+    cast_whole = precision in HALF_TYPES and not mixed
+    modules: dict[int, Any] = {}
+    methods, extras = list[Method](), dict[str, Method]()
+    for job, entry in zip(jobs, entries, strict=True):
+        with attempt(job, entry):
+            if id(entry.module) not in modules:
+                prepared = mix_half(entry.fresh(), HALF_TYPES[precision]) if mixed else _prepared(entry, precision)
+                wanted = [each.method for each in entries if each.module is entry.module]
+                others = [name for name in exported_methods(entry.module) if name not in wanted]
+                try:
+                    modules[id(entry.module)] = script_whole(prepared, [*wanted, *others])
+                except Exception:
+                    modules[id(entry.module)], others = script_whole(prepared, wanted), []
+                extras |= {name: Method(modules[id(entry.module)], name, entry.module) for name in others}
+            module, names = modules[id(entry.module)], job.signature.input_names
+            if entry.parameters()[: len(names)] == names and not entry.layout.settings() and not cast_whole:
+                methods.append(Method(module, entry.method))
+            else:  # Only the adapter is traced; control flow stays.
+                methods.append(Method(_traced(job, entry, module, precision if cast_whole else "fp32"), "forward"))
+    with attempt(jobs[0], entries[0]) as found:
+        note = torchscript_file.write(jobs[0].target, _named(jobs, methods), source, extras)
+    return found.built(f"scripted{note}" + f", {precision} in linear and convolution layers" * mixed, ("*",))
 
 
-def script(job: Job, entry: TorchEntry) -> Built:
-    with attempt(job, entry) as found:
-        module = script_whole(_prepared(job, entry), entry.method)
-        names = job.signature.input_names
-        direct = entry.method == "forward" and entry.parameters()[: len(names)] == names and not entry.layout.settings()
-        if not direct or job.options.get("precision") in HALF_TYPES:
-            module = _traced(job, entry, module, None)  # Only the adapter is traced; control flow stays.
-        note = _save(module, job)
-    return found.built(f"scripted{note}", ("*",))
+def _entries(jobs: Sequence[Job], source: Source) -> list[TorchEntry]:
+    return [cast(TorchEntry, source.entries[job.entry]) for job in jobs]
 
 
-def _prepared(job: Job, entry: TorchEntry) -> torch.nn.Module:
-    module, precision = entry.fresh(), job.options.get("precision", "fp32")
-    if precision == "int8":
-        if isinstance(module, torch.jit.ScriptModule):
-            raise ValueError("int8 TorchScript needs the model's Python source. Use --to onnx for int8.")
-        quantization = torch.ao.quantization
-        layers: dict[type, Any] = {torch.nn.Linear: quantization.per_channel_dynamic_qconfig}
-        layers |= dict.fromkeys((torch.nn.LSTM, torch.nn.GRU), quantization.default_dynamic_qconfig)
-        quantization.quantize_dynamic(module, layers, inplace=True)
-        if not any(".quantized." in type(part).__module__ for part in module.modules()):
-            raise ValueError("the model has no Linear, LSTM or GRU layer to quantise. Use --to onnx for int8.")
+def _named(jobs: Sequence[Job], methods: Sequence[Method]) -> dict[str, Method]:
+    names = method_names([job.entry for job in jobs]) or {jobs[0].entry: "forward"}
+    return dict(zip(names.values(), methods, strict=True))
+
+
+def _check_precision(entries: Sequence[TorchEntry], precision: str) -> None:
+    if precision == "int8" and any(isinstance(entry.module, torch.jit.ScriptModule) for entry in entries):
+        raise StepError("int8 TorchScript needs the model's Python source. Use --to onnx for int8.")
+    if precision == "int8" and not any(can_quantise(entry.module) for entry in entries):
+        raise StepError("the model has no Linear, LSTM or GRU layer to quantise. Use --to onnx for int8.")
+
+
+def _prepared(entry: TorchEntry, precision: str) -> torch.nn.Module:
+    module = quantise(entry.fresh()) if precision == "int8" else entry.fresh()
     return module.to(HALF_TYPES[precision]) if precision in HALF_TYPES else module
 
 
-def _traced(job: Job, entry: TorchEntry, module: torch.nn.Module, around: Any) -> Any:
-    flat = flat_module(entry, module, job.signature, job.options.get("precision", "fp32"), around)
+def _traced(job: Job, entry: TorchEntry, module: torch.nn.Module, precision: str, around: Any = None) -> Any:
+    flat = flat_module(entry, module, job.signature, precision, around)
     return torch.jit.trace(flat, example_tensors(job.examples[0], job.signature), strict=False, check_trace=False)
-
-
-def _save(module: Any, job: Job) -> str:
-    note = ""
-    with contextlib.suppress(RuntimeError, AttributeError):  # It may be frozen already, or hold what cannot be.
-        module, note = torch.jit.freeze(module.eval()), ", frozen"
-    whole = job.target.with_suffix(".whole")
-    torch.jit.save(module, whole)
-    _without_debug_records(whole, job.target)
-    whole.unlink()
-    return note
-
-
-def _without_debug_records(source: Path, target: Path) -> None:
-    """Those records hold the paths and the source of the machine that exported; loading does not need them."""
-    reader, writer = torch._C.PyTorchFileReader(str(source)), torch._C.PyTorchFileWriter(str(target))
-    with zipfile.ZipFile(source) as archive:
-        names = [name.partition("/")[2] for name in archive.namelist()]
-    for name in names:
-        if not name.endswith(".debug_pkl") and name not in ("byteorder", ".data/serialization_id"):
-            data = reader.get_record(name)
-            writer.write_record(name, data, len(data))
-    writer.write_end_of_file()

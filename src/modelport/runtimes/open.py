@@ -16,6 +16,9 @@ from modelport.core.signature import Signature
 from modelport.core.table import Format, records
 from modelport.core.tensors import Array, Tensors
 
+# Ends the runtime's name in a manifest, so that a reader which knows nothing of methods refuses the artifact.
+WITH_METHODS = "+methods"
+
 Runner: TypeAlias = Callable[[Tensors], Sequence[Array]]
 
 
@@ -27,6 +30,7 @@ class Settings:
     streams: int = 1
     sizes: dict[str, int] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
+    method: str | None = None  # Where one file holds several entries.
 
 
 class Runtime(Protocol):
@@ -39,7 +43,7 @@ class Runtime(Protocol):
 
 def find_runtime(name: str) -> Runtime:
     for record in records(Format).values():
-        if record.runtime == name:
+        if record.runtime == name.removesuffix(WITH_METHODS):
             for need in record.needs:
                 require(need.module, need.extra, f"Running a {name} artifact")
             return cast(Runtime, record.load())
@@ -53,7 +57,9 @@ def open_runner(artifact: Artifact, entry: str, signature: Signature, threads: i
         require_gpu(f"This {artifact.runtime} artifact")
 
     def open_at(sizes: dict[str, int]) -> Runner:
-        settings = Settings(threads, min(options.get("streams", 1), threads), sizes, options)
+        settings = Settings(
+            threads, min(options.get("streams", 1), threads), sizes, options, options.get("methods", {}).get(entry)
+        )
         return find_runtime(artifact.runtime).open_artifact(artifact.files[entry], signature, settings)
 
     if profile := options.get("profile", {}).get(entry):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,9 +14,23 @@ from modelport.core.tensors import Array, Tensors
 from modelport.runtimes.open import Runner, Settings
 from modelport.runtimes.torch_call import positional_runner
 
+# The entries of one file share its weights.
+_OPEN: weakref.WeakValueDictionary[tuple[Path, int, int], Any] = weakref.WeakValueDictionary()
+_NUMBERS = {"int": int, "float": float, "Optional[int]": int, "Optional[float]": float}
+
 
 def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runner:
-    return positional_runner(torch.jit.load(path, map_location="cpu"), signature, settings)
+    status = path.stat()
+    key = path, status.st_ino, status.st_mtime_ns
+    if (module := _OPEN.get(key)) is None:
+        module = _OPEN[key] = torch.jit.load(path, map_location="cpu")
+    name = settings.method or "forward"
+    kinds = [_NUMBERS.get(each.type.annotation_str) for each in module._c._get_method(name).schema.arguments[1:]]
+
+    def call(*tensors: torch.Tensor) -> Any:
+        return getattr(module, name)(*[kind(t) if kind else t for kind, t in zip(kinds, tensors, strict=False)])
+
+    return positional_runner(call, signature, settings)
 
 
 def intermediates(path: Path, signature: Signature, inputs: Tensors) -> Iterable[Array]:

@@ -22,10 +22,11 @@ Accepts: TypeAlias = Callable[[Tensors], bool]
 class Overrides:
     dynamic: dict[Place, Axis]
     static: frozenset[Place]
+    labels: dict[Place, str]
 
 
 def parse_overrides(dynamic: Sequence[str], static: Sequence[str], example: Tensors) -> Overrides:
-    """`NAME:AXIS[=MIN..MAX]` for each dynamic axis; `NAME:AXIS`, `NAME` or `all` for each static one."""
+    """`NAME:AXIS[=MIN..MAX][@LABEL]` for each dynamic axis; `NAME:AXIS`, `NAME` or `all` for each static one."""
 
     def place(flag: str, text: str, name: str, index: str) -> Place:
         if name not in example:
@@ -35,14 +36,15 @@ def parse_overrides(dynamic: Sequence[str], static: Sequence[str], example: Tens
             raise InputError(f'{flag} {text}: "{name}" has {rank} axes, counted from 0.')
         return name, int(index) % rank
 
-    bounds = {}
+    bounds, labels = {}, {}
     for text in dynamic:
-        if not (match := re.fullmatch(r"(.+):(-?\d+)(?:=(\d*)\.\.(\d*))?", text)):
+        if not (match := re.fullmatch(r"(.+):(-?\d+)(?:=(\d*)\.\.(\d*))?(?:@([A-Za-z_]\w*))?", text)):
             raise InputError(f"--dynamic {text}: write NAME:AXIS or NAME:AXIS=MIN..MAX, as in audio:1=400..160000.")
         axis = Axis(int(match[3] or 1), int(match[4]) if match[4] else None)
         if axis.max is not None and axis.max < axis.min:
             raise InputError(f"--dynamic {text}: MIN is above MAX. Swap them.")
-        bounds[place("--dynamic", text, match[1], match[2])] = axis
+        bounds[where := place("--dynamic", text, match[1], match[2])] = axis
+        labels |= {where: match[5]} if match[5] else {}
     fixed = set()
     for text in static:
         if match := re.fullmatch(r"(.+):(-?\d+)", text):
@@ -54,7 +56,7 @@ def parse_overrides(dynamic: Sequence[str], static: Sequence[str], example: Tens
             raise InputError(f"--static {text}: write NAME:AXIS, NAME or all. The inputs are {', '.join(example)}.")
     if both := fixed & set(bounds):
         raise InputError("{}:{} is named by both --dynamic and --static. Keep one.".format(*min(both)))
-    return Overrides(bounds, frozenset(fixed))
+    return Overrides(bounds, frozenset(fixed), labels)
 
 
 def infer_signature(
@@ -200,6 +202,8 @@ def _name_axes(
     for group in sorted(groups, key=lambda group: min((order.index(name), index) for name, index in group)):
         name, index = min(group, key=lambda place: (order.index(place[0]), place[1]))
         axis = "batch" if index == 0 and "batch" not in named else re.sub(r"\W", "_", f"{name}_{index}")
+        axis = next((overrides.labels[place] for place in group if place in overrides.labels), axis)
+        group = named.get(axis, []) + group  # Axes that the user gave one label move together.
         least = min(1, *(each[name][index] for each in shapes))
         named[axis], axes[axis] = group, _bounds(group, overrides, shapes, Axis(least))
     return _signature(example, named, axes)

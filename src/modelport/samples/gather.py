@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,11 +38,13 @@ def as_list(samples: Any) -> Any:
     return list(itertools.islice(samples, MAX_SCANNED))
 
 
-def from_objects(samples: Any, entry: str, entries: Sequence[str]) -> Iterator[Sample]:
-    """`samples` may map each entry's name to that entry's samples."""
+def from_objects(samples: Any, entry: str | None, entries: Sequence[str], ordered: bool = False) -> Iterator[Sample]:
+    """`samples` may map each entry's name to that entry's samples. With no `entry`, they are the whole model's."""
     if isinstance(samples, Mapping):
         if entry in samples:
             samples = samples[entry]
+        elif entry is None and set(entries) & set(samples):
+            raise InputError("The samples are keyed by entry, but the model has a whole. Give the whole's inputs.")
         elif set(entries) & set(samples):
             raise InputError(f'The samples have nothing for the entry "{entry}". Add that key.')
     if isinstance(samples, Mapping) or hasattr(samples, "shape"):
@@ -50,7 +52,7 @@ def from_objects(samples: Any, entry: str, entries: Sequence[str]) -> Iterator[S
     if not isinstance(samples, Iterable) and not hasattr(samples, "__getitem__"):
         raise InputError(f"The samples are a {type(samples).__name__}. Give a list of inputs.")
     numbered: Iterable[tuple[int, Any]] = enumerate(itertools.islice(samples, MAX_SCANNED), 1)
-    if isinstance(samples, Sequence):
+    if isinstance(samples, Sequence) and not ordered:
         numbered = ((index + 1, samples[index]) for index in _order(len(samples)))
     for number, item in numbered:
         is_text = isinstance(item, str) or (isinstance(item, tuple) and all(isinstance(part, str) for part in item))
@@ -78,8 +80,8 @@ def split_label(data: Any, parameters: Sequence[str], has_processor: bool) -> tu
     return data, None
 
 
-def from_signature(signature: Signature) -> list[Sample]:
-    """Made-up samples for a model file that states its inputs."""
+def from_signature(signature: Signature, without: Collection[str] = ()) -> list[Sample]:
+    """Made-up samples for a model file that states its inputs, but for those named `without`."""
     random = np.random.default_rng(0)
     batch_axes = {spec.shape[0] for spec in signature.inputs if spec.shape}
     samples = []
@@ -87,7 +89,7 @@ def from_signature(signature: Signature) -> list[Sample]:
         wanted = {name: 1 if name in batch_axes else length for name in signature.axes}
         sizes = {n: min(max(wanted[n], axis.min), axis.max or 1 << 30) for n, axis in signature.axes.items()}
         inputs = {}
-        for spec in signature.inputs:
+        for spec in (each for each in signature.inputs if each.name not in without):
             shape = [sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape]
             ones = "mask" in spec.name.lower() or spec.dtype == "bool"
             values = random.standard_normal(shape) if spec.dtype.startswith("float") else random.integers(0, 2, shape)

@@ -16,6 +16,8 @@ from modelport.samples.images import read_image
 from modelport.samples.labels import read_labels
 from modelport.samples.text import read_texts
 
+MADE_UP = -1  # The group of samples that check an artifact, but neither tune nor judge a lossy one.
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -23,12 +25,15 @@ class Sample:
 
     arrays: a dict of arrays (.npz) or one array (.npy), batch axis included; audio: mono float32, one axis;
     image: an RGB PIL image; text: a string, or a pair of them.
+
+    Samples of one `group` come from one recording, and so are not shared out between tuning and judging.
     """
 
     name: str
     kind: Kind
     data: Any
     label: str | None = None
+    group: int | None = None
 
 
 class _LazySamples(Sequence[Sample]):

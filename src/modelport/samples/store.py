@@ -23,6 +23,7 @@ class Kept:
     path: Path
     label: Any
     shapes: Shapes
+    group: int | None = None
 
     @property
     def elements(self) -> int:
@@ -30,12 +31,15 @@ class Kept:
 
 
 def store_samples(
-    bound: Iterable[tuple[Sample, Tensors]], declared: Signature | None, folder: Path
+    bound: Iterable[tuple[Sample, Tensors]], declared: Signature | None, folder: Path, allow_empty: bool = False
 ) -> tuple[list[Kept], list[Shapes]]:
     """Write the samples' inputs to disk, one by one, so that memory does not grow with their number.
 
-    Returns those that were kept, and the shapes of all.
+    Returns those that were kept, and the shapes of all. `allow_empty` lets the axes of `declared` have size 0.
     """
+    if declared and allow_empty:
+        axes = {name: dataclasses.replace(axis, min=0) for name, axis in declared.axes.items()}
+        declared = dataclasses.replace(declared, axes=axes)
     kept: list[Kept] = []
     shapes: list[Shapes] = []
     first: Tensors = {}
@@ -50,7 +54,7 @@ def store_samples(
         if len(kept) < MAX_SAMPLES or differing - varying:
             path = folder / f"sample-{len(kept)}.npz"
             write_case(path, Case(inputs))
-            kept.append(Kept(sample.name, path, sample.label, shapes[-1]))
+            kept.append(Kept(sample.name, path, sample.label, shapes[-1], sample.group))
         varying |= differing
     if not kept:
         raise InputError("There are no samples. Give at least one, through get_samples() or --samples.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,7 +15,9 @@ from modelport.core.table import Step, records
 from modelport.core.tensors import Case, read_case, write_case
 from modelport.measure import stopwatch
 from modelport.runtimes.open import Runner, find_runtime, open_runner
-from modelport.verify import gates
+from modelport.search.evidence import Evidence
+from modelport.verify import drift, gates
+from modelport.verify.drift import Drift, Streams
 from modelport.verify.gates import Verdict
 from modelport.verify.probes import Probe
 
@@ -49,9 +52,13 @@ def check_lossy(entry: str, holdout: tuple[Probe, ...], probes: tuple[Probe, ...
     return gates.check_lossy(*_OPEN[entry], holdout, probes, gate, keep)
 
 
-def load_for_timing(folder: Path, cases: dict[str, tuple[Path, ...]], streams: int) -> None:
-    for entry, (runner, _) in _OPEN.items():
-        stopwatch.load(folder, entry, runner, cases[entry], streams)
+def check_streams(entry: str, streams: Streams, gate: Gate, usual: dict[str, float] | None) -> Drift:
+    return drift.check_streams(functools.partial(gates.call, *_OPEN[entry]), entry, streams, gate, usual)
+
+
+def load_for_timing(folder: Path, entries: tuple[Evidence, ...], streams: int) -> None:
+    for entry in entries:
+        stopwatch.load(folder, entry.name, _OPEN[entry.name][0], entry.timing, streams, entry.calls)
 
 
 def write_golden(entry: str, source: Path, target: Path, most: dict[str, int]) -> None:

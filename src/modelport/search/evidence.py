@@ -9,6 +9,7 @@ from typing import Any
 from modelport.core.gate import MIN_HOLDOUT_ROWS
 from modelport.core.signature import Signature
 from modelport.verify.code import Code
+from modelport.verify.drift import Streams
 from modelport.verify.probes import Probe
 
 
@@ -38,6 +39,13 @@ class Evidence:
     seconds_per_call: float
     size_bytes: int
     code: Code
+    streams: Streams | None = None
+    calls: float = 1.0  # For each run of the whole model.
+
+    @property
+    def check_seconds(self) -> float:
+        """About what it takes to hold an artifact to the exact gate."""
+        return self.seconds_per_call * (len(self.checks) + (self.streams.chunks if self.streams else 0))
 
     @property
     def can_judge_lossy(self) -> bool:
@@ -49,8 +57,12 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Study:
+    """`chain` are runs of the whole model, whose inputs to the entries in `chained` were captured."""
+
     name: str
     entries: tuple[Evidence, ...]
     constants: dict[str, Any]
     warnings: tuple[str, ...]
     versions: dict[str, str]
+    chain: tuple[Probe, ...] = ()
+    chained: tuple[str, ...] = ()

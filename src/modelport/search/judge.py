@@ -5,21 +5,23 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from modelport.core.errors import StepError
-from modelport.core.fidelity import OutputFidelity
+from modelport.core.fidelity import MAX_SNR_DB, OutputFidelity
+from modelport.core.gate import Gate
 from modelport.core.job import Built
 from modelport.core.profile import Profile, outside
-from modelport.core.report import Status, TaskMetric
+from modelport.core.report import Status, StreamInfo, TaskMetric
 from modelport.core.request import Artifact
 from modelport.core.tensors import read_case
 from modelport.execute.worker import Executor
-from modelport.search import artifact_tasks, source_tasks
+from modelport.search import artifact_tasks, chain_tasks, source_tasks
 from modelport.search.evidence import Evidence
 from modelport.search.workshop import Workshop
-from modelport.verify.gates import Mismatch, Noise, is_noise
+from modelport.verify.gates import GROSS_SNR_DB, Mismatch, Noise, is_noise
 from modelport.verify.metrics import relative_drop
 from modelport.verify.probes import Probe
 
@@ -37,6 +39,7 @@ class Ruling:
     metric: TaskMetric | None = None
     mismatch: Mismatch | None = None
     warnings: tuple[str, ...] = ()
+    stream: StreamInfo | None = None
 
 
 class Judge:
@@ -80,7 +83,7 @@ class Judge:
             )
             return Ruling("rejected", reason, verdict.fidelity)
         warnings += [f"Waived: the artifact is wrong for any input that takes the other side of {b}" for b in frozen]
-        return Ruling("verified", None, verdict.fidelity, warnings=tuple(warnings))
+        return self._streamed(Ruling("verified", None, verdict.fidelity, warnings=tuple(warnings)), worker, exact=True)
 
     def lossy(self, worker: Executor, profile: Profile | None = None) -> Ruling:
         evidence, gate = self.evidence, self._gate
@@ -97,7 +100,7 @@ class Judge:
             )
         if not judged:
             reason = f"checked for gross faults only: {evidence.describe_holdout()}"
-            return Ruling("unjudged", reason, verdict.fidelity)
+            return self._streamed(Ruling("unjudged", reason, verdict.fidelity), worker, exact=False)
         metric = self.metric(keep)
         shortfall = verdict.shortfall
         if gate.max_drop is not None and metric is not None:
@@ -107,7 +110,31 @@ class Judge:
                 if drop > gate.max_drop
                 else None
             )
-        return Ruling("rejected" if shortfall else "verified", shortfall, verdict.fidelity, metric)
+        if shortfall:
+            return Ruling("rejected", shortfall, verdict.fidelity, metric)
+        return self._streamed(Ruling("verified", None, verdict.fidelity, metric), worker, exact=False)
+
+    def _streamed(self, ruling: Ruling, worker: Executor, exact: bool) -> Ruling:
+        """What passed call by call must also pass over whole streams, where its errors feed back."""
+        evidence, gate = self.evidence, self._gate
+        if evidence.streams is None:
+            return ruling
+        usual = evidence.usual if exact else None
+        drift = worker.call(artifact_tasks.check_streams, evidence.name, evidence.streams, gate, usual)
+        ruling = dataclasses.replace(ruling, stream=drift.info)
+        reason = next((each.text for each in drift.mismatches if not self._is_drift_of_source(each)), None)
+        if drift.info and not exact:
+            reason = _lossy_reason(drift.shortfall, drift.info.end_snr_db, ruling.status, gate)
+        if reason:
+            return dataclasses.replace(ruling, status="rejected", reason=reason)
+        if drift.mismatches:
+            note = f"Over a stream, the source's own rounding noise sets the limit: {drift.mismatches[0].text}."
+            return dataclasses.replace(ruling, warnings=(*ruling.warnings, note))
+        return ruling
+
+    def _is_drift_of_source(self, mismatch: Mismatch) -> bool:
+        task, folder = chain_tasks.stream_noise, self._workshop.folder
+        return self._excused(mismatch, lambda path: self._source().call(task, folder, self.evidence, path))
 
     def noting_profile(self, ruling: Ruling, candidate: str, profile: Profile) -> Ruling:
         if not profile:
@@ -149,10 +176,43 @@ class Judge:
         return self._workshop.source.limited(self._workshop.patience)
 
     def _is_noise(self, mismatch: Mismatch) -> bool:
-        """A tolerance that the user set is not widened."""
-        if mismatch.error is None or self._gate.rtol is not None or self._gate.atol is not None:
-            return False
-        path = mismatch.probe.path
-        if path not in self._noise:
-            self._noise[path] = self._source().call(source_tasks.noise, self._workshop.folder, self.evidence.name, path)
-        return is_noise(mismatch, self._noise[path])
+        task, folder = source_tasks.noise, self._workshop.folder
+        return self._excused(mismatch, lambda path: self._source().call(task, folder, self.evidence.name, path))
+
+    def _excused(self, mismatch: Mismatch, measure: Callable[[Path], Noise]) -> bool:
+        return _is_excused(mismatch, self._gate, self._noise, measure)
+
+
+def _is_excused(mismatch: Mismatch, gate: Gate, known: dict[Path, Noise], measure: Callable[[Path], Noise]) -> bool:
+    """A tolerance that the user set is not widened."""
+    if mismatch.error is None or gate.rtol is not None or gate.atol is not None:
+        return False
+    if mismatch.probe.path not in known:
+        known[mismatch.probe.path] = measure(mismatch.probe.path)
+    return is_noise(mismatch, known[mismatch.probe.path])
+
+
+def _lossy_reason(shortfall: str | None, snr_db: float, status: Status, gate: Gate) -> str | None:
+    """For a check over many calls. Where the calls alone were not held to the SNR, only a gross fault counts."""
+    if status == "verified" and gate.max_drop is None:
+        return shortfall
+    return f"over many calls, it is as much error as signal ({snr_db:.1f} dB SNR)" if snr_db < GROSS_SNR_DB else None
+
+
+def judge_chain(workshop: Workshop, artifact: Artifact, exact: bool, status: Status) -> Ruling:
+    """The whole model's outputs with these artifacts as its parts. `status` is what the parts got alone."""
+    source, gate, folder = workshop.source.limited(workshop.patience), workshop.request.gate, workshop.folder
+    verdict = source.call(
+        chain_tasks.check_chain, folder, workshop.studied, artifact, workshop.request.threads, gate, exact
+    )
+    noise: dict[Path, Noise] = {}
+    for mismatch in verdict.mismatches:
+        if not _is_excused(mismatch, gate, noise, lambda path: source.call(chain_tasks.chain_noise, folder, path)):
+            return Ruling("rejected", mismatch.text, verdict.fidelity)
+    snr_db = min((each.snr_db for each in verdict.fidelity if each.snr_db is not None), default=MAX_SNR_DB)
+    if not exact and (reason := _lossy_reason(verdict.shortfall, snr_db, status, gate)):
+        return Ruling("rejected", reason, verdict.fidelity)
+    notes = [
+        f"Chained, the source's own rounding noise sets the limit: {each.text}." for each in verdict.mismatches[:1]
+    ]
+    return Ruling("verified", None, verdict.fidelity, warnings=tuple(notes))

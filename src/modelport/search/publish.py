@@ -9,9 +9,10 @@ from typing import TypeAlias
 
 from modelport.bundle.manifest import FORMAT_VERSION, ArtifactRecord, EntryRecord, Golden, Manifest, write_manifest
 from modelport.bundle.staging import staged_bundle
-from modelport.core.report import Report
+from modelport.core.report import EntryInfo, Report
+from modelport.runtimes.open import WITH_METHODS
 from modelport.search import artifact_tasks, source_tasks
-from modelport.search.evidence import Study
+from modelport.search.evidence import Evidence, Study
 from modelport.search.trial import Trial
 from modelport.search.workshop import Workshop
 
@@ -36,7 +37,10 @@ def publish(
             source=study.name,
             default=kept[0].plan.name,
             fallback=fallback.plan.name if fallback and fallback is not kept[0] else None,
-            entries={entry.name: EntryRecord(entry.signature) for entry in report.entries},
+            entries={
+                each.name: _write_entry(each, evidence, folder)
+                for each, evidence in zip(report.entries, study.entries, strict=True)
+            },
             artifacts=artifacts,
             gate=workshop.request.gate,
             threads=report.threads,
@@ -47,6 +51,14 @@ def publish(
         )
         write_manifest(folder, manifest)
     return report
+
+
+def _write_entry(entry: EntryInfo, evidence: Evidence, folder: Path) -> EntryRecord:
+    if evidence.streams is None:
+        return EntryRecord(entry.signature)
+    (folder / "state").mkdir(exist_ok=True)
+    shutil.copyfile(evidence.streams.initial, folder / "state" / f"{entry.name}.npz")
+    return EntryRecord(entry.signature, evidence.streams.pairs, f"state/{entry.name}.npz")
 
 
 def _write_artifact(trial: Trial, study: Study, workshop: Workshop, folder: Path, report: Report) -> ArtifactRecord:
@@ -63,6 +75,7 @@ def _write_artifact(trial: Trial, study: Study, workshop: Workshop, folder: Path
     trial.worker.close()
     files = {entry: f"{plan.name}/{product.path.name}" for entry, product in trial.products.items()}
     cpus = () if status == "not-run" else (report.cpu,)
+    runtime = trial.runtime + WITH_METHODS * ("methods" in plan.options)
     return ArtifactRecord(
-        plan.name, plan.format, plan.precision, trial.runtime, status, files, plan.options, tuple(golden), cpus
+        plan.name, plan.format, plan.precision, runtime, status, files, plan.options, tuple(golden), cpus
     )

@@ -59,8 +59,7 @@ class Race:
             return
         with contextlib.suppress(StepError):
             source = workshop.source.limited(workshop.patience)
-            cases = {entry.name: entry.timing for entry in self._study.entries}
-            source.call(source_tasks.load_for_timing, workshop.folder, cases)
+            source.call(source_tasks.load_for_timing, workshop.folder, self._study.entries)
             chosen.run_round(0)
             contenders = [chosen.run_round, lambda seconds: source.call(stopwatch.run_round, workshop.folder, seconds)]
             ours, theirs = interleave(contenders, self._seconds * (2 if workshop.request.search else 1))

@@ -24,6 +24,7 @@ from modelport.search.summary import summarise, unverifiable
 from modelport.search.trial import USABLE, Trial
 from modelport.search.workshop import Progress, Workshop, open_workshop
 from modelport.sources.live import Live
+from modelport.verify.code import merge_code
 
 _MAX_STEP_SHARE = 0.35  # Of the budget, for one step that searches.
 _CHEAP_CHECK_SECONDS = 3.0
@@ -71,7 +72,7 @@ class _Search:
         self.race = Race(workshop, study)
         self.trials: dict[str, Trial] = {}
         self._call_seconds = sum(entry.seconds_per_call for entry in study.entries)
-        self._check_seconds = sum(entry.seconds_per_call * len(entry.checks) for entry in study.entries)
+        self._check_seconds = sum(entry.check_seconds for entry in study.entries)
         self._can_judge = all(entry.can_judge_lossy for entry in study.entries)
         self._export_seconds = 0.0
         for format in self._request.formats:
@@ -274,7 +275,11 @@ class _Search:
             if base:
                 ladders[evidence.name] = [plans.extend(base.chains[evidence.name], ending) for ending in plan.endings]
                 continue
-            chains = plans.ladder(plan.format, evidence, self._request.opset)
+            # Where the entries share a file, one chain has to repair the code of them all.
+            code = merge_code([each.code for each in self.study.entries]) if "methods" in trial.plan.options else None
+            chains = plans.ladder(
+                plan.format, dataclasses.replace(evidence, code=code or evidence.code), self._request.opset
+            )
             # What passed as ONNX is the likeliest to pass when converted onward.
             onnx = self.trials.get("onnx-fp32")
             proven = onnx.chains.get(evidence.name) if onnx and onnx is not trial else None

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import functools
 import gc
 import itertools
 import pickle
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -24,10 +23,10 @@ from modelport.core.table import Step, records
 from modelport.core.tensors import Case, read_case, write_case
 from modelport.measure import stopwatch
 from modelport.runtimes.open import find_runtime
-from modelport.samples import gather
-from modelport.samples.read import Sample
 from modelport.search.evidence import Evidence, Study
-from modelport.search.study import EntryStudy
+from modelport.search.initial_state import declare_state
+from modelport.search.parts import share_axis_names
+from modelport.search.session import Session
 from modelport.sources import live
 from modelport.sources.open import open_source
 from modelport.sources.source import Source
@@ -40,35 +39,22 @@ _LIBRARIES = (
 )  # fmt: skip
 
 
-@dataclass
-class _Session:
-    ref: SourceRef
-    source: Source
-    given: Any
-    studies: dict[str, EntryStudy] = field(default_factory=dict)
-
-    def samples(self, entry: str) -> tuple[Iterable[Sample], bool]:
-        """An entry's samples, and whether they are the user's."""
-        source, names = self.source, list(self.source.entries)
-        if files := self.ref.samples:
-            if len(names) > 1 and (files.path / entry).is_dir():
-                files = type(files)(files.path / entry, files.sample_rate, files.text_columns, files.label_column)
-            return gather.shuffled(gather.from_files(files, source.encoder)), True
-        if self.given is not None or source.samples:
-            objects = source.samples() if self.given is None and source.samples else self.given
-            return gather.from_objects(objects, entry, names), True
-        declared = source.entries[entry].declared
-        if made_up := source.encoder.stand_ins() or (declared and gather.from_signature(declared)):
-            return made_up, False
-        raise InputError(f"{source.name} needs samples of its inputs. Add --samples PATH, or define get_samples().")
-
-
-_SESSIONS: dict[Path, _Session] = {}
+_SESSIONS: dict[Path, Session] = {}
 
 
 def open_session(folder: Path, ref: SourceRef, threads: int) -> None:
     objects = live.receive(folder)
-    _SESSIONS[folder] = _Session(ref, open_source(ref, objects, threads, live.is_held(folder)), objects.samples)
+    source = open_source(ref, objects, threads, live.is_held(folder))
+    declare_state(source, ref.state)
+    if ref.samples and ref.samples.sample_rate:
+        source.constants.setdefault("sample_rate", ref.samples.sample_rate)
+    if ref.chunk_seconds:
+        source.constants["chunk_seconds"] = ref.chunk_seconds
+    _SESSIONS[folder] = Session(ref, source, objects.samples)
+
+
+def source_of(folder: Path) -> Source:
+    return _SESSIONS[folder].source
 
 
 def is_open(folder: Path) -> bool:
@@ -80,60 +66,60 @@ def close_session(folder: Path) -> None:
     stopwatch.unload(folder)
 
 
-def _entry_folder(folder: Path, session: _Session, entry: str) -> Path:
+def _entry_folder(folder: Path, session: Session, entry: str) -> Path:
     return folder / f"entry-{list(session.source.entries).index(entry)}"
 
 
 def answer_first_samples(folder: Path, gate: Gate, prefix: str) -> list[Path]:
     """Case files with each entry's answers to a few samples."""
     session, paths = _SESSIONS[folder], list[Path]()
-    for name, entry in session.source.entries.items():
-        for _, inputs in itertools.islice(
-            EntryStudy(session.source, name, folder, gate).bound(session.samples(name)[0]), 2
-        ):
-            paths.append(folder / f"{prefix}-{len(paths)}.npz")
-            write_case(paths[-1], Case(inputs, entry.first_answer(inputs)))
+    for name, _, inputs in session.first_calls(folder, gate, 2):
+        paths.append(folder / f"{prefix}-{len(paths)}.npz")
+        write_case(paths[-1], Case(inputs, session.source.entries[name].first_answer(inputs)))
     return paths
 
 
 def study(folder: Path, gate: Gate, seconds: float, lossy: bool) -> Study:
     session = _SESSIONS[folder]
-    source, entries = session.source, []
+    source, real, entries, movements = session.source, session.has_real_samples, [], {}
+    if parts := session.parts():
+        parts.run(session.samples(None), folder / "whole", seconds / 2 if lossy else 0)
+    calls = parts.calls if parts else {}
     for name in source.entries:
         place = _entry_folder(folder, session, name)
         place.mkdir()
-        session.studies[name] = EntryStudy(source, name, place, gate)
-        samples, real = session.samples(name)
-        entries.append(session.studies[name].run(samples, real, session.ref, seconds / len(source.entries), lossy))
-        (place / "labels.pickle").write_bytes(pickle.dumps(session.studies[name].labels()))
-        if not real:
+        entry = session.studies[name] = session.entry_study(name, place, gate, parts)
+        evidence = entry.run(session.samples(name, parts), real, session.ref, seconds / len(source.entries), lossy)
+        entries.append(dataclasses.replace(evidence, calls=calls.get(name, 1.0)))
+        movements[name] = entry.movements(evidence.signature) if name in calls else {}
+        (place / "labels.pickle").write_bytes(pickle.dumps(entry.labels()))
+        if not real and not session.ref.synthetic:
             source.warnings.append(f'No samples were given, so "{name}" was checked on made-up inputs only.')
     known = {name for entry in entries for name in entry.signature.output_names}
     if unknown := set(gate.scores) - known:
         raise InputError(
             f"--scores {min(unknown)}: there is no such output. The outputs are {', '.join(sorted(known))}."
         )
-    constants = dict(source.constants)
-    if session.ref.samples and session.ref.samples.sample_rate:
-        constants.setdefault("sample_rate", session.ref.samples.sample_rate)
     _give_back_memory()
-    return Study(source.name, tuple(entries), constants, tuple(source.warnings), _versions())
+    chain = parts.probes({group for name in calls for group in session.studies[name].tuned_on}) if parts else ()
+    shared = tuple(share_axis_names(entries, movements))
+    return Study(source.name, shared, source.constants, tuple(source.warnings), _versions(), chain, tuple(calls))
 
 
 def restore(folder: Path, gate: Gate) -> dict[str, str]:
     """Bring a restarted worker's model back to what was studied. Returns each entry's hash."""
     session, hashes = _SESSIONS[folder], {}
-    for name, entry in session.source.entries.items():
-        place = _entry_folder(folder, session, name)
-        session.studies[name] = EntryStudy(session.source, name, place, gate)
-        next(session.studies[name].bound(session.samples(name)[0]))
-        hashes[name] = entry.fingerprint(place)
+    for name, entry, _ in session.first_calls(folder, gate, 1):
+        session.studies[name] = entry
+        hashes[name] = session.source.entries[name].fingerprint(_entry_folder(folder, session, name))
     return hashes
 
 
-def build(folder: Path, step: str, job: Job) -> Built:
+def build(folder: Path, step: str, jobs: tuple[Job, ...]) -> Built:
+    """Only a joint route has more than one job."""
+    source, record = _SESSIONS[folder].source, records(Step)[step]
     try:
-        built: Built = records(Step)[step].load()(job, _SESSIONS[folder].source.entries[job.entry])
+        built: Built = record.load()(*((jobs, source) if record.joint else (jobs[0], source.entries[jobs[0].entry])))
     finally:
         _give_back_memory()
     return built
@@ -192,9 +178,9 @@ def locate(folder: Path, entry: str, artifact: Artifact, signature: Signature, c
     return str(find_divergence(model, inputs, computed, tolerance))
 
 
-def load_for_timing(folder: Path, cases: dict[str, tuple[Path, ...]]) -> None:
-    for name, entry in _SESSIONS[folder].source.entries.items():
-        stopwatch.load(folder, name, entry.as_served(), cases[name])
+def load_for_timing(folder: Path, entries: tuple[Evidence, ...]) -> None:
+    for each in entries:
+        stopwatch.load(folder, each.name, source_of(folder).entries[each.name].as_served(), each.timing, 1, each.calls)
 
 
 def save_assets(folder: Path, target: Path) -> tuple[str, ...]:

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import hashlib
 import itertools
 import linecache
+import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from modelport.core.errors import InputError, ModelportError, first_line
+from modelport.core.errors import InputError
 from modelport.core.gate import MIN_HOLDOUT_ROWS, Gate
 from modelport.core.request import SourceRef
 from modelport.core.signature import Signature, TensorSpec
 from modelport.core.tensors import Case, Tensors, describe_shapes, read_case, write_case
 from modelport.core.tolerance import first_difference, largest_value
-from modelport.samples.axes import infer_signature, narrow_signature, parse_overrides
-from modelport.samples.gather import split_label
+from modelport.samples.axes import Shapes, infer_signature, narrow_signature, parse_overrides
 from modelport.samples.generate import Generator
-from modelport.samples.processor import ProcessorEncoder
-from modelport.samples.read import Sample
-from modelport.samples.roles import Roles, assign_roles, count_rows
+from modelport.samples.read import MADE_UP, Sample
+from modelport.samples.roles import Roles, assign_roles_by_group, count_rows
 from modelport.samples.store import Kept, spread, store_samples
+from modelport.search.binding import Bound, answer, bind_samples, encode_samples
 from modelport.search.evidence import Evidence
-from modelport.sources.own_code import quote, raising_line
+from modelport.search.parts import Movements
+from modelport.search.stateful import allow_empty_state, thin_out, with_latest_counters, without_counter_bounds
+from modelport.search.streams import StreamRecorder
 from modelport.sources.source import Source
 from modelport.verify.code import Code, describe_code
 from modelport.verify.observation import Run, outcomes
@@ -39,9 +41,12 @@ _TIMING_SECONDS = 0.3
 
 
 class EntryStudy:
-    """Stays alive after `run`, so that more probes can be made on request."""
+    """Stays alive after `run`, so that more probes can be made on request.
 
-    def __init__(self, source: Source, name: str, folder: Path, gate: Gate) -> None:
+    The samples of a `captured` entry are the calls that the whole model made to it.
+    """
+
+    def __init__(self, source: Source, name: str, folder: Path, gate: Gate, captured: bool = False) -> None:
         self._source, self._name, self._folder, self._gate = source, name, folder, gate
         self._entry = source.entries[name]
         self._coverage: Coverage | None = None
@@ -50,21 +55,23 @@ class EntryStudy:
 
             self._coverage = coverage.Coverage(cast(Any, self._entry))
         self._kept: list[Kept] = []
+        self._captured = captured
+        pairs = source.state.get(name)
+        self._streams = StreamRecorder(self._entry, pairs, folder, captured) if pairs else None
         self.prober: Prober | None = None
+        self.tuned_on: set[int] = set()  # The groups of the calibration and search samples.
 
-    def bound(self, samples: Iterable[Sample]) -> Iterator[tuple[Sample, Tensors]]:
+    def bound(self, samples: Iterable[Sample]) -> Bound:
         """Each sample, with its label filled in, and its named arrays."""
-        encoder, parameters = self._source.encoder, self._entry.parameters()
-        current: list[Sample] = []
+        encoded = samples if self._captured else encode_samples(self._source.encoder, self._entry, samples)
+        return self._streams.record(encoded) if self._streams else bind_samples(self._entry, encoded)
 
-        def encoded() -> Iterator[tuple[str, Any]]:
-            for sample in samples:
-                data = encoder.encode(sample, self._entry.whole_parameters(), self._entry.declared)
-                data, label = split_label(data, parameters, isinstance(encoder, ProcessorEncoder))
-                current[:] = [sample if label is None else dataclasses.replace(sample, label=label)]
-                yield sample.name, data
-
-        return ((current[0], inputs) for inputs in self._entry.bind(encoded()))
+    def movements(self, signature: Signature) -> Movements:
+        groups = sorted({kept.group for kept in self._kept if kept.group not in (None, MADE_UP)}, key=str)
+        return {
+            axis: tuple(frozenset(k.shapes[name][index] for k in self._kept if k.group == group) for group in groups)
+            for name, index, axis in _dynamic_places(signature)
+        }
 
     def labels(self) -> dict[str, Any]:
         return {kept.path.name: kept.label for kept in self._kept}
@@ -74,9 +81,12 @@ class EntryStudy:
 
         With `lossy`, `seconds` go on the source's answers to them, and more if the rows are too few.
         """
-        self._kept, shapes = store_samples(self.bound(samples), self._entry.declared, self._folder)
+        streams, bound = self._streams, self.bound(samples)
+        bound = thin_out(bound, lossy) if streams or self._captured else bound
+        self._kept, shapes = store_samples(bound, self._entry.declared, self._folder, bool(streams))
         by_size = sorted(self._kept, key=lambda kept: kept.elements)
-        few = spread(by_size, 6)
+        # Probes are built round the first, for which an empty cache would be a poor start.
+        few = sorted(spread(by_size, 6), key=lambda kept: any(0 in shape for shape in kept.shapes.values()))
         inputs = [read_case(kept.path).inputs for kept in few]
         self._reference(few[0], self._entry.first_answer)
         fingerprint = self._entry.fingerprint(self._folder)
@@ -89,23 +99,30 @@ class EntryStudy:
         per_element = (time.perf_counter() - started) / max(few[0].elements, 1)
         dynamic, static = (_for_entry(flags, inputs[0], self._source) for flags in (ref.dynamic, ref.static))
         overrides = parse_overrides(dynamic, static, inputs[0])
+        accepts, models = functools.partial(self._accepts, shapes), with_latest_counters(inputs) if streams else inputs
         if self._entry.declared:
-            signature = narrow_signature(self._entry.declared, overrides, shapes, inputs, self._accepts)
+            signature = narrow_signature(self._entry.declared, overrides, shapes, models, accepts)
         else:
-            signature = infer_signature(shapes, inputs, self._accepts, overrides)
+            signature = infer_signature(shapes, models, accepts, overrides)
+        if streams:
+            signature = allow_empty_state(signature, streams.initial)
         prober = self.prober = self.make_prober(inputs, signature, self._folder)
         affordable = max(0, int(_CHECK_SECONDS / max(per_element * few[len(few) // 2].elements, 0.02)) - len(few))
         checked = [*few, *[kept for kept in self._kept if kept not in few][:affordable]]
         checks = [self._check(kept, prober) for kept in checked]
         prober.explore([signature.sizes(each) for each in inputs])
-        signature = Signature(signature.inputs, _outputs(first.outputs, prober), prober.probed_axes())
+        axes = without_counter_bounds(prober.probed_axes(), signature, inputs[0], streams.initial if streams else ())
+        signature = Signature(signature.inputs, _outputs(first.outputs, prober), axes)
         self._check_behaviour(first, prober)
 
-        used, rows, usual = self._answer(checked, signature, seconds if lossy else 0)
-        roles = assign_roles(rows) if real else Roles((), (), ())
+        # Captured samples were limited by time already, and every part must share out the same runs.
+        used, rows, usual = self._answer(checked, signature, (math.inf if self._captured else seconds) if lossy else 0)
+        roles = assign_roles_by_group(rows, [kept.group for kept in used]) if real else Roles((), (), ())
+        self.tuned_on = {used[index].group or 0 for index in (*roles.calibration, *roles.search)}
         examples = self._examples(prober)
         code = describe_code(prober, self._coverage.conditions) if self._coverage else Code()
-        timed = spread(sorted(used, key=lambda kept: kept.elements), 17)[1:-1] or used
+        typical = [kept for kept in used if kept.group != MADE_UP] or used
+        timed = spread(sorted(typical, key=lambda kept: kept.elements), 17)[1:-1] or typical
         count = int(_TIMING_SECONDS / max(per_element * timed[len(timed) // 2].elements, 1e-6))
         sampled = [{axis: each[name][i] for name, i, axis in _dynamic_places(signature)} for each in shapes]
         return Evidence(
@@ -127,10 +144,12 @@ class EntryStudy:
             seconds_per_call=per_element * timed[len(timed) // 2].elements,
             size_bytes=self._entry.size_bytes(),
             code=code,
+            streams=streams.streams(self._source.constants) if streams else None,
         )
 
     def make_prober(self, inputs: Sequence[Tensors], signature: Signature, folder: Path) -> Prober:
         observe = self._coverage.observe if self._coverage else lambda each: (self._entry(each), Run())
+        inputs = with_latest_counters(inputs) if self._streams else inputs
         return Prober(self._entry, observe, Generator(inputs, signature), inputs[0], folder)
 
     def _write(self, name: str, inputs: Tensors) -> Path:
@@ -139,23 +158,14 @@ class EntryStudy:
 
     def _reference(self, kept: Kept, call: Any) -> Case:
         inputs = read_case(kept.path).inputs
-        try:
-            case = Case(inputs, call(inputs))
-        except ModelportError:
-            raise
-        except Exception as error:
-            given = ", ".join(f'"{name}" {array.dtype}{list(array.shape)}' for name, array in inputs.items())
-            place = raising_line(error, ())
-            raise InputError(
-                f"The model refuses {kept.name} ({given}): {first_line(error)}\n"
-                + (f"  {quote(*place)}\n" if place else "")
-                + "  Check each array's dtype and rank: a sample is one whole call, batch axis included."
-            ) from error
+        case = Case(inputs, answer(call, kept.name, inputs))
         write_case(kept.path, case)
         return case
 
-    def _accepts(self, inputs: Tensors) -> bool:
+    def _accepts(self, shapes: Sequence[Shapes], inputs: Tensors) -> bool:
         try:
+            if self._streams:
+                return self._streams.can_go_on(inputs, shapes)
             self._entry(inputs)
         except Exception:
             return False
@@ -198,7 +208,7 @@ class EntryStudy:
                     f"The model's outputs for {kept.name} are not those for other samples. Return the same."
                 )
             used.append(kept)
-            rows.append(count_rows(case.outputs, signature))
+            rows.append(count_rows(case.outputs, signature, self._streams.pairs if self._streams else ()))
             usual = {name: max(top, largest_value(case.outputs[name])) for name, top in usual.items()}
         return used, rows, usual
 

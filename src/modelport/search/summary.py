@@ -99,4 +99,5 @@ def _describe_entry(judge: Judge) -> EntryInfo:
         {role: len(cases) for role, cases in roles.items()},
         evidence.code.untaken,
         evidence.code.lines_run,
+        evidence.streams.pairs if evidence.streams else {},
     )

@@ -7,24 +7,27 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from modelport.core.errors import InputError, StepError
+from modelport.core.job import method_names
 from modelport.core.profile import Profile
 from modelport.core.report import Candidate, Status
 from modelport.core.request import Artifact
-from modelport.core.table import Format, records
+from modelport.core.table import Format, Step, records
 from modelport.execute.worker import Worker
 from modelport.measure import stopwatch
 from modelport.measure.timing import Timing
 from modelport.search import artifact_tasks
-from modelport.search.judge import Judge, Ruling
+from modelport.search.judge import Judge, Ruling, judge_chain
 from modelport.search.plans import Chain, Plan
 from modelport.search.workshop import Product, Workshop
 
 _WORST_FIRST: tuple[Status, ...] = ("failed", "rejected", "skipped", "not-run", "unjudged", "verified")
+_CHAINED = "(chained)"  # No entry can have this name.
 USABLE = ("verified", "unjudged", "not-run")
 
 
 @dataclass(frozen=True)
 class _Rung:
+    judge: Judge
     chain: Chain
     product: Product | None
     ruling: Ruling
@@ -44,7 +47,12 @@ class Trial:
     """`timing` is on the scale of the run's first measurement; the search rescales them all at its end."""
 
     def __init__(self, plan: Plan, workshop: Workshop, judges: Sequence[Judge]) -> None:
-        self.plan, self._workshop, self._judges = plan, workshop, judges
+        joint = any(step.joint and step.gives == plan.format for step in records(Step).values())
+        self._methods = method_names([judge.evidence.name for judge in judges]) if joint else {}
+        self.plan = (
+            dataclasses.replace(plan, options=plan.options | {"methods": self._methods}) if self._methods else plan
+        )
+        self._workshop, self._judges = workshop, judges
         self.runtime = records(Format)[plan.format].runtime
         self.chains: dict[str, Chain] = {}
         self.products: dict[str, Product] = {}
@@ -59,7 +67,7 @@ class Trial:
         """The worst entry's."""
         entry = min(self.rulings, key=lambda name: _WORST_FIRST.index(self.rulings[name].status))
         ruling = self.rulings[entry]
-        named = len(self._judges) > 1 and ruling.reason and entry
+        named = (len(self._judges) > 1 or entry == _CHAINED) and ruling.reason and entry
         return dataclasses.replace(ruling, reason=f"{entry}: {ruling.reason}") if named else ruling
 
     @property
@@ -68,7 +76,7 @@ class Trial:
 
     @property
     def size_bytes(self) -> int:
-        return sum(product.size_bytes for product in self.products.values())
+        return sum(product.size_bytes for product in {each.key: each for each in self.products.values()}.values())
 
     def profile(self, entry: str) -> Profile:
         """Empty for an artifact that takes all that the signature allows."""
@@ -81,20 +89,41 @@ class Trial:
         self.worker.close()
 
     def climb(self, ladders: Mapping[str, Sequence[Chain]], seconds: float, limit: Callable[[], float]) -> None:
-        """For each entry, take the first chain whose artifact passes."""
-        for judge in self._judges:
-            name, rungs = judge.evidence.name, list[_Rung]()
-            for chain in ladders[name]:
-                rungs.append(self._try(chain, judge, seconds, limit()))
-                if rungs[-1].ruling.status in USABLE:
+        """For each entry, take the first chain whose artifact passes. Entries that share a file climb together."""
+        for judges in [self._judges] if self._methods else [[judge] for judge in self._judges]:
+            rungs: list[_Rung] = []
+            for chain in ladders[judges[0].evidence.name]:
+                passed = []
+                for judge in judges:
+                    if (rung := self._try(chain, judge, seconds, limit())).ruling.status not in USABLE:
+                        rungs.append(rung)
+                        break
+                    passed.append(rung)
+                else:
                     break
-            best = rungs[-1] if rungs[-1].ruling.status in USABLE else self._explain(rungs, judge)
-            self.rulings[name], self.chains[name] = best.ruling, best.chain
-            if best.product:
-                self.products[name] = best.product
-            if best.ruling.status not in USABLE:
+            else:
+                self._keep(self._explain(rungs))
                 self.worker.close()
                 return
+            for rung in passed:
+                self._keep(rung)
+        self._judge_chain()
+
+    def _keep(self, rung: _Rung) -> None:
+        name = rung.judge.evidence.name
+        self.rulings[name], self.chains[name] = rung.ruling, rung.chain
+        if rung.product:
+            self.products[name] = rung.product
+
+    def _judge_chain(self) -> None:
+        status = self.ruling.status
+        if not self._workshop.studied.chain or status == "not-run":
+            return
+        artifact = Artifact(self.runtime, {name: each.path for name, each in self.products.items()}, self.plan.options)
+        try:
+            self.rulings[_CHAINED] = judge_chain(self._workshop, artifact, self.is_exact, status)
+        except StepError as error:
+            self.rulings[_CHAINED] = Ruling("failed", str(error))
 
     def build(self, chains: Mapping[str, Chain], seconds: float, limit: float) -> bool:
         """Build and open one chain for each entry, leaving the verdict to `judge`. False if that ended the trial."""
@@ -122,6 +151,7 @@ class Trial:
             if self.rulings[name].status not in USABLE:
                 self.worker.close()
                 return
+        self._judge_chain()
 
     def _try(self, chain: Chain, judge: Judge, seconds: float, limit: float) -> _Rung:
         product = None
@@ -129,17 +159,19 @@ class Trial:
             self.worker.start()
             product = self._workshop.build(chain, judge.evidence, seconds, limit)
             if product.declined:
-                return _Rung(chain, None, Ruling("skipped", product.declined))
+                return _Rung(judge, chain, None, Ruling("skipped", product.declined))
+            if not self._workshop.request.check:
+                return _Rung(judge, chain, product, Ruling("not-run", "its checks were switched off"))
             self._open(judge.evidence.name, product)
         except StepError as error:
-            return _Rung(chain, None, Ruling("failed", f"it does not load: {error}" if product else str(error)))
-        return _Rung(chain, product, self._rule(judge, product))
+            return _Rung(judge, chain, None, Ruling("failed", f"it does not load: {error}" if product else str(error)))
+        return _Rung(judge, chain, product, self._rule(judge, product))
 
     def _rule(self, judge: Judge, product: Product) -> Ruling:
         try:
             worker = self.worker.limited(
                 60
-                + 10 * len(judge.checks) * judge.evidence.seconds_per_call
+                + 10 * (len(judge.checks) * judge.evidence.seconds_per_call + judge.evidence.check_seconds)
                 + 10 * len(judge.evidence.holdout) * judge.evidence.seconds_per_call
             )
             profile = self.profile(judge.evidence.name)
@@ -150,13 +182,13 @@ class Trial:
         finally:
             self.worker.limited(self._workshop.patience)
 
-    def _explain(self, rungs: list[_Rung], judge: Judge) -> _Rung:
+    def _explain(self, rungs: list[_Rung]) -> _Rung:
         """The rung that says most about why nothing worked, with a line for each of the others."""
         tried = [rung for rung in rungs if rung.ruling.status != "skipped"] or rungs
         best = tried[0]
         if best.ruling.status == "failed":  # What still fails after the repairs is what the user has to change.
             best = next((rung for rung in reversed(tried) if rung.repair == "python"), best)
-        ruling = best.ruling
+        ruling, judge = best.ruling, best.judge
         if best.product and self.is_exact and not self.plan.on_gpu:
             artifact = Artifact(self.runtime, {judge.evidence.name: best.product.path})
             ruling = judge.explain(ruling, artifact, self.plan.format)
@@ -190,19 +222,21 @@ class Trial:
     def run_round(self, seconds: float) -> Timing:
         folder = self._workshop.folder
         if self.worker.pid is None or self.worker.pid != self._timed_pid:
-            cases = {judge.evidence.name: judge.evidence.timing for judge in self._judges}
-            self.worker.call(artifact_tasks.load_for_timing, folder, cases, self.plan.options.get("streams", 1))
+            entries = self._workshop.studied.entries
+            self.worker.call(artifact_tasks.load_for_timing, folder, entries, self.plan.options.get("streams", 1))
             self._timed_pid = self.worker.pid
         return self.worker.call(stopwatch.run_round, folder, seconds)
 
     def as_candidate(self) -> Candidate:
-        plan, ruling, several = self.plan, self.ruling, len(self._judges) > 1
+        plan, ruling, several = self.plan, self.ruling, len(self._judges) > 1 or _CHAINED in self.rulings
         fidelity = [
             dataclasses.replace(output, name=f"{entry}: {output.name}") if several else output
             for entry, each in self.rulings.items()
             for output in each.fidelity
         ]
         steps = [f"{e}: {note}" if several else note for e, product in self.products.items() for note in product.notes]
+        if self._methods and self.products:
+            steps = list(next(iter(self.products.values())).notes)
         return Candidate(
             plan.name,
             plan.format,
@@ -214,4 +248,5 @@ class Trial:
             metric=next((each.metric for each in self.rulings.values() if each.metric), None),
             steps=tuple(filter(None, steps)),
             options=plan.options,
+            streams=tuple(each.stream for each in self.rulings.values() if each.stream),
         )

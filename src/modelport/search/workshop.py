@@ -18,6 +18,7 @@ from modelport.core.cpu import this_cpu
 from modelport.core.errors import InputError, StepError, install_hint, is_installed
 from modelport.core.job import Built, Job
 from modelport.core.request import Request, SourceRef
+from modelport.core.signature import Signature
 from modelport.core.table import Format, Step, records
 from modelport.core.tensors import read_case
 from modelport.core.tolerance import first_difference
@@ -66,6 +67,11 @@ class Workshop:
         worker = Worker(name, python=self.request.python, verbose=self.request.verbose, on_start=on_start)
         self._workers.append(worker)
         return worker.limited(self.patience)
+
+    @property
+    def studied(self) -> Study:
+        assert self._study is not None
+        return self._study
 
     @property
     def patience(self) -> float:
@@ -140,25 +146,27 @@ class Workshop:
         for need in step.needs:
             if not request.python and not is_installed(need.module):
                 raise StepError(f"it needs {need.module}: {install_hint(need.extra)}")
-        assert self._study is not None
-        axes = {name: dataclasses.replace(axis, probed=()) for name, axis in evidence.signature.axes.items()}
-        signature = dataclasses.replace(evidence.signature, axes=axes)
-        origin = parent.key if parent else (evidence.name, evidence.fingerprint, signature, self._ref.flags)
+        covered = self.studied.entries if step.joint else (evidence,)
+        origins = [(each.name, each.fingerprint, _unprobed(each.signature), self._ref.flags) for each in covered]
+        origin = parent.key if parent else (origins, self.studied.constants if step.joint else None)
         tuning = (evidence.samples_hash, request.gate, request.threads, request.budget, this_cpu())
-        key = digest(origin, move, tuning if step.uses_samples else None, self._study.versions, _our_code())
-        name = evidence.name + records(Format)[step.gives].suffix
+        key = digest(origin, move, tuning if step.uses_samples else None, self.studied.versions, _our_code())
+        name = (evidence.name if len(covered) == 1 else "model") + records(Format)[step.gives].suffix
 
         def make(folder: Path) -> None:
             (folder / "files").mkdir()
-            job = Job(
-                evidence.name, signature, folder / "files" / name, parent.path if parent else None, move.options,
-                evidence.calibration, evidence.search, request.gate, request.threads, seconds, evidence.examples,
+            jobs = tuple(
+                Job(
+                    each.name, _unprobed(each.signature), folder / "files" / name, parent.path if parent else None,
+                    move.options, each.calibration, each.search, request.gate, request.threads, seconds, each.examples,
+                )
+                for each in covered
             )  # fmt: skip
             if parent:
                 with self.worker(move.step) as worker:  # Its own process, so that its memory is returned.
-                    built = worker.limited(limit).call(artifact_tasks.build, move.step, job)
+                    built = worker.limited(limit).call(artifact_tasks.build, move.step, jobs[0])
             else:
-                built = self.source.limited(limit).call(source_tasks.build, self.folder, move.step, job)
+                built = self.source.limited(limit).call(source_tasks.build, self.folder, move.step, jobs)
             (folder / _RECORD).write_text(json.dumps(dataclasses.asdict(built)))
 
         if key in self._failures:
@@ -192,6 +200,12 @@ def open_workshop(ref: SourceRef, request: Request, progress: Progress) -> Itera
     finally:
         cache.release()
         cache.trim()
+
+
+def _unprobed(signature: Signature) -> Signature:
+    """Which sizes were probed depends on the clock, and must not change a cache key."""
+    axes = {name: dataclasses.replace(axis, probed=()) for name, axis in signature.axes.items()}
+    return dataclasses.replace(signature, axes=axes)
 
 
 @functools.cache

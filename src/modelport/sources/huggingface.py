@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from modelport.core.errors import InputError, first_line
+from modelport.core.model import Model
 from modelport.samples.processor import ProcessorEncoder, load_processor
 from modelport.sources.source import Context, Source
 from modelport.sources.torch_module import open_module
@@ -34,9 +35,14 @@ def open_pretrained(name: str, context: Context) -> Source:
             f"Cannot load the Hugging Face model {name}: {first_line(error).rstrip('.')}. "
             "Check its name, and that its files are whole and can be reached."
         ) from error
+    notes: list[str] = []
     if config.is_encoder_decoder and not context.entries:
-        raise InputError(f"{name} is an encoder-decoder model. Pick the part to export, as in --entry encoder.")
+        from modelport.sources.seq2seq import as_entries
+
+        model, notes = as_entries(model)
     source = open_module(model, Path(name).resolve().name if Path(name).is_dir() else f"hf:{name}", context)
+    source.warnings += notes
+    source.state = {name: dict(pairs) for name, pairs in model.state.items()} if isinstance(model, Model) else {}
     if missing := sorted(loading["missing_keys"]):
         source.warnings.append(f"The checkpoint lacks {len(missing)} weight(s), left random: {', '.join(missing[:3])}.")
     assets: dict[str, Any] = {}

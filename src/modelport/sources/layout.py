@@ -40,7 +40,7 @@ class Layout:
 
     def fill(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         filled = {
-            key: _map(value, key, lambda _, leaf: tensors[leaf.name] if isinstance(leaf, Slot) else leaf)
+            key: map_leaves(value, key, lambda _, leaf: tensors[leaf.name] if isinstance(leaf, Slot) else leaf)
             for key, value in self.arguments.items()
         }
         return [filled.pop(key) for key in list(filled)[: self.by_position]], filled
@@ -106,17 +106,17 @@ def lay_out(
             tensors[name] = array.astype(np.float32) if array.dtype == np.float64 else array
         return Slot(name, number)
 
-    return Layout({key: _map(value, key, take) for key, value in arguments.items()}, by_position), tensors
+    return Layout({key: map_leaves(value, key, take) for key, value in arguments.items()}, by_position), tensors
 
 
 def _is_numbers(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(v, int | float) or _is_numbers(v) for v in value)
 
 
-def _map(value: Any, name: str, change: Callable[[str, Any], Any]) -> Any:
+def map_leaves(value: Any, name: str, change: Callable[[str, Any], Any]) -> Any:
     if _is_numbers(value) or (parts := children(value)) is None:
         return change(name, value)
-    parts = {key: _map(part, f"{name}.{key}", change) for key, part in parts.items()}
+    parts = {key: map_leaves(part, f"{name}.{key}", change) for key, part in parts.items()}
     if dataclasses.is_dataclass(value):
         rebuilt = copy.copy(value)
         for key, part in parts.items():

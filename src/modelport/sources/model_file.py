@@ -100,6 +100,8 @@ class ModelFile:
     def _blame(self, doing: str) -> Iterator[None]:
         try:
             yield
+        except InputError:
+            raise
         except (Exception, SystemExit) as error:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self._location]
             line = frames[-1].lineno if frames else getattr(error, "lineno", None)

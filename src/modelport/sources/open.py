@@ -89,4 +89,15 @@ def _open_object(model: Any, name: str, context: Context) -> Source:
             )
     from modelport.sources.torch_module import open_module
 
-    return open_module(model, name, context)
+    return _with_state(open_module(model, name, context), model)
+
+
+def _with_state(source: Source, model: Any) -> Source:
+    for entry, pairs in model.state.items() if isinstance(model, Model) else ():
+        if entry not in model.entries or not isinstance(pairs, Mapping):
+            raise InputError(
+                f'The model\'s state names "{entry}". Write it as {{entry: {{output: input}}}}; '
+                f"the entries are {', '.join(model.entries)}."
+            )
+        source.state[entry] = dict(pairs)
+    return source

@@ -44,6 +44,25 @@ class SourceEntry(Protocol):
     def size_bytes(self) -> int: ...
 
 
+class Whole(Protocol):
+    """The model that calls the entries. Unless it is `required`, the samples may turn out to be the entries' own."""
+
+    entry: SourceEntry
+    required: bool
+
+    def capture(self, inputs: Tensors) -> tuple[Tensors, dict[str, list[Any]]]:
+        """Its answer, and the calls that it made to each entry, as samples."""
+
+    def is_entry(self, name: str) -> bool:
+        """Whether this entry is the whole model itself."""
+
+    def release(self, name: str) -> None:
+        """From now on, this entry's samples are its own arguments."""
+
+    def run_with(self, inputs: Tensors, artifacts: Mapping[str, Callable[[Tensors], Tensors]]) -> Tensors:
+        """Its answer with these in place of the entries."""
+
+
 @dataclass
 class Source:
     """`samples` come from a model file's `get_samples`. `assets` write one file or folder each at the path given."""
@@ -56,6 +75,9 @@ class Source:
     constants: dict[str, Any] = field(default_factory=dict)
     assets: Mapping[str, Callable[[Path], object]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    state: dict[str, dict[str, str]] = field(default_factory=dict)
+    whole: Whole | None = None
+    getters: tuple[str, ...] = ()  # The constants that are methods of the model.
 
 
 @dataclass(frozen=True)

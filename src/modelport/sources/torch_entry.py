@@ -49,20 +49,20 @@ class TorchEntry:
     def __init__(
         self, module: torch.nn.Module, method: str = "forward", whole: TorchEntry | None = None, path: str = ""
     ) -> None:
-        self.module, self.method, self._whole, self._path = module, method, whole, path
+        self.module, self.method, self.whole, self.path = module, method, whole, path
         self.declared: Signature | None = None
         self.origin: Path | None = None
         self.unnamed = 0
         self.baked: dict[str, Any] = {}
         self.layout = Layout({})
-        self._spec = _read_signature(getattr(module, method))
+        self.spec = _read_signature(getattr(module, method))
         self.running = self.fresh()
 
     def parameters(self) -> list[str]:
-        return parameter_names(self._spec)
+        return parameter_names(self.spec)
 
     def whole_parameters(self) -> list[str]:
-        return self.parameters() + (self._whole.parameters() if self._whole else [])
+        return self.parameters() + (self.whole.parameters() if self.whole else [])
 
     def first_answer(self, inputs: Tensors) -> Tensors:
         return self.run(self.fresh(), inputs)
@@ -104,9 +104,9 @@ class TorchEntry:
     def bind(self, samples: Iterable[tuple[str, Any]]) -> Iterator[Tensors]:
         first = None
         for name, sample in samples:
-            args, kwargs = self._capture(sample) or as_call(sample, self._spec)
+            args, kwargs = self._capture(sample) or as_call(sample, self.spec)
             baked = {key: value for key, value in self.baked.items() if key not in self.parameters()[: len(args)]}
-            layout, tensors = lay_out(name, self._spec, args, baked | kwargs)
+            layout, tensors = lay_out(name, self.spec, args, baked | kwargs)
             layout = dataclasses.replace(layout, by_position=max(layout.by_position, self.unnamed))
             layout.arguments.update(self.baked)
             if first is None:
@@ -117,16 +117,16 @@ class TorchEntry:
 
     def _capture(self, sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         """The arguments that this entry gets when the whole model runs `sample`; None if it is not reached so."""
-        if self._whole is None or isinstance(self.module, torch.jit.ScriptModule):
+        if self.whole is None or isinstance(self.module, torch.jit.ScriptModule):
             return None
 
         def stop(*args: Any, **kwargs: Any) -> None:
             raise _Captured(args, kwargs)
 
-        whole = self._whole.fresh()
-        object.__setattr__(whole.get_submodule(self._path), self.method, stop)
+        whole = self.whole.fresh()
+        object.__setattr__(whole.get_submodule(self.path), self.method, stop)
         try:
-            self._whole.run(whole, next(self._whole.bind([("", sample)])))
+            self.whole.run(whole, next(self.whole.bind([("", sample)])))
         except _Captured as captured:
             return captured.args[0], captured.args[1]
         except Exception:

@@ -14,9 +14,10 @@ import torch
 from modelport.core.errors import InputError
 from modelport.core.model import Model
 from modelport.sources.own_code import lacks_source
-from modelport.sources.source import Context, Source, SourceEntry
+from modelport.sources.source import Context, Source
 from modelport.sources.torch_copy import light_copy
 from modelport.sources.torch_entry import TorchEntry
+from modelport.sources.torch_whole import TorchWhole
 
 
 def open_module(model: Any, name: str, context: Context) -> Source:
@@ -28,9 +29,17 @@ def open_module(model: Any, name: str, context: Context) -> Source:
         module, method = _split(model)
         source.entries[method] = TorchEntry(_for_inference(module, source, context), method)
     else:
-        whole = TorchEntry(_for_inference(_split(model)[0], source, context))
-        for entry in context.entries:
-            source.entries[entry] = _pick(whole, entry)
+        module, method = _split(model)
+        whole = TorchEntry(_for_inference(module, source, context), method)
+        picked = {entry: _pick(whole, entry) for entry in context.entries}
+        source.entries |= picked
+        source.whole = TorchWhole(whole, {name: (entry, entry.path) for name, entry in picked.items()}, required=False)
+    for name, part in list(source.entries.items()):
+        if isinstance(part, TorchEntry) and not part.spec.parameters:
+            del source.entries[name]
+            _add_constant(source, name, getattr(part.fresh(), part.method))
+    if not source.entries:
+        raise InputError("No entry of the model takes an input. Name one that does.")
     for entry in source.entries:
         _check_name("entry", entry)
     return source
@@ -52,15 +61,28 @@ def _check_name(kind: str, name: str) -> None:
 def _open_parts(model: Model, source: Source, context: Context) -> None:
     if not model.entries:
         raise InputError("The modelport.Model has no entries. Give it at least one module.")
+    copies: dict[int, torch.nn.Module] = {}
+    whole, paths = None, dict[int, str]()
+    if model.whole is not None:
+        root, method = _split(model.whole)
+        whole = TorchEntry(_for_inference(root, source, context), method)
+        paths = {id(part): path for path, part in root.named_modules()}
+        copies = {key: whole.module.get_submodule(path) for key, path in paths.items()}
+    parts = {}
     for name in context.entries or model.entries:
         if name not in model.entries:
             raise InputError(f'The model has no entry "{name}". It has {", ".join(model.entries)}.')
         module, method = _split(model.entries[name])
-        source.entries[name] = TorchEntry(_for_inference(module, source, context), method)
-    try:
-        source.constants = json.loads(json.dumps(dict(model.constants), allow_nan=False))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The model's constants must be JSON values: {error}.") from None
+        if id(module) not in copies:
+            copies[id(module)] = _for_inference(module, source, context)
+        source.entries[name] = entry = TorchEntry(copies[id(module)], method)
+        if whole and id(module) not in paths:
+            raise InputError(f'The entry "{name}" is no part of the whole model. Take it from there, or drop whole.')
+        if whole and (entry.module is not whole.module or method != whole.method):
+            parts[name] = entry, paths[id(module)]
+    source.whole = TorchWhole(whole, parts, required=True) if whole else None
+    for name, value in model.constants.items():
+        _add_constant(source, name, value)
     for name, path in model.assets.items():
         _check_name("asset", name)
         if not Path(path).exists():
@@ -69,6 +91,21 @@ def _open_parts(model: Model, source: Source, context: Context) -> None:
         name: functools.partial(shutil.copytree if Path(path).is_dir() else shutil.copyfile, Path(path))
         for name, path in model.assets.items()
     }
+
+
+def _add_constant(source: Source, name: str, value: Any) -> None:
+    try:
+        result = value() if callable(value) else value
+        source.constants |= json.loads(json.dumps({name: result}, allow_nan=False, default=_as_list))
+    except (TypeError, ValueError) as error:
+        raise InputError(f'The model\'s constants must be JSON values, and "{name}" is not: {error}.') from None
+    source.getters += (name,) * callable(value)
+
+
+def _as_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return value.tolist()
 
 
 def _for_inference(module: torch.nn.Module, source: Source, context: Context) -> torch.nn.Module:
@@ -96,7 +133,7 @@ def _for_inference(module: torch.nn.Module, source: Source, context: Context) ->
     return copy.cpu()
 
 
-def _pick(whole: TorchEntry, name: str) -> SourceEntry:
+def _pick(whole: TorchEntry, name: str) -> TorchEntry:
     """`name` is a dotted path to a submodule or method, or the last part of just one submodule's path."""
     root = whole.module
     paths = [path for path, _ in root.named_modules() if path.endswith(f".{name}")]
@@ -113,6 +150,6 @@ def _pick(whole: TorchEntry, name: str) -> SourceEntry:
         if isinstance(found, torch.nn.Module):
             return TorchEntry(found, whole=whole, path=paths[0])
         if callable(found) and isinstance(owner, torch.nn.Module):
-            return whole if paths[0] == "forward" else TorchEntry(owner, last, whole, ".".join(owners))
+            return whole if paths[0] == whole.method else TorchEntry(owner, last, whole, ".".join(owners))
     choices = paths if len(paths) > 1 else [path for path, _ in root.named_modules() if path and path.count(".") < 2]
     raise InputError(f"--entry {name} names no single submodule or method. Try one of: {', '.join(choices[:12])}.")

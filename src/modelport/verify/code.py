@@ -50,3 +50,11 @@ def describe_code(prober: Prober, conditions: Sequence[Condition]) -> Code:
         tuple(untaken[place] for place in sorted(untaken)),
         {Path(file).name: tuple(sorted(numbers)) for file, numbers in lines.items()},
     )
+
+
+def merge_code(codes: Sequence[Code]) -> Code:
+    """What a repair needs to know of several entries at once."""
+    unsettled = {place for code in codes for place in code.unsettled}
+    settled = {place for code in codes for place in code.settled} - unsettled
+    files = {file for code in codes for file in code.files}
+    return Code(tuple(sorted(files)), tuple(sorted(settled)), tuple(sorted(unsettled)))

@@ -17,7 +17,7 @@ from modelport.core.tolerance import compare_exactly, compare_form, largest_valu
 from modelport.runtimes.open import Runner
 from modelport.verify.probes import Probe
 
-_GROSS_SNR_DB = 3.0  # Below this the error is as large as the answer: a fault, not rounding.
+GROSS_SNR_DB = 3.0  # Below this the error is as large as the answer: a fault, not rounding.
 _MAX_MISMATCHES = 200
 # Two float32 programs each err by about the noise, in different ways, and its measure is the largest of one draw.
 _NOISE_FACTOR = 4.0
@@ -125,7 +125,7 @@ def check_lossy(
             write_case(keep / probe.path.name, Case({}, outputs))
         else:
             others.add(case, outputs)
-    if not mismatches and probes and others.snr_db() < _GROSS_SNR_DB:
+    if not mismatches and probes and others.snr_db() < GROSS_SNR_DB:
         text = f"its outputs are as much error as signal on the probes ({others.snr_db():.1f} dB SNR)"
         mismatches.append(Mismatch(probes[0], text))
     return Verdict(tuple(mismatches), (judged if holdout else others).outputs(), judged.shortfall())

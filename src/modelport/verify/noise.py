@@ -64,6 +64,11 @@ def _run(entry: TorchEntry, case: Case, mode: _InDouble) -> Tensors:
         torch.set_default_dtype(default)
 
 
+def run_in_double(entry: TorchEntry, case: Case) -> Tensors:
+    """Empty if the model does not run so."""
+    return _run(entry, case, _InDouble())  # type: ignore[no-untyped-call]
+
+
 def measure_noise(entry: TorchEntry, case: Case) -> Noise:
     mode = _InDouble()  # type: ignore[no-untyped-call]
     precise = _run(entry, case, mode)

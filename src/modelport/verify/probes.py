@@ -12,7 +12,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from modelport.core.signature import Axis
-from modelport.core.tensors import Case, Tensors, describe_shapes, is_float, write_case
+from modelport.core.tensors import Case, Tensors, count_elements, describe_shapes, is_float, write_case
 from modelport.samples.generate import Generator, Integers, Padding, Recipe
 from modelport.verify.limits import Limits
 from modelport.verify.observation import History, Run, turn
@@ -21,6 +21,7 @@ Kind: TypeAlias = Literal["sample", "shape", "value"]
 Observe: TypeAlias = Callable[[Tensors], tuple[Tensors, Run]]
 
 _QUICK_SECONDS = 0.02  # A model this quick gets many more probes, since they cost nothing.
+_SECONDS_PER_ELEMENT = 2e-8
 _PADDINGS: dict[Padding, str] = {
     "right": "padding on the right",
     "left": "padding on the left",
@@ -59,7 +60,8 @@ class Prober:
         self._usually_finite = False
         started = time.perf_counter()
         call(first)
-        self.seconds = time.perf_counter() - started
+        # Each probe is also drawn, written and read, which for large inputs takes longer than the model does.
+        self.seconds = max(time.perf_counter() - started, _SECONDS_PER_ELEMENT * count_elements(first))
         self.base = Recipe(generator.signature.sizes(first))
         trial = Limits(call, generator, self.base)
         # At size 1, mixing up rows or reducing over the wrong axis goes unnoticed.

@@ -8,17 +8,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._jit_internal import FunctionModifiers, get_torchscript_modifier
 from torch.jit._recursive import create_script_module, infer_methods_to_compile, make_stub_from_method
 
 
-def script_whole(module: torch.nn.Module, method: str) -> Any:
-    if method == "forward" or isinstance(module, torch.jit.ScriptModule):
+def script_whole(module: torch.nn.Module, names: Sequence[str]) -> Any:
+    """Compile these methods, and whatever they call."""
+    as_marked = "forward" in names and set(names) <= {"forward", *exported_methods(module)}
+    if as_marked or isinstance(module, torch.jit.ScriptModule):
         return torch.jit.script(module)
 
     def methods(part: torch.nn.Module) -> Any:
-        return [make_stub_from_method(part, method)] if part is module else infer_methods_to_compile(part)
+        return (
+            [make_stub_from_method(part, name) for name in names] if part is module else infer_methods_to_compile(part)
+        )
 
     return create_script_module(module, methods, share_types=False)
+
+
+def exported_methods(module: torch.nn.Module) -> list[str]:
+    """Those besides forward that are marked `@torch.jit.export`, or that a script module has."""
+    if isinstance(module, torch.jit.ScriptModule):
+        names = module._c._method_names()
+    else:
+        members = ((name, inspect.getattr_static(module, name)) for name in dir(type(module)))
+        names = [name for name, member in members if get_torchscript_modifier(member) is FunctionModifiers.EXPORT]
+    return [name for name in names if name != "forward" and not name.startswith("_")]
 
 
 def script_parts(module: torch.nn.Module, places: Sequence[tuple[str, int]]) -> tuple[list[str], tuple[str, ...]]:

@@ -1,0 +1,119 @@
+"""Run an artifact over whole streams, feeding on its own state, and measure how far it drifts from the source."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from modelport.core.errors import first_line
+from modelport.core.fidelity import Fidelity
+from modelport.core.gate import SCALE_TOLERANCE, Gate
+from modelport.core.report import StreamInfo
+from modelport.core.state import next_state
+from modelport.core.tensors import Case, Tensors, read_case
+from modelport.core.tolerance import compare_exactly, compare_form, largest_value
+from modelport.verify.gates import Mismatch
+from modelport.verify.probes import Probe
+
+
+@dataclass(frozen=True)
+class Streams:
+    """An entry's streams, as the source ran them. `initial` is a Case whose inputs are the state to start from.
+
+    A chunk is a Case with the inputs that differ from the chunk before, but for the state, which only the first has.
+    Large state is kept as an output only now and then.
+    """
+
+    pairs: dict[str, str]
+    initial: Path
+    recordings: tuple[tuple[Path, ...], ...]
+    chunk_seconds: float | None = None
+
+    @property
+    def chunks(self) -> int:
+        return sum(map(len, self.recordings))
+
+
+@dataclass(frozen=True)
+class Drift:
+    """`mismatches` has each output's worst miss in each stream. `shortfall` is against the lossy gate."""
+
+    mismatches: tuple[Mismatch, ...] = ()
+    info: StreamInfo | None = None
+    shortfall: str | None = None
+
+
+def replay(
+    call: Callable[[Tensors], Tensors], chunks: Sequence[Path], pairs: dict[str, str]
+) -> Iterator[tuple[Case, Tensors, float]]:
+    """Each chunk with the source's outputs, what `call` gave, and the seconds that it took."""
+    inputs: Tensors = {}
+    for case in map(read_case, chunks):
+        inputs = inputs | case.inputs
+        started = time.perf_counter()
+        outputs = call(inputs)
+        yield Case(inputs, case.outputs), outputs, time.perf_counter() - started
+        inputs = inputs | next_state(pairs, outputs)
+
+
+def check_streams(
+    call: Callable[[Tensors], Tensors], entry: str, streams: Streams, gate: Gate, usual: dict[str, float] | None
+) -> Drift:
+    """With `usual`, each output's largest value on the samples, every chunk is held to the exact gate."""
+    longest = max(streams.recordings, key=len)
+    quarter = max(1, len(longest) // 4)
+    whole, start, end = Fidelity(gate), Fidelity(gate), Fidelity(gate)
+    durations: list[float] = []
+    mismatches: list[Mismatch] = []
+    for chunks in streams.recordings:
+        worst: dict[str, Mismatch] = {}
+        number = 0
+        try:
+            for case, outputs, seconds in replay(call, chunks, streams.pairs):
+                durations.append(seconds)
+                for miss in _misses(case, outputs, _probe(chunks, number), gate, usual):
+                    if miss.error is None:
+                        return Drift((miss,))
+                    worst[miss.output] = max(worst.get(miss.output, miss), miss, key=lambda each: each.error or 0)
+                ends = [start] * (number < quarter) + [end] * (number >= len(chunks) - quarter)
+                for fidelity in (whole, *(ends if chunks is longest else ())):
+                    fidelity.add(case, outputs)
+                number += 1
+        except Exception as error:
+            probe = _probe(chunks, number)
+            return Drift((Mismatch(probe, f"it raises at {probe.label}: {first_line(error, 200)}", raised=True),))
+        mismatches += worst.values()
+    p50, p99 = (1000 * float(each) for each in np.percentile(durations, (50, 99)))
+    error_seen = max((output.max_error or 0.0 for output in whole.outputs()), default=0.0)
+    factor = float(np.mean(durations)) / streams.chunk_seconds if streams.chunk_seconds else None
+    info = StreamInfo(entry, len(durations), len(longest), error_seen, start.snr_db(), end.snr_db(), p50, p99, factor)
+    shortfall = whole.shortfall()
+    if not shortfall and end.snr_db() < gate.min_snr:
+        shortfall = f"it drifts from {start.snr_db():.1f} to {end.snr_db():.1f} dB SNR, under the gate"
+    return Drift(tuple(mismatches), info, shortfall and f"over {len(durations)} chunks on its own state, {shortfall}")
+
+
+def _probe(chunks: Sequence[Path], number: int) -> Probe:
+    return Probe(chunks[0], f"chunk {number + 1} of {len(chunks)}, on its own state", "value")
+
+
+def _misses(
+    case: Case, outputs: Tensors, probe: Probe, gate: Gate, usual: dict[str, float] | None
+) -> Iterator[Mismatch]:
+    for name, expected in case.outputs.items():
+        if usual is None:
+            difference = compare_form(expected, outputs[name])
+        else:
+            # The stream is one long output, so a chunk that happens to lie near zero has the scale of the rest.
+            floor = SCALE_TOLERANCE * max(usual.get(name, 0.0), largest_value(expected))
+            scaled = gate if gate.atol is not None else dataclasses.replace(gate, atol=floor)
+            difference = compare_exactly(expected, outputs[name], scaled)
+        if difference:
+            yield Mismatch(
+                probe, f'output "{name}" is wrong at {probe.label} ({difference.text})', name, difference.error
+            )
