@@ -3,6 +3,7 @@ import functools
 import json
 import math
 import operator
+import random
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from bundle.stub_bundle import fill
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from modelport.bundle.load import check_artifact, default_thread_count
 from modelport.bundle.manifest import MAX_MANIFEST_BYTES, check_files, read_manifest, write_manifest
+from modelport.bundle.open import open_bundle
 from modelport.core.errors import InputError, ModelportError, VerificationError
 
 FORMAT_1 = Path(__file__).with_name("manifest-format-1.json")
@@ -65,6 +68,14 @@ def test_unknown_keys_are_ignored(tmp_path):
         (("artifacts", 0, "golden", 0, "entry"), "gone", "unknown entry 'gone'"),
         (("entries", "forward", "state"), {"y": "gone"}, "unknown tensor 'gone'"),
         (("entries", "forward", "signature", "axes"), {}, "axis 'batch'"),
+        (("threads",), 0, "threads"),
+        (("artifacts", 0, "options"), {"threads": "many"}, "options.threads"),
+        (("artifacts", 0, "options"), {"profile": {"forward": {"batch": [1]}}}, "options.profile"),
+        (("entries", "forward", "initial_state"), "../first.npz", "leaves the bundle"),
+        (("entries", "forward", "signature", "inputs", 0, "dtype"), "f4,(", "unknown dtype"),
+        (("entries", "forward", "signature", "axes", "batch", "max"), 0, "allows no size"),
+        (("constants", "sos"), json.loads("[" * 100 + "]" * 100), "nested past"),
+        (("files", "a/" * 2000 + "b"), "0", "32 levels"),
         *[(("files", path), "0", "leaves the bundle") for path in ("../x", "/x", "a/../../x", "..\\x", "C:x", "a\0")],
     ],
 )
@@ -115,6 +126,23 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text("a./", max_size=3), inner, max_size=2),
     max_leaves=4,
 )
+
+
+def test_manifests_with_damaged_bytes_give_only_our_errors(tmp_path):
+    fill(tmp_path)
+    whole, rng, refused = (tmp_path / "manifest.json").read_bytes(), random.Random(0), 0
+    for _ in range(600):
+        at = rng.randrange(len(whole))
+        put = rng.choice([b"", b"-", b"/", b"9" * 5000, b"e999", b"\\ud800", b"\\u0000", rng.randbytes(1)])
+        (tmp_path / "manifest.json").write_bytes(whole[:at] + put + whole[at + rng.randrange(3) :])
+        try:
+            bundle = open_bundle(tmp_path)
+            check_artifact(bundle, bundle.artifact(), with_golden=True)
+            assert default_thread_count(bundle, bundle.artifact()) >= 1
+        except ModelportError as error:
+            refused += 1
+            assert str(tmp_path) in str(error)
+    assert refused > 300
 
 
 def test_fuzzed_manifests_give_only_our_errors(tmp_path):

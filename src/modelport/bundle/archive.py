@@ -11,11 +11,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
-from modelport.bundle.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, RESTORE, is_contained, looks_like_manifest
+from modelport.bundle.manifest import (
+    MANIFEST_NAME,
+    MAX_DEPTH,
+    MAX_MANIFEST_BYTES,
+    RESTORE,
+    is_contained,
+    looks_like_manifest,
+)
 from modelport.core.errors import InputError, first_line
 
 MAX_MEMBERS = 10_000
-MAX_DEPTH = 32
 MAX_EXPANSION = 100  # Times the archive's size. Trained weights shrink by a tenth or so.
 FREE_EXPANSION_BYTES = 256 << 20  # Up to this size, any ratio is accepted.
 _HEADER_BYTES = 64 << 10

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from modelport.bundle.manifest import ArtifactRecord
+from modelport.bundle.manifest import RESTORE, ArtifactRecord
 from modelport.bundle.open import Bundle
-from modelport.core.errors import InputError, first_line
+from modelport.core.errors import InputError, VerificationError, first_line
 from modelport.core.fidelity import Fidelity
 from modelport.core.gate import Gate
 from modelport.core.tensors import Case, read_case
@@ -16,10 +16,17 @@ from modelport.core.tolerance import compare_exactly, compare_form
 from modelport.runtimes.open import Runner
 
 
+def read_stored(bundle: Bundle, path: str) -> Case:
+    try:
+        return read_case(bundle.folder / path)
+    except Exception as error:  # A checksum shows only that it is the file that was listed.
+        raise VerificationError(f"{path} holds no tensors: {first_line(error)}. {RESTORE}") from None
+
+
 def replay(bundle: Bundle, record: ArtifactRecord, runner_of: Callable[[str], Runner]) -> str | None:
     """What is wrong, or None."""
     for golden in record.golden:
-        case = read_case(bundle.folder / golden.path)
+        case = read_stored(bundle, golden.path)
         if problem := compare(case, runner_of(golden.entry), record, bundle.manifest.gate, golden.path):
             return problem
     return None

@@ -9,15 +9,17 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
-from pydantic import TypeAdapter, ValidationError
+import numpy as np
+from pydantic import Field, TypeAdapter, ValidationError
 
 from modelport.core.cpu import Cpu
 from modelport.core.errors import InputError, VerificationError, first_line
@@ -28,6 +30,9 @@ from modelport.core.signature import Signature
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
 MAX_MANIFEST_BYTES = 16 << 20
+MAX_NESTING = 64
+MAX_DEPTH = 32  # Of a path in the bundle.
+_MAX_THREADS = 1 << 16
 
 RESTORE = "Copy the bundle again, or build it again."
 # A backslash and a drive letter lead out of the folder on Windows.
@@ -88,6 +93,21 @@ class Manifest:
     files: dict[str, str] = field(default_factory=dict)
 
 
+_Count: TypeAlias = Annotated[int, Field(ge=1, le=_MAX_THREADS, strict=True)]
+_Size: TypeAlias = Annotated[int, Field(ge=0, strict=True)]
+
+
+@dataclass(frozen=True)
+class _Options:
+    """The runtime options that are read outside a runtime. A runtime may have others."""
+
+    threads: _Count = 1
+    streams: _Count = 1
+    specialize: dict[str, dict[str, _Size]] = field(default_factory=dict)
+    profile: dict[str, dict[str, tuple[_Size, _Size, _Size]]] = field(default_factory=dict)
+    methods: dict[str, str] = field(default_factory=dict)
+
+
 def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
     """Hash the folder's files into `files` and write the manifest, so call it last. Returns it as readers see it."""
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
@@ -122,9 +142,9 @@ def looks_like_manifest(text: bytes) -> bool:
 
 def check_files(folder: Path, manifest: Manifest, only: Iterable[str] | None = None) -> None:
     """Compare files with their checksums: all of them, or those at or under the relative paths in `only`."""
-    prefixes = ("",) if only is None else tuple(f"{path.rstrip('/')}/" for path in only)
+    wanted = None if only is None else {path.rstrip("/") for path in only}
     for name, expected in manifest.files.items():
-        if not f"{name}/".startswith(prefixes):
+        if wanted is not None and wanted.isdisjoint(itertools.accumulate(name.split("/"), "{}/{}".format)):
             continue
         path = _inside(folder, name)
         try:
@@ -163,8 +183,25 @@ def _plain(value: Any) -> Any:
 
 
 @functools.cache
-def _adapter() -> TypeAdapter[Manifest]:
-    return TypeAdapter(Manifest)
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _validated(kind: type, data: Any, path: Path, place: str = "") -> Any:
+    try:
+        return _adapter(kind).validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = place + ".".join(map(str, first["loc"]))
+        raise InputError(f"{path} is damaged: {where}: {first['msg']}. {RESTORE}") from None
+
+
+def _nests_too_deep(data: Any) -> bool:
+    level = [data]
+    for _ in range(MAX_NESTING):
+        parts = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [part for each in parts for part in each if isinstance(part, dict | list)]
+    return bool(level)
 
 
 def _parse(text: bytes, path: Path) -> Manifest:
@@ -183,11 +220,12 @@ def _parse(text: bytes, path: Path) -> Manifest:
             f"{path} has format version {version}, which is newer than this modelport reads ({FORMAT_VERSION}). "
             "Upgrade modelport."
         )
-    try:
-        manifest = _adapter().validate_python(data)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}. {RESTORE}") from None
+    if _nests_too_deep(data):
+        raise InputError(f"{path} is nested past the limit of {MAX_NESTING} levels. Keep such data in assets.")
+    manifest: Manifest = _validated(Manifest, data, path)
+    for number, artifact in enumerate(manifest.artifacts):
+        if artifact.options:
+            _validated(_Options, artifact.options, path, f"artifacts.{number}.options.")
     if problem := next(_problems(manifest), None):
         raise InputError(f"{path} is not valid: {problem}. {RESTORE}")
     return manifest
@@ -201,6 +239,8 @@ def _problems(manifest: Manifest) -> Iterator[str]:
     for path in (*manifest.files, *used):
         if not is_contained(path):
             yield f"the path {path!r} leaves the bundle, or is not a plain relative path"
+        if path.count("/") >= MAX_DEPTH:
+            yield f"the path {path[:80]!r} is over the limit of {MAX_DEPTH} levels"
     folders = {path[: slash.start()] for path in manifest.files for slash in re.finditer("/", path[:4096])}
     for path in used:
         if path not in manifest.files and path not in folders:
@@ -214,6 +254,8 @@ def _problems(manifest: Manifest) -> Iterator[str]:
             yield f"the {role} artifact {name!r} is not among its artifacts"
     if not manifest.entries:
         yield "it has no entries"
+    if not 1 <= manifest.threads <= _MAX_THREADS:
+        yield "threads is out of range"
     for artifact in manifest.artifacts:
         for entry in manifest.entries.keys() - artifact.files.keys():
             yield f"artifact {artifact.name!r} has no file for entry {entry!r}"
@@ -224,6 +266,17 @@ def _problems(manifest: Manifest) -> Iterator[str]:
         signature = record.signature
         for axis in {a for spec in signature.inputs for a in spec.shape if isinstance(a, str)} - signature.axes.keys():
             yield f"entry {entry!r} uses the undeclared axis {axis!r}"
+        for spec in (*signature.inputs, *signature.outputs):
+            if not _is_dtype(spec.dtype) or any(isinstance(size, int) and size < 0 for size in spec.shape):
+                yield f"the tensor {spec.name!r} of entry {entry!r} has an unknown dtype or a negative size"
+        for name, bounds in signature.axes.items():
+            if bounds.min < 0 or not bounds.allows(bounds.min):
+                yield f"the axis {name!r} of entry {entry!r} allows no size"
         unknown = record.state.keys() - signature.output_names | set(record.state.values()) - {*signature.input_names}
         for tensor in unknown:
             yield f"the state of entry {entry!r} names the unknown tensor {tensor!r}"
+
+
+def _is_dtype(name: str) -> bool:
+    # NumPy counts a string's width into its name, and knows bfloat16 only once ml_dtypes is imported.
+    return name in np.sctypeDict or bool(re.fullmatch(r"(str|bytes)\d+|bfloat16", name))

@@ -82,7 +82,10 @@ class Branch:
 
 @dataclass(frozen=True)
 class EntryInfo:
-    """`samples` counts the user's samples by role; `lines_run` lists the model's own lines that ran, by file."""
+    """`samples` counts the user's samples by role; `lines_run` lists the model's own lines that ran, by file.
+
+    `operator_ms` is the chosen artifact's time in each type of operator, slowest first, if it was measured.
+    """
 
     name: str
     signature: Signature
@@ -90,6 +93,7 @@ class EntryInfo:
     samples: dict[str, int] = field(default_factory=dict)
     untaken_branches: tuple[Branch, ...] = ()
     lines_run: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    operator_ms: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

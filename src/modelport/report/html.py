@@ -25,10 +25,12 @@ def render_html(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    bundle = report.output and Path(report.output).absolute().name
     return environment.get_template("report.html.jinja").render(
         report=report,
         chosen=next((candidate for candidate in report.candidates if candidate.name == report.chosen), None),
-        usage="\n".join(wording.usage(report, report.output and Path(report.output).absolute().name)),
+        usage="\n".join(wording.usage(report, bundle)),
+        commands="\n".join(wording.commands(bundle)),
         plot=plot.lay_out(report),
         frame=plot,
         say=wording,

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import keyword
 import re
+import shlex
 import unicodedata
 
 from modelport.core.fidelity import MAX_SNR_DB
 from modelport.core.report import Candidate, Report, SourceInfo, TaskMetric
 
 ABSENT = "-"
+_LISTED_OPERATORS = 10
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -69,6 +72,21 @@ def metric(task: TaskMetric) -> str:
     )
 
 
+def operator_shares(times: dict[str, float]) -> list[tuple[str, float, float]]:
+    """The name, milliseconds and share of the slowest operators, and then of all others together."""
+    rows = sorted(times.items(), key=lambda row: -row[1])
+    if len(rest := rows[_LISTED_OPERATORS:]) > 1:
+        rows = [*rows[:_LISTED_OPERATORS], (f"{len(rest)} others", sum(time for _, time in rest))]
+    total = sum(times.values())
+    return [(name, time, time / total) for name, time in rows] if total > 0 else []
+
+
+def runs(sizes: tuple[int, ...]) -> str:
+    """Three or more sizes in a row are given as a range."""
+    groups = [[size for _, size in run] for _, run in itertools.groupby(enumerate(sizes), lambda n: n[1] - n[0])]
+    return ", ".join(f"{g[0]}–{g[-1]}" if g[2:] else ", ".join(map(str, g)) for g in groups) or ABSENT
+
+
 def first_reason(candidate: Candidate) -> str:
     return (candidate.reason or "").strip().partition("\n")[0]
 
@@ -86,6 +104,11 @@ def usage(report: Report, path: str | None) -> list[str]:
         arguments = "**{" + ", ".join(f"{_literal(name)}: ..." for name in names) + "}"
     callee = f"model.entry({_literal(report.entries[0].name)})" if len(report.entries) > 1 else "model"
     return ["import modelport", f"model = modelport.load({path or 'bundle'!r})", f"outputs = {callee}({arguments})"]
+
+
+def commands(path: str | None) -> list[str]:
+    bundle = shlex.quote(f"./{path}" if path and path.startswith("-") else path or "bundle")
+    return [f"modelport verify {bundle}", f"modelport run {bundle} --samples PATH"]
 
 
 def _literal(text: str) -> str:

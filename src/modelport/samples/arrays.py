@@ -13,6 +13,7 @@ from modelport.core.errors import InputError
 from modelport.core.tensors import Array, Tensors
 from modelport.samples.files import check_size, damaged, decoding
 
+MAX_ARRAYS = 10_000
 _WHAT = "a NumPy file"
 
 
@@ -24,6 +25,8 @@ def read_arrays(path: Path) -> Array | Tensors:
             members = archive.infolist()
             if not members:
                 raise InputError(f"{path} holds no arrays. Save each input by name: np.savez(path, x=x).")
+            if len(members) > MAX_ARRAYS:
+                raise InputError(f"{path} is over the limit of {MAX_ARRAYS:,} arrays. Save one call in each file.")
             check_size(path, sum(member.file_size for member in members))
             tensors = {}
             for member in members:

@@ -36,7 +36,7 @@ def read_text(path: Path) -> str:
         line = text.count("\n", 0, binary.start()) + 1
         raise damaged(path, "text", f"line {line} holds the control byte {ord(binary[0]):#04x}")
     # Files that were joined end to end have a mark at each seam.
-    return re.sub("\r+\n|\r", "\n", text.replace("\ufeff", ""))
+    return re.sub("(?<!\r)\r++\n", "\n", text.replace("\ufeff", "")).replace("\r", "\n")
 
 
 def _decode(raw: bytes, path: Path) -> str:

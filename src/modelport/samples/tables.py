@@ -78,6 +78,7 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _delimited(path: Path, text: str, expected: set[str]) -> Table:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # Its own limit is less than a long document.
     lines = text.split("\n")
     separator, start = _find_header(lines, expected, "\t" if path.suffix.lower() == ".tsv" else ",")
     (_, header), *body = _split(path, lines[start:], start + 1, separator) or [(0, [])]

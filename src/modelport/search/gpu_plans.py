@@ -72,7 +72,8 @@ class GpuPlanner:
 
     def lineage(self, format: str, precision: str) -> list[Plan]:
         """The plans that have to pass on the CPU, in order, and last the candidate itself."""
-        name, options = name_of(format, precision), {"device": "cuda"}
+        name, built_by = name_of(format, precision), f"{self._libraries[format]} on {this_gpu().name}"
+        options = {"device": "cuda", "built_by": built_by}
         step = next((s for s in records(Step).values() if s.gives == format != "onnx"), None)
         start = step.takes if step else "onnx"
         before = [exact_plan(start), *([_CAST[precision]] if start == "onnx" and precision in _CAST else [])]
@@ -80,7 +81,7 @@ class GpuPlanner:
             return [*before, Plan(name, format, precision, (before[-1].name,), options=options)]
         built: dict[str, Any] = {
             "precision": precision,
-            "built_by": f"{self._libraries[format]} on {this_gpu().name}",  # So a cached engine serves no other.
+            "built_by": built_by,  # As a step's option, it keeps a cached engine from serving another GPU.
             "profile": {entry: choice.sizes for entry, choice in self._profiles.items()},
         }
         values = {entry: choice.values for entry, choice in self._profiles.items()}

@@ -115,9 +115,7 @@ class Judge:
         sizes = ", ".join(f"{axis} {low}..{high}" for axis, (low, _, high) in profile.items())
         note = f"{candidate} takes only {sizes} in {self.evidence.name}, and refuses other sizes."
         if left_out := len(self.checks) - len(self._within(profile)):
-            note += (
-                f" {left_out} of {len(self.checks)} checks lie outside, and ran only on the graph it was built from."
-            )
+            note += f" {left_out} of {len(self.checks)} checks lie outside, and ran only on its parent graph."
         return dataclasses.replace(ruling, warnings=(*ruling.warnings, note))
 
     def _within(self, profile: Profile | None) -> tuple[Probe, ...]:

@@ -17,6 +17,7 @@ from modelport.search import artifact_tasks, plans
 from modelport.search.evidence import Study
 from modelport.search.gpu_plans import GpuPlanner, check_libraries, name_of
 from modelport.search.judge import Judge
+from modelport.search.operator_times import with_operator_times
 from modelport.search.plans import Chain, Plan
 from modelport.search.publish import Renderer, publish
 from modelport.search.race import CLOSE, Race
@@ -50,6 +51,8 @@ def run(
             progress("Timing the source model")
             search.race.finish(kept[0], listed)
         report = summarise(workshop, search.study, search.judges, listed, kept, search.race)
+        if kept:
+            report = with_operator_times(report, kept[0], search.study, workshop)
         report = dataclasses.replace(report, seconds=time.monotonic() - began)
         if not kept:
             raise VerificationError(_nothing_passed(report, request), report)

@@ -59,10 +59,8 @@ def _openvino(subject: Subject, version: Path) -> Served:
     def tensor(spec: TensorSpec, port: Any) -> Tensor:
         """Of a tensor's several names, the backend knows only the one that OpenVINO shows first."""
         shape = port.get_partial_shape()
-        sizes = (
-            [size.get_length() if size.is_static else None for size in shape] if shape.rank.is_static else spec.shape
-        )
-        return Tensor(port.get_any_name(), spec.dtype, dims_of(sizes))
+        sizes = (size.get_length() if size.is_static else None for size in (shape if shape.rank.is_static else ()))
+        return Tensor(port.get_any_name(), spec.dtype, dims_of(sizes) or dims_of(spec.shape))
 
     inputs = {s.name: tensor(s, port) for s in signature.inputs for port in model.inputs if s.name in port.get_names()}
     outputs = {spec.name: tensor(spec, port) for spec, port in zip(signature.outputs, model.outputs, strict=True)}
@@ -149,6 +147,26 @@ def _tensorrt(subject: Subject, version: Path) -> Served:
     )
 
 
+def _savedmodel(subject: Subject, version: Path) -> Served:
+    """The keys of its one signature are the bundle's own names."""
+    inside, signature = subject.record.files[subject.name], subject.entry.signature
+    for name in side_files(subject.bundle, subject.record, inside):
+        copy_to(subject.bundle.folder / name, version / "model.savedmodel" / name.removeprefix(f"{inside}/"))
+    inputs, outputs = (
+        {spec.name: Tensor(spec.name, spec.dtype, dims_of(spec.shape)) for spec in specs}
+        for specs in (signature.inputs, signature.outputs)
+    )
+    return Served(
+        "tensorflow",
+        "tensorflow_savedmodel",
+        inputs,
+        outputs,
+        _parameters({"TF_GRAPH_TAG": "serve", "TF_SIGNATURE_DEF": "serving_default"}),
+        no_state="the TensorFlow backend keeps no state",
+        notes=("Recent Triton releases do not come with the TensorFlow backend. Check that yours has it.",),
+    )
+
+
 def _parameters(values: dict[str, str]) -> dict[str, Any]:
     return {"parameters": [{"key": key, "value": {"string_value": value}} for key, value in values.items()]}
 
@@ -158,4 +176,6 @@ _BACKENDS: dict[str, Callable[[Subject, Path], Served]] = {
     "openvino": _openvino,
     "torchscript": _torchscript,
     "tensorrt": _tensorrt,
+    "tensorflow": _savedmodel,
+    "tf-trt": _savedmodel,
 }

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from modelport.bundle.golden import compare
+from modelport.bundle.golden import compare, read_stored
 from modelport.bundle.open import files_of
-from modelport.core.errors import InputError, ModelportError, first_line
-from modelport.core.tensors import Case, read_case
+from modelport.core.errors import InputError, first_line
+from modelport.core.tensors import Case
 from modelport.runtimes.open import open_runner
 from modelport.serving.served import Served, Subject
 
@@ -61,13 +61,13 @@ class _Unchecked(Exception):
 def _mixes_rows(subject: Subject) -> str | None:
     """Axis 0 is called the batch even where it is time, and there one client's rows would change another's answer."""
     bundle, record, signature = subject.bundle, subject.record, subject.entry.signature
-    cases = (read_case(bundle.folder / golden.path) for golden in record.golden if golden.entry == subject.name)
+    cases = (read_stored(bundle, golden.path) for golden in record.golden if golden.entry == subject.name)
     case = next((case for case in cases if signature.sizes(case.inputs)[_AXIS] > 1), None)
     if case is None:
         raise _Unchecked("no golden vector has two rows")
     try:
         runner = open_runner(files_of(bundle, record), subject.name, signature, 1)
-    except ModelportError as error:
+    except Exception as error:  # Its runtime or its GPU is missing here.
         raise _Unchecked(first_line(error, 120)) from None
     for rows in (slice(1), slice(-1, None)):
         alone = Case(*({name: array[rows] for name, array in part.items()} for part in (case.inputs, case.outputs)))

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from modelport.bundle.golden import read_stored
 from modelport.core.errors import InputError
-from modelport.core.tensors import Tensors, read_case
+from modelport.core.tensors import Array, Tensors
 from modelport.serving.batching import choose_batching
 from modelport.serving.pbtxt import Symbol, to_text
 from modelport.serving.served import Served, Subject, Tensor
@@ -100,7 +101,7 @@ def _port(tensor: Tensor, batch: int) -> dict[str, Any]:
 def _initial_state(subject: Subject) -> Tensors:
     """Without a file, zeros of the least size."""
     entry, axes = subject.entry, subject.entry.signature.axes
-    given = read_case(subject.bundle.folder / entry.initial_state).inputs if entry.initial_state else {}
+    given = read_stored(subject.bundle, entry.initial_state).inputs if entry.initial_state else {}
     return {
         spec.name: given[spec.name]
         if spec.name in given
@@ -110,12 +111,11 @@ def _initial_state(subject: Subject) -> Tensors:
     }
 
 
-def _state(fed: Tensor, output: Tensor, first: Any, batch: int, files: dict[str, bytes]) -> dict[str, Any]:
+def _state(fed: Tensor, output: Tensor, first: Array, batch: int, files: dict[str, bytes]) -> dict[str, Any]:
     """Adds to `files` what the initial state needs."""
     first = np.atleast_1d(first)
-    if first.ndim != len(fed.dims) or any(
-        want not in (-1, got) for want, got in zip(fed.dims, first.shape, strict=True)
-    ):
+    sizes = zip(fed.dims, first.shape, strict=False)
+    if first.ndim != len(fed.dims) or any(wanted not in (-1, got) for wanted, got in sizes):
         raise InputError(f'The initial state of "{fed.name}" has shape {list(first.shape)}, not {list(fed.dims)}.')
     first = (first[0] if batch else first).astype(np.dtype(fed.dtype).newbyteorder("<"))
     start: dict[str, Any] = {"name": "initial", "data_type": _data_type(fed), "dims": first.shape}

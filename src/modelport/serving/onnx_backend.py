@@ -48,9 +48,8 @@ def lay_out(subject: Subject, version: Path) -> Served:
 def _adapt(graph: onnx.GraphProto, subject: Subject) -> tuple[str, ...]:
     """Change the graph's interface, never its arithmetic, where Triton could not serve it. Says what changed."""
     signature, state = subject.entry.signature, subject.entry.state
-    taken = {value.name for value in (*graph.input, *graph.initializer)} | {
-        n for node in graph.node for n in node.output
-    }
+    taken = {value.name for value in (*graph.input, *graph.initializer)}
+    taken |= {name for node in graph.node for name in node.output}
 
     def fresh(name: str) -> str:
         while name in taken:
