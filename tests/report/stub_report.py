@@ -6,6 +6,7 @@ from modelport.core.report import Branch, Candidate, EntryInfo, Report, SourceIn
 from modelport.core.signature import Axis, Signature, TensorSpec
 
 FROZEN = 'output "logits" is wrong at ids[1, 9] (max error 0.41, allowed 2e-5).\n  Use --to ts-script.'
+OPERATORS = {"DynamicQuantizeMatMul": 9.1, "Attention": 2.6, "Gelu": 1.2, **{f"Op{n}": 0.4 / n for n in range(1, 13)}}
 
 
 def timed(name, status, latency, megabytes, snr, reason=None, **more):
@@ -22,7 +23,7 @@ def entry(name="forward", inputs=("input_ids", "attention_mask"), branches=()):
         (TensorSpec("logits", "float32", ("batch", 2)),),
         {"batch": Axis(probed=(1, 3)), "tokens": Axis(1, 512, (4, 9, 55))},
     )
-    return EntryInfo(name, signature, 12, {"calibration": 64, "hold-out": 400}, branches)
+    return EntryInfo(name, signature, 12, {"calibration": 64, "hold-out": 400}, branches, operator_ms=OPERATORS)
 
 
 REPORT = Report(

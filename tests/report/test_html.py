@@ -34,6 +34,9 @@ def test_the_page_has_every_section_and_fetches_nothing():
         "[batch, tokens]",
         "if x.max() > 1:",
         "max error",
+        "DynamicQuantizeMatMul9.10064.4%",
+        "5 others",
+        "modelport verify out",
     ):
         assert expected in page.text
     assert "svg" in page.tags
