@@ -30,6 +30,7 @@ from modelport.passes.graph import (
 )
 
 _MAX_SIZES = 16
+_SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32)  # TensorFlow counts in 32 bits.
 _BROADCASTING = (
     "Add", "Sub", "Mul", "Div", "Pow", "Where", "And", "Or", "Max", "Min",
     "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual",
@@ -231,7 +232,7 @@ class Shapes:
 
     def _compute(self, node: ir.Node, first: Array) -> Array | None:
         op_type, second = node.op_type, sizes(optional(node, 1))
-        if op_type == "Identity" or (op_type == "Cast" and attribute(node, "to") == ir.DataType.INT64):
+        if op_type == "Identity" or (op_type == "Cast" and attribute(node, "to") in _SIZE_TYPES):
             return first
         if op_type in ("Reshape", "Squeeze", "Unsqueeze") and node.outputs[0].shape is not None:
             return first.reshape(node.outputs[0].shape.numpy())

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import gc
 import itertools
+import os
 import pickle
 import sys
 from collections.abc import Iterable
@@ -37,6 +38,7 @@ from modelport.verify.probes import Probe
 
 _LIBRARIES = (
     "modelport", "numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "torch", "transformers", "openvino", "nncf",
+    "tensorflow", "tensorflow-cpu", "keras", "tf-keras", "tf2onnx", "ai-edge-litert",
 )  # fmt: skip
 
 
@@ -67,6 +69,8 @@ _SESSIONS: dict[Path, _Session] = {}
 
 
 def open_session(folder: Path, ref: SourceRef, threads: int) -> None:
+    if not live.is_held(folder):  # TensorFlow sizes its pool once, when the model's first weight is made.
+        os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
     objects = live.receive(folder)
     _SESSIONS[folder] = _Session(ref, open_source(ref, objects, threads, live.is_held(folder)), objects.samples)
 
@@ -157,6 +161,10 @@ def aim(folder: Path, evidence: Evidence, sizes: tuple[int, ...]) -> tuple[Probe
 
 def noise(folder: Path, entry: str, case: Path) -> Noise:
     model: Any = _SESSIONS[folder].source.entries[entry]
+    if model.framework == "tensorflow":
+        from modelport.verify.tf_noise import estimate_noise
+
+        return estimate_noise(model, read_case(case))
     if model.framework != "torch":
         return Noise({})
     from modelport.verify.noise import measure_noise
@@ -183,12 +191,17 @@ def score(folder: Path, evidence: Evidence, gate: Gate, outputs: Path | None) ->
 def locate(folder: Path, entry: str, artifact: Artifact, signature: Signature, case: Path, tolerance: float) -> str:
     """Where an artifact first departs from the source on this case; "" if that cannot be told."""
     model: Any = _SESSIONS[folder].source.entries[entry]
-    if model.framework != "torch" or model.origin:
+    is_keras = model.framework == "tensorflow" and model.layers
+    if not is_keras and (model.framework != "torch" or model.origin):
         return ""
-    from modelport.verify.diverge import find_divergence
-
     inputs = read_case(case).inputs
     computed = find_runtime(artifact.runtime).intermediates(artifact.files[entry], signature, inputs)
+    if is_keras:
+        from modelport.verify.tf_diverge import find_diverging_layer
+
+        return find_diverging_layer(model, inputs, computed, tolerance)
+    from modelport.verify.diverge import find_divergence
+
     return str(find_divergence(model, inputs, computed, tolerance))
 
 

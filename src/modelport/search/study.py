@@ -84,6 +84,10 @@ class EntryStudy:
             from modelport.verify.behaviour import check_repeatable
 
             check_repeatable(cast(Any, self._entry), inputs[:2], self._gate)
+        elif self._entry.framework == "tensorflow":
+            from modelport.verify.tf_behaviour import check_stateless
+
+            check_stateless(cast(Any, self._entry), inputs[0], self._gate)
         started = time.perf_counter()
         first = self._reference(few[0], self._entry)
         per_element = (time.perf_counter() - started) / max(few[0].elements, 1)

@@ -17,7 +17,7 @@ from modelport.search.race import Race
 from modelport.search.trial import Trial
 from modelport.search.workshop import Workshop
 
-_FRAMEWORKS = {"torch": "PyTorch", "onnx-file": "ONNX Runtime"}
+_FRAMEWORKS = {"torch": "PyTorch", "onnx-file": "ONNX Runtime", "tensorflow": "TensorFlow"}
 
 
 def summarise(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from modelport.core.errors import InputError
 from modelport.core.nesting import as_positional, children, flatten_inputs, nest
+from modelport.core.tensors import Tensors
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -40,7 +41,7 @@ class Layout:
 
     def fill(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         filled = {
-            key: _map(value, key, lambda _, leaf: tensors[leaf.name] if isinstance(leaf, Slot) else leaf)
+            key: map_leaves(value, key, lambda _, leaf: tensors[leaf.name] if isinstance(leaf, Slot) else leaf)
             for key, value in self.arguments.items()
         }
         return [filled.pop(key) for key in list(filled)[: self.by_position]], filled
@@ -68,6 +69,18 @@ def as_call(sample: Any, spec: inspect.Signature) -> tuple[tuple[Any, ...], dict
         if args := as_positional(kwargs):
             return args, {}
     return (), kwargs
+
+
+def by_name(name: str, sample: Any, names: Sequence[str]) -> Tensors:
+    """A sample for a model that states its inputs' `names`, in their order. Any other keys come last."""
+    sample = (isinstance(sample, Mapping) and as_positional(sample)) or sample
+    if not isinstance(sample, Mapping):
+        values = sample if isinstance(sample, tuple | list) else (sample,)
+        if len(values) != len(names):
+            raise InputError(f"{name} has {len(values)} arrays, but the model takes {', '.join(names)}.")
+        sample = dict(zip(names, values, strict=True))
+    flat = {key: np.asarray(value) for key, value in flatten_inputs(sample).items()}
+    return {key: flat[key] for key in names if key in flat} | flat
 
 
 def lay_out(
@@ -106,17 +119,17 @@ def lay_out(
             tensors[name] = array.astype(np.float32) if array.dtype == np.float64 else array
         return Slot(name, number)
 
-    return Layout({key: _map(value, key, take) for key, value in arguments.items()}, by_position), tensors
+    return Layout({key: map_leaves(value, key, take) for key, value in arguments.items()}, by_position), tensors
 
 
 def _is_numbers(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(v, int | float) or _is_numbers(v) for v in value)
 
 
-def _map(value: Any, name: str, change: Callable[[str, Any], Any]) -> Any:
+def map_leaves(value: Any, name: str, change: Callable[[str, Any], Any]) -> Any:
     if _is_numbers(value) or (parts := children(value)) is None:
         return change(name, value)
-    parts = {key: _map(part, f"{name}.{key}", change) for key, part in parts.items()}
+    parts = {key: map_leaves(part, f"{name}.{key}", change) for key, part in parts.items()}
     if dataclasses.is_dataclass(value):
         rebuilt = copy.copy(value)
         for key, part in parts.items():

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from modelport.core.errors import StepError, first_line
+from modelport.sources.frameworks import framework_of, parts_of
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,11 @@ _HELD: dict[Path, Live] = {}
 def send(live: Live, folder: Path) -> None:
     """Write `live` into this run's private folder. Raises StepError if it cannot be pickled."""
     try:
-        if live.model is None:
-            (folder / "live.pickle").write_bytes(pickle.dumps(live))
-        else:  # torch.save streams the weights, where pickle would hold a second copy.
+        if "torch" in map(framework_of, parts_of(live.model)):
+            # torch.save streams the weights, where pickle would hold a second copy.
             sys.modules["torch"].save(live, folder / "live.pt")
+        else:
+            (folder / "live.pickle").write_bytes(pickle.dumps(live))
     except Exception as error:
         raise StepError(first_line(error)) from error
 

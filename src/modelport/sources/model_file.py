@@ -21,7 +21,8 @@ import numpy as np
 from modelport.core.errors import InputError, first_line, install_hint
 
 _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-_EXTRAS = {"torch": "torch", "transformers": "hf"}
+_EXTRAS = {"torch": "torch", "transformers": "hf", "tensorflow": "tensorflow", "keras": "tensorflow"}
+RECEIVER = "get_serving_input_receiver_fn"  # It states an Estimator's inputs.
 
 
 class ModelFile:
@@ -46,7 +47,7 @@ class ModelFile:
         """The values of the parameters, from `--name value` flags and from Python."""
         known: dict[str, inspect.Parameter] = {}
         open_ended = False
-        for name in filter(self.has, (self.function, "get_samples", "get_metric")):
+        for name in filter(self.has, (self.function, "get_samples", "get_metric", RECEIVER)):
             for parameter in self._parameters(name):
                 open_ended |= parameter.kind is parameter.VAR_KEYWORD
                 if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
@@ -78,6 +79,8 @@ class ModelFile:
         np.random.seed(0)
         if torch := sys.modules.get("torch"):
             torch.manual_seed(0)
+        if tensorflow := sys.modules.get("tensorflow"):
+            tensorflow.random.set_seed(0)
         with self._blame(f"{name}()"):
             return getattr(self._module, name)(**values)
 
@@ -103,10 +106,17 @@ class ModelFile:
         except (Exception, SystemExit) as error:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self._location]
             line = frames[-1].lineno if frames else getattr(error, "lineno", None)
-            extra = _EXTRAS.get(error.name or "") if isinstance(error, ModuleNotFoundError) else None
-            fix = f"Install it: {install_hint(extra)}" if extra else "Fix the model file and run again."
             place = f"{self.path}:{line}" if line else str(self.path)
-            raise InputError(f"{place}: {doing} raised {first_line(error).rstrip('.')}. {fix}") from error
+            raise InputError(f"{place}: {doing} raised {first_line(error).rstrip('.')}. {_fix(error)}") from error
+
+
+def _fix(error: BaseException) -> str:
+    missing = str(error) if isinstance(error, AttributeError | ImportError) else ""
+    if "tensorflow" in missing and "estimator" in missing:
+        return 'Estimators need TensorFlow 2.15: add --python "$(modelport env estimator)".'
+    if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+        return f"Install it: {install_hint(_EXTRAS[error.name])}"
+    return "Fix the model file and run again."
 
 
 def _flag(name: str) -> str:

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from modelport.core.errors import InputError, first_line
-from modelport.core.nesting import as_positional, flatten_inputs
 from modelport.core.signature import Axis, Signature, TensorSpec
 from modelport.core.tensors import Tensors
 from modelport.runtimes.onnxruntime import open_session
 from modelport.runtimes.open import Settings
+from modelport.sources.layout import by_name
 from modelport.sources.source import Context, Source
 
 
@@ -71,16 +70,7 @@ class OnnxEntry:
         return self(inputs)
 
     def bind(self, samples: Iterable[tuple[str, Any]]) -> Iterable[Tensors]:
-        names = self.parameters()
-        for name, sample in samples:
-            sample = (isinstance(sample, Mapping) and as_positional(sample)) or sample
-            if not isinstance(sample, Mapping):
-                values = sample if isinstance(sample, tuple | list) else (sample,)
-                if len(values) != len(names):
-                    raise InputError(f"{name} has {len(values)} arrays, but the model takes {', '.join(names)}.")
-                sample = dict(zip(names, values, strict=True))
-            flat = {key: np.asarray(value) for key, value in flatten_inputs(sample).items()}
-            yield {key: flat[key] for key in names if key in flat} | flat
+        return (by_name(name, sample, self.parameters()) for name, sample in samples)
 
     def __call__(self, inputs: Tensors) -> Tensors:
         return dict(zip(self._signature.output_names, self._session.run(None, inputs), strict=True))

@@ -8,12 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from modelport.core.errors import InputError, require
-from modelport.core.model import Model
 from modelport.core.request import SourceRef
 from modelport.core.table import SourceKind, records
+from modelport.sources.frameworks import framework_of, is_estimator, parts_of
 from modelport.sources.live import Live
-from modelport.sources.model_file import ModelFile
+from modelport.sources.model_file import RECEIVER, ModelFile
 from modelport.sources.source import Context, Source
+
+_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_OTHER_FOLDERS = "Name a model file, a SavedModel or a Hugging Face folder."
+
+
+def is_saved_model(path: Path) -> bool:
+    return any((path / name).is_file() for name in _SAVED_MODEL_FILES)
 
 
 def split_function(location: str) -> tuple[Path, str]:
@@ -31,8 +38,14 @@ def check_location(location: str) -> None:
         hub = f" For a Hugging Face model, write hf:{location}." if re.fullmatch(r"[\w-]+/[\w-]+", location) else ""
         raise InputError(f"{path} does not exist. Check the path of the model.{hub}")
     if path.is_dir():
-        if not (path / "config.json").is_file():
-            raise InputError(f"{path} is a folder without config.json. Name a model file or a Hugging Face folder.")
+        if not is_saved_model(path) and not (path / "config.json").is_file():
+            inner = max(filter(is_saved_model, path.iterdir()), default=None)
+            raise InputError(
+                f"{path} is a folder without config.json or saved_model.pb. "
+                + (f"Name the SavedModel in it, {inner}." if inner else _OTHER_FOLDERS)
+            )
+    elif path.name in _SAVED_MODEL_FILES:
+        raise InputError(f"{path} is only a part of a SavedModel. Name its folder, {path.parent}.")
     elif path.suffix.lower() != ".py":
         _kind_of(path)
 
@@ -46,6 +59,11 @@ def open_source(ref: SourceRef, live: Live, threads: int, borrowed: bool) -> Sou
         return _open_model_file(ModelFile(path, function), ref.flags, live.params, context)
     if ref.flags or live.params:
         raise InputError(f"Unknown option {[*ref.flags, *live.params][0]}. Only a model file (.py) adds its own.")
+    if not ref.location.startswith("hf:") and is_saved_model(path):
+        require("tensorflow", "tensorflow", "A SavedModel")
+        from modelport.sources.savedmodel import open_saved_model
+
+        return open_saved_model(path, context)
     if ref.location.startswith("hf:") or path.is_dir():
         require("torch", "hf", "A Hugging Face model")
         require("transformers", "hf", "A Hugging Face model")
@@ -65,12 +83,18 @@ def _kind_of(path: Path) -> SourceKind:
         if path.suffix.lower() in kind.suffixes:
             return kind
     suffixes = ", ".join(suffix for kind in kinds for suffix in kind.suffixes)
-    raise InputError(f"{path} is not a kind of model that modelport reads. Use .py, {suffixes}, or hf:ORG/NAME.")
+    raise InputError(f"{path} is not a kind of model that modelport reads. Use .py, {suffixes}, a SavedModel or hf:ORG/NAME.")
 
 
 def _open_model_file(file: ModelFile, flags: tuple[str, ...], params: Mapping[str, Any], context: Context) -> Source:
     values = file.parse(flags, params)
-    source = _open_object(file.call(file.function, values), file.path.name, context)
+    model = file.call(file.function, values)
+    if is_estimator(model) and file.has(RECEIVER):
+        from modelport.sources.estimator import open_estimator
+
+        source = open_estimator(model, file.call(RECEIVER, values), file.path.name, context)
+    else:
+        source = _open_object(model, file.path.name, context)
     if file.has("get_samples"):
         source.samples = lambda: file.samples(values)
     if file.has("get_metric"):
@@ -79,14 +103,24 @@ def _open_model_file(file: ModelFile, flags: tuple[str, ...], params: Mapping[st
 
 
 def _open_object(model: Any, name: str, context: Context) -> Source:
-    parts = model.entries.values() if isinstance(model, Model) else [model]
+    parts = parts_of(model)
     for part in parts:
-        owner = getattr(part, "__self__", part)
-        if not any(base.__module__.startswith("torch.") for base in type(owner).__mro__):
+        if is_estimator(part):
             raise InputError(
-                f"The model is a {type(part).__name__}. Give a torch.nn.Module, or a modelport.Model whose entries "
-                "are modules or their methods."
+                f"An Estimator does not state its inputs. Give a model file with get_model() and {RECEIVER}()."
             )
+        if framework_of(part) is None:
+            raise InputError(
+                f"The model is a {type(part).__name__}. Give a torch.nn.Module, a Keras model, a tf.Module, a "
+                "tf.function, or a modelport.Model whose entries are those or their methods."
+            )
+    frameworks = set(map(framework_of, parts))
+    if len(frameworks) > 1:
+        raise InputError("The modelport.Model mixes PyTorch and TensorFlow entries. Make a bundle for each.")
+    if frameworks == {"tensorflow"}:
+        from modelport.sources.tf_model import open_model
+
+        return open_model(model, name, context)
     from modelport.sources.torch_module import open_module
 
     return open_module(model, name, context)

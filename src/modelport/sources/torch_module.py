@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
-import re
-import shutil
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +10,7 @@ import torch
 from modelport.core.errors import InputError
 from modelport.core.model import Model
 from modelport.sources.own_code import lacks_source
+from modelport.sources.parts import check_name, open_parts
 from modelport.sources.source import Context, Source, SourceEntry
 from modelport.sources.torch_copy import light_copy
 from modelport.sources.torch_entry import TorchEntry
@@ -23,7 +20,7 @@ def open_module(model: Any, name: str, context: Context) -> Source:
     torch.set_num_threads(context.threads)
     source = Source(name, {})
     if isinstance(model, Model):
-        _open_parts(model, source, context)
+        open_parts(model, source, context, lambda part: _open_part(part, source, context))
     elif not context.entries:
         module, method = _split(model)
         source.entries[method] = TorchEntry(_for_inference(module, source, context), method)
@@ -32,7 +29,7 @@ def open_module(model: Any, name: str, context: Context) -> Source:
         for entry in context.entries:
             source.entries[entry] = _pick(whole, entry)
     for entry in source.entries:
-        _check_name("entry", entry)
+        check_name("entry", entry)
     return source
 
 
@@ -44,31 +41,9 @@ def _split(part: Any) -> tuple[torch.nn.Module, str]:
     return (part, "forward") if isinstance(part, torch.nn.Module) else (part.__self__, part.__name__)
 
 
-def _check_name(kind: str, name: str) -> None:
-    if not re.fullmatch(r"\w[\w. -]*", str(name)):
-        raise InputError(f'The {kind} name "{name}" cannot be a file name. Use letters, digits, ".", "_" and "-".')
-
-
-def _open_parts(model: Model, source: Source, context: Context) -> None:
-    if not model.entries:
-        raise InputError("The modelport.Model has no entries. Give it at least one module.")
-    for name in context.entries or model.entries:
-        if name not in model.entries:
-            raise InputError(f'The model has no entry "{name}". It has {", ".join(model.entries)}.')
-        module, method = _split(model.entries[name])
-        source.entries[name] = TorchEntry(_for_inference(module, source, context), method)
-    try:
-        source.constants = json.loads(json.dumps(dict(model.constants), allow_nan=False))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The model's constants must be JSON values: {error}.") from None
-    for name, path in model.assets.items():
-        _check_name("asset", name)
-        if not Path(path).exists():
-            raise InputError(f'The asset "{name}" is {path}, which does not exist. Check the path.')
-    source.assets = {
-        name: functools.partial(shutil.copytree if Path(path).is_dir() else shutil.copyfile, Path(path))
-        for name, path in model.assets.items()
-    }
+def _open_part(part: Any, source: Source, context: Context) -> SourceEntry:
+    module, method = _split(part)
+    return TorchEntry(_for_inference(module, source, context), method)
 
 
 def _for_inference(module: torch.nn.Module, source: Source, context: Context) -> torch.nn.Module:

@@ -1,0 +1,241 @@
+"""Replace a Loop that steps a recurrent cell through a sequence with one LSTM, GRU or RNN operator."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from modelport.passes.cells import Body, Cell
+from modelport.passes.graph import (
+    Writer,
+    attribute,
+    constant,
+    dims,
+    discard,
+    is_op,
+    operand,
+    producer,
+    rank,
+    replace,
+    rewrite,
+    scalar,
+)
+from modelport.passes.tidy import settle
+
+_INT64 = int(ir.DataType.INT64)
+
+
+@dataclass(frozen=True)
+class _Loop:
+    """`sequence` is [time, batch, features], and `mask` [time, batch, 1]. `holds` has an item for each sequence that
+    the loop gives: whether a skipped step repeats the last output, or else gives zeros.
+    """
+
+    cell: Cell
+    sequence: ir.Value
+    mask: ir.Value | None
+    initial: list[ir.Value]
+    finals: list[ir.Value]
+    holds: dict[ir.Value, bool]
+
+
+def fuse_recurrences(model: ir.Model) -> Counter[str]:
+    """Returns how many of each operator were made."""
+    counts = Counter[str]()
+    loops = [node for node in model.graph if is_op(node, "Loop")]
+    for node in loops:
+        _hoist_invariants(node)
+    if rewrite(model, _select) or loops:
+        settle(model)
+    for node in loops:
+        if node.graph is not None and (loop := _read(node)):
+            _write(node, loop)
+            counts[loop.cell.operator] += 1
+    if counts:
+        settle(model)
+    return counts
+
+
+def _select(node: ir.Node) -> ir.Value | None:
+    """tf2onnx spells a choice as c * a + (not c) * b, which is also wrong where the side not chosen is infinite."""
+    if not is_op(node, "Add"):
+        return None
+    sides = []
+    for product in (producer(value, "Mul") for value in node.inputs):
+        pairs = (product.inputs, product.inputs[::-1]) if product else ()
+        casts = [(operand(cast, 0), other) for first, other in pairs if (cast := producer(first, "Cast"))]
+        sides.append([(condition, other) for condition, other in casts if condition.dtype == ir.DataType.BOOL])
+    for one, other in (sides, sides[::-1]):
+        for condition, chosen in one:
+            for opposite, rest in other:
+                if (negation := producer(opposite, "Not")) and negation.inputs[0] is condition:
+                    return Writer(node)("Where", condition, chosen, rest)
+    return None
+
+
+def _hoist_invariants(node: ir.Node) -> None:
+    """The body reads what it passes on unchanged, such as the weights, from outside, where it can be folded."""
+    body = attribute(node, "body")
+    for outer, inner, update in zip(node.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False):
+        while copy := producer(update, "Identity"):
+            update = operand(copy, 0)
+        for user, index in list(inner.uses()) if update is inner else ():
+            if not (is_op(user, "Identity") and user.outputs[0].is_graph_output()):
+                user.replace_input_with(index, outer)
+
+
+def _read(node: ir.Node) -> _Loop | None:
+    graph = attribute(node, "body")
+    carried = list(graph.inputs[2:])
+    updates = dict(zip(carried, graph.outputs[1:], strict=False))
+    initial = {inner: operand(node, 2 + index) for index, inner in enumerate(carried)}
+    counters = {graph.inputs[0], *(each for each in carried if _counts(each, updates[each], initial[each]))}
+    conditions = {inner.inputs[0] for inner in graph if is_op(inner, "Where")}
+    choice = next(iter(conditions), None)
+    body = Body(updates, choice)
+    if len(conditions) > 1 or not _runs_to_the_end(node, counters) or (cell := body.find_cell()) is None:
+        return None
+    sequence, mask = _stepped(cell.step, counters, graph), _stepped(choice, counters, graph)
+    if sequence is None or (choice is not None and (mask is None or (dims(mask) or [0])[-1] != 1)):
+        return None
+    if mask is not None and any(body.resolve(updates[state], taken=False) is not state for state in cell.states):
+        return None
+    results = dict(zip(carried, node.outputs, strict=False))
+    if any(_is_read(results[each]) for each in carried if each not in cell.states):
+        return None
+    hidden, holds = body.resolve(updates[cell.states[0]]), {}
+    for output, inner in zip(node.outputs[len(carried) :], graph.outputs[1 + len(carried) :], strict=True):
+        skipped = body.resolve(inner, taken=False)
+        holds[output] = skipped in updates
+        repeats = holds[output] and body.resolve(updates[skipped]) is hidden and _is_zero(initial[skipped])
+        repeats = repeats and body.resolve(updates[skipped], taken=False) is skipped
+        if body.resolve(inner) is not hidden or not (mask is None or repeats or _is_zero(skipped)):
+            return None
+    return _Loop(cell, sequence, mask, [initial[s] for s in cell.states], [results[s] for s in cell.states], holds)
+
+
+def _counts(inner: ir.Value, update: ir.Value, initial: ir.Value) -> bool:
+    return scalar(initial) == 0 and _one_less(_uncast(update)) is inner
+
+
+def _one_less(value: ir.Value) -> ir.Value | None:
+    node = producer(value, "Add")
+    return node.inputs[0] if node and scalar(node.inputs[1]) == 1 else None
+
+
+def _uncast(value: ir.Value) -> ir.Value:
+    while node := producer(value, "Cast", "Identity"):
+        value = operand(node, 0)
+    return value
+
+
+def _runs_to_the_end(node: ir.Node, counters: set[ir.Value]) -> bool:
+    """Whether the loop's conditions only compare a count of its turns with its trip count."""
+
+    def identity(value: ir.Value) -> Hashable:
+        return _uncast(value) if scalar(value) is None else scalar(value)
+
+    def holds(condition: ir.Value) -> bool:
+        test = producer(_uncast(condition), "And", "Less")
+        if test is None:
+            return scalar(_uncast(condition)) == 1
+        if test.op_type == "And":
+            return holds(operand(test, 0)) and holds(operand(test, 1))
+        count = _uncast(operand(test, 0))
+        is_count = scalar(count) == 0 or count in counters or _one_less(count) in counters
+        return is_count and identity(operand(test, 1)) == identity(operand(node, 0))
+
+    return None not in node.inputs[:2] and holds(operand(node, 1)) and holds(attribute(node, "body").outputs[0])
+
+
+def _stepped(value: ir.Value | None, counters: set[ir.Value], body: ir.Graph) -> ir.Value | None:
+    """The sequence outside the loop of which `value` is this turn's item."""
+    gather = producer(value, "Gather")
+    if gather is None or attribute(gather, "axis", 0) != 0 or _uncast(operand(gather, 1)) not in counters:
+        return None
+    sequence = operand(gather, 0)
+    return sequence if sequence.graph is not body and rank(sequence) == 3 else None
+
+
+def _is_read(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def _is_zero(value: ir.Value) -> bool:
+    if node := producer(value, "ConstantOfShape"):
+        return attribute(node, "value") is None or not attribute(node, "value").numpy().any()
+    if node := producer(value, "Expand", "Identity"):
+        return _is_zero(operand(node, 0))
+    return (array := constant(value)) is not None and not array.any()
+
+
+def _write(node: ir.Node, loop: _Loop) -> None:
+    write, cell = Writer(node), loop.cell
+    trips = write("Reshape", node.inputs[0], [1])
+
+    def taken(sequence: ir.Value) -> ir.Value:
+        is_whole = (dims(sequence) or [None])[0] == scalar(node.inputs[0])
+        return sequence if is_whole else write("Slice", sequence, [0], trips, [0])
+
+    sequence = taken(loop.sequence)
+    packing = None if loop.mask is None else _Packing(write, taken(loop.mask))
+    starts = [None if _is_zero(each) else write.along("Unsqueeze", each, [0]) for each in loop.initial]
+    inputs = packing.pack(sequence, cell.weights[0].shape[-1]) if packing else sequence
+    operands = inputs, *cell.weights, packing.lengths() if packing else None, *starts
+    outputs, *finals = write.several(1 + len(starts), cell.operator, *operands, **cell.attributes)
+    for result, holds in loop.holds.items():
+        size = cell.attributes["hidden_size"]
+        replace(result, packing.unpack(outputs, size, holds) if packing else write.along("Squeeze", outputs, [1]))
+    for result, final, start, initial in zip(loop.finals, finals, starts, loop.initial, strict=True):
+        final = write.along("Squeeze", final, [0])
+        replace(result, packing.unless_empty(final, initial if start else None) if packing else final)
+    discard(node)
+
+
+class _Packing:
+    """The operators know only padding at the end, so each row's real steps are moved to its front, and back after."""
+
+    def __init__(self, write: Writer, mask: ir.Value) -> None:
+        self._write = write
+        self._mask = write.along("Squeeze", mask, [2])
+        ones = write("Cast", self._mask, to=_INT64)
+        self._seen = write("CumSum", ones, np.int64(0))
+        self._counts = write("Gather", self._seen, np.int64(-1))
+        self._shape = write("Shape", ones)
+        self._batch = write("Gather", self._shape, np.int64(1))
+        self._rows = write("Range", np.int64(0), self._batch, np.int64(1))
+        self._all = write("CumSum", write("Expand", np.int64(1), self._shape), np.int64(0))
+
+    def _flat(self, steps: ir.Value) -> ir.Value:
+        """Where each row's step, counted from 1, lies once time and batch are one axis."""
+        write = self._write
+        return write("Add", write("Mul", write("Sub", steps, np.int64(1)), self._batch), self._rows)
+
+    def pack(self, sequence: ir.Value, features: int) -> ir.Value:
+        write = self._write
+        behind = write("Add", self._counts, write("Sub", self._all, self._seen))
+        places = write("Sub", write("Where", self._mask, self._seen, behind), np.int64(1))
+        order = write("ScatterElements", self._all, places, self._all, axis=0)
+        return write("Gather", write("Reshape", sequence, [-1, features]), self._flat(order))
+
+    def lengths(self) -> ir.Value:
+        """Runtimes differ on a row of no steps, so it takes one, which nothing reads."""
+        write = self._write
+        lengths = write("Where", write("Equal", self._counts, np.int64(0)), np.int64(1), self._counts)
+        return write("Cast", lengths, to=int(ir.DataType.INT32))
+
+    def unpack(self, outputs: ir.Value, size: int, holds: bool) -> ir.Value:
+        write = self._write
+        table = write("Concat", np.zeros((1, size), np.float32), write("Reshape", outputs, [-1, size]), axis=0)
+        has_output = write("Greater", self._seen, np.int64(0)) if holds else self._mask
+        rows = write("Add", self._flat(self._seen), np.int64(1))
+        return write("Gather", table, write("Where", has_output, rows, np.int64(0)))
+
+    def unless_empty(self, final: ir.Value, initial: ir.Value | None) -> ir.Value:
+        write = self._write
+        stepped = write.along("Unsqueeze", write("Greater", self._counts, np.int64(0)), [1])
+        return write("Where", stepped, final, np.float32(0) if initial is None else initial)

@@ -1,0 +1,91 @@
+"""A TensorFlow entry as ONNX: tf2onnx translates the operators, and our passes undo TensorFlow's habits."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import onnx_ir as ir
+import tensorflow as tf
+from onnx_ir.passes import common
+from tf2onnx import optimizer, tf_loader, tfonnx
+
+from modelport.core.errors import StepError
+from modelport.core.job import Built, Job
+from modelport.core.request import DEFAULT_OPSET
+from modelport.passes.channels_last import restore_channels_first
+from modelport.passes.recurrence import fuse_recurrences
+from modelport.passes.tidy import tidy
+from modelport.routes.onnx_finish import declare_inputs, finish
+from modelport.routes.tf_graph import Frozen, freeze, trace
+from modelport.sources.tf_entry import TensorFlowEntry
+
+_NEWEST_OPSET = 18  # tf2onnx writes no later one.
+_LARGE_MODEL_BYTES = 256 << 20  # From here on, the converter's many copies of the graph are kept free of weights.
+_LARGE_WEIGHT_BYTES = 1 << 20
+
+
+def run(job: Job, entry: TensorFlowEntry) -> Built:
+    opset = job.options.get("opset", DEFAULT_OPSET)
+    if opset > _NEWEST_OPSET:
+        raise StepError(f"tf2onnx cannot write opset {opset}\n  Use --opset {_NEWEST_OPSET}.")
+    function = trace(entry, job.signature)
+    size = sum(variable.shape.num_elements() * variable.dtype.size for variable in function.variables)
+    frozen = freeze(function, job.signature, _LARGE_WEIGHT_BYTES if size > _LARGE_MODEL_BYTES else size + 1)
+    model = _translate(frozen, opset)
+    _name_inputs(model, frozen, job)
+    tidy(model)
+    fused = fuse_recurrences(model)
+    restore_channels_first(model)
+    finish(model, job)
+    return Built(", ".join(["tf2onnx", *(f"{name} ×{count}" for name, count in fused.items())]), kept_branches=("*",))
+
+
+def _translate(frozen: Frozen, opset: int) -> ir.Model:
+    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
+    inputs = [*frozen.inputs, *frozen.weights]
+    with tf.Graph().as_default():
+        definition = tf_loader.tf_optimize(inputs, frozen.outputs, tf_loader.fix_freezing_errors_part2(frozen.graph))
+
+    def translate() -> Any:
+        with tf.Graph().as_default() as graph:
+            tf.import_graph_def(definition, name="")
+            return tfonnx.process_tf_graph(graph, opset=opset, input_names=inputs, output_names=frozen.outputs)
+
+    graph = translate()
+    # Its own pass over transposes raises on common networks, and ours does that work.
+    optimisers = {name: each for name, each in optimizer._get_optimizers().items() if name != "optimize_transpose"}
+    try:
+        graph = optimizer.optimize_graph(graph, catch_errors=False, optimizers=optimisers)
+    except Exception:  # They work in place, and the graph is right without them.
+        graph = translate()
+    model = ir.from_proto(graph.make_model("model"))
+    assert isinstance(model, ir.Model)
+    _check_operators(model, opset)
+    return model
+
+
+def _check_operators(model: ir.Model, opset: int) -> None:
+    """tf2onnx leaves an operator that it does not know under its TensorFlow name."""
+    from onnx import defs
+
+    unknown = sorted({node.op_type for node in model.graph.all_nodes() if not defs.has(node.op_type, node.domain)})
+    if unknown:
+        raise StepError(
+            f"ONNX opset {opset} has no form of TensorFlow's {', '.join(unknown[:5])}\n"
+            "  Rewrite that part of the model, or use --to tf-savedmodel."
+        )
+
+
+def _name_inputs(model: ir.Model, frozen: Frozen, job: Job) -> None:
+    """The weights that were kept apart become initializers, and the inputs take the signature's names."""
+    graph, names = model.graph, dict(zip(frozen.inputs, job.signature.input_names, strict=True))
+    for value in list(graph.inputs):
+        if value.name in frozen.weights:
+            graph.inputs.remove(value)
+            value.const_value = ir.tensor(frozen.weights.pop(value.name), name=value.name)
+            graph.register_initializer(value)
+        else:
+            value.name = names[str(value.name)]
+    declare_inputs(model, job.signature)
+    common.NameFixPass()(model)
