@@ -14,6 +14,7 @@ from modelport.bundle.staging import check_destination
 from modelport.core.cpu import default_threads
 from modelport.core.errors import InputError, require
 from modelport.core.gate import Gate
+from modelport.core.gpu import lacking_for_gpu, this_gpu
 from modelport.core.report import Objective, Report
 from modelport.core.request import DEFAULT_BUDGET_SECONDS, DEFAULT_OPSET, PRECISIONS, Request, SampleFiles, SourceRef
 from modelport.core.table import Format, records
@@ -33,6 +34,8 @@ class Options(TypedDict, total=False):
     threads: int | None
     budget: float
     opset: int
+    max_batch_size: int | None
+    workspace: int | None
     force: bool
     entry: str | Sequence[str]
     dynamic: str | Sequence[str]
@@ -139,11 +142,15 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
     if objective is None and not formats:
         raise InputError(f"--to names no format. Choose from {', '.join(known)}.")
     for format in formats:
+        if known[format].gpu and (missing := lacking_for_gpu(known[format], here=not options.get("python"))):
+            raise InputError(f"The format {format} needs {missing}. For the CPU, use --to onnx.")
         for need in () if options.get("python") else known[format].needs:
             require(need.module, need.extra, f"The format {format}")
         lacking = [each for each in precisions if each not in known[format].precisions]
         if lacking and (objective is None or (len(formats) == 1 and len(lacking) == len(precisions))):
             raise InputError(f"{format} has no {lacking[0]}. It has {', '.join(known[format].precisions)}.")
+    if "tf32" in precisions and not formats and (missing := this_gpu().missing):
+        raise InputError(f"--precision tf32 needs {missing}. Drop it.")
     if objective is not None and objective not in get_args(Objective):
         raise InputError(f'--objective "{objective}" is unknown. Choose from {", ".join(get_args(Objective))}.')
     gate = Gate(
@@ -168,6 +175,8 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         embed_samples=options.get("embed_samples", False),
         python=os.fspath(python) if python else None,
         verbose=options.get("verbose", False),
+        max_batch_size=_count("max_batch_size", options.get("max_batch_size"), 2**31 - 1),
+        workspace=_count("workspace", options.get("workspace"), 2**60),
     )
 
 
@@ -189,6 +198,12 @@ def _within(name: str, value: Any, low: float, high: float = math.inf) -> Any:
         span = f"{low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
         raise InputError(f"--{name.replace('_', '-')} is {value}. Give a number {span}.")
     return value
+
+
+def _count(name: str, value: Any, high: int) -> int | None:
+    if _within(name, value, 1, high) is not None and value != int(value):
+        raise InputError(f"--{name.replace('_', '-')} is {value}. Give a whole number.")
+    return value and int(value)
 
 
 @contextlib.contextmanager
