@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import numpy as np
 import tensorflow as tf
 
 from modelport.core.errors import InputError
@@ -14,6 +13,7 @@ from modelport.core.gpu import require_gpu
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors
 from modelport.runtimes.open import Runner, Settings
+from modelport.runtimes.tf_call import to_array
 
 ON_GPU = "/GPU:0"
 _FIX = "Create an environment with `modelport env tf-trt`, and give its interpreter to --python."
@@ -51,7 +51,7 @@ def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runne
         allow_tf32(precision)
         with tf.device(ON_GPU):
             outputs = loaded.signatures["serving_default"](**{key: tf.constant(a) for key, a in inputs.items()})
-        return [np.asarray(outputs[name].numpy()) for name in names]
+        return [to_array(outputs[name]) for name in names]
 
     return run
 

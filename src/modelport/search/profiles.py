@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from dataclasses import dataclass
 
@@ -52,7 +53,7 @@ def choose_profile(evidence: Evidence, max_batch_size: int | None) -> Choice:
         for spec in signature.inputs
         if np.dtype(spec.dtype).kind in "iu"
         and all(isinstance(size, int) for size in spec.shape)
-        and np.prod(spec.shape) <= _MAX_SHAPE_VALUES
+        and math.prod(map(int, spec.shape)) <= _MAX_SHAPE_VALUES
     }
     for path in (*samples, *evidence.golden, *(probe.path for probe in evidence.checks)) if values else ():
         inputs = read_case(path).inputs

@@ -10,6 +10,7 @@ from typing import Any
 from modelport.bundle.side_files import side_files
 from modelport.core.errors import InputError, ModelportError, first_line, require
 from modelport.core.signature import TensorSpec
+from modelport.core.table import Format, records
 from modelport.runtimes.plan_ports import read_ports
 from modelport.serving.served import Served, Subject, Tensor, copy_to, dims_of, pairs_by_order
 
@@ -23,11 +24,13 @@ _USE_ONNX = "Export it with --to onnx, or choose another --artifact."
 def lay_out(subject: Subject, version: Path) -> Served:
     """Put the artifact's files in the folder `version`."""
     record = subject.record
-    if record.runtime not in _BACKENDS:
-        reason = _NO_BACKEND.get(record.runtime, f"Triton has no backend for {record.format}")
+    known = records(Format).get(record.format)
+    runtime = known.runtime if known else record.runtime  # An artifact may name a variant of its format's runtime.
+    if runtime not in _BACKENDS:
+        reason = _NO_BACKEND.get(runtime, f"Triton has no backend for {record.format}")
         raise InputError(f"{record.name} cannot be served: {reason}. {_USE_ONNX}")
     try:
-        served = _BACKENDS[record.runtime](subject, version)
+        served = _BACKENDS[runtime](subject, version)
     except (ModelportError, OSError):
         raise
     except Exception as error:
