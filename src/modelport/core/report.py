@@ -102,7 +102,10 @@ class Branch:
 
 @dataclass(frozen=True)
 class EntryInfo:
-    """`samples` counts the user's samples by role; `lines_run` lists the model's own lines that ran, by file."""
+    """`samples` counts the user's samples by role; `lines_run` lists the model's own lines that ran, by file.
+
+    `operator_ms` is the chosen artifact's time in each type of operator, slowest first, if it was measured.
+    """
 
     name: str
     signature: Signature
@@ -111,6 +114,7 @@ class EntryInfo:
     untaken_branches: tuple[Branch, ...] = ()
     lines_run: dict[str, tuple[int, ...]] = field(default_factory=dict)
     state: dict[str, str] = field(default_factory=dict)
+    operator_ms: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

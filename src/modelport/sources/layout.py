@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from modelport.core.errors import InputError
 from modelport.core.nesting import as_positional, children, flatten_inputs, nest
+from modelport.core.tensors import Tensors
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -68,6 +69,18 @@ def as_call(sample: Any, spec: inspect.Signature) -> tuple[tuple[Any, ...], dict
         if args := as_positional(kwargs):
             return args, {}
     return (), kwargs
+
+
+def by_name(name: str, sample: Any, names: Sequence[str]) -> Tensors:
+    """A sample for a model that states its inputs' `names`, in their order. Any other keys come last."""
+    sample = (isinstance(sample, Mapping) and as_positional(sample)) or sample
+    if not isinstance(sample, Mapping):
+        values = sample if isinstance(sample, tuple | list) else (sample,)
+        if len(values) != len(names):
+            raise InputError(f"{name} has {len(values)} arrays, but the model takes {', '.join(names)}.")
+        sample = dict(zip(names, values, strict=True))
+    flat = {key: np.asarray(value) for key, value in flatten_inputs(sample).items()}
+    return {key: flat[key] for key in names if key in flat} | flat
 
 
 def lay_out(

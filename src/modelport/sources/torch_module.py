@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
-import re
-import shutil
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +10,7 @@ import torch
 from modelport.core.errors import InputError
 from modelport.core.model import Model
 from modelport.sources.own_code import lacks_source
+from modelport.sources.parts import add_constant, check_name, open_parts
 from modelport.sources.source import Context, Source
 from modelport.sources.torch_copy import light_copy
 from modelport.sources.torch_entry import TorchEntry
@@ -37,11 +34,11 @@ def open_module(model: Any, name: str, context: Context) -> Source:
     for name, part in list(source.entries.items()):
         if isinstance(part, TorchEntry) and not part.spec.parameters:
             del source.entries[name]
-            _add_constant(source, name, getattr(part.fresh(), part.method))
+            add_constant(source, name, getattr(part.fresh(), part.method))
     if not source.entries:
         raise InputError("No entry of the model takes an input. Name one that does.")
     for entry in source.entries:
-        _check_name("entry", entry)
+        check_name("entry", entry)
     return source
 
 
@@ -53,14 +50,8 @@ def _split(part: Any) -> tuple[torch.nn.Module, str]:
     return (part, "forward") if isinstance(part, torch.nn.Module) else (part.__self__, part.__name__)
 
 
-def _check_name(kind: str, name: str) -> None:
-    if not re.fullmatch(r"\w[\w. -]*", str(name)):
-        raise InputError(f'The {kind} name "{name}" cannot be a file name. Use letters, digits, ".", "_" and "-".')
-
-
 def _open_parts(model: Model, source: Source, context: Context) -> None:
-    if not model.entries:
-        raise InputError("The modelport.Model has no entries. Give it at least one module.")
+    """Entries that are methods of one module, or parts of the whole, stay so in the copy."""
     copies: dict[int, torch.nn.Module] = {}
     whole, paths = None, dict[int, str]()
     if model.whole is not None:
@@ -69,43 +60,20 @@ def _open_parts(model: Model, source: Source, context: Context) -> None:
         paths = {id(part): path for path, part in root.named_modules()}
         copies = {key: whole.module.get_submodule(path) for key, path in paths.items()}
     parts = {}
-    for name in context.entries or model.entries:
-        if name not in model.entries:
-            raise InputError(f'The model has no entry "{name}". It has {", ".join(model.entries)}.')
-        module, method = _split(model.entries[name])
+
+    def open_entry(name: str, part: Any) -> TorchEntry:
+        module, method = _split(part)
         if id(module) not in copies:
             copies[id(module)] = _for_inference(module, source, context)
-        source.entries[name] = entry = TorchEntry(copies[id(module)], method)
+        entry = TorchEntry(copies[id(module)], method)
         if whole and id(module) not in paths:
             raise InputError(f'The entry "{name}" is no part of the whole model. Take it from there, or drop whole.')
         if whole and (entry.module is not whole.module or method != whole.method):
             parts[name] = entry, paths[id(module)]
+        return entry
+
+    open_parts(model, source, context, open_entry)
     source.whole = TorchWhole(whole, parts, required=True) if whole else None
-    for name, value in model.constants.items():
-        _add_constant(source, name, value)
-    for name, path in model.assets.items():
-        _check_name("asset", name)
-        if not Path(path).exists():
-            raise InputError(f'The asset "{name}" is {path}, which does not exist. Check the path.')
-    source.assets = {
-        name: functools.partial(shutil.copytree if Path(path).is_dir() else shutil.copyfile, Path(path))
-        for name, path in model.assets.items()
-    }
-
-
-def _add_constant(source: Source, name: str, value: Any) -> None:
-    try:
-        result = value() if callable(value) else value
-        source.constants |= json.loads(json.dumps({name: result}, allow_nan=False, default=_as_list))
-    except (TypeError, ValueError) as error:
-        raise InputError(f'The model\'s constants must be JSON values, and "{name}" is not: {error}.') from None
-    source.getters += (name,) * callable(value)
-
-
-def _as_list(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"it holds a {type(value).__name__}")
-    return value.tolist()
 
 
 def _for_inference(module: torch.nn.Module, source: Source, context: Context) -> torch.nn.Module:
