@@ -6,7 +6,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 Source = Annotated[
-    str, Argument(metavar="SOURCE", help="model.py[:function], hf:ORG/NAME, a Hugging Face folder, .onnx, .pt or .pt2.")
+    str,
+    Argument(
+        metavar="SOURCE",
+        help="model.py[:function], hf:ORG/NAME, a Hugging Face or SavedModel folder, .onnx, .pt, .pt2, .keras or .h5.",
+    ),
 ]
 Bundle = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's folder, or its .tar.gz.")]
 ArtifactName = Annotated[
@@ -16,7 +20,7 @@ Samples = Annotated[Path | None, Option(help="A file or folder of arrays, audio,
 SampleRate = Annotated[int | None, Option(metavar="HZ", help="Resample audio to this rate.")]
 TextColumn = Annotated[list[str] | None, Option(metavar="NAME", help="The column of text; twice for pairs.")]
 LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column of labels.")]
-Entries = Annotated[list[str] | None, Option(metavar="NAME", help="A submodule or method to take. Repeatable.")]
+Entries = Annotated[list[str] | None, Option(metavar="NAME", help="A submodule, method or signature. Repeatable.")]
 Dynamic = Annotated[list[str] | None, Option(metavar="NAME:AXIS[=MIN..MAX]", help="Make an axis dynamic, or bound it.")]
 Threads = Annotated[int | None, Option(metavar="N", min=1, help="Threads for inference. Default: the physical cores.")]
 Python = Annotated[str | None, Option(metavar="PATH", help="Run the workers under this interpreter.")]

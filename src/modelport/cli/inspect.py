@@ -10,7 +10,7 @@ from modelport.cli.output import print_json, say
 
 
 def inspect(
-    path: Annotated[Path, Argument(metavar="PATH", help="A bundle, or an .onnx, OpenVINO .xml, .pt or .pt2 file.")],
+    path: Annotated[Path, Argument(metavar="PATH", help="A bundle, a SavedModel or a model file.")],
     as_json: flags.Json = False,
 ) -> None:
     """The signature, size and operators of a bundle or a model file."""

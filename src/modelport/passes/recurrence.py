@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,9 +23,11 @@ from modelport.passes.graph import (
     rewrite,
     scalar,
 )
+from modelport.passes.shapes import sizes
 from modelport.passes.tidy import settle
 
 _INT64 = int(ir.DataType.INT64)
+_SATURATED = 1e4
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class _Loop:
     """
 
     cell: Cell
+    turns: ir.Value | int
     sequence: ir.Value
     mask: ir.Value | None
     initial: list[ir.Value]
@@ -55,8 +57,7 @@ def fuse_recurrences(model: ir.Model) -> Counter[str]:
         if node.graph is not None and (loop := _read(node)):
             _write(node, loop)
             counts[loop.cell.operator] += 1
-    if counts:
-        settle(model)
+            settle(model)  # The next loop may read this one, whose shapes were unknown.
     return counts
 
 
@@ -97,7 +98,8 @@ def _read(node: ir.Node) -> _Loop | None:
     conditions = {inner.inputs[0] for inner in graph if is_op(inner, "Where")}
     choice = next(iter(conditions), None)
     body = Body(updates, choice)
-    if len(conditions) > 1 or not _runs_to_the_end(node, counters) or (cell := body.find_cell()) is None:
+    turns = _count_turns(node, counters)
+    if len(conditions) > 1 or turns is None or (cell := body.find_cell()) is None:
         return None
     sequence, mask = _stepped(cell.step, counters, graph), _stepped(choice, counters, graph)
     if sequence is None or (choice is not None and (mask is None or (dims(mask) or [0])[-1] != 1)):
@@ -115,7 +117,8 @@ def _read(node: ir.Node) -> _Loop | None:
         repeats = repeats and body.resolve(updates[skipped], taken=False) is skipped
         if body.resolve(inner) is not hidden or not (mask is None or repeats or _is_zero(skipped)):
             return None
-    return _Loop(cell, sequence, mask, [initial[s] for s in cell.states], [results[s] for s in cell.states], holds)
+    starts, finals = ([values[state] for state in cell.states] for values in (initial, results))
+    return _Loop(cell, turns, sequence, mask, starts, finals, holds)
 
 
 def _counts(inner: ir.Value, update: ir.Value, initial: ir.Value) -> bool:
@@ -133,23 +136,27 @@ def _uncast(value: ir.Value) -> ir.Value:
     return value
 
 
-def _runs_to_the_end(node: ir.Node, counters: set[ir.Value]) -> bool:
-    """Whether the loop's conditions only compare a count of its turns with its trip count."""
-
-    def identity(value: ir.Value) -> Hashable:
-        return _uncast(value) if scalar(value) is None else scalar(value)
-
-    def holds(condition: ir.Value) -> bool:
-        test = producer(_uncast(condition), "And", "Less")
-        if test is None:
-            return scalar(_uncast(condition)) == 1
-        if test.op_type == "And":
-            return holds(operand(test, 0)) and holds(operand(test, 1))
-        count = _uncast(operand(test, 0))
-        is_count = scalar(count) == 0 or count in counters or _one_less(count) in counters
-        return is_count and identity(operand(test, 1)) == identity(operand(node, 0))
-
-    return None not in node.inputs[:2] and holds(operand(node, 1)) and holds(attribute(node, "body").outputs[0])
+def _count_turns(node: ir.Node, counters: set[ir.Value]) -> ir.Value | int | None:
+    """The one number of turns that the trip count and the conditions all set; None if they test anything else."""
+    body = attribute(node, "body")
+    bounds = [] if node.inputs[0] is None else [operand(node, 0)]
+    is_exact = bool(bounds)
+    pending = [value for value in (node.inputs[1], body.outputs[0]) if value is not None]
+    while pending:
+        condition = _uncast(pending.pop())
+        if both := producer(condition, "And"):
+            pending += [operand(both, 0), operand(both, 1)]
+        elif less := producer(condition, "Less"):
+            count = _uncast(operand(less, 0))
+            if not (scalar(count) == 0 or count in counters or _one_less(count) in counters):
+                return None
+            is_exact |= _one_less(count) in counters
+            bounds.append(operand(less, 1))
+        elif scalar(condition) != 1:
+            return None
+    turns = {_uncast(each) if (number := scalar(each)) is None else int(number) for each in bounds}
+    only = turns.pop() if is_exact and len(turns) == 1 else None
+    return None if isinstance(only, ir.Value) and only.graph is body else only
 
 
 def _stepped(value: ir.Value | None, counters: set[ir.Value], body: ir.Graph) -> ir.Value | None:
@@ -175,24 +182,34 @@ def _is_zero(value: ir.Value) -> bool:
 
 def _write(node: ir.Node, loop: _Loop) -> None:
     write, cell = Writer(node), loop.cell
-    trips = write("Reshape", node.inputs[0], [1])
+    turns = loop.turns
+    end = [turns] if isinstance(turns, int) else write("Reshape", write("Cast", turns, to=_INT64), [1])
 
     def taken(sequence: ir.Value) -> ir.Value:
-        is_whole = (dims(sequence) or [None])[0] == scalar(node.inputs[0])
-        return sequence if is_whole else write("Slice", sequence, [0], trips, [0])
+        length = turns if isinstance(turns, int) or (known := sizes(turns)) is None else known.item()
+        return sequence if (dims(sequence) or [None])[0] == length else write("Slice", sequence, [0], end, [0])
 
-    sequence = taken(loop.sequence)
-    packing = None if loop.mask is None else _Packing(write, taken(loop.mask))
+    sequence, size = taken(loop.sequence), cell.attributes["hidden_size"]
     starts = [None if _is_zero(each) else write.along("Unsqueeze", each, [0]) for each in loop.initial]
-    inputs = packing.pack(sequence, cell.weights[0].shape[-1]) if packing else sequence
-    operands = inputs, *cell.weights, packing.lengths() if packing else None, *starts
+    packing = None if loop.mask is None else _Packing(write, taken(loop.mask))
+    weights, lengths = list(cell.weights), None
+    if packing:
+        sequence, lengths = packing.pack(sequence, weights[0].shape[-1]), packing.lengths()
+        if cell.operator == "LSTM" and _is_read(loop.finals[1]):
+            # One more feature, set in the padding, shuts the input gate and opens the forget gate: the memory stays.
+            gates = np.repeat(np.array([-_SATURATED, 0, _SATURATED, 0], np.float32), size)
+            weights[0] = np.concatenate([weights[0], gates[None, :, None]], axis=2)
+            sequence = write("Concat", sequence, packing.padding(), axis=2)
+    operands = sequence, *weights, lengths, *starts
     outputs, *finals = write.several(1 + len(starts), cell.operator, *operands, **cell.attributes)
+    finals = [write.along("Squeeze", final, [0]) for final in finals]
+    if packing:
+        table = write("Concat", np.zeros((1, size), np.float32), write("Reshape", outputs, [-1, size]), axis=0)
+        finals[0] = packing.last(table, loop.initial[0] if starts[0] else None)
     for result, holds in loop.holds.items():
-        size = cell.attributes["hidden_size"]
-        replace(result, packing.unpack(outputs, size, holds) if packing else write.along("Squeeze", outputs, [1]))
-    for result, final, start, initial in zip(loop.finals, finals, starts, loop.initial, strict=True):
-        final = write.along("Squeeze", final, [0])
-        replace(result, packing.unless_empty(final, initial if start else None) if packing else final)
+        replace(result, packing.unpack(table, holds) if packing else write.along("Squeeze", outputs, [1]))
+    for result, final in zip(loop.finals, finals, strict=True):
+        replace(result, final)
     discard(node)
 
 
@@ -223,19 +240,28 @@ class _Packing:
         return write("Gather", write("Reshape", sequence, [-1, features]), self._flat(order))
 
     def lengths(self) -> ir.Value:
-        """Runtimes differ on a row of no steps, so it takes one, which nothing reads."""
+        """These only save time: OpenVINO ignores them. Runtimes differ on a row of no steps, so it takes one."""
         write = self._write
         lengths = write("Where", write("Equal", self._counts, np.int64(0)), np.int64(1), self._counts)
         return write("Cast", lengths, to=int(ir.DataType.INT32))
 
-    def unpack(self, outputs: ir.Value, size: int, holds: bool) -> ir.Value:
+    def padding(self) -> ir.Value:
+        """1 where a packed row has run out of steps, as [time, batch, 1]."""
         write = self._write
-        table = write("Concat", np.zeros((1, size), np.float32), write("Reshape", outputs, [-1, size]), axis=0)
-        has_output = write("Greater", self._seen, np.int64(0)) if holds else self._mask
-        rows = write("Add", self._flat(self._seen), np.int64(1))
-        return write("Gather", table, write("Where", has_output, rows, np.int64(0)))
+        flags = write("Cast", write("Greater", self._all, self._counts), to=int(ir.DataType.FLOAT))
+        return write.along("Unsqueeze", flags, [2])
 
-    def unless_empty(self, final: ir.Value, initial: ir.Value | None) -> ir.Value:
+    def unpack(self, table: ir.Value, holds: bool) -> ir.Value:
+        """`table` is a row of zeros, and then the packed outputs."""
+        has_output = self._write("Greater", self._seen, np.int64(0)) if holds else self._mask
+        return self._look_up(table, self._seen, has_output)
+
+    def last(self, table: ir.Value, initial: ir.Value | None) -> ir.Value:
         write = self._write
-        stepped = write.along("Unsqueeze", write("Greater", self._counts, np.int64(0)), [1])
-        return write("Where", stepped, final, np.float32(0) if initial is None else initial)
+        stepped = write("Greater", self._counts, np.int64(0))
+        found = self._look_up(table, self._counts, stepped)
+        return found if initial is None else write("Where", write.along("Unsqueeze", stepped, [1]), found, initial)
+
+    def _look_up(self, table: ir.Value, steps: ir.Value, exists: ir.Value) -> ir.Value:
+        write = self._write
+        return write("Gather", table, write("Where", exists, write("Add", self._flat(steps), np.int64(1)), np.int64(0)))

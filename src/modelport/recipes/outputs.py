@@ -8,7 +8,7 @@ import json
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,11 @@ from typing import Any
 import modelport
 from modelport.bundle.staging import staged_file
 from modelport.core.report import Report
+from modelport.recipes.folders import staged_saved_model
 from modelport.report.wording import visible
 
 MODEL_FILES = Path(__file__).with_name("model_files")
+Stage = Callable[[Path], contextlib.AbstractContextManager[Path]]
 
 
 @dataclass(frozen=True)
@@ -59,12 +61,12 @@ def exported(source: Any, samples: Any, flags: argparse.Namespace, **options: An
         yield Exported(folder, report)
 
 
-def check_writable(paths: Sequence[Path]) -> None:
+def check_writable(paths: Sequence[Path], stage: Stage = staged_file) -> None:
     """Refuse a path that could not be written, before any work is done."""
     if len({path.resolve() for path in paths}) < len(paths):
         raise modelport.InputError(f"Two outputs are the same file: {', '.join(map(str, paths))}. Name each its own.")
     for path in paths:
-        with contextlib.suppress(_Rehearsed), staged_file(path):
+        with contextlib.suppress(_Rehearsed), stage(path):
             raise _Rehearsed
 
 
@@ -76,7 +78,10 @@ def deliver(outputs: Sequence[Output], flags: argparse.Namespace) -> None:
     """Every file is staged before the first is replaced."""
     with contextlib.ExitStack() as stack:
         for output in outputs:
-            shutil.copyfile(output.source, stack.enter_context(staged_file(output.path)))
+            if output.source.is_dir():
+                shutil.copytree(output.source, stack.enter_context(staged_saved_model(output.path)), dirs_exist_ok=True)
+            else:
+                shutil.copyfile(output.source, stack.enter_context(staged_file(output.path)))
     if flags.json:
         print(json.dumps({"files": [{"path": str(each.path), "status": each.status} for each in outputs]}, indent=2))
     else:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
+from onnx import defs
 from onnx_ir.passes import common
 from tf2onnx import optimizer, tf_loader, tfonnx
 
@@ -14,6 +16,7 @@ from modelport.core.errors import StepError
 from modelport.core.job import Built, Job
 from modelport.core.request import DEFAULT_OPSET
 from modelport.passes.channels_last import restore_channels_first
+from modelport.passes.graph import Writer, is_op, opset, producer, rewrite
 from modelport.passes.recurrence import fuse_recurrences
 from modelport.passes.tidy import tidy
 from modelport.routes.onnx_finish import declare_inputs, finish
@@ -26,13 +29,13 @@ _LARGE_WEIGHT_BYTES = 1 << 20
 
 
 def run(job: Job, entry: TensorFlowEntry) -> Built:
-    opset = job.options.get("opset", DEFAULT_OPSET)
-    if opset > _NEWEST_OPSET:
-        raise StepError(f"tf2onnx cannot write opset {opset}\n  Use --opset {_NEWEST_OPSET}.")
+    version = job.options.get("opset", DEFAULT_OPSET)
+    if version > _NEWEST_OPSET:
+        raise StepError(f"tf2onnx cannot write opset {version}\n  Use --opset {_NEWEST_OPSET}.")
     function = trace(entry, job.signature)
     size = sum(variable.shape.num_elements() * variable.dtype.size for variable in function.variables)
     frozen = freeze(function, job.signature, _LARGE_WEIGHT_BYTES if size > _LARGE_MODEL_BYTES else size + 1)
-    model = _translate(frozen, opset)
+    model = _translate(frozen, version)
     _name_inputs(model, frozen, job)
     tidy(model)
     fused = fuse_recurrences(model)
@@ -41,7 +44,7 @@ def run(job: Job, entry: TensorFlowEntry) -> Built:
     return Built(", ".join(["tf2onnx", *(f"{name} ×{count}" for name, count in fused.items())]), kept_branches=("*",))
 
 
-def _translate(frozen: Frozen, opset: int) -> ir.Model:
+def _translate(frozen: Frozen, version: int) -> ir.Model:
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
     inputs = [*frozen.inputs, *frozen.weights]
     with tf.Graph().as_default():
@@ -50,7 +53,7 @@ def _translate(frozen: Frozen, opset: int) -> ir.Model:
     def translate() -> Any:
         with tf.Graph().as_default() as graph:
             tf.import_graph_def(definition, name="")
-            return tfonnx.process_tf_graph(graph, opset=opset, input_names=inputs, output_names=frozen.outputs)
+            return tfonnx.process_tf_graph(graph, opset=version, input_names=inputs, output_names=frozen.outputs)
 
     graph = translate()
     # Its own pass over transposes raises on common networks, and ours does that work.
@@ -61,18 +64,33 @@ def _translate(frozen: Frozen, opset: int) -> ir.Model:
         graph = translate()
     model = ir.from_proto(graph.make_model("model"))
     assert isinstance(model, ir.Model)
-    _check_operators(model, opset)
+    rewrite(model, _spell_out)
+    _check_operators(model, version)
     return model
 
 
-def _check_operators(model: ir.Model, opset: int) -> None:
-    """tf2onnx leaves an operator that it does not know under its TensorFlow name."""
-    from onnx import defs
+def _spell_out(node: ir.Node) -> ir.Value | None:
+    """Operators that tf2onnx lacks. Keras's GELU is x * erfc(-x / √2) / 2, which comes out as runtimes know it."""
+    if not is_op(node, "Erfc", "Expm1"):
+        return None
+    write = Writer(node)
+    one = write.constant(np.float32(1))
+    if opset(node) >= 15:
+        one = write("CastLike", one, node.inputs[0])
+    if node.op_type == "Expm1":
+        return write("Sub", write("Exp", node.inputs[0]), one)
+    scaled = producer(node.inputs[0], "Mul", "Div")
+    if scaled and (negated := producer(scaled.inputs[0], "Neg")):
+        return write("Add", write("Erf", write(scaled.op_type, negated.inputs[0], scaled.inputs[1])), one)
+    return write("Sub", one, write("Erf", node.inputs[0]))
 
+
+def _check_operators(model: ir.Model, version: int) -> None:
+    """tf2onnx leaves an operator that it does not know under its TensorFlow name."""
     unknown = sorted({node.op_type for node in model.graph.all_nodes() if not defs.has(node.op_type, node.domain)})
     if unknown:
         raise StepError(
-            f"ONNX opset {opset} has no form of TensorFlow's {', '.join(unknown[:5])}\n"
+            f"ONNX opset {version} has no form of TensorFlow's {', '.join(unknown[:5])}\n"
             "  Rewrite that part of the model, or use --to tf-savedmodel."
         )
 

@@ -12,10 +12,13 @@ from modelport.bundle.archive import names_archive
 from modelport.bundle.open import open_bundle
 from modelport.core.errors import InputError, first_line, is_installed, require
 from modelport.core.signature import Signature, TensorSpec
+from modelport.search import tf_describe
 from modelport.sources.onnx_file import declared_signature, read_graph
+from modelport.sources.open import is_saved_model
 from modelport.sources.source import Context
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".ts", ".zip", ".pt2")
+_TENSORFLOW_SUFFIXES = (".keras", ".h5", ".hdf5", ".tflite")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,10 @@ class Description:
 def describe(path: Path) -> Description:
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
+    if is_saved_model(path) or path.suffix.lower() in _TENSORFLOW_SUFFIXES:
+        kind, entries, operators = _read_tensorflow(path)
+        size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+        return Description(kind, entries, (ArtifactInfo(path.name, (), size, dict(operators.most_common())),))
     if path.is_dir() or names_archive(path):
         return _describe_bundle(path)
     kind, signature, operators = _read(path)
@@ -53,14 +60,32 @@ def _describe_bundle(path: Path) -> Description:
     manifest, artifacts = bundle.manifest, []
     for record in manifest.artifacts:
         files = [bundle.folder / each for each in record.files.values()]
-        readable = [file for file in files if file.suffix not in _TORCH_SUFFIXES or is_installed("torch")]
-        operators = sum((_read(file)[2] for file in readable), Counter[str]())
+        operators = sum(map(_count_operators, files), Counter[str]())
         role = {manifest.default: ["default"], manifest.fallback: ["fallback"]}.get(record.name, [])
         notes = (*role, record.status, *(f"on {cpu}" for cpu in record.verified_on))
         size = sum(file.stat().st_size for file in files[0].parent.rglob("*") if file.is_file())
         artifacts.append(ArtifactInfo(record.name, notes, size, dict(operators.most_common())))
     entries = {name: entry.signature for name, entry in manifest.entries.items()}
     return Description(f"bundle of {manifest.source}", entries, tuple(artifacts), manifest.constants, manifest.assets)
+
+
+def _count_operators(path: Path) -> Counter[str]:
+    """None are listed where the library that reads the file is missing, or where it is compiled, as a plan is."""
+    if path.suffix in (".savedmodel", ".tflite"):
+        return _read_tensorflow(path)[2] if is_installed(_reader_of(path)) else Counter()
+    is_readable = is_installed("torch") if path.suffix in _TORCH_SUFFIXES else path.suffix in (".onnx", ".xml")
+    return _read(path)[2] if is_readable else Counter()
+
+
+def _reader_of(path: Path) -> str:
+    return "ai_edge_litert" if path.suffix.lower() == ".tflite" else "tensorflow"
+
+
+def _read_tensorflow(path: Path) -> tuple[str, dict[str, Signature], Counter[str]]:
+    require(_reader_of(path), "tensorflow", f"Reading {path.name}")
+    if is_saved_model(path):
+        return tf_describe.read_saved_model(path)
+    return (tf_describe.read_tflite if path.suffix.lower() == ".tflite" else tf_describe.read_keras)(path)
 
 
 def _read(path: Path) -> tuple[str, Signature, Counter[str]]:
@@ -73,7 +98,8 @@ def _read(path: Path) -> tuple[str, Signature, Counter[str]]:
         return _read_openvino(path)
     if suffix not in _TORCH_SUFFIXES:
         raise InputError(
-            f"{path} is not a bundle or a saved model. Give a bundle, or an .onnx, .xml, .pt or .pt2 file."
+            f"{path} is not a bundle or a saved model. Give a bundle, a SavedModel, or an .onnx, .xml, .pt, .pt2, "
+            ".keras, .h5 or .tflite file."
         )
     require("torch", "torch", f"Reading {path.name}")
     from modelport.sources.torch_file import open_program, open_script

@@ -26,7 +26,7 @@ RECEIVER = "get_serving_input_receiver_fn"  # It states an Estimator's inputs.
 
 
 class ModelFile:
-    def __init__(self, path: Path, function: str) -> None:
+    def __init__(self, path: Path, function: str, returns: str = "the model") -> None:
         self.path, self.function = path, function
         self._location = str(path.resolve())
         name = f"_model_file_{path.stem}" if path.stem in sys.modules or not path.stem.isidentifier() else path.stem
@@ -35,10 +35,10 @@ class ModelFile:
         assert spec is not None
         self._module = sys.modules[name] = importlib.util.module_from_spec(spec)
         sys.path.insert(0, str(path.resolve().parent))  # It may import its neighbours, as a script can.
-        with self._blame("importing it"):
+        with self.blame("importing it"):
             loader.exec_module(self._module)
         if not self.has(function):
-            raise InputError(f"{path} has no function {function}. Define {function}(), which returns the model.")
+            raise InputError(f"{path} has no function {function}. Define {function}(), which returns {returns}.")
 
     def has(self, name: str) -> bool:
         return callable(getattr(self._module, name, None))
@@ -48,7 +48,7 @@ class ModelFile:
         known: dict[str, inspect.Parameter] = {}
         open_ended = False
         for name in filter(self.has, (self.function, "get_samples", "get_metric", RECEIVER)):
-            for parameter in self._parameters(name):
+            for parameter in self.parameters(name):
                 open_ended |= parameter.kind is parameter.VAR_KEYWORD
                 if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
                     known.setdefault(parameter.name, parameter)
@@ -57,7 +57,7 @@ class ModelFile:
             if name not in known and name.removeprefix("no_") in known and not words:
                 name, words = name.removeprefix("no_"), ["false"]
             if name in known:
-                values[name] = _convert(known[name], words)
+                values[name] = convert_flag(known[name], words)
             else:
                 values[name] = " ".join(words) if words else True
         for name in values:
@@ -67,7 +67,7 @@ class ModelFile:
         return values
 
     def call(self, name: str, values: Mapping[str, Any]) -> Any:
-        parameters = self._parameters(name)
+        parameters = self.parameters(name)
         for parameter in parameters:
             named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
             if named and parameter.default is parameter.empty and parameter.name not in values:
@@ -81,7 +81,7 @@ class ModelFile:
             torch.manual_seed(0)
         if tensorflow := sys.modules.get("tensorflow"):
             tensorflow.random.set_seed(0)
-        with self._blame(f"{name}()"):
+        with self.blame(f"{name}()"):
             return getattr(self._module, name)(**values)
 
     def samples(self, values: Mapping[str, Any]) -> Any:
@@ -89,10 +89,10 @@ class ModelFile:
         return self._guarded(samples) if isinstance(samples, Iterator) else samples
 
     def _guarded(self, samples: Iterator[Any]) -> Iterator[Any]:
-        with self._blame("get_samples()"):
+        with self.blame("get_samples()"):
             yield from samples
 
-    def _parameters(self, name: str) -> list[inspect.Parameter]:
+    def parameters(self, name: str) -> list[inspect.Parameter]:
         function = getattr(self._module, name)
         try:
             return list(inspect.signature(function, eval_str=True).parameters.values())
@@ -100,9 +100,11 @@ class ModelFile:
             return list(inspect.signature(function).parameters.values())
 
     @contextlib.contextmanager
-    def _blame(self, doing: str) -> Iterator[None]:
+    def blame(self, doing: str) -> Iterator[None]:
         try:
             yield
+        except InputError:
+            raise
         except (Exception, SystemExit) as error:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self._location]
             line = frames[-1].lineno if frames else getattr(error, "lineno", None)
@@ -136,7 +138,7 @@ def _split_flags(flags: Sequence[str]) -> list[tuple[str, list[str]]]:
     return parsed
 
 
-def _convert(parameter: inspect.Parameter, words: list[str]) -> Any:
+def convert_flag(parameter: inspect.Parameter, words: list[str]) -> Any:
     kind = parameter.annotation
     if kind is parameter.empty or isinstance(kind, str):
         kind = str if parameter.default is None or parameter.default is parameter.empty else type(parameter.default)

@@ -47,7 +47,7 @@ class TensorFlowEntry:
     def _bind_one(self, name: str, sample: Any) -> Tensors:
         raise NotImplementedError
 
-    def _arguments(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         raise NotImplementedError
 
     def whole_parameters(self) -> list[str]:
@@ -61,7 +61,7 @@ class TensorFlowEntry:
 
     def invoke(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """The flat outputs for flat inputs, eagerly or while a graph is traced."""
-        args, kwargs = self._arguments(tensors)
+        args, kwargs = self.arguments(tensors)
         function = self._function
         if self._has_code and not tf.executing_eagerly():
             function = convert(recursive=True)(function)
@@ -90,11 +90,7 @@ class TensorFlowEntry:
         def flat(*tensors: Any) -> dict[str, Any]:
             return self.invoke(dict(zip(names, tensors, strict=True)))
 
-        specs = [
-            tf.TensorSpec([size if isinstance(size, int) else None for size in spec.shape], spec.dtype, spec.name)
-            for spec in signature.inputs
-        ]
-        return tf.function(flat, autograph=False).get_concrete_function(*specs)
+        return tf.function(flat, autograph=False).get_concrete_function(*input_specs(signature))
 
     def first_answer(self, inputs: Tensors) -> Tensors:
         with tf_weights.restoring(self.variables()):
@@ -199,7 +195,7 @@ class NamedEntry(TensorFlowEntry):
             self.declared = dataclasses.replace(self.declared, inputs=tuple(specs))
         return {key: _as_float(array, self._dtypes.get(key)) for key, array in inputs.items()}
 
-    def _arguments(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         if self._lenient:
             tensors = {name: tf.cast(tensors[name], spec.dtype) for name, spec in self._specs.items()}
         return self._arrange({name: tensors[name] for name in self._specs})
@@ -237,10 +233,17 @@ class CallableEntry(TensorFlowEntry):
         dtype = self.layers[0].dtype if self.layers else None
         return {slot.name: _as_float(np.array(tensors[slot.name]), dtype) for slot in self._layout.slots()}
 
-    def _arguments(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         assert self._layout is not None
         args, kwargs = self._layout.fill(tensors)
         return args, kwargs | self._mode
+
+
+def input_specs(signature: Signature) -> list[Any]:
+    return [
+        tf.TensorSpec([size if isinstance(size, int) else None for size in spec.shape], spec.dtype, spec.name)
+        for spec in signature.inputs
+    ]
 
 
 def is_numeric(dtype: Any) -> bool:
