@@ -1,7 +1,7 @@
 # Every target sets up .venv first, at the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := torch,hf,openvino,audio,vision,dev
+EXTRAS := torch,hf,openvino,tensorflow,audio,vision,dev
 READY := .venv/.installed
 
 .PHONY: demo test lint format
@@ -25,4 +25,6 @@ format: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+# Keras 2, whose own dependencies would bring a second TensorFlow.
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps tf-keras
 	touch $@

@@ -1,6 +1,7 @@
 """What every format has to do, on one model with nested inputs and outputs."""
 
 import dataclasses
+import functools
 import re
 import subprocess
 import sys
@@ -16,9 +17,18 @@ from driving import assert_same_answers, export
 from torch import nn
 
 import modelport
-from modelport.core.table import Format, records
+from modelport.core.table import Format, Step, records
 
-FORMATS = list(records(Format))
+
+def formats_from(framework):
+    """Those that a route leads to, on the CPU."""
+    steps = records(Step).values()
+    reached = {step.gives for step in steps if step.takes == framework}
+    reached |= {step.gives for step in steps if step.takes in reached}
+    return [name for name, format in records(Format).items() if name in reached and not format.gpu]
+
+
+FORMATS = [(framework, format) for framework in ("torch", "tensorflow") for format in formats_from(framework)]
 
 
 class Mixer(nn.Module):
@@ -37,20 +47,54 @@ def call(batch, length):
     return {"ids": torch.randint(20, (batch, length)), "extra": extra, "unused": torch.ones(())}
 
 
+def in_tensorflow(mixer):
+    import tensorflow as tf
+
+    class Twin(tf.Module):
+        def __init__(self):
+            self.table, self.kernel, self.bias = (tf.Variable(each.detach().numpy()) for each in mixer.parameters())
+
+        def __call__(self, ids, extra, unused):
+            mixed = tf.gather(self.table, ids) * tf.cast(tf.expand_dims(extra["mask"], -1), tf.float32) + extra["bias"]
+            scores = tf.matmul(mixed, self.kernel, transpose_b=True) + self.bias
+            return scores, (tf.argmax(scores, -1), ids)
+
+    return Twin()
+
+
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    torch.manual_seed(0)
-    model, path = Mixer().eval(), tmp_path_factory.mktemp("formats") / "a bundle é"
-    return model, path, export(model, [call(1, 5), call(1, 8)], path, to=FORMATS)
+def build(tmp_path_factory):
+    @functools.cache
+    def build(framework):
+        torch.manual_seed(0)
+        model, path = Mixer().eval(), tmp_path_factory.mktemp("formats") / "a bundle é"
+        source = model if framework == "torch" else in_tensorflow(model)
+        return model, path, export(source, [call(1, 5), call(1, 8)], path, to=formats_from(framework))
+
+    return build
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.fixture
+def framework():
+    return "torch"
+
+
+@pytest.fixture
+def built(build, framework):
+    return build(framework)
+
+
+def test_every_format_for_the_cpu_is_covered():
+    assert {format for _, format in FORMATS} == {name for name, format in records(Format).items() if not format.gpu}
+
+
+@pytest.mark.parametrize(("framework", "format"), FORMATS)
 def test_is_right_at_other_sizes(built, format):
     model, path, _ = built
     assert_same_answers(modelport.load(path, format), model, [call(1, 1), call(3, 17), call(2, 2)])
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("framework", "format"), FORMATS)
 def test_serves_several_threads_and_does_not_reuse_its_outputs(built, format):
     loaded, calls = modelport.load(built[1], format), [call(2, n) for n in range(1, 9)] * 4
     expected = [loaded(**inputs)["output_0"].copy() for inputs in calls]
@@ -59,7 +103,7 @@ def test_serves_several_threads_and_does_not_reuse_its_outputs(built, format):
             np.testing.assert_allclose(got["output_0"], wanted, atol=1e-6)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("framework", "format"), FORMATS)
 def test_diff_can_see_inside_it(built, format):
     from modelport.runtimes.open import find_runtime
 
@@ -74,6 +118,7 @@ def test_diff_can_see_inside_it(built, format):
     assert any(array.shape == wanted.shape and np.allclose(array, wanted) for array in found)
 
 
+@pytest.mark.parametrize("framework", ["torch", "tensorflow"])
 def test_names_follow_the_source(built):
     signature = built[2].entries[0].signature
     assert [str(spec) for spec in (*signature.inputs, *signature.outputs)] == [
@@ -102,6 +147,7 @@ def test_an_input_outside_the_signature_is_refused_by_name(built, change, messag
         modelport.load(built[1])(**call(2, 3) | change)
 
 
+@pytest.mark.parametrize("framework", ["torch", "tensorflow"])
 def test_no_file_holds_a_path_of_this_machine(built):
     for file in filter(Path.is_file, built[1].rglob("*")):
         contents = [file.read_bytes()]
@@ -112,9 +158,13 @@ def test_no_file_holds_a_path_of_this_machine(built):
             assert not any(str(folder).encode() in content for content in contents), file
 
 
-@pytest.mark.parametrize(("format", "runtime"), [("onnx", "onnxruntime"), ("openvino", "openvino")])
+@pytest.mark.parametrize(
+    ("framework", "format", "runtime"),
+    [("torch", "onnx", "onnxruntime"), ("torch", "openvino", "openvino"), ("tensorflow", "tflite", "ai_edge_litert")],
+)
 def test_loading_takes_only_the_runtime_named(built, format, runtime):
-    watched = "{'torch', 'onnx_ir', 'onnxscript', 'nncf', 'onnxruntime', 'openvino', 'modelport.routes'}"
+    runtimes = {"torch", "tensorflow", "onnxruntime", "openvino", "ai_edge_litert"}
+    watched = runtimes | {"onnx_ir", "onnxscript", "nncf", "modelport.routes"}
     code = f"import sys, modelport; modelport.load(*sys.argv[1:]); print(*{watched} & set(sys.modules))"
     done = subprocess.run([sys.executable, "-c", code, built[1], format], capture_output=True, text=True, check=True)
     assert done.stdout.split() == [runtime]

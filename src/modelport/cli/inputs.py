@@ -17,7 +17,7 @@ from modelport.samples.processor import ProcessorEncoder, load_processor
 
 def main_entry(bundle: Bundle, asked: str | None) -> str:
     entries = list(bundle.manifest.entries)
-    name = asked or (entries[0] if len(entries) == 1 else "forward")
+    name = asked or (entries[0] if len(entries) == 1 or entries[0] == "serving_default" else "forward")
     if name not in entries:
         raise InputError(f"Pick an entry with --entry. The bundle has {', '.join(entries)}.")
     return name

@@ -58,7 +58,9 @@ def create(wanted: Environment, folder: Path, base: str | None, progress: Callab
 
 def _find_base(version: str, given: str | None) -> str:
     code = "import sys; print(*sys.version_info[:2], sep='.')"
-    for candidate in filter(None, [shutil.which(given)] if given else [sys.executable, shutil.which(f"python{version}")]):
+    for candidate in filter(
+        None, [shutil.which(given)] if given else [sys.executable, shutil.which(f"python{version}")]
+    ):
         if subprocess.run([candidate, "-c", code], capture_output=True, text=True).stdout.strip() == version:
             return candidate
     problem = f"{given} is not that" if given else f"there is no python{version} on the PATH"

@@ -36,6 +36,7 @@ def serve(descriptor: int, verbose: bool) -> None:
 
 def _prepare_to_crash(verbose: bool) -> None:
     """Leave no core file in the user's folder, and be the kernel's first choice when memory runs out."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or the first worker would take the whole GPU.
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")

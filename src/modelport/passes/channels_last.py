@@ -42,7 +42,7 @@ def restore_channels_first(model: ir.Model) -> None:
     rewrite(model, _sink, simplify.merge_transposes, simplify.drop_no_op)
     settle(model)
     rewrite(model, _hard_sigmoid)  # First, or its shift would be folded into a bias.
-    rewrite(model, _fold_into_conv, _fold_padding, _global_pool)
+    rewrite(model, _fold_into_conv, _fold_padding, _global_pool, _keep_pooled)
 
 
 def _trailing(value: ir.Value | None) -> ir.Node | None:
@@ -115,7 +115,12 @@ def _fold_into_conv(node: ir.Node) -> ir.Value | None:
         return None
     bias = np.zeros(len(weight), weight.dtype) if optional(conv, 2) is None else constant(conv.inputs[2])
     by_channel = array.shape == (1, len(weight), *[1] * (weight.ndim - 2)) or array.shape == ()
-    if bias is None or not by_channel or weight.dtype != np.float32 or (node.op_type == "Sub" and source is not node.inputs[0]):
+    if (
+        bias is None
+        or not by_channel
+        or weight.dtype != np.float32
+        or (node.op_type == "Sub" and source is not node.inputs[0])
+    ):
         return None
     if node.op_type == "Mul":
         weight, bias = weight * array.reshape(-1, *[1] * (weight.ndim - 1)), bias * array.ravel()
@@ -145,6 +150,17 @@ def _global_pool(node: ir.Node) -> ir.Value | None:
         return None
     pooled = Writer(node)("GlobalAveragePool", node.inputs[0])
     return pooled if attribute(node, "keepdims", 1) else Writer(node)("Flatten", pooled)
+
+
+def _keep_pooled(node: ir.Node) -> ir.Value | None:
+    """Squeeze-and-excitation flattens a pooling, and then gives it its axes of space back."""
+    reshape = producer(node.inputs[0], "Reshape") if is_op(node, "Transpose") else None
+    flatten = producer(reshape.inputs[0], "Flatten") if reshape else None
+    pool = producer(flatten.inputs[0], "GlobalAveragePool") if flatten else None
+    if pool is None or attribute(node, "perm") != [0, 3, 1, 2]:
+        return None
+    source, result = dims(pool.inputs[0]), dims(node.outputs[0])
+    return pool.outputs[0] if source and result and result[1:] == [source[1], 1, 1] else None
 
 
 def _hard_sigmoid(node: ir.Node) -> ir.Value | None:

@@ -67,7 +67,9 @@ def _options(flags: argparse.Namespace) -> dict[str, Any]:
     if to in TENSORRT:
         return options | {"max_batch_size": flags.max_batch_size, "workspace": flags.max_workspace_size}
     if to == "tf-savedmodel" and precision == "fp16":
-        tell("warning: a SavedModel keeps the dtypes that its model was built with; --precision only goes to the model.")
+        tell(
+            "warning: a SavedModel keeps the dtypes that its model was built with; --precision only goes to the model."
+        )
     if to == "tf-savedmodel" or precision == "tf32":  # tf32 is how a GPU computes with fp32 weights.
         options["precision"] = "fp32"
     if to == "ts-script" and precision == "fp16":  # The model is scripted first; only the casts around it are traced.

@@ -22,6 +22,7 @@ from modelport.passes.tidy import tidy
 from modelport.routes.onnx_finish import declare_inputs, finish
 from modelport.routes.tf_graph import Frozen, freeze, trace
 from modelport.sources.tf_entry import TensorFlowEntry
+from modelport.sources.tf_layers import changed
 
 _NEWEST_OPSET = 18  # tf2onnx writes no later one.
 _LARGE_MODEL_BYTES = 256 << 20  # From here on, the converter's many copies of the graph are kept free of weights.
@@ -50,8 +51,11 @@ def _translate(frozen: Frozen, version: int) -> ir.Model:
     with tf.Graph().as_default():
         definition = tf_loader.tf_optimize(inputs, frozen.outputs, tf_loader.fix_freezing_errors_part2(frozen.graph))
 
+    # These two raise unless a cell's weights are in the graph. Our own pass finds the same cells.
+    off = [(tfonnx, name, lambda _, nodes: nodes) for name in ("rewriter_lstm_tf2", "rewrite_gru_tf2")]
+
     def translate() -> Any:
-        with tf.Graph().as_default() as graph:
+        with tf.Graph().as_default() as graph, changed(off if frozen.weights else ()):
             tf.import_graph_def(definition, name="")
             return tfonnx.process_tf_graph(graph, opset=version, input_names=inputs, output_names=frozen.outputs)
 

@@ -34,7 +34,9 @@ def run(job: Job, entry: TensorFlowEntry) -> Built:
     # Calibration speeds up convolutions. Elsewhere it gains nothing over scales found at run time, and costs accuracy.
     if precision == "int8" and job.calibration and operators & _CONVOLUTIONS and not operators & _LOOPS:
         clock = Clock(job.seconds)
-        _write(function, job, precision, lambda: (case.inputs for case in cases_within(job.calibration, clock.share(0.4))))
+        _write(
+            function, job, precision, lambda: (case.inputs for case in cases_within(job.calibration, clock.share(0.4)))
+        )
         if not is_installed("ai_edge_litert") or _passes(job, clock):
             return Built("TensorFlow Lite, int8 weights and activations", kept_branches=("*",))
     _write(function, job, precision)

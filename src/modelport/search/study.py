@@ -74,7 +74,9 @@ class EntryStudy:
 
         With `lossy`, `seconds` go on the source's answers to them, and more if the rows are too few.
         """
-        self._kept, shapes = store_samples(self.bound(samples), self._entry.declared, self._folder)
+        bound = self.bound(samples)
+        bound = itertools.chain(list(itertools.islice(bound, 1)), bound)  # The first may settle the declared dtypes.
+        self._kept, shapes = store_samples(bound, self._entry.declared, self._folder)
         by_size = sorted(self._kept, key=lambda kept: kept.elements)
         few = spread(by_size, 6)
         inputs = [read_case(kept.path).inputs for kept in few]

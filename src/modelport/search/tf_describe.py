@@ -63,7 +63,11 @@ def read_keras(path: Path) -> Contents:
     entry: Any = open_keras(path, Context()).entries["forward"]
     layers = Counter(type(layer).__name__ for layer in entry.layers[1:] if type(layer).__name__ != "InputLayer")
     if entry.declared is None:
-        return "Keras", {"forward": Signature(tuple(_spec(name, "tensor", None) for name in entry.parameters()))}, layers
+        return (
+            "Keras",
+            {"forward": Signature(tuple(_spec(name, "tensor", None) for name in entry.parameters()))},
+            layers,
+        )
     results = flatten_outputs(entry.trace(entry.declared).structured_outputs)
     outputs = tuple(_spec(name, each.dtype.name, each.shape) for name, each in results.items())
     return "Keras", {"forward": Signature(entry.declared.inputs, outputs, entry.declared.axes)}, layers
@@ -84,7 +88,10 @@ def read_tflite(path: Path) -> Contents:
         name: Signature(specs(runner.get_input_details().items()), specs(runner.get_output_details().items()))
         for name, runner in runners.items()
     }
-    unnamed = (specs((each["name"], each) for each in ports) for ports in (model.get_input_details(), model.get_output_details()))
+    unnamed = (
+        specs((each["name"], each) for each in ports)
+        for ports in (model.get_input_details(), model.get_output_details())
+    )
     operators = Counter(each["op_name"] for each in model._get_ops_details())
     return "TensorFlow Lite", entries or {"forward": Signature(next(unnamed), next(unnamed))}, operators
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 import builtins
 import json
 import os
+import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import h5py
 
 from modelport.core.errors import InputError, first_line, is_installed
 from modelport.sources.source import Context, Source
@@ -41,7 +44,11 @@ def _load(path: Path) -> Any:
     else:
         import keras
     try:
-        return keras.models.load_model(str(path), compile=False, safe_mode=True)
+        with tempfile.TemporaryDirectory(prefix="modelport-") as folder:
+            # Keras goes by the suffix, though its older versions wrote HDF5 under any name.
+            link = Path(folder, "model.h5" if h5py.is_hdf5(path) else "model.keras")
+            link.symlink_to(path.resolve())
+            return keras.models.load_model(str(link), compile=False, safe_mode=True)
     except Exception as error:
         fix = f"If it has custom layers, {_OWN_LOADER} with them."
         if version[:1] < keras.__version__[:1] == "3":
@@ -51,8 +58,6 @@ def _load(path: Path) -> Any:
 
 def _read_header(path: Path) -> tuple[Any, str]:
     """The model's configuration, and the version of Keras that wrote it."""
-    import h5py
-
     try:
         if not h5py.is_hdf5(path):
             with zipfile.ZipFile(path) as archive:

@@ -83,7 +83,9 @@ def _kind_of(path: Path) -> SourceKind:
         if path.suffix.lower() in kind.suffixes:
             return kind
     suffixes = ", ".join(suffix for kind in kinds for suffix in kind.suffixes)
-    raise InputError(f"{path} is not a kind of model that modelport reads. Use .py, {suffixes}, a SavedModel or hf:ORG/NAME.")
+    raise InputError(
+        f"{path} is not a kind of model that modelport reads. Use .py, {suffixes}, a SavedModel or hf:ORG/NAME."
+    )
 
 
 def _open_model_file(file: ModelFile, flags: tuple[str, ...], params: Mapping[str, Any], context: Context) -> Source:

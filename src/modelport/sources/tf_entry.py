@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.autograph.impl.api import convert
 
 from modelport.core.errors import InputError
 from modelport.core.nesting import children, flatten_outputs
@@ -64,7 +63,7 @@ class TensorFlowEntry:
         args, kwargs = self.arguments(tensors)
         function = self._function
         if self._has_code and not tf.executing_eagerly():
-            function = convert(recursive=True)(function)
+            function = tf_layers.with_autograph(function)
         with tf_layers.for_inference(self.layers):
             outputs = flatten_outputs(function(*args, **kwargs))
         for name, value in outputs.items():

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl.api import convert
 
 from modelport.core.nesting import leaves
@@ -71,6 +72,11 @@ def code_files(holders: Iterable[Any]) -> list[Path]:
     return sorted(filter(Path.is_file, files))
 
 
+def with_autograph(function: Callable[..., Any]) -> Any:
+    """For the model's code alone: left on for a whole trace, AutoGraph would rewrite ours too."""
+    return convert(recursive=True, conversion_ctx=ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))(function)
+
+
 @contextlib.contextmanager
 def for_inference(layers: Sequence[Any]) -> Iterator[None]:
     """Mixed precision is off, and so is cuDNN, whose operators no other runtime has.
@@ -84,7 +90,7 @@ def for_inference(layers: Sequence[Any]) -> Iterator[None]:
     changes += [(layer, "use_cudnn", False) for layer in layers if vars(layer).get("use_cudnn")]
     if not tf.executing_eagerly():
         keras_3 = [layer for layer in own_layers(layers) if not isinstance(layer, tf.Module)]
-        changes += [(layer, "call", convert(recursive=True)(layer.call)) for layer in keras_3]
+        changes += [(layer, "call", with_autograph(layer.call)) for layer in keras_3]
     with changed(changes):
         yield
 

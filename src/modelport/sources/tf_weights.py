@@ -22,7 +22,9 @@ def variables_of(root: Any) -> list[Any]:
     found: dict[int, Any] = {}
     for holder in holders_of(root):
         if is_keras(holder):
-            parts = [each if isinstance(each, tf.Variable) else each.value for each in holder.variables]
+            states = tf.nest.flatten(holder.states) if vars(holder).get("stateful") and hasattr(holder, "cell") else []
+            held = [each for each in (*holder.variables, *states) if each is not None]
+            parts = [each if isinstance(each, tf.Variable) else each.value for each in held]
         else:
             parts = [*held_by(holder), *getattr(holder, "variables", ())]
             parts += [each for function in getattr(holder, "signatures", {}).values() for each in function.variables]

@@ -14,14 +14,13 @@ def check_stateless(entry: TensorFlowEntry, inputs: Tensors, gate: Gate) -> None
     """Raises VerificationError, since nothing could be verified against such a model."""
     variables = entry.variables()
     with restoring(variables):
-        small = [variable for variable in variables if not variable.trainable]
-        before = [variable.numpy().tobytes() for variable in small]
+        before = [variable.read_value() for variable in variables]
         first = entry.run_eagerly(inputs)
         name = first_difference(first, entry.run_eagerly(inputs), gate)
         name = name or first_difference(first, entry.run_eagerly(inputs), gate)
-        changed = [each.name for each, old in zip(small, before, strict=True) if each.numpy().tobytes() != old]
-    if name is None:
-        return
+        if name is None:
+            return
+        changed = [each.name for each, old in zip(variables, before, strict=True) if (each != old).numpy().any()]
     if state := [each.removesuffix(":0") for each in changed if "seed" not in each]:
         raise VerificationError(
             f'The model keeps hidden state between calls: "{name}" depends on the calls before.\n'

@@ -1,0 +1,39 @@
+"""`modelport env`, on an environment that needs no package index."""
+
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+from driving import command
+
+from modelport.core.environments import Environment
+from modelport.core.errors import InputError, StepError
+from modelport.execute.environment import create
+
+BARE = Environment("nothing", "{}.{}".format(*sys.version_info), (), ("json",))
+
+
+def test_an_environment_works_where_it_lands_is_kept_and_survives_a_failed_update(tmp_path):
+    steps, folder = [], tmp_path / "envs" / "bare"
+    python = create(BARE, folder, None, steps.append)
+    pip = subprocess.run([python.with_name("pip"), "--version"], capture_output=True, text=True, check=True)
+    assert str(folder / "lib") in pip.stdout
+    steps.clear()
+    assert create(BARE, folder, None, steps.append) == python and not steps
+    with pytest.raises(StepError, match="No module named 'absent'"):
+        create(dataclasses.replace(BARE, imports=("absent",)), folder, None, steps.append)
+    assert list(folder.parent.iterdir()) == [folder] and python.exists()
+
+
+def test_another_folder_and_a_missing_python_are_refused(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(InputError, match="not an environment that modelport made"):
+        create(BARE, tmp_path, None, print)
+    with pytest.raises(InputError, match=r"needs Python 2\.1"):
+        create(dataclasses.replace(BARE, python="2.1"), tmp_path / "new", None, print)
+
+
+def test_the_names_are_listed():
+    assert "estimator" in command("env").stdout
+    assert "Choose from estimator, tf-trt" in command("env", "other", status=2).stderr
