@@ -119,7 +119,7 @@ def _guesses(real: Tensors, next_shapes: Mapping[str, tuple[int, ...]]) -> Itera
     options = {}
     for name, array in real.items():
         shape, later = array.shape, next_shapes.get(name, array.shape)
-        axes = sorted(range(array.ndim)[::-1], key=lambda axis: shape[axis] == later[axis])
+        axes = sorted(range(array.ndim - 1, -1, -1), key=lambda axis: shape[axis] == later[axis])
         options[shape] = [shape, *((*shape[:axis], 0, *shape[axis + 1 :]) for axis in axes)]
     for shapes in itertools.product(*options.values()):
         chosen = dict(zip(options, shapes, strict=True))

@@ -83,6 +83,7 @@ class EntryStudy:
         """
         streams, bound = self._streams, self.bound(samples)
         bound = thin_out(bound, lossy) if streams or self._captured else bound
+        bound = itertools.chain(list(itertools.islice(bound, 1)), bound)  # The first may settle the declared dtypes.
         self._kept, shapes = store_samples(bound, self._entry.declared, self._folder, bool(streams))
         by_size = sorted(self._kept, key=lambda kept: kept.elements)
         # Probes are built round the first, for which an empty cache would be a poor start.

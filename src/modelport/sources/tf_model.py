@@ -25,6 +25,8 @@ from modelport.sources.tf_entry import CallableEntry, NamedEntry, TensorFlowEntr
 def open_model(model: Any, name: str, context: Context) -> Source:
     source = Source(name, {})
     if isinstance(model, Model):
+        if model.whole is not None:
+            raise InputError("whole works with PyTorch models only. Drop it, and give each entry its own samples.")
         open_parts(model, source, context, lambda _, part: _open(part, source, context))
     elif getattr(model, "signatures", None) and not is_keras(model):
         return open_signatures(model, name, context)
