@@ -129,7 +129,7 @@ class LoadedModel:
 
     def generate(self, /, *, max_tokens: int | None = None, **inputs: Any) -> Array:
         """Decode greedily with an encoder-decoder model. Takes the encoder's inputs, and gives `[rows, length]` ids."""
-        if not {decoding.ENCODER, decoding.DECODER} <= set(self.entries) or decoding.CONSTANT not in self.constants:
+        if not decoding.generates(self.entries, self.constants):
             raise InputError("The bundle was not built from an encoder-decoder model. Call it, or one of its entries.")
         known = inputs | self.entry(decoding.ENCODER)(**inputs)
         fixed = {name: known[name] for name in self.entry(decoding.DECODER).signature.input_names if name in known}

@@ -24,10 +24,9 @@ def bench(
     Without --samples, the inputs are the bundle's golden ones, which are small.
     """
     import dataclasses
-    import itertools
 
     from modelport.bundle.open import open_bundle
-    from modelport.cli.inputs import read_inputs
+    from modelport.cli.inputs import timing_inputs
     from modelport.core.cpu import this_cpu
     from modelport.core.request import SampleFiles
     from modelport.report.wording import number, size
@@ -37,11 +36,7 @@ def bench(
     contenders = []
     for path in bundles:
         bundle = open_bundle(path)
-        inputs = {
-            entry: [each for _, each in itertools.islice(read_inputs(bundle, entry, files), 8)]
-            for entry in bundle.manifest.entries
-            if files
-        }
+        inputs = timing_inputs(bundle, files) if files else {}
         records = [bundle.artifact(artifact)] if artifact else bundle.manifest.artifacts
         contenders += [Contender(str(path), bundle, record, inputs) for record in records if record.status != "not-run"]
     with progress() as show:

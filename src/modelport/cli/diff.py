@@ -29,15 +29,26 @@ def diff(
 
     from modelport.api import make_ref, make_request
     from modelport.bundle.open import open_bundle
+    from modelport.core.decoding import generates
     from modelport.search.diff import diff
 
     opened = open_bundle(bundle)
-    entries = entry or [name for name in opened.manifest.entries if list(opened.manifest.entries) != ["forward"]]
+    built = opened.manifest.entries
+    whole = list(built) == ["forward"] or generates(built, opened.manifest.constants)
+    entries = entry or ([] if whole else list(built))
+    state = [
+        f"{name}:{output}={target}"
+        for name in entries or built
+        if name in built
+        for output, target in built[name].state.items()
+    ]
     rate = sample_rate or opened.manifest.constants.get("sample_rate")
     options: Any = {"entry": entries, "sample_rate": rate, "text_column": text_column}
     options |= {
         "label_column": label_column,
         "dynamic": dynamic,
+        "state": state,
+        "chunk_seconds": opened.manifest.constants.get("chunk_seconds"),
         "threads": threads,
         "python": python,
         "verbose": verbose,

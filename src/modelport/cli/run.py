@@ -27,30 +27,42 @@ def run(
     """Run a bundle on samples.
 
     For one sample, OUT.npz is keyed by output name; for several, by "N/NAME", counting from 0.
+    A streaming entry carries its state from each sample to the next. An encoder-decoder model generates "tokens".
     """
     import json
 
     from modelport.bundle.load import load_opened
     from modelport.bundle.open import open_bundle
     from modelport.bundle.staging import staged_file
-    from modelport.cli.inputs import main_entry, read_inputs
+    from modelport.cli.inputs import main_entry, open_encoder, read_inputs
+    from modelport.core import decoding
     from modelport.core.request import SampleFiles
     from modelport.core.tensors import npz_writer
 
     if output and output.exists() and not force:
         raise InputError(f"{output} already exists. Add --force to replace it, or choose another output.")
     opened = open_bundle(bundle)
-    name = main_entry(opened, entry)
-    calls = read_inputs(opened, name, SampleFiles(samples, sample_rate, tuple(text_column or ())))
+    generates = entry is None and decoding.generates(opened.manifest.entries, opened.manifest.constants)
+    name = decoding.ENCODER if generates else main_entry(opened, entry)
+    files = SampleFiles(samples, sample_rate, tuple(text_column or ()))
+    encoder = open_encoder(opened, files)
+    calls = read_inputs(opened, name, files, encoder)
     first = list(itertools.islice(calls, 2))
     with plain_warnings():
         model = load_opened(opened, artifact, threads)
     labels = json.loads(model.assets["labels.json"].read_text("utf-8")) if "labels.json" in model.assets else []
-    results = []
+    results, streams = [], dict[int | None, Any]()
     with contextlib.ExitStack() as stack:
         save = stack.enter_context(npz_writer(stack.enter_context(staged_file(output)))) if output else None
         for number, (sample, inputs) in enumerate(itertools.chain(first, calls)):
-            outputs = model.entry(name)(**inputs)
+            if generates:
+                outputs = {decoding.TOKENS: model.generate(max_tokens=None, **inputs)}
+            elif opened.manifest.entries[name].state:
+                streams = {sample.group: streams.get(sample.group) or model.stream(name)}
+                outputs = streams[sample.group](**inputs)
+            else:
+                outputs = model.entry(name)(**inputs)
+            text = encoder.decode(outputs[decoding.TOKENS][0].tolist()) if generates else _transcript(outputs, encoder)
             if save:
                 save({f"{number}/{key}" if first[1:] else key: array for key, array in outputs.items()})
             if as_json:
@@ -58,11 +70,17 @@ def run(
                     k: {"shape": list(a.shape), "dtype": a.dtype.name} if save else _as_lists(a)
                     for k, a in outputs.items()
                 }
-                results.append({"sample": sample, "outputs": shown})
+                results.append({"sample": sample.name, "outputs": shown} | ({} if text is None else {"text": text}))
             else:
-                say(f"{sample}: {'; '.join(_describe(key, array, labels) for key, array in outputs.items())}")
+                described = "; ".join(_describe(key, array, labels) for key, array in outputs.items())
+                say(f"{sample.name}: {described}" + ("" if text is None else f" ({text})"))
     if as_json:
         print_json(results)
+
+
+def _transcript(outputs: dict[str, Any], encoder: Any) -> str | None:
+    scores = outputs.get("logits")
+    return encoder.transcribe(scores[0].argmax(-1)) if scores is not None and scores.ndim == 3 else None
 
 
 def _as_lists(array: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +26,10 @@ class Decoding:
     max_length: int
     suppress: Sequence[int] = ()
     suppress_first: Sequence[int] = ()
+
+
+def generates(entries: Container[str], constants: Container[str]) -> bool:
+    return ENCODER in entries and DECODER in entries and CONSTANT in constants
 
 
 def decode_greedily(step: Callable[[Array], Array], rows: int, rules: Decoding, max_tokens: int | None = None) -> Array:

@@ -21,7 +21,8 @@ class Environment:
 
 # What workers import, beside TensorFlow 2.15. Later onnx releases need a newer ml_dtypes than it admits.
 _BESIDE_TF_2_15 = (
-    "tf2onnx==1.17.0", "onnx==1.18.0", "onnxruntime>=1.26", "psutil>=5.9", "pydantic>=2.7", "sympy>=1.13", "pillow>=10.3",
+    "tf2onnx==1.17.0", "onnx==1.18.0", "onnxruntime>=1.26", "psutil>=5.9", "pydantic>=2.7",
+    "sympy>=1.13", "pillow>=10.3",
 )  # fmt: skip
 # onnx-ir needs ml_dtypes 0.5 as well. TensorFlow 2.15 pins 0.3, and runs with 0.5.
 _OVER_TF_2_15 = ("ml_dtypes>=0.5,<0.6", "onnx-ir>=1.2,<2")

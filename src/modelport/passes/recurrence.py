@@ -187,7 +187,7 @@ def _write(node: ir.Node, loop: _Loop) -> None:
 
     def taken(sequence: ir.Value) -> ir.Value:
         length = turns if isinstance(turns, int) or (known := sizes(turns)) is None else known.item()
-        return sequence if (dims(sequence) or [None])[0] == length else write("Slice", sequence, [0], end, [0])
+        return sequence if (shape := dims(sequence)) and shape[0] == length else write("Slice", sequence, [0], end, [0])
 
     sequence, size = taken(loop.sequence), cell.attributes["hidden_size"]
     starts = [None if _is_zero(each) else write.along("Unsqueeze", each, [0]) for each in loop.initial]

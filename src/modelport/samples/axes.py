@@ -36,7 +36,7 @@ def parse_overrides(dynamic: Sequence[str], static: Sequence[str], example: Tens
             raise InputError(f'{flag} {text}: "{name}" has {rank} axes, counted from 0.')
         return name, int(index) % rank
 
-    bounds, labels = {}, {}
+    bounds, labels = {}, dict[Place, str]()
     for text in dynamic:
         if not (match := re.fullmatch(r"(.+):(-?\d+)(?:=(\d*)\.\.(\d*))?(?:@([A-Za-z_]\w*))?", text)):
             raise InputError(f"--dynamic {text}: write NAME:AXIS or NAME:AXIS=MIN..MAX, as in audio:1=400..160000.")

@@ -40,6 +40,10 @@ class Encoder:
         """The text for a frame-by-frame (CTC) arg-max, if this model has a vocabulary for it."""
         return None
 
+    def decode(self, ids: Sequence[int]) -> str | None:
+        """The text for generated tokens, if this model has a tokenizer."""
+        return None
+
 
 def _pixels(image: Any, shape: tuple[int | str, ...]) -> Any:
     channels_last = shape[1] not in (1, 3) and shape[3] in (1, 3)

@@ -71,6 +71,17 @@ def _order(count: int) -> list[int]:
     return order[:MAX_SCANNED]
 
 
+def cut_audio(samples: Iterable[Sample], size: int) -> Iterator[Sample]:
+    """Each audio file as a stream of chunks. The last is padded with silence."""
+    for number, sample in enumerate(samples):
+        if sample.kind != "audio":
+            yield sample
+            continue
+        padded = np.pad(sample.data, (0, -len(sample.data) % size))
+        for index, chunk in enumerate(padded.reshape(-1, size), 1):
+            yield Sample(f"chunk {index} of {sample.name}", "audio", chunk, group=number)
+
+
 def split_label(data: Any, parameters: Sequence[str], has_processor: bool) -> tuple[Any, Any]:
     """A sample's "label" is not an input. Nor is "labels", with which a Hugging Face model would return a loss."""
     if isinstance(data, Mapping):

@@ -95,6 +95,9 @@ class ProcessorEncoder(Encoder):
     def transcribe(self, ids: Sequence[int]) -> str | None:
         return str(self._parts["text"].decode(ids)) if {"audio", "text"} <= set(self._parts) else None
 
+    def decode(self, ids: Sequence[int]) -> str | None:
+        return str(self._parts["text"].decode(ids, skip_special_tokens=True)).strip() if "text" in self._parts else None
+
     def save(self, folder: Path) -> None:
         self._processor.save_pretrained(folder)
         for file in folder.glob("*config.json"):  # These record the folder that the processor was read from.

@@ -15,7 +15,6 @@ from modelport.core.table import Step, records
 from modelport.core.tensors import Case, read_case, write_case
 from modelport.measure import stopwatch
 from modelport.runtimes.open import Runner, find_runtime, open_runner
-from modelport.search.evidence import Evidence
 from modelport.verify import drift, gates
 from modelport.verify.drift import Drift, Streams
 from modelport.verify.gates import Verdict
@@ -56,9 +55,8 @@ def check_streams(entry: str, streams: Streams, gate: Gate, usual: dict[str, flo
     return drift.check_streams(functools.partial(gates.call, *_OPEN[entry]), entry, streams, gate, usual)
 
 
-def load_for_timing(folder: Path, entries: tuple[Evidence, ...], streams: int) -> None:
-    for entry in entries:
-        stopwatch.load(folder, entry.name, _OPEN[entry.name][0], entry.timing, streams, entry.calls)
+def load_for_timing(folder: Path, entry: str, cases: tuple[Path, ...], streams: int, calls: float) -> None:
+    stopwatch.load(folder, entry, _OPEN[entry][0], cases, streams, calls)
 
 
 def write_golden(entry: str, source: Path, target: Path, most: dict[str, int]) -> None:

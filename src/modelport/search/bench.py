@@ -77,12 +77,12 @@ def _load(contender: Contender, worker: Worker, threads: int, folder: Path) -> s
     for name, entry in bundle.manifest.entries.items():
         worker.call(artifact_tasks.open_entry, artifact, name, entry.signature, threads)
         cases[name] = tuple(bundle.folder / golden.path for golden in record.golden if golden.entry == name)[:1]
-        if contender.inputs:
+        if name in contender.inputs:
             cases[name] = tuple(folder / f"{len(cases)}-{n}.npz" for n in range(len(contender.inputs[name])))
             for path, inputs in zip(cases[name], contender.inputs[name], strict=True):
                 write_case(path, Case(inputs))
         if not cases[name]:
             raise InputError(f"{contender.name} has no golden vectors to time. Add --samples.")
-    worker.call(artifact_tasks.load_for_timing, folder, cases, record.options.get("streams", 1))
+        worker.call(artifact_tasks.load_for_timing, folder, name, cases[name], record.options.get("streams", 1), 1.0)
     first = next(iter(cases.values()))
     return describe_shapes(read_case(first[0]).inputs) + (f" and {len(first) - 1} more" if first[1:] else "")

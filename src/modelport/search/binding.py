@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias, TypeVar
 
 from modelport.core.errors import InputError, ModelportError, first_line
 from modelport.core.tensors import Tensors
@@ -15,6 +15,7 @@ from modelport.samples.read import Sample
 from modelport.sources.own_code import quote, raising_line
 from modelport.sources.source import SourceEntry
 
+T = TypeVar("T")
 Bound: TypeAlias = Iterator[tuple[Sample, Tensors]]
 
 
@@ -37,10 +38,10 @@ def bind_samples(entry: SourceEntry, samples: Iterable[Sample]) -> Bound:
     return ((current[0], inputs) for inputs in entry.bind(named()))
 
 
-def answer(call: Any, name: str, inputs: Tensors) -> Tensors:
+def answer(call: Callable[[Tensors], T], name: str, inputs: Tensors) -> T:
     """The source's answer to the sample `name`, which it has to take."""
     try:
-        outputs: Tensors = call(inputs)
+        return call(inputs)
     except ModelportError:
         raise
     except Exception as error:
@@ -51,4 +52,3 @@ def answer(call: Any, name: str, inputs: Tensors) -> Tensors:
             + (f"  {quote(*place)}\n" if place else "")
             + "  Check each array's dtype and rank: a sample is one whole call, batch axis included."
         ) from error
-    return outputs

@@ -103,7 +103,7 @@ def _bind(entry: SourceEntry, sample: Sample, data: Mapping[str, Any]) -> Tensor
 
 
 def _spell_out(declared: Pairs, outputs: Tensors) -> dict[str, str]:
-    pairs = {}
+    pairs: dict[str, str] = {}
     for output, target in declared.items():
         found = {name: target + name.removeprefix(output) for name in outputs if _under(name, output)}
         if not found:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -153,17 +153,6 @@ class StreamRecorder:
 
 def _is_milestone(number: int) -> bool:
     return number & (number - 1) == 0
-
-
-def cut_audio(samples: Iterable[Sample], size: int) -> Iterator[Sample]:
-    """Each audio file as a stream of chunks. The last is padded with silence."""
-    for number, sample in enumerate(samples):
-        if sample.kind != "audio":
-            yield sample
-            continue
-        padded = np.pad(sample.data, (0, -len(sample.data) % size))
-        for index, chunk in enumerate(padded.reshape(-1, size), 1):
-            yield Sample(f"chunk {index} of {sample.name}", "audio", chunk, group=number)
 
 
 def _seconds_per_chunk(constants: Mapping[str, Any], inputs: Tensors, state: Tensors) -> float | None:

@@ -222,8 +222,9 @@ class Trial:
     def run_round(self, seconds: float) -> Timing:
         folder = self._workshop.folder
         if self.worker.pid is None or self.worker.pid != self._timed_pid:
-            entries = self._workshop.studied.entries
-            self.worker.call(artifact_tasks.load_for_timing, folder, entries, self.plan.options.get("streams", 1))
+            streams = self.plan.options.get("streams", 1)
+            for entry in self._workshop.studied.entries:
+                self.worker.call(artifact_tasks.load_for_timing, folder, entry.name, entry.timing, streams, entry.calls)
             self._timed_pid = self.worker.pid
         return self.worker.call(stopwatch.run_round, folder, seconds)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from modelport.core.errors import InputError, require
+from modelport.core.model import Model
 from modelport.core.request import SourceRef
 from modelport.core.table import SourceKind, records
 from modelport.sources.frameworks import framework_of, is_estimator, parts_of

@@ -100,7 +100,7 @@ class TensorFlowEntry:
             if self._has_code or self.declared is None:
                 return self.run_eagerly(inputs)
             self._graph = self._graph or self._as_graph()
-            return self._graph(inputs)  # type: ignore[no-any-return]
+            return self._graph(inputs)
 
     def as_served(self) -> Callable[[Tensors], object]:
         graph = self._graph or self._as_graph()
