@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,12 +12,18 @@ import torch
 import modelport
 from modelport.core.nesting import flatten_outputs
 
+ROOT = Path(__file__).parents[1]
+
 
 def command(*args, cwd=None, status=0):
     done = subprocess.run([sys.executable, "-m", "modelport", *map(str, args)], capture_output=True, text=True, cwd=cwd)
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def seeded_weights(*args):
+    subprocess.run([sys.executable, ROOT / "benchmarks/upstream_weights.py", *map(str, args)], check=True)
 
 
 def write_model(path, source):

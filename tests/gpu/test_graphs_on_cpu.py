@@ -26,5 +26,5 @@ def test_symmetric_int8_passes_the_gate_and_backs_off_under_a_stricter_one(tmp_p
     pairs, snr = quantised(tmp_path, Gate())
     assert pairs == 6 and 25 < snr < 60
     (tmp_path / "strict").mkdir()
-    fewer, better = quantised(tmp_path / "strict", dataclasses.replace(Gate(), min_snr=snr + 1))
-    assert 0 < fewer < pairs and better > snr
+    fewer, better = quantised(tmp_path / "strict", dataclasses.replace(Gate(), min_snr=snr + 3))
+    assert 0 < fewer < pairs and better > snr + 3

@@ -42,7 +42,6 @@ def converted(model, calls, folder, runtimes=("onnxruntime",)):
         route(Job("forward", signature, folder / f"model{suffix}", folder / "model.onnx"), entry)
         runner = find_runtime(runtime).open_artifact(folder / f"model{suffix}", signature, Settings(1))
         for inputs, expected in zip(bound, answers, strict=True):
-            print(runtime)
             assert_close(dict(zip(expected, runner(inputs), strict=True)), expected)
     return Counter(node.op_type for node in ir.load(folder / "model.onnx").graph.all_nodes())
 
@@ -51,13 +50,26 @@ def converted(model, calls, folder, runtimes=("onnxruntime",)):
 def test_masked_recurrent_layers_become_single_operators(tmp_path, library):
     library = pytest.importorskip(library)
     ids, kinds = library.Input((None,), dtype="int32"), library.layers
-    words = kinds.Embedding(10, 3, mask_zero=True)(ids)
+    words, more = (kinds.Embedding(10, 3, mask_zero=True)(ids) for _ in range(2))
     start = kinds.GRU(4, go_backwards=True)(words)
     lstm = kinds.LSTM(4, return_sequences=True, return_state=True)(words)
-    zeroed = kinds.GRU(4, reset_after=False, return_sequences=True, zero_output_for_mask=True)(words)
+    zeroed = kinds.GRU(4, reset_after=False, return_sequences=True, zero_output_for_mask=True)(more)
     model = trained(library.Model(ids, [start, *lstm, zeroed, kinds.SimpleRNN(2)(words)]))
     operators = converted(model, [IDS, IDS[:1, :1]], tmp_path, ROUTES)
     assert (operators["LSTM"], operators["GRU"], operators["RNN"], operators["Loop"]) == (1, 2, 1, 0)
+
+
+def test_recurrent_layers_that_read_one_sequence_are_right_in_openvino_or_rejected(tmp_path):
+    """OpenVINO 2026.5 gives one of two such layers its rows and steps swapped."""
+    ids = keras.Input((None,), dtype="int32")
+    words = layers.Embedding(10, 3, mask_zero=True)(ids)
+    model = trained(keras.Model(ids, [layers.GRU(4, return_sequences=True)(words), layers.SimpleRNN(2)(words)]))
+    try:
+        export_here(model, [IDS[:1], IDS[2:3, :3]], tmp_path / "out", to="openvino")
+    except modelport.VerificationError as error:
+        assert error.report.candidates[0].status == "rejected"
+    else:
+        assert_close(modelport.load(tmp_path / "out")(IDS), model(IDS))
 
 
 def test_stacked_layers_and_an_initial_state_are_fused(tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +76,7 @@ def _as_array(name: str, value: Any, dtype: str) -> Array:
 
 
 class LoadedModel:
-    """Calling it calls its only entry, or `forward`. `artifact` names the artifact in use."""
+    """Calling it calls its only entry, `forward` or `serving_default`. `artifact` names the artifact in use."""
 
     def __init__(self, bundle: Bundle, record: ArtifactRecord, threads: int | None) -> None:
         manifest = bundle.manifest
@@ -100,7 +100,7 @@ class LoadedModel:
                     f"Use the version that built it, {version}."
                 ) from error
             self._entries[name] = LoadedEntry(runner, entry.signature)
-        self._main = self._entries.get(self.entries[0] if len(self.entries) == 1 else "forward")
+        self._main = self._entries.get(default_entry(self.entries))
 
     def entry(self, name: str) -> LoadedEntry:
         if name not in self._entries:
@@ -143,6 +143,10 @@ class LoadedModel:
 
     def __repr__(self) -> str:
         return f"<modelport {self.artifact}: {', '.join(self.entries)}>"
+
+
+def default_entry(entries: Sequence[str]) -> str:
+    return entries[0] if len(entries) == 1 or entries[0] == "serving_default" else "forward"
 
 
 def default_thread_count(bundle: Bundle, record: ArtifactRecord) -> int:

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
+from modelport.bundle.load import default_entry
 from modelport.bundle.open import Bundle
 from modelport.core.admission import check_inputs
 from modelport.core.decoding import ENCODER, generates
@@ -22,7 +23,7 @@ from modelport.samples.read import Sample
 
 def main_entry(bundle: Bundle, asked: str | None) -> str:
     entries = list(bundle.manifest.entries)
-    name = asked or (entries[0] if len(entries) == 1 or entries[0] == "serving_default" else "forward")
+    name = asked or default_entry(entries)
     if name not in entries:
         raise InputError(f"Pick an entry with --entry. The bundle has {', '.join(entries)}.")
     return name

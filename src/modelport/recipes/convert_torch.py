@@ -66,6 +66,6 @@ def adapt_module(returned: Any, output_type: str, precision: str | None) -> Adap
     if is_script and precision != "fp16":  # TorchScript keeps no names, so the file is the module itself.
         return Adapted(module, inputs, by_position)
     if output_type == "ts-script":
-        module = script_whole(module.eval(), "forward")
+        module = script_whole(module.eval(), ["forward"])
     converted = Converted(module, inputs, None if is_script else outputs)
     return Adapted(converted, inputs, lambda arrays: {name: arrays[name] for name in inputs})

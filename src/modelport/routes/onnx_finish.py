@@ -36,7 +36,17 @@ def finish(model: ir.Model, job: Job) -> None:
         if value.shape is None or len(value.shape) == len(spec.shape):
             value.shape = ir.Shape(spec.shape)
     common.NameFixPass()(model)
+    _forget_inner_axes(model)
     save_model(model, job.target)
+
+
+def _forget_inner_axes(model: ir.Model) -> None:
+    """tract takes two names for two sizes, and refuses a graph in which it finds that they are one."""
+    named = {dim for value in model.graph.inputs for dim in value.shape or ()}
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            if value.shape is not None and not (value.is_graph_output() and value.graph is model.graph):
+                value.shape = ir.Shape([dim if isinstance(dim, int) or dim in named else None for dim in value.shape])
 
 
 def declare_inputs(model: ir.Model, signature: Signature) -> None:

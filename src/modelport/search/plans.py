@@ -76,6 +76,8 @@ def ladder(format: str, evidence: Evidence, opset: int) -> list[Chain]:
         common = {"opset": opset} if format == "onnx" else {}
         ours = [(Move(step, {"repair": r, **common, **needs.get(r or "", {})}),) for step, r in _REPAIRS[format]]
         return [*ours, *(chain for chain in direct if chain[0].step not in dict(_REPAIRS[format]))]
+    if format == "onnx":
+        return [(Move(chain[0].step, {"opset": opset}),) for chain in direct]
     onward = [step for step in steps if step.takes in ("onnx", "tf-savedmodel") and step.takes != step.gives == format]
     return direct + [(*chain, Move(step.name)) for step in onward for chain in ladder(step.takes, evidence, opset)]
 

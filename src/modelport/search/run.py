@@ -78,9 +78,9 @@ class _Search:
         self._check_seconds = sum(entry.check_seconds for entry in study.entries)
         self._can_judge = all(entry.can_judge_lossy for entry in study.entries)
         self._export_seconds = 0.0
-        for format in self._request.formats:
-            if not plans.ladder(format, study.entries[0], self._request.opset):
-                raise InputError(f"{study.name} cannot be written as {format}. Use --to onnx or --to openvino.")
+        reachable = [name for name in records(Format) if plans.ladder(name, study.entries[0], self._request.opset)]
+        if other := [format for format in self._request.formats if format not in reachable]:
+            raise InputError(f"{study.name} cannot be written as {other[0]}. Choose from {', '.join(reachable)}.")
         if self._request.gate.max_drop is not None and not any(judge.metric(None) for judge in self.judges):
             raise InputError("--max-drop needs a task metric. Give labelled samples, or define get_metric().")
 
