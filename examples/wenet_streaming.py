@@ -15,7 +15,8 @@ from wenet.utils.init_model import init_model
 
 import modelport
 
-FRAMES, SUBSAMPLING, CONTEXT = 16, 4, 3  # For WeNet's usual conv2d input layer.
+FRAMES, LEFT = 16, 4  # The encoder's frames in a chunk, and the earlier chunks that it attends to.
+SUBSAMPLING, CONTEXT = 4, 3  # Of WeNet's usual conv2d input layer.
 
 
 class Encoder(torch.nn.Module):
@@ -28,10 +29,13 @@ class Encoder(torch.nn.Module):
         return ys, offset + ys.size(1), att_cache[:, :, -self.cache_size :], cnn_cache
 
 
-def get_model(config: Path, checkpoint: Path, left_chunks: int = 4):
-    model, _ = init_model(argparse.Namespace(checkpoint=str(checkpoint)), yaml.safe_load(config.read_text()))
+def load_wenet(config, checkpoint):
+    return init_model(argparse.Namespace(checkpoint=str(checkpoint)), yaml.safe_load(config.read_text()))[0].eval()
+
+
+def get_model(config: Path, checkpoint: Path, left_chunks: int = LEFT):
     return modelport.Model(
-        {"forward_encoder_chunk": Encoder(model, left_chunks).eval()},
+        {"forward_encoder_chunk": Encoder(load_wenet(config, checkpoint), left_chunks).eval()},
         constants={"chunk_seconds": FRAMES * SUBSAMPLING / 100},
         state={"forward_encoder_chunk": {"output_1": "offset", "output_2": "att_cache", "output_3": "cnn_cache"}},
     )

@@ -16,6 +16,8 @@ from common import feed, read_inputs
 replies = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from rounds import settle  # noqa: E402
+
 target, threads = sys.argv[1], int(sys.argv[2])
 
 
@@ -66,11 +68,7 @@ def one_round(calls, seconds):
         for inputs in calls:
             call(inputs)
         durations.append((time.perf_counter() - started) / len(calls))
-    for _ in range(60):  # Let the runtime's threads stop spinning before the next contender starts.
-        used = time.process_time()
-        time.sleep(0.005)
-        if time.process_time() - used < 0.001:
-            break
+    settle()
     return statistics.median(durations)
 
 

@@ -119,7 +119,10 @@ class EntryInfo:
 
 @dataclass(frozen=True)
 class Report:
-    """`chosen` names the default artifact, or is None if nothing passed. `output` is the path as the user gave it."""
+    """`chosen` names the default artifact, or is None if nothing passed. `output` is the path as the user gave it.
+
+    With `generates`, the entries are an encoder and a decoder, for a loaded model's `generate`.
+    """
 
     chosen: str | None
     source: SourceInfo
@@ -131,6 +134,7 @@ class Report:
     warnings: tuple[str, ...] = ()
     output: str | None = None
     seconds: float = 0.0
+    generates: bool = False
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2, ensure_ascii=False)

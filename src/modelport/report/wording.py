@@ -105,13 +105,16 @@ def conditions(report: Report) -> str:
 
 def usage(report: Report, path: str | None) -> list[str]:
     """The lines of Python that call the bundle at `path`."""
-    entry = next((each for each in report.entries if each.state), report.entries[0]) if report.entries else None
+    streaming = [each for each in report.entries if each.state and not report.generates]
+    entry = next(iter((*streaming, *report.entries)), None)
     names = [name for name in entry.signature.input_names if name not in entry.state.values()] if entry else []
     if all(name.isascii() and name.isidentifier() and not keyword.iskeyword(name) for name in names):
         arguments = ", ".join(f"{name}=..." for name in names)
     else:
         arguments = "**{" + ", ".join(f"{_literal(name)}: ..." for name in names) + "}"
     lines = ["import modelport", f"model = modelport.load({path or 'bundle'!r})"]
+    if report.generates:
+        return [*lines, f"tokens = model.generate({arguments})"]
     if entry and entry.state:
         return [*lines, f"stream = model.stream({_literal(entry.name)})", f"outputs = stream({arguments})"]
     callee = f"model.entry({_literal(report.entries[0].name)})" if len(report.entries) > 1 else "model"

@@ -88,13 +88,15 @@ def study(folder: Path, gate: Gate, seconds: float, lossy: bool) -> Study:
     source, real, entries, movements = session.source, session.has_real_samples, [], {}
     if parts := session.parts():
         parts.run(session.samples(None), folder / "whole", seconds / 2 if lossy else 0)
-    calls = parts.calls if parts else {}
+    calls, owners = parts.calls if parts else {}, dict[int, str]()
     for name in source.entries:
         place = _entry_folder(folder, session, name)
         place.mkdir()
         entry = session.studies[name] = session.entry_study(name, place, gate, parts)
         evidence = entry.run(session.samples(name, parts), real, session.ref, seconds / len(source.entries), lossy)
-        entries.append(dataclasses.replace(evidence, calls=calls.get(name, 1.0)))
+        owner = id(getattr(source.entries[name], "module", entry))  # Two methods of one module share its weights.
+        size = evidence.size_bytes if owners.setdefault(owner, name) == name else 0
+        entries.append(dataclasses.replace(evidence, calls=calls.get(name, 1.0), size_bytes=size))
         movements[name] = entry.movements(evidence.signature) if name in calls else {}
         (place / "labels.pickle").write_bytes(pickle.dumps(entry.labels()))
         if not real and not session.ref.synthetic:

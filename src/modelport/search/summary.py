@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from modelport.core.cpu import this_cpu
+from modelport.core.decoding import generates
 from modelport.core.report import Candidate, EntryInfo, Report, SourceInfo
 from modelport.core.request import Request, SourceRef
 from modelport.core.tensors import read_case
@@ -51,6 +52,7 @@ def summarise(
         request.threads,
         request.objective,
         tuple(dict.fromkeys(warnings)),
+        generates=generates([entry.name for entry in study.entries], study.constants),
     )
 
 

@@ -92,7 +92,12 @@ def _hits(scores: Any, classes: Any) -> tuple[float, float]:
 
 
 def _word_errors(scores: Any, label: str, encoder: Encoder) -> tuple[float, float]:
-    said, heard = (re.findall(r"[\w']+", t.casefold()) for t in (label, encoder.transcribe(scores[0].argmax(-1)) or ""))
+    return count_word_errors(label, encoder.transcribe(scores[0].argmax(-1)) or "")
+
+
+def count_word_errors(label: str, transcript: str) -> tuple[float, float]:
+    """The edit distance in words, and the label's length. Letter case and punctuation do not count."""
+    said, heard = (re.findall(r"[\w']+", text.casefold()) for text in (label, transcript))
     distances = list(range(len(heard) + 1))
     for row, word in enumerate(said, 1):
         previous, distances = distances, [row]
