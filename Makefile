@@ -10,7 +10,7 @@ demo: $(READY)
 	$(BIN)/modelport optimize examples/spectrogram_classifier.py -o out/demo --budget 60 --force
 
 test: $(READY)
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -273,3 +273,16 @@ def test_a_pytorch_search_neither_imports_tensorflow_nor_lists_its_formats(tmp_p
     done = command("optimize", write_model(tmp_path / "model.py", source), "-o", tmp_path / "out", "--budget", 1)
     assert "tflite" not in done.stdout and "savedmodel" not in done.stdout
     assert not (tmp_path / "imported").exists()
+
+
+def test_a_keras_cell_streams_with_its_state(tmp_path):
+    x, before = keras.Input((3,), name="x"), keras.Input((4,), name="before")
+    after = layers.Dense(4, "tanh")(layers.Concatenate()([x, before]))
+    model = trained(keras.Model([x, before], {"after": after}))
+    chunks = np.random.default_rng(0).standard_normal((5, 1, 3), np.float32)
+    export_here(model, [{"x": chunk} for chunk in chunks], tmp_path / "out", state={"after": "before"})
+    stream, state = modelport.load(tmp_path / "out").stream(), np.zeros((1, 4), np.float32)
+    for chunk in chunks[::-1]:
+        expected = model([chunk, state])
+        assert_close(stream(chunk), expected)
+        state = np.asarray(expected["after"])

@@ -1,0 +1,67 @@
+"""Encoder-decoder models, small and with random weights, against transformers' own generate."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import modelport
+from modelport.core.decoding import Decoding, decode_greedily
+
+TOKENS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 2, "vocab_size": 40}
+RANDOM = np.random.default_rng(0)
+
+
+def whisper():
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in SIZES.items()}
+    places = {"max_source_positions": 12, "max_target_positions": 24, "begin_suppress_tokens": None}
+    config = transformers.WhisperConfig(
+        d_model=16, num_mel_bins=8, bos_token_id=2, init_std=1.0, **TOKENS | sizes | places
+    )
+    calls = [{"input_features": RANDOM.standard_normal((rows, 8, 24), np.float32)} for rows in (1, 1, 3)]
+    return transformers.WhisperForConditionalGeneration(config), calls
+
+
+def t5():
+    config = transformers.T5Config(d_model=16, d_kv=8, d_ff=32, num_layers=2, num_heads=2, **TOKENS)
+    calls = [{"input_ids": RANDOM.integers(3, 40, shape)} for shape in ((1, 5), (1, 8), (3, 11))]
+    for call in calls:
+        call["attention_mask"] = np.ones_like(call["input_ids"])
+    calls[-1]["attention_mask"][1, 6:] = 0
+    return transformers.T5ForConditionalGeneration(config), calls
+
+
+SIZES = {"layers": 2, "attention_heads": 2, "ffn_dim": 32}
+
+
+@pytest.mark.parametrize("build", [whisper, t5])
+def test_a_bundle_generates_the_same_tokens_and_needs_no_torch(tmp_path, build):
+    torch.manual_seed(0)
+    source, (*samples, unseen) = build()
+    source.generation_config = transformers.GenerationConfig(max_length=24, **TOKENS)
+    source.eval().save_pretrained(tmp_path / "model")
+    report = modelport.export(tmp_path / "model", samples, tmp_path / "out", budget=1)
+    assert report.generates and [entry.name for entry in report.entries] == ["encoder", "decoder"]
+    tensors = {name: torch.from_numpy(array) for name, array in unseen.items()}
+    expected = transformers.GenerationMixin.generate(source, **tensors).tolist()
+    np.savez(tmp_path / "call.npz", **unseen)
+    code = """import sys, numpy, modelport
+print(modelport.load("out").generate(**numpy.load("call.npz")).tolist(), "torch" in sys.modules)"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout == f"{expected} False\n"
+
+
+def test_the_prompt_is_forced_suppressed_tokens_are_skipped_and_finished_rows_are_padded():
+    rules = Decoding([[9], [3, 4]], stop=[1], pad=0, max_length=9, suppress=[7], suppress_first=[1])
+    wanted = iter([[(5, 4), (5, 3)], [(1, 6), (7, 5)], [(1, 2), (6, 2)], [(5, 2), (1, 2)]])
+
+    def step(tokens):
+        scores = np.zeros((2, 10))
+        for row, (best, second) in enumerate(next(wanted)):
+            scores[row, [best, second]] = 2, 1
+        return scores
+
+    assert decode_greedily(step, 2, rules).tolist() == [[9, 4, 6, 1, 0], [9, 3, 5, 6, 1]]
