@@ -16,6 +16,7 @@ import subjects
 
 import modelport
 from modelport.bundle.manifest import read_manifest
+from modelport.core.cpu import this_cpu
 from modelport.core.fidelity import Fidelity
 from modelport.core.gate import Gate
 from modelport.core.tensors import Case, count_elements, describe_shapes, read_case
@@ -58,6 +59,10 @@ def build_tools(subject, tools, folder):
                 subprocess.run(command, stdout=log, stderr=log, env=os.environ | {"CI": "true"}, check=True)
         variants = json.loads((out / "variants.json").read_text())
         found |= {f"{tool.name} {name}": (tool.python, variant) for name, variant in variants.items()}
+    if this_cpu().has_bf16:  # Left to itself, as Optimum leaves it, OpenVINO computes in bf16 on such a CPU.
+        for name, (python, variant) in list(found.items()):
+            if not name.startswith("stock") and variant.get("path", "").endswith(".xml"):
+                found[f"{name}, in bf16"] = python, variant | {"compute": "bf16"}
     return found
 
 
@@ -102,8 +107,8 @@ def check_other_sizes(subject, folder, case):
 
 
 class Server:
-    def __init__(self, python, target, threads):
-        command = [python, CONTENDERS / "serve.py", str(target), str(threads)]
+    def __init__(self, python, variant, threads):
+        command = [python, CONTENDERS / "serve.py", str(variant["path"]), str(threads), variant.get("compute", "f32")]
         self.process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
         )
@@ -146,7 +151,7 @@ def race(subject, variants, folder, threads):
             results[name] = result = Result(name, problem=variant.get("failed"))
             if result.problem:
                 continue
-            server = stack.enter_context(contextlib.closing(Server(python, variant["path"], threads)))
+            server = stack.enter_context(contextlib.closing(Server(python, variant, threads)))
             try:
                 if name != EAGER:
                     # A float graph gives the same answers on all inputs or on none, so a few are enough.

@@ -1,4 +1,4 @@
-"""Hold one contender, and answer requests on stdin: `serve.py PATH THREADS`, or `serve.py SUBJECT_JSON THREADS`.
+"""Hold one contender, and answer requests on stdin: `serve.py PATH|SUBJECT_JSON THREADS OPENVINO_PRECISION`.
 
 A peer's file is called through its bare runtime, without its wrapper's overhead; a bundle, through modelport.load.
 """
@@ -18,7 +18,7 @@ os.dup2(2, 1)
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from rounds import settle  # noqa: E402
 
-target, threads = sys.argv[1], int(sys.argv[2])
+target, threads, hint = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 
 
 def open_contender():
@@ -36,7 +36,7 @@ def open_contender():
     if target.endswith(".xml"):
         import openvino
 
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+        settings = {"INFERENCE_PRECISION_HINT": hint, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
         model = openvino.Core().compile_model(target, "CPU", settings)
         request = model.create_infer_request()
 

@@ -23,6 +23,26 @@ def test_parts_get_their_inputs_from_the_whole_and_share_an_axis_name(tmp_path):
     np.testing.assert_allclose(model.entry("decoder")(code)["output_0"], source(features).detach(), atol=1e-5)
 
 
+class Strided(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.front, self.back = nn.Sequential(nn.Linear(128, 128), nn.ReLU()), nn.Softmax(-1)
+
+    def forward(self, audio):
+        return self.back(self.front(audio)[:, ::2])
+
+
+def test_a_dynamic_axis_of_the_whole_reaches_its_parts_and_a_part_without_weights_stays_in_float(tmp_path):
+    options = {"entry": ["front", "back"], "dynamic": "audio:1", "precision": "int8", "budget": 10}
+    report = export(Strided().eval(), list(torch.randn(8, 1, 60, 128)), tmp_path / "out", **options)
+    front, back = (entry.signature.inputs[0].shape[1] for entry in report.entries)
+    assert isinstance(front, str) and isinstance(back, str) and front != back
+    assert report.chosen == "onnx-int8"
+    scores = torch.randn(2, 7, 128)
+    got = modelport.load(tmp_path / "out").entry("back")(scores)["output_0"]
+    np.testing.assert_allclose(got, scores.softmax(-1), atol=1e-6)
+
+
 class Cancelling(nn.Module):
     """Each part is good to 40 dB in int8, but the whole is their small difference."""
 

@@ -16,6 +16,7 @@ from modelport.core.job import Job
 from modelport.core.signature import TensorSpec
 from modelport.routes import openvino, tf_onnx, tflite
 from modelport.runtimes.open import Settings, find_runtime
+from modelport.sources import tf_layers
 from modelport.sources.source import Context
 from modelport.sources.tf_model import open_model
 
@@ -79,6 +80,45 @@ def test_stacked_layers_and_an_initial_state_are_fused(tmp_path):
     random = np.random.default_rng(0)
     operators = converted(model, [(random.normal(size=(2, 5, 3)), random.normal(size=(2, 4)))], tmp_path)
     assert (operators["GRU"], operators["LSTM"], operators["Loop"]) == (1, 1, 0)
+
+
+@pytest.mark.parametrize("saved", [False, True], ids=["keras", "savedmodel"])
+def test_dropout_in_a_recurrent_layer_leaves_no_trace(tmp_path, saved):
+    recurrent = layers.Bidirectional(layers.GRU(4, dropout=0.2, recurrent_dropout=0.1))
+    model = trained(keras.Sequential([keras.Input((None,), dtype="int32"), layers.Embedding(10, 3), recurrent]))
+    if saved:
+        model.export(tmp_path / "saved", verbose=False)
+    source = tf.saved_model.load(tmp_path / "saved") if saved else model
+    report = export_here(source, [IDS, IDS[:1, :2]], tmp_path / "out", to="onnx,tflite")
+    assert "GRU ×2" in report.candidates[0].steps[0]
+    np.testing.assert_allclose(*modelport.load(tmp_path / "out")(IDS[1:]).values(), model(IDS[1:]), atol=1e-5)
+
+
+def test_a_grouped_convolution_and_other_functions_for_xla_are_inlined(tmp_path):
+    squash = layers.Lambda(tf.function(lambda x: tf.tanh(x), jit_compile=True))
+    model = trained(keras.Sequential([keras.Input((8, 8, 3)), layers.Conv2D(6, 3, groups=3), squash]))
+    assert converted(model, images(2), tmp_path, ROUTES)["Conv"] == 1
+
+
+def test_the_parts_of_a_spectrum_become_products(tmp_path):
+    model = keras.Sequential([keras.Input((None,)), layers.MelSpectrogram(64, 16, num_mel_bins=8, power_to_db=False)])
+    calls = [np.random.default_rng(0).random(shape, np.float32) for shape in ((1, 200), (2, 333))]
+    assert converted(model, calls, tmp_path, ("onnxruntime", "openvino"))["DFT"] == 0
+
+
+def tagger():
+    words = [keras.Input((None,), dtype="int32"), layers.Embedding(10, 3, mask_zero=True)]
+    return trained(keras.Sequential([*words, layers.TimeDistributed(layers.Dense(2))]))
+
+
+def test_time_distributed_takes_every_step_at_any_length(tmp_path):
+    assert converted(tagger(), [IDS, IDS[:1, :3]], tmp_path, ROUTES)["Loop"] == 0
+
+
+def test_a_graph_that_differs_from_the_eager_call_is_not_the_reference(tmp_path, monkeypatch):
+    monkeypatch.setattr(tf_layers, "_all_steps_at_once", lambda layer, inputs, **_: 2 * layer.call(inputs))
+    with pytest.raises(modelport.VerificationError, match="rejected"):
+        export_here(tagger(), [IDS, IDS[:1, :3]], tmp_path / "out")
 
 
 def test_a_cell_that_onnx_has_no_operator_for_stays_a_loop(tmp_path):

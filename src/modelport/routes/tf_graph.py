@@ -15,6 +15,8 @@ from modelport.core.tensors import Array
 from modelport.sources.own_code import quote, raising_line
 from modelport.sources.tf_entry import TensorFlowEntry
 
+_WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
+
 
 @dataclass(frozen=True)
 class Frozen:
@@ -46,11 +48,14 @@ def freeze(function: Any, signature: Signature, apart_from: float = np.inf) -> F
             "  Look the ids up before the model, or use --to tf-savedmodel."
         )
     # The public function would build the graph at once, which leaves no moment to take the weights out.
+    definition = _without_xla(function.graph.as_graph_def())
+    function.graph.as_graph_def = lambda *_, **__: definition  # The converter takes no definition of its own.
     data = convert_to_constants._FunctionConverterDataInEager(function, False, aggressive_inlining=True)
     weights = {name: each.numpy for name, each in data.tensor_data.items() if each.numpy.nbytes >= apart_from}
     for name, array in weights.items():
         data.tensor_data[name] = data.tensor_data[name]._replace(numpy=np.zeros([0] * array.ndim, array.dtype))
     graph, _ = convert_to_constants._replace_variables_by_constants(data)
+    _drop_writes(graph)
     for node in graph.node:
         node.device = ""
         if node.name in weights:
@@ -64,3 +69,23 @@ def freeze(function: Any, signature: Signature, apart_from: float = np.inf) -> F
         [outputs[name].name for name in signature.output_names],
         {f"{name}:0": array for name, array in weights.items()},
     )
+
+
+def _without_xla(graph: Any) -> Any:
+    """A function that is marked for XLA, as Keras's grouped convolution is, would not be inlined."""
+    functions = graph.library.function
+    for holder in (*graph.node, *functions, *(node for each in functions for node in each.node_def)):
+        for mark in ("_XlaMustCompile", "_noinline"):
+            holder.attr.pop(mark, None)
+    return graph
+
+
+def _drop_writes(graph: Any) -> None:
+    """A recurrent layer with dropout advances its seed even at inference. No answer depends on such a write."""
+    waits = {f"^{node.name}" for node in graph.node if node.op in _WRITES}
+    for index in reversed(range(len(graph.node))):
+        node = graph.node[index]
+        if node.op in _WRITES:
+            del graph.node[index]
+        else:
+            node.input[:] = [name for name in node.input if name not in waits]

@@ -16,7 +16,7 @@ from modelport.core.errors import StepError
 from modelport.core.job import Built, Job
 from modelport.core.request import DEFAULT_OPSET
 from modelport.passes.channels_last import restore_channels_first
-from modelport.passes.graph import Writer, is_op, opset, producer, rewrite
+from modelport.passes.graph import Writer, is_op, operand, opset, producer, rewrite
 from modelport.passes.recurrence import fuse_recurrences
 from modelport.passes.tidy import tidy
 from modelport.routes.onnx_finish import declare_inputs, finish
@@ -27,6 +27,7 @@ from modelport.sources.tf_layers import changed
 _NEWEST_OPSET = 18  # tf2onnx writes no later one.
 _LARGE_MODEL_BYTES = 256 << 20  # From here on, the converter's many copies of the graph are kept free of weights.
 _LARGE_WEIGHT_BYTES = 1 << 20
+_PARTS = ("Real", "Imag", "ComplexAbs")
 
 
 def run(job: Job, entry: TensorFlowEntry) -> Built:
@@ -54,10 +55,14 @@ def _translate(frozen: Frozen, version: int) -> ir.Model:
     # These two raise unless a cell's weights are in the graph. Our own pass finds the same cells.
     off = [(tfonnx, name, lambda _, nodes: nodes) for name in ("rewriter_lstm_tf2", "rewrite_gru_tf2")]
 
+    kept = dict.fromkeys(_spectral_operators(definition), (lambda *_: None, []))
+
     def translate() -> Any:
         with tf.Graph().as_default() as graph, changed(off if frozen.weights else ()):
             tf.import_graph_def(definition, name="")
-            return tfonnx.process_tf_graph(graph, opset=version, input_names=inputs, output_names=frozen.outputs)
+            return tfonnx.process_tf_graph(
+                graph, opset=version, input_names=inputs, output_names=frozen.outputs, custom_op_handlers=kept
+            )
 
     graph = translate()
     # Its own pass over transposes raises on common networks, and ours does that work.
@@ -68,7 +73,8 @@ def _translate(frozen: Frozen, version: int) -> ir.Model:
         graph = translate()
     model = ir.from_proto(graph.make_model("model"))
     assert isinstance(model, ir.Model)
-    rewrite(model, _spell_out)
+    if rewrite(model, _spell_out, _read_spectrum):
+        common.RemoveUnusedNodesPass()(model)
     _check_operators(model, version)
     return model
 
@@ -87,6 +93,25 @@ def _spell_out(node: ir.Node) -> ir.Value | None:
     if scaled and (negated := producer(scaled.inputs[0], "Neg")):
         return write("Add", write("Erf", write(scaled.op_type, negated.inputs[0], scaled.inputs[1])), one)
     return write("Sub", one, write("Erf", node.inputs[0]))
+
+
+def _spectral_operators(definition: Any) -> tuple[str, ...]:
+    """Those that tf2onnx should leave to `_read_spectrum`. It reads only the magnitude of a transform."""
+    transforms = {node.name for node in definition.node if node.op == "RFFT"}
+    readers = {node.op for node in definition.node if transforms.intersection(node.input)}
+    return ("RFFT", *_PARTS) if readers & {"Real", "Imag"} else ()
+
+
+def _read_spectrum(node: ir.Node) -> ir.Value | None:
+    transform = producer(node.inputs[0], "RFFT") if is_op(node, *_PARTS) and opset(node) >= 17 else None
+    if transform is None:
+        return None
+    write = Writer(node)
+    length = write("Cast", write.along("Squeeze", operand(transform, 1), [0]), to=int(ir.DataType.INT64))
+    spectrum = write("DFT", write.along("Unsqueeze", operand(transform, 0), [-1]), length, axis=-2, onesided=1)
+    if node.op_type == "ComplexAbs":
+        return write.along("ReduceL2", spectrum, [-1], keepdims=0)
+    return write("Gather", spectrum, np.int64(_PARTS.index(node.op_type)), axis=-1)
 
 
 def _check_operators(model: ir.Model, version: int) -> None:

@@ -13,8 +13,10 @@ from typing import TypeAlias
 
 from modelport.core.errors import InputError
 from modelport.core.signature import Signature, TensorSpec
-from modelport.core.tensors import Case, describe_shapes, read_case, write_case
+from modelport.core.tensors import Case, Tensors, describe_shapes, read_case, write_case
+from modelport.samples.axes import Shapes, infer_signature, parse_overrides
 from modelport.samples.encode import Encoder
+from modelport.samples.generate import Generator, Recipe
 from modelport.samples.read import Sample
 from modelport.samples.store import Kept, spread, store_samples
 from modelport.search.binding import Bound, answer, bind_samples, encode_samples
@@ -32,8 +34,8 @@ _ENOUGH_CALLS = 160  # With fewer, a part that gives one row a call could not be
 class Parts:
     """`calls` is how often a run of the whole model calls each entry; it lacks those that are never called."""
 
-    def __init__(self, whole: Whole, encoder: Encoder) -> None:
-        self._whole, self._encoder = whole, encoder
+    def __init__(self, whole: Whole, encoder: Encoder, dynamic: Sequence[str] = ()) -> None:
+        self._whole, self._encoder, self._dynamic = whole, encoder, dynamic
         self._runs: list[Kept] = []
         self.calls: dict[str, float] = {}
 
@@ -51,8 +53,10 @@ class Parts:
     def run(self, samples: Iterable[Sample], folder: Path, seconds: float) -> None:
         """Run samples of every size, and then more until `seconds` are over."""
         folder.mkdir()
-        kept, _ = store_samples(self._bound(samples), None, folder)
+        kept, shapes = store_samples(self._bound(samples), None, folder)
+        kept = [dataclasses.replace(each, group=number) for number, each in enumerate(kept)]
         few = spread(sorted(kept, key=lambda each: each.elements), _FEW)
+        few += self._resized(few[0], shapes)
         started, counts = time.monotonic(), Counter[str]()
         for each in (*few, *(other for other in kept if other not in few)):
             scarce = len(counts) and max(counts.values()) < _ENOUGH_CALLS
@@ -67,16 +71,40 @@ class Parts:
         for name in counts:
             self._whole.release(name)
 
+    def _resized(self, origin: Kept, shapes: Sequence[Shapes]) -> Iterator[Kept]:
+        """`origin` at other sizes of the whole model's `--dynamic` axes, so that the parts' axes are seen to move."""
+        inputs = read_case(origin.path).inputs
+        overrides = parse_overrides([flag for flag in self._dynamic if flag.partition(":")[0] in inputs], (), inputs)
+        if not overrides.dynamic:
+            return
+        signature = infer_signature(shapes, [inputs], self._accepts, overrides)
+        generator, sizes = Generator([inputs], signature), signature.sizes(inputs)
+        asked = {spec.shape[i] for spec in signature.inputs for name, i in overrides.dynamic if name == spec.name}
+        for axis in sorted(map(str, asked)):
+            others = filter(signature.axes[axis].allows, (2 * sizes[axis], sizes[axis] + 1, sizes[axis] // 2))
+            for size in dict.fromkeys(others):
+                if self._accepts(resized := generator.make(Recipe(sizes | {axis: size}))):
+                    path = origin.path.with_name(f"resized-{axis}-{size}.npz")
+                    write_case(path, Case(resized))
+                    yield dataclasses.replace(origin, name=f"{origin.name} resized to {size}", path=path, label=None)
+
+    def _accepts(self, inputs: Tensors) -> bool:
+        try:
+            self._whole.entry(inputs)
+        except Exception:
+            return False
+        return True
+
     def samples(self, entry: str) -> Iterator[Sample]:
-        for number, run in enumerate(self._runs):
+        for run in self._runs:
             calls = self._whole.capture(read_case(run.path).inputs)[1].get(entry, [])
             for index, data in enumerate(calls, 1):
                 name = f"call {index} of {entry} for {run.name}" if calls[1:] else f"{entry} for {run.name}"
-                yield Sample(name, "arrays", data, run.label, number)
+                yield Sample(name, "arrays", data, run.label, run.group)
 
     def probes(self, tuned_on: set[int]) -> tuple[Probe, ...]:
         """The runs that nothing was tuned on, if there are any, to verify the parts chained."""
-        runs = [run for number, run in enumerate(self._runs) if number not in tuned_on] or self._runs
+        runs = [run for run in self._runs if run.group not in tuned_on] or self._runs
         return tuple(
             Probe(r.path, f"{describe_shapes(read_case(r.path).inputs)} from {r.name}", "sample") for r in runs
         )

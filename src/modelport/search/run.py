@@ -62,7 +62,8 @@ def run(
 
 
 def _nothing_passed(report: Report, request: Request) -> str:
-    bad = [each for each in report.candidates if each.status in ("failed", "rejected")] or report.candidates
+    unusable = [each for each in report.candidates if each.status not in USABLE]
+    bad = [each for each in unusable if each.status != "skipped"] or unusable
     lines = [f"{each.name} {each.status}: {each.reason}" for each in bad[:3]]
     return "\n".join(["No artifact passed." if request.search else "Nothing was written.", *lines])
 

@@ -65,7 +65,7 @@ class Session:
         by_entry = files and any((files.path / name).is_dir() for name in self.source.entries)
         if whole is None or (by_entry and not whole.required):
             return None
-        parts = Parts(whole, self.source.encoder)
+        parts = Parts(whole, self.source.encoder, self.ref.dynamic)
         return parts if parts.reaches_several(self.samples(None), self.source.state) else None
 
     def entry_study(self, name: str, folder: Path, gate: Gate, parts: Parts | None) -> EntryStudy:

@@ -102,7 +102,9 @@ class EntryStudy:
         started = time.perf_counter()
         first = self._reference(few[0], self._entry)
         per_element = (time.perf_counter() - started) / max(few[0].elements, 1)
-        dynamic, static = (_for_entry(flags, inputs[0], self._source) for flags in (ref.dynamic, ref.static))
+        dynamic, static = (
+            _for_entry(flags, inputs[0], self._source, self._captured) for flags in (ref.dynamic, ref.static)
+        )
         overrides = parse_overrides(dynamic, static, inputs[0])
         accepts, models = functools.partial(self._accepts, shapes), with_latest_counters(inputs) if streams else inputs
         if self._entry.declared:
@@ -229,11 +231,12 @@ class EntryStudy:
         return self._write("example", prober.example()), *busiest, *list(by_path.values())[::-1][: 6 * len(busiest)]
 
 
-def _for_entry(flags: Sequence[str], inputs: Tensors, source: Source) -> list[str]:
-    """With several entries, `--dynamic` and `--static` apply to those that have the input."""
-    elsewhere = {name for entry in source.entries.values() for name in entry.parameters()} - set(inputs)
-    several = len(source.entries) > 1
-    return [flag for flag in flags if not (several and flag.partition(":")[0] in elsewhere)]
+def _for_entry(flags: Sequence[str], inputs: Tensors, source: Source, captured: bool) -> list[str]:
+    """With several entries, `--dynamic` and `--static` apply to those that have the input, or to the whole model."""
+    others = [*source.entries.values()] if len(source.entries) > 1 else []
+    others += [source.whole.entry] if source.whole and captured else []
+    elsewhere = {name for entry in others for name in entry.parameters()} - set(inputs)
+    return [flag for flag in flags if flag.partition(":")[0] not in elsewhere]
 
 
 def _dynamic_places(signature: Signature) -> list[tuple[str, int, str]]:

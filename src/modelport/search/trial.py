@@ -90,6 +90,7 @@ class Trial:
 
     def climb(self, ladders: Mapping[str, Sequence[Chain]], seconds: float, limit: Callable[[], float]) -> None:
         """For each entry, take the first chain whose artifact passes. Entries that share a file climb together."""
+        declined: list[_Rung] = []
         for judges in [self._judges] if self._methods else [[judge] for judge in self._judges]:
             rungs: list[_Rung] = []
             for chain in ladders[judges[0].evidence.name]:
@@ -102,12 +103,25 @@ class Trial:
                 else:
                     break
             else:
-                self._keep(self._explain(rungs))
-                self.worker.close()
-                return
+                if self.is_exact or self._methods or any(rung.ruling.status != "skipped" for rung in rungs):
+                    self._keep(self._explain(rungs))
+                    self.worker.close()
+                    return
+                declined.append(self._explain(rungs))
+                continue
             for rung in passed:
                 self._keep(rung)
-        self._judge_chain()
+        for rung in declined if self.products else ():  # Beside others, an entry with nothing to lower stays as it is.
+            name = rung.judge.evidence.name
+            self._keep(self._try(rung.chain[:-1], rung.judge, seconds, limit()))
+            if self.rulings[name].status not in USABLE:
+                self.worker.close()
+                return
+        if self.products:
+            self._judge_chain()
+        else:
+            self._keep(declined[0])
+            self.worker.close()
 
     def _keep(self, rung: _Rung) -> None:
         name = rung.judge.evidence.name

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,24 @@ import numpy as np
 import tensorflow as tf
 
 from modelport.core.errors import InputError
+from modelport.core.gate import Gate
 from modelport.core.nesting import children, flatten_outputs
 from modelport.core.signature import Axis, Signature, TensorSpec
 from modelport.core.tensors import Array, Tensors
+from modelport.core.tolerance import first_difference
 from modelport.runtimes.tf_call import ON_CPU, to_array
 from modelport.sources import tf_layers, tf_weights
 from modelport.sources.layout import Layout, as_call, by_name, lay_out, parameter_names
+
+_MIN_COMPARED = 6
+_COMPARING_SECONDS = 3.0
 
 
 class TensorFlowEntry:
     """`root` owns the weights. A `borrowed` one is the caller's own, so whatever a call writes into it is undone.
 
     The reference is the eager call, where Python code decides as it does for the user. A model with no code of its
-    own runs as a graph, which gives the same answers many times sooner.
+    own runs as a graph, which is many times quicker, for as long as that agrees with the eager call on new shapes.
     """
 
     framework = "tensorflow"
@@ -39,6 +45,7 @@ class TensorFlowEntry:
         self._has_code = bool(tf_layers.own_layers(self.layers)) or not self.layers
         self._example: Tensors = {}
         self._graph: Callable[[Tensors], Any] | None = None
+        self._graph_differs, self._compared, self._comparing_seconds = False, set[object](), 0.0
 
     def parameters(self) -> list[str]:
         raise NotImplementedError
@@ -97,10 +104,25 @@ class TensorFlowEntry:
 
     def __call__(self, inputs: Tensors) -> Tensors:
         with self._guard():
-            if self._has_code or self.declared is None:
+            if self._has_code or self.declared is None or self._graph_differs:
                 return self.run_eagerly(inputs)
             self._graph = self._graph or self._as_graph()
-            return self._graph(inputs)
+            shapes = tuple(array.shape for array in inputs.values())
+            is_enough = len(self._compared) >= _MIN_COMPARED and self._comparing_seconds > _COMPARING_SECONDS
+            return self._graph(inputs) if is_enough or shapes in self._compared else self._compare(inputs, shapes)
+
+    def _compare(self, inputs: Tensors, shapes: object) -> Tensors:
+        """Keras's layers take other paths when sizes are unknown, and an artifact would share a mistake made there."""
+        assert self._graph is not None
+        started = time.perf_counter()
+        expected = self.run_eagerly(inputs)
+        self._comparing_seconds += time.perf_counter() - started
+        self._compared.add(shapes)
+        try:
+            self._graph_differs = first_difference(expected, self._graph(inputs), Gate()) is not None
+        except tf.errors.OpError:
+            self._graph_differs = True
+        return expected
 
     def as_served(self) -> Callable[[Tensors], object]:
         graph = self._graph or self._as_graph()

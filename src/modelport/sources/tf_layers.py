@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -91,8 +92,25 @@ def for_inference(layers: Sequence[Any]) -> Iterator[None]:
     if not tf.executing_eagerly():
         keras_3 = [layer for layer in own_layers(layers) if not isinstance(layer, tf.Module)]
         changes += [(layer, "call", with_autograph(layer.call)) for layer in keras_3]
+        stepwise = [each for each in layers if type(each).__module__ == "keras.src.layers.rnn.time_distributed"]
+        changes += [(layer, "call", functools.partial(_all_steps_at_once, layer.layer)) for layer in stepwise]
     with changed(changes):
         yield
+
+
+def _all_steps_at_once(layer: Any, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+    """Keras 3's TimeDistributed, which in a graph of unknown length takes as many steps as the batch has rows."""
+
+    def lead_with(tensor: Any, sizes: Any, known: list[int | None], dropped: int) -> Any:
+        reshaped = tf.reshape(tensor, tf.concat([sizes, tf.shape(tensor)[dropped:]], 0))
+        reshaped.set_shape([*known, *tensor.shape[dropped:]])
+        return reshaped
+
+    given: dict[str, Any] = {"training": training} if layer._call_has_training_arg else {}
+    if mask is not None and layer._call_has_mask_arg:
+        given["mask"] = lead_with(mask, [-1], [None], 2)
+    outputs = layer.call(lead_with(inputs, [-1], [None], 2), **given)
+    return lead_with(outputs, tf.shape(inputs)[:2], list(inputs.shape[:2]), 1)
 
 
 @contextlib.contextmanager
