@@ -55,7 +55,7 @@ def _translate(frozen: Frozen, version: int) -> ir.Model:
     # These two raise unless a cell's weights are in the graph. Our own pass finds the same cells.
     off = [(tfonnx, name, lambda _, nodes: nodes) for name in ("rewriter_lstm_tf2", "rewrite_gru_tf2")]
 
-    kept = dict.fromkeys(_spectral_operators(definition), (lambda *_: None, []))
+    kept: dict[str, Any] = dict.fromkeys(_spectral_operators(definition), (lambda *_: None, []))
 
     def translate() -> Any:
         with tf.Graph().as_default() as graph, changed(off if frozen.weights else ()):
