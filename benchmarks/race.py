@@ -23,7 +23,7 @@ from modelport.core.tensors import Case, count_elements, describe_shapes, read_c
 
 CONTENDERS = Path(__file__).parent / "contenders"
 EAGER, OURS, PLAIN = "eager PyTorch", "modelport", "stock ONNX Runtime fp32"
-ROUNDS = 9
+ROUNDS, FINAL_ROUNDS = 7, 15
 
 
 @dataclass
@@ -34,6 +34,7 @@ class Result:
     latency_ms: float | None = None
     snr_db: float | None = None
     problem: str | None = None
+    is_finalist: bool = False
 
 
 @dataclass(frozen=True)
@@ -170,10 +171,22 @@ def race(subject, variants, folder, threads):
             # The later rounds are spent on those that the table quotes.
             for name in list(servers):
                 group = [n for n in rounds if n.startswith("stock") == name.startswith("stock") and n in variants]
+                group = [n for n in group if n != PLAIN]
                 fastest = min((min(rounds[n]) for n in group if not results[n].problem), default=math.inf)
-                behind = min(rounds[name]) > fastest * (1.5 if number < 2 else 1.12)
+                behind = min(rounds[name]) > fastest * (2 if number < 2 else 1.3)
                 if name not in (EAGER, OURS, PLAIN) and (results[name].problem or behind):
                     servers.pop(name).close()
-    for name, times in rounds.items():
+        # The luckiest of many like contenders would look fastest, so the best of each group starts afresh.
+        finalists = {
+            name.startswith("stock"): name
+            for name in sorted(servers, key=lambda n: -min(rounds[n]))
+            if name in variants and name != PLAIN
+        }
+        final = {name: [] for name in dict.fromkeys([EAGER, OURS, PLAIN, *finalists.values()]) if name in servers}
+        for number in range(FINAL_ROUNDS):
+            for name in list(final)[:: -1 if number % 2 else 1]:
+                final[name].append(servers[name].ask(timed, seconds=0.1))
+    for name, times in (rounds | final).items():
         results[name].latency_ms = 1000 * min(times)  # Other work on the machine only ever adds time.
+        results[name].is_finalist = name in final
     return results

@@ -4,7 +4,7 @@ import time
 
 
 def settle():
-    """Let a runtime's threads stop spinning before the next contender starts."""
+    """Let a runtime's threads stop spinning before the next contender starts. Peers run this without modelport."""
     for _ in range(60):
         used = time.process_time()
         time.sleep(0.005)

@@ -28,7 +28,7 @@ def parse_arguments(doc, models):
 
 
 def best(results, names):
-    passing = [results[name] for name in names if not results[name].problem]
+    passing = [results[name] for name in names if results[name].is_finalist and not results[name].problem]
     return min(passing, key=lambda result: result.latency_ms, default=None)
 
 

@@ -65,12 +65,14 @@ def wait_until_idle() -> None:
             return
 
 
-def interleave(contenders: Sequence[Callable[[float], Timing]], seconds: float) -> list[list[Timing]]:
+def interleave(
+    contenders: Sequence[Callable[[float], Timing]], seconds: float, least: int = _MIN_ROUNDS
+) -> list[list[Timing]]:
     """Each contender's rounds. A contender runs one round of about the length that it is given."""
     rounds: list[list[Timing]] = [[] for _ in contenders]
     length = min(_ROUND_SECONDS, seconds / (2 * _MIN_ROUNDS * len(contenders)))
     deadline = time.perf_counter() + seconds
-    while len(rounds[0]) < _MIN_ROUNDS or time.perf_counter() < deadline:
+    while len(rounds[0]) < least or time.perf_counter() < deadline:
         order = range(len(contenders))
         for index in reversed(order) if len(rounds[0]) % 2 else order:
             rounds[index].append(contenders[index](length))
@@ -82,7 +84,11 @@ def typical(rounds: Sequence[Timing]) -> Timing:
 
 
 def relative(rounds: Sequence[Timing], rival: Sequence[Timing], anchor: Timing) -> Timing:
-    """What `rounds` would have been when `rival` measured `anchor`, from the ratios of neighbouring rounds."""
-    pairs = list(zip(rounds, rival, strict=True))
+    """What `rounds` would have been when `rival` measured `anchor`, from the ratios of neighbouring rounds.
+
+    Other work on the machine only ever adds time, so the quicker half of the pairs decides.
+    """
+    pairs = sorted(zip(rounds, rival, strict=True), key=lambda pair: pair[0].interval * pair[1].interval)
+    pairs = pairs[: (len(pairs) + 1) // 2]
     ratio = typical([Timing(ours.latency / theirs.latency, ours.interval / theirs.interval) for ours, theirs in pairs])
     return Timing(anchor.latency * ratio.latency, anchor.interval * ratio.interval)

@@ -30,7 +30,7 @@ _CALLS_PER_SAMPLE = 8
 
 
 def run(job: Job) -> Built:
-    """`options["weights_only"]` compresses the weights alone."""
+    """`options["weights_only"]` compresses the weights alone. `options["compute"]` is what float layers will run in."""
     assert job.parent is not None
     nncf.set_log_level(logging.ERROR)
     clock, model = Clock(job.seconds), openvino.Core().read_model(job.parent)
@@ -99,8 +99,8 @@ def _feeds(model: Any, inputs: Tensors) -> Tensors:
     return {name: array for name, array in inputs.items() if any(name in port.get_names() for port in model.inputs)}
 
 
-def _compile(model: Any, threads: int) -> Call:
-    properties = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+def _compile(model: Any, threads: int, compute: str = "f32") -> Call:
+    properties = {"INFERENCE_PRECISION_HINT": compute, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
     compiled = openvino.Core().compile_model(model, "CPU", properties)
     request = compiled.create_infer_request()
     return lambda inputs: list(request.infer(_feeds(compiled, inputs)).to_tuple())
@@ -135,7 +135,7 @@ class _Mixer:
         model = self._with_only([number for number, choice in enumerate(mix) if choice.how])
         compress_quantize_weights_transformation(model)
         openvino.save_model(model, path, compress_to_fp16=False)
-        return _compile(openvino.Core().read_model(path), self._job.threads)
+        return _compile(openvino.Core().read_model(path), self._job.threads, self._job.options.get("compute", "f32"))
 
     def harm(self, mix: Sequence[Choice[bool]], clock: Clock) -> Array:
         def compile_with_only(chosen: Sequence[int]) -> Call:

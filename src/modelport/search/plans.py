@@ -131,10 +131,13 @@ def search_plans(request: Request, convolutional: bool, has_bf16: bool) -> Itera
     careful = (Move(first.endings[0][0].step, {"margin_db": _CAREFUL_DB}),)
     yield from (first, Plan(f"{first.name}-careful", "onnx", "int8", first.base, (careful,), if_rejected=first.name))
     yield exact_plan("openvino")
-    if convolutional:
-        yield nncf
     if has_bf16 or "bf16" in request.precisions:
         yield lossy_plan("openvino", "bf16", convolutional)
+    if has_bf16 and "bf16" in (request.precisions or ("bf16",)):  # The layers that stay in float take half the time.
+        rest = {"compute": "bf16"}
+        nncf = Plan("openvino-int8-bf16", "openvino", "int8", nncf.base, ((Move("int8-nncf", rest),),), rest)
+    if convolutional:
+        yield nncf
     yield TUNE
     yield from (dynamic,) if convolutional else (nncf,)
     if request.objective != "size" and not convolutional:

@@ -16,7 +16,9 @@ from modelport.search.workshop import Workshop
 # Timings this close are a tie, which goes to the more exact artifact, and then to the simpler one.
 _LOSSY_HANDICAP = 1.05
 _COMPLEXITY_HANDICAP = 1.015
-CLOSE = 1.15
+CLOSE = 1.3
+_REMATCH_SHARE = 0.04  # Of the budget, for each rival.
+_REMATCH_ROUNDS = 15
 
 
 class Race:
@@ -25,6 +27,7 @@ class Race:
         self._objective = workshop.request.objective
         self.source: Timing | None = None
         call = sum(entry.seconds_per_call * len(entry.timing) for entry in study.entries)
+        self._cases = max(len(entry.timing) for entry in study.entries)
         self._seconds = min(max(0.4, 200 * call), 1.5, workshop.request.budget / 20)
 
     def measure(self, trial: Trial) -> float:
@@ -42,14 +45,15 @@ class Race:
     def best(self, trials: Sequence[Trial]) -> Trial | None:
         return min(trials, key=self.cost, default=None)
 
-    def time(self, trial: Trial, rival: Trial | None, length: float = 1.0) -> None:
+    def time(self, trial: Trial, rival: Trial | None, rematch: bool = False) -> None:
         """Sets the trial's timing. Only two candidates are ever in memory, whatever the number planned."""
         if rival is None or rival.timing is None:
             trial.timing = typical(interleave([trial.run_round], self._seconds / 2)[0])
             return
-        for each in (trial, rival):
-            each.run_round(0)
-        ours, theirs = interleave([trial.run_round, rival.run_round], self._seconds * length)
+        pair = sum(each.run_round(0).latency for each in (trial, rival)) * self._cases
+        affordable = int(_REMATCH_SHARE * self._workshop.request.budget / (pair + 0.3))
+        longer = (2.5 * self._seconds, min(max(affordable, 3), _REMATCH_ROUNDS))
+        ours, theirs = interleave([trial.run_round, rival.run_round], *(longer if rematch else (self._seconds, 3)))
         trial.timing = relative(ours, theirs, rival.timing)
 
     def finish(self, chosen: Trial, trials: Sequence[Trial]) -> None:

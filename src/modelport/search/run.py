@@ -229,7 +229,7 @@ class _Search:
         holdout = 0 if trial.is_exact else sum(len(e.holdout) * e.seconds_per_call for e in self.study.entries)
         if (
             target
-            and behind > 1.05
+            and behind > 1.15
             and plan.name != plans.FUSED.name
             and self._check_seconds + holdout > _CHEAP_CHECK_SECONDS
         ):
@@ -262,9 +262,11 @@ class _Search:
         if leader is None or self._request.objective == "size":
             return
         rivals = [t for t in self.trials.values() if t is not leader and self._is_finalist(t)]
-        for rival in sorted(rivals, key=self.race.cost)[:2]:
+        # Variants of one artifact would take both places.
+        by_kind = {(t.plan.format, t.plan.precision): t for t in sorted(rivals, key=self.race.cost, reverse=True)}
+        for rival in sorted(by_kind.values(), key=self.race.cost)[:2]:
             if self.race.cost(rival) < CLOSE * self.race.cost(leader):
-                self._time(rival, leader, length=2.5)
+                self._time(rival, leader, rematch=True)
                 self._rest([leader])
 
     def _exact(self, format: str) -> Trial:
@@ -301,10 +303,10 @@ class _Search:
             trial.settle("not-run", "this CPU has no bf16 instructions, so OpenVINO would compute in fp32 here")
         return bool(trial.rulings)
 
-    def _time(self, trial: Trial, rival: Trial | None, length: float = 1.0) -> None:
+    def _time(self, trial: Trial, rival: Trial | None, rematch: bool = False) -> None:
         self._workshop.progress(f"Timing {trial.plan.name}")
         try:
-            self.race.time(trial, rival if rival is not trial else None, length)
+            self.race.time(trial, rival if rival is not trial else None, rematch)
         except StepError as error:
             trial.timing = None
             trial.settle("failed", f"it failed while being timed: {error}")
@@ -333,7 +335,7 @@ class _Search:
 
     def _spare(self) -> float:
         """What is left of the budget once the final timings and the bundle are provided for."""
-        return self._workshop.remaining - min(0.1 * self._request.budget, 5 + 25 * self._call_seconds)
+        return self._workshop.remaining - min(0.14 * self._request.budget, 8 + 60 * self._call_seconds)
 
     def _step_seconds(self) -> float:
         share = _MAX_STEP_SHARE * self._request.budget
