@@ -10,34 +10,46 @@ import transformers
 
 import modelport
 from modelport.core.decoding import Decoding, decode_greedily
+from modelport.sources.seq2seq import as_entries
 
 TOKENS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 2, "vocab_size": 40}
+SIZES = {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in {"layers": 2, "attention_heads": 2, "ffn_dim": 32}.items()
+}
 RANDOM = np.random.default_rng(0)
 
 
 def whisper():
-    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in SIZES.items()}
     places = {"max_source_positions": 12, "max_target_positions": 24, "begin_suppress_tokens": None}
     config = transformers.WhisperConfig(
-        d_model=16, num_mel_bins=8, bos_token_id=2, init_std=1.0, **TOKENS | sizes | places
+        d_model=16, num_mel_bins=8, bos_token_id=2, init_std=1.0, **TOKENS | SIZES | places
     )
     calls = [{"input_features": RANDOM.standard_normal((rows, 8, 24), np.float32)} for rows in (1, 1, 3)]
     return transformers.WhisperForConditionalGeneration(config), calls
 
 
-def t5():
-    config = transformers.T5Config(d_model=16, d_kv=8, d_ff=32, num_layers=2, num_heads=2, **TOKENS)
+def sentences():
     calls = [{"input_ids": RANDOM.integers(3, 40, shape)} for shape in ((1, 5), (1, 8), (3, 11))]
     for call in calls:
         call["attention_mask"] = np.ones_like(call["input_ids"])
     calls[-1]["attention_mask"][1, 6:] = 0
-    return transformers.T5ForConditionalGeneration(config), calls
+    return calls
 
 
-SIZES = {"layers": 2, "attention_heads": 2, "ffn_dim": 32}
+def t5():
+    config = transformers.T5Config(d_model=16, d_kv=8, d_ff=32, num_layers=2, num_heads=2, **TOKENS)
+    return transformers.T5ForConditionalGeneration(config), sentences()
 
 
-@pytest.mark.parametrize("build", [whisper, t5])
+def bart():
+    """It drops a full mask, and its fused attention checks no lengths. Neither may part the axes of its cache."""
+    config = transformers.BartConfig(d_model=16, max_position_embeddings=64, init_std=0.5, **TOKENS | SIZES)
+    return transformers.BartForConditionalGeneration(config), sentences()
+
+
+@pytest.mark.parametrize("build", [whisper, t5, bart])
 def test_a_bundle_generates_the_same_tokens_and_needs_no_torch(tmp_path, build):
     torch.manual_seed(0)
     source, (*samples, unseen) = build()
@@ -52,6 +64,13 @@ def test_a_bundle_generates_the_same_tokens_and_needs_no_torch(tmp_path, build):
 print(modelport.load("out").generate(**numpy.load("call.npz")).tolist(), "torch" in sys.modules)"""
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stdout == f"{expected} False\n"
+
+
+def test_a_model_that_the_two_entries_do_not_reproduce_is_refused():
+    source, calls = t5()
+    source.lm_head.register_forward_hook(lambda _, inputs, scores: scores * scores.shape[1])
+    with pytest.raises(modelport.InputError, match="other scores when it is split"), torch.no_grad():
+        as_entries(source.eval())[0].whole(**{name: torch.from_numpy(array) for name, array in calls[0].items()})
 
 
 def test_the_prompt_is_forced_suppressed_tokens_are_skipped_and_finished_rows_are_padded():

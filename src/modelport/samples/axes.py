@@ -148,11 +148,13 @@ class _Trial:
         name, index = group[0]
         return int(self._samples[0][name].shape[index])
 
-    def _takes(self, resized: list[tuple[list[Place], int]], others: list[list[Place]]) -> bool:
+    def _takes(self, resized: list[tuple[list[Place], int]], others: list[list[Place]], padded: bool = False) -> bool:
         sized = [*resized, *((group, self._size(group)) for group in others)]
         signature = _signature(self._samples[0], {f"a{n}": group for n, (group, _) in enumerate(sized)})
         sizes = {f"a{n}": size for n, (_, size) in enumerate(sized)}
-        return self._accepts(Generator(self._samples, signature).make(Recipe(sizes)))
+        return self._accepts(
+            Generator(self._samples, signature).make(Recipe(sizes, padding="right" if padded else "none"))
+        )
 
     def moving_with(self, place: Place, equal: list[Place], groups: list[list[Place]], wanted: bool) -> list[Place]:
         """The axes, all constant and equal in the samples, that must grow with `place`. Empty if it cannot grow."""
@@ -179,7 +181,10 @@ class _Trial:
                 part, rest = list(chosen), [place for place in group if place not in chosen]
                 if any(all(name in self._masks for name, _ in side) for side in (part, rest)):
                     continue
-                if all(self._takes([(part, a), (rest, b)], others) for a, b in ((larger, size), (size, larger))):
+                # A model may drop a mask that hides nothing, and with it the tie between the axes that it covers.
+                padded = any(name in self._masks for name, _ in group)
+                pairs = ((larger, size), (size, larger))
+                if all(self._takes([(part, a), (rest, b)], others, padded) for a, b in pairs):
                     return [*self.split(part, [*others, rest]), *self.split(rest, [*others, part])]
         return [group]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -171,12 +172,22 @@ class EntryStudy:
 
     def _accepts(self, shapes: Sequence[Shapes], inputs: Tensors) -> bool:
         try:
-            if self._streams:
-                return self._streams.can_go_on(inputs, shapes)
-            self._entry(inputs)
+            with self._checking_sizes():
+                if self._streams:
+                    return self._streams.can_go_on(inputs, shapes)
+                self._entry(inputs)
         except Exception:
             return False
         return True
+
+    def _checking_sizes(self) -> contextlib.AbstractContextManager[object]:
+        """torch's fused attention takes keys and values of different lengths, and reads past the shorter."""
+        if self._entry.framework != "torch":
+            return contextlib.nullcontext()
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+
+        plain: contextlib.AbstractContextManager[object] = sdpa_kernel(SDPBackend.MATH)
+        return plain
 
     def _check(self, kept: Kept, prober: Prober) -> Probe:
         case = self._reference(kept, prober.observe_sample)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import itertools
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from modelport.core.tensors import Array
 Cache = tuple[dict[str, torch.Tensor], ...]  # A key and a value for each layer.
 
 _DEFAULT_LENGTH = 256
+_SAME = 1e-3
 # Settings that change what transformers generates, with the value at which each does nothing.
 _NOT_FOLLOWED = {
     "num_beams": 1,
@@ -52,6 +54,7 @@ class Seq2Seq(torch.nn.Module):
         self.model, self.rules = model, rules
         self.train(model.training)
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        self._is_compared = itertools.count().__next__  # False on the first run only.
         self._width = model.config.get_text_config(decoder=True).hidden_size
 
     def forward(
@@ -64,14 +67,29 @@ class Seq2Seq(torch.nn.Module):
     ) -> dict[str, torch.Tensor]:
         cross = self.encode(input_ids, input_features, input_values, pixel_values, attention_mask)["cross"]
         past: list[Cache | None] = [None]
+        last: list[torch.Tensor] = []
 
         def step(tokens: Array) -> Array:
             result = self.decode(torch.from_numpy(tokens), cross, past[0], attention_mask)
-            past[0] = result["present"]
+            past[0], last[:] = result["present"], [result["logits"]]
             scores: Array = result["logits"].numpy()
             return scores
 
-        return {"tokens": torch.from_numpy(decode_greedily(step, len(cross[0]["key"]), self.rules))}
+        tokens = torch.from_numpy(decode_greedily(step, len(cross[0]["key"]), self.rules))
+        if last and not self._is_compared():
+            main = next(each for each in (input_ids, input_features, input_values, pixel_values) if each is not None)
+            self._compare(main, attention_mask, tokens[:, :-1], last[0])
+        return {"tokens": tokens}
+
+    def _compare(self, main: torch.Tensor, mask: torch.Tensor | None, tokens: torch.Tensor, got: torch.Tensor) -> None:
+        """These entries are the reference for every artifact, so they are held to the model's own call, uncached."""
+        given = {} if mask is None else {"attention_mask": mask}
+        expected = self.model(main, decoder_input_ids=tokens, use_cache=False, **given).logits[:, -1]
+        if (got - expected).norm() > _SAME * expected.norm():
+            raise InputError(
+                f"{type(self.model).__name__} gives other scores when it is split into an encoder and a decoder. "
+                "Write those as a modelport.Model, or pick one part, as in --entry encoder."
+            )
 
     def encode(
         self,
