@@ -147,15 +147,17 @@ def test_torchscript_takes_its_inputs_by_position_in_the_precision_asked_for(cap
     np.testing.assert_allclose(scores.detach(), pytorch_answer(), atol=1e-2 if precision == "fp16" else 1e-5)
 
 
-def test_keras_goes_to_a_saved_model_and_that_to_onnx(capsys, tmp_path):
+def test_keras_and_its_saved_model_each_go_to_both_formats(capsys, tmp_path):
     (tmp_path / "saved" / "assets.extra").mkdir()
     more = "--dataloader", "loader.py", "--large-model", "--tf-allow-growth", "true"
     assert convert(capsys, "tf-keras", "tf-savedmodel", *more, output="saved")[0] == "verified"
     assert (tmp_path / "saved" / "assets.extra").is_dir()
     expected = 2 * (X.sum(1, keepdims=True) + np.arange(3))
     np.testing.assert_allclose(run_saved_model("saved", INPUT__0=X)["scores"], expected, atol=1e-5)
-    assert convert(capsys, "tf-savedmodel", "onnx")[0] == "verified"
-    np.testing.assert_allclose(run_onnx("out/model", INPUT__0=X)["scores"], expected, atol=1e-5)
+    for kind, to in (("tf-savedmodel", "onnx"), ("tf-savedmodel", "tf-savedmodel"), ("tf-keras", "onnx")):
+        assert convert(capsys, kind, to, output=f"{kind}.{to}")[0] == "verified"
+        run = run_onnx if to == "onnx" else run_saved_model
+        np.testing.assert_allclose(run(f"{kind}.{to}", INPUT__0=X)["scores"], expected, atol=1e-5)
 
 
 @pytest.mark.skipif(

@@ -8,6 +8,7 @@ import onnx
 import pytest
 import torch
 from driving import ROOT, command, in_process
+from serving.served_bundle import package, read_config
 from torch import nn
 
 import modelport
@@ -59,6 +60,14 @@ def test_the_commands_take_a_streaming_bundle(denoiser, tmp_path):
     assert [len(each["outputs"]["new_memory"][0]) for each in results] == [1, 2, 3]
     command("verify", denoiser[1])
     assert "onnx-int8" in command("bench", denoiser[1], "--samples", tmp_path, "--budget", 1).stdout
+
+
+def test_triton_is_told_to_carry_the_state(denoiser, tmp_path):
+    (model,) = package(denoiser[1], tmp_path / "models", "--name", "denoiser")
+    config = read_config(tmp_path / "models/denoiser")
+    pairs = {state.output_name: state.input_name for state in config.sequence_batching.state}
+    assert pairs == {"new_hidden": "hidden", "new_memory": "memory"}, model
+    assert [port.name for port in (*config.input, *config.output)] == ["audio", "clean"]
 
 
 def test_an_onnx_source_streams_with_its_pairs_as_a_flag(tmp_path):
