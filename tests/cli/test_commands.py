@@ -10,6 +10,7 @@ from driving import command, write_model
 
 import modelport
 from modelport.bundle.manifest import read_manifest, write_manifest
+from modelport.core.gpu import this_gpu
 
 MODEL = """
     class Net(nn.Module):
@@ -74,9 +75,11 @@ def test_bench_inspect_doctor_and_cache_describe_what_is_there(project):
     assert all(each["latency_ms"] > 0 and each["memory_bytes"] > 1e7 for each in results)
     described = command("inspect", "out", cwd=folder).stdout
     assert "audio: float32[batch, audio_1]" in described and "Conv ×1" in described
-    assert all(
-        each["write"] and each["run"] for each in json.loads(command("doctor", "--json").stdout)["formats"].values()
-    )
+    for name, each in json.loads(command("doctor", "--json").stdout)["formats"].items():
+        if name not in ("trt", "tf-trt"):
+            assert each == {"write": True, "run": True, "missing": None}
+        elif this_gpu().missing:
+            assert not each["write"] and not each["run"] and "NVIDIA GPU" in each["missing"]
     assert "holds 0 B" in command("cache", "--clear").stdout
 
 

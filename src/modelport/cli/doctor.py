@@ -30,12 +30,13 @@ def doctor(as_json: flags.Json = False) -> None:
     """Which formats can be written and run here, and what is missing."""
     from modelport.core.cpu import default_threads, this_cpu
     from modelport.core.gpu import lacking_for_gpu, this_gpu
-    from modelport.core.table import ONNXSCRIPT, TORCH, Format, Need, Step, records
+    from modelport.core.table import ONNXSCRIPT, TENSORFLOW, TF2ONNX, TORCH, Format, Need, Step, records
     from modelport.execute.worker import Worker
 
     readers = {
         "PyTorch, TorchScript and .pt2 models": (TORCH, ONNXSCRIPT),
         "Hugging Face models": (TORCH, Need("transformers", "hf")),
+        "Keras models and SavedModels": (TENSORFLOW, TF2ONNX),
         "ONNX models": (),
         "audio samples": (Need("soundfile", "audio"), Need("soxr", "audio")),
         "image samples": (Need("PIL", "vision"),),

@@ -12,7 +12,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from modelport.core.decoding import CONSTANT, DECODER, ENCODER, Decoding, decode_greedily
-from modelport.core.errors import InputError
+from modelport.core.errors import InputError, first_line
 from modelport.core.model import Model
 from modelport.core.tensors import Array
 
@@ -86,10 +86,13 @@ class Seq2Seq(torch.nn.Module):
         given = {} if mask is None else {"attention_mask": mask}
         expected = self.model(main, decoder_input_ids=tokens, use_cache=False, **given).logits[:, -1]
         if (got - expected).norm() > _SAME * expected.norm():
-            raise InputError(
-                f"{type(self.model).__name__} gives other scores when it is split into an encoder and a decoder. "
-                "Write those as a modelport.Model, or pick one part, as in --entry encoder."
-            )
+            raise self._unsplittable("gives other scores")
+
+    def _unsplittable(self, problem: str) -> InputError:
+        return InputError(
+            f"{type(self.model).__name__} {problem} when it is split into an encoder and a decoder. "
+            "Write those as a modelport.Model, or pick one part, as in --entry encoder."
+        )
 
     def encode(
         self,
@@ -105,7 +108,10 @@ class Seq2Seq(torch.nn.Module):
         # One step fills the cache. Exporters drop the rest of that step, on which no output depends.
         start = torch.full_like(encoded[:, :1, 0], self.rules.prompt[0][0], dtype=torch.int64)
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
-        self._step(start, encoded, cache, attention_mask)
+        try:
+            self._step(start, encoded, cache, attention_mask)
+        except (AttributeError, TypeError) as error:  # Its decoder wants more of the encoder than its last states.
+            raise self._unsplittable(f"fails ({first_line(error, 120)})") from error
         return {"cross": _as_tensors(cache.cross_attention_cache)}
 
     def decode(
