@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
@@ -46,6 +47,15 @@ class _InDouble(TorchDispatchMode):
         return tuple(part.narrow(dim, 0, k).contiguous() for part in self._sort(values, dim, largest))
 
 
+class _AlikeAtTheCall(TorchFunctionMode):
+    """Some functions, such as a convolution with a bias, compare their arguments' dtypes before any operator runs."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and isinstance(args[0], torch.Tensor) and args[0].dtype == torch.float64:
+            args, kwargs = tree_map(_widen, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
 def _widen(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.dtype in _WIDER:
         return value.to(_WIDER[value.dtype])
@@ -56,7 +66,7 @@ def _run(entry: TorchEntry, case: Case, mode: _InDouble) -> Tensors:
     default, module = torch.get_default_dtype(), entry.fresh()
     try:
         torch.set_default_dtype(torch.float64)
-        with mode:
+        with _AlikeAtTheCall(), mode:
             return entry.run(module, case.inputs, lambda array: _widen(torch.from_numpy(array.copy())))
     except Exception:
         return {}
