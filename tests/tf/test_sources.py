@@ -275,12 +275,17 @@ def test_a_pytorch_search_neither_imports_tensorflow_nor_lists_its_formats(tmp_p
     assert not (tmp_path / "imported").exists()
 
 
-def test_a_keras_cell_streams_with_its_state(tmp_path):
+@pytest.mark.parametrize("in_model", [False, True], ids=["option", "Model"])
+def test_a_keras_cell_streams_with_its_state(tmp_path, in_model):
     x, before = keras.Input((3,), name="x"), keras.Input((4,), name="before")
     after = layers.Dense(4, "tanh")(layers.Concatenate()([x, before]))
     model = trained(keras.Model([x, before], {"after": after}))
     chunks = np.random.default_rng(0).standard_normal((5, 1, 3), np.float32)
-    export_here(model, [{"x": chunk} for chunk in chunks], tmp_path / "out", state={"after": "before"})
+    pairs, samples = {"after": "before"}, [{"x": chunk} for chunk in chunks]
+    if in_model:
+        export_here(modelport.Model({"step": model}, state={"step": pairs}), {"step": samples}, tmp_path / "out")
+    else:
+        export_here(model, samples, tmp_path / "out", state=pairs)
     stream, state = modelport.load(tmp_path / "out").stream(), np.zeros((1, 4), np.float32)
     for chunk in chunks[::-1]:
         expected = model([chunk, state])

@@ -123,7 +123,7 @@ def _open_object(model: Any, name: str, context: Context) -> Source:
     if frameworks == {"tensorflow"}:
         from modelport.sources.tf_model import open_model
 
-        return open_model(model, name, context)
+        return _with_state(open_model(model, name, context), model)
     from modelport.sources.torch_module import open_module
 
     return _with_state(open_module(model, name, context), model)
