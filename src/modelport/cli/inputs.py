@@ -48,7 +48,7 @@ def read_inputs(bundle: Bundle, entry: str, files: SampleFiles, encoder: Encoder
     signature, state = record.signature, set(record.state.values())
     samples: Iterable[Sample] = from_files(files, encoder)
     if state and (rate := files.sample_rate or encoder.sample_rate) and (seconds := constants.get("chunk_seconds")):
-        samples = cut_audio(samples, max(1, round(rate * seconds)))
+        samples = cut_audio(samples, rate, seconds)
     chunk = [name for name in signature.input_names if name not in state]
     for sample in samples:
         data = encoder.encode(sample, signature.input_names, signature)

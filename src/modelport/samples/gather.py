@@ -71,8 +71,9 @@ def _order(count: int) -> list[int]:
     return order[:MAX_SCANNED]
 
 
-def cut_audio(samples: Iterable[Sample], size: int) -> Iterator[Sample]:
+def cut_audio(samples: Iterable[Sample], rate: int, seconds: float) -> Iterator[Sample]:
     """Each audio file as a stream of chunks. The last is padded with silence."""
+    size = max(1, round(rate * seconds))
     for number, sample in enumerate(samples):
         if sample.kind != "audio":
             yield sample

@@ -51,9 +51,12 @@ class Race:
             trial.timing = typical(interleave([trial.run_round], self._seconds / 2)[0])
             return
         pair = sum(each.run_round(0).latency for each in (trial, rival)) * self._cases
-        affordable = int(_REMATCH_SHARE * self._workshop.request.budget / (pair + 0.3))
-        longer = (2.5 * self._seconds, min(max(affordable, 3), _REMATCH_ROUNDS))
-        ours, theirs = interleave([trial.run_round, rival.run_round], *(longer if rematch else (self._seconds, 3)))
+        contenders = [trial.run_round, rival.run_round]
+        if rematch:
+            affordable = int(_REMATCH_SHARE * self._workshop.request.budget / (pair + 0.3))
+            ours, theirs = interleave(contenders, 2.5 * self._seconds, min(max(affordable, 3), _REMATCH_ROUNDS))
+        else:
+            ours, theirs = interleave(contenders, self._seconds)
         trial.timing = relative(ours, theirs, rival.timing)
 
     def finish(self, chosen: Trial, trials: Sequence[Trial]) -> None:

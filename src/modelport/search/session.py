@@ -50,7 +50,7 @@ class Session:
                 return gather.shuffled(gather.from_files(files, source.encoder))
             rate, seconds = source.constants.get("sample_rate"), source.constants.get("chunk_seconds")
             read = gather.from_files(dataclasses.replace(files, sample_rate=files.sample_rate or rate), source.encoder)
-            return gather.cut_audio(read, max(1, round(rate * seconds))) if rate and seconds else read
+            return gather.cut_audio(read, rate, seconds) if rate and seconds else read
         if self.given is not None or source.samples:
             objects = source.samples() if self.given is None and source.samples else self.given
             return gather.from_objects(objects, entry, names, ordered=streaming)

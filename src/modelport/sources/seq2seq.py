@@ -66,25 +66,22 @@ class Seq2Seq(torch.nn.Module):
         attention_mask: torch.Tensor | None = None,
     ) -> dict[str, torch.Tensor]:
         cross = self.encode(input_ids, input_features, input_values, pixel_values, attention_mask)["cross"]
-        past: list[Cache | None] = [None]
-        last: list[torch.Tensor] = []
+        last: dict[str, Any] = {}  # The outputs of the latest step.
 
         def step(tokens: Array) -> Array:
-            result = self.decode(torch.from_numpy(tokens), cross, past[0], attention_mask)
-            past[0], last[:] = result["present"], [result["logits"]]
-            scores: Array = result["logits"].numpy()
+            last.update(self.decode(torch.from_numpy(tokens), cross, last.get("present"), attention_mask))
+            scores: Array = last["logits"].numpy()
             return scores
 
         tokens = torch.from_numpy(decode_greedily(step, len(cross[0]["key"]), self.rules))
         if last and not self._is_compared():
-            main = next(each for each in (input_ids, input_features, input_values, pixel_values) if each is not None)
-            self._compare(main, attention_mask, tokens[:, :-1], last[0])
+            main = _given(input_ids, input_features, input_values, pixel_values)
+            self._compare(main, attention_mask, tokens[:, :-1], last["logits"])
         return {"tokens": tokens}
 
     def _compare(self, main: torch.Tensor, mask: torch.Tensor | None, tokens: torch.Tensor, got: torch.Tensor) -> None:
         """These entries are the reference for every artifact, so they are held to the model's own call, uncached."""
-        given = {} if mask is None else {"attention_mask": mask}
-        expected = self.model(main, decoder_input_ids=tokens, use_cache=False, **given).logits[:, -1]
+        expected = self.model(main, decoder_input_ids=tokens, use_cache=False, **_masking(mask)).logits[:, -1]
         if (got - expected).norm() > _SAME * expected.norm():
             raise self._unsplittable("gives other scores")
 
@@ -102,9 +99,8 @@ class Seq2Seq(torch.nn.Module):
         pixel_values: torch.Tensor | None = None,
         attention_mask: torch.Tensor | None = None,
     ) -> dict[str, Cache]:
-        main = next(each for each in (input_ids, input_features, input_values, pixel_values) if each is not None)
-        mask = {} if attention_mask is None else {"attention_mask": attention_mask}
-        encoded = self.model.get_encoder()(main, **mask)[0]
+        main = _given(input_ids, input_features, input_values, pixel_values)
+        encoded = self.model.get_encoder()(main, **_masking(attention_mask))[0]
         # One step fills the cache. Exporters drop the rest of that step, on which no output depends.
         start = torch.full_like(encoded[:, :1, 0], self.rules.prompt[0][0], dtype=torch.int64)
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
@@ -124,9 +120,17 @@ class Seq2Seq(torch.nn.Module):
         return {"logits": logits[:, -1], "present": _as_tensors(cache.self_attention_cache)}
 
     def _step(self, tokens: torch.Tensor, encoded: torch.Tensor, cache: Any, mask: torch.Tensor | None) -> Any:
-        given = {self._cache_name: cache} | ({} if mask is None else {"attention_mask": mask})
+        given = {self._cache_name: cache} | _masking(mask)
         outputs = BaseModelOutput(last_hidden_state=encoded)
         return self.model(encoder_outputs=outputs, decoder_input_ids=tokens, use_cache=True, **given).logits
+
+
+def _given(*inputs: torch.Tensor | None) -> torch.Tensor:
+    return next(each for each in inputs if each is not None)
+
+
+def _masking(mask: torch.Tensor | None) -> dict[str, Any]:
+    return {} if mask is None else {"attention_mask": mask}
 
 
 def _as_tensors(cache: Any) -> Cache:
