@@ -1,7 +1,7 @@
 # Every target sets up .venv first, at the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := torch,hf,openvino,tensorflow,audio,vision,dev
+EXTRAS := torch,hf,openvino,tensorflow,audio,vision,ray,dev
 READY := .venv/.installed
 
 .PHONY: demo test lint format
@@ -27,4 +27,7 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
 # Keras 2, whose own dependencies would bring a second TensorFlow.
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps tf-keras
+# paddle2onnx asks for an older onnx than the other extras are tested with, and never imports it.
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt paddlepaddle
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps paddle2onnx
 	touch $@

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, get_args
 
 from modelport.bundle.staging import check_destination
+from modelport.core import lite
 from modelport.core.cpu import default_threads
 from modelport.core.errors import InputError, require
 from modelport.core.gate import Gate
@@ -40,6 +41,8 @@ class Options(TypedDict, total=False):
     opset: int
     max_batch_size: int | None
     workspace: int | None
+    valid_targets: str | None
+    optimize_out_type: str | None
     force: bool
     entry: str | Sequence[str]
     dynamic: str | Sequence[str]
@@ -77,8 +80,8 @@ def optimize(
 ) -> Report:
     """Search for the best artifact that passes the gate, and write it as a bundle at `output`.
 
-    `model` is a PyTorch module, a `Model`, or a source as the command takes it. `samples` is a path, or an iterable
-    of inputs. Raises `InputError` for bad input, and `VerificationError` if nothing passes.
+    `model` is a PyTorch, Keras or Paddle model, a `Model`, or a source as the command takes it. `samples` is a path,
+    or an iterable of inputs. Raises `InputError` for bad input, and `VerificationError` if nothing passes.
     """
     return build(model, samples, output, to, objective, options)
 
@@ -119,7 +122,7 @@ def build(
     objects = Live(
         None if ref.location else model, None if ref.samples else as_list(samples), options.get("params", {})
     )
-    with _keeping_torch_settings():
+    with keeping_torch_settings():
         return run(ref, objects, request, destination, force, options.get("progress", lambda _: None), render_html)
 
 
@@ -176,6 +179,7 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         _listed(options.get("scores")),
     )
     python = options.get("python")
+    targets, out_type = _lite_options(formats, precisions, objective, options)
     return Request(
         search=objective is not None,
         threads=_within("threads", options.get("threads"), 1, 1024) or default_threads(),
@@ -192,7 +196,26 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         max_batch_size=_count("max_batch_size", options.get("max_batch_size"), 2**31 - 1),
         workspace=_count("workspace", options.get("workspace"), 2**60),
         check=options.get("check", True),
+        valid_targets=targets,
+        optimize_out_type=out_type,
     )
+
+
+def _lite_options(
+    formats: Sequence[str], precisions: Sequence[str], objective: Objective | None, options: Options
+) -> tuple[str | None, str | None]:
+    targets, out_type = options.get("valid_targets"), options.get("optimize_out_type")
+    if "paddle-lite" not in formats:
+        if targets or out_type:
+            raise InputError("--valid-targets and --optimize-out-type are for Paddle-Lite. Add --to paddle-lite.")
+        return None, None
+    targets, out_type = targets and lite.check_targets(targets), out_type and lite.check_out_type(out_type)
+    if objective is not None and targets and (reason := lite.cannot_run(targets)):
+        raise InputError(f"optimize has to time each candidate, but {reason}. Use export.")
+    if "fp16" in precisions and objective is None and "arm" not in (targets or "arm"):
+        raise InputError(f"Paddle-Lite has fp16 kernels for arm, and none for {targets}. Drop fp16.")
+    lite.find_opt()
+    return targets, out_type
 
 
 def _listed(value: Any) -> tuple[str, ...]:
@@ -222,7 +245,7 @@ def _count(name: str, value: Any, high: int) -> int | None:
 
 
 @contextlib.contextmanager
-def _keeping_torch_settings() -> Iterator[None]:
+def keeping_torch_settings() -> Iterator[None]:
     """A model that is exported in this process must not leave the caller's thread count or random state changed."""
     torch = sys.modules.get("torch")
     threads, state = (torch.get_num_threads(), torch.get_rng_state()) if torch else (0, None)

@@ -26,6 +26,12 @@ def _shared(
     opset: Annotated[int | None, Option(metavar="N", help="The ONNX opset to export. Default: 18.")] = None,
     max_batch_size: Annotated[int | None, Option(metavar="N", help="TensorRT: the largest batch to build for.")] = None,
     workspace: Annotated[int | None, Option(metavar="BYTES", help="TensorRT: the most scratch memory to use.")] = None,
+    valid_targets: Annotated[
+        str | None, Option(metavar="arm|x86", help="Paddle-Lite: the processor. Default: arm.")
+    ] = None,
+    optimize_out_type: Annotated[
+        str | None, Option(metavar="naive_buffer|protobuf", help="Paddle-Lite: the kind of file.")
+    ] = None,
     entry: flags.Entries = None,
     dynamic: flags.Dynamic = None,
     static: Annotated[Names, Option(metavar="NAME[:AXIS]", help='Fix an axis, an input, or "all".')] = None,

@@ -26,17 +26,39 @@ def _gpu_problem(runtime: str) -> str | None:
     return None
 
 
+def _lite_problem() -> str | None:
+    from modelport.core.lite import lite_python
+
+    try:
+        lite_python()
+    except ModelportError as error:
+        return str(error)
+    return None
+
+
 def doctor(as_json: flags.Json = False) -> None:
     """Which formats can be written and run here, and what is missing."""
     from modelport.core.cpu import default_threads, this_cpu
     from modelport.core.gpu import lacking_for_gpu, this_gpu
-    from modelport.core.table import ONNXSCRIPT, TENSORFLOW, TF2ONNX, TORCH, Format, Need, Step, records
+    from modelport.core.table import (
+        ONNXSCRIPT,
+        PADDLE,
+        PADDLE2ONNX,
+        TENSORFLOW,
+        TF2ONNX,
+        TORCH,
+        Format,
+        Need,
+        Step,
+        records,
+    )
     from modelport.execute.worker import Worker
 
     readers = {
         "PyTorch, TorchScript and .pt2 models": (TORCH, ONNXSCRIPT),
         "Hugging Face models": (TORCH, Need("transformers", "hf")),
         "Keras models and SavedModels": (TENSORFLOW, TF2ONNX),
+        "Paddle Layers and inference models": (PADDLE, PADDLE2ONNX),
         "ONNX models": (),
         "audio samples": (Need("soundfile", "audio"), Need("soxr", "audio")),
         "image samples": (Need("PIL", "vision"),),
@@ -45,12 +67,13 @@ def doctor(as_json: flags.Json = False) -> None:
     needs = [Need("onnxruntime", "onnx"), *(n for each in (*formats.values(), *steps) for n in each.needs)]
     versions: dict[str, str] = {}
     problems: dict[str, str] = {}
-    with Worker("doctor") as worker:
+    with Worker("doctor") as usual, Worker("doctor") as apart:  # Paddle crashes when it comes after TensorFlow.
         for need in dict.fromkeys([*needs, *(n for each in readers.values() for n in each)]):
             if not is_installed(need.module):
                 problems[need.module] = f"needs {need.module}: {install_hint(need.extra)}"
                 continue
             try:
+                worker = apart if need.extra == "paddle" else usual
                 versions[need.module] = worker.limited(120).call(version_of, need.module)
             except StepError as error:
                 problems[need.module] = f"{need.module} is installed, but importing it fails: {error}"
@@ -68,6 +91,8 @@ def doctor(as_json: flags.Json = False) -> None:
             "run": not to_run,
             "missing": to_run or (routes[0] if all(routes) else None),
         }
+        if name == "paddle-lite" and (problem := _lite_problem()):
+            report["formats"][name] = {"write": False, "run": False, "missing": problem}
         if format.gpu:
             lacks = lacking_for_gpu(format)
             problem = f"needs {lacks}" if lacks else _gpu_problem(format.runtime)

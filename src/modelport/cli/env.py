@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from modelport.cli.output import print_table, progress
-from modelport.core.environments import ENVIRONMENTS
+from modelport.core.environments import ENVIRONMENTS, default_folder
 from modelport.core.errors import InputError
 
 
@@ -19,7 +19,7 @@ def env(
 
     One that exists already is only printed. With no NAME, list them.
     """
-    from modelport.execute.environment import create, default_folder
+    from modelport.execute.environment import create
 
     if name is None:
         print_table([[each, environment.purpose] for each, environment in ENVIRONMENTS.items()])

@@ -9,7 +9,7 @@ Source = Annotated[
     str,
     Argument(
         metavar="SOURCE",
-        help="model.py[:function], hf:ORG/NAME, a Hugging Face or SavedModel folder, .onnx, .pt, .pt2, .keras or .h5.",
+        help="model.py[:function], hf:ORG/NAME, a Hugging Face, SavedModel or Paddle folder, or a saved model's file.",
     ),
 ]
 Bundle = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's folder, or its .tar.gz.")]

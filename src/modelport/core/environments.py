@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -43,4 +45,13 @@ ENVIRONMENTS = {
         _TF_IMPORTS,
         _OVER_TF_2_15,
     ),
+    # With NumPy 2, its predictor silently answers with garbage.
+    "paddle-lite": Environment(
+        "Paddle-Lite's opt and its x86 runtime", "3.10", ("paddlelite==2.13rc0", "numpy==1.26.4"), ("paddlelite.lite",)
+    ),
 }
+
+
+def default_folder(name: str) -> Path:
+    data = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser()
+    return data / "modelport" / "envs" / name

@@ -45,7 +45,7 @@ class SourceRef:
 class Request:
     """`search` tells `optimize`, for which `formats` and `precisions` restrict, from `export`, for which they list.
 
-    `max_batch_size` and `workspace` (bytes) are for the formats that TensorRT builds.
+    `max_batch_size` and `workspace` (bytes) are for the formats that TensorRT builds; the last two, for Paddle-Lite.
     """
 
     search: bool
@@ -63,6 +63,8 @@ class Request:
     max_batch_size: int | None = None
     workspace: int | None = None
     check: bool = True
+    valid_targets: str | None = None
+    optimize_out_type: str | None = None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from modelport.core.tensors import Array
@@ -59,3 +59,21 @@ class Signature:
             for axis, size in zip(spec.shape, inputs[spec.name].shape, strict=True)
             if isinstance(axis, str)
         }
+
+
+def declare(inputs: Mapping[str, tuple[str, Sequence[int | None]]]) -> Signature:
+    """From each input's dtype and shape, where the file does not say which unknown sizes are equal.
+
+    So each has its own name, until the samples tell.
+    """
+    specs: list[TensorSpec] = []
+    axes: dict[str, Axis] = {}
+    for name, (dtype, sizes) in inputs.items():
+        plain = "".join(letter if letter.isalnum() else "_" for letter in name)
+        shape: Sequence[int | str] = [
+            size if size is not None else "batch" if index == 0 and "batch" not in axes else f"{plain}_{index}"
+            for index, size in enumerate(sizes)
+        ]
+        axes |= {axis: Axis() for axis in shape if isinstance(axis, str)}
+        specs.append(TensorSpec(name, dtype, tuple(shape)))
+    return Signature(tuple(specs), (), axes)

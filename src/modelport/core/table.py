@@ -29,6 +29,8 @@ TF2ONNX = Need("tf2onnx", "tensorflow")
 LITERT = Need("ai_edge_litert", "tensorflow")
 TENSORRT = Need("tensorrt", "tensorrt")
 CUDA = Need("cuda", "tensorrt")
+PADDLE = Need("paddle", "paddle")
+PADDLE2ONNX = Need("paddle2onnx", "paddle")
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ _BUILT_IN: tuple[Record, ...] = (
     Format("tflite", "modelport.runtimes.tflite", (LITERT,), "litert", ".tflite", ("fp32", "fp16", "int8")),
     Format("trt", "modelport.runtimes.tensorrt", (TENSORRT, CUDA), "tensorrt", ".plan", _ON_GPU, gpu=True),
     Format("tf-trt", "modelport.runtimes.tf_trt", (TENSORFLOW,), "tf-trt", ".savedmodel", _ON_GPU[:3], gpu=True),
+    Format("paddle", "modelport.runtimes.paddle_inference", (PADDLE,), "paddle", ".paddle", ("fp32", "int8")),
+    Format("paddle-lite", "modelport.runtimes.paddle_lite", (), "paddle-lite", ".lite", ("fp32", "fp16", "int8")),
     Step("onnx-legacy", "modelport.routes.onnx_legacy:run", (TORCH,), "torch", "onnx"),
     Step("onnx-dynamo", "modelport.routes.onnx_dynamo:run", (TORCH, ONNXSCRIPT), "torch", "onnx"),
     Step("ts-trace", "modelport.routes.torchscript:trace", (TORCH,), "torch", "ts-trace", joint=True),
@@ -100,6 +104,10 @@ _BUILT_IN: tuple[Record, ...] = (
     Step("tf-onnx", "modelport.routes.tf_onnx:run", (TENSORFLOW, TF2ONNX), "tensorflow", "onnx"),
     Step("tf-savedmodel", "modelport.routes.savedmodel:run", (TENSORFLOW,), "tensorflow", "tf-savedmodel"),
     Step("tflite", "modelport.routes.tflite:run", (TENSORFLOW,), "tensorflow", "tflite", uses_samples=True),
+    Step("paddle-save", "modelport.routes.paddle_save:from_layer", (PADDLE,), "paddle-layer", "paddle"),
+    Step("paddle-copy", "modelport.routes.paddle_save:from_file", (PADDLE,), "paddle-file", "paddle"),
+    Step("paddle-onnx", "modelport.routes.paddle_onnx:run", (PADDLE, PADDLE2ONNX), "paddle", "onnx"),
+    Step("paddle-lite", "modelport.routes.paddle_lite:run", (PADDLE,), "paddle", "paddle-lite"),
     Step("onnx-copy", "modelport.routes.onnx_copy:run", (), "onnx-file", "onnx"),
     Step("openvino", "modelport.routes.openvino:run", (OPENVINO,), "onnx", "openvino"),
     Step("trt", "modelport.routes.tensorrt:run", (TENSORRT, CUDA), "onnx", "trt", uses_samples=True),
@@ -111,6 +119,8 @@ _BUILT_IN: tuple[Record, ...] = (
     Step("int8-static", "modelport.passes.int8_static:run", (), "onnx", "onnx", uses_samples=True),
     Step("int8-symmetric", "modelport.passes.int8_symmetric:run", (), "onnx", "onnx", uses_samples=True),
     Step("int8-blockwise", "modelport.passes.int8_blockwise:run", (), "onnx", "onnx"),
+    Step("paddle-legacy", "modelport.passes.paddle_legacy:run", (PADDLE,), "paddle", "paddle"),
+    Step("int8-paddle", "modelport.passes.int8_paddle:run", (PADDLE,), "paddle", "paddle", uses_samples=True),
     Step("int8-nncf", "modelport.passes.int8_nncf:run", (OPENVINO, NNCF), "openvino", "openvino", uses_samples=True),
 )
 BUILT_IN_FORMATS = tuple(record.name for record in _BUILT_IN if isinstance(record, Format))

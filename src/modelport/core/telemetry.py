@@ -7,6 +7,7 @@ _OPT_OUTS = {
     "OPENVINO_TELEMETRY_OPTOUT": "1",
     "NNCF_CI": "1",  # NNCF has no opt-out of its own; this swaps its reporter for a stub.
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
     "NO_GCE_CHECK": "true",  # TensorFlow would ask a cloud host's metadata server for credentials.
     "TF_CPP_MIN_LOG_LEVEL": "2",  # Its notices and warnings would bury ours. Errors still show.
 }

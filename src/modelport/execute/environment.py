@@ -20,11 +20,6 @@ _RECORD = "modelport-env.json"
 _LOG_LINES = 6
 
 
-def default_folder(name: str) -> Path:
-    data = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser()
-    return data / "modelport" / "envs" / name
-
-
 def create(wanted: Environment, folder: Path, base: str | None, progress: Callable[[str], None]) -> Path:
     """Returns the interpreter. One that is already there as `wanted` is kept; one of ours that differs is replaced."""
     target, record = folder.expanduser().resolve(), json.dumps(dataclasses.asdict(wanted), indent=2)
@@ -58,13 +53,20 @@ def create(wanted: Environment, folder: Path, base: str | None, progress: Callab
 
 def _find_base(version: str, given: str | None) -> str:
     code = "import sys; print(*sys.version_info[:2], sep='.')"
-    for candidate in filter(
-        None, [shutil.which(given)] if given else [sys.executable, shutil.which(f"python{version}")]
-    ):
+    usual = [sys.executable, shutil.which(f"python{version}"), *_managed(version)]
+    for candidate in filter(None, [shutil.which(given)] if given else usual):
         if subprocess.run([candidate, "-c", code], capture_output=True, text=True).stdout.strip() == version:
             return candidate
     problem = f"{given} is not that" if given else f"there is no python{version} on the PATH"
     raise InputError(f"This environment needs Python {version}, and {problem}. Install it, and name it with --python.")
+
+
+def _managed(version: str) -> list[str]:
+    """Those that pyenv or uv installed, which are seldom on the PATH."""
+    pyenv = Path(os.environ.get("PYENV_ROOT") or "~/.pyenv").expanduser() / "versions"
+    uv = Path(os.environ.get("UV_PYTHON_INSTALL_DIR") or "~/.local/share/uv/python").expanduser()
+    found = (*pyenv.glob(f"{version}.*/bin/python"), *uv.glob(f"cpython-{version}.*/bin/python"))
+    return sorted(map(str, found), reverse=True)
 
 
 def _run(what: str, *command: str) -> None:

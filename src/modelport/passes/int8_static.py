@@ -37,7 +37,7 @@ from modelport.passes.tidy import settle
 from modelport.passes.trial import Call, Clock, open_session, scratch
 
 # These lie between convolutions, and in float would cost a conversion each way.
-_CONNECTING = ("Add", "Relu", "Clip", "MaxPool", "AveragePool", "Concat", "Mul", "Sigmoid", "LeakyRelu")
+CONNECTING = ("Add", "Relu", "Clip", "MaxPool", "AveragePool", "Concat", "Mul", "Sigmoid", "LeakyRelu")
 _AMPLE_DB = 6.0
 
 
@@ -104,7 +104,7 @@ class _Mixer:
         for node in list(model.graph):
             variables = [value for value in node.inputs if value is not None and not is_constant(value)]
             is_known = all(value.name in self._limits for value in (*variables, *node.outputs))
-            if is_known and (node.name in in_int8 or (is_op(node, *_CONNECTING) and integer.issuperset(variables))):
+            if is_known and (node.name in in_int8 or (is_op(node, *CONNECTING) and integer.issuperset(variables))):
                 integer.update((*variables, *node.outputs))
                 names.append(node.name)
             elif is_op(node, "Conv"):
@@ -139,7 +139,7 @@ class _Mixer:
             tensors_range=calibrate.TensorsData(calibrate.CalibrationMethod.MinMax, limits),
             nodes_to_quantize=names,
             nodes_to_exclude=[],
-            op_types_to_quantize=["Conv", *_CONNECTING],
+            op_types_to_quantize=["Conv", *CONNECTING],
             extra_options={"QuantizeBias": False},
         )
         result = ir.serde.deserialize_model(quantiser.quantize_model())

@@ -9,12 +9,14 @@ from typing import Any
 from xml.etree import ElementTree
 
 from modelport.bundle.archive import names_archive
-from modelport.bundle.open import open_bundle
+from modelport.bundle.open import is_bundle, open_bundle
 from modelport.core.errors import InputError, first_line, is_installed, require
+from modelport.core.paddle_files import PaddleFiles, find_paddle_files
 from modelport.core.signature import Signature, TensorSpec
 from modelport.search import tf_describe
 from modelport.sources.onnx_file import declared_signature, read_graph
 from modelport.sources.open import is_saved_model
+from modelport.sources.paddle_program import read_program
 from modelport.sources.source import Context
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".ts", ".zip", ".pt2")
@@ -39,6 +41,8 @@ class Description:
 
 
 def describe(path: Path) -> Description:
+    if not is_bundle(path) and (files := find_paddle_files(path)):
+        return _describe_paddle(files)
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     if is_saved_model(path) or path.suffix.lower() in _TENSORFLOW_SUFFIXES:
@@ -53,6 +57,13 @@ def describe(path: Path) -> Description:
     return Description(
         kind, {"forward": signature}, (ArtifactInfo(path.name, (), size, dict(operators.most_common())),)
     )
+
+
+def _describe_paddle(files: PaddleFiles) -> Description:
+    program, size = read_program(files), sum(file.stat().st_size for file in files.paths)
+    outputs = tuple(TensorSpec(f"output_{index}", "tensor", ("...",)) for index in range(program.outputs))
+    artifact = ArtifactInfo(files.program.name, (), size, dict(program.operators.most_common()))
+    return Description("Paddle inference model", {"forward": Signature(program.signature.inputs, outputs)}, (artifact,))
 
 
 def _describe_bundle(path: Path) -> Description:
@@ -71,6 +82,8 @@ def _describe_bundle(path: Path) -> Description:
 
 def _count_operators(path: Path) -> Counter[str]:
     """None are listed where the library that reads the file is missing, or where it is compiled, as a plan is."""
+    if path.suffix == ".paddle" and is_installed("paddle") and (files := find_paddle_files(path)):
+        return read_program(files).operators
     if path.suffix in (".savedmodel", ".tflite"):
         return _read_tensorflow(path)[2] if is_installed(_reader_of(path)) else Counter()
     is_readable = is_installed("torch") if path.suffix in _TORCH_SUFFIXES else path.suffix in (".onnx", ".xml")
@@ -99,7 +112,7 @@ def _read(path: Path) -> tuple[str, Signature, Counter[str]]:
     if suffix not in _TORCH_SUFFIXES:
         raise InputError(
             f"{path} is not a bundle or a saved model. Give a bundle, a SavedModel, or an .onnx, .xml, .pt, .pt2, "
-            ".keras, .h5 or .tflite file."
+            ".keras, .h5, .tflite or .pdmodel file."
         )
     require("torch", "torch", f"Reading {path.name}")
     from modelport.sources.torch_file import open_program, open_script

@@ -161,7 +161,8 @@ class Judge:
             with contextlib.suppress(StepError):
                 lines += [f"  {line}" for line in self.locate(artifact, mismatch.probe, tolerance).splitlines()]
         if format:
-            lines.append(f"  {_SCRIPTING_FIX if format == 'ts-script' else _TRACING_FIX}")
+            is_traced = format != "ts-script" and self.evidence.framework == "torch"
+            lines.append(f"  {_TRACING_FIX if is_traced else _SCRIPTING_FIX}")
         return dataclasses.replace(ruling, reason="\n".join(lines))
 
     def locate(self, artifact: Artifact, probe: Probe, tolerance: float) -> str:

@@ -27,6 +27,7 @@ class Plan:
     """With no `base`, the chain comes from the format's ladder. Otherwise it is that of the candidate named, and
     then the first of `endings` that passes the gate. `options` are the runtime's. A plan with `if_rejected` is tried
     only after that candidate has missed the gate. One that `is_interim` is verified only for another to start from.
+    `cannot_run` says why an artifact is only built, and left `not-run`.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Plan:
     options: dict[str, Any] = field(default_factory=dict)
     if_rejected: str | None = None
     is_interim: bool = False
+    cannot_run: str | None = None
 
     @property
     def on_gpu(self) -> bool:
@@ -76,9 +78,15 @@ def ladder(format: str, evidence: Evidence, opset: int) -> list[Chain]:
         common = {"opset": opset} if format == "onnx" else {}
         ours = [(Move(step, {"repair": r, **common, **needs.get(r or "", {})}),) for step, r in _REPAIRS[format]]
         return [*ours, *(chain for chain in direct if chain[0].step not in dict(_REPAIRS[format]))]
+    if format == "paddle" and direct:  # A .pdmodel comes first, since int8 and Paddle-Lite take no other program.
+        traced = [(Move("paddle-save", {"legacy": True}),)] if evidence.framework == "paddle-layer" else []
+        return [(*direct[0], Move("paddle-legacy")), *traced, *direct]
     if format == "onnx":
-        return [(Move(chain[0].step, {"opset": opset}),) for chain in direct]
-    onward = [step for step in steps if step.takes in ("onnx", "tf-savedmodel") and step.takes != step.gives == format]
+        saved = [chain for chain in ladder("paddle", evidence, opset)[::-1] if len(chain) == 1]
+        converted = [(*chain, Move("paddle-onnx", {"opset": opset})) for chain in saved]
+        return [*((Move(chain[0].step, {"opset": opset}),) for chain in direct), *converted]
+    starts = ("onnx", "tf-savedmodel", "paddle")
+    onward = [step for step in steps if step.takes in starts and step.takes != step.gives == format]
     return direct + [(*chain, Move(step.name)) for step in onward for chain in ladder(step.takes, evidence, opset)]
 
 
@@ -98,6 +106,8 @@ def lossy_plan(format: str, precision: str, convolutional: bool) -> Plan:
     if format == "onnx":
         int8 = (_STATIC, _DYNAMIC, _BLOCKWISE) if convolutional else (_DYNAMIC, _BLOCKWISE, _STATIC)
         return Plan(name, format, precision, base, int8 if precision == "int8" else ((Move(precision),),))
+    if format == "paddle":
+        return Plan(name, format, precision, base, ((Move("int8-paddle"),),), {"int8": True})
     if format == "openvino" and precision != "fp16":
         endings, options = ((_NNCF, _NNCF_WEIGHTS), {}) if precision == "int8" else (((),), {"compute": "bf16"})
         return Plan(name, format, precision, base, endings, options)
@@ -142,7 +152,7 @@ def search_plans(request: Request, convolutional: bool, has_bf16: bool) -> Itera
     yield from (dynamic,) if convolutional else (nncf,)
     if request.objective != "size" and not convolutional:
         yield Plan("onnx-int8-blockwise", "onnx", "int8", (FUSED.name, "onnx-fp32"), (_BLOCKWISE,))
-    on_cpu = {name: format for name, format in records(Format).items() if not format.gpu}
+    on_cpu = {name: format for name, format in records(Format).items() if not format.gpu and name != "paddle-lite"}
     others = [format for format in on_cpu if format not in ("onnx", "openvino")]
     yield from map(exact_plan, others)
     # On a CPU these seldom win on speed, so they are tried only for size, or when asked for.

@@ -13,7 +13,7 @@ from modelport.core.errors import InputError, StepError, VerificationError, inst
 from modelport.core.report import Report
 from modelport.core.request import Request, SourceRef
 from modelport.core.table import Format, records
-from modelport.search import artifact_tasks, plans
+from modelport.search import artifact_tasks, lite_plans, plans
 from modelport.search.evidence import Study
 from modelport.search.gpu_plans import GpuPlanner, check_libraries, name_of
 from modelport.search.judge import Judge
@@ -99,9 +99,15 @@ class _Search:
         kept: list[Trial] = []
         for format in self._request.formats:
             for precision in self._request.precisions or ("fp32",):
-                trial = self._on_gpu(format, precision) if records(Format)[format].gpu else self._exact(format)
+                if records(Format)[format].gpu:
+                    trial = self._descend(self._gpu.lineage(format, precision))
+                elif format == lite_plans.FORMAT:
+                    trial = self._descend(lite_plans.lineage(self._request, precision))
+                else:
+                    trial = self._exact(format)
                 if precision != trial.plan.precision and trial.ruling.status == "verified":
-                    trial = self._climb(plans.lossy_plan(format, precision, self._is_convolutional()))
+                    plan = plans.lossy_plan(format, precision, self._is_convolutional())
+                    trial = self.trials.get(plan.name) or self._climb(plan)
                 if trial.ruling.status in ("verified", "unjudged"):
                     self._time(trial, kept[0] if kept else None)
                 kept.append(trial)
@@ -126,6 +132,8 @@ class _Search:
                 self._tune()
             elif plan.precision == "fp32" or self._can_judge or plan.precision in request.precisions:
                 self._consider(plan)
+        if lite_plans.FORMAT in request.formats:
+            self._consider_lite()
         self._time_finalists()
         winner = self._leader()
         exact = self.race.best(
@@ -148,17 +156,23 @@ class _Search:
             self._new(plan).settle("skipped", obstacle)
         elif self._leader() and self._spare() < 2 * self._check_seconds + self._export_seconds:
             self._new(plan).settle("skipped", f"the budget of {self._request.budget:g} s ran out")
-        elif (trial := self._on_gpu(format, precision)).ruling.status in ("verified", "unjudged"):
+        elif (trial := self._descend(self._gpu.lineage(format, precision))).ruling.status in ("verified", "unjudged"):
             self._time(trial, self._leader() or self._leader(exact=True))
         self._rest([self._leader() or self._leader(exact=True)])
 
-    def _on_gpu(self, format: str, precision: str) -> Trial:
-        *before, plan = self._gpu.lineage(format, precision)
+    def _consider_lite(self) -> None:
+        """Only fp32 is right on x86. Its calls cross to another process, so it is tried only when asked for."""
+        if (trial := self._descend(lite_plans.lineage(self._request, "fp32"))).ruling.status == "verified":
+            self._time(trial, self._leader())
+
+    def _descend(self, lineage: Sequence[Plan]) -> Trial:
+        """The last of these plans, if each one before it passes."""
+        *before, plan = lineage
         for step in before:
             if self._request.search and not step.is_interim:
                 self._consider(step, needed=True)
             ruling = (self.trials.get(step.name) or self._climb(step)).ruling
-            if ruling.status not in ("verified", "unjudged"):
+            if ruling.status not in ("verified", "unjudged") and (self._request.check or ruling.status != "not-run"):
                 self._new(plan).settle(ruling.status, f"{step.name}, which it is built from: {ruling.reason}")
                 return self.trials[plan.name]
         return self._climb(plan)
@@ -317,7 +331,8 @@ class _Search:
 
     def _base(self, plan: Plan) -> Trial | None:
         bases = (self.trials.get(name) for name in plan.base)
-        return next((base for base in bases if base and base.ruling.status in ("verified", "unjudged")), None)
+        passed = ("verified", "unjudged") if self._request.check else USABLE
+        return next((base for base in bases if base and base.ruling.status in passed), None)
 
     def _rest(self, active: Sequence[Trial | None]) -> None:
         """Stop every candidate's worker but these, so that memory does not grow with the number of candidates."""

@@ -37,7 +37,7 @@ from modelport.verify.probes import Probe
 
 _LIBRARIES = (
     "modelport", "numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "torch", "transformers", "openvino", "nncf",
-    "tensorflow", "tensorflow-cpu", "keras", "tf-keras", "tf2onnx", "ai-edge-litert",
+    "tensorflow", "tensorflow-cpu", "keras", "tf-keras", "tf2onnx", "ai-edge-litert", "paddlepaddle", "paddle2onnx",
 )  # fmt: skip
 
 

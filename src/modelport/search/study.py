@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from modelport.core.errors import InputError
+from modelport.core.errors import InputError, VerificationError
 from modelport.core.gate import MIN_HOLDOUT_ROWS, Gate
 from modelport.core.request import SourceRef
 from modelport.core.signature import Signature, TensorSpec
@@ -100,6 +100,8 @@ class EntryStudy:
             from modelport.verify.tf_behaviour import check_stateless
 
             check_stateless(cast(Any, self._entry), inputs[0], self._gate)
+        elif self._entry.framework.startswith("paddle"):
+            self._check_repeatable(inputs[0])
         started = time.perf_counter()
         first = self._reference(few[0], self._entry)
         per_element = (time.perf_counter() - started) / max(few[0].elements, 1)
@@ -188,6 +190,13 @@ class EntryStudy:
 
         plain: contextlib.AbstractContextManager[object] = sdpa_kernel(SDPBackend.MATH)
         return plain
+
+    def _check_repeatable(self, inputs: Tensors) -> None:
+        if name := first_difference(self._entry(inputs), self._entry(inputs), self._gate):
+            raise VerificationError(
+                f'The model is random at inference, or keeps hidden state: "{name}" differs between two runs on the '
+                "same input.\n  Make that noise or state an input, so that an artifact can be verified."
+            )
 
     def _check(self, kept: Kept, prober: Prober) -> Probe:
         case = self._reference(kept, prober.observe_sample)

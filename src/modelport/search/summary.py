@@ -17,8 +17,7 @@ from modelport.search.judge import Judge
 from modelport.search.race import Race
 from modelport.search.trial import Trial
 from modelport.search.workshop import Workshop
-
-_FRAMEWORKS = {"torch": "PyTorch", "onnx-file": "ONNX Runtime", "tensorflow": "TensorFlow"}
+from modelport.sources.frameworks import TITLES
 
 
 def summarise(
@@ -33,7 +32,7 @@ def summarise(
     request, timing = workshop.request, race.source
     source = SourceInfo(
         study.name,
-        _FRAMEWORKS.get(study.entries[0].framework, study.entries[0].framework),
+        TITLES.get(study.entries[0].framework, study.entries[0].framework),
         1000 * timing.latency if timing else None,
         1 / timing.interval if timing else None,
         sum(entry.size_bytes for entry in study.entries),
@@ -60,7 +59,7 @@ def unverifiable(ref: SourceRef, request: Request, reason: str) -> Report:
     """The report for a model that nothing can be checked against, so that nothing was built."""
     formats = request.formats or ("onnx",)
     candidates = tuple(Candidate(f"{format}-fp32", format, "fp32", "skipped", reason) for format in formats)
-    source = SourceInfo(Path(ref.location or "model").name, _FRAMEWORKS["torch"])
+    source = SourceInfo(Path(ref.location or "model").name, TITLES["torch"])
     return Report(None, source, candidates, (), this_cpu(), request.threads, request.objective)
 
 

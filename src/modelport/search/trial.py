@@ -174,6 +174,8 @@ class Trial:
             product = self._workshop.build(chain, judge.evidence, seconds, limit)
             if product.declined:
                 return _Rung(judge, chain, None, Ruling("skipped", product.declined))
+            if self.plan.cannot_run:
+                return _Rung(judge, chain, product, Ruling("not-run", self.plan.cannot_run))
             if not self._workshop.request.check:
                 return _Rung(judge, chain, product, Ruling("not-run", "its checks were switched off"))
             self._open(judge.evidence.name, product)

@@ -7,7 +7,15 @@ from typing import Any
 from modelport.core.model import Model
 
 # PyTorch is first, since Keras on that backend is a torch.nn.Module.
-_PACKAGES = {"torch": {"torch"}, "tensorflow": {"tensorflow", "keras", "tf_keras"}}
+_PACKAGES = {"torch": {"torch"}, "tensorflow": {"tensorflow", "keras", "tf_keras"}, "paddle": {"paddle"}}
+TITLES = {
+    "torch": "PyTorch",
+    "tensorflow": "TensorFlow",
+    "onnx-file": "ONNX Runtime",
+    "paddle": "Paddle",
+    "paddle-layer": "Paddle",
+    "paddle-file": "Paddle Inference",
+}
 
 
 def parts_of(model: Any) -> list[Any]:

@@ -21,7 +21,13 @@ import numpy as np
 from modelport.core.errors import InputError, first_line, install_hint
 
 _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-_EXTRAS = {"torch": "torch", "transformers": "hf", "tensorflow": "tensorflow", "keras": "tensorflow"}
+_EXTRAS = {
+    "torch": "torch",
+    "transformers": "hf",
+    "tensorflow": "tensorflow",
+    "keras": "tensorflow",
+    "paddle": "paddle",
+}
 RECEIVER = "get_serving_input_receiver_fn"  # It states an Estimator's inputs.
 
 
@@ -81,6 +87,8 @@ class ModelFile:
             torch.manual_seed(0)
         if tensorflow := sys.modules.get("tensorflow"):
             tensorflow.random.set_seed(0)
+        if paddle := sys.modules.get("paddle"):
+            paddle.seed(0)
         with self.blame(f"{name}()"):
             return getattr(self._module, name)(**values)
 

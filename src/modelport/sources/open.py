@@ -9,15 +9,16 @@ from typing import Any
 
 from modelport.core.errors import InputError, require
 from modelport.core.model import Model
+from modelport.core.paddle_files import find_paddle_files
 from modelport.core.request import SourceRef
 from modelport.core.table import SourceKind, records
-from modelport.sources.frameworks import framework_of, is_estimator, parts_of
+from modelport.sources.frameworks import TITLES, framework_of, is_estimator, parts_of
 from modelport.sources.live import Live
 from modelport.sources.model_file import RECEIVER, ModelFile
 from modelport.sources.source import Context, Source
 
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
-_OTHER_FOLDERS = "Name a model file, a SavedModel or a Hugging Face folder."
+_OTHER_FOLDERS = "Name a model file, a SavedModel, a Paddle model or a Hugging Face folder."
 
 
 def is_saved_model(path: Path) -> bool:
@@ -35,6 +36,8 @@ def check_location(location: str) -> None:
     if location.startswith("hf:"):
         return
     path, _ = split_function(location)
+    if not (path / "config.json").is_file() and find_paddle_files(path):
+        return
     if not path.exists():
         hub = f" For a Hugging Face model, write hf:{location}." if re.fullmatch(r"[\w-]+/[\w-]+", location) else ""
         raise InputError(f"{path} does not exist. Check the path of the model.{hub}")
@@ -65,6 +68,14 @@ def open_source(ref: SourceRef, live: Live, threads: int, borrowed: bool) -> Sou
         from modelport.sources.savedmodel import open_saved_model
 
         return open_saved_model(path, context)
+    if (
+        not ref.location.startswith("hf:")
+        and not (path / "config.json").is_file()
+        and (files := find_paddle_files(path))
+    ):
+        from modelport.sources.paddle_file import open_saved
+
+        return open_saved(files, context)
     if ref.location.startswith("hf:") or path.is_dir():
         require("torch", "hf", "A Hugging Face model")
         require("transformers", "hf", "A Hugging Face model")
@@ -85,7 +96,8 @@ def _kind_of(path: Path) -> SourceKind:
             return kind
     suffixes = ", ".join(suffix for kind in kinds for suffix in kind.suffixes)
     raise InputError(
-        f"{path} is not a kind of model that modelport reads. Use .py, {suffixes}, a SavedModel or hf:ORG/NAME."
+        f"{path} is not a kind of model that modelport reads. "
+        f"Use .py, {suffixes}, .pdmodel, a SavedModel or hf:ORG/NAME."
     )
 
 
@@ -115,11 +127,16 @@ def _open_object(model: Any, name: str, context: Context) -> Source:
         if framework_of(part) is None:
             raise InputError(
                 f"The model is a {type(part).__name__}. Give a torch.nn.Module, a Keras model, a tf.Module, a "
-                "tf.function, or a modelport.Model whose entries are those or their methods."
+                "tf.function, a paddle.nn.Layer, or a modelport.Model whose entries are those or their methods."
             )
     frameworks = set(map(framework_of, parts))
     if len(frameworks) > 1:
-        raise InputError("The modelport.Model mixes PyTorch and TensorFlow entries. Make a bundle for each.")
+        names = " and ".join(sorted(TITLES[str(each)] for each in frameworks))
+        raise InputError(f"The modelport.Model mixes {names} entries. Make a bundle for each.")
+    if frameworks == {"paddle"}:
+        from modelport.sources.paddle_layer import open_layer
+
+        return _with_state(open_layer(model, name, context), model)
     if frameworks == {"tensorflow"}:
         from modelport.sources.tf_model import open_model
 

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import inspect
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import tensorflow as tf
 from modelport.core.errors import InputError
 from modelport.core.gate import Gate
 from modelport.core.nesting import children, flatten_outputs
-from modelport.core.signature import Axis, Signature, TensorSpec
+from modelport.core.signature import Signature, declare
 from modelport.core.tensors import Array, Tensors
 from modelport.core.tolerance import first_difference
 from modelport.runtimes.tf_call import ON_CPU, to_array
@@ -199,7 +199,7 @@ class NamedEntry(TensorFlowEntry):
         self._specs, self._arrange, self._lenient = dict(specs), arrange, lenient
         self._dtypes = {name: spec.dtype.name for name, spec in specs.items()}
         if all(spec.shape.rank is not None for spec in specs.values()):
-            self.declared = _declare(specs)
+            self.declared = declare({name: (spec.dtype.name, spec.shape.as_list()) for name, spec in specs.items()})
 
     def parameters(self) -> list[str]:
         return list(self._specs)
@@ -278,21 +278,3 @@ def _takes_one(spec: inspect.Signature) -> bool:
 
 def _as_float(array: Array, dtype: str | None) -> Array:
     return array.astype(dtype, copy=False) if array.dtype.kind == "f" and str(dtype).startswith("float") else array
-
-
-def _declare(specs: Mapping[str, Any]) -> Signature:
-    """TensorFlow does not say which unknown sizes are equal, so each has its own name until the samples tell."""
-    inputs: list[TensorSpec] = []
-    axes: dict[str, Axis] = {}
-    for name, spec in specs.items():
-        shape: Sequence[int | str] = [
-            size if size is not None else "batch" if index == 0 and "batch" not in axes else _axis_name(name, index)
-            for index, size in enumerate(spec.shape.as_list())
-        ]
-        axes |= {axis: Axis() for axis in shape if isinstance(axis, str)}
-        inputs.append(TensorSpec(name, spec.dtype.name, tuple(shape)))
-    return Signature(tuple(inputs), (), axes)
-
-
-def _axis_name(name: str, index: int) -> str:
-    return "".join(letter if letter.isalnum() else "_" for letter in f"{name}_{index}")

@@ -1,0 +1,91 @@
+"""Model files for the Paddle tests. Only subprocesses import this, since Paddle crashes after TensorFlow."""
+
+import numpy as np
+import paddle
+from paddle import nn
+from paddle.nn import functional
+
+
+def pictures(count, size=32, batch=8, seed=0):
+    """Smooth blobs of colour, which differ from one another as pictures do."""
+    coarse = np.random.default_rng(seed).standard_normal((count, batch, 3, 4, 4)).astype("float32")
+    return list(coarse.repeat(size // 4, 3).repeat(size // 4, 4))
+
+
+class Detector(nn.Layer):
+    """It takes PaddleDetection's three inputs, and gives boxes in the original picture's pixels."""
+
+    def __init__(self, squash=functional.sigmoid):
+        super().__init__()
+        self.squash = squash
+        self.stem = nn.Sequential(nn.Conv2D(3, 16, 3, 2, 1), nn.BatchNorm2D(16), nn.Hardswish())
+        self.down = nn.Sequential(nn.Conv2D(16, 16, 3, 2, 1, groups=16), nn.ReLU6(), nn.Conv2D(16, 16, 1), nn.Swish())
+        self.head = nn.Conv2D(32, 7, 1)
+
+    def forward(self, inputs):
+        near = self.stem(inputs["image"])
+        far = functional.interpolate(self.down(near), scale_factor=2)
+        cells = self.head(paddle.concat([near, far], 1)).flatten(2).transpose([0, 2, 1])
+        boxes = functional.hardsigmoid(cells[:, :, :4])
+        if "im_shape" in inputs:
+            original = inputs["im_shape"] / inputs["scale_factor"]
+            boxes = boxes * paddle.concat([original, original], 1).unsqueeze(1)
+        return {"bbox": boxes, "score": self.squash(cells[:, :, 4:])}
+
+
+class Assorted(nn.Layer):
+    """Most of the operators that vision and text models use, with sizes that are computed at run time."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.block = nn.Embedding(10, 16), nn.TransformerEncoderLayer(16, 2, 32, activation="gelu")
+        self.up = nn.Sequential(nn.Conv2DTranspose(3, 3, 2, 2), nn.GroupNorm(1, 3), nn.PReLU(), nn.InstanceNorm2D(3))
+
+    def forward(self, x, ids):
+        y = self.up(x)
+        a, b, c = paddle.split(y, 3, 1)
+        u, v = paddle.split(y, [1, 2], 1)
+        return [
+            self.block(self.embed(ids)), functional.max_pool2d(a, 3, 2, 1), functional.adaptive_avg_pool2d(b, 2),
+            functional.leaky_relu(c), functional.pad(u, [1, 1, 1, 1]), functional.silu(y), functional.log_softmax(y),
+            functional.interpolate(v, size=[9, 9], mode="bilinear"), functional.interpolate(v, paddle.shape(x)[2:]),
+            y.abs().mean([2, 3]), y.sum(1), y.max(), y.argmax(1), y.clip(0, 1), y.reshape([x.shape[0], -1]), y**2,
+            paddle.stack([a, b]), y.topk(2)[0], y.tile([1, 2, 1, 1]), a.expand([-1, 3, -1, -1]), y[:, ::2],
+            paddle.where(y > 0, y, -y), paddle.maximum(a, b), paddle.arange(x.shape[0]), paddle.ones_like(a),
+            paddle.zeros([x.shape[0], 2]), y.cumsum(1), paddle.to_tensor([1.0, 2.0]) + y.exp().mean(),
+        ]  # fmt: skip
+
+
+class Limiter(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.dropout = nn.Linear(8, 4), nn.Dropout(0.5)
+
+    def forward(self, x):
+        if x.abs().max() > 20:
+            x = x / x.abs().max()
+        return self.dropout(self.linear(x)), x
+
+
+class Noisy(nn.Layer):
+    def forward(self, x):
+        return x + paddle.rand(x.shape)
+
+
+def get_model(kind="mobilenet"):
+    if kind == "mobilenet":
+        return paddle.vision.models.mobilenet_v1(scale=0.25, num_classes=10)
+    if kind == "resnet":
+        return paddle.vision.models.resnet18(num_classes=10)
+    return {"detector": Detector, "assorted": Assorted, "limiter": Limiter, "noisy": Noisy}[kind]()
+
+
+def get_samples(kind="mobilenet"):
+    if kind in ("limiter", "noisy"):
+        return [np.random.randn(2, length, 8).astype("float32") for length in (5, 9)]
+    if kind == "assorted":
+        return [(each, np.random.randint(0, 10, (2, 5 + n))) for n, each in enumerate(pictures(2, 8, 2))]
+    if kind != "detector":
+        return pictures(24)
+    sizes = np.full((8, 2), 32, "float32")
+    return [{"image": each, "im_shape": sizes, "scale_factor": sizes / (20 + n)} for n, each in enumerate(pictures(24))]
