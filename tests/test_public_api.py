@@ -15,7 +15,17 @@ def python(code, **env):
 
 
 def test_the_public_names_are_these():
-    names = ["InputError", "Model", "ModelportError", "Report", "VerificationError", "export", "load", "optimize"]
+    names = [
+        "InputError",
+        "LatencyPredictor",
+        "Model",
+        "ModelportError",
+        "Report",
+        "VerificationError",
+        "export",
+        "load",
+        "optimize",
+    ]
     assert modelport.__all__ == names
     assert all(callable(getattr(modelport, name)) for name in names)
 
@@ -28,7 +38,7 @@ def test_the_arguments_are_these():
         *("precision", "threads", "budget", "opset", "force", "entry", "dynamic", "static", "params", "sample_rate"),
         *("text_column", "label_column", "rtol", "atol", "min_snr", "min_agreement", "max_drop", "scores", "exact"),
         *("allow_untaken_branches", "embed_samples", "python", "verbose", "progress", "max_batch_size", "workspace"),
-        *("state", "chunk_seconds", "synthetic", "check"),
+        *("state", "chunk_seconds", "synthetic", "check", "valid_targets", "optimize_out_type"),
     }
 
 

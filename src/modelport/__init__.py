@@ -11,12 +11,30 @@ if _TYPE_CHECKING:
     from modelport.bundle.load import load
     from modelport.core.model import Model
     from modelport.core.report import Report
+    from modelport.predictor import LatencyPredictor
 
-__all__ = ["InputError", "Model", "ModelportError", "Report", "VerificationError", "export", "load", "optimize"]
+__all__ = [
+    "InputError",
+    "LatencyPredictor",
+    "Model",
+    "ModelportError",
+    "Report",
+    "VerificationError",
+    "export",
+    "load",
+    "optimize",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, so that `--help` is quick and `load` brings in no exporter.
-_HOMES = {"export": "api", "optimize": "api", "load": "bundle.load", "Model": "core.model", "Report": "core.report"}
+_HOMES = {
+    "export": "api",
+    "optimize": "api",
+    "load": "bundle.load",
+    "Model": "core.model",
+    "Report": "core.report",
+    "LatencyPredictor": "predictor",
+}
 
 _switch_off_telemetry()
 

@@ -14,7 +14,15 @@ from modelport.bundle.swap import recover, replace_folder
 from modelport.bundle.workspace import explaining_full_disk, workspace
 from modelport.core.errors import InputError
 
-__all__ = ["check_destination", "flush", "recover", "staged_beside", "staged_bundle", "staged_file"]
+__all__ = [
+    "check_destination",
+    "check_file_destination",
+    "flush",
+    "recover",
+    "staged_beside",
+    "staged_bundle",
+    "staged_file",
+]
 
 _SWAP_ATTEMPTS = 5
 
@@ -62,14 +70,18 @@ def staged_bundle(output: Path, force: bool) -> Iterator[Path]:
             flush(target.parent)
 
 
+def check_file_destination(path: Path) -> None:
+    with _writing(path):
+        _check_parent(path, _real(path))
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} exists and is not an ordinary file. Give the name of a file to write.")
+
+
 @contextlib.contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
     """Yield a path with the same name, whose file replaces `path` if the block ends without an error."""
-    with _writing(path):
-        target = _real(path)
-        _check_parent(path, target)
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path} exists and is not an ordinary file. Give the name of a file to write.")
+    check_file_destination(path)
+    target = _real(path)
     with staged_beside(path, target) as work:
         staged = work / "file" / path.name
         staged.parent.mkdir()

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import modelport
-from modelport.cli import bench, build, cache, diff, doctor, env, inspect, package, recipe, run, verify
+from modelport.cli import batch, bench, build, cache, diff, doctor, env, inspect, latency, package, recipe, run, verify
 from modelport.cli.output import print_error
 from modelport.core.errors import ModelportError
 
@@ -24,10 +24,11 @@ app = typer.Typer(
 _WITH_MODEL_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 for _command in (build.optimize, build.export):
     app.command(context_settings=_WITH_MODEL_FLAGS)(_command)
-for _other in (verify.verify, run.run, bench.bench, inspect.inspect, package.package):
+for _other in (verify.verify, run.run, bench.bench, inspect.inspect, package.package, batch.batch):
     app.command()(_other)
 app.command(context_settings=_WITH_MODEL_FLAGS)(diff.diff)
 app.command(context_settings=_WITH_MODEL_FLAGS | {"allow_interspersed_args": False})(recipe.recipe)
+app.add_typer(latency.app, name="latency")
 app.command()(doctor.doctor)
 app.command()(env.env)
 app.command()(cache.cache)

@@ -64,12 +64,12 @@ def read_inputs(bundle: Bundle, entry: str, files: SampleFiles, encoder: Encoder
         yield sample, inputs
 
 
-def timing_inputs(bundle: Bundle, files: SampleFiles) -> dict[str, list[Tensors]]:
+def timing_inputs(bundle: Bundle, files: SampleFiles, count: int = 8) -> dict[str, list[Tensors]]:
     """Each entry's first few. A decoder's come from the encoder, not from a file, so it keeps its golden inputs."""
     manifest, encoder, found = bundle.manifest, open_encoder(bundle, files), {}
     for name in [ENCODER] if generates(manifest.entries, manifest.constants) else manifest.entries:
         record = manifest.entries[name]
         initial = read_case(bundle.folder / record.initial_state).inputs if record.initial_state else {}
-        calls = itertools.islice(read_inputs(bundle, name, files, encoder), 8)
+        calls = itertools.islice(read_inputs(bundle, name, files, encoder), count)
         found[name] = [fit_state(initial, record.signature, inputs) | inputs for _, inputs in calls]
     return found

@@ -28,6 +28,10 @@ def print_error(text: str) -> None:
     print(f"error: {_plain(text)}", file=sys.stderr)
 
 
+def warn(text: str) -> None:
+    print(f"warning: {_plain(text)}", file=sys.stderr)
+
+
 def print_json(data: Any) -> None:
     print(json.dumps(data, indent=2, ensure_ascii=False))
 
@@ -42,7 +46,7 @@ def print_table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Non
 @contextlib.contextmanager
 def plain_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(f"warning: {_plain(str(message))}", file=sys.stderr)
+        warnings.showwarning = lambda message, *_, **__: warn(str(message))
         yield
 
 

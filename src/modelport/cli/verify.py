@@ -1,25 +1,44 @@
 """`modelport verify`."""
 
-from typer import Exit
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
 
 from modelport.cli import flags
-from modelport.cli.output import print_error, print_json, say
+from modelport.cli.output import print_error, print_json, progress, say
 from modelport.core.errors import InputError, VerificationError
+
+_COMPARED_SAMPLES = 64
 
 
 def verify(
     bundle: flags.Bundle,
     artifact: flags.ArtifactName = None,
     threads: flags.Threads = None,
+    against: Annotated[
+        Path | None, Option(metavar="OLD", help="Also fail on another signature or other outputs, or on a slowdown.")
+    ] = None,
+    samples: flags.Samples = None,
+    sample_rate: flags.SampleRate = None,
+    text_column: flags.TextColumn = None,
+    max_slowdown: Annotated[float, Option(metavar="SHARE", min=0, help="With --against: what is let pass.")] = 0.1,
+    budget: Annotated[float, Option(metavar="SECONDS", min=0.1, help="With --against: time to measure for.")] = 3.0,
     as_json: flags.Json = False,
 ) -> None:
     """Compare the checksums, then replay the golden vectors on this machine."""
+    import dataclasses
+
     from modelport.bundle.load import open_checked
     from modelport.bundle.manifest import check_files
     from modelport.bundle.open import open_bundle
     from modelport.core.cpu import this_cpu
 
-    opened = open_bundle(bundle)
+    if samples and not against:
+        raise InputError(
+            "--samples is for comparing with --against OLD. To compare with the source, use modelport diff."
+        )
+    opened, old = open_bundle(bundle), open_bundle(against) if against else None
     check_files(opened.folder, opened.manifest)
     results: list[dict[str, str | None]] = []
     for record in [opened.artifact(artifact)] if artifact else opened.manifest.artifacts:
@@ -38,12 +57,34 @@ def verify(
         if each["status"] == "rejected"
         or (each["status"] == "not-run" and each["name"] == default.name and default.golden)
     ]
+    changes = None
+    if old and not problems:
+        from modelport.cli.inputs import timing_inputs
+        from modelport.core.request import SampleFiles
+        from modelport.search.regression import Side, compare_bundles
+
+        check_files(old.folder, old.manifest)
+        real = (
+            timing_inputs(old, SampleFiles(samples, sample_rate, tuple(text_column or ())), _COMPARED_SAMPLES)
+            if samples
+            else {}
+        )
+        sides = Side(str(bundle), opened, default), Side(str(against), old, old.artifact(artifact))
+        with progress() as show:
+            changes = compare_bundles(*sides, real, threads, budget, max_slowdown, show)
+        problems += changes.problems
     if as_json:
-        print_json({"ok": not problems, "cpu": str(this_cpu()), "artifacts": results})
+        compared = {"against": changes and dataclasses.asdict(changes)} if old else {}
+        print_json({"ok": not problems, "cpu": str(this_cpu()), "artifacts": results} | compared)
     else:
         say(f"{len(opened.manifest.files)} files match their checksums. On {this_cpu()}:")
         for each in results:
             say(f"  {each['name']}: {each['status']}, {each['reason'] or 'reproduces its golden vectors'}")
+        if changes and not changes.problems:
+            say(
+                f"Against {against}: the same signature, the same outputs on {changes.inputs} inputs, "
+                f"and {changes.slowdown:.2f}× its time."
+            )
     if problems:
         print_error("\n".join(problems))
         raise Exit(1)

@@ -75,6 +75,11 @@ class _Rehearsed(Exception):
 
 
 def deliver(outputs: Sequence[Output], flags: argparse.Namespace) -> None:
+    place(outputs)
+    list_outputs(outputs, flags)
+
+
+def place(outputs: Sequence[Output]) -> None:
     """Every file is staged before the first is replaced."""
     with contextlib.ExitStack() as stack:
         for output in outputs:
@@ -82,6 +87,9 @@ def deliver(outputs: Sequence[Output], flags: argparse.Namespace) -> None:
                 shutil.copytree(output.source, stack.enter_context(staged_saved_model(output.path)), dirs_exist_ok=True)
             else:
                 shutil.copyfile(output.source, stack.enter_context(staged_file(output.path)))
+
+
+def list_outputs(outputs: Sequence[Output], flags: argparse.Namespace) -> None:
     if flags.json:
         print(json.dumps({"files": [{"path": str(each.path), "status": each.status} for each in outputs]}, indent=2))
     else:

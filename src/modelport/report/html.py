@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
@@ -16,17 +17,23 @@ _ABSOLUTE = re.compile(r"""(?<![\w./:~-])(/[^\s/"'()<>]+)(?:/[^\s/"'()<>]+)*/(?=
 _USUAL_ROOTS = ("/home", "/Users", "/root", "/tmp", "/var", "/usr", "/opt", "/mnt")
 
 
-def render_html(report: Report) -> str:
+def render_template(name: str, folders: Sequence[str] = (), **values: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("modelport.report", ""),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=functools.partial(_shown, _known_folders(report)),
+        finalize=functools.partial(_shown, folders),
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    return environment.get_template(name).render(**values)
+
+
+def render_html(report: Report) -> str:
     bundle = report.output and Path(report.output).absolute().name
-    return environment.get_template("report.html.jinja").render(
+    return render_template(
+        "report.html.jinja",
+        _known_folders(report),
         report=report,
         chosen=next((candidate for candidate in report.candidates if candidate.name == report.chosen), None),
         usage="\n".join(wording.usage(report, bundle)),
@@ -45,7 +52,7 @@ def _known_folders(report: Report) -> list[str]:
     return sorted((f"{folder}/" for folder in folders if len(folder.parts) > 2), key=len, reverse=True)
 
 
-def _shown(folders: list[str], value: object) -> object:
+def _shown(folders: Sequence[str], value: object) -> object:
     """Every value on the page passes through here. The page travels with the bundle, so paths lose their folders."""
     if isinstance(value, float):
         return round(value, 1)

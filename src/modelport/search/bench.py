@@ -44,7 +44,19 @@ class Result:
     inputs: str
 
 
+@dataclass(frozen=True)
+class Rounds:
+    result: Result
+    rounds: list[Timing]
+
+
 def benchmark(contenders: Sequence[Contender], threads: int | None, seconds: float, progress: Progress) -> list[Result]:
+    return [each.result for each in timed_rounds(contenders, threads, seconds, progress)]
+
+
+def timed_rounds(
+    contenders: Sequence[Contender], threads: int | None, seconds: float, progress: Progress
+) -> list[Rounds]:
     if not contenders:
         raise InputError("No artifact there can run on this machine.")
     with contextlib.ExitStack() as stack:
@@ -57,12 +69,13 @@ def benchmark(contenders: Sequence[Contender], threads: int | None, seconds: flo
             shapes.append(_load(each, worker, count, folder))
         progress("Timing")
         rounds = interleave([functools.partial(_run_round, worker, folder) for worker in workers], seconds)
-        return [
+        results = [
             Result(each.name, each.record.name, count, 1000 * timing.latency, 1 / timing.interval, worker.rss(), shape)
             for each, count, timing, worker, shape in zip(
                 contenders, counts, map(typical, rounds), workers, shapes, strict=True
             )
         ]
+    return list(map(Rounds, results, rounds))
 
 
 def _run_round(worker: Worker, folder: Path, seconds: float) -> Timing:

@@ -1,0 +1,1 @@
+"""Many models in one run, on this machine or on a Ray cluster."""

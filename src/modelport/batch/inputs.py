@@ -1,0 +1,100 @@
+"""The files that a job reads. They say whether its bundle is up to date, and they are what travels to a cluster."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from modelport.batch.jobs import Job, texts_in
+from modelport.bundle.onnx_locations import external_locations
+from modelport.core.errors import InputError
+from modelport.core.paddle_files import find_paddle_files
+from modelport.execute.cache import digest
+from modelport.sources.open import check_location, split_function
+
+
+def files_read(job: Job) -> list[Path]:
+    """The source with its weights and the neighbours that it imports, the samples, `files`, and paths in `params`."""
+    named = [job.path(each) for each in filter(None, (job.samples, *job.files))]
+    for path in named:
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Check the path, which is relative to the jobs file.")
+    output = job.path(job.output)
+    for text in texts_in(job.params):  # An empty or dotted value would name the whole project.
+        if os.path.exists(job.path(text)) and not output.is_relative_to(job.path(text)):  # noqa: PTH110 - any length
+            named.append(job.path(text))
+    if not job.source.startswith("hf:"):
+        check_location(str(job.path(job.source)))
+        named += _source_files(split_function(str(job.path(job.source)))[0])
+    elif job.path(job.source[3:]).is_dir():
+        named.append(job.path(job.source[3:]))
+    for path in named:
+        if path.resolve().is_relative_to(output.resolve()):
+            raise InputError(
+                f"{path} is inside the output {job.output}, which would be replaced. Choose another output."
+            )
+    return sorted({file for path in named for file in _files_under(path, output)})
+
+
+def fingerprint(job: Job, files: list[Path]) -> str:
+    """It stays the same when the project is moved, or checked out afresh."""
+    contents = [
+        (os.path.relpath(file, job.folder), _hash(file, (s := file.stat()).st_size, s.st_mtime_ns)) for file in files
+    ]
+    options = {name: value for name, value in job.options.items() if name != "force"}
+    return digest(job.source, job.samples, job.to, job.objective, job.params, options, contents)
+
+
+@functools.cache
+def _hash(file: Path, size: int, modified: int) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _files_under(path: Path, output: Path) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    for folder, inner, names in os.walk(path, followlinks=True):
+        inner[:] = [n for n in inner if not n.startswith(".") and n != "__pycache__" and Path(folder, n) != output]
+        if len(Path(folder).parts) > len(path.parts) + 32:  # A link to a folder above it.
+            inner.clear()
+        yield from filter(Path.is_file, (Path(folder, name) for name in names))
+
+
+def _source_files(path: Path) -> list[Path]:
+    if path.suffix.lower() == ".py":
+        return _with_imports(path)
+    if path.suffix.lower() == ".onnx":
+        with contextlib.suppress(ValueError):  # The job itself says what is wrong with the file.
+            return [path, *(path.parent / name for name in external_locations(path) if ".." not in Path(name).parts)]
+    paddle = None if path.is_dir() else find_paddle_files(path)
+    return paddle.paths if paddle else [path]
+
+
+def _with_imports(first: Path) -> list[Path]:
+    found = [first]
+    for path in found:  # It grows by the modules and packages beside the model file that are imported.
+        for file in sorted(path.rglob("*.py")) if path.is_dir() else [path]:
+            for name in _imported(file):
+                beside = (first.parent / f"{name}.py", first.parent / name)
+                found += [
+                    each
+                    for each in beside
+                    if each not in found and ((each.suffix == ".py" and each.is_file()) or any(each.glob("*.py")))
+                ]
+    return found
+
+
+def _imported(file: Path) -> list[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]
+    return [name.partition(".")[0] for name in names]

@@ -1,0 +1,112 @@
+"""One job: build its bundle, hand it over, and tell later whether it is still up to date."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+
+from modelport import api
+from modelport.batch.jobs import Job
+from modelport.bundle.manifest import check_files, read_manifest, write_manifest
+from modelport.bundle.open import is_bundle, open_bundle
+from modelport.bundle.staging import staged_bundle
+from modelport.core.errors import ModelportError, first_line
+
+RECORD = "job.json"  # In the bundle, so that it appears with it.
+
+
+@dataclass(frozen=True)
+class Result:
+    """A `reused` bundle was built by an earlier run. `attempts` is over 1 if a cluster lost a worker."""
+
+    name: str
+    source: str
+    output: str
+    status: Literal["done", "failed", "pending"] = "pending"
+    reused: bool = False
+    chosen: str | None = None
+    verdict: str | None = None
+    latency_ms: float | None = None
+    source_latency_ms: float | None = None
+    speedup: float | None = None
+    size_bytes: int | None = None
+    snr_db: float | None = None
+    cpu: str | None = None
+    seconds: float | None = None
+    attempts: int = 1
+    error: str | None = None
+    warnings: tuple[str, ...] = ()
+
+
+def pending(job: Job) -> Result:
+    return Result(job.name, job.source, job.output)
+
+
+def failed(job: Job, error: BaseException | str) -> Result:
+    text = str(error) if isinstance(error, ModelportError | str) else first_line(error)
+    return dataclasses.replace(pending(job), status="failed", error=text)
+
+
+def build(job: Job, scratch: Path, progress: Callable[[str], None]) -> tuple[Result, Path]:
+    """The bundle is a folder in `scratch`, named like the output, since its report says how to load it."""
+    bundle = scratch / (Path(job.output).name.removesuffix(".tar.gz").removesuffix(".tgz").strip(".") or "bundle")
+    # Text goes in as a flag would, so that a parameter's annotation can make a Path or a float of it.
+    flags = [f"--{name}={value}" for name, value in job.params.items() if isinstance(value, str)]
+    params = {name.replace("-", "_"): value for name, value in job.params.items() if not isinstance(value, str)}
+    options: Any = job.options | {"params": params, "progress": progress}
+    objective: Any = job.objective
+    source, samples = (
+        each and str(job.path(each)) if each and each.startswith("~") else each for each in (job.source, job.samples)
+    )
+    with contextlib.chdir(job.folder):
+        report = api.build(source, samples, bundle, job.to, objective, options, flags)
+    chosen = next(each for each in report.candidates if each.name == report.chosen)
+    result = Result(
+        job.name, job.source, job.output, "done", False, chosen.name, chosen.status, chosen.latency_ms,
+        report.source.latency_ms, chosen.speedup, chosen.size_bytes, chosen.snr_db, str(report.cpu),
+        round(report.seconds, 2), warnings=report.warnings,
+    )  # fmt: skip
+    return result, bundle
+
+
+@contextlib.contextmanager
+def delivering(job: Job, fingerprint: str, replace: bool) -> Iterator[tuple[Path, Callable[[Result, Path], None]]]:
+    """Yields a scratch folder, and a function that takes the bundle that was built in it."""
+    with staged_bundle(job.path(job.output), replace) as folder:
+
+        def take(result: Result, bundle: Path) -> None:
+            manifest = read_manifest(bundle)
+            check_files(bundle, manifest)
+            for path in bundle.iterdir():
+                shutil.move(path, folder)
+            figures = dataclasses.asdict(result)
+            for name in ("name", "source", "output"):  # They may hold paths of this machine.
+                del figures[name]
+            (folder / RECORD).write_text(json.dumps({"fingerprint": fingerprint, "result": figures}, indent=2))
+            write_manifest(folder, manifest)
+
+        (scratch := folder.with_name("scratch")).mkdir()
+        yield scratch, take
+
+
+def earlier(job: Job, fingerprint: str) -> tuple[bool, Result | None]:
+    """Whether a batch wrote the output; and its result, if it is whole and of the very same job and files."""
+    output, is_ours = job.path(job.output), False
+    with contextlib.suppress(ModelportError, OSError, ValueError, LookupError, TypeError):
+        if is_bundle(output):
+            bundle = open_bundle(output)
+            is_ours = RECORD in bundle.manifest.files
+            record = json.loads((bundle.folder / RECORD).read_bytes())
+            if record["fingerprint"] == fingerprint:
+                check_files(bundle.folder, bundle.manifest)
+                named = {"name": job.name, "source": job.source, "output": job.output, "reused": True}
+                return True, TypeAdapter(Result).validate_python(record["result"] | named)
+    return is_ours, None

@@ -1,0 +1,1 @@
+"""Device profiles: time kernels on a device, and predict a model's latency from them."""

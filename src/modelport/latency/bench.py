@@ -1,0 +1,169 @@
+"""The tasks of the worker that times networks, each beside the reference networks."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from modelport.core.tensors import Tensors
+from modelport.latency.builder import Builder, write_noise
+from modelport.latency.graph import Sessions
+from modelport.latency.kernel import RUN, Kernel
+from modelport.latency.networks import random_network
+from modelport.latency.reference import REFERENCE_BYTES, Pace, reference_networks, typical_pace
+
+_WARM_RUNS, _PROFILED_RUNS = 2, 3
+_LEAST_MS = 0.0002
+_CHAIN = 100
+
+
+@dataclass(frozen=True)
+class Timed:
+    """`ms` has each kernel's time. They add up to a call without the profiler, at this `pace`."""
+
+    theme: str
+    kernels: list[Kernel]
+    ms: list[float]
+    pace: Pace
+    seconds: float
+
+
+class _Bench:
+    """All sessions share one pool of threads. With one each, the threads that spin after a call would slow the next."""
+
+    def __init__(self, folder: Path, threads: int, noise_bytes: int) -> None:
+        ort.set_global_thread_pool_sizes(threads, 1)
+        write_noise(folder, noise_bytes)
+        self.folder, self.noise_bytes, self.sessions = folder, noise_bytes, Sessions(None)
+        self._references = [as_call(self.sessions.open(model, folder)) for model in reference_networks()]
+        self.pace()
+
+    def pace(self) -> Pace:
+        times = []
+        for call in self._references:
+            call()  # It takes its place in the caches back.
+            started = time.perf_counter()
+            call(), call()
+            times.append(500 * (time.perf_counter() - started))
+        return Pace(*times)
+
+    def profile(
+        self, model: onnx.ModelProto, paces: list[Pace]
+    ) -> tuple[Callable[[], object], list[Kernel], list[float]]:
+        """Adds to `paces` the one just before the first call."""
+        options = self.sessions.options()
+        options.enable_profiling, options.profile_file_prefix = True, str(self.folder / "profile")
+        session, kernels = self.sessions.open_with_kernels(model, self.folder, options)
+        call, times = as_call(session), defaultdict(list)
+        paces.append(self.pace())
+        try:
+            for _ in range(_WARM_RUNS + _PROFILED_RUNS):
+                call()
+        finally:
+            path = Path(session.end_profiling())
+            events = json.loads(path.read_bytes())
+            path.unlink()
+        for event in events:
+            if event["cat"] == "Node":  # In whole microseconds, rounded down.
+                times[event["name"].removesuffix("_kernel_time")].append((event["dur"] + 0.5) / 1000)
+        return call, kernels, [statistics.median(times[each.name][_WARM_RUNS:] or [0]) for each in kernels]
+
+    def overheads(self) -> tuple[float, float]:
+        """What a call costs by itself, and what the profiler adds to each kernel's time."""
+        totals = []
+        for length in (1, _CHAIN):
+            net = Builder(0, np.inf, 0)
+            x = net.input(4)
+            for _ in range(length):
+                x = net("Neg", x)
+            call, _, ms = self.profile(net.model(), [])
+            totals.append((typical_ms(call, 0.01), sum(ms)))
+        return totals[0][0], max(0.0, (totals[1][1] - totals[1][0] + totals[0][0]) / _CHAIN)
+
+
+_BENCH: list[_Bench] = []
+
+
+def set_up(folder: Path, threads: int, noise_bytes: int = REFERENCE_BYTES) -> None:
+    _BENCH.append(_Bench(folder, threads, noise_bytes))
+
+
+def time_references(seconds: float) -> Pace:
+    paces, deadline = list[Pace](), time.perf_counter() + seconds
+    while not paces or time.perf_counter() < deadline:
+        paces.append(_BENCH[0].pace())
+    return typical_pace(paces)
+
+
+def time_random(shares: dict[str, float], seed: int, seconds: float, work: float) -> list[Timed]:
+    """Networks of these themes, each for its share of the time. The largest does `work` multiplications."""
+    bench, spent, found = _BENCH[0], dict.fromkeys(shares, 0.0), list[Timed]()
+    (call_ms, profiler_ms), random = bench.overheads(), np.random.default_rng(seed)
+    while sum(spent.values()) < seconds:
+        theme, started = min(spent, key=lambda name: spent[name] / shares[name]), time.perf_counter()
+        size = work * 0.03 ** (random.random() ** 2)
+        model = random_network(theme, int(random.integers(1 << 40)), size, bench.noise_bytes)
+        paces = list[Pace]()
+        try:
+            call, kernels, profiled = bench.profile(model, paces)
+        except Exception:  # This build of the runtime lacks one of its kernels.
+            spent[theme] += time.perf_counter() - started
+            continue
+        call()
+        total, pace = typical_ms(call, 0.01), typical_pace([*paces, bench.pace()])
+        shown = np.maximum(np.array(profiled) - profiler_ms, _LEAST_MS)
+        shown *= max(total - call_ms, total / 4) / shown.sum()
+        ms = [call_ms if kernel.kind == RUN else float(each) for kernel, each in zip(kernels, shown, strict=True)]
+        del call
+        found.append(Timed(theme, kernels, ms, pace, time.perf_counter() - started))
+        spent[theme] += found[-1].seconds
+    return found
+
+
+def time_file(path: Path, weights: Path, seconds: float) -> list[tuple[float, Pace]]:
+    """A model whose sizes are fixed: the milliseconds of each of several rounds, and the pace around them."""
+    bench = _BENCH[0]
+    return time_rounds(as_call(bench.sessions.open(onnx.load(path, load_external_data=False), weights)), seconds)
+
+
+def time_rounds(call: Callable[[], object], seconds: float) -> list[tuple[float, Pace]]:
+    call()
+    rounds, before, deadline = list[tuple[float, Pace]](), _BENCH[0].pace(), time.perf_counter() + seconds
+    while len(rounds) < 3 or time.perf_counter() < deadline:
+        call()
+        ms, after = typical_ms(call, 0.02), _BENCH[0].pace()
+        rounds.append((ms, typical_pace([before, after])))
+        before = after
+    return rounds
+
+
+def as_call(session: Any) -> Callable[[], object]:
+    random, inputs = np.random.default_rng(0), Tensors()
+    for port in session.get_inputs():
+        dtype = port.type.removeprefix("tensor(").removesuffix(")")
+        if dtype in ("float", "float16", "double"):
+            noise = np.resize(random.standard_normal(4099), port.shape)
+            inputs[port.name] = noise.astype("float32" if dtype == "float" else dtype)
+        else:  # 1 is a valid token, and a mask that hides nothing.
+            inputs[port.name] = np.ones(port.shape, dtype)
+    return lambda: session.run(None, inputs)
+
+
+def typical_ms(call: Callable[[], object], seconds: float) -> float:
+    """The median of at least three calls."""
+    durations, deadline = list[float](), time.perf_counter() + seconds
+    while len(durations) < 3 or time.perf_counter() < deadline:
+        started = time.perf_counter()
+        call()
+        durations.append(time.perf_counter() - started)
+    return 1000 * statistics.median(durations)

@@ -1,0 +1,170 @@
+"""The kernels that ONNX Runtime would run for a model. It is asked to optimise the graph, and never to run it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from modelport.latency.kernel import RUN, Kernel, sweep, with_footprint
+from modelport.latency.operators import Node, Operand, describe
+
+_SHORT = 16
+_ITEMS = {"bool": 1, "int8": 1, "uint8": 1, "float16": 2, "bfloat16": 2, "int16": 2, "int64": 8, "double": 8}
+_OPTIMISED = "optimised.onnx"
+
+
+class Sessions:
+    """Opens models with `threads` each, or with None on the one pool that this process has set up."""
+
+    def __init__(self, threads: int | None, blocked: bool = True) -> None:
+        self._threads, self._blocked = threads, blocked
+
+    def options(self) -> Any:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4
+        if self._threads is None:
+            options.use_per_session_threads = False
+        else:
+            options.intra_op_num_threads = self._threads
+        return options
+
+    def open(self, model: onnx.ModelProto, weights: Path | None = None, options: Any = None) -> Any:
+        """`weights` is the folder of the model's external data."""
+        options = options or self.options()
+        if weights:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights))
+        disabled = [] if self._blocked else ["NchwcTransformer"]
+        return ort.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"], disabled_optimizers=disabled
+        )
+
+    def open_with_kernels(self, model: onnx.ModelProto, weights: Path | None, options: Any) -> tuple[Any, list[Kernel]]:
+        with tempfile.TemporaryDirectory(prefix="modelport-") as folder:
+            options.optimized_model_filepath = str(Path(folder) / _OPTIMISED)
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+            session = self.open(model, weights, options)
+            optimised = onnx.load(Path(folder) / _OPTIMISED, load_external_data=False)
+        operands = self._operands(optimised)
+        call = Kernel("the call itself", RUN, RUN, sweep(0, 0, 0, parts=len(optimised.graph.input)))
+        return session, with_footprint([*_kernels(optimised.graph, operands), call])
+
+    def kernels(self, model: onnx.ModelProto, weights: Path | None = None) -> list[Kernel]:
+        options = self.options()
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        return self.open_with_kernels(model, weights, options)[1]
+
+    def _operands(self, optimised: onnx.ModelProto) -> dict[str, Operand]:
+        """Only the runtime can infer shapes through its own operators, and it tells only those of outputs."""
+        graph, operands = optimised.graph, _declared(optimised.graph)
+        probe = onnx.ModelProto()
+        probe.CopyFrom(optimised)
+        del probe.graph.initializer[:], probe.graph.output[:], probe.graph.value_info[:]
+        inputs = {value.name for value in graph.input}
+        for tensor in graph.initializer:
+            if tensor.data_location != onnx.TensorProto.EXTERNAL:
+                probe.graph.initializer.append(tensor)
+            elif tensor.name not in inputs:
+                probe.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+        nodes = [node for node in graph.node if not any(_bodies(node))]
+        # What a branch or a loop gives is taken as declared, since its body's weights are gone.
+        declared = {value.name: value for value in (*graph.value_info, *graph.output)}
+        for name in (name for node in graph.node if any(_bodies(node)) for name in node.output):
+            probe.graph.input.append(declared.get(name) or _result_of_body(graph, name))
+        del probe.graph.node[:]
+        probe.graph.node.extend(nodes)
+        probe.graph.output.extend(onnx.ValueInfoProto(name=name) for node in nodes for name in node.output if name)
+        options = self.options()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = self.open(probe, None, options) if nodes else None
+        for port in (*session.get_inputs(), *session.get_outputs()) if session else ():
+            item = _ITEMS.get(port.type.removeprefix("tensor(").removesuffix(")"), 4)
+            operands.setdefault(port.name, _operand(port.shape, item))
+        return operands
+
+
+def _result_of_body(graph: onnx.GraphProto, name: str) -> onnx.ValueInfoProto:
+    node = next(node for node in graph.node if name in node.output)
+    value = onnx.ValueInfoProto()
+    value.CopyFrom(next(_bodies(node)).output[list(node.output).index(name) + (node.op_type == "Loop")])
+    value.name = name
+    if node.op_type != "If":  # It may be stacked over the iterations.
+        value.type.tensor_type.ClearField("shape")
+    return value
+
+
+def _operand(shape: Sequence[Any], item: int) -> Operand:
+    known = [size if isinstance(size, int) and size >= 0 else None for size in shape]
+    return Operand(tuple(1 if size is None else size for size in known), item, is_sure=None not in known)
+
+
+def _declared(graph: onnx.GraphProto) -> dict[str, Operand]:
+    operands = {}
+    for value in graph.input:
+        kind = value.type.tensor_type
+        shape = [dim.dim_value if dim.HasField("dim_value") else None for dim in kind.shape.dim]
+        operands[value.name] = _operand(shape, _item(kind.elem_type))
+    for tensor in graph.initializer:
+        is_short = math.prod(tensor.dims) <= _SHORT and tensor.data_type != onnx.TensorProto.STRING
+        values = tuple(onnx.numpy_helper.to_array(tensor).ravel().tolist()) if is_short else ()
+        operands[tensor.name] = Operand(tuple(tensor.dims), _item(tensor.data_type), True, values)
+    return operands
+
+
+def _item(data_type: int) -> int:
+    return int(np.dtype(onnx.helper.tensor_dtype_to_np_dtype(data_type)).itemsize) if data_type else 4
+
+
+def _bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH)
+
+
+def _kernels(graph: onnx.GraphProto, operands: dict[str, Operand]) -> Iterator[Kernel]:
+    for node in graph.node:
+        inputs = [operands.get(name, Operand(is_sure=not name)) for name in node.input]
+        largest = max(inputs, key=lambda each: (not each.is_constant, each.count), default=Operand())
+        for name in filter(None, node.output):
+            found = operands.get(name, Operand(is_sure=False))
+            # An unknown rank is told as rank 0. Where a size is unknown, the input's is a better guess than 1.
+            if not found.is_sure or (not found.shape and not largest.is_sure):
+                found = found if found.count > largest.count else dataclasses.replace(largest, is_constant=False)
+                operands[name] = dataclasses.replace(found, is_sure=False)
+        outputs = [operands.get(name, Operand()) for name in node.output]
+        attributes = {
+            each.name: onnx.helper.get_attribute_value(each) for each in node.attribute if each.type != each.GRAPH
+        }
+        yield describe(Node(node.name, node.op_type, node.domain, attributes, inputs, outputs))
+        # One pass of the longer branch, or of a loop's body. The node itself is reported as unknown.
+        if body := max(_bodies(node), key=lambda each: len(each.node), default=None):
+            yield from _kernels(body, operands | _declared(body))
+
+
+def fix_shapes(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Give the inputs these shapes, so that the runtime folds all arithmetic on sizes away."""
+    for value in model.graph.input:
+        if value.name in shapes:
+            dims = value.type.tensor_type.shape.dim
+            del dims[:]
+            dims.extend(onnx.TensorShapeProto.Dimension(dim_value=size) for size in shapes[value.name])
+    del model.graph.value_info[:]
+    for value in model.graph.output:
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
+
+
+def channel_block() -> int:
+    """How many channels this machine's convolutions take at a time in their own layout; 0 if they have none."""
+    make, shape = onnx.helper, [1, 4, 8, 8]
+    weight = onnx.numpy_helper.from_array(np.ones((4, 4, 1, 1), np.float32), "w")
+    ports = [[make.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)] for name in "xy"]
+    graph = make.make_graph([make.make_node("Conv", ["x", "w"], ["y"])], "probe", ports[0], ports[1], [weight])
+    model = make.make_model(graph, opset_imports=[make.make_opsetid("", 18)], ir_version=8)
+    blocked = [each for each in Sessions(1).kernels(model) if each.kind.startswith("BlockedConv")]
+    return blocked[0].sizes["outputs"] if blocked else 0
