@@ -73,8 +73,7 @@ class LatencyPredictor:
 
     def load(self, model: Any, samples: Any = None, **options: Unpack[GraphOptions]) -> Graph:
         """Find the kernels of a source as `export` takes it, of a bundle, or of an `onnx.ModelProto`."""
-        with prepared(model, samples, options) as (proto, weights, shapes):
-            return graph_of(self._estimator, proto, weights, shapes)
+        return load_graph(self, model, samples, options)
 
     def predict(
         self, model: Any, samples: Any = None, *, method: Method = "regressor", **options: Unpack[GraphOptions]
@@ -92,6 +91,14 @@ class LatencyPredictor:
         """Time the reference networks here for a second. Later predictions are for the machine's present speed."""
         with tempfile.TemporaryDirectory(prefix="modelport-") as folder:
             self._pace = present_pace(self._estimator.profile, Path(folder))
+
+
+def load_graph(
+    predictor: LatencyPredictor, model: Any, samples: Any, options: GraphOptions, flags: Sequence[str] = ()
+) -> Graph:
+    """`flags` are a model file's parameters, as typed."""
+    with prepared(model, samples, options, flags) as parts:
+        return graph_of(predictor._estimator, *parts)
 
 
 def graph_of(estimator: Estimator, proto: onnx.ModelProto, weights: Path | None, shapes: dict[str, list[int]]) -> Graph:

@@ -85,7 +85,10 @@ def built(build, framework):
 
 
 def test_every_format_for_the_cpu_is_covered():
-    assert {format for _, format in FORMATS} == {name for name, format in records(Format).items() if not format.gpu}
+    apart = formats_from("paddle-layer")  # Paddle cannot share this process, and has tests/paddlepaddle.
+    assert {*apart, *(format for _, format in FORMATS)} == {
+        name for name, format in records(Format).items() if not format.gpu
+    }
 
 
 @pytest.mark.parametrize(("framework", "format"), FORMATS)

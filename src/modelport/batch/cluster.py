@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import socket
+import sys
 import urllib.parse
 from collections.abc import Iterator
 from typing import Any
@@ -37,7 +38,8 @@ def connected(address: str) -> Iterator[Any]:
             f"Cannot use Ray at {address}: {first_line(error)}. Check the address, and `ray status`."
         ) from None
     try:
-        yield ray
+        with contextlib.redirect_stdout(sys.stderr):  # Ray prints there when a node dies.
+            yield ray
     finally:
         ray.shutdown()
 

@@ -70,13 +70,17 @@ def locked(path: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
+def is_full_disk(error: BaseException) -> bool:
+    """copytree gathers its errors as text, without a number."""
+    full = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return isinstance(error, OSError) and any(error.errno == code or f"[Errno {code}]" in str(error) for code in full)
+
+
 @contextlib.contextmanager
 def explaining_full_disk(place: Path, fix: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        # copytree gathers its errors as text, without a number.
-        full = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        if not any(error.errno == code or f"[Errno {code}]" in str(error) for code in full):
+        if not is_full_disk(error):
             raise
         raise InputError(f"out of disk space while writing {place}. Free some space, or {fix}.") from None

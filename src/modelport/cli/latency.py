@@ -105,15 +105,14 @@ def predict(
     import dataclasses
 
     from modelport.latency.sizes import parse_shapes
-    from modelport.predictor import LatencyPredictor, graph_of, prepared
+    from modelport.predictor import LatencyPredictor, load_graph
     from modelport.report.wording import number
 
     options: Any = {"shapes": parse_shapes(shape or ()), "precision": precision, "entry": entry, "python": python}
     options |= {"sample_rate": sample_rate, "text_column": text_column}
     with plain_warnings(), progress() as show:
         predictor = LatencyPredictor(profile, sha256)
-        with prepared(model, samples, options | {"progress": show}, context.args) as parts:
-            graph = graph_of(predictor._estimator, *parts)
+        graph = load_graph(predictor, model, samples, options | {"progress": show}, context.args)
     if rescale:
         predictor.rescale()
     how: Any = method.lower()

@@ -6,14 +6,14 @@ from typing import Annotated
 from typer import Argument, Context
 
 from modelport.core.errors import InputError
-from modelport.recipes import NAMES
+from modelport.recipes import MODULES
 
 
-def recipe(context: Context, name: Annotated[str, Argument(metavar="NAME", help=", ".join(NAMES))]) -> None:
+def recipe(context: Context, name: Annotated[str, Argument(metavar="NAME", help=", ".join(MODULES))]) -> None:
     """Replace a well-known export script: its flags and its files, verified.
 
     `modelport recipe NAME --help` lists a recipe's flags.
     """
-    if name.replace("_", "-") not in NAMES:
-        raise InputError(f'There is no recipe "{name}". Choose from {", ".join(NAMES)}.')
-    importlib.import_module(f"modelport.recipes.{name.replace('-', '_')}").main(context.args)
+    if name.replace("_", "-") not in MODULES:
+        raise InputError(f'There is no recipe "{name}". Choose from {", ".join(MODULES)}.')
+    importlib.import_module(f"modelport.recipes.{MODULES[name.replace('_', '-')]}").main(context.args)

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
+from modelport.bundle.workspace import is_full_disk
 from modelport.core.errors import InputError, ModelportError, StepError, VerificationError, first_line
 
 Task: TypeAlias = Callable[..., Any]
@@ -24,6 +25,8 @@ def as_own_error(error: BaseException) -> ModelportError:
     """Errors raised on purpose stay as they are; anything else is one line that costs the step."""
     if isinstance(error, ModelportError) and isinstance(error, tuple(_KEPT_ERRORS.values())):
         return error
+    if is_full_disk(error):  # The next candidate would fare no better, and the model is not at fault.
+        return InputError("out of disk space. Free some, or set MODELPORT_CACHE_DIR and TMPDIR to another disk.")
     return StepError(first_line(error))
 
 

@@ -12,7 +12,7 @@ from modelport.latency.layers import concat, cut, layer_norm, pad, reshape, resi
 
 _UNARY = (
     "Relu", "Sigmoid", "Tanh", "Erf", "Neg", "Abs", "Floor", "Round", "Sin", "Cos", "Softplus", "Softsign", "Elu",
-    "Selu", "LeakyRelu", "HardSigmoid", "Mish", "Atan", "com.microsoft.FastGelu", "com.microsoft.QuickGelu",
+    "Selu", "LeakyRelu", "HardSigmoid", "Atan", "com.microsoft.FastGelu", "com.microsoft.QuickGelu",
 )  # fmt: skip
 
 
@@ -48,7 +48,7 @@ def _other(net: Builder, x: Tensor) -> Tensor:
 
 
 def _binary(net: Builder, x: Tensor, axis: int) -> Tensor:
-    return net(net.pick("Add", "Sub", "Mul", "Mul", "Div", "Div", "Max", "Min", "Sum", "PRelu"), x, _other(net, x))
+    return net(net.pick("Add", "Sub", "Mul", "Mul", "Div", "Div", "Max", "Min", "Sum"), x, _other(net, x))
 
 
 def _select(net: Builder, x: Tensor, axis: int) -> Tensor:

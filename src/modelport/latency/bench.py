@@ -76,6 +76,8 @@ class _Bench:
         for event in events:
             if event["cat"] == "Node":  # In whole microseconds, rounded down.
                 times[event["name"].removesuffix("_kernel_time")].append((event["dur"] + 0.5) / 1000)
+        if any(each.name not in times for each in kernels if each.kind != RUN):
+            raise LookupError("the profiler names a kernel otherwise than the graph does")
         return call, kernels, [statistics.median(times[each.name][_WARM_RUNS:] or [0]) for each in kernels]
 
     def overheads(self) -> tuple[float, float]:
@@ -116,7 +118,7 @@ def time_random(shares: dict[str, float], seed: int, seconds: float, work: float
         paces = list[Pace]()
         try:
             call, kernels, profiled = bench.profile(model, paces)
-        except Exception:  # This build of the runtime lacks one of its kernels.
+        except Exception:  # This build of the runtime lacks one of its kernels, or does not tell its time.
             spent[theme] += time.perf_counter() - started
             continue
         call()

@@ -29,7 +29,7 @@ from modelport.latency.networks import THEMES
 from modelport.latency.predict import Estimator
 from modelport.latency.profile import (
     ONNX_RUNTIME,
-    Profile,
+    DeviceProfile,
     Table,
     check_replaceable,
     new_profile,
@@ -48,7 +48,7 @@ _JUDGED = 800  # Earlier networks that still count towards the profile's error.
 _QUICK_TREES, _QUICK_ROWS, _TREES = 30, 2500, 300
 
 
-def calibrate(path: Path, budget: float, threads: int, force: bool, progress: Callable[[str], None]) -> Profile:
+def calibrate(path: Path, budget: float, threads: int, force: bool, progress: Callable[[str], None]) -> DeviceProfile:
     """Add `budget` seconds to the profile at `path`, which is written after every round."""
     deadline = time.monotonic() + budget
     profile = _starting_point(path, threads, force)
@@ -85,7 +85,7 @@ def calibrate(path: Path, budget: float, threads: int, force: bool, progress: Ca
     return profile
 
 
-def _starting_point(path: Path, threads: int, force: bool) -> Profile:
+def _starting_point(path: Path, threads: int, force: bool) -> DeviceProfile:
     check_file_destination(path)
     check_replaceable(path)
     fresh = new_profile(ONNX_RUNTIME, onnxruntime.__version__, this_cpu(), threads, channel_block())
@@ -101,13 +101,13 @@ def _starting_point(path: Path, threads: int, force: bool) -> Profile:
     return old
 
 
-def _shares(profile: Profile) -> dict[str, float]:
+def _shares(profile: DeviceProfile) -> dict[str, float]:
     """More time goes to the themes whose new networks were predicted worst."""
     usual = statistics.mean(profile.errors.values()) if profile.errors else 1.0
     return {name: theme[0] * min(3.0, profile.errors.get(name, usual) / usual) for name, theme in THEMES.items()}
 
 
-def _judged(profile: Profile, timed: Sequence[Timed], earlier: Array) -> tuple[Profile, Array]:
+def _judged(profile: DeviceProfile, timed: Sequence[Timed], earlier: Array) -> tuple[DeviceProfile, Array]:
     """The profile with its errors on networks that it has not seen; and for each, the error and the pace's effect."""
     if not profile.tables or not timed:
         return profile, earlier
@@ -128,7 +128,7 @@ def _judged(profile: Profile, timed: Sequence[Timed], earlier: Array) -> tuple[P
     return dataclasses.replace(profile, error=error, unscaled_error=unscaled, errors=errors), misses
 
 
-def _with_rows(profile: Profile, timed: Sequence[Timed]) -> Profile:
+def _with_rows(profile: DeviceProfile, timed: Sequence[Timed]) -> DeviceProfile:
     tables = {kind: dataclasses.replace(table, rows=list(table.rows)) for kind, table in profile.tables.items()}
     for network in timed:
         repeats = defaultdict(list)
@@ -151,7 +151,7 @@ def _thinned(table: Table, most: int) -> Table:
     return dataclasses.replace(table, rows=sorted(table.rows, key=lambda row: draw.expovariate(row[-1] ** 0.3))[:most])
 
 
-def _fitted(profile: Profile, trees: int, most: int) -> Profile:
+def _fitted(profile: DeviceProfile, trees: int, most: int) -> DeviceProfile:
     tables = {}
     for kind, table in profile.tables.items():
         count = min(trees, len(table.rows) // 4)

@@ -16,7 +16,7 @@ from pathlib import Path
 from modelport.bundle.staging import staged_file
 from modelport.core.errors import InputError
 from modelport.execute.cache import Cache
-from modelport.latency.profile import MAX_PROFILE_BYTES, Profile, read_profile
+from modelport.latency.profile import MAX_PROFILE_BYTES, DeviceProfile, read_profile
 
 _PAUSES = (0.5, 1.0, 2.0)  # Between the attempts.
 _SILENCE_SECONDS, _ATTEMPT_SECONDS = 10.0, 120.0
@@ -27,7 +27,7 @@ class _Unreachable(InputError):
     pass
 
 
-def open_profile(location: str | os.PathLike[str], sha256: str | None = None) -> Profile:
+def open_profile(location: str | os.PathLike[str], sha256: str | None = None) -> DeviceProfile:
     """A URL may carry its checksum as `#sha256=`."""
     text = os.fspath(location)
     is_url = bool(re.match(r"(?i)https?://", text))
@@ -46,7 +46,7 @@ def open_profile(location: str | os.PathLike[str], sha256: str | None = None) ->
     return read_profile(path, text)
 
 
-def _open_url(url: str, sha256: str | None) -> Profile:
+def _open_url(url: str, sha256: str | None) -> DeviceProfile:
     """With a checksum, a cached copy is used. Without, it is used only when the server cannot be reached."""
     name, cache = re.sub(r"(?<=//)[^/@]*@|\?.*", "", url), Cache()  # Errors do not repeat a password or a token.
     kept = cache.fetch(f"profile {sha256 or url}", lambda _: None) / "profile.json"

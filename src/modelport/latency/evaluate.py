@@ -19,7 +19,7 @@ from modelport.execute.worker import Worker
 from modelport.latency import bench
 from modelport.latency.kernel import Kernel
 from modelport.latency.predict import Estimator
-from modelport.latency.profile import Profile
+from modelport.latency.profile import DeviceProfile
 from modelport.latency.reference import Pace
 
 TOLERANCE = 0.1
@@ -78,7 +78,7 @@ class Evaluation:
         return json.dumps(dataclasses.asdict(self), indent=2, ensure_ascii=False)
 
 
-def check_device(profile: Profile, purpose: str) -> None:
+def check_device(profile: DeviceProfile, purpose: str) -> None:
     if profile.pace is None or profile.cpu != this_cpu():
         made_on = profile.cpu if profile.pace else f"{profile.cpu.name} with {profile.runtime}"
         raise InputError(
@@ -87,13 +87,13 @@ def check_device(profile: Profile, purpose: str) -> None:
 
 
 @contextlib.contextmanager
-def _timing_worker(profile: Profile, folder: Path, purpose: str) -> Iterator[Worker]:
+def _timing_worker(profile: DeviceProfile, folder: Path, purpose: str) -> Iterator[Worker]:
     check_device(profile, purpose)
     with Worker("timing", on_start=lambda new: new.call(bench.set_up, folder, profile.threads)) as worker:
         yield worker.limited(3600)
 
 
-def present_pace(profile: Profile, folder: Path) -> Pace:
+def present_pace(profile: DeviceProfile, folder: Path) -> Pace:
     with _timing_worker(profile, folder, "--rescale") as worker:
         return worker.call(bench.time_references, _RESCALE_SECONDS)
 

@@ -22,7 +22,8 @@ def activate(net: Builder, x: Tensor, name: str) -> Tensor:
     if name == "TanhGelu":
         inner = net("Mul", net("Add", x, net("Mul", net("Pow", x, 3.0), 0.044715)), math.sqrt(2 / math.pi))
         return net("Mul", net("Mul", x, 0.5), net("Add", net("Tanh", inner), 1.0))
-    if name == "PRelu":
+    if name == "PRelu":  # It branches on each sign, and these networks' own are too easy to guess.
+        x = net("Add", x, net.input(*x.shape))
         return net("PRelu", x, net.weight(net.pick(1, x.shape[1]), *[1] * (len(x.shape) - 2)))
     return net(name, x) if name else x
 

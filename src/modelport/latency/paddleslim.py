@@ -15,7 +15,7 @@ from modelport.core.errors import InputError
 from modelport.latency import paddle_kernels as paddle
 from modelport.latency import regressor
 from modelport.latency.kernel import Kernel
-from modelport.latency.profile import MAX_PROFILE_BYTES, Profile, Table, new_profile
+from modelport.latency.profile import MAX_PROFILE_BYTES, DeviceProfile, Table, new_profile
 from modelport.samples.encoding import read_text
 
 _LEAST_FOR_REGRESSOR, _TREES = 40, 200
@@ -23,7 +23,7 @@ _STRUCTURE = {"PROTO", "FRAME", "EMPTY_DICT", "DICT", "MARK", "SETITEM", "SETITE
 _NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?"
 
 
-def import_table(path: Path) -> tuple[Profile, Counter[str]]:
+def import_table(path: Path) -> tuple[DeviceProfile, Counter[str]]:
     """The profile, and how many rows of each operator were left out, as unknown or of unknown size."""
     if not path.is_file():
         raise InputError(f"{path} does not exist. Check the path of the table.")

@@ -14,7 +14,7 @@ import numpy as np
 from modelport.core.errors import InputError
 from modelport.core.tensors import Array
 from modelport.latency.kernel import RUN, Kernel
-from modelport.latency.profile import Profile, Table
+from modelport.latency.profile import DeviceProfile, Table
 from modelport.latency.reference import Pace
 from modelport.latency.regressor import Compiled
 
@@ -93,7 +93,7 @@ def _amount(work: Array) -> Array:
 
 
 class Estimator:
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: DeviceProfile) -> None:
         self.profile = profile
         self._kinds = {kind: _Kind(table) for kind, table in profile.tables.items()}
 

@@ -45,7 +45,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Profile:
+class DeviceProfile:
     """`pace` is the device's usual one. Times are multiples of a pace's unit; without one, as after an import, they
     are milliseconds.
 
@@ -70,14 +70,14 @@ class Profile:
     tables: dict[str, Table] = field(default_factory=dict)
 
 
-_ADAPTER = TypeAdapter(Profile)
+_ADAPTER = TypeAdapter(DeviceProfile)
 
 
-def new_profile(runtime: str, version: str, cpu: Cpu, threads: int, block: int = 0) -> Profile:
-    return Profile(FORMAT_VERSION, _MARK, runtime, version, cpu, threads, block, None, 0.5, 0.5, 0.0, 0)
+def new_profile(runtime: str, version: str, cpu: Cpu, threads: int, block: int = 0) -> DeviceProfile:
+    return DeviceProfile(FORMAT_VERSION, _MARK, runtime, version, cpu, threads, block, None, 0.5, 0.5, 0.0, 0)
 
 
-def write_profile(path: Path, profile: Profile) -> None:
+def write_profile(path: Path, profile: DeviceProfile) -> None:
     with staged_file(path) as staged:
         staged.write_bytes(_ADAPTER.dump_json(profile) + b"\n")
 
@@ -93,7 +93,7 @@ def check_replaceable(path: Path) -> None:
         raise InputError(f"{path} exists and is not a device profile, so it is never replaced. Choose another output.")
 
 
-def read_profile(path: Path, name: str | None = None) -> Profile:
+def read_profile(path: Path, name: str | None = None) -> DeviceProfile:
     """`name` is what errors call it."""
     name = name or str(path)
     if not path.is_file():
@@ -127,7 +127,7 @@ def read_profile(path: Path, name: str | None = None) -> Profile:
     return profile
 
 
-def _problems(profile: Profile) -> Iterator[str]:
+def _problems(profile: DeviceProfile) -> Iterator[str]:
     if not profile.tables:
         yield "it has no timings"
     for kind, table in profile.tables.items():

@@ -1,3 +1,9 @@
 """Drop-ins for well-known export scripts. Each module has `main(arguments)`, and writes plain files, not a bundle."""
 
-NAMES = ("wave-classifier", "wenet", "deepfilternet", "convert-model", "paddle-lite")
+MODULES = {
+    "wave-classifier": "wave_classifier",
+    "wenet": "wenet",
+    "deepfilternet": "deepfilternet",
+    "convert-model": "convert_model",
+    "paddle-lite": "paddle_lite_command",
+}

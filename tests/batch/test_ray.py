@@ -1,0 +1,74 @@
+import ipaddress
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+from driving import command
+from tiny_onnx import linear, weight
+
+import modelport
+from modelport.batch import parcel
+from modelport.batch.inputs import files_read
+from modelport.batch.jobs import read_jobs
+
+
+def write_jobs(folder, count):
+    jobs = [{"source": linear(folder / f"{n}.onnx", seed=n).name, "output": f"out/{n}"} for n in range(count)]
+    (folder / "jobs.yaml").write_text(json.dumps({"defaults": {"to": "onnx", "budget": 1}, "jobs": jobs}))
+    return folder / "jobs.yaml"
+
+
+def test_a_job_runs_from_its_parcel_when_its_files_are_gone(tmp_path):
+    (project := tmp_path / "project").mkdir()
+    source = linear(tmp_path / "élsewhere.onnx")
+    np.save(project / "x.npy", np.ones((2, 4), "f"))
+    (project / "jobs.yaml").write_text(
+        f"jobs: [{{source: {source}, samples: x.npy, output: out, to: onnx, budget: 1}}]"
+    )
+    (job,) = read_jobs(project / "jobs.yaml")
+    moved, files = parcel.outbound(job, files_read(job))
+    source.unlink()
+    project.rename(tmp_path / "gone")
+    result, bundle = parcel.run_parcel(moved, files, 1, modelport.__version__)
+    assert result.verdict == "verified"
+    parcel.unpack(bundle, tmp_path / "back")
+    assert modelport.load(tmp_path / "back").artifact == "onnx-fp32"
+
+
+def assert_private(process):
+    family = process.children(recursive=True)
+    assert not any("dashboard.py" in " ".join(each.cmdline()) for each in family)  # It would ask metadata servers.
+    listening = [c.laddr.ip for each in family for c in each.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert listening
+    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening), listening
+
+
+def test_a_batch_finishes_while_one_of_two_nodes_is_killed(tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, Path(__file__).with_name("two_nodes.py")], **pipes) as cluster:
+        address, second = cluster.stdout.readline().split()
+        assert_private(psutil.Process(cluster.pid))
+        arguments = [sys.executable, "-m", "modelport", "batch", write_jobs(tmp_path, 4), "--ray", address, "--json"]
+        with subprocess.Popen(arguments, stderr=subprocess.PIPE, **pipes) as batch:
+            assert any(second[:8] in line for line in batch.stderr)
+            time.sleep(0.5)
+            print(file=cluster.stdin, flush=True)
+            output, errors = batch.communicate(timeout=300)
+    assert batch.returncode == 0, errors
+    assert max(job["attempts"] for job in json.loads(output)["jobs"]) > 1
+    for n in range(4):
+        np.testing.assert_allclose(
+            modelport.load(tmp_path / f"out/{n}")(np.eye(4, dtype="f"))["y"], weight(4, 4, seed=n)
+        )
+
+
+def test_a_local_cluster_reports_a_failed_job_and_does_the_rest(tmp_path):
+    jobs = write_jobs(tmp_path, 2)
+    (tmp_path / "0.onnx").write_text("not a model")
+    first, second = json.loads(command("batch", jobs, "--ray", "local", "--json", status=1).stdout)["jobs"]
+    assert first["error"].startswith("0.onnx is truncated")
+    assert second["verdict"] == "verified"

@@ -1,0 +1,104 @@
+import hashlib
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper
+from tiny_onnx import convolutional, graph_model, weight
+
+from modelport.latency import int8, regressor
+from modelport.latency.builder import write_noise
+from modelport.latency.graph import Sessions, fix_shapes
+from modelport.latency.networks import THEMES, random_network
+from modelport.latency.reference import reference_networks
+
+
+def kernels(model, **shapes):
+    fix_shapes(model, shapes)
+    return Sessions(1, blocked=False).kernels(model)[:-1]
+
+
+def test_kernels_are_the_fused_ones_and_nothing_is_run(monkeypatch):
+    monkeypatch.delattr(onnxruntime.InferenceSession.__mro__[1], "run")
+    first, second = kernels(convolutional(), x=[2, 16, 10, 10])
+    assert (first.kind, first.sizes["activation"], first.sizes["work"]) == ("Conv.spatial", 1, 2 * 100 * 32 * 16 * 9)
+    assert (second.kind, second.sizes["written"]) == ("Conv.depthwise", 4 * 2 * 32 * 25)
+
+
+def test_arithmetic_on_sizes_is_folded_away():
+    nodes = [
+        helper.make_node("Shape", ["x"], ["rows"], end=1),
+        helper.make_node("Concat", ["rows", "rest"], ["shape"], axis=0),
+        helper.make_node("Reshape", ["x", "shape"], ["flat"]),
+        helper.make_node("MatMul", ["flat", "w"], ["y"]),
+    ]
+    found = kernels(graph_model(nodes, {"x": ["n", 4, 8]}, {"rest": [-1], "w": weight(32, 64)}), x=[5, 4, 8])
+    assert [(each.kind, each.doubt) for each in found] == [("View", False), ("MatMul.weights", False)]
+    assert found[1].sizes["work"] == 5 * 32 * 64
+
+
+def test_sizes_that_depend_on_the_data_are_in_doubt_and_not_one():
+    nodes = [helper.make_node("NonZero", ["x"], ["places"]), helper.make_node("Cast", ["places"], ["y"], to=1)]
+    assert [(k.doubt, k.sizes["work"]) for k in kernels(graph_model(nodes, {"x": [50, 20]}, {}))] == [(True, 1000)] * 2
+
+
+def test_a_branch_counts_with_its_body():
+    def branch(*node):
+        return helper.make_graph(
+            [helper.make_node(*node)], "body", [], [helper.make_tensor_value_info("r", 1, [3, 64])]
+        )
+
+    bodies = {"then_branch": branch("MatMul", ["x", "w"], ["r"]), "else_branch": branch("Neg", ["x"], ["r"])}
+    nodes = [
+        helper.make_node("ReduceMax", ["x"], ["top"], keepdims=0),
+        helper.make_node("Greater", ["top", "zero"], ["loud"]),
+        helper.make_node("If", ["loud"], ["z"], **bodies),
+        helper.make_node("Tanh", ["z"], ["y"]),
+    ]
+    found = kernels(graph_model(nodes, {"x": [3, 64]}, {"w": weight(64, 64), "zero": np.float32(0)}))
+    work = {each.op: each.sizes["work"] for each in found}
+    assert (work["MatMul"], work["Tanh"]) == (3 * 64 * 64, 3 * 64)
+    assert "If" in work
+
+
+def test_int8_gives_integer_kernels():
+    model = convolutional()
+    int8.as_static(model)
+    assert "QLinearConv.depthwise" in [each.kind for each in kernels(model, x=[1, 16, 8, 8])]
+    model = graph_model([helper.make_node("Gemm", ["x", "w"], ["y"], transB=1)], {"x": [7, 64]}, {"w": weight(48, 64)})
+    int8.as_dynamic(model)
+    assert [(each.kind, each.sizes["weights"]) for each in kernels(model)] == [("IntegerMatMul.weights", 48 * 64)]
+
+
+@pytest.mark.parametrize("theme", THEMES)
+def test_random_networks_open_and_their_sizes_are_known(theme, tmp_path):
+    write_noise(tmp_path, 4 << 20)
+    for seed in range(12):
+        found = Sessions(1).kernels(random_network(theme, seed, 2e8, 4 << 20), tmp_path)
+        assert len(found) > 1
+        assert not any(each.doubt for each in found)
+
+
+def test_the_reference_networks_never_change():
+    graphs = [onnx.printer.to_text(each) for each in reference_networks()]
+    shapes = [
+        [(n.op_type, [list(t.dims) for t in m.graph.initializer if t.name in n.input]) for n in m.graph.node]
+        for m in reference_networks()
+    ]
+    assert ["float[1,4096]" in graphs[0], "float[192,512]" in graphs[1], "float[1,64,28,28]" in graphs[2]] == [True] * 3
+    assert hashlib.sha256(repr(shapes).encode()).hexdigest()[:12] == "900308f739bf"
+
+
+def test_the_regressor_learns_what_no_sum_of_costs_can():
+    random = np.random.default_rng(0)
+
+    def sample(count):
+        rows, columns = random.integers(1, 300, (2, count)).astype(float)
+        sizes = dict.fromkeys(("read", "written", "weights", "moves", "footprint"), np.zeros(count))
+        return sizes | {"work": rows * columns, "columns": columns}, 1e-3 + 1e-5 * rows * np.ceil(columns / 64) * 64
+
+    sizes, ms = sample(2000)
+    unseen, truth = sample(300)
+    errors = [np.abs(regressor.Compiled(regressor.fit(sizes, ms, trees))(unseen) / truth - 1) for trees in (0, 150)]
+    assert np.median(errors[1]) < 0.03 < 0.08 < np.median(errors[0])
