@@ -119,8 +119,8 @@ def as_run_here(line):
         return f"bash -n <<'END'\n{line}\nEND", None
     if line.startswith("make "):  # One of them runs this test, and another test runs the demo.
         return f"{line} --dry-run -C '{ROOT}'", None
-    if "-m pytest" in line:
-        return f"{line} --collect-only -q -c '{ROOT / 'pyproject.toml'}' -p no:cacheprovider", None
+    if "-m pytest" in line:  # It exits 5 where every test of a folder is skipped.
+        return f"{line} --collect-only -q -c '{ROOT / 'pyproject.toml'}' -p no:cacheprovider || [ $? = 5 ]", None
     if line.startswith("python benchmarks/"):
         return f"{line} --help", None
     if line.startswith("tritonserver") or (re.search("(env|--to) paddle-lite|--model_file", line) and not has_lite()):

@@ -8,7 +8,7 @@ from tiny_onnx import linear
 import modelport
 
 
-def bundle(folder, name, options=None, **model):
+def bundle(folder, name, /, options=None, **model):
     modelport.export(
         linear(folder / f"{name}.onnx", **model), None, folder / name, budget=1, threads=1, **options or {}
     )

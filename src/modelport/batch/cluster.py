@@ -19,8 +19,31 @@ _CONNECT_SECONDS = 10
 
 
 @contextlib.contextmanager
+def _keeping_stdout_clear() -> Iterator[None]:
+    """Ray's native code logs there when a node dies, and stdout is for the result alone."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+@contextlib.contextmanager
 def connected(address: str) -> Iterator[Any]:
     """Yields the module `ray`."""
+    with _keeping_stdout_clear():
+        ray = _connect(address)
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+def _connect(address: str) -> Any:
     require("ray", "ray", "--ray")
     host = "localhost" if address == "local" else None if address == "auto" else _reachable(address)
     if host in ("localhost", "127.0.0.1", "::1"):  # Otherwise Ray swaps loopback for the machine's outward address.
@@ -37,11 +60,7 @@ def connected(address: str) -> Iterator[Any]:
         raise InputError(
             f"Cannot use Ray at {address}: {first_line(error)}. Check the address, and `ray status`."
         ) from None
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # Ray prints there when a node dies.
-            yield ray
-    finally:
-        ray.shutdown()
+    return ray
 
 
 def without_api_server() -> contextlib.AbstractContextManager[object]:

@@ -64,6 +64,12 @@ def _quantiser(files: PaddleFiles, feeds: Sequence[Tensors], in_float: Collectio
                 if op.type in _WEIGHTS and _weight_of(op, self._program) in (None, *in_float):
                     op._set_attr("op_namescope", "skip_quant")
 
+        def _collect_target_varnames(self) -> None:
+            super()._collect_target_varnames()
+            rest = self._quantized_act_var_name - _trunk(self._program, in_float)
+            self._quantized_act_var_name -= rest
+            self._zero_size_var_names |= rest  # Those that it lets go without a range.
+
     def batches() -> list[Tensors]:
         return [{name: each[name] for name in quantiser._feed_list} for each in feeds]
 
@@ -79,6 +85,16 @@ def _quantise(files: PaddleFiles, feeds: Sequence[Tensors], in_float: Collection
     quantiser = _quantiser(files, feeds, in_float)
     quantiser.quantize()
     quantiser.save_quantized_model(str(target))
+
+
+def _trunk(program: Any, in_float: Collection[str]) -> set[str]:
+    """The tensors that lead into an int8 layer. Left alone, Paddle also rounds what follows, such as a box's corners."""
+    block, wanted = program.global_block(), set[str]()
+    for op in reversed(block.ops):
+        is_layer = op.type in _WEIGHTS and _weight_of(op, program) not in (None, *in_float)
+        if is_layer or wanted.intersection(op.output_arg_names):
+            wanted.update(op.input_arg_names)
+    return {name for name in wanted if name != "feed" and "32" in str(block.var(name).dtype)}
 
 
 def _weight_of(op: Any, program: Any) -> str | None:

@@ -18,6 +18,8 @@ from modelport.runtimes.open import Runner, Settings
 
 # A convolution that is fused with a residual addition gives wrong sums in int8.
 _WRONG_IN_INT8 = "conv_elementwise_add_onednn_fuse_pass"
+# With its integer pooling and linear kernels too, a trained ResNet-18 loses 9 dB.
+_IN_INT8 = {"conv2d", "depthwise_conv2d", "fused_conv2d"}
 _CACHED_SHAPES = 16
 
 Mode = Literal["literal", "plain", "onednn", "int8"]
@@ -41,7 +43,7 @@ class Predictor:
             config.enable_onednn()
             config.set_onednn_cache_capacity(_CACHED_SHAPES)
         if mode == "int8":
-            config.enable_onednn_int8()
+            config.enable_onednn_int8(_IN_INT8)
             config.delete_pass(_WRONG_IN_INT8)
         self.native: Any = inference.create_predictor(config)
         self._inputs, self._outputs = self.native.get_input_names(), self.native.get_output_names()
