@@ -38,6 +38,22 @@ def test_arithmetic_on_sizes_is_folded_away():
     assert found[1].sizes["work"] == 5 * 32 * 64
 
 
+@pytest.mark.parametrize("equation", ["abik,abjk->abij", "...ik,...jk->...ij", "a...ik, a...jk -> aji..."])
+def test_an_einsum_is_sized_as_the_product_that_it_is(equation):
+    node = helper.make_node("Einsum", ["x", "z"], ["y"], equation=equation)
+    (found,) = kernels(graph_model([node], {"x": [2, 3, 5, 7], "z": [2, 3, 11, 7]}, {}))
+    assert [found.sizes[name] for name in ("moves", "rows", "depth", "columns")] == [6, 5, 7, 11]
+
+
+def test_a_fourier_transform_is_more_work_at_a_length_that_is_no_power_of_two():
+    def work(length):
+        node = helper.make_node("STFT", ["x", "hop", "window"], ["y"])
+        (found,) = kernels(graph_model([node], {"x": [1, length + 900, 1]}, {"hop": 100, "window": weight(length)}))
+        return found.sizes["work"]
+
+    assert (work(512), work(400)) == (10 * 512 * 9, 10 * 3 * 1024 * 10)
+
+
 def test_sizes_that_depend_on_the_data_are_in_doubt_and_not_one():
     nodes = [helper.make_node("NonZero", ["x"], ["places"]), helper.make_node("Cast", ["places"], ["y"], to=1)]
     assert [(k.doubt, k.sizes["work"]) for k in kernels(graph_model(nodes, {"x": [50, 20]}, {}))] == [(True, 1000)] * 2

@@ -26,6 +26,7 @@ from modelport.latency.layers import (
     pad,
     pool,
     reshape,
+    resized,
     split,
     transpose,
 )
@@ -112,10 +113,13 @@ def _branches(net: Builder, x: Tensor, outputs: int, stride: int, activation: st
 
 def _enlarge(net: Builder, x: Tensor, outputs: int, stride: int, activation: str) -> Tensor:
     outputs = max(4, x.shape[1] // 2)
-    if net.chance(0.6):
+    shape = (*x.shape[:2], *(2 * size for size in x.shape[2:]))
+    if len(shape) == 4 and net.chance(0.2):
+        y = conv(net, x, 4 * outputs)
+        y = net("DepthToSpace", y, shape=resized(Tensor("", shape), 1, outputs), blocksize=2, mode="CRD")
+    elif net.chance(0.6):
         y = conv_transpose(net, x, outputs, net.pick(2, 2, 4), 2)
     else:
-        shape = (*x.shape[:2], *(2 * size for size in x.shape[2:]))
         y = net("Resize", x, None, None, list(shape), shape=shape, mode=net.pick("nearest", "linear"))
     return conv(net, concat(net, [y, net("Relu", y)], 1), outputs, 3, activation=activation)
 
@@ -168,6 +172,10 @@ def _attention(net: Builder, x: Tensor, head: int, bias: bool) -> Tensor:
     if net.chance(0.1):
         return linear(net, net("com.microsoft.MultiHeadAttention", *parts, work=2 * work, num_heads=heads), width, bias)
     query, key, value = (reshape(net, part, batch, length, heads, head) for part in parts)
+    if net.chance(0.08):
+        scores = net("Einsum", query, key, shape=(batch, heads, length, length), work=work, equation="bihd,bjhd->bhij")
+        mixed = net("Einsum", net("Softmax", scores), value, shape=value.shape, work=work, equation="bhij,bjhd->bihd")
+        return linear(net, reshape(net, mixed, *x.shape), width, bias)
     query, value = (transpose(net, each, 0, 2, 1, 3) for each in (query, value))
     if net.chance(0.25):
         query, key = (_rotate(net, each) for each in (query, transpose(net, key, 0, 2, 1, 3)))
@@ -206,9 +214,19 @@ def _temporal(net: Builder, x: Tensor, head: int, bias: bool) -> Tensor:
     return transpose(net, conv(net, y, width), 0, 2, 1)
 
 
+def _spectrum(net: Builder) -> Tensor:
+    length, frames = net.pick(256, 512, 1024, 2048, 400, net.size(100, 1000, 16)), net.size(4, 300)
+    hop, shape = length // 4, (1, frames, length // 2 + 1, 2)
+    x = net.input(1, length + hop * (frames - 1), 1)
+    x = net("STFT", x, hop, net.weight(length), length, shape=shape, work=5000 * frames * length)
+    return transpose(net, net("ReduceL2", x, [3], shape=shape[:3], keepdims=0), 0, 2, 1)
+
+
 def _signals(net: Builder) -> None:
     step, activation = net.pick(8, 16, 32, 64), net.pick("Relu", "Gelu", "Gelu", "PRelu", "LeakyRelu", "Tanh", "Elu")
-    if net.chance(0.5):
+    if net.chance(0.12):
+        x = _spectrum(net)
+    elif net.chance(0.5):
         stride = net.size(2, 24) if net.chance(0.85) else net.size(64, 320)
         x = net.input(net.pick(1, 1, 1, 2), 1, net.size(4000, 80000))
         x = conv(net, x, net.size(16, 512, step), stride * net.pick(2, 2, 3, 8), stride, padded=False)

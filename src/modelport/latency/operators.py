@@ -105,6 +105,35 @@ def _product(node: Node) -> Described:
     return kernel.product(batch, rows, depth, columns, fixed, 1 if second.item == 1 else 4, form)
 
 
+def _einsum(node: Node) -> Described:
+    """Two operands are a batch of matrix products, between transpositions."""
+    terms, arrow, result = node.attributes["equation"].decode().replace(" ", "").partition("->")
+    if len(node.inputs) != 2 or not arrow:
+        return "Einsum.other", node.sweep()
+    first, second = (
+        dict(zip(term.replace("...", "0123456789"[10 + len(term) - 3 - len(each.shape) :]), each.shape, strict=True))
+        for term, each in zip(terms.split(","), node.inputs, strict=True)
+    )
+    shared = [label for label in first if label in second]
+    depth = math.prod(first[label] for label in shared if label not in result and not label.isdigit())
+    rows, columns = (math.prod(n for label, n in each.items() if label not in shared) for each in (first, second))
+    return "Einsum.product", kernel.product(node.input(0).count // (rows * depth), rows, depth, columns, False)[1]
+
+
+def _fourier(node: Node) -> Described:
+    """A length that is no power of two takes several transforms of a power of two that is at least twice as long."""
+    result = node.outputs[0]
+    if node.op == "STFT":
+        length, bins = node.input(2).count or int(node.input(3).values[0]), result.shape[2]
+    else:
+        axis = int((*node.input(2).values, node.attributes.get("axis", 1))[0])
+        length, bins = int((*node.input(1).values, node.input(0).shape[axis])[0]), result.shape[axis]
+    is_padded = length & (length - 1) > 0
+    levels = (length - 1).bit_length() + is_padded
+    work = result.count // (bins * result.shape[-1]) * (levels << levels) * (1 + 2 * is_padded)
+    return "Fourier", node.sweep(work, run=length, mode=int(is_padded))
+
+
 def _recurrent(node: Node) -> Described:
     steps, batch, inputs = node.input(0).shape
     hidden, both = node.attributes["hidden_size"], node.attributes.get("direction") == b"bidirectional"
@@ -153,6 +182,7 @@ _KINDS = {
     **dict.fromkeys(("QLinearAdd", "QLinearMul"), "QLinearAdd"),
     **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu"), "QLinearSigmoid"),
     "RMSNormalization": "SimplifiedLayerNormalization",
+    "SpaceToDepth": "DepthToSpace",
     "Upsample": "Resize",
 }
 
@@ -257,5 +287,7 @@ _DESCRIBERS = {
     **_named(_reduce, [op for op in _KINDS if op.startswith("Reduce")]),
     **_named(_copy, "Concat QLinearConcat Split Slice Pad Expand Tile Resize Upsample"),
     **_named(_gather, "Gather GatherElements GatherND"),
+    **_named(_fourier, "STFT DFT"),
+    "Einsum": _einsum,
     "Transpose": _transpose,
 }

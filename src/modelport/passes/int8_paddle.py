@@ -88,7 +88,7 @@ def _quantise(files: PaddleFiles, feeds: Sequence[Tensors], in_float: Collection
 
 
 def _trunk(program: Any, in_float: Collection[str]) -> set[str]:
-    """The tensors that lead into an int8 layer. Left alone, Paddle also rounds what follows, such as a box's corners."""
+    """The tensors that lead into an int8 layer. Left alone, Paddle also rounds what follows, such as boxes."""
     block, wanted = program.global_block(), set[str]()
     for op in reversed(block.ops):
         is_layer = op.type in _WEIGHTS and _weight_of(op, program) not in (None, *in_float)
