@@ -109,6 +109,17 @@ def crnn(width, hidden):
     return Recurrent(nn.LSTM, 64 * 8, hidden, 2, True, 80, front)
 
 
+def tdnn(width):
+    """An x-vector speaker encoder."""
+    shapes = [(40, width, 5, 1), (width, width, 3, 2), (width, width, 3, 3), (width, width, 1, 1)]
+    layers = [
+        layer
+        for inputs, outputs, taps, dilation in [*shapes, (width, 3 * width, 1, 1)]
+        for layer in (nn.Conv1d(inputs, outputs, taps, dilation=dilation), nn.ReLU(), nn.BatchNorm1d(outputs))
+    ]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(3 * width, 192))
+
+
 # Each family: a function that gives a model and its input, and the arguments of each size.
 DEVELOPMENT = {
     "resnet": (
@@ -142,6 +153,10 @@ DEVELOPMENT = {
     "wav2vec2": (
         lambda w, n, c, length: (speech("wav2vec2", w, n, c), torch.randn(1, length)),
         [(256, 4, 128, 32000), (384, 6, 256, 48000), (768, 4, 512, 16000)],
+    ),
+    "separator": (
+        lambda w, n, length: (Separator(w, n), torch.randn(1, length)),
+        [(64, 4, 8000), (128, 8, 16000), (256, 6, 24000)],
     ),
 }
 HELD_OUT = {
@@ -210,9 +225,16 @@ HELD_OUT = {
         ),
         [(128, 4, 64, 32000), (256, 6, 128, 64000), (512, 4, 256, 24000)],
     ),
-    "separator": (
-        lambda w, n, length: (Separator(w, n), torch.randn(1, length)),
-        [(64, 4, 8000), (128, 8, 16000), (256, 6, 24000)],
+    "tdnn": (
+        lambda w, frames: (tdnn(w), torch.randn(1, 40, frames)),
+        [(128, 100), (256, 600), (512, 300)],
+    ),
+    "poolformer": (
+        lambda first, size: (
+            auto("poolformer", hidden_sizes=stages(first), depths=[2, 2, 4, 2]),
+            image(size),
+        ),
+        [(24, 128), (40, 224), (64, 192)],
     ),
     "gru": (
         lambda w, n, both, batch, frames: (Recurrent(nn.GRU, 80, w, n, both, 32), torch.randn(batch, frames, 80)),
