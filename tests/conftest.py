@@ -5,6 +5,9 @@ from hypothesis import settings
 
 import modelport  # noqa: F401 - switches telemetry off before any runtime is imported
 
+# Two test processes share the cores, and OpenMP's threads would spend a third of the time spinning.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
