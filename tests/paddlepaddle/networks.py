@@ -39,6 +39,7 @@ class Assorted(nn.Layer):
     def __init__(self):
         super().__init__()
         self.embed, self.block = nn.Embedding(10, 16), nn.TransformerEncoderLayer(16, 2, 32, activation="gelu")
+        self.lstm, self.gru = nn.LSTM(16, 8, 2, "bidirect"), nn.GRU(16, 4)
         self.up = nn.Sequential(nn.Conv2DTranspose(3, 3, 2, 2), nn.GroupNorm(1, 3), nn.PReLU(), nn.InstanceNorm2D(3))
 
     def forward(self, x, ids):
@@ -53,7 +54,21 @@ class Assorted(nn.Layer):
             paddle.stack([a, b]), y.topk(2)[0], y.tile([1, 2, 1, 1]), a.expand([-1, 3, -1, -1]), y[:, ::2],
             paddle.where(y > 0, y, -y), paddle.maximum(a, b), paddle.arange(x.shape[0]), paddle.ones_like(a),
             paddle.zeros([x.shape[0], 2]), y.cumsum(1), paddle.to_tensor([1.0, 2.0]) + y.exp().mean(),
+            self.gru(self.lstm(self.embed(ids))[0]),
         ]  # fmt: skip
+
+
+class Touchy(nn.Layer):
+    """One channel after the second layer is far louder than the rest, and the third layer ignores it."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Conv2D(inputs, 16, 1) for inputs in (3, 16, 16, 16, 16)))
+        self.layers[1].bias.set_value(3000 * np.eye(16, dtype="float32")[0])
+        self.layers[2].weight.set_value(self.layers[2].weight.numpy() * (np.arange(16) > 0)[:, None, None])
+
+    def forward(self, x):
+        return self.layers(x)
 
 
 class Limiter(nn.Layer):
@@ -77,7 +92,7 @@ def get_model(kind="mobilenet"):
         return paddle.vision.models.mobilenet_v1(scale=0.25, num_classes=10)
     if kind == "resnet":
         return paddle.vision.models.resnet18(num_classes=10)
-    return {"detector": Detector, "assorted": Assorted, "limiter": Limiter, "noisy": Noisy}[kind]()
+    return {"detector": Detector, "assorted": Assorted, "limiter": Limiter, "noisy": Noisy, "touchy": Touchy}[kind]()
 
 
 def get_samples(kind="mobilenet"):

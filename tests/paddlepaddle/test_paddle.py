@@ -41,6 +41,16 @@ def test_a_program_of_assorted_operators_is_rewritten_as_pdmodel(tmp_path):
     assert (found["status"], found["steps"][-1]) == ("verified", "rewritten as .pdmodel")
 
 
+def test_only_the_layer_that_int8_would_ruin_stays_in_float(tmp_path):
+    found = exported(NETWORKS, tmp_path / "out", "--kind", "touchy", "--to", "paddle", "--precision", "int8")
+    assert (found["paddle-int8"]["status"], found["paddle-int8"]["steps"][-1]) == ("verified", "4 of 5 layers in int8")
+
+
+def test_what_keeps_a_program_from_int8_is_named(tmp_path):
+    flags = "--kind", "limiter", "--to", "paddle", "--precision", "int8"
+    assert "control flow" in exported(NETWORKS, tmp_path / "out", *flags, status=1)["paddle-int8"]["reason"]
+
+
 def test_a_random_layer_is_refused(tmp_path):
     done = command("export", NETWORKS, "--kind", "noisy", "--to", "paddle", "-o", tmp_path / "out", status=1)
     assert "random at inference" in done.stderr

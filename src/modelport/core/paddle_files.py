@@ -7,7 +7,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelport.core.errors import InputError, StepError, require
+from modelport.core.errors import InputError, require
 
 # The codes in a .pdmodel.
 DTYPES = {
@@ -64,17 +64,6 @@ def find_paddle_files(path: Path) -> PaddleFiles | None:
     weights = [program.with_name(_OLDEST[1])] if program.name == _OLDEST[0] else []
     weights += _named(program.with_suffix(""), _WEIGHTS[:1])
     return PaddleFiles(program, next(filter(Path.is_file, weights), None))
-
-
-def legacy_files(folder: Path, purpose: str) -> PaddleFiles:
-    """The files of a `paddle` artifact, for a step that takes only the older format."""
-    files = find_paddle_files(folder)
-    if files is None or not files.is_legacy:
-        raise StepError(
-            f"{purpose} takes a .pdmodel, and this model could be written only as .json\n"
-            "  Export the part without the control flow or the new operator, or give a model saved by Paddle 2."
-        )
-    return files
 
 
 def require_paddle(purpose: str) -> None:

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import math
 import shutil
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from modelport.core.job import Built, Job
-from modelport.core.paddle_files import PaddleFiles, legacy_files
-from modelport.core.tensors import Array, Tensors, read_case
+from modelport.core.paddle_files import PaddleFiles
+from modelport.core.tensors import Case, Tensors, read_case
+from modelport.passes.paddle_legacy import legacy_files
 from modelport.passes.trial import Clock, scratch
-from modelport.passes.verdict import judge
+from modelport.passes.verdict import judge, noise_shares
 from modelport.runtimes.paddle_inference import open_files
 
 _WEIGHTS = {"conv2d": "Filter", "depthwise_conv2d": "Filter", "matmul_v2": "Y", "matmul": "Y", "mul": "Y"}
-_MAX_CALIBRATION = 32
+_MAX_CALIBRATION, _RANKING_CASES = 32, 2
 _FLOAT_SHARES = (0, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
 
 
@@ -30,14 +27,17 @@ def run(job: Job) -> Built:
 
     assert job.parent is not None
     files, clock = legacy_files(job.parent, "Paddle's quantiser"), Clock(job.seconds)
-    feeds = [read_case(path).inputs for path in (job.calibration or job.examples)[:_MAX_CALIBRATION]]
+    cases = [read_case(path) for path in (job.calibration or job.examples)[:_MAX_CALIBRATION]]
+    feeds = [case.inputs for case in cases]
     with scratch(job) as folder, paddle.pir_utils.OldIrGuard():
         paddle.enable_static()
-        layers = _worst_first(files, feeds[:4]) if files.params else []
+        layers = _worst_first(files, (), clock) if files.params else []
         if not layers:
             return Built(declined="the program has no convolution or matrix product with weights")
         tried: list[tuple[float, int]] = []
         for count in dict.fromkeys(min(math.ceil(share * len(layers)), len(layers) - 1) for share in _FLOAT_SHARES):
+            if len(tried) == 1:  # The order matters only once a layer has to stay in float.
+                layers = _worst_first(files, cases[:_RANKING_CASES], clock)
             target = folder / str(count)
             _quantise(files, feeds, layers[:count], target)
             if not job.calibration:
@@ -88,13 +88,18 @@ def _quantise(files: PaddleFiles, feeds: Sequence[Tensors], in_float: Collection
 
 
 def _trunk(program: Any, in_float: Collection[str]) -> set[str]:
-    """The tensors that lead into an int8 layer. Left alone, Paddle also rounds what follows, such as boxes."""
-    block, wanted = program.global_block(), set[str]()
-    for op in reversed(block.ops):
-        is_layer = op.type in _WEIGHTS and _weight_of(op, program) not in (None, *in_float)
-        if is_layer or wanted.intersection(op.output_arg_names):
-            wanted.update(op.input_arg_names)
-    return {name for name in wanted if name != "feed" and "32" in str(block.var(name).dtype)}
+    """The int8 layers' inputs, and what lies between two of them. Left alone, Paddle rounds every other tensor too."""
+    block, inputs, after, before = program.global_block(), set[str](), set[str](), set[str]()
+    ops = [(op, op.type in _WEIGHTS and _weight_of(op, program)) for op in block.ops]
+    ops = [(op, is_layer) for op, is_layer in ops if is_layer not in in_float]
+    for op, is_layer in ops:
+        inputs.update(op.input_arg_names if is_layer else ())
+        if is_layer or after.intersection(op.input_arg_names):
+            after.update(op.output_arg_names)
+    for op, is_layer in reversed(ops):
+        if is_layer or before.intersection(op.output_arg_names):
+            before.update(op.input_arg_names)
+    return {name for name in inputs | (after & before) if "32" in str(block.var(name).dtype)}
 
 
 def _weight_of(op: Any, program: Any) -> str | None:
@@ -102,28 +107,38 @@ def _weight_of(op: Any, program: Any) -> str | None:
     return name if program.global_block().var(name).persistable else None
 
 
-def _worst_first(files: PaddleFiles, feeds: Sequence[Tensors]) -> list[str]:
-    """The layers' weights, by how coarse one 8-bit step is beside the typical channel that goes in or comes out."""
+def _worst_first(files: PaddleFiles, cases: Sequence[Case], clock: Clock) -> list[str]:
+    """The layers' weights, by the noise in the model's outputs when that layer alone is rounded."""
     import paddle
 
     executor = paddle.static.Executor(paddle.CPUPlace())
-    program, names, _ = paddle.static.load_inference_model(str(files.program.with_suffix("")), executor)
-    ops = program.global_block().ops
-    layers = {name: op for op in ops if op.type in _WEIGHTS and (name := _weight_of(op, program))}
-    inputs = [op.input("Input" if "conv" in op.type else "X")[0] for op in layers.values()]
-    coarseness = np.zeros(len(layers))
-    for feed in feeds if layers else ():
-        with contextlib.suppress(ValueError):
-            seen = executor.run(program, {name: feed[name] for name in names}, inputs)
-            coarseness += list(itertools.starmap(_coarseness, zip(seen, layers.values(), strict=True)))
-    return [list(layers)[index] for index in np.argsort(-coarseness, kind="stable")]
+    program, names, results = paddle.static.load_inference_model(str(files.program.with_suffix("")), executor)
+    ops, fetched = program.global_block().ops, [each.name for each in results]
+    layers = {name: at for at, op in enumerate(ops) if op.type in _WEIGHTS and (name := _weight_of(op, program))}
+    noise, spare = dict.fromkeys(layers, 0.0), clock.left / 2
+    for case in cases:
+        feed = {name: case.inputs[name] for name in names}
+        for name, at in layers.items():
+            outputs = executor.run(_with_rounding(program, at), feed, fetched)
+            noise[name] += float(noise_shares(lambda _: outputs, [case]).sum())  # noqa: B023 - called at once
+        if clock.left < spare:
+            break
+    return sorted(layers, key=lambda name: -noise[name])
 
 
-def _coarseness(array: Array, op: Any) -> float:
-    """A depthwise layer passes each channel on alone, so its quiet channels matter as much as its loud ones."""
-    if not array.size:
-        return 0.0
-    power = np.square(array, dtype=np.float64)
-    channels = power.mean((0, 2, 3)) if op.type == "depthwise_conv2d" and array.ndim == 4 else power.mean(keepdims=True)
-    live = channels[channels > 0]
-    return float(np.mean(np.minimum(power.max() / live, 255**2))) if live.size else 0.0
+def _with_rounding(program: Any, at: int) -> Any:
+    copy = program.clone()
+    block = copy.global_block()
+    op = block.ops[at]
+    is_convolution = "conv" in op.type
+    for slot, kind, settings in (
+        ("Input" if is_convolution else "X", "fake_quantize_dequantize_abs_max", {}),
+        (_WEIGHTS[op.type], "fake_channel_wise_quantize_dequantize_abs_max", {"quant_axis": int(not is_convolution)}),
+    ):
+        source = block.var(op.input(slot)[0])
+        rounded, scale = (block.create_var(name=f"{slot}.{each}", dtype=source.dtype) for each in ("rounded", "scale"))
+        block._insert_op(
+            at, type=kind, inputs={"X": source}, outputs={"Out": rounded, "OutScale": scale}, attrs=settings
+        )
+        op._rename_input(source.name, rounded.name)
+    return copy

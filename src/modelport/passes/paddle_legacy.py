@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
 
-from modelport.core.errors import StepError
+from modelport.core.errors import StepError, first_line
 from modelport.core.job import Built, Job
-from modelport.core.paddle_files import DTYPES, find_paddle_files
+from modelport.core.paddle_files import DTYPES, PaddleFiles, find_paddle_files
 from modelport.core.tensors import Array
 from modelport.passes.paddle_program import ProgramWriter, prototype
 
@@ -36,7 +37,7 @@ _ALIASES = {
     "data_format": ("data_layout",), "transpose_x": ("trans_x",), "transpose_y": ("trans_y",), "lambda": ("threshold",),
     "negative_slope": ("alpha",), "pad_value": ("value",), "mode": ("dropout_implementation",), "p": ("dropout_prob",),
     "dtype": ("out_dtype",), "keepdim": ("keep_dim",), "kernel_size": ("ksize",), "axis": ("axes", "dim"),
-    "out": ("y", "output"), "output": ("out",), "y": ("factor",),
+    "out": ("y", "output"), "output": ("out",), "y": ("factor",), "dropout_state_out": ("dropout_state",),
 }  # fmt: skip
 # The inputs that take a setting which is computed at run time: as one tensor, or as a list of them.
 _COMPUTED = {
@@ -61,14 +62,34 @@ def run(job: Job) -> Built:
     assert files is not None
     if files.is_legacy:
         return Built(declined="it is a .pdmodel already")
+    _translated(files).save(job.target)
+    return Built("rewritten as .pdmodel")
+
+
+def legacy_files(folder: Path, purpose: str) -> PaddleFiles:
+    """The files of a `paddle` artifact, for a step that takes only the older format."""
+    files = find_paddle_files(folder)
+    assert files is not None
+    if not files.is_legacy:
+        try:
+            _translated(files)
+            cause = "this model did not pass its checks as one"
+        except Exception as error:
+            cause = str(error) if isinstance(error, StepError) else first_line(error)
+        raise StepError(
+            f"{purpose} takes a .pdmodel, and {cause}\n  Export a part of the model, or give one saved by Paddle 2."
+        )
+    return files
+
+
+def _translated(files: PaddleFiles) -> ProgramWriter:
     paddle.enable_static()
     executor = paddle.static.Executor(paddle.CPUPlace())
     program, _, _ = paddle.static.load_inference_model(str(files.program.with_suffix("")), executor)
     translator = _Translator()
     for op in program.global_block().ops:
         translator.take(op)
-    translator.writer.save(job.target)
-    return Built("rewritten as .pdmodel")
+    return translator.writer
 
 
 class _Translator:
@@ -93,6 +114,8 @@ class _Translator:
         elif name == "fetch":
             results = []
             self.writer.fetch(self._name(operands[0]), attributes["col"])
+        elif op.num_regions():
+            raise StepError(f'control flow, here "{name}", cannot be written in a .pdmodel')
         elif (constant := _constant(name, attributes, operands)) is not None:
             results = [constant]
         else:
@@ -101,7 +124,7 @@ class _Translator:
 
     def _operator(self, op: Any, name: str, operands: dict[str, Any]) -> list[Any]:
         kind = _OPERATORS.get(name, name)
-        if (proto := prototype(kind)) is None or op.num_regions():
+        if (proto := prototype(kind)) is None:
             raise StepError(f"the operator {name} cannot be written in a .pdmodel")
         slots, settings = [each.name for each in proto.inputs], [each.name for each in proto.attrs]
         attributes = {found: _plain(value) for key, value in op.attrs().items() if (found := _match(key, settings))}
@@ -110,7 +133,7 @@ class _Translator:
         inputs: dict[str, list[str]] = {}
         for key, value in operands.items():
             parts = value if isinstance(value, list) else [value]
-            if value is None:
+            if value is None or key == "dropout_state_in":  # That is for training.
                 continue
             is_data = key in ("x", "y") or (key == "scale" and kind != "scale") or "tensor" in key
             if not is_data and (setting := _match(key, settings)) and all(isinstance(p, np.ndarray) for p in parts):

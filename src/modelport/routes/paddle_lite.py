@@ -10,7 +10,7 @@ from typing import Any
 from modelport.core.errors import StepError, is_installed
 from modelport.core.job import Built, Job
 from modelport.core.lite import find_opt, last_words
-from modelport.core.paddle_files import PaddleFiles, legacy_files
+from modelport.core.paddle_files import PaddleFiles
 from modelport.sources.paddle_program import read_message
 
 _SPARSE_THRESHOLD = 0.4
@@ -25,6 +25,8 @@ _FLOAT = 1  # In the program's AttrType.
 
 
 def run(job: Job) -> Built:
+    from modelport.passes.paddle_legacy import legacy_files
+
     assert job.parent is not None
     targets, out_type = job.options["valid_targets"], job.options["optimize_out_type"]
     job.target.mkdir()
