@@ -57,3 +57,6 @@ def main() -> None:
     except OSError as error:
         print_error(f"{error.filename or 'A file operation failed'}: {error.strerror or error}.")
         sys.exit(2)
+    except UnicodeEncodeError as error:
+        print_error(f"This locale's encoding, {error.encoding}, cannot write {error.object[-80:]!a}. Set PYTHONUTF8=1.")
+        sys.exit(2)

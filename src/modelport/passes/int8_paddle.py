@@ -44,8 +44,10 @@ def run(job: Job) -> Built:
                 tried.append((0, count))
                 break
             call = open_files(legacy_files(target, "int8"), job.threads, int8=True)
-            tried.append((judge(call, job, clock).spare_db, count))
-            if tried[-1][0] >= 0 or clock.left <= 0:
+            verdict = judge(call, job, clock)
+            tried.append((verdict.spare_db, count))
+            # A pass that rests on few labels is followed by one quieter mix.
+            if sum(spare >= 0 for spare, _ in tried) > verdict.doubtful or clock.left <= 0:
                 break
         count = max(tried)[1]
         shutil.move(folder / str(count), job.target)
