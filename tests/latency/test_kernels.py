@@ -8,10 +8,11 @@ from onnx import helper
 from tiny_onnx import convolutional, graph_model, weight
 
 from modelport.latency import int8, regressor
+from modelport.latency.bench import Timed, steady
 from modelport.latency.builder import write_noise
 from modelport.latency.graph import Sessions, fix_shapes
 from modelport.latency.networks import THEMES, random_network
-from modelport.latency.reference import reference_networks
+from modelport.latency.reference import Pace, reference_networks
 
 
 def kernels(model, **shapes):
@@ -52,6 +53,22 @@ def test_a_fourier_transform_is_more_work_at_a_length_that_is_no_power_of_two():
         return found.sizes["work"]
 
     assert (work(512), work(400)) == (10 * 512 * 9, 10 * 3 * 1024 * 10)
+
+
+def test_a_kernel_knows_how_long_ago_its_input_was_written():
+    steps = [("MatMul", ["x", "w"], "a"), ("Tanh", ["a"], "b"), ("Sin", ["b"], "c"), ("Div", ["a", "c"], "y")]
+    nodes = [helper.make_node(op, inputs, [output]) for op, inputs, output in steps]
+    found = kernels(graph_model(nodes, {"x": [1, 25]}, {"w": weight(25, 25)}))
+    places = [[each.sizes[name] for name in ("earlier", "age", "origin", "final")] for each in found]
+    assert places == [[0, 0, 0, 0], [100, 0, 1, 0], [200, 0, 2, 0], [300, 200, 1, 1]]
+
+
+def test_timings_across_a_change_of_pace_are_dropped_but_never_most():
+    def kept(unrests):
+        return len(steady([Timed("images", [], [], Pace(1, 1, 1), each) for each in unrests]))
+
+    assert Pace(1, 2, 3).gap(Pace(1.1, 2, 1.5)) == pytest.approx(np.log(2))
+    assert (kept([0.1] * 25 + [0.7] * 5), kept(range(1, 31)), kept([0.1, 0.1, 0.7])) == (25, 15, 3)
 
 
 def test_sizes_that_depend_on_the_data_are_in_doubt_and_not_one():

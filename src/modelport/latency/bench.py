@@ -25,17 +25,21 @@ from modelport.latency.reference import REFERENCE_BYTES, Pace, reference_network
 _WARM_RUNS, _PROFILED_RUNS = 2, 3
 _LEAST_MS = 0.0002
 _CHAIN = 100
+_STEADY, _ENOUGH_TO_CHOOSE = 0.3, 20
 
 
 @dataclass(frozen=True)
 class Timed:
-    """`ms` has each kernel's time. They add up to a call without the profiler, at this `pace`."""
+    """`ms` has each kernel's time. They add up to a call without the profiler, at this `pace`.
+
+    `unrest` is how far the pace moved meanwhile.
+    """
 
     theme: str
     kernels: list[Kernel]
     ms: list[float]
     pace: Pace
-    seconds: float
+    unrest: float
 
 
 class _Bench:
@@ -110,7 +114,8 @@ def time_references(seconds: float) -> Pace:
 def time_random(shares: dict[str, float], seed: int, seconds: float, work: float) -> list[Timed]:
     """Networks of these themes, each for its share of the time. The largest does `work` multiplications."""
     bench, spent, found = _BENCH[0], dict.fromkeys(shares, 0.0), list[Timed]()
-    (call_ms, profiler_ms), random = bench.overheads(), np.random.default_rng(seed)
+    call_ms, profiler_ms = np.median([bench.overheads() for _ in range(5 if seconds > 5 else 1)], 0).tolist()
+    random = np.random.default_rng(seed)
     while sum(spent.values()) < seconds:
         theme, started = min(spent, key=lambda name: spent[name] / shares[name]), time.perf_counter()
         size = work * 0.03 ** (random.random() ** 2)
@@ -122,14 +127,22 @@ def time_random(shares: dict[str, float], seed: int, seconds: float, work: float
             spent[theme] += time.perf_counter() - started
             continue
         call()
-        total, pace = typical_ms(call, 0.01), typical_pace([*paces, bench.pace()])
+        total, after = typical_ms(call, 0.01), bench.pace()
         shown = np.maximum(np.array(profiled) - profiler_ms, _LEAST_MS)
         shown *= max(total - call_ms, total / 4) / shown.sum()
         ms = [call_ms if kernel.kind == RUN else float(each) for kernel, each in zip(kernels, shown, strict=True)]
         del call
-        found.append(Timed(theme, kernels, ms, pace, time.perf_counter() - started))
-        spent[theme] += found[-1].seconds
-    return found
+        found.append(Timed(theme, kernels, ms, typical_pace([*paces, after]), after.gap(paces[0])))
+        spent[theme] += time.perf_counter() - started
+    return steady(found)
+
+
+def steady(timed: list[Timed]) -> list[Timed]:
+    """A network that was timed across a change of pace fits neither pace. At least half are kept, however restless."""
+    if len(timed) < _ENOUGH_TO_CHOOSE:
+        return timed
+    most = max(_STEADY, statistics.median(each.unrest for each in timed))
+    return [each for each in timed if each.unrest <= most]
 
 
 def time_file(path: Path, weights: Path, seconds: float) -> list[tuple[float, Pace]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ class Sessions:
             optimised = onnx.load(Path(folder) / _OPTIMISED, load_external_data=False)
         operands = self._operands(optimised)
         call = Kernel("the call itself", RUN, RUN, sweep(0, 0, 0, parts=len(optimised.graph.input)))
-        return session, with_footprint([*_kernels(optimised.graph, operands), call])
+        return session, with_footprint([*_placed(_kernels(optimised.graph, operands), optimised.graph, operands), call])
 
     def kernels(self, model: onnx.ModelProto, weights: Path | None = None) -> list[Kernel]:
         options = self.options()
@@ -144,6 +144,28 @@ def _kernels(graph: onnx.GraphProto, operands: dict[str, Operand]) -> Iterator[K
         # One pass of the longer branch, or of a loop's body. The node itself is reported as unknown.
         if body := max(_bodies(node), key=lambda each: len(each.node), default=None):
             yield from _kernels(body, operands | _declared(body))
+
+
+def _placed(kernels: Iterable[Kernel], graph: onnx.GraphProto, operands: dict[str, Operand]) -> Iterator[Kernel]:
+    """With the sizes that say how warm a kernel finds its tensors.
+
+    `earlier` is the bytes that were written before it, and `age` those since its largest input was. `origin` is 0 if
+    that is the model's input, 1 if a layer with weights wrote it, and else 2. With `final`, it writes an output.
+    """
+    nodes, results = {node.name: node for node in graph.node}, {value.name for value in graph.output}
+    earlier, made = 0, dict[str, tuple[int, int]]()
+    for kernel in kernels:
+        node = nodes.get(kernel.name, onnx.NodeProto())
+        sources = [name for name in node.input if name in operands and not operands[name].is_constant]
+        then, origin = made.get(max(sources, key=lambda name: operands[name].bytes, default=""), (0, 0))
+        final = int(not results.isdisjoint(node.output))
+        place = {"earlier": earlier, "age": earlier - then, "origin": origin, "final": final}
+        yield dataclasses.replace(kernel, sizes=kernel.sizes | place)
+        is_view = kernel.kind == "View"
+        earlier += kernel.sizes["written"] * (not is_view)
+        made |= dict.fromkeys(
+            node.output, (then, origin) if is_view else (earlier, 1 if kernel.sizes["weights"] else 2)
+        )
 
 
 def fix_shapes(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) -> None:

@@ -22,6 +22,7 @@ from modelport.latency.layers import conv, layer_norm, linear, reshape, transpos
 
 REFERENCE_BYTES = 65 << 20
 _PER_MILLE = 1000
+_USUAL_TRAFFIC = 2.5  # It only brings that ratio near 1.
 
 Positive: TypeAlias = Annotated[float, Field(gt=1e-9, lt=1e12)]
 
@@ -41,7 +42,13 @@ class Pace:
 
     def sizes(self) -> dict[str, int]:
         """How the three stand to one another, as further sizes of a kernel."""
-        return {name: round(_PER_MILLE * getattr(self, name) / self.unit) for name in ("memory", "mixed")}
+        shares = {"memory": self.memory / self.unit, "mixed": self.mixed / self.unit}
+        shares["traffic"] = self.mixed / self.arithmetic / _USUAL_TRAFFIC
+        return {name: round(_PER_MILLE * share) for name, share in shares.items()}
+
+    def gap(self, other: Pace) -> float:
+        """The most that a reference's time differs, as a logarithm."""
+        return max(abs(math.log(a / b)) for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
 
 
 def typical_pace(paces: Sequence[Pace]) -> Pace:

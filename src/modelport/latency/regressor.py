@@ -17,8 +17,9 @@ Columns: TypeAlias = Mapping[str, Array]
 
 TERMS = ("call", "work", "read", "written", "weights", "cold weights", "moves", "shared bytes", "shared call")
 _COLD_BYTES = 24e6
-_TOTALS = ("work", "read", "written", "weights", "moves", "footprint", "memory", "mixed")
-_OF_THE_NETWORK = ("log:memory", "log:mixed")  # They are noisy, and cut finely would only tell the networks apart.
+_TOTALS = ("work", "read", "written", "weights", "moves", "footprint", "memory", "mixed", "traffic", "earlier", "age")
+# These are noisy, and cut finely would only tell the networks apart.
+_OF_THE_NETWORK = ("log:memory", "log:mixed", "log:traffic")
 _RATIOS = ("work/read", "work/written", "work/weights", "work/moves", "read/written")
 _BINS, _DEPTH, _SHRINKAGE = 32, 6, 3.0
 _OUTLIER = 0.25  # In logarithms. A timing that is further off was probably interrupted, and pulls no harder.
@@ -79,13 +80,15 @@ def feature(name: str, sizes: Columns, prior: Array) -> Array:
 
 def _terms(sizes: Columns) -> Array:
     cold = sizes["footprint"] ** 2 / (sizes["footprint"] ** 2 + _COLD_BYTES**2)
-    memory, mixed = (np.maximum(sizes[name], 1) / 1000 if name in sizes else 1.0 for name in ("memory", "mixed"))
+    memory, mixed, traffic = (
+        np.maximum(sizes[name], 1) / 1000 if name in sizes else 1.0 for name in ("memory", "mixed", "traffic")
+    )
     others = {
         "call": np.ones_like(cold),
         "work": sizes["work"] / (memory * mixed),  # The three references' shares multiply to 1.
         "cold weights": cold * sizes["weights"] * memory,
-        "shared bytes": (sizes["read"] + sizes["written"]) * mixed**2,
-        "shared call": np.minimum(sizes["work"] / 1e5, 1) * mixed**2,
+        "shared bytes": (sizes["read"] + sizes["written"]) * traffic**2,
+        "shared call": np.minimum(sizes["work"] / 1e5, 1) * traffic**2,
     }
     return np.stack([others[name] if name in others else sizes[name] for name in TERMS], 1)
 
