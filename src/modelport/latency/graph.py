@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ class Sessions:
             optimised = onnx.load(Path(folder) / _OPTIMISED, load_external_data=False)
         operands = self._operands(optimised)
         call = Kernel("the call itself", RUN, RUN, sweep(0, 0, 0, parts=len(optimised.graph.input)))
-        return session, with_footprint([*_placed(_kernels(optimised.graph, operands), optimised.graph, operands), call])
+        return session, with_footprint([*_placed(optimised.graph, operands), call])
 
     def kernels(self, model: onnx.ModelProto, weights: Path | None = None) -> list[Kernel]:
         options = self.options()
@@ -126,7 +126,7 @@ def _bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH)
 
 
-def _kernels(graph: onnx.GraphProto, operands: dict[str, Operand]) -> Iterator[Kernel]:
+def _kernels(graph: onnx.GraphProto, operands: dict[str, Operand]) -> Iterator[tuple[onnx.NodeProto, Kernel]]:
     for node in graph.node:
         inputs = [operands.get(name, Operand(is_sure=not name)) for name in node.input]
         largest = max(inputs, key=lambda each: (not each.is_constant, each.count), default=Operand())
@@ -140,22 +140,21 @@ def _kernels(graph: onnx.GraphProto, operands: dict[str, Operand]) -> Iterator[K
         attributes = {
             each.name: onnx.helper.get_attribute_value(each) for each in node.attribute if each.type != each.GRAPH
         }
-        yield describe(Node(node.name, node.op_type, node.domain, attributes, inputs, outputs))
+        yield node, describe(Node(node.name, node.op_type, node.domain, attributes, inputs, outputs))
         # One pass of the longer branch, or of a loop's body. The node itself is reported as unknown.
         if body := max(_bodies(node), key=lambda each: len(each.node), default=None):
             yield from _kernels(body, operands | _declared(body))
 
 
-def _placed(kernels: Iterable[Kernel], graph: onnx.GraphProto, operands: dict[str, Operand]) -> Iterator[Kernel]:
+def _placed(graph: onnx.GraphProto, operands: dict[str, Operand]) -> Iterator[Kernel]:
     """With the sizes that say how warm a kernel finds its tensors.
 
     `earlier` is the bytes that were written before it, and `age` those since its largest input was. `origin` is 0 if
     that is the model's input, 1 if a layer with weights wrote it, and else 2. With `final`, it writes an output.
     """
-    nodes, results = {node.name: node for node in graph.node}, {value.name for value in graph.output}
+    results = {value.name for value in graph.output}
     earlier, made = 0, dict[str, tuple[int, int]]()
-    for kernel in kernels:
-        node = nodes.get(kernel.name, onnx.NodeProto())
+    for node, kernel in _kernels(graph, operands):
         sources = [name for name in node.input if name in operands and not operands[name].is_constant]
         then, origin = made.get(max(sources, key=lambda name: operands[name].bytes, default=""), (0, 0))
         final = int(not results.isdisjoint(node.output))
