@@ -7,6 +7,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -73,9 +74,10 @@ class _Kind:
             ms, basis = self._regressor(sizes), "regressor"
         else:
             ms, basis = self._interpolate(points) * _amount(sizes["work"]), "neighbours"
-        exact = [self._exact.get(tuple(point)) for point in points.tolist()]
         # A calibrated row is one noisy timing, among thousands that the regressor has averaged.
-        exact = [None if basis == "regressor" and sizes["footprint"].any() else each for each in exact]
+        if basis == "regressor" and sizes["footprint"].any():
+            return ms, [basis] * len(ms)
+        exact = [self._exact.get(tuple(point)) for point in points.tolist()]
         times = [time if hit is None else hit for time, hit in zip(ms.tolist(), exact, strict=True)]
         return np.array(times), [basis if hit is None else "table" for hit in exact]
 
@@ -139,13 +141,12 @@ class Estimator:
             found, basis = self._find(name)
             kind = self._kinds[found]
             sizes = [_as_sweep(kernels[i]) if basis == "unknown" else kernels[i].sizes for i in indices]
-            points, places = np.unique(
-                [[each.get(c) or moment.get(c, 0) for c in kind.columns] for each in sizes], return_inverse=True, axis=0
-            )
-            times, own = kind.times(points.astype(np.float64), method)
-            ms[indices] = unit * times[places.ravel()]
-            for index, place in zip(indices, places.ravel(), strict=True):
-                bases[index] = basis or own[place]
+            points = np.array([[*map(each.get, kind.columns, repeat(0))] for each in sizes], np.float64)
+            points = np.where(points, points, [moment.get(column, 0) for column in kind.columns])
+            times, own = kind.times(points, method)
+            ms[indices] = unit * times
+            for index, source in zip(indices, own, strict=True):
+                bases[index] = basis or source
         return ms, bases
 
     def _find(self, name: str) -> tuple[str, str | None]:

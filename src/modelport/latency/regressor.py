@@ -54,10 +54,11 @@ class Compiled:
         prior: Array = _terms(sizes) @ self._regressor.costs
         if not self._regressor.trees:
             return prior
-        values = np.stack([feature(name, sizes, prior) for name in self._regressor.features], 1)
-        answers = values[:, self._features] > self._thresholds
-        leaves = answers @ (1 << np.arange(answers.shape[-1])[::-1])
-        return np.asarray(prior * np.exp(self._leaves[np.arange(len(self._leaves)), leaves].sum(1)))
+        values = np.stack([feature(name, sizes, prior) for name in self._regressor.features])
+        leaves = np.zeros((len(self._leaves), len(prior)), np.min_scalar_type(self._leaves.shape[1]))
+        for features, thresholds in zip(self._features.T, self._thresholds.T, strict=True):
+            leaves = 2 * leaves + (values[features] > thresholds[:, None])
+        return np.asarray(prior * np.exp(np.take_along_axis(self._leaves, leaves, 1).sum(0)))
 
 
 def feature(name: str, sizes: Columns, prior: Array) -> Array:
