@@ -1,12 +1,14 @@
 """Write the networks that latency prediction is judged on, as ONNX files with random weights.
 
-The predictor was developed against the families in DIR/development. Those in DIR/held-out judge it.
+The predictor is tuned on the families in DIR/development, and judged on those in DIR/held-out. A held-out family whose
+errors lead to a change in the predictor moves to the others.
 """
 
 import argparse
 import warnings
 from pathlib import Path
 
+import latency_modules as own
 import torch
 import transformers as hf
 from torch import nn
@@ -21,61 +23,6 @@ class FirstOutput(nn.Module):
         return self.model(x)[0]
 
 
-class Recurrent(nn.Module):
-    def __init__(self, cell, inputs, width, layers, both, outputs, front=None):
-        super().__init__()
-        self.front = front or nn.Identity()
-        self.cell = cell(inputs, width, layers, batch_first=True, bidirectional=both)
-        self.head = nn.Linear(width * (1 + both), outputs)
-
-    def forward(self, x):
-        x = self.front(x)
-        x = x.flatten(1, 2).transpose(1, 2) if x.ndim == 4 else x
-        return self.head(self.cell(x)[0]).log_softmax(-1)
-
-
-def unit(inputs, outputs, stride=1):
-    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1), nn.BatchNorm2d(outputs), nn.ReLU())
-
-
-class UNet(nn.Module):
-    def __init__(self, width, depth, inputs=3):
-        super().__init__()
-        self.down = nn.Sequential(unit(inputs, width), unit(width, width))
-        self.inner = UNet(2 * width, depth - 1, width) if depth else None
-        self.up = nn.ConvTranspose2d(2 * width, width, 2, 2)
-        self.merge = nn.Sequential(unit(2 * width, width), unit(width, width))
-
-    def forward(self, x):
-        x = self.down(x)
-        if self.inner is None:
-            return x
-        return self.merge(torch.cat([x, self.up(self.inner(nn.functional.max_pool2d(x, 2)))], 1))
-
-
-class Separator(nn.Module):
-    """A dilated temporal network over learned frames, in the manner of Conv-TasNet."""
-
-    def __init__(self, width, blocks):
-        super().__init__()
-        self.encode = nn.Conv1d(1, width, 32, 16)
-        self.blocks = nn.ModuleList(
-            nn.Sequential(
-                *(nn.Conv1d(width, 2 * width, 1), nn.PReLU(), nn.GroupNorm(1, 2 * width)),
-                nn.Conv1d(2 * width, 2 * width, 3, padding=2**n, dilation=2**n, groups=2 * width),
-                *(nn.PReLU(), nn.GroupNorm(1, 2 * width), nn.Conv1d(2 * width, width, 1)),
-            )
-            for n in range(blocks)
-        )
-        self.decode = nn.ConvTranspose1d(width, 1, 32, 16)
-
-    def forward(self, x):
-        frames = mask = self.encode(x[:, None])
-        for block in self.blocks:
-            mask = mask + block(mask)
-        return self.decode(frames * mask.sigmoid())
-
-
 def image(size, batch=1):
     return torch.randn(batch, 3, size, size)
 
@@ -88,7 +35,7 @@ def auto(name, **settings):
     config = hf.AutoConfig.for_model(name, **settings)
     config.use_cache, config._attn_implementation = False, "eager"
     model = hf.T5EncoderModel(config) if name == "t5" else hf.AutoModel.from_config(config)
-    return FirstOutput(model.encoder if name == "whisper" else model)
+    return FirstOutput(model.encoder if name in ("whisper", "encodec") else model)
 
 
 def encoder(name, width, layers, heads=None, **settings):
@@ -102,22 +49,6 @@ def speech(name, width, layers, channels, **settings):
 
 def stages(first):
     return [first * 2**n for n in range(4)]
-
-
-def crnn(width, hidden):
-    front = nn.Sequential(unit(1, width), nn.MaxPool2d(2), unit(width, 2 * width), nn.MaxPool2d(2), unit(2 * width, 64))
-    return Recurrent(nn.LSTM, 64 * 8, hidden, 2, True, 80, front)
-
-
-def tdnn(width):
-    """An x-vector speaker encoder."""
-    shapes = [(40, width, 5, 1), (width, width, 3, 2), (width, width, 3, 3), (width, width, 1, 1)]
-    layers = [
-        layer
-        for inputs, outputs, taps, dilation in [*shapes, (width, 3 * width, 1, 1)]
-        for layer in (nn.Conv1d(inputs, outputs, taps, dilation=dilation), nn.ReLU(), nn.BatchNorm1d(outputs))
-    ]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(3 * width, 192))
 
 
 # Each family: a function that gives a model and its input, and the arguments of each size.
@@ -147,7 +78,7 @@ DEVELOPMENT = {
         [(256, 4, 256), (512, 6, 64), (768, 4, 1)],
     ),
     "lstm": (
-        lambda w, n, both, *s: (Recurrent(nn.LSTM, w, w, n, both, 2000, nn.Embedding(2000, w)), tokens(*s)),
+        lambda w, n, both, *s: (own.Recurrent(nn.LSTM, w, w, n, both, 2000, nn.Embedding(2000, w)), tokens(*s)),
         [(128, 1, True, 100), (256, 2, False, 64, 8), (650, 2, False, 35)],
     ),
     "wav2vec2": (
@@ -155,11 +86,9 @@ DEVELOPMENT = {
         [(256, 4, 128, 32000), (384, 6, 256, 48000), (768, 4, 512, 16000)],
     ),
     "separator": (
-        lambda w, n, length: (Separator(w, n), torch.randn(1, length)),
+        lambda w, n, length: (own.Separator(w, n), torch.randn(1, length)),
         [(64, 4, 8000), (128, 8, 16000), (256, 6, 24000)],
     ),
-}
-HELD_OUT = {
     "regnet": (
         lambda kind, first, group, size: (
             auto("regnet", layer_type=kind, hidden_sizes=stages(first), depths=[1, 2, 5, 2], groups_width=group),
@@ -178,7 +107,10 @@ HELD_OUT = {
         lambda width, *s: (auto("mobilenet_v1", depth_multiplier=width, tf_padding=False), image(*s)),
         [(0.25, 128), (0.75, 192), (1.0, 224, 4)],
     ),
-    "unet": (lambda width, depth, size: (UNet(width, depth), image(size)), [(16, 2, 96), (16, 4, 256), (32, 3, 160)]),
+    "unet": (
+        lambda width, depth, size: (own.UNet(width, depth), image(size)),
+        [(16, 2, 96), (16, 4, 256), (32, 3, 160)],
+    ),
     "swin": (
         lambda w, depths: (auto("swin", embed_dim=w, depths=depths, num_heads=stages(w // 32)), image(224)),
         [(32, [2, 2, 2, 2]), (64, [2, 2, 4, 2]), (96, [2, 2, 6, 2])],
@@ -226,7 +158,7 @@ HELD_OUT = {
         [(128, 4, 64, 32000), (256, 6, 128, 64000), (512, 4, 256, 24000)],
     ),
     "tdnn": (
-        lambda w, frames: (tdnn(w), torch.randn(1, 40, frames)),
+        lambda w, frames: (own.tdnn(w), torch.randn(1, 40, frames)),
         [(128, 100), (256, 600), (512, 300)],
     ),
     "poolformer": (
@@ -237,12 +169,75 @@ HELD_OUT = {
         [(24, 128), (40, 224), (64, 192)],
     ),
     "gru": (
-        lambda w, n, both, batch, frames: (Recurrent(nn.GRU, 80, w, n, both, 32), torch.randn(batch, frames, 80)),
+        lambda w, n, both, batch, frames: (own.Recurrent(nn.GRU, 80, w, n, both, 32), torch.randn(batch, frames, 80)),
         [(96, 2, False, 1, 300), (256, 3, True, 1, 200), (512, 2, False, 4, 100)],
     ),
     "crnn": (
-        lambda w, hidden, length: (crnn(w, hidden), torch.randn(1, 1, 32, length)),
+        lambda w, hidden, length: (own.crnn(w, hidden), torch.randn(1, 1, 32, length)),
         [(16, 64, 128), (32, 128, 400), (64, 256, 256)],
+    ),
+}
+HELD_OUT = {
+    "vgg": (
+        lambda first, depths, size: (own.vgg(first, depths), image(size)),
+        [(16, [1, 1, 2, 2], 64), (32, [2, 2, 3, 3, 3], 160), (64, [1, 1, 2, 2, 2], 128)],
+    ),
+    "squeezenet": (lambda step, *s: (own.squeezenet(step), image(*s)), [(8, 128), (16, 224), (24, 192, 2)]),
+    "densenet": (
+        lambda growth, depths, size: (own.densenet(growth, depths), image(size)),
+        [(12, [4, 4, 4], 128), (16, [4, 8, 12, 8], 224), (32, [6, 12, 24, 16], 192)],
+    ),
+    "mobilevit": (
+        lambda widths, necks, size: (auto("mobilevit", hidden_sizes=widths, neck_hidden_sizes=necks), image(size)),
+        [
+            ([64, 80, 96], [16, 16, 24, 48, 64, 80, 320], 128),
+            ([96, 120, 144], [16, 32, 48, 64, 80, 96, 384], 192),
+            ([144, 192, 240], [16, 32, 64, 96, 128, 160, 640], 256),
+        ],
+    ),
+    "segformer": (
+        lambda w, size: (auto("segformer", hidden_sizes=[w, 2 * w, 5 * w, 8 * w]), image(size)),
+        [(32, 128), (32, 320), (64, 224)],
+    ),
+    "levit": (
+        lambda w, n: (auto("levit", hidden_sizes=[w, 2 * w, 3 * w], depths=[n] * 3), image(224)),
+        [(64, 2), (128, 4), (192, 3)],
+    ),
+    "albert": (lambda w, n, *s: (encoder("albert", w, n), tokens(*s)), [(256, 6, 24), (384, 4, 80, 2), (768, 6, 64)]),
+    "roformer": (
+        lambda w, n, length: (encoder("roformer", w, n, embedding_size=w, vocab_size=8000), tokens(length)),
+        [(192, 4, 300), (384, 6, 128), (640, 4, 20)],
+    ),
+    "gpt_neox": (
+        lambda w, n, length: (encoder("gpt_neox", w, n, vocab_size=8000), tokens(length)),
+        [(128, 6, 200), (512, 6, 48), (768, 4, 4)],
+    ),
+    "mobilebert": (
+        lambda n, *s: (auto("mobilebert", num_hidden_layers=n, vocab_size=8000), tokens(*s)),
+        [(4, 32), (12, 128), (8, 48, 4)],
+    ),
+    "deepspeech": (
+        lambda w, n, both, frames: (own.deepspeech(w, n, both), torch.randn(1, 1, 80, frames)),
+        [(128, 2, True, 100), (320, 3, False, 300), (512, 2, True, 160)],
+    ),
+    "dprnn": (
+        lambda w, n, chunks, frames: (own.DualPath(w, n), torch.randn(chunks, frames, w)),
+        [(32, 2, 12, 20), (48, 3, 24, 32), (64, 2, 40, 50)],
+    ),
+    "quartznet": (
+        lambda w, n, frames: (own.quartznet(w, n), torch.randn(1, 64, frames)),
+        [(64, 3, 128), (256, 5, 400), (384, 6, 700)],
+    ),
+    "encodec": (
+        lambda w, length: (auto("encodec", num_filters=w, norm_type="time_group_norm"), torch.randn(1, 1, length)),
+        [(8, 12000), (16, 48000), (32, 24000)],
+    ),
+    "hifigan": (
+        lambda w, frames: (
+            hf.SpeechT5HifiGan(hf.SpeechT5HifiGanConfig(upsample_initial_channel=w)),
+            torch.randn(1, frames, 80),
+        ),
+        [(64, 20), (128, 60), (256, 32)],
     ),
 }
 
