@@ -76,14 +76,14 @@ def tdnn(width):
 
 
 class Joined(nn.Module):
-    """Branches side by side on the channels, or added up."""
+    """Two branches side by side on the channels, or added up."""
 
-    def __init__(self, *branches, added=False):
+    def __init__(self, first, second, added=False):
         super().__init__()
-        self.branches, self.added = nn.ModuleList(branches), added
+        self.first, self.second, self.added = first, second, added
 
     def forward(self, x):
-        first, second = (branch(x) for branch in self.branches)
+        first, second = self.first(x), self.second(x)
         return first + second if self.added else torch.cat([first, second], 1)
 
 
@@ -117,7 +117,8 @@ def densenet(growth, depths):
     layers, width = [nn.Conv2d(3, 2 * growth, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 2 * growth
     for stage, depth in enumerate(depths):
         if stage:
-            layers += [activated(width, width := width // 2, 1), nn.AvgPool2d(2)]
+            layers += [activated(width, width // 2, 1), nn.AvgPool2d(2)]
+            width //= 2
         for _ in range(depth):
             new = nn.Sequential(activated(width, 4 * growth, 1), activated(4 * growth, growth, 3))
             layers.append(Joined(nn.Identity(), new))
