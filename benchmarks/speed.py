@@ -11,8 +11,8 @@ import race
 import subjects
 from race import EAGER, OURS, PLAIN
 
+from modelport.backends.onnx.graph.summary import time_operators
 from modelport.core.cpu import default_threads, this_cpu
-from modelport.passes.profile import time_operators
 
 
 def parse_arguments(doc, models):

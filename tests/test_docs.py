@@ -22,8 +22,8 @@ from recipes.test_speech_recipes import vocabulary
 from tiny_onnx import convolutional, linear
 
 import modelport
+from modelport.backends.paddle.lite.programs import lite_python
 from modelport.core.gpu import this_gpu
-from modelport.core.lite import lite_python
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODEL = """

@@ -11,7 +11,7 @@ if _TYPE_CHECKING:
     from modelport.bundle.load import load
     from modelport.core.model import Model
     from modelport.core.report import Report
-    from modelport.predictor import LatencyPredictor
+    from modelport.latency.predictor import LatencyPredictor
 
 __all__ = [
     "InputError",
@@ -33,7 +33,7 @@ _HOMES = {
     "load": "bundle.load",
     "Model": "core.model",
     "Report": "core.report",
-    "LatencyPredictor": "predictor",
+    "LatencyPredictor": "latency.predictor",
 }
 
 _switch_off_telemetry()

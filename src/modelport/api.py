@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, get_args
 
+from modelport.backends.paddle.lite import programs as lite
 from modelport.bundle.staging import check_destination
-from modelport.core import lite
 from modelport.core.cpu import default_threads
 from modelport.core.errors import InputError, require
 from modelport.core.gate import Gate

@@ -12,9 +12,9 @@ from onnx import external_data_helper, helper, numpy_helper
 from serving.served_bundle import parse, write_bundle
 
 import modelport
+from modelport.backends.onnx.locations import external_locations
 from modelport.bundle.load import check_artifact
 from modelport.bundle.manifest import write_manifest
-from modelport.bundle.onnx_locations import external_locations
 from modelport.bundle.open import open_bundle
 
 GRAPH = "(float[4] x) => (float[4] y) { y = Relu(x) }"

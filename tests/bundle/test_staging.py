@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from bundle.stub_bundle import fill
 
-from modelport.bundle import swap
 from modelport.bundle.manifest import check_files
 from modelport.bundle.open import open_bundle
 from modelport.bundle.staging import check_destination, staged_bundle, staged_file
 from modelport.core.errors import InputError
+from modelport.system import swap
 
 
 @pytest.fixture(params=["exchange", "two renames", "archive"])

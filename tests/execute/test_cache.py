@@ -7,7 +7,7 @@ import pytest
 
 from modelport.core.errors import InputError
 from modelport.core.gate import Gate
-from modelport.execute.cache import Cache, digest
+from modelport.system.cache import Cache, digest
 
 
 def writing(content):
@@ -81,7 +81,7 @@ def test_scratch_is_private_and_removed(tmp_path):
 
 def test_a_killed_runs_scratch_and_holds_are_swept(tmp_path):
     script = (
-        "import os, pathlib, sys; from modelport.execute.cache import Cache\n"
+        "import os, pathlib, sys; from modelport.system.cache import Cache\n"
         "cache = Cache(pathlib.Path(sys.argv[1])); cache.fetch('key', lambda f: (f / 'file').write_text('abc'))\n"
         "with cache.scratch() as folder: (folder / 'left').touch(); os.kill(os.getpid(), 9)"
     )

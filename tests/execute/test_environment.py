@@ -9,7 +9,7 @@ from driving import command
 
 from modelport.core.environments import Environment
 from modelport.core.errors import InputError, StepError
-from modelport.execute.environment import create
+from modelport.system.environment import create
 
 BARE = Environment("nothing", "{}.{}".format(*sys.version_info), (), ("json",))
 

@@ -11,7 +11,7 @@ import pytest
 from execute import worker_tasks as tasks
 
 from modelport.core.errors import InputError, StepError, VerificationError
-from modelport.execute.worker import InProcess, Worker
+from modelport.system.worker import InProcess, Worker
 
 
 @pytest.fixture(scope="module")
@@ -159,7 +159,7 @@ def test_an_unusable_interpreter_is_bad_input(tmp_path):
 
 PARENT = """
 from execute import worker_tasks
-from modelport.execute.worker import Worker
+from modelport.system.worker import Worker
 try:
     Worker("test", verbose=True).call(worker_tasks.hold_the_gil_beside_a_child)
 except KeyboardInterrupt:

@@ -4,11 +4,11 @@ import dataclasses
 
 from passes.graphs import Graph, noise, snr_db
 
+from modelport.backends.onnx.quantise import int8_symmetric
+from modelport.backends.onnx.runtime import open_artifact
 from modelport.core.gate import Gate
+from modelport.core.runtime import Settings
 from modelport.core.signature import Signature
-from modelport.passes import int8_symmetric
-from modelport.runtimes.onnxruntime import open_artifact
-from modelport.runtimes.open import Settings
 
 TEXT = """(float[n, 3, 8, 8] x) => (float[n, 16] y) {
     c = Conv(x, k)  r = Relu(c)  f = Flatten(r)  m = MatMul(f, w)  y = Gemm<transB = 1>(m, g) }"""

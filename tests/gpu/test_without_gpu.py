@@ -12,15 +12,15 @@ import pytest
 from passes.graphs import Graph, noise
 from serving.served_bundle import parse, write_bundle
 
+from modelport.backends.onnx.graph.nodes import clean
+from modelport.backends.onnx.quantise import int8_symmetric
+from modelport.backends.tensorrt.sizes import choose_profile
 from modelport.core.errors import InputError
-from modelport.core.profile import outside, resized, shapes_at
 from modelport.core.signature import Axis, Signature, TensorSpec
+from modelport.core.size_ranges import outside, resized, shapes_at
 from modelport.core.tensors import Case, write_case
-from modelport.passes import int8_symmetric
-from modelport.passes.graph import clean
-from modelport.search.evidence import Evidence
-from modelport.search.profiles import choose_profile
-from modelport.verify.probes import Probe
+from modelport.reference.evidence import Evidence
+from modelport.reference.probes import Probe
 
 SIGNATURE = Signature(
     (TensorSpec("x", "float32", ("batch", "x_1")), TensorSpec("offset", "int64", ())),

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from driving import command
 
+from modelport.backends.paddle.lite.programs import lite_python
 from modelport.core.errors import InputError
-from modelport.core.lite import lite_python
 
 NETWORKS = Path(__file__).with_name("networks.py")
 PREAMBLE = (

@@ -141,8 +141,8 @@ def test_lite_without_its_environment_names_the_command(tmp_path, monkeypatch):
 def test_paddle_is_not_imported_after_tensorflow(monkeypatch):
     import sys
 
+    from modelport.backends.paddle.files import require_paddle
     from modelport.core.errors import InputError
-    from modelport.core.paddle_files import require_paddle
 
     monkeypatch.setitem(sys.modules, "tensorflow", sys.modules.get("tensorflow", sys))
     with pytest.raises(InputError, match="after TensorFlow"):

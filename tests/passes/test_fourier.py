@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from passes.graphs import Graph, assert_close, assert_same, noise
 
-from modelport.passes import tidy
+from modelport.backends.onnx.rewrites import tidy
 
 
 def interleaved(values):

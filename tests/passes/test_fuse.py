@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from passes.graphs import Graph, assert_same, noise
 
-from modelport.passes import fuse, profile
+from modelport.backends.onnx.graph import summary as profile
+from modelport.backends.onnx.rewrites import fuse
 
 PLAIN = "s = MatMul(q, k)  scaled = Div(s, two)"
 LEGACY = "qs = Mul(q, root)  ks = Mul(k, root)  scaled = MatMul(qs, ks)"

@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 from passes.graphs import Graph, noise, snr_db
 
+from modelport.backends.onnx.quantise import fp16, int8_blockwise, int8_dynamic, int8_static
+from modelport.backends.onnx.rewrites import fuse
 from modelport.core.errors import InputError
 from modelport.core.gate import Gate
-from modelport.passes import fp16, fuse, int8_blockwise, int8_dynamic, int8_static
-from modelport.passes.mix import Choice, cheapest_mix
-from modelport.passes.rounding import round_weights
-from modelport.passes.trial import Clock
-from modelport.passes.verdict import judge
+from modelport.quantise.cases import Clock
+from modelport.quantise.forecast import judge
+from modelport.quantise.mix import Choice, cheapest_mix
+from modelport.quantise.rounding import round_weights
 
 WIDTH = 256
 
@@ -186,7 +187,7 @@ def test_fp16_leaves_weights_beyond_its_range_alone(tmp_path):
 )
 def test_nncf_quantises_what_the_gate_allows(tmp_path, loudness, options, note):
     openvino = pytest.importorskip("openvino")
-    int8_nncf = pytest.importorskip("modelport.passes.int8_nncf")
+    int8_nncf = pytest.importorskip("modelport.backends.openvino.int8_nncf")
     source = convolutional(tmp_path)
     openvino.save_model(openvino.convert_model(source.path), tmp_path / "float.xml", compress_to_fp16=False)
     job = source.job("int8.xml", images(16, loudness), parent=tmp_path / "float.xml", options=options)

@@ -3,7 +3,8 @@ import onnx
 import pytest
 from passes.graphs import Graph, assert_same, noise
 
-from modelport.passes import onnx_file, tidy
+from modelport.backends.onnx.graph import files as onnx_file
+from modelport.backends.onnx.rewrites import tidy
 
 SPLIT_HEADS = """(float[b, t, 8] x) => (float[b, t, 2, 4] y) {
     shape = Shape(x)  leading = Slice(shape, zero, two)  target = Concat<axis=0>(leading, heads)  y = Reshape(x, target)

@@ -108,7 +108,7 @@ def test_serves_several_threads_and_does_not_reuse_its_outputs(built, format):
 
 @pytest.mark.parametrize(("framework", "format"), FORMATS)
 def test_diff_can_see_inside_it(built, format):
-    from modelport.runtimes.open import find_runtime
+    from modelport.core.runtime import find_runtime
 
     model, path, report = built
     inputs, candidate = call(2, 4), next(each for each in report.candidates if each.format == format)

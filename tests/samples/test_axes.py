@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from modelport.core.errors import InputError
-from modelport.samples.axes import infer_signature, parse_overrides
-from modelport.samples.generate import Generator, Recipe
-from modelport.samples.roles import assign_roles
+from modelport.reference.axes import infer_signature, parse_overrides
+from modelport.reference.generate import Generator, Recipe
+from modelport.reference.roles import assign_roles
 
 
 def noise(**shapes):

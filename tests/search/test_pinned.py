@@ -20,8 +20,8 @@ from torch import nn
 import modelport
 from modelport.core.request import Request
 from modelport.core.table import Format, records
+from modelport.reference.code import Code
 from modelport.search import plans
-from modelport.verify.code import Code
 
 PINNED = Path(__file__).with_name("pinned.json")
 FRAMEWORKS = ("torch", "tensorflow", "onnx-file", "paddle-layer", "paddle-file")

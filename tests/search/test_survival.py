@@ -18,7 +18,7 @@ from tiny_onnx import linear, weight
 import modelport
 from modelport.bundle.manifest import check_files, read_manifest
 from modelport.core import table
-from modelport.execute import worker
+from modelport.system import worker
 
 WIDTH = 512
 

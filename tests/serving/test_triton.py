@@ -7,8 +7,8 @@ import pytest
 from onnx import numpy_helper
 from serving.served_bundle import SCHEMA, package, parse, ports, read_config, write_bundle
 
+from modelport.backends.tensorrt.plan_ports import Port, Ports, write_ports
 from modelport.core.errors import InputError, VerificationError
-from modelport.runtimes.plan_ports import Port, Ports, write_ports
 
 ROWS = """(float[batch, n] x, int64[batch] ids) => (float[batch, n] y, int64[batch] "ids.out")
     { y = Relu(x)  "ids.out" = Identity(ids) }"""

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import modelport
-from modelport.core.decoding import Decoding, decode_greedily
-from modelport.sources.seq2seq import as_entries
+from modelport.backends.huggingface.seq2seq import as_entries
+from modelport.tasks.decoding import Decoding, decode_greedily
 
 TOKENS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 2, "vocab_size": 40}
 SIZES = {

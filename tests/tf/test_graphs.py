@@ -12,13 +12,15 @@ from keras import layers
 from keras_models import assert_close, classifier, export_here, images, trained
 
 import modelport
+from modelport.backends.openvino import convert as openvino
+from modelport.backends.tensorflow.export import tflite
+from modelport.backends.tensorflow.export import to_onnx as tf_onnx
+from modelport.backends.tensorflow.source import layers as tf_layers
+from modelport.backends.tensorflow.source.model import open_model
 from modelport.core.job import Job
+from modelport.core.runtime import Settings, find_runtime
 from modelport.core.signature import TensorSpec
-from modelport.routes import openvino, tf_onnx, tflite
-from modelport.runtimes.open import Settings, find_runtime
-from modelport.sources import tf_layers
 from modelport.sources.source import Context
-from modelport.sources.tf_model import open_model
 
 # Padding on either side, gaps, and a row of nothing.
 IDS = np.array([[3, 4, 5, 0, 0], [0, 0, 6, 7, 8], [1, 0, 2, 0, 9], [0, 0, 0, 0, 0]], np.int32)

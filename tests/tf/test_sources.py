@@ -14,14 +14,14 @@ from keras import layers
 from keras_models import assert_close, classifier, export_here, images, trained
 
 import modelport
+from modelport.backends.tensorflow.diagnose.diverge import find_diverging_layer
+from modelport.backends.tensorflow.diagnose.noise import estimate_noise
 from modelport.core.request import SourceRef
+from modelport.core.runtime import find_runtime
 from modelport.core.tensors import Case
-from modelport.runtimes.open import find_runtime
-from modelport.search.describe import describe
 from modelport.sources.live import Live
 from modelport.sources.open import check_location, open_source
-from modelport.verify.tf_diverge import find_diverging_layer
-from modelport.verify.tf_noise import estimate_noise
+from modelport.tools.describe import describe
 
 
 def opened(source, *entries):

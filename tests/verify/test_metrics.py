@@ -3,7 +3,7 @@ import pytest
 
 from modelport.core.gate import Gate
 from modelport.core.tensors import Case
-from modelport.samples.encode import Encoder
+from modelport.tasks.encode import Encoder
 from modelport.verify import metrics
 
 

@@ -15,12 +15,12 @@ from torch import nn
 from modelport.core.gate import Gate
 from modelport.core.job import Built
 from modelport.core.request import Artifact, Request, SourceRef
-from modelport.execute.worker import InProcess
-from modelport.runtimes.open import open_runner
+from modelport.core.runtime import open_runner
 from modelport.search import artifact_tasks, plans
 from modelport.search.judge import Judge
 from modelport.search.workshop import open_workshop
 from modelport.sources.live import Live
+from modelport.system.worker import InProcess
 
 SWAPS = {"Add": "Sub", "Mul": "Div", "Relu": "Abs", "Tanh": "Sigmoid", "Sigmoid": "Tanh", "ReduceMean": "ReduceMax"}
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch import nn
 
+from modelport.backends.torch.diagnose.noise import measure_noise
+from modelport.backends.torch.source.module import open_module
 from modelport.core.tensors import Case
 from modelport.sources.source import Context
-from modelport.sources.torch_module import open_module
-from modelport.verify.noise import measure_noise
 
 
 @pytest.mark.parametrize(

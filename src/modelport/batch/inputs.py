@@ -10,12 +10,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from modelport.backends.onnx.locations import external_locations
+from modelport.backends.paddle.files import find_paddle_files
 from modelport.batch.jobs import Job, texts_in
-from modelport.bundle.onnx_locations import external_locations
 from modelport.core.errors import InputError
-from modelport.core.paddle_files import find_paddle_files
-from modelport.execute.cache import digest
 from modelport.sources.open import check_location, split_function
+from modelport.system.cache import digest
 
 
 def files_read(job: Job) -> list[Path]:

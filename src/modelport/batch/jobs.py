@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from modelport.api import Options
 from modelport.core.errors import InputError
-from modelport.samples.encoding import read_text
+from modelport.samples.text_files import read_text
 
 MAX_JOBS_BYTES = 4 << 20
 MAX_JOBS = 10_000

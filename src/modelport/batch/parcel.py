@@ -17,11 +17,11 @@ from modelport.batch import job as one
 from modelport.batch.job import Result
 from modelport.batch.jobs import Job
 from modelport.bundle.manifest import is_contained
-from modelport.bundle.workspace import workspace
 from modelport.core.cpu import default_threads
 from modelport.core.errors import InputError
 from modelport.core.tensors import Array
 from modelport.sources.open import split_function
+from modelport.system.workspace import workspace
 
 
 def pack(files: Mapping[str, Path]) -> Array:

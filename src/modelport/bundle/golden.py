@@ -11,9 +11,9 @@ from modelport.bundle.open import Bundle
 from modelport.core.errors import InputError, VerificationError, first_line
 from modelport.core.fidelity import Fidelity
 from modelport.core.gate import Gate
+from modelport.core.runtime import Runner
 from modelport.core.tensors import Case, read_case
 from modelport.core.tolerance import compare_exactly, compare_form
-from modelport.runtimes.open import Runner
 
 
 def read_stored(bundle: Bundle, path: str) -> Case:

@@ -16,14 +16,14 @@ from modelport.bundle.manifest import ArtifactRecord, check_files
 from modelport.bundle.open import Bundle, files_of, open_bundle
 from modelport.bundle.side_files import side_files
 from modelport.bundle.stream import Stream, name_arguments
-from modelport.core import decoding
 from modelport.core.admission import check_inputs, check_names
 from modelport.core.cpu import default_threads, this_cpu
 from modelport.core.errors import InputError, ModelportError, VerificationError, first_line
 from modelport.core.nesting import flatten_inputs
+from modelport.core.runtime import Runner, open_runner
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors, read_case
-from modelport.runtimes.open import Runner, open_runner
+from modelport.tasks import decoding
 
 _MAX_REMEMBERED_SHAPES = 4096
 

@@ -18,9 +18,9 @@ from modelport.bundle.manifest import (
     looks_like_manifest,
     read_manifest,
 )
-from modelport.bundle.swap import recover
 from modelport.core.errors import InputError
 from modelport.core.request import Artifact
+from modelport.system.swap import recover
 
 
 @dataclass(frozen=True)

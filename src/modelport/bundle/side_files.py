@@ -6,8 +6,8 @@ import os
 import posixpath
 from pathlib import Path
 
+from modelport.backends.onnx.locations import external_locations
 from modelport.bundle.manifest import RESTORE, ArtifactRecord, is_contained
-from modelport.bundle.onnx_locations import external_locations
 from modelport.bundle.open import Bundle
 from modelport.core.errors import InputError, VerificationError
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from modelport.bundle.archive import names_archive, pack
 from modelport.bundle.open import is_bundle
-from modelport.bundle.swap import recover, replace_folder
-from modelport.bundle.workspace import explaining_full_disk, workspace
 from modelport.core.errors import InputError
+from modelport.system.swap import recover, replace_folder
+from modelport.system.workspace import explaining_full_disk, workspace
 
 __all__ = [
     "check_destination",

@@ -26,11 +26,11 @@ def bench(
     import dataclasses
 
     from modelport.bundle.open import open_bundle
-    from modelport.cli.inputs import timing_inputs
     from modelport.core.cpu import this_cpu
     from modelport.core.request import SampleFiles
     from modelport.report.wording import number, size
-    from modelport.search.bench import Contender, benchmark
+    from modelport.tools.bench import Contender, benchmark
+    from modelport.tools.inputs import timing_inputs
 
     files = SampleFiles(samples, sample_rate, tuple(text_column or ())) if samples else None
     contenders = []

@@ -29,8 +29,8 @@ def diff(
 
     from modelport.api import make_ref, make_request
     from modelport.bundle.open import open_bundle
-    from modelport.core.decoding import generates
-    from modelport.search.diff import diff
+    from modelport.tasks.decoding import generates
+    from modelport.tools.diff import diff
 
     opened = open_bundle(bundle)
     built = opened.manifest.entries

@@ -15,8 +15,8 @@ def version_of(module: str) -> str:
 
 
 def _gpu_problem(runtime: str) -> str | None:
-    from modelport.execute.worker import Worker
     from modelport.search.artifact_tasks import gpu_library
+    from modelport.system.worker import Worker
 
     try:
         with Worker("doctor") as worker:
@@ -27,7 +27,7 @@ def _gpu_problem(runtime: str) -> str | None:
 
 
 def _lite_problem() -> str | None:
-    from modelport.core.lite import lite_python
+    from modelport.backends.paddle.lite.programs import lite_python
 
     try:
         lite_python()
@@ -52,7 +52,7 @@ def doctor(as_json: flags.Json = False) -> None:
         Step,
         records,
     )
-    from modelport.execute.worker import Worker
+    from modelport.system.worker import Worker
 
     readers = {
         "PyTorch, TorchScript and .pt2 models": (TORCH, ONNXSCRIPT),

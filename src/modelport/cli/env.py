@@ -19,7 +19,7 @@ def env(
 
     One that exists already is only printed. With no NAME, list them.
     """
-    from modelport.execute.environment import create
+    from modelport.system.environment import create
 
     if name is None:
         print_table([[each, environment.purpose] for each, environment in ENVIRONMENTS.items()])

@@ -17,7 +17,7 @@ def inspect(
     import dataclasses
 
     from modelport.report.wording import size
-    from modelport.search.describe import describe
+    from modelport.tools.describe import describe
 
     found = describe(path)
     if as_json:

@@ -104,8 +104,8 @@ def predict(
     """The total, its interval and each kernel's time. Other flags go to the model file's functions."""
     import dataclasses
 
+    from modelport.latency.predictor import LatencyPredictor, load_graph
     from modelport.latency.sizes import parse_shapes
-    from modelport.predictor import LatencyPredictor, load_graph
     from modelport.report.wording import number
 
     options: Any = {"shapes": parse_shapes(shape or ()), "precision": precision, "entry": entry, "python": python}
@@ -159,8 +159,8 @@ def evaluate(
     from modelport.latency import evaluate
     from modelport.latency.download import open_profile
     from modelport.latency.predict import Estimator
+    from modelport.latency.predictor import graph_of, prepared
     from modelport.latency.sizes import parse_shapes
-    from modelport.predictor import graph_of, prepared
     from modelport.report import latency as page
 
     page.check_output(output, force)

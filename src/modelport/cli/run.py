@@ -34,10 +34,10 @@ def run(
     from modelport.bundle.load import load_opened
     from modelport.bundle.open import open_bundle
     from modelport.bundle.staging import staged_file
-    from modelport.cli.inputs import main_entry, open_encoder, read_inputs
-    from modelport.core import decoding
     from modelport.core.request import SampleFiles
     from modelport.core.tensors import npz_writer
+    from modelport.tasks import decoding
+    from modelport.tools.inputs import main_entry, open_encoder, read_inputs
 
     if output and output.exists() and not force:
         raise InputError(f"{output} already exists. Add --force to replace it, or choose another output.")

@@ -59,9 +59,9 @@ def verify(
     ]
     changes = None
     if old and not problems:
-        from modelport.cli.inputs import timing_inputs
         from modelport.core.request import SampleFiles
-        from modelport.search.regression import Side, compare_bundles
+        from modelport.tools.inputs import timing_inputs
+        from modelport.tools.regression import Side, compare_bundles
 
         check_files(old.folder, old.manifest)
         real = (

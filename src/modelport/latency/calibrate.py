@@ -16,12 +16,9 @@ import numpy as np
 import onnxruntime
 
 from modelport.bundle.staging import check_file_destination
-from modelport.bundle.workspace import explaining_full_disk, workspace
 from modelport.core.cpu import this_cpu
 from modelport.core.errors import InputError
 from modelport.core.tensors import Array
-from modelport.execute.memory import default_memory_limit
-from modelport.execute.worker import Worker
 from modelport.latency import bench, regressor
 from modelport.latency.bench import Timed
 from modelport.latency.graph import channel_block
@@ -37,6 +34,9 @@ from modelport.latency.profile import (
     write_profile,
 )
 from modelport.latency.reference import REFERENCE_BYTES, typical_pace
+from modelport.system.memory import default_memory_limit
+from modelport.system.worker import Worker
+from modelport.system.workspace import explaining_full_disk, workspace
 
 DEFAULT_BUDGET_SECONDS = 600.0
 _MAX_NOISE_BYTES = 160 << 20

@@ -16,7 +16,7 @@ from modelport.latency import paddle_kernels as paddle
 from modelport.latency import regressor
 from modelport.latency.kernel import Kernel
 from modelport.latency.profile import MAX_PROFILE_BYTES, DeviceProfile, Table, new_profile
-from modelport.samples.encoding import read_text
+from modelport.samples.text_files import read_text
 
 _LEAST_FOR_REGRESSOR, _TREES = 40, 200
 _STRUCTURE = {"PROTO", "FRAME", "EMPTY_DICT", "DICT", "MARK", "SETITEM", "SETITEMS", "MEMOIZE", "STOP"}

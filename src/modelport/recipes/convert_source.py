@@ -16,9 +16,9 @@ from modelport.core.signature import Signature
 from modelport.core.tensors import Tensors
 from modelport.recipes.convert_flags import UserFlags
 from modelport.samples import gather
-from modelport.samples.encode import Encoder
 from modelport.sources.layout import by_name
 from modelport.sources.model_file import RECEIVER, ModelFile
+from modelport.tasks.encode import Encoder
 
 _LOADER = "get_dataloader_fn"
 

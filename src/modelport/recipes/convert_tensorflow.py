@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from modelport.backends.tensorflow.source.entry import input_specs
+from modelport.backends.tensorflow.source.estimator import load_predictions
+from modelport.backends.tensorflow.source.model import open_model
+from modelport.backends.tensorflow.source.savedmodel import load_saved_model
 from modelport.core.errors import InputError
 from modelport.core.nesting import flatten_outputs
 from modelport.core.tensors import Tensors
 from modelport.recipes.convert_source import Adapted
-from modelport.sources.estimator import load_predictions
 from modelport.sources.frameworks import is_estimator, is_keras
-from modelport.sources.savedmodel import load_saved_model
 from modelport.sources.source import Context
-from modelport.sources.tf_entry import input_specs
-from modelport.sources.tf_model import open_model
 
 
 def adapt_keras(returned: Any) -> Adapted:

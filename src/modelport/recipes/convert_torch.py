@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from modelport.backends.torch.repairs.scripting import script_whole
 from modelport.core.errors import InputError
 from modelport.core.nesting import flatten_inputs, flatten_outputs
 from modelport.core.tensors import Tensors
 from modelport.recipes.convert_source import Adapted
-from modelport.routes.repairs.scripting import script_whole
 
 
 class Converted(torch.nn.Module):

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from modelport.bundle.staging import flush, staged_beside
-from modelport.bundle.swap import recover, replace_folder
 from modelport.core.errors import InputError
 from modelport.sources.open import is_saved_model
+from modelport.system.swap import recover, replace_folder
 
 _OWN = ("saved_model.pb", "saved_model.pbtxt", "fingerprint.pb", "keras_metadata.pb", "variables", "assets", "debug")
 

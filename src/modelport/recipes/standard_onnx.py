@@ -33,8 +33,8 @@ def simplified(source: Path, target: Path, cases: Sequence[Path]) -> str | None:
     import onnx
     import onnxruntime
 
-    from modelport.runtimes.onnxruntime import open_session
-    from modelport.runtimes.open import Settings
+    from modelport.backends.onnx.runtime import open_session
+    from modelport.core.runtime import Settings
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC

@@ -8,7 +8,7 @@ from pathlib import Path
 from modelport.core.errors import InputError
 from modelport.recipes.flags import Parser
 from modelport.recipes.outputs import MODEL_FILES, check_writable, deliver, exported
-from modelport.samples.encoding import read_text
+from modelport.samples.text_files import read_text
 
 _RATE = 16000
 _FILES = {

@@ -11,10 +11,10 @@ from modelport.core.errors import InputError, StepError, VerificationError
 from modelport.core.gate import Gate
 from modelport.core.tensors import read_case
 from modelport.core.tolerance import first_difference
-from modelport.execute.worker import Worker
 from modelport.recipes.flags import Parser
 from modelport.recipes.outputs import MODEL_FILES, check_writable, deliver, exported, tell
 from modelport.report import wording
+from modelport.system.worker import Worker
 
 CHUNK = "forward_encoder_chunk"
 TUNED_WITH = "tuned_with"
@@ -64,7 +64,7 @@ def check_first_chunk(file: Path, chunk: Path, initial: Path) -> None:
     """The decoder starts with caches of shape [0, 0, 0, 0]. The streams were verified from ones of the real shape."""
     import torch
 
-    from modelport.sources.torch_entry import as_outputs
+    from modelport.backends.torch.source.entry import as_outputs
 
     method = getattr(torch.jit.load(file), CHUNK)
     features = torch.from_numpy(read_case(chunk).inputs["xs"])

@@ -1,1 +1,1 @@
-"""Read a user's samples and work out the signature that they imply."""
+"""Read a user's sample files."""

@@ -12,8 +12,8 @@ import numpy as np
 from modelport.core.errors import InputError
 from modelport.core.request import SampleFiles
 from modelport.core.signature import Signature
-from modelport.samples.encode import Encoder
 from modelport.samples.read import Sample, read_samples
+from modelport.tasks.encode import Encoder
 
 MAX_SCANNED = 2048  # Samples past this many are not looked at.
 

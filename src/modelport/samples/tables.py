@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from modelport.core.errors import InputError
-from modelport.samples.encoding import read_text
+from modelport.samples.text_files import read_text
 
 MAX_TITLE_LINES = 30
 _SEPARATORS = ",\t;|"

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TypeAlias
 
 from modelport.core.errors import InputError
-from modelport.samples.encoding import read_text
 from modelport.samples.labels import LABEL_COLUMNS, as_label, choose_label_column
 from modelport.samples.tables import Table, read_table
+from modelport.samples.text_files import read_text
 
 TextRow: TypeAlias = tuple[int, str | tuple[str, ...], str | None]
 

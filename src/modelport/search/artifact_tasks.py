@@ -8,17 +8,17 @@ from typing import Any, cast
 
 from modelport.core.gate import Gate
 from modelport.core.job import Built, Job
-from modelport.core.profile import resized
 from modelport.core.request import Artifact
+from modelport.core.runtime import Runner, find_runtime, open_runner
 from modelport.core.signature import Signature
+from modelport.core.size_ranges import resized
 from modelport.core.table import Step, records
 from modelport.core.tensors import Case, read_case, write_case
-from modelport.measure import stopwatch
-from modelport.runtimes.open import Runner, find_runtime, open_runner
+from modelport.reference.probes import Probe
+from modelport.system import stopwatch
 from modelport.verify import drift, gates
 from modelport.verify.drift import Drift, Streams
 from modelport.verify.gates import Verdict
-from modelport.verify.probes import Probe
 
 _OPEN: dict[str, tuple[Runner, Signature]] = {}
 
@@ -29,7 +29,7 @@ def build(step: str, job: Job) -> Built:
 
 
 def convolution_share(path: Path) -> float:
-    from modelport.passes.profile import describe_graph
+    from modelport.backends.onnx.graph.summary import describe_graph
 
     return describe_graph(path).conv2d
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from modelport.core.gate import Gate
 from modelport.core.request import Artifact
+from modelport.core.runtime import open_runner
 from modelport.core.state import fit_state
 from modelport.core.tensors import Case, Tensors, read_case
-from modelport.runtimes.open import open_runner
-from modelport.search.evidence import Evidence, Study
-from modelport.search.initial_state import is_placeholder
+from modelport.reference.evidence import Evidence, Study
+from modelport.reference.initial_state import is_placeholder
 from modelport.search.source_tasks import source_of
 from modelport.verify import chain, drift, gates
 from modelport.verify.gates import Noise, Verdict
@@ -40,7 +40,7 @@ def _as_part(artifact: Artifact, evidence: Evidence, threads: int) -> Callable[[
 
 
 def chain_noise(folder: Path, case: Path) -> Noise:
-    from modelport.verify.noise import measure_noise
+    from modelport.backends.torch.diagnose.noise import measure_noise
 
     whole: Any = source_of(folder).whole
     return measure_noise(whole.entry, read_case(case))
@@ -51,7 +51,7 @@ def stream_noise(folder: Path, evidence: Evidence, first_chunk: Path) -> Noise:
     entry: Any = source_of(folder).entries[evidence.name]
     if entry.framework != "torch" or evidence.streams is None:
         return Noise({})
-    from modelport.verify.noise import run_in_double
+    from modelport.backends.torch.diagnose.noise import run_in_double
 
     chunks = next(each for each in evidence.streams.recordings if each[0] == first_chunk)
     errors: dict[str, float] = {}

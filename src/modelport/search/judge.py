@@ -13,17 +13,17 @@ from modelport.core.errors import StepError
 from modelport.core.fidelity import MAX_SNR_DB, OutputFidelity
 from modelport.core.gate import Gate
 from modelport.core.job import Built
-from modelport.core.profile import Profile, outside
 from modelport.core.report import Status, StreamInfo, TaskMetric
 from modelport.core.request import Artifact
+from modelport.core.size_ranges import Profile, outside
 from modelport.core.tensors import read_case
-from modelport.execute.worker import Executor
+from modelport.reference.evidence import Evidence
+from modelport.reference.probes import Probe
 from modelport.search import artifact_tasks, chain_tasks, source_tasks
-from modelport.search.evidence import Evidence
 from modelport.search.workshop import Workshop
+from modelport.system.worker import Executor
 from modelport.verify.gates import GROSS_SNR_DB, Mismatch, Noise, is_noise
 from modelport.verify.metrics import relative_drop
-from modelport.verify.probes import Probe
 
 _EXACT_MATCH = 3e-4  # The relative error up to which two tensors count as one, when locating a divergence.
 _NARROW = "narrow the axis with --dynamic or --static"

@@ -8,8 +8,8 @@ import dataclasses
 from modelport.core.errors import ModelportError
 from modelport.core.report import Report
 from modelport.core.request import Artifact
-from modelport.measure.operators import PROFILED_RUNTIMES, RUNS, time_by_operator
-from modelport.search.evidence import Study
+from modelport.reference.evidence import Study
+from modelport.search.operators import PROFILED_RUNTIMES, RUNS, time_by_operator
 from modelport.search.trial import Trial
 from modelport.search.workshop import Workshop
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from modelport.core.request import Request
 from modelport.core.table import Format, Step, records
-from modelport.search.evidence import Evidence
+from modelport.reference.evidence import Evidence
 
 
 @dataclass(frozen=True)

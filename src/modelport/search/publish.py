@@ -10,9 +10,9 @@ from typing import TypeAlias
 from modelport.bundle.manifest import FORMAT_VERSION, ArtifactRecord, EntryRecord, Golden, Manifest, write_manifest
 from modelport.bundle.staging import staged_bundle
 from modelport.core.report import EntryInfo, Report
-from modelport.runtimes.open import WITH_METHODS
+from modelport.core.runtime import WITH_METHODS
+from modelport.reference.evidence import Evidence, Study
 from modelport.search import artifact_tasks, source_tasks
-from modelport.search.evidence import Evidence, Study
 from modelport.search.trial import Trial
 from modelport.search.workshop import Workshop
 

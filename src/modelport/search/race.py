@@ -6,12 +6,12 @@ import contextlib
 from collections.abc import Sequence
 
 from modelport.core.errors import StepError
-from modelport.measure import stopwatch
-from modelport.measure.timing import Timing, interleave, relative, typical
+from modelport.reference.evidence import Study
 from modelport.search import source_tasks
-from modelport.search.evidence import Study
 from modelport.search.trial import Trial
 from modelport.search.workshop import Workshop
+from modelport.system import stopwatch
+from modelport.system.timing import Timing, interleave, relative, typical
 
 # Timings this close are a tie, which goes to the more exact artifact, and then to the simpler one.
 _LOSSY_HANDICAP = 1.05

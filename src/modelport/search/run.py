@@ -8,14 +8,16 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from modelport.backends.paddle import plans as lite_plans
+from modelport.backends.tensorrt.plans import GpuPlanner, check_libraries, name_of
 from modelport.core.cpu import this_cpu
 from modelport.core.errors import InputError, StepError, VerificationError, install_hint, is_installed
 from modelport.core.report import Report
 from modelport.core.request import Request, SourceRef
 from modelport.core.table import Format, records
-from modelport.search import artifact_tasks, lite_plans, plans
-from modelport.search.evidence import Study
-from modelport.search.gpu_plans import GpuPlanner, check_libraries, name_of
+from modelport.reference.code import merge_code
+from modelport.reference.evidence import Study
+from modelport.search import artifact_tasks, plans
 from modelport.search.judge import Judge
 from modelport.search.operator_times import with_operator_times
 from modelport.search.plans import Chain, Plan
@@ -25,7 +27,6 @@ from modelport.search.summary import summarise, unverifiable
 from modelport.search.trial import USABLE, Trial
 from modelport.search.workshop import Progress, Workshop, open_workshop
 from modelport.sources.live import Live
-from modelport.verify.code import merge_code
 
 _MAX_STEP_SHARE = 0.35  # Of the budget, for one step that searches.
 _CHEAP_CHECK_SECONDS = 3.0

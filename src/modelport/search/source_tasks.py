@@ -19,21 +19,21 @@ from modelport.core.gate import Gate
 from modelport.core.job import Built, Job
 from modelport.core.report import TaskMetric
 from modelport.core.request import Artifact, SourceRef
+from modelport.core.runtime import find_runtime
 from modelport.core.signature import Signature
 from modelport.core.table import Step, records
 from modelport.core.tensors import Case, read_case, write_case
-from modelport.measure import stopwatch
-from modelport.runtimes.open import find_runtime
-from modelport.search.evidence import Evidence, Study
-from modelport.search.initial_state import declare_state
-from modelport.search.parts import share_axis_names
-from modelport.search.session import Session
+from modelport.reference.evidence import Evidence, Study
+from modelport.reference.initial_state import declare_state
+from modelport.reference.parts import share_axis_names
+from modelport.reference.probes import Probe
+from modelport.reference.session import Session
 from modelport.sources import live
 from modelport.sources.open import open_source
 from modelport.sources.source import Source
+from modelport.system import stopwatch
 from modelport.verify import metrics
 from modelport.verify.gates import Noise
-from modelport.verify.probes import Probe
 
 _LIBRARIES = (
     "modelport", "numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "torch", "transformers", "openvino", "nncf",
@@ -150,12 +150,12 @@ def aim(folder: Path, evidence: Evidence, sizes: tuple[int, ...]) -> tuple[Probe
 def noise(folder: Path, entry: str, case: Path) -> Noise:
     model: Any = _SESSIONS[folder].source.entries[entry]
     if model.framework == "tensorflow":
-        from modelport.verify.tf_noise import estimate_noise
+        from modelport.backends.tensorflow.diagnose.noise import estimate_noise
 
         return estimate_noise(model, read_case(case))
     if model.framework != "torch":
         return Noise({})
-    from modelport.verify.noise import measure_noise
+    from modelport.backends.torch.diagnose.noise import measure_noise
 
     return measure_noise(model, read_case(case))
 
@@ -185,10 +185,10 @@ def locate(folder: Path, entry: str, artifact: Artifact, signature: Signature, c
     inputs = read_case(case).inputs
     computed = find_runtime(artifact.runtime).intermediates(artifact.files[entry], signature, inputs)
     if is_keras:
-        from modelport.verify.tf_diverge import find_diverging_layer
+        from modelport.backends.tensorflow.diagnose.diverge import find_diverging_layer
 
         return find_diverging_layer(model, inputs, computed, tolerance)
-    from modelport.verify.diverge import find_divergence
+    from modelport.backends.torch.diagnose.diverge import find_divergence
 
     return str(find_divergence(model, inputs, computed, tolerance))
 

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from modelport.core.cpu import this_cpu
-from modelport.core.decoding import generates
 from modelport.core.report import Candidate, EntryInfo, Report, SourceInfo
 from modelport.core.request import Request, SourceRef
 from modelport.core.tensors import read_case
-from modelport.search.evidence import Study
+from modelport.reference.evidence import Study
 from modelport.search.judge import Judge
 from modelport.search.race import Race
 from modelport.search.trial import Trial
 from modelport.search.workshop import Workshop
 from modelport.sources.frameworks import TITLES
+from modelport.tasks.decoding import generates
 
 
 def summarise(

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 
 from modelport.core.errors import InputError, StepError
 from modelport.core.job import method_names
-from modelport.core.profile import Profile
 from modelport.core.report import Candidate, Status
 from modelport.core.request import Artifact
+from modelport.core.size_ranges import Profile
 from modelport.core.table import Format, Step, records
-from modelport.execute.worker import Worker
-from modelport.measure import stopwatch
-from modelport.measure.timing import Timing
 from modelport.search import artifact_tasks
 from modelport.search.judge import Judge, Ruling, judge_chain
 from modelport.search.plans import Chain, Plan
 from modelport.search.workshop import Product, Workshop
+from modelport.system import stopwatch
+from modelport.system.timing import Timing
+from modelport.system.worker import Worker
 
 _WORST_FIRST: tuple[Status, ...] = ("failed", "rejected", "skipped", "not-run", "unjudged", "verified")
 _CHAINED = "(chained)"  # No entry can have this name.

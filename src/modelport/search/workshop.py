@@ -22,13 +22,13 @@ from modelport.core.signature import Signature
 from modelport.core.table import Format, Step, records
 from modelport.core.tensors import read_case
 from modelport.core.tolerance import first_difference
-from modelport.execute.cache import Cache, digest
-from modelport.execute.worker import Executor, InProcess, Worker
+from modelport.reference.evidence import Evidence, Study
 from modelport.search import artifact_tasks, source_tasks
-from modelport.search.evidence import Evidence, Study
 from modelport.search.plans import Chain
 from modelport.sources import live
 from modelport.sources.live import Live
+from modelport.system.cache import Cache, digest
+from modelport.system.worker import Executor, InProcess, Worker
 
 Progress = Callable[[str], None]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from modelport.bundle.golden import compare, read_stored
 from modelport.bundle.open import files_of
 from modelport.core.errors import InputError, first_line
+from modelport.core.runtime import open_runner
 from modelport.core.tensors import Case
-from modelport.runtimes.open import open_runner
 from modelport.serving.served import Served, Subject
 
 DEFAULT_MAX_BATCH_SIZE = 32

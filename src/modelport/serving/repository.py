@@ -13,11 +13,11 @@ from pathlib import Path
 from modelport.bundle.load import check_artifact
 from modelport.bundle.open import Bundle, is_bundle
 from modelport.bundle.staging import flush, staged_beside
-from modelport.bundle.swap import recover, replace_folder
 from modelport.core.errors import InputError
-from modelport.serving.backends import lay_out
 from modelport.serving.config import Config, make_config
 from modelport.serving.served import Subject
+from modelport.serving.triton_backends import lay_out
+from modelport.system.swap import recover, replace_folder
 
 _CONFIG = "config.pbtxt"
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}")

@@ -1,1 +1,1 @@
-"""Open a user's model, whatever framework it is in."""
+"""What every source offers, and how one is found and opened."""

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from modelport.backends.paddle.files import find_paddle_files
 from modelport.core.errors import InputError, require
 from modelport.core.model import Model
-from modelport.core.paddle_files import find_paddle_files
 from modelport.core.request import SourceRef
 from modelport.core.table import SourceKind, records
 from modelport.sources.frameworks import TITLES, framework_of, is_estimator, parts_of
@@ -65,7 +65,7 @@ def open_source(ref: SourceRef, live: Live, threads: int, borrowed: bool) -> Sou
         raise InputError(f"Unknown option {[*ref.flags, *live.params][0]}. Only a model file (.py) adds its own.")
     if not ref.location.startswith("hf:") and is_saved_model(path):
         require("tensorflow", "tensorflow", "A SavedModel")
-        from modelport.sources.savedmodel import open_saved_model
+        from modelport.backends.tensorflow.source.savedmodel import open_saved_model
 
         return open_saved_model(path, context)
     if (
@@ -73,13 +73,13 @@ def open_source(ref: SourceRef, live: Live, threads: int, borrowed: bool) -> Sou
         and not (path / "config.json").is_file()
         and (files := find_paddle_files(path))
     ):
-        from modelport.sources.paddle_file import open_saved
+        from modelport.backends.paddle.saved_source import open_saved
 
         return open_saved(files, context)
     if ref.location.startswith("hf:") or path.is_dir():
         require("torch", "hf", "A Hugging Face model")
         require("transformers", "hf", "A Hugging Face model")
-        from modelport.sources.huggingface import open_pretrained
+        from modelport.backends.huggingface.source import open_pretrained
 
         return open_pretrained(ref.location.removeprefix("hf:"), context)
     kind = _kind_of(path)
@@ -105,7 +105,7 @@ def _open_model_file(file: ModelFile, flags: tuple[str, ...], params: Mapping[st
     values = file.parse(flags, params)
     model = file.call(file.function, values)
     if is_estimator(model) and file.has(RECEIVER):
-        from modelport.sources.estimator import open_estimator
+        from modelport.backends.tensorflow.source.estimator import open_estimator
 
         source = open_estimator(model, file.call(RECEIVER, values), file.path.name, context)
     else:
@@ -134,14 +134,14 @@ def _open_object(model: Any, name: str, context: Context) -> Source:
         names = " and ".join(sorted(TITLES[str(each)] for each in frameworks))
         raise InputError(f"The modelport.Model mixes {names} entries. Make a bundle for each.")
     if frameworks == {"paddle"}:
-        from modelport.sources.paddle_layer import open_layer
+        from modelport.backends.paddle.layer_source import open_layer
 
         return _with_state(open_layer(model, name, context), model)
     if frameworks == {"tensorflow"}:
-        from modelport.sources.tf_model import open_model
+        from modelport.backends.tensorflow.source.model import open_model
 
         return _with_state(open_model(model, name, context), model)
-    from modelport.sources.torch_module import open_module
+    from modelport.backends.torch.source.module import open_module
 
     return _with_state(open_module(model, name, context), model)
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 from modelport.core.signature import Signature
 from modelport.core.tensors import Tensors
-from modelport.samples.encode import Encoder
+from modelport.tasks.encode import Encoder
 
 Metric: TypeAlias = Callable[[Tensors, Any], float]
 

@@ -1,1 +1,1 @@
-"""Probes, gates, and locating a divergence."""
+"""Hold an artifact to the exact gate or the lossy gate."""

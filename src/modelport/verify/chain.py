@@ -9,8 +9,8 @@ from modelport.core.fidelity import Fidelity
 from modelport.core.gate import Gate
 from modelport.core.tensors import Tensors, read_case
 from modelport.core.tolerance import compare_exactly, compare_form, largest_value
+from modelport.reference.probes import Probe
 from modelport.verify.gates import Mismatch, Verdict
-from modelport.verify.probes import Probe
 
 
 def check_chain(run: Callable[[Tensors], Tensors], probes: Sequence[Probe], gate: Gate, exact: bool) -> Verdict:

@@ -17,8 +17,8 @@ from modelport.core.report import StreamInfo
 from modelport.core.state import next_state
 from modelport.core.tensors import Case, Tensors, read_case
 from modelport.core.tolerance import compare_exactly, compare_form, largest_value
+from modelport.reference.probes import Probe
 from modelport.verify.gates import Mismatch
-from modelport.verify.probes import Probe
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ import numpy as np
 from modelport.core.errors import first_line
 from modelport.core.fidelity import Fidelity, OutputFidelity
 from modelport.core.gate import Gate
+from modelport.core.runtime import Runner
 from modelport.core.signature import Signature
 from modelport.core.tensors import Case, Tensors, read_case, write_case
 from modelport.core.tolerance import compare_exactly, compare_form, largest_value
-from modelport.runtimes.open import Runner
-from modelport.verify.probes import Probe
+from modelport.reference.probes import Probe
 
 GROSS_SNR_DB = 3.0  # Below this the error is as large as the answer: a fault, not rounding.
 _MAX_MISMATCHES = 200

@@ -13,8 +13,8 @@ from modelport.core.fidelity import real_positions
 from modelport.core.gate import Gate
 from modelport.core.report import TaskMetric
 from modelport.core.tensors import Case, Tensors, is_float
-from modelport.samples.encode import Encoder
 from modelport.sources.source import Metric
+from modelport.tasks.encode import Encoder
 
 Score: TypeAlias = Callable[[Case, Tensors, Any], tuple[float, float]]
 

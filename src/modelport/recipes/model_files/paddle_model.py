@@ -16,10 +16,10 @@ from modelport.core.errors import InputError
 from modelport.core.signature import Signature, TensorSpec
 from modelport.core.tensors import Tensors
 from modelport.samples import gather
-from modelport.samples.encode import Encoder
 from modelport.samples.read import Sample, read_samples
 from modelport.sources.model_file import ModelFile
 from modelport.sources.open import check_location, split_function
+from modelport.tasks.encode import Encoder
 
 _MADE_UP = 4
 

@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
+from modelport.backends.torch.source.entry import as_outputs
 from modelport.core.errors import InputError, first_line, is_installed
 from modelport.core.gate import Gate
 from modelport.core.model import Model
 from modelport.core.tolerance import first_difference
 from modelport.recipes.model_files.loading import check_complete, explaining, read_clips
 from modelport.recipes.wenet import CHUNK, TUNED_WITH
-from modelport.samples.encoding import read_text
-from modelport.sources.torch_entry import as_outputs
+from modelport.samples.text_files import read_text
 
 _METHODS = (CHUNK, "ctc_activation", "forward_attention_decoder")
 _GETTERS = ("subsampling_rate", "right_context", "sos_symbol", "eos_symbol", "is_bidirectional_decoder")

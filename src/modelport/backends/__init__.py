@@ -1,0 +1,1 @@
+"""One folder for each framework or runtime. Its backend.py declares what it has."""

@@ -1,0 +1,1 @@
+"""Hugging Face models, which are opened as PyTorch ones."""

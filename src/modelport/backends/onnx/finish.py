@@ -1,0 +1,68 @@
+"""Give a freshly exported graph the entry's signature, tidy it, and save it."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from modelport.backends.onnx.graph.files import save_model
+from modelport.backends.onnx.rewrites.tidy import tidy
+from modelport.core.errors import StepError
+from modelport.core.job import Job
+from modelport.core.signature import Signature, TensorSpec
+
+
+def output_names(signature: Signature) -> list[str]:
+    """ONNX has one namespace, so an output that is named like an input gets a suffix."""
+    return [f"{name}.out" if name in signature.input_names else name for name in signature.output_names]
+
+
+def finish(model: ir.Model, job: Job) -> None:
+    signature, graph = job.signature, model.graph
+    if len(graph.outputs) != len(signature.outputs):
+        raise StepError(f"the exporter gave {len(graph.outputs)} outputs; the source gives {len(signature.outputs)}")
+    opset = model.opset_imports.get("")
+    if job.options.get("opset", opset) != opset:  # The dynamo exporter keeps its own when it cannot convert.
+        raise StepError(f"the exporter wrote opset {opset}, not {job.options['opset']}\n  Use --opset {opset}.")
+    declare_inputs(model, signature)
+    common.OutputFixPass()(model)
+    for value in graph.outputs:
+        value.shape = None
+    tidy(model)
+    common.OutputFixPass()(model)
+    for value, name, spec in zip(graph.outputs, output_names(signature), signature.outputs, strict=True):
+        value.name, value.dtype = name, value.dtype or _dtype(spec)
+        if value.shape is None or len(value.shape) == len(spec.shape):
+            value.shape = ir.Shape(spec.shape)
+    common.NameFixPass()(model)
+    _forget_inner_axes(model)
+    save_model(model, job.target)
+
+
+def _forget_inner_axes(model: ir.Model) -> None:
+    """tract takes two names for two sizes, and refuses a graph in which it finds that they are one."""
+    named = {dim for value in model.graph.inputs for dim in value.shape or ()}
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            if value.shape is not None and not (value.is_graph_output() and value.graph is model.graph):
+                value.shape = ir.Shape([dim if isinstance(dim, int) or dim in named else None for dim in value.shape])
+
+
+def declare_inputs(model: ir.Model, signature: Signature) -> None:
+    """Exporters drop the inputs that a graph does not use, and name axes as they please."""
+    inputs = model.graph.inputs
+    present = {value.name: value for value in inputs if not value.is_initializer()}
+    values = [
+        present.pop(spec.name) if spec.name in present else ir.val(spec.name, _dtype(spec)) for spec in signature.inputs
+    ]
+    if present:
+        raise StepError(f"the exporter added inputs that the model does not have: {', '.join(map(str, present))}")
+    inputs.clear()
+    inputs.extend(values)
+    for value, spec in zip(values, signature.inputs, strict=True):
+        value.shape = ir.Shape(spec.shape)
+
+
+def _dtype(spec: TensorSpec) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(spec.dtype))

@@ -1,0 +1,1 @@
+"""Read, write and query an ONNX graph."""

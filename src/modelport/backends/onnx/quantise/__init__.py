@@ -1,0 +1,1 @@
+"""Lossy rewrites of an ONNX graph."""

@@ -1,0 +1,99 @@
+"""Dynamic int8 for matrix products: the fastest mix of schemes that passes the gate."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from modelport.backends.onnx.graph.files import load_model, save_model
+from modelport.backends.onnx.graph.nodes import Writer, clean, rewrite
+from modelport.backends.onnx.quantise.int8_products import (
+    IntegerWeights,
+    quantise,
+    replace_layer,
+    write_float_layer,
+    write_integer_layer,
+)
+from modelport.backends.onnx.quantise.layers import Layer, find_layers
+from modelport.backends.onnx.quantise.schemes import Scheme, Smoothing, first_choice, list_choices
+from modelport.backends.onnx.quantise.statistics import Activations, observe
+from modelport.backends.onnx.rewrites.activations import fold_affine_into_norm
+from modelport.core.cpu import this_cpu
+from modelport.core.job import Built, Job
+from modelport.core.tensors import Array
+from modelport.quantise.cases import Call, Clock, open_session, scratch
+from modelport.quantise.mix import Choice, attempt, improve
+from modelport.quantise.sensitivity import Branch, Switchboard
+
+
+def run(job: Job) -> Built:
+    """`options["margin_db"]` is how far above the gate the search aims."""
+    assert job.parent is not None
+    clock, model = Clock(job.seconds), load_model(job.parent)
+    if model.opset_imports.get("", 0) < 11:
+        return Built(declined="dynamic int8 needs opset 11 or later")
+    if not (layers := find_layers(model.graph)):
+        return Built(declined="no matrix product is large enough to gain from int8")
+    if not job.calibration:
+        plain = [Choice(Scheme(Smoothing()), 0.0)] * len(layers)
+        _Mixer(job, model, [None] * len(layers), clock).write(plain, job.target)
+        return Built(note=f"{len(layers)} layers in int8, without calibration")
+    with scratch(job) as folder:
+        seen = observe(model.clone(), job, folder, clock.share(0.2))
+        options = [list_choices(*pair, this_cpu().saturates_int8) for pair in zip(layers, seen, strict=True)]
+        mix = [first_choice(choices) for choices in options]
+        if all(choice.how is None for choice in mix):
+            return Built(declined="no matrix product does enough work to gain from int8")
+        mixer = _Mixer(job, model, seen, clock)
+        mixer.prepare(mix)
+        best = improve(mixer, options, attempt(mixer, mix, job, folder, clock), job, clock)
+        return Built(note=best.keep(job.target))
+
+
+class _Mixer:
+    """Rounded weights are kept from one mix to the next."""
+
+    def __init__(self, job: Job, model: ir.Model, seen: Sequence[Activations | None], clock: Clock) -> None:
+        self._job, self._model, self._seen, self._clock = job, model, seen, clock
+        self._rounded: dict[int, IntegerWeights] = {}
+
+    def prepare(self, mix: Sequence[Choice[Scheme]]) -> None:
+        """Round ahead, so that the first trial takes as long as later ones, which are budgeted by it."""
+        for _ in self._quantised_layers(self._model, mix):
+            pass
+
+    def build(self, mix: Sequence[Choice[Scheme]], path: Path) -> Call:
+        self.write(mix, path)
+        return open_session(path, self._job.threads)
+
+    def write(self, mix: Sequence[Choice[Scheme]], path: Path) -> None:
+        model = self._model.clone()
+        for _, layer, quantised in self._quantised_layers(model, mix):
+            replace_layer(layer, quantised(Writer(layer.products[0].node)))
+        rewrite(model, fold_affine_into_norm)
+        clean(model)
+        save_model(model, path)
+
+    def harm(self, mix: Sequence[Choice[Scheme]], clock: Clock) -> Array:
+        model = self._model.clone()
+        board = Switchboard(model, len(mix))
+        for number, layer, quantised in self._quantised_layers(model, mix):
+            in_float = functools.partial(write_float_layer, layer=layer)
+            replace_layer(layer, board.switch(number, layer.products[0].node, quantised, in_float))
+        return board.measure(self._job, clock)
+
+    def _quantised_layers(self, model: ir.Model, mix: Sequence[Choice[Scheme]]) -> Iterator[tuple[int, Layer, Branch]]:
+        # Backwards, since one layer's result may be the next one's input.
+        for number, layer in reversed(list(enumerate(find_layers(model.graph)))):
+            if (scheme := mix[number].how) is None:
+                continue
+            weights = self._rounded.get(number)
+            if weights is None or weights.smoothing is not scheme.smoothing:
+                has_time = self._clock.left > 0.25 * self._job.seconds
+                weights = quantise(layer, scheme.smoothing, self._seen[number], this_cpu().saturates_int8, has_time)
+                self._rounded[number] = weights
+            write = functools.partial(write_integer_layer, layer=layer, weights=weights, per_row=scheme.per_row)
+            yield number, layer, write

@@ -1,0 +1,189 @@
+"""Calibrated int8 in QuantizeLinear and DequantizeLinear pairs, for convolutional networks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from onnxruntime import quantization
+from onnxruntime.quantization import calibrate, quant_utils
+from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
+
+from modelport.backends.onnx.graph.files import load_model, save_model
+from modelport.backends.onnx.graph.nodes import (
+    Writer,
+    clean,
+    discard,
+    is_constant,
+    is_op,
+    only_consumer,
+    operand,
+    producer,
+    replace,
+)
+from modelport.backends.onnx.quantise.equalise import equalise_channels
+from modelport.backends.onnx.quantise.int8_kernels import (
+    Kernel,
+    find_convolutions,
+    install_kernel,
+    observe_patches,
+    round_kernel,
+)
+from modelport.backends.onnx.quantise.ranges import METHODS, Spread, observe_spreads
+from modelport.backends.onnx.rewrites.tidy import settle
+from modelport.core.cpu import this_cpu
+from modelport.core.errors import InputError
+from modelport.core.job import Built, Job
+from modelport.core.tensors import Array
+from modelport.quantise.cases import Call, Clock, open_session, scratch
+from modelport.quantise.mix import Choice, attempt, improve, int8_or_float
+from modelport.quantise.sensitivity import Switchboard
+
+# These lie between convolutions, and in float would cost a conversion each way.
+CONNECTING = ("Add", "Relu", "Clip", "MaxPool", "AveragePool", "Concat", "Mul", "Sigmoid", "LeakyRelu")
+_AMPLE_DB = 6.0
+
+
+def run(job: Job) -> Built:
+    """`options["calibration"]` names one of minmax, percentile and entropy; by default each is tried as needed."""
+    assert job.parent is not None
+    asked = job.options.get("calibration")
+    if asked not in (None, *METHODS):
+        raise InputError(f'The calibration "{asked}" is unknown. Use one of {", ".join(METHODS)}.')
+    if not job.calibration:
+        return Built(declined="calibrated int8 needs samples")
+    clock, model = Clock(job.seconds), load_model(job.parent)
+    if model.opset_imports.get("", 0) < 13:
+        return Built(declined="a scale for each channel needs opset 13 or later")
+    settle(model)
+    if not find_convolutions(model.graph):
+        return Built(declined="the graph has no convolution")
+    with scratch(job) as folder:
+        kernels = _equalise_and_round(model, job, folder, clock.share(0.35))
+        spreads = observe_spreads(model.clone(), job, folder, clock.share(0.25))
+        options = int8_or_float(len(kernels))
+        tried = []
+        for method in [asked] if asked else METHODS:
+            mixer = _Mixer(job, model, kernels, spreads, method)
+            trial = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
+            tried.append((trial, mixer, method))
+            # Other ranges move the noise by a dB or two, which is lost in the luck of flipped labels.
+            if (
+                trial.verdict.passes
+                or trial.verdict.snr_db > job.gate.min_snr + _AMPLE_DB
+                or clock.left < 8 * trial.seconds
+            ):
+                break
+        trial, mixer, method = max(tried, key=lambda entry: (entry[0].verdict.passes, entry[0].verdict.snr_db))
+        return Built(note=f"{improve(mixer, options, trial, job, clock).keep(job.target)}, {method} ranges")
+
+
+def _equalise_and_round(model: ir.Model, job: Job, folder: Path, clock: Clock) -> list[Kernel]:
+    convolutions, saturates = find_convolutions(model.graph), this_cpu().saturates_int8
+    patches = dict(zip(convolutions, observe_patches(model.clone(), job, folder, clock.share(0.5)), strict=True))
+    equalise_channels(patches)
+    clean(model)
+    return [round_kernel(conv, patches.pop(conv), saturates, clock.left > 0) for conv in convolutions]
+
+
+def _activated(conv: ir.Node) -> ir.Value:
+    """The tensor whose range the convolution's output gets: a ReLU is absorbed into it."""
+    activation = only_consumer(conv.outputs[0], "Relu", "Clip")
+    return (activation or conv).outputs[0]
+
+
+class _Mixer:
+    def __init__(
+        self, job: Job, model: ir.Model, kernels: list[Kernel], spreads: dict[str, Spread], method: str
+    ) -> None:
+        self._job, self._model, self._kernels = job, model, kernels
+        self._limits = {name: spread.limits(method) for name, spread in spreads.items()}
+
+    def build(self, mix: Sequence[Choice[bool]], path: Path) -> Call:
+        model, names = self._model.clone(), []
+        integer: set[ir.Value | None] = set()
+        layers = zip(find_convolutions(model.graph), self._kernels, mix, strict=True)
+        in_int8 = {conv.name: kernel for conv, kernel, choice in layers if choice.how}
+        for node in list(model.graph):
+            variables = [value for value in node.inputs if value is not None and not is_constant(value)]
+            is_known = all(value.name in self._limits for value in (*variables, *node.outputs))
+            if is_known and (node.name in in_int8 or (is_op(node, *CONNECTING) and integer.issuperset(variables))):
+                integer.update((*variables, *node.outputs))
+                names.append(node.name)
+            elif is_op(node, "Conv"):
+                _shield(node)
+        clean(model)
+        if names:
+            model = self._quantised(model, names)
+        for node in list(model.graph):
+            if node.name in in_int8 and node.name in names:
+                install_kernel(node, in_int8[node.name])
+            elif (
+                is_op(node, "QuantizeLinear")
+                and (pool := producer(node.inputs[0], "MaxPool"))
+                and pool.name not in names
+            ):
+                _shield(node)
+        clean(model)
+        save_model(model, path)
+        return open_session(path, self._job.threads)
+
+    def _quantised(self, model: ir.Model, names: list[str | None]) -> ir.Model:
+        """With its activations quantised. The weights that ONNX Runtime rounds here are replaced afterwards."""
+        proto = ir.to_proto(ir.external_data.load_to_model(model))
+        quant_utils.add_infer_metadata(proto)
+        limits = {name: tuple(np.array(limit, np.float32) for limit in pair) for name, pair in self._limits.items()}
+        quantiser = QDQQuantizer(
+            proto,
+            per_channel=False,
+            reduce_range=False,
+            weight_qType=quantization.QuantType.QInt8,
+            activation_qType=quantization.QuantType.QUInt8,
+            tensors_range=calibrate.TensorsData(calibrate.CalibrationMethod.MinMax, limits),
+            nodes_to_quantize=names,
+            nodes_to_exclude=[],
+            op_types_to_quantize=["Conv", *CONNECTING],
+            extra_options={"QuantizeBias": False},
+        )
+        result = ir.serde.deserialize_model(quantiser.quantize_model())
+        result.graph.sort()
+        return result
+
+    def harm(self, mix: Sequence[Choice[bool]], clock: Clock) -> Array:
+        model = self._model.clone()
+        board = Switchboard(model, len(mix))
+        for number, conv in reversed(list(enumerate(find_convolutions(model.graph)))):
+            kernels = (self._kernels[number], None)
+            branches = (functools.partial(self._simulate, conv=conv, kernel=kernel) for kernel in kernels)
+            replace(conv.outputs[0], board.switch(number, conv, *branches)[0])
+            discard(conv)
+        return board.measure(self._job, clock)
+
+    def _simulate(self, write: Writer, conv: ir.Node, kernel: Kernel | None) -> list[ir.Value]:
+        """The convolution in float; given a `kernel`, with its input and output rounded as in int8."""
+        if kernel is None:
+            return [write("Conv", *conv.inputs, **conv.attributes)]
+        source = self._round(write, operand(conv, 0), operand(conv, 0))
+        result = write("Conv", source, kernel.values * kernel.steps, kernel.bias, **conv.attributes)
+        return [self._round(write, result, _activated(conv))]
+
+    def _round(self, write: Writer, value: ir.Value, like: ir.Value) -> ir.Value:
+        low, high = self._limits.get(str(like.name), (0, 0))
+        if low == high:
+            return value
+        step = np.float32((high - low) / 255)
+        # In plain arithmetic, which the runtime will not take for a request to quantise.
+        clipped = write("Clip", value, np.float32(low), np.float32(high))
+        return write("Mul", write("Round", write("Div", clipped, step)), step)
+
+
+def _shield(node: ir.Node) -> None:
+    """Keep ONNX Runtime from spreading int8 across the node's input.
+
+    It would quantise a float convolution between two quantised tensors, and a float pooling before one, where its
+    integer kernel is thirty times slower.
+    """
+    node.replace_input_with(0, Writer(node)("Sum", node.inputs[0]))

@@ -1,0 +1,72 @@
+"""ONNX files, in ONNX Runtime on the CPU or, with the option `device`, on an NVIDIA GPU."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from modelport.core.errors import InputError
+from modelport.core.runtime import Runner, Settings
+from modelport.core.signature import Signature
+from modelport.core.tensors import Array, Tensors
+
+_CUDA = "CUDAExecutionProvider"
+
+
+def gpu_library() -> str:
+    if _CUDA not in onnxruntime.get_available_providers():
+        raise InputError("This onnxruntime has no CUDA provider. Install onnxruntime-gpu in its place.")
+    return f"ONNX Runtime {onnxruntime.__version__}"
+
+
+def open_session(path: Path, settings: Settings) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = max(1, settings.threads // settings.streams)
+    options.log_severity_level = 4  # Errors are raised as well as logged.
+    for axis, size in settings.sizes.items():
+        options.add_free_dimension_override_by_name(axis, size)
+    if settings.options.get("literal"):  # Quantisation that is meant for a GPU would saturate in fused CPU kernels.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if settings.options.get("device") == "cuda":
+        return _open_on_gpu(path, options)
+    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+
+def _open_on_gpu(path: Path, options: Any) -> Any:
+    """Left alone, ONNX Runtime rounds products to TF32, and moves to the CPU when CUDA fails to start or to run."""
+    library = gpu_library()
+    onnxruntime.preload_dlls()  # It finds CUDA and cuDNN where pip put them.
+    session = onnxruntime.InferenceSession(str(path), options, [(_CUDA, {"use_tf32": "0"})], enable_fallback=False)
+    session.disable_fallback()
+    if _CUDA not in session.get_providers():
+        raise InputError(f"{library} cannot start its CUDA provider. Install the CUDA and cuDNN that it was built for.")
+    return session
+
+
+def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runner:
+    session = open_session(path, settings)
+    outputs = [output.name for output in session.get_outputs()]
+
+    def run(inputs: Tensors) -> Sequence[Array]:
+        results: list[Array] = session.run(outputs, inputs)
+        return results
+
+    return run
+
+
+def intermediates(path: Path, signature: Signature, inputs: Tensors) -> Iterable[Array]:
+    import onnx_ir as ir
+
+    model = ir.load(path)
+    known = set(model.graph.outputs)
+    model.graph.outputs.extend(v for node in model.graph for v in node.outputs if v.name and v not in known)
+    with tempfile.TemporaryDirectory() as folder:
+        exposed = Path(folder) / "exposed.onnx"
+        ir.save(model, exposed, external_data="exposed.onnx.data")
+        results = open_session(exposed, Settings(threads=1)).run(None, inputs)
+    return [result for result in results if isinstance(result, np.ndarray)]

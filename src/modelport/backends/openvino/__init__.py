@@ -1,0 +1,1 @@
+"""OpenVINO IR, and its quantiser NNCF."""

@@ -1,0 +1,172 @@
+"""Int8 for OpenVINO, through NNCF."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import nncf
+import numpy as np
+import openvino
+from openvino import opset13 as opset
+from openvino._offline_transformations import compress_quantize_weights_transformation
+
+from modelport.core.cpu import this_cpu
+from modelport.core.job import Built, Job
+from modelport.core.tensors import Array, Tensors, read_case
+from modelport.quantise.cases import Call, Clock, judging_cases, scratch
+from modelport.quantise.mix import Choice, attempt, improve, int8_or_float
+from modelport.quantise.sensitivity import measure_harm
+
+_LAYERS = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "MatMul")
+_LAYOUT = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Convert")
+# Collecting statistics takes several slow passes over the samples; this many plain calls are about as long.
+_CALLS_PER_SAMPLE = 8
+
+
+def run(job: Job) -> Built:
+    """`options["weights_only"]` compresses the weights alone. `options["compute"]` is what float layers will run in."""
+    assert job.parent is not None
+    nncf.set_log_level(logging.ERROR)
+    clock, model = Clock(job.seconds), openvino.Core().read_model(job.parent)
+    if not any(node.get_type_name() in _LAYERS for node in model.get_ops()):
+        return Built(declined="the graph has no convolution or matrix product")
+    if job.options.get("weights_only"):
+        compressed = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_ASYM)
+        openvino.save_model(compressed, job.target, compress_to_fp16=False)
+        return Built(note="weights in int8")
+    if not job.calibration:
+        return Built(declined="calibrated int8 needs samples")
+    mixer = _Mixer(job, model, _quantise(model.clone(), job, clock))
+    if not mixer.names:
+        return Built(declined="NNCF found nothing to quantise")
+    options = int8_or_float(len(mixer.names))
+    with scratch(job) as folder:
+        first = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
+        return Built(note=improve(mixer, options, first, job, clock).keep(job.target))
+
+
+def _quantise(model: Any, job: Job, clock: Clock) -> Any:
+    call, inputs = _compile(model, job.threads), read_case(job.calibration[0]).inputs
+    call(inputs)
+    started = time.monotonic()
+    call(inputs)
+    affordable = int(0.4 * clock.left / (_CALLS_PER_SAMPLE * (time.monotonic() - started) + 1e-6))
+    paths = job.calibration[: max(1, affordable)]
+    del call
+    types = [node.get_type_name() for node in model.get_ops()]
+    has_attention = "ScaledDotProductAttention" in types or any(map(_weighs_values, model.get_ops()))
+    # After a ReLU most inputs are small, so a convolution saturates only on the picture itself, and seven-bit weights
+    # everywhere would cost it 4 dB. A transformer's inputs are large throughout.
+    overflow_fix = nncf.OverflowFix.ENABLE if has_attention else nncf.OverflowFix.FIRST_LAYER
+    advanced = nncf.AdvancedQuantizationParameters(
+        overflow_fix=overflow_fix if this_cpu().saturates_int8 else nncf.OverflowFix.DISABLE,
+        # The float weights stay until the end, so that a layer can go back to them.
+        backend_params={"compress_weights": False},
+    )
+    quantise = functools.partial(
+        nncf.quantize,
+        model,
+        nncf.Dataset(paths, lambda path: _feeds(model, read_case(path).inputs)),
+        preset=nncf.QuantizationPreset("mixed" if has_attention else "performance"),
+        subset_size=len(paths),
+        model_type=nncf.ModelType.TRANSFORMER if has_attention else None,
+    )
+    try:
+        return quantise(advanced_parameters=advanced)
+    except ValueError:  # Its bias correction can take a dynamic axis for the channels.
+        return quantise(advanced_parameters=dataclasses.replace(advanced, disable_bias_correction=True))
+
+
+def _weighs_values(node: Any) -> bool:
+    """A softmax whose result goes into a product, at once or through a guard."""
+    if node.get_type_name() != "Softmax":
+        return False
+    readers = _readers(node)
+    return any(later.get_type_name() == "MatMul" for reader in readers for later in (reader, *_readers(reader)))
+
+
+def _readers(node: Any) -> list[Any]:
+    return [port.get_node() for port in node.output(0).get_target_inputs()]
+
+
+def _feeds(model: Any, inputs: Tensors) -> Tensors:
+    return {name: array for name, array in inputs.items() if any(name in port.get_names() for port in model.inputs)}
+
+
+def _compile(model: Any, threads: int, compute: str = "f32") -> Call:
+    properties = {"INFERENCE_PRECISION_HINT": compute, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    compiled = openvino.Core().compile_model(model, "CPU", properties)
+    request = compiled.create_infer_request()
+    return lambda inputs: list(request.infer(_feeds(compiled, inputs)).to_tuple())
+
+
+def _quantiser_of(port: Any) -> Any:
+    """The FakeQuantize that feeds this input, at once or through changes of layout."""
+    node = port.get_source_output().get_node()
+    if node.get_type_name() in _LAYOUT:
+        return _quantiser_of(node.input(0))
+    return port if node.get_type_name() == "FakeQuantize" else None
+
+
+def _bias_port(node: Any) -> Any:
+    for reader in _readers(node) if node.get_type_name() in _LAYERS else ():
+        for port in reader.inputs() if reader.get_type_name() == "Add" else ():
+            if port.get_source_output().get_node().get_type_name() == "Constant":
+                return port
+    return None
+
+
+class _Mixer:
+    """Takes a layer back to float by leading its inputs around their quantisers, which needs no new calibration."""
+
+    def __init__(self, job: Job, original: Any, quantised: Any) -> None:
+        self._job, self._original, self._model = job, original, quantised
+        self._biases = {node.get_friendly_name(): _bias_port(node) for node in original.get_ops()}
+        layers = [node for node in quantised.get_ordered_ops() if node.get_type_name() in _LAYERS]
+        self.names = [node.get_friendly_name() for node in layers if any(map(_quantiser_of, node.inputs()))]
+
+    def build(self, mix: Sequence[Choice[bool]], path: Path) -> Call:
+        model = self._with_only([number for number, choice in enumerate(mix) if choice.how])
+        compress_quantize_weights_transformation(model)
+        openvino.save_model(model, path, compress_to_fp16=False)
+        return _compile(openvino.Core().read_model(path), self._job.threads, self._job.options.get("compute", "f32"))
+
+    def harm(self, mix: Sequence[Choice[bool]], clock: Clock) -> Array:
+        def compile_with_only(chosen: Sequence[int]) -> Call:
+            return _compile(self._with_only(chosen), self._job.threads)
+
+        return np.asarray(measure_harm(compile_with_only, len(mix), judging_cases(self._job), clock))
+
+    def _with_only(self, chosen: Sequence[int]) -> Any:
+        model = self._model.clone()
+        in_float = set(self.names) - {self.names[number] for number in chosen}
+        for node in model.get_ordered_ops():
+            if node.get_friendly_name() in in_float:
+                for port in filter(None, map(_quantiser_of, node.inputs())):
+                    quantiser = port.get_source_output().get_node()
+                    port.replace_source_output(quantiser.input_value(0))
+                # NNCF moved the bias to cancel an error that is now gone.
+                if (bias := _bias_port(node)) and (before := self._biases.get(node.get_friendly_name())):
+                    bias.replace_source_output(opset.constant(before.get_source_output().get_node().data).output(0))
+        # A quantiser that now serves only a residual sum would add noise and save nothing.
+        for node in model.get_ordered_ops() if in_float else ():
+            if node.get_type_name() == "FakeQuantize" and not _serves_layer(node):
+                for port in node.output(0).get_target_inputs():
+                    port.replace_source_output(node.input_value(0))
+        model.validate_nodes_and_infer_types()
+        return model
+
+
+def _serves_layer(node: Any, depth: int = 3) -> bool:
+    passing = (*_LAYOUT, "MaxPool", "Concat", "Pad", "Split", "VariadicSplit")
+    return any(
+        reader.get_type_name() in _LAYERS
+        or (depth and reader.get_type_name() in passing and _serves_layer(reader, depth - 1))
+        for reader in _readers(node)
+    )

@@ -1,0 +1,62 @@
+"""OpenVINO IR, on the CPU."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino
+
+from modelport.core.runtime import Runner, Settings
+from modelport.core.signature import Signature
+from modelport.core.tensors import Array, Tensors
+
+
+def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runner:
+    return _compile(openvino.Core().read_model(path), signature, settings)
+
+
+def intermediates(path: Path, signature: Signature, inputs: Tensors) -> Iterable[Array]:
+    model = openvino.Core().read_model(path)
+    for node in model.get_ordered_ops():
+        if node.get_type_name() not in ("Constant", "Parameter", "Result"):
+            model.add_outputs([port for port in node.outputs() if port.get_element_type().is_real()])
+    return _compile(model, signature, Settings(threads=1))(inputs)
+
+
+def _compile(model: Any, signature: Signature, settings: Settings) -> Runner:
+    specs = {spec.name: spec for spec in signature.inputs}
+    # A tensor can have several names, and the one that OpenVINO shows first need not be ours.
+    names = [next(name for name in specs if name in port.get_names()) for port in model.inputs]
+    if settings.sizes:
+        shapes = [[settings.sizes.get(a, -1) if isinstance(a, str) else a for a in specs[n].shape] for n in names]
+        model.reshape({index: openvino.PartialShape(shape) for index, shape in enumerate(shapes)})
+    properties = {
+        # Left alone, OpenVINO computes in bf16 or fp16 wherever the CPU has them.
+        "INFERENCE_PRECISION_HINT": settings.options.get("compute", "f32"),
+        "PERFORMANCE_HINT": "LATENCY" if settings.streams == 1 else "THROUGHPUT",
+        "NUM_STREAMS": str(settings.streams),
+        "INFERENCE_NUM_THREADS": str(settings.threads),
+    }
+    compiled = openvino.Core().compile_model(model, "CPU", properties)
+    local = threading.local()  # A request serves one call at a time.
+
+    def run(inputs: Tensors) -> Sequence[Array]:
+        try:
+            request = local.request
+        except AttributeError:
+            request = local.request = compiled.create_infer_request()
+        tensors = {index: _as_tensor(inputs[name]) for index, name in enumerate(names)}
+        outputs: tuple[Array, ...] = request.infer(tensors).to_tuple()
+        return outputs
+
+    return run
+
+
+def _as_tensor(array: Array) -> Any:
+    if array.ndim and array.flags.carray:
+        return openvino.Tensor(array, shared_memory=True)
+    return openvino.Tensor(np.array(array, order="C"))

@@ -1,0 +1,1 @@
+"""Paddle models, Paddle Inference and Paddle-Lite."""

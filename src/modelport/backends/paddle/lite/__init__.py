@@ -1,0 +1,1 @@
+"""Paddle-Lite, which runs in an environment of its own."""

@@ -1,0 +1,1 @@
+"""TensorFlow and Keras models, SavedModels and TensorFlow Lite."""

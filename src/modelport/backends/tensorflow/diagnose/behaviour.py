@@ -1,0 +1,33 @@
+"""Recognise a TensorFlow model whose answer does not follow from its input: it is random, or it remembers."""
+
+from __future__ import annotations
+
+from modelport.backends.tensorflow.source.entry import TensorFlowEntry
+from modelport.backends.tensorflow.source.weights import restoring
+from modelport.core.errors import VerificationError
+from modelport.core.gate import Gate
+from modelport.core.tensors import Tensors
+from modelport.core.tolerance import first_difference
+
+
+def check_stateless(entry: TensorFlowEntry, inputs: Tensors, gate: Gate) -> None:
+    """Raises VerificationError, since nothing could be verified against such a model."""
+    variables = entry.variables()
+    with restoring(variables):
+        before = [variable.read_value() for variable in variables]
+        first = entry.run_eagerly(inputs)
+        name = first_difference(first, entry.run_eagerly(inputs), gate)
+        name = name or first_difference(first, entry.run_eagerly(inputs), gate)
+        if name is None:
+            return
+        changed = [each.name for each, old in zip(variables, before, strict=True) if (each != old).numpy().any()]
+    if state := [each.removesuffix(":0") for each in changed if "seed" not in each]:
+        raise VerificationError(
+            f'The model keeps hidden state between calls: "{name}" depends on the calls before.\n'
+            f"  {', '.join(state[:4])} changed while it ran.\n"
+            "  Make that state an input and an output: initial_state and return_state, in place of stateful=True."
+        )
+    raise VerificationError(
+        f'The model is random at inference: "{name}" differs between two runs on the same input.\n'
+        "  Pass training on to dropout, or make the noise an input, so that an artifact can be verified."
+    )

@@ -1,0 +1,1 @@
+"""A TensorFlow or Keras model as the source."""

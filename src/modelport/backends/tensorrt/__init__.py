@@ -1,0 +1,1 @@
+"""TensorRT plans and TF-TRT, on an NVIDIA GPU."""

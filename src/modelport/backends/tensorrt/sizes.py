@@ -1,0 +1,66 @@
+"""Choose the sizes that an entry's engine is built for, from its samples and its axes' bounds."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from dataclasses import dataclass
+
+import numpy as np
+
+from modelport.core.errors import InputError
+from modelport.core.size_ranges import outside
+from modelport.core.tensors import Array, read_case
+from modelport.reference.evidence import Evidence
+
+_MAX_SHAPE_VALUES = 64  # TensorRT's limit on an input whose values decide shapes.
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Each list holds the least, the tuned and the largest. `narrowed` are the axes that nobody had bounded."""
+
+    sizes: dict[str, list[int]]
+    values: dict[str, list[list[int]]]
+    narrowed: tuple[str, ...]
+
+
+def choose_profile(evidence: Evidence, max_batch_size: int | None) -> Choice:
+    signature = evidence.signature
+    checked = [probe.path for probe in (*evidence.checks, *evidence.holdout) if probe.kind == "sample"]
+    samples = dict.fromkeys((*checked, *evidence.calibration, *evidence.search, *evidence.timing))
+    sampled = [signature.sizes(read_case(path).inputs) for path in samples]
+    # Most probes have these sizes, which lie just beyond the smallest sample's.
+    generated = [signature.sizes(read_case(path).inputs) for path in (*evidence.golden, *evidence.examples[:1])]
+    sizes, narrowed = {}, []
+    for name, axis in signature.axes.items():
+        seen = [each[name] for each in sampled]
+        high = axis.max
+        if name == "batch" and max_batch_size is not None:
+            if max(seen) > max_batch_size:
+                raise InputError(
+                    f"--max-batch-size is {max_batch_size}, but a sample has a batch of {max(seen)}. "
+                    "Raise it, or give smaller samples."
+                )
+            high = min(max_batch_size, high or max_batch_size)
+        if high is None:
+            high = max(each[name] for each in (*sampled, *generated))
+            narrowed.append(name)
+        # The least size has to be one that the graph can take, and only a probe shows that.
+        sizes[name] = [min(*seen, *axis.probed, high), statistics.median_low(seen), high]
+    values: dict[str, list[Array]] = {
+        spec.name: []
+        for spec in signature.inputs
+        if np.dtype(spec.dtype).kind in "iu"
+        and all(isinstance(size, int) for size in spec.shape)
+        and math.prod(map(int, spec.shape)) <= _MAX_SHAPE_VALUES
+    }
+    for path in (*samples, *evidence.golden, *(probe.path for probe in evidence.checks)) if values else ():
+        inputs = read_case(path).inputs
+        for name in () if outside(inputs, signature, sizes) else values:
+            values[name].append(inputs[name].ravel())
+    ranges = {
+        name: [np.min(found, 0).tolist(), found[0].tolist(), np.max(found, 0).tolist()]
+        for name, found in values.items()
+    }
+    return Choice(sizes, ranges, tuple(narrowed))

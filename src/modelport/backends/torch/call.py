@@ -1,0 +1,38 @@
+"""Call a torch function on NumPy arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from modelport.core.nesting import flatten_outputs
+from modelport.core.runtime import Runner, Settings
+from modelport.core.signature import Signature
+from modelport.core.tensors import Array, Tensors
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    """Always a copy: a model may write into its input."""
+    return torch.from_numpy(np.array(array, order="C"))
+
+
+def to_array(value: Any) -> Array:
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    array: Array = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    return array
+
+
+def positional_runner(function: Callable[..., Any], signature: Signature, settings: Settings) -> Runner:
+    torch.set_num_threads(max(1, settings.threads // settings.streams))  # torch has one pool for the whole process.
+    names = signature.input_names
+
+    def run(inputs: Tensors) -> Sequence[Array]:
+        with torch.no_grad():
+            result = function(*[to_tensor(inputs[name]) for name in names])
+        return [to_array(value) for value in flatten_outputs(result).values()]
+
+    return run

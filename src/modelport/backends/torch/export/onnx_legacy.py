@@ -1,0 +1,95 @@
+"""PyTorch to ONNX through the TorchScript exporter."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from modelport.backends.onnx.finish import finish, output_names
+from modelport.backends.onnx.graph.files import load_model
+from modelport.backends.torch.export.blame import Attempt, attempt
+from modelport.backends.torch.export.flat import example_tensors, flat_module
+from modelport.backends.torch.repairs.control_flow import OtherExampleNeeded
+from modelport.backends.torch.repairs.hooks import KeepPython
+from modelport.backends.torch.repairs.operators import Replacements
+from modelport.backends.torch.repairs.scripting import script_parts, script_whole
+from modelport.backends.torch.repairs.subgraphs import build_subgraphs
+from modelport.backends.torch.source.entry import TorchEntry
+from modelport.core.job import Built, Job
+
+
+def run(job: Job, entry: TorchEntry) -> Built:
+    """`options["repair"]` is None, "operators", "python" (which includes them), "script-parts" or "script".
+
+    "busiest" is "python" on the probe that ran the most code, for a model that skips work only to save time.
+    """
+    *spares, last = job.examples if job.options.get("repair") == "python" else job.examples[:1]
+    if job.options.get("repair") == "busiest":
+        if not job.examples[1:]:
+            return Built(declined="the model has no branch")
+        job, last = dataclasses.replace(job, options=job.options | {"repair": "python"}), job.examples[1]
+    with attempt(job, entry) as found:
+        for example in spares:
+            with contextlib.suppress(OtherExampleNeeded):
+                return _export(job, entry, example, found)
+            found.frozen.clear()
+        return _export(job, entry, last, found)
+
+
+def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built:
+    repair, module = job.options.get("repair"), entry.fresh()
+    notes, kept = ["legacy exporter"], ("*",) if isinstance(module, torch.jit.ScriptModule) else tuple[str, ...]()
+    if repair == "script":
+        module, kept = script_whole(module, [entry.method]), ("*",)
+        notes.append("scripted")
+    elif repair == "script-parts":
+        names, kept = script_parts(module, job.options["unsettled"])
+        if not names:
+            return Built(declined="no submodule needs scripting")
+        notes.append(f"scripted {', '.join(names[:3])}")
+    operators = Replacements(onnx_nodes=True) if repair in ("operators", "python", "script-parts") else None
+    python = None
+    if repair == "python" and operators:
+        python = KeepPython(job.options["files"], job.options["settled"], operators.views)
+
+    def around(call: Callable[[], Any]) -> Any:
+        with python.active() if python else contextlib.nullcontext(), operators or contextlib.nullcontext():
+            return call()
+
+    tensors = example_tensors(example, job.signature)
+    flat = flat_module(entry, module, job.signature, around=around, as_tuple=True)
+    if any(isinstance(part, torch.jit.ScriptModule) for part in flat.modules()):
+        # The exporter's own tracing cannot call into a scripted module.
+        flat = torch.jit.trace(flat, tensors, check_trace=False)
+    specs = job.signature.inputs
+    with tempfile.TemporaryDirectory(dir=job.target.parent) as folder:
+        raw = Path(folder) / "raw.onnx"  # Over 2 GB, the exporter scatters a file for each weight beside it.
+        torch.onnx.export(
+            flat,
+            tensors,
+            str(raw),
+            dynamo=False,
+            opset_version=job.options["opset"],
+            input_names=job.signature.input_names,
+            output_names=output_names(job.signature),
+            dynamic_axes={s.name: {n: a for n, a in enumerate(s.shape) if isinstance(a, str)} for s in specs},
+            do_constant_folding=False,
+            autograd_inlining=repair is None,
+        )
+        if repair == "operators" and operators and not operators.used:
+            return Built(declined="no operator needs replacing")
+        model = load_model(raw)
+        build_subgraphs(model)
+        finish(model, job)
+    if operators and operators.used:
+        notes.append(f"replaced {', '.join(sorted(operators.used))}")
+    if python:
+        notes.append("Python control flow and arithmetic kept in the graph")
+        kept = () if found.frozen else python.kept()
+    return found.built(", ".join(notes), kept)

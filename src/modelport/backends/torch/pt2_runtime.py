@@ -1,0 +1,23 @@
+"""Programs saved by torch.export."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from modelport.backends.torch.call import positional_runner, to_array
+from modelport.core.runtime import Runner, Settings
+from modelport.core.signature import Signature
+from modelport.core.tensors import Array, Tensors
+
+
+def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runner:
+    return positional_runner(torch.export.load(path).module(), signature, settings)
+
+
+def intermediates(path: Path, signature: Signature, inputs: Tensors) -> Iterable[Array]:
+    interpreter = torch.fx.Interpreter(torch.export.load(path).module(), garbage_collect_values=False)
+    positional_runner(interpreter.run, signature, Settings(threads=1))(inputs)
+    return [to_array(value) for value in interpreter.env.values() if isinstance(value, torch.Tensor)]

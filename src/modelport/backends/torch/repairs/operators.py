@@ -1,0 +1,151 @@
+"""While a model is being exported, swap the operators that exporters lack, or get wrong, for ones that they know."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from modelport.backends.torch.repairs import complex_tensor, pooling, scatter, spectral
+from modelport.backends.torch.repairs.complex_tensor import atan2
+from modelport.backends.torch.repairs.nodes import is_tracing
+from modelport.backends.torch.repairs.views import Views
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """A query that may see no key gives zeros in torch; exporters give NaN, or an average."""
+    if attn_mask is None and not enable_gqa and not isinstance(scale, Tensor):
+        return NotImplemented
+    if enable_gqa:
+        heads = torch.arange(query.shape[-3]) // (query.shape[-3] // key.shape[-3])
+        key, value = key.index_select(-3, heads), value.index_select(-3, heads)
+    scores = query @ key.transpose(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        scores = scores.masked_fill(torch.arange(key.shape[-2]) > torch.arange(query.shape[-2])[:, None], -math.inf)
+    if attn_mask is not None:
+        scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    return scores.softmax(-1).masked_fill(scores.amax(-1, keepdim=True) == -math.inf, 0.0) @ value
+
+
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """The exporter's own version leaves the example's sizes behind, which breaks nn.MultiheadAttention."""
+    dim %= input.ndim
+    return input.reshape(*input.shape[:dim], *sizes, *input.shape[dim + 1 :])
+
+
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    starts = torch.arange((input.shape[dimension] - size) // step + 1) * step
+    dimension %= input.ndim
+    windows = input[(slice(None),) * dimension + (starts[:, None] + torch.arange(size),)]
+    return windows.permute(*[axis for axis in range(windows.ndim) if axis != dimension + 1], dimension + 1)
+
+
+def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None) -> Any:
+    joined = torch.cat([part for part in (prepend, input, append) if part is not None], dim)
+    before = (slice(None),) * (dim % input.ndim)
+    for _ in range(n):
+        joined = joined[(*before, slice(1, None))] - joined[(*before, slice(None, -1))]
+    return joined
+
+
+def outer(input: Tensor, vec2: Tensor) -> Any:
+    """The exporter's own version does not promote mixed dtypes."""
+    return input[:, None] * vec2 if input.dtype != vec2.dtype else NotImplemented
+
+
+def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
+    """Exporters refuse the `stable` argument, though the TopK that they write is stable."""
+    return NotImplemented if stable is None else input.sort(dim, descending)
+
+
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
+    return NotImplemented if stable is None else input.sort(dim, descending).indices
+
+
+def hypot(input: Tensor, other: Tensor) -> Tensor:
+    return (input * input + other * other).sqrt()
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """torch clamps each norm; the exporter clamps their product, which differs for quiet inputs."""
+    x1, x2 = (x / (x * x).sum(dim, keepdim=True).sqrt().clamp(min=eps) for x in torch.broadcast_tensors(x1, x2))
+    return (x1 * x2).sum(dim)
+
+
+def sinc(input: Tensor) -> Tensor:
+    return torch.where(input == 0, torch.ones_like(input), (math.pi * input).sin() / (math.pi * input))
+
+
+def _angle(input: Tensor) -> Tensor:
+    return (input < 0).to(input.dtype) * math.pi
+
+
+_REAL: dict[str, Callable[..., Any]] = {
+    "scaled_dot_product_attention": attention,
+    "atan2": atan2,
+    "arctan2": atan2,
+    "angle": _angle,
+    **{
+        function.__name__: function
+        for function in (unflatten, diff, outer, sort, argsort, hypot, cosine_similarity, sinc)
+    },
+    **pooling.OPERATORS,
+    **scatter.OPERATORS,
+}
+_WITH_NODES = spectral.OPERATORS | complex_tensor.MAKERS
+_COMPOSITE = ("multi_head_attention_forward",)  # Written in Python, over operators that may need replacing.
+
+
+class Replacements(TorchFunctionMode):
+    """`used` names what was replaced. `onnx_nodes`, for the TorchScript exporter, adds complex numbers and views."""
+
+    def __init__(self, onnx_nodes: bool) -> None:
+        super().__init__()
+        self.used: set[str] = set()
+        self._onnx_nodes = onnx_nodes
+        self.views = Views()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in _COMPOSITE and hasattr(torch.overrides, "redispatch_function"):
+            with self:
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
+        if not self._onnx_nodes:
+            return self._call(_REAL.get(name.lstrip("_")), func, args, kwargs)
+        replacement = _WITH_NODES.get(name)
+        if replacement is None and any(map(complex_tensor.is_complex, tree_leaves((args, kwargs)))):
+            self.used.add("complex numbers")
+            if name != "__get__":
+                return complex_tensor.apply(name, func, args, kwargs)
+            if func.__self__.__name__ in ("real", "imag"):
+                return getattr(complex_tensor.lift(args[0]), func.__self__.__name__)
+        replacement = replacement or (unfold if func is Tensor.unfold else _REAL.get(name.lstrip("_")))
+        if is_tracing() and self.views.is_shared_write(name, args, kwargs):
+            self.used.add("writes through views")
+            self.views.write(args[0], lambda copy: self._call(replacement, func, (copy, *args[1:]), kwargs))
+            return None if name == "__setitem__" else args[0]
+        result = self._call(replacement, func, args, kwargs)
+        self.views.note(name, func, args, kwargs, result)
+        return result
+
+    def _call(self, replacement: Callable[..., Any] | None, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = replacement(*args, **kwargs) if replacement else NotImplemented
+        if result is NotImplemented:
+            return func(*args, **kwargs)
+        self.used.add(func.__name__.strip("_").removeprefix("fft_"))
+        return result

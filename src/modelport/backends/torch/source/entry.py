@@ -1,0 +1,170 @@
+"""One callable of a PyTorch model: name its inputs, and call it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from modelport.backends.torch.call import to_array, to_tensor
+from modelport.backends.torch.source.copies import light_copy
+from modelport.backends.torch.source.weights import hash_module, keep_weights, weights_of
+from modelport.core.errors import InputError
+from modelport.core.nesting import flatten_outputs
+from modelport.core.signature import Signature
+from modelport.core.tensors import Array, Tensors
+from modelport.sources.layout import Layout, as_call, lay_out, parameter_names
+
+
+class _Captured(BaseException):
+    """Stops the whole model once the entry's arguments are known; model code does not catch it."""
+
+
+@contextlib.contextmanager
+def reference_mode() -> Iterator[None]:
+    """No gradients, and torch's transformer layers on the path that exporters see."""
+    fast = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast)
+
+
+class TorchEntry:
+    """`module` is never run: exporters get copies of it as it was handed over.
+
+    An entry picked out of a larger model has that model as `whole`, and lies at `path` in it. One read from a file
+    has it as `origin`; a .pt2 also fixes how many arguments go `unnamed`, and the values `baked` into it.
+    """
+
+    framework = "torch"
+
+    def __init__(
+        self, module: torch.nn.Module, method: str = "forward", whole: TorchEntry | None = None, path: str = ""
+    ) -> None:
+        self.module, self.method, self.whole, self.path = module, method, whole, path
+        self.declared: Signature | None = None
+        self.origin: Path | None = None
+        self.unnamed = 0
+        self.baked: dict[str, Any] = {}
+        self.layout = Layout({})
+        self.spec = _read_signature(getattr(module, method))
+        self.running = self.fresh()
+
+    def parameters(self) -> list[str]:
+        return parameter_names(self.spec)
+
+    def whole_parameters(self) -> list[str]:
+        return self.parameters() + (self.whole.parameters() if self.whole else [])
+
+    def first_answer(self, inputs: Tensors) -> Tensors:
+        return self.run(self.fresh(), inputs)
+
+    def fresh(self) -> torch.nn.Module:
+        return light_copy(self.module)
+
+    def invoke(self, module: torch.nn.Module, tensors: Mapping[str, Any]) -> Any:
+        """Call this entry on `module`, a copy, with flat tensors nested as the samples were."""
+        args, kwargs = self.layout.fill(tensors)
+        return (module if self.method == "forward" else getattr(module, self.method))(*args, **kwargs)
+
+    def values(self, inputs: Tensors, convert: Callable[[Array], torch.Tensor] = to_tensor) -> dict[str, Any]:
+        numbers = {slot.name for slot in self.layout.slots() if slot.number}
+        return {name: array.item() if name in numbers else convert(array) for name, array in inputs.items()}
+
+    def run(
+        self, module: torch.nn.Module, inputs: Tensors, convert: Callable[[Array], torch.Tensor] = to_tensor
+    ) -> Tensors:
+        with reference_mode():
+            return as_outputs(self.invoke(module, self.values(inputs, convert)))
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        try:
+            return self.run(self.running, inputs)
+        except Exception:
+            self.running = self.fresh()  # A call that was cut short may have left it half changed.
+            raise
+
+    def as_served(self) -> Callable[[Tensors], Any]:
+        module = self.fresh()
+
+        def call(inputs: Tensors) -> Any:
+            with torch.no_grad():
+                return self.invoke(module, self.values(inputs))
+
+        return call
+
+    def bind(self, samples: Iterable[tuple[str, Any]]) -> Iterator[Tensors]:
+        first = None
+        for name, sample in samples:
+            args, kwargs = self._capture(sample) or as_call(sample, self.spec)
+            baked = {key: value for key, value in self.baked.items() if key not in self.parameters()[: len(args)]}
+            layout, tensors = lay_out(name, self.spec, args, baked | kwargs)
+            layout = dataclasses.replace(layout, by_position=max(layout.by_position, self.unnamed))
+            layout.arguments.update(self.baked)
+            if first is None:
+                first, self.layout = name, layout
+            elif not layout.matches(self.layout):
+                raise InputError(f"{name} has {layout}, but {first} has {self.layout}. Give each the same inputs.")
+            yield {slot.name: to_array(tensors[slot.name]).copy() for slot in self.layout.slots()}
+
+    def _capture(self, sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """The arguments that this entry gets when the whole model runs `sample`; None if it is not reached so."""
+        if self.whole is None or isinstance(self.module, torch.jit.ScriptModule):
+            return None
+
+        def stop(*args: Any, **kwargs: Any) -> None:
+            raise _Captured(args, kwargs)
+
+        whole = self.whole.fresh()
+        object.__setattr__(whole.get_submodule(self.path), self.method, stop)
+        try:
+            self.whole.run(whole, next(self.whole.bind([("", sample)])))
+        except _Captured as captured:
+            return captured.args[0], captured.args[1]
+        except Exception:
+            pass  # Then the sample is meant for the entry itself, whose own errors say what is wrong with it.
+        return None
+
+    def size_bytes(self) -> int:
+        if self.origin is not None:
+            return self.origin.stat().st_size
+        return sum(tensor.nbytes for tensor in weights_of(self.module).values())
+
+    def fingerprint(self, folder: Path) -> str:
+        if self.origin is None:
+            keep_weights(self.module, folder / "weights.pt")
+        return hash_module(self.module, f"{self.method}({self.layout})", self.origin)
+
+
+def as_outputs(result: Any) -> Tensors:
+    outputs = {name: to_array(value).copy() for name, value in flatten_outputs(result).items()}
+    for name, array in outputs.items():
+        if array.dtype.kind not in "biufc":
+            raise InputError(f'The output "{name}" is not a tensor or a number. Return only those from the model.')
+    if not outputs:
+        raise InputError("The model returned no tensor. Return its results from forward.")
+    return outputs
+
+
+def _read_signature(function: Any) -> inspect.Signature:
+    if not isinstance(function, torch.ScriptMethod):
+        return inspect.signature(function)
+    return inspect.Signature(
+        [
+            inspect.Parameter(
+                argument.name,
+                inspect.Parameter.POSITIONAL_OR_KEYWORD,
+                default=argument.default_value if argument.has_default_value() else inspect.Parameter.empty,
+                annotation=str(argument.type),
+            )
+            for argument in function.schema.arguments[1:]
+        ]
+    )

@@ -1,0 +1,83 @@
+"""TorchScript and .pt2 files as sources."""
+
+from __future__ import annotations
+
+import logging
+import zipfile
+from pathlib import Path
+
+import torch
+
+from modelport.backends.torch.source.entry import TorchEntry
+from modelport.backends.torch.source.module import open_module
+from modelport.core.errors import InputError, first_line
+from modelport.core.nesting import flatten_inputs
+from modelport.core.signature import Axis, Signature, TensorSpec
+from modelport.sources.source import Context, Source
+
+
+def _members(path: Path) -> list[str]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+    except (zipfile.BadZipFile, OSError):
+        raise InputError(f"{path} is truncated or not a file that torch saved. Save or copy it again.") from None
+
+
+def open_script(path: Path, context: Context) -> Source:
+    if not any(name.endswith("/constants.pkl") for name in _members(path)):
+        raise InputError(
+            f"{path} is a checkpoint, not TorchScript: it has weights but no code. "
+            "Write a model file whose get_model() builds the model and loads them."
+        )
+    try:
+        module = torch.jit.load(path, map_location="cpu")
+    except Exception as error:
+        raise InputError(f"torch cannot load {path}: {first_line(error)}. Save it again.") from error
+    source = open_module(module, path.name, context)
+    for entry in source.entries.values():
+        assert isinstance(entry, TorchEntry)
+        entry.origin = path
+    return source
+
+
+def open_program(path: Path, context: Context) -> Source:
+    _members(path)
+    logging.getLogger("torch.export").setLevel(logging.ERROR)
+    try:
+        program = torch.export.load(path)
+    except Exception as error:
+        raise InputError(f"torch cannot load {path}: {first_line(error)}. Export it again.") from error
+    if set(context.entries) - {"forward"}:
+        raise InputError(f"{path.name} is one program, so it has no entries to pick. Drop --entry.")
+    torch.set_num_threads(context.threads)
+    entry = TorchEntry(program.module())
+    entry.origin = path
+    nodes = {node.name: node for node in program.graph.nodes}
+    values = [nodes[name].meta["val"] if name in nodes else name for name in program.graph_signature.user_inputs]
+    args, kwargs = torch.utils._pytree.tree_unflatten(values, program.call_spec.in_spec)
+    arguments = dict(zip(entry.parameters(), args, strict=False)) | kwargs
+    entry.unnamed = len(args)
+    entry.declared = _declare(program, flatten_inputs(arguments))
+    entry.baked = {name: value for name, value in arguments.items() if isinstance(value, bool | int | float | str)}
+    return Source(path.name, {"forward": entry})
+
+
+def _declare(program: torch.export.ExportedProgram, inputs: dict[str, object]) -> Signature:
+    axes: dict[str, Axis] = {}
+
+    def axis(size: int | torch.SymInt) -> int | str:
+        if isinstance(size, int) or size.node.expr.is_number:
+            return int(size)
+        bounds = program.range_constraints.get(size.node.expr)
+        # torch records 2 as the least size of any dynamic axis, yet runs 1.
+        low = int(bounds.lower) if bounds is not None and bounds.lower > 2 else 1
+        axes[str(size)] = Axis(low, int(bounds.upper) if bounds is not None and bounds.upper.is_Integer else None)
+        return str(size)
+
+    specs = [
+        TensorSpec(name, str(value.dtype).removeprefix("torch."), tuple(map(axis, value.shape)))
+        for name, value in inputs.items()
+        if isinstance(value, torch.Tensor)
+    ]
+    return Signature(tuple(specs), (), axes)

@@ -1,0 +1,93 @@
+"""Open an artifact with the runtime that it names, and nothing else."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias, cast
+
+from modelport.core.errors import InputError, require
+from modelport.core.gpu import require_gpu
+from modelport.core.request import Artifact
+from modelport.core.signature import Signature
+from modelport.core.size_ranges import Profile, outside
+from modelport.core.table import Format, records
+from modelport.core.tensors import Array, Tensors
+
+# Ends the runtime's name in a manifest, so that a reader which knows nothing of methods refuses the artifact.
+WITH_METHODS = "+methods"
+
+Runner: TypeAlias = Callable[[Tensors], Sequence[Array]]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`threads` are shared evenly among `streams` concurrent calls. `sizes` fixes dynamic axes, where that helps."""
+
+    threads: int
+    streams: int = 1
+    sizes: dict[str, int] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    method: str | None = None  # Where one file holds several entries.
+
+
+class Runtime(Protocol):
+    def open_artifact(self, path: Path, signature: Signature, settings: Settings) -> Runner:
+        """A function from named inputs to the outputs, in order. Several threads may call it at once."""
+
+    def intermediates(self, path: Path, signature: Signature, inputs: Tensors) -> Iterable[Array]:
+        """Every tensor that the artifact computes for these inputs, for locating a divergence."""
+
+
+def find_runtime(name: str) -> Runtime:
+    for record in records(Format).values():
+        if record.runtime == name.removesuffix(WITH_METHODS):
+            for need in record.needs:
+                require(need.module, need.extra, f"Running a {name} artifact")
+            return cast(Runtime, record.load())
+    raise InputError(f'The runtime "{name}" is unknown here. Upgrade modelport, or install the plugin that adds it.')
+
+
+def open_runner(artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:
+    """With the option `specialize`, calls at those sizes go to a copy compiled for them; others, to a general one."""
+    options = artifact.options
+    if options.get("device") == "cuda":
+        require_gpu(f"This {artifact.runtime} artifact")
+
+    def open_at(sizes: dict[str, int]) -> Runner:
+        settings = Settings(
+            threads, min(options.get("streams", 1), threads), sizes, options, options.get("methods", {}).get(entry)
+        )
+        return find_runtime(artifact.runtime).open_artifact(artifact.files[entry], signature, settings)
+
+    if profile := options.get("profile", {}).get(entry):
+        return _refusing_outside(open_at({}), signature, profile)
+    sizes: dict[str, int] = options.get("specialize", {}).get(entry, {})
+    if not sizes:
+        return open_at({})
+    special, general = open_at(sizes), functools.cache(lambda: open_at({}))
+    fixed = [
+        (spec.name, index, sizes[axis])
+        for spec in signature.inputs
+        for index, axis in enumerate(spec.shape)
+        if isinstance(axis, str) and axis in sizes
+    ]
+
+    def run(inputs: Tensors) -> Sequence[Array]:
+        for name, index, size in fixed:
+            if inputs[name].shape[index] != size:
+                return general()(inputs)
+        return special(inputs)
+
+    return run
+
+
+def _refusing_outside(runner: Runner, signature: Signature, profile: Profile) -> Runner:
+    def run(inputs: Tensors) -> Sequence[Array]:
+        if problem := outside(inputs, signature, profile):
+            raise InputError(problem)
+        return runner(inputs)
+
+    return run

@@ -1,1 +1,0 @@
-"""Run tasks in worker processes, and cache what they build."""

@@ -1,1 +1,0 @@
-"""Interleaved timing and memory."""

@@ -1,1 +1,0 @@
-"""Artifact to artifact: graph rewrites and quantisers."""

@@ -1,0 +1,1 @@
+"""The search for a mix of precisions that passes the gate. It knows no backend."""

@@ -1,0 +1,180 @@
+"""Choose how to run each layer: the least time for which the model's outputs still pass the gate."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+
+from modelport.core.job import Job
+from modelport.core.tensors import Array
+from modelport.quantise.cases import Call, Clock
+from modelport.quantise.forecast import Verdict, judge
+
+_MAX_TRIALS = 7
+_CLOSE_ENOUGH_DB = 0.5
+_HARDLY_FASTER = 1.03
+# A quieter mix is likelier to pass on other samples. That is worth this much time, and more if the verdict is doubtful.
+_NEGLIGIBLE = 1.01
+_INSURANCE = 1.10
+
+How = TypeVar("How")
+
+
+@dataclass(frozen=True)
+class Choice(Generic[How]):
+    """One way to run a layer; in float if `how` is None. `noise` is what it adds to the layer's own output."""
+
+    how: How | None
+    time: float
+    noise: float = 0.0
+
+
+class Mixer(Protocol[How]):
+    """A quantiser that can build the model with any choice for each layer."""
+
+    def build(self, mix: Sequence[Choice[How]], path: Path) -> Call:
+        """Write the artifact, and open it."""
+
+    def harm(self, mix: Sequence[Choice[How]], clock: Clock) -> Array:
+        """[layers, outputs]: the noise that each layer alone adds to each output, under its choice."""
+
+
+@dataclass(frozen=True)
+class Trial(Generic[How]):
+    mix: Sequence[Choice[How]]
+    verdict: Verdict
+    path: Path
+    seconds: float
+
+    @property
+    def merit(self) -> tuple[bool, float]:
+        """Of those that pass, the fastest is best; of the others, the closest."""
+        passes = self.verdict.passes
+        return passes, -_time(self.mix) if passes else self.verdict.spare_db
+
+    def keep(self, target: Path) -> str:
+        """Move the artifact to `target`, and describe it."""
+        for file in self.path.parent.iterdir():
+            shutil.move(file, target.parent / file.name)
+        integer = sum(choice.how is not None for choice in self.mix)
+        return f"{integer} of {len(self.mix)} layers in int8, {self.verdict.snr_db:.1f} dB in the search"
+
+
+def int8_or_float(count: int) -> list[list[Choice[bool]]]:
+    """The options of layers that are either quantised or not, and alike in cost. Float includes two conversions."""
+    return [[Choice(True, 1.0, 1.0), Choice(None, 2.7)] for _ in range(count)]
+
+
+def attempt(mixer: Mixer[How], mix: Sequence[Choice[How]], job: Job, folder: Path, clock: Clock) -> Trial[How]:
+    started, path = time.monotonic(), Path(tempfile.mkdtemp(dir=folder)) / job.target.name
+    call = mixer.build(mix, path)
+    verdict = judge(call, job, clock.share(0.4))
+    return Trial(mix, verdict, path, time.monotonic() - started)
+
+
+def improve(
+    mixer: Mixer[How], options: Sequence[Sequence[Choice[How]]], first: Trial[How], job: Job, clock: Clock
+) -> Trial[How]:
+    """If `first` will not do, measure each layer's harm; then predict a mix, try it, and correct the prediction."""
+    if (first.verdict.passes and not first.verdict.doubtful) or clock.left < 2 * first.seconds:
+        return first
+    started, folder = time.monotonic(), first.path.parent.parent
+    gains = _gains(mixer, first, Clock(min(0.4 * clock.left, clock.left - 1.5 * first.seconds)))
+    measuring, trials, best = time.monotonic() - started, [first], first
+    while not _is_settled(best, trials) and clock.left > 1.2 * trials[-1].seconds:
+        if len(trials) == 3 and not best.verdict.passes and clock.left > measuring + 4 * first.seconds:
+            # The estimates of what the other choices gain were off; measure them where the search has got to.
+            again = _gains(mixer, trials[-1], Clock(measuring))
+            gains = np.where(again > 0, again, gains)
+        mix = _quietest_mix(options, gains, _next_allowance(trials, gains), _NEGLIGIBLE)
+        if any(mix == trial.mix for trial in trials) or all(choice.how is None for choice in mix):
+            break
+        trials.append(attempt(mixer, mix, job, folder, clock))
+        loser, best = sorted((trials[-1], best), key=lambda trial: trial.merit)
+        shutil.rmtree(loser.path.parent, ignore_errors=True)
+    if best.verdict.passes and best.verdict.doubtful and clock.left > 1.2 * trials[-1].seconds:
+        mix = _quietest_mix(options, gains, float(_noise(best.mix, gains).max()), _INSURANCE)
+        if mix != best.mix and any(choice.how is not None for choice in mix):
+            safer = attempt(mixer, mix, job, folder, clock)
+            return safer if safer.verdict.passes and safer.verdict.snr_db > best.verdict.snr_db else best
+    return best
+
+
+def _is_settled(best: Trial[How], trials: Sequence[Trial[How]]) -> bool:
+    """A passing mix is final once it is in doubt, has nothing to spare, or a mix that is hardly faster has missed."""
+    missed = [_time(trial.mix) for trial in trials if not trial.verdict.passes]
+    is_tight = (
+        not missed
+        or best.verdict.doubtful
+        or best.verdict.spare_db < _CLOSE_ENOUGH_DB
+        or _time(best.mix) < _HARDLY_FASTER * max(missed)
+    )
+    return len(trials) >= _MAX_TRIALS or (best.verdict.passes and is_tight)
+
+
+def _quietest_mix(
+    options: Sequence[Sequence[Choice[How]]], gains: Array, allowed: float, slack: float
+) -> list[Choice[How]]:
+    """The quietest mix that takes at most `slack` times as long as the cheapest one within `allowed`."""
+    mix = cheapest_mix(options, gains, allowed)
+    limit = slack * _time(mix)
+    for decibels in range(1, 19):
+        quieter = cheapest_mix(options, gains, allowed * 10 ** (-decibels / 10))
+        if _time(quieter) > limit:
+            break
+        mix = quieter
+    return mix
+
+
+def _gains(mixer: Mixer[How], trial: Trial[How], clock: Clock) -> Array:
+    own = np.array([choice.noise or np.inf for choice in trial.mix])
+    return np.asarray(mixer.harm(trial.mix, clock) / own[:, None])
+
+
+def _time(mix: Sequence[Choice[How]]) -> float:
+    return sum(choice.time for choice in mix)
+
+
+def _next_allowance(trials: Sequence[Trial[How]], gains: Array) -> float:
+    """Move by what the last trial had to spare, further with each miss, and stay between a pass and a miss."""
+    noises = [float(_noise(trial.mix, gains).max()) for trial in trials]
+    passed = [noise for noise, trial in zip(noises, trials, strict=True) if trial.verdict.passes]
+    missed = [noise for noise, trial in zip(noises, trials, strict=True) if not trial.verdict.passes]
+    caution = _CLOSE_ENOUGH_DB / 2 * (1 if passed else len(missed))
+    wanted = noises[-1] * 10 ** (max(trials[-1].verdict.spare_db - caution, -20) / 10)
+    return float(np.sqrt(max(passed) * min(missed))) if passed and not max(passed) < wanted < min(missed) else wanted
+
+
+def _noise(mix: Sequence[Choice[How]], gains: Array) -> Array:
+    return np.asarray(np.array([choice.noise for choice in mix]) @ gains)
+
+
+def cheapest_mix(options: Sequence[Sequence[Choice[How]]], gains: Array, allowed: float) -> list[Choice[How]]:
+    """Take the step that removes most noise for its time until the noise is `allowed`, then undo what is spare.
+
+    Each layer's options run from the fastest to float. `gains` says how much of its noise reaches each output.
+    """
+    mix = [choices[0] for choices in options]
+    while (noise := _noise(mix, gains)).max() > allowed:
+        gain, excess = gains[:, noise.argmax()], noise.max() - allowed
+        moves = [
+            (min(excess, gain[number] * (now.noise - choice.noise)) / (choice.time - now.time + 1e-9), number, choice)
+            for number, now in enumerate(mix)
+            for choice in options[number]
+            if choice.noise < now.noise
+        ]
+        _, number, choice = max(moves, key=lambda move: move[0])
+        mix[number] = choice
+    for number in sorted(range(len(mix)), key=lambda number: options[number][0].time - mix[number].time):
+        others = noise - gains[number] * mix[number].noise
+        fitting = (choice for choice in options[number] if (others + gains[number] * choice.noise).max() <= allowed)
+        mix[number] = next(fitting, mix[number])
+        noise = others + gains[number] * mix[number].noise
+    return mix

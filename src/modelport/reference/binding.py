@@ -1,0 +1,54 @@
+"""Turn the user's samples into an entry's named arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias, TypeVar
+
+from modelport.core.errors import InputError, ModelportError, first_line
+from modelport.core.tensors import Tensors
+from modelport.samples.gather import split_label
+from modelport.samples.read import Sample
+from modelport.sources.own_code import quote, raising_line
+from modelport.sources.source import SourceEntry
+from modelport.tasks.encode import Encoder
+from modelport.tasks.processor import ProcessorEncoder
+
+T = TypeVar("T")
+Bound: TypeAlias = Iterator[tuple[Sample, Tensors]]
+
+
+def encode_samples(encoder: Encoder, entry: SourceEntry, samples: Iterable[Sample]) -> Iterator[Sample]:
+    """Each sample as arrays, with its label filled in."""
+    for sample in samples:
+        data = encoder.encode(sample, entry.whole_parameters(), entry.declared)
+        data, label = split_label(data, entry.parameters(), isinstance(encoder, ProcessorEncoder))
+        yield dataclasses.replace(sample, kind="arrays", data=data, label=sample.label if label is None else label)
+
+
+def bind_samples(entry: SourceEntry, samples: Iterable[Sample]) -> Bound:
+    current: list[Sample] = []
+
+    def named() -> Iterator[tuple[str, Any]]:
+        for sample in samples:
+            current[:] = [sample]
+            yield sample.name, sample.data
+
+    return ((current[0], inputs) for inputs in entry.bind(named()))
+
+
+def answer(call: Callable[[Tensors], T], name: str, inputs: Tensors) -> T:
+    """The source's answer to the sample `name`, which it has to take."""
+    try:
+        return call(inputs)
+    except ModelportError:
+        raise
+    except Exception as error:
+        given = ", ".join(f'"{key}" {array.dtype}{list(array.shape)}' for key, array in inputs.items())
+        place = raising_line(error, ())
+        raise InputError(
+            f"The model refuses {name} ({given}): {first_line(error)}\n"
+            + (f"  {quote(*place)}\n" if place else "")
+            + "  Check each array's dtype and rank: a sample is one whole call, batch axis included."
+        ) from error

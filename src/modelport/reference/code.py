@@ -1,0 +1,60 @@
+"""What the probes found out about the model's own code."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from modelport.backends.torch.diagnose.conditions import Condition
+from modelport.core.report import Branch
+from modelport.reference.probes import Prober
+
+
+@dataclass(frozen=True)
+class Code:
+    """The model's own code. `settled` and `unsettled` are the conditions that the input has no say in, and has."""
+
+    files: tuple[str, ...] = ()
+    settled: tuple[tuple[str, int], ...] = ()
+    unsettled: tuple[tuple[str, int], ...] = ()
+    untaken: tuple[Branch, ...] = ()
+    lines_run: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+def describe_code(prober: Prober, conditions: Sequence[Condition]) -> Code:
+    history = prober.history
+    lines: dict[str, set[int]] = {}
+    for _, run in history.runs:
+        for file, numbers in run.lines.items():
+            lines.setdefault(file, set()).update(numbers)
+    unsettled = {(conditions[n].file, conditions[n].line) for n in history.dependent()}
+    # A bare flag tells nothing of where it came from, so its line is settled only by a number that never moved.
+    measured, unknown = set[tuple[str, int]](), set[tuple[str, int]]()
+    for _, run in history.runs:
+        for number, seen in run.observations.items():
+            place = conditions[number].file, conditions[number].line
+            (unknown if seen[0].gap is None else measured).add(place)
+    untaken: dict[tuple[str, int], Branch] = {}
+    for each in history.one_sided(prober.base, prober.axes):
+        condition = conditions[each.number]
+        place, harmless = (condition.file, condition.line), condition.harmless[not each.outcome]
+        if not all(condition.harmless) and (place not in untaken or untaken[place].only_raises):
+            code = linecache.getline(*place).strip()
+            untaken[place] = Branch(Path(condition.file).name, condition.line, code, each.depends_on, harmless)
+    return Code(
+        tuple(sorted(lines)),
+        tuple(sorted(measured - unknown - unsettled)),
+        tuple(sorted(unsettled)),
+        tuple(untaken[place] for place in sorted(untaken)),
+        {Path(file).name: tuple(sorted(numbers)) for file, numbers in lines.items()},
+    )
+
+
+def merge_code(codes: Sequence[Code]) -> Code:
+    """What a repair needs to know of several entries at once."""
+    unsettled = {place for code in codes for place in code.unsettled}
+    settled = {place for code in codes for place in code.settled} - unsettled
+    files = {file for code in codes for file in code.files}
+    return Code(tuple(sorted(files)), tuple(sorted(settled)), tuple(sorted(unsettled)))

@@ -1,0 +1,141 @@
+"""A model of several parts: capture each one's inputs from runs of the whole, and name the axes that they share."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import re
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from modelport.core.errors import InputError
+from modelport.core.signature import Signature, TensorSpec
+from modelport.core.tensors import Case, Tensors, describe_shapes, read_case, write_case
+from modelport.reference.axes import Shapes, infer_signature, parse_overrides
+from modelport.reference.binding import Bound, answer, bind_samples, encode_samples
+from modelport.reference.evidence import Evidence
+from modelport.reference.generate import Generator, Recipe
+from modelport.reference.probes import Probe
+from modelport.reference.store import Kept, spread, store_samples
+from modelport.samples.read import Sample
+from modelport.sources.source import Whole
+from modelport.tasks.encode import Encoder
+
+# For each axis of an entry, the sizes that it had in each run of the whole model.
+Movements: TypeAlias = dict[str, tuple[frozenset[int], ...]]
+
+_FEW = 6
+_ENOUGH_CALLS = 160  # With fewer, a part that gives one row a call could not be judged lossy.
+
+
+class Parts:
+    """`calls` is how often a run of the whole model calls each entry; it lacks those that are never called."""
+
+    def __init__(self, whole: Whole, encoder: Encoder, dynamic: Sequence[str] = ()) -> None:
+        self._whole, self._encoder, self._dynamic = whole, encoder, dynamic
+        self._runs: list[Kept] = []
+        self.calls: dict[str, float] = {}
+
+    def reaches_several(self, samples: Iterable[Sample], streaming: Iterable[str]) -> bool:
+        """Whether to capture at all. One part that is called once needs no more than the start of the whole model."""
+        try:
+            sample, inputs = next(self._bound(samples))
+            calls = answer(lambda each: self._whole.capture(each)[1], sample.name, inputs)
+        except (InputError, StopIteration):
+            if self._whole.required:
+                raise
+            return False  # Then the samples are meant for the entries themselves.
+        return self._whole.required or sum(map(len, calls.values())) > 1 or bool(calls.keys() & set(streaming))
+
+    def run(self, samples: Iterable[Sample], folder: Path, seconds: float) -> None:
+        """Run samples of every size, and then more until `seconds` are over."""
+        folder.mkdir()
+        kept, shapes = store_samples(self._bound(samples), None, folder)
+        kept = [dataclasses.replace(each, group=number) for number, each in enumerate(kept)]
+        few = spread(sorted(kept, key=lambda each: each.elements), _FEW)
+        few += self._resized(few[0], shapes)
+        started, counts = time.monotonic(), Counter[str]()
+        for each in (*few, *(other for other in kept if other not in few)):
+            scarce = len(counts) and max(counts.values()) < _ENOUGH_CALLS
+            if each not in few and time.monotonic() - started > seconds * (3 if scarce else 1):
+                break
+            inputs = read_case(each.path).inputs
+            outputs, calls = answer(self._whole.capture, each.name, inputs)
+            write_case(each.path, Case(inputs, outputs))
+            counts.update({name: len(seen) for name, seen in calls.items()})
+            self._runs.append(each)
+        self.calls = {name: count / len(self._runs) for name, count in counts.items()}
+        for name in counts:
+            self._whole.release(name)
+
+    def _resized(self, origin: Kept, shapes: Sequence[Shapes]) -> Iterator[Kept]:
+        """`origin` at other sizes of the whole model's `--dynamic` axes, so that the parts' axes are seen to move."""
+        inputs = read_case(origin.path).inputs
+        overrides = parse_overrides([flag for flag in self._dynamic if flag.partition(":")[0] in inputs], (), inputs)
+        if not overrides.dynamic:
+            return
+        signature = infer_signature(shapes, [inputs], self._accepts, overrides)
+        generator, sizes = Generator([inputs], signature), signature.sizes(inputs)
+        asked = {spec.shape[i] for spec in signature.inputs for name, i in overrides.dynamic if name == spec.name}
+        for axis in sorted(map(str, asked)):
+            others = filter(signature.axes[axis].allows, (2 * sizes[axis], sizes[axis] + 1, sizes[axis] // 2))
+            for size in dict.fromkeys(others):
+                if self._accepts(resized := generator.make(Recipe(sizes | {axis: size}))):
+                    path = origin.path.with_name(f"resized-{axis}-{size}.npz")
+                    write_case(path, Case(resized))
+                    yield dataclasses.replace(origin, name=f"{origin.name} resized to {size}", path=path, label=None)
+
+    def _accepts(self, inputs: Tensors) -> bool:
+        try:
+            self._whole.entry(inputs)
+        except Exception:
+            return False
+        return True
+
+    def samples(self, entry: str) -> Iterator[Sample]:
+        for run in self._runs:
+            calls = self._whole.capture(read_case(run.path).inputs)[1].get(entry, [])
+            for index, data in enumerate(calls, 1):
+                name = f"call {index} of {entry} for {run.name}" if calls[1:] else f"{entry} for {run.name}"
+                yield Sample(name, "arrays", data, run.label, run.group)
+
+    def probes(self, tuned_on: set[int]) -> tuple[Probe, ...]:
+        """The runs that nothing was tuned on, if there are any, to verify the parts chained."""
+        runs = [run for run in self._runs if run.group not in tuned_on] or self._runs
+        return tuple(
+            Probe(r.path, f"{describe_shapes(read_case(r.path).inputs)} from {r.name}", "sample") for r in runs
+        )
+
+    def _bound(self, samples: Iterable[Sample]) -> Bound:
+        return bind_samples(self._whole.entry, encode_samples(self._encoder, self._whole.entry, samples))
+
+
+def share_axis_names(entries: Sequence[Evidence], movements: Mapping[str, Movements]) -> list[Evidence]:
+    """Axes of different entries get one name if they had the same sizes in every run, and different names if not."""
+    names: dict[tuple[frozenset[int], ...], str] = {}
+    shared = []
+    for entry in entries:
+        renamed: dict[str, str] = {}
+        for axis, sizes in movements.get(entry.name, {}).items():
+            if len(set(itertools.chain(*sizes))) > 1:
+                own = re.sub(r"\W", "_", f"{entry.name}_{axis}") if axis in names.values() else axis
+                name = names.setdefault(sizes, own)
+                if name not in (*renamed.values(), *entry.signature.axes):
+                    renamed[axis] = name
+        fixed = {renamed.get(axis, axis): size for axis, size in entry.fixed_sizes.items()}
+        shared.append(dataclasses.replace(entry, signature=_renamed(entry.signature, renamed), fixed_sizes=fixed))
+    return shared
+
+
+def _renamed(signature: Signature, names: Mapping[str, str]) -> Signature:
+    def specs(old: Iterable[TensorSpec]) -> tuple[TensorSpec, ...]:
+        return tuple(
+            dataclasses.replace(spec, shape=tuple(names.get(a, a) if isinstance(a, str) else a for a in spec.shape))
+            for spec in old
+        )
+
+    axes = {names.get(name, name): axis for name, axis in signature.axes.items()}
+    return Signature(specs(signature.inputs), specs(signature.outputs), axes)

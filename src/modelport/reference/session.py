@@ -1,0 +1,82 @@
+"""The opened source model of one run, and where each of its entries gets its samples."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from modelport.core.errors import InputError
+from modelport.core.gate import Gate
+from modelport.core.request import SourceRef
+from modelport.core.tensors import Tensors
+from modelport.reference.parts import Parts
+from modelport.reference.study import EntryStudy
+from modelport.samples import gather
+from modelport.samples.read import Sample
+from modelport.sources.source import Source
+
+_FEW_RUNS = 6
+
+
+@dataclass
+class Session:
+    """`given` are the samples that a Python caller passed."""
+
+    ref: SourceRef
+    source: Source
+    given: Any
+    studies: dict[str, EntryStudy] = field(default_factory=dict)
+
+    @property
+    def has_real_samples(self) -> bool:
+        return bool(self.ref.samples or self.given is not None or self.source.samples) and not self.ref.synthetic
+
+    def samples(self, entry: str | None, parts: Parts | None = None) -> Iterable[Sample]:
+        """An entry's samples, or with None the whole model's."""
+        source, names, streaming = self.source, list(self.source.entries), entry in self.source.state
+        if parts and entry in parts.calls:
+            return parts.samples(entry)
+        if entry and source.whole and source.whole.required and not source.whole.is_entry(entry):
+            raise InputError(f'The whole model never calls "{entry}" on these samples. Add one that reaches it.')
+        if files := self.ref.samples:
+            if entry and len(names) > 1 and (files.path / entry).is_dir():
+                files = dataclasses.replace(files, path=files.path / entry)
+            if not streaming:
+                return gather.shuffled(gather.from_files(files, source.encoder))
+            rate, seconds = source.constants.get("sample_rate"), source.constants.get("chunk_seconds")
+            read = gather.from_files(dataclasses.replace(files, sample_rate=files.sample_rate or rate), source.encoder)
+            return gather.cut_audio(read, rate, seconds) if rate and seconds else read
+        if self.given is not None or source.samples:
+            objects = source.samples() if self.given is None and source.samples else self.given
+            return gather.from_objects(objects, entry, names, ordered=streaming)
+        declared, state = source.entries[entry].declared if entry else None, source.state.get(entry or "", {}).values()
+        if made_up := source.encoder.stand_ins() or (declared and gather.from_signature(declared, state)):
+            return made_up
+        raise InputError(f"{source.name} needs samples of its inputs. Add --samples PATH, or define get_samples().")
+
+    def parts(self) -> Parts | None:
+        """None unless the entries' inputs are to be captured from runs of the whole model."""
+        whole, files = self.source.whole, self.ref.samples
+        by_entry = files and any((files.path / name).is_dir() for name in self.source.entries)
+        if whole is None or (by_entry and not whole.required):
+            return None
+        parts = Parts(whole, self.source.encoder, self.ref.dynamic)
+        return parts if parts.reaches_several(self.samples(None), self.source.state) else None
+
+    def entry_study(self, name: str, folder: Path, gate: Gate, parts: Parts | None) -> EntryStudy:
+        return EntryStudy(self.source, name, folder, gate, captured=parts is not None and name in parts.calls)
+
+    def first_calls(self, folder: Path, gate: Gate, count: int) -> Iterator[tuple[str, EntryStudy, Tensors]]:
+        """Each entry's first few calls, which also teach it how its arguments are nested."""
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            if parts := self.parts():
+                parts.run(itertools.islice(self.samples(None), _FEW_RUNS), Path(scratch) / "whole", 0)
+            for name in self.source.entries:
+                study = self.entry_study(name, Path(scratch), gate, parts)
+                calls = itertools.islice(study.bound(self.samples(name, parts)), count)
+                yield from ((name, study, inputs) for _, inputs in calls)

@@ -1,0 +1,86 @@
+"""Check that the samples agree with each other, and keep them on disk."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from modelport.core.admission import check_inputs
+from modelport.core.errors import InputError
+from modelport.core.signature import Signature
+from modelport.core.tensors import Case, Tensors, write_case
+from modelport.reference.axes import Shapes
+from modelport.reference.roles import MAX_SAMPLES
+from modelport.samples.read import Sample
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    name: str
+    path: Path
+    label: Any
+    shapes: Shapes
+    group: int | None = None
+
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+
+def store_samples(
+    bound: Iterable[tuple[Sample, Tensors]], declared: Signature | None, folder: Path, allow_empty: bool = False
+) -> tuple[list[Kept], list[Shapes]]:
+    """Write the samples' inputs to disk, one by one, so that memory does not grow with their number.
+
+    Returns those that were kept, and the shapes of all. `allow_empty` lets the axes of `declared` have size 0.
+    """
+    if declared and allow_empty:
+        axes = {name: dataclasses.replace(axis, min=0) for name, axis in declared.axes.items()}
+        declared = dataclasses.replace(declared, axes=axes)
+    kept: list[Kept] = []
+    shapes: list[Shapes] = []
+    first: Tensors = {}
+    varying: set[tuple[str, int]] = set()
+    for sample, inputs in bound:
+        first = first or inputs
+        _check_alike(sample.name, inputs, kept[0].name if kept else "", first, declared)
+        shapes.append({name: array.shape for name, array in inputs.items()})
+        differing = {
+            (n, i) for n, shape in shapes[-1].items() for i, size in enumerate(shape) if size != shapes[0][n][i]
+        }
+        if len(kept) < MAX_SAMPLES or differing - varying:
+            path = folder / f"sample-{len(kept)}.npz"
+            write_case(path, Case(inputs))
+            kept.append(Kept(sample.name, path, sample.label, shapes[-1], sample.group))
+        varying |= differing
+    if not kept:
+        raise InputError("There are no samples. Give at least one, through get_samples() or --samples.")
+    return kept, shapes
+
+
+def spread(items: Sequence[Kept], count: int) -> list[Kept]:
+    """`count` items evenly spaced, both ends included; or the middle one."""
+    if count == 1:
+        return [items[len(items) // 2]]
+    return [items[n] for n in sorted({round(step * (len(items) - 1) / (count - 1)) for step in range(count)})]
+
+
+def _check_alike(name: str, inputs: Tensors, first_name: str, first: Tensors, declared: Signature | None) -> None:
+    if not inputs:
+        raise InputError(f"{name} has no array that the model takes. Check the names of its inputs.")
+    if declared:
+        try:
+            check_inputs(inputs, declared)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+    for key, array in inputs.items():
+        if array.dtype.kind not in "biufc":
+            raise InputError(f'{name}: "{key}" has dtype {array.dtype}. Inputs must be numeric arrays.')
+        if array.dtype != first[key].dtype or array.ndim != first[key].ndim:
+            raise InputError(
+                f'{name} has "{key}" with dtype {array.dtype} and rank {array.ndim}, but {first_name} has dtype '
+                f"{first[key].dtype} and rank {first[key].ndim}. Give every sample the same dtype and rank."
+            )

@@ -1,1 +1,0 @@
-"""Conversions from a source, or from an artifact of another format."""

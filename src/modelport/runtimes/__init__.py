@@ -1,1 +1,0 @@
-"""Open an artifact and call it."""

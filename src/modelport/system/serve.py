@@ -1,0 +1,44 @@
+"""The worker's side: answer calls until the parent hangs up."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import os
+import resource
+import socket
+import traceback
+from pathlib import Path
+
+from modelport.system import wire
+
+
+def serve(descriptor: int, verbose: bool) -> None:
+    _prepare_to_crash(verbose)
+    # Registered first, so it runs last: every clean-up is done, and the slow teardown of frameworks is skipped.
+    atexit.register(os._exit, 0)
+    pid = os.getpid()
+    with socket.socket(fileno=descriptor) as channel, channel.makefile("rb") as calls:
+        channel.set_inheritable(False)
+        channel.sendall(b"ready\n")
+        for call in calls:
+            try:
+                outcome = wire.run_call(call)
+            except BaseException as error:
+                if verbose:
+                    traceback.print_exc()
+                outcome = wire.encode_error(error)
+            if os.getpid() != pid:  # A task forked, and its copy must not answer too.
+                os._exit(0)
+            channel.sendall(outcome)
+
+
+def _prepare_to_crash(verbose: bool) -> None:
+    """Leave no core file in the user's folder, and be the kernel's first choice when memory runs out."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or the first worker would take the whole GPU.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    if verbose:
+        faulthandler.enable()

@@ -1,0 +1,1 @@
+"""The commands that examine a finished bundle: inspect, diff, bench and the regression gate."""

@@ -1,0 +1,101 @@
+"""Time finished bundles side by side, each artifact in a process of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelport.bundle.load import check_artifact, default_thread_count
+from modelport.bundle.manifest import ArtifactRecord
+from modelport.bundle.open import Bundle, files_of
+from modelport.core.errors import InputError
+from modelport.core.tensors import Case, Tensors, describe_shapes, read_case, write_case
+from modelport.search import artifact_tasks
+from modelport.search.workshop import Progress
+from modelport.system import stopwatch
+from modelport.system.timing import Timing, interleave, typical
+from modelport.system.worker import Worker
+
+
+@dataclass(frozen=True)
+class Contender:
+    """With no `inputs` (by entry), it is timed on its first golden vector."""
+
+    name: str
+    bundle: Bundle
+    record: ArtifactRecord
+    inputs: dict[str, list[Tensors]]
+
+
+@dataclass(frozen=True)
+class Result:
+    """`memory_bytes` is the whole process's, runtime included. `throughput` is in calls per second."""
+
+    bundle: str
+    artifact: str
+    threads: int
+    latency_ms: float
+    throughput: float
+    memory_bytes: int
+    inputs: str
+
+
+@dataclass(frozen=True)
+class Rounds:
+    result: Result
+    rounds: list[Timing]
+
+
+def benchmark(contenders: Sequence[Contender], threads: int | None, seconds: float, progress: Progress) -> list[Result]:
+    return [each.result for each in timed_rounds(contenders, threads, seconds, progress)]
+
+
+def timed_rounds(
+    contenders: Sequence[Contender], threads: int | None, seconds: float, progress: Progress
+) -> list[Rounds]:
+    if not contenders:
+        raise InputError("No artifact there can run on this machine.")
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        workers = [stack.enter_context(Worker(each.record.name)) for each in contenders]
+        counts = [threads or default_thread_count(each.bundle, each.record) for each in contenders]
+        shapes = []
+        for each, worker, count in zip(contenders, workers, counts, strict=True):
+            progress(f"Loading {each.record.name} of {each.name}")
+            shapes.append(_load(each, worker, count, folder))
+        progress("Timing")
+        rounds = interleave([functools.partial(_run_round, worker, folder) for worker in workers], seconds)
+        results = [
+            Result(each.name, each.record.name, count, 1000 * timing.latency, 1 / timing.interval, worker.rss(), shape)
+            for each, count, timing, worker, shape in zip(
+                contenders, counts, map(typical, rounds), workers, shapes, strict=True
+            )
+        ]
+    return list(map(Rounds, results, rounds))
+
+
+def _run_round(worker: Worker, folder: Path, seconds: float) -> Timing:
+    return worker.call(stopwatch.run_round, folder, seconds)
+
+
+def _load(contender: Contender, worker: Worker, threads: int, folder: Path) -> str:
+    bundle, record = contender.bundle, contender.record
+    check_artifact(bundle, record, with_golden=True)
+    artifact = files_of(bundle, record)
+    cases: dict[str, tuple[Path, ...]] = {}
+    for name, entry in bundle.manifest.entries.items():
+        worker.call(artifact_tasks.open_entry, artifact, name, entry.signature, threads)
+        cases[name] = tuple(bundle.folder / golden.path for golden in record.golden if golden.entry == name)[:1]
+        if name in contender.inputs:
+            cases[name] = tuple(folder / f"{len(cases)}-{n}.npz" for n in range(len(contender.inputs[name])))
+            for path, inputs in zip(cases[name], contender.inputs[name], strict=True):
+                write_case(path, Case(inputs))
+        if not cases[name]:
+            raise InputError(f"{contender.name} has no golden vectors to time. Add --samples.")
+        worker.call(artifact_tasks.load_for_timing, folder, name, cases[name], record.options.get("streams", 1), 1.0)
+    first = next(iter(cases.values()))
+    return describe_shapes(read_case(first[0]).inputs) + (f" and {len(first) - 1} more" if first[1:] else "")

@@ -1,0 +1,75 @@
+"""Read samples for a bundle, as they were read for its source."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+
+from modelport.bundle.load import default_entry
+from modelport.bundle.open import Bundle
+from modelport.core.admission import check_inputs
+from modelport.core.errors import InputError, require
+from modelport.core.nesting import as_positional
+from modelport.core.request import SampleFiles
+from modelport.core.state import fit_state
+from modelport.core.tensors import Tensors, read_case
+from modelport.samples.gather import cut_audio, from_files, split_label
+from modelport.samples.read import Sample
+from modelport.tasks.decoding import ENCODER, generates
+from modelport.tasks.encode import Encoder
+from modelport.tasks.processor import ProcessorEncoder, load_processor
+
+
+def main_entry(bundle: Bundle, asked: str | None) -> str:
+    entries = list(bundle.manifest.entries)
+    name = asked or default_entry(entries)
+    if name not in entries:
+        raise InputError(f"Pick an entry with --entry. The bundle has {', '.join(entries)}.")
+    return name
+
+
+def open_encoder(bundle: Bundle, files: SampleFiles) -> Encoder:
+    encoder = Encoder()
+    if "assets/processor" in bundle.manifest.assets:
+        from modelport.samples.files import find_files
+
+        if find_files(files.path).kind != "arrays":
+            require("transformers", "hf", "Turning text, audio or images into this model's inputs")
+            encoder = ProcessorEncoder(load_processor(str(bundle.folder / "assets/processor")))
+    elif not files.sample_rate:
+        encoder.sample_rate = bundle.manifest.constants.get("sample_rate")
+    return encoder
+
+
+def read_inputs(bundle: Bundle, entry: str, files: SampleFiles, encoder: Encoder) -> Iterator[tuple[Sample, Tensors]]:
+    """A streaming entry's inputs may lack the state. Its audio is cut into chunks, with one `group` for each file."""
+    record, constants = bundle.manifest.entries[entry], bundle.manifest.constants
+    signature, state = record.signature, set(record.state.values())
+    samples: Iterable[Sample] = from_files(files, encoder)
+    if state and (rate := files.sample_rate or encoder.sample_rate) and (seconds := constants.get("chunk_seconds")):
+        samples = cut_audio(samples, rate, seconds)
+    chunk = [name for name in signature.input_names if name not in state]
+    for sample in samples:
+        data = encoder.encode(sample, signature.input_names, signature)
+        data, _ = split_label(data, signature.input_names, has_processor=False)
+        arrays = as_positional(data) if isinstance(data, Mapping) else (data,)
+        names = chunk if arrays and len(arrays) <= len(chunk) else signature.input_names
+        inputs = dict(zip(names, arrays, strict=False)) if arrays and len(arrays) <= len(names) else dict(data)
+        given = tuple(spec for spec in signature.inputs if spec.name in inputs or spec.name not in state)
+        try:
+            check_inputs(inputs, dataclasses.replace(signature, inputs=given))
+        except InputError as error:
+            raise InputError(f"{sample.name}: {error}") from None
+        yield sample, inputs
+
+
+def timing_inputs(bundle: Bundle, files: SampleFiles, count: int = 8) -> dict[str, list[Tensors]]:
+    """Each entry's first few. A decoder's come from the encoder, not from a file, so it keeps its golden inputs."""
+    manifest, encoder, found = bundle.manifest, open_encoder(bundle, files), {}
+    for name in [ENCODER] if generates(manifest.entries, manifest.constants) else manifest.entries:
+        record = manifest.entries[name]
+        initial = read_case(bundle.folder / record.initial_state).inputs if record.initial_state else {}
+        calls = itertools.islice(read_inputs(bundle, name, files, encoder), count)
+        found[name] = [fit_state(initial, record.signature, inputs) | inputs for _, inputs in calls]
+    return found
