@@ -11,7 +11,7 @@ import race
 import subjects
 from race import EAGER, OURS, PLAIN
 
-from modelport.backends.onnx.graph.summary import time_operators
+from modelport.backends.onnx.operator_times import time_operators
 from modelport.core.cpu import default_threads, this_cpu
 
 

@@ -10,9 +10,10 @@ from bundle.stub_bundle import fill
 
 from modelport.bundle.manifest import check_files
 from modelport.bundle.open import open_bundle
-from modelport.bundle.staging import check_destination, staged_bundle, staged_file
+from modelport.bundle.staging import check_destination, staged_bundle
 from modelport.core.errors import InputError
 from modelport.system import swap
+from modelport.system.staging import staged_file
 
 
 @pytest.fixture(params=["exchange", "two renames", "archive"])

@@ -19,7 +19,7 @@ from modelport.core.errors import InputError
 from modelport.core.signature import Axis, Signature, TensorSpec
 from modelport.core.size_ranges import outside, resized, shapes_at
 from modelport.core.tensors import Case, write_case
-from modelport.reference.evidence import Evidence
+from modelport.reference.evidence import EntryReference
 from modelport.reference.probes import Probe
 
 SIGNATURE = Signature(
@@ -74,8 +74,8 @@ def evidence(tmp_path):
 
     samples = [Probe(case(2, length, 4), "", "sample") for length in (5, 8, 20)]
     probes = [Probe(case(1, 2, 0), "", "shape"), Probe(case(64, 900, 99), "", "shape")]
-    empty = dict.fromkeys((field.name for field in dataclasses.fields(Evidence) if field.init), ())
-    return Evidence(**empty | {"signature": SIGNATURE, "checks": (*samples, *probes), "golden": (case(3, 6, 7),)})
+    empty = dict.fromkeys((field.name for field in dataclasses.fields(EntryReference) if field.init), ())
+    return EntryReference(**empty | {"signature": SIGNATURE, "checks": (*samples, *probes), "golden": (case(3, 6, 7),)})
 
 
 def test_a_profile_spans_the_samples_and_not_the_largest_probe(evidence):

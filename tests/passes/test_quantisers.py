@@ -7,7 +7,7 @@ from modelport.backends.onnx.rewrites import fuse
 from modelport.core.errors import InputError
 from modelport.core.gate import Gate
 from modelport.quantise.cases import Clock
-from modelport.quantise.forecast import judge
+from modelport.quantise.forecast import predict
 from modelport.quantise.mix import Choice, cheapest_mix
 from modelport.quantise.rounding import round_weights
 
@@ -95,10 +95,10 @@ def test_verdict_on_few_labels_is_doubtful(tmp_path):
     source = Graph.parse(tmp_path, "(float[b, 2] x) => (float[b, 2] logits) { logits = Identity(x) }")
     for rows, doubtful in ((1, True), (10, False)):
         scores = np.tile(np.float32([100, 99]), (rows, 1))
-        verdict = judge(
+        forecast = predict(
             lambda inputs: [inputs["x"] + np.float32([0.3, 0])], source.job("_", [{"x": scores}] * 64), Clock(10)
         )
-        assert (verdict.passes, verdict.doubtful) == (True, doubtful)
+        assert (forecast.passes, forecast.doubtful) == (True, doubtful)
 
 
 def test_best_mix_is_written_even_if_none_passes(tmp_path):
@@ -127,9 +127,9 @@ def test_error_that_could_flip_a_label_fails_the_search_at_any_snr(tmp_path):
     scores = np.array([[100.0, 99.0]], np.float32)
     job = source.job("unused", [{"x": scores}] * 64)
     few = source.job("few", [{"x": scores}] * 2)
-    assert not judge(lambda inputs: [scores + np.float32([0.42, 0])], few, Clock(10)).passes  # Few need more margin.
-    assert judge(lambda inputs: [scores + np.float32([0.42, 0])], job, Clock(10)).passes
-    assert not judge(lambda inputs: [scores + np.float32([2, 0])], job, Clock(10)).passes
+    assert not predict(lambda inputs: [scores + np.float32([0.42, 0])], few, Clock(10)).passes  # Few need more margin.
+    assert predict(lambda inputs: [scores + np.float32([0.42, 0])], job, Clock(10)).passes
+    assert not predict(lambda inputs: [scores + np.float32([2, 0])], job, Clock(10)).passes
 
 
 @pytest.mark.parametrize("step", [int8_dynamic, int8_blockwise, int8_static, fp16])

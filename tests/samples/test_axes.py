@@ -3,7 +3,7 @@ import pytest
 
 from modelport.core.errors import InputError
 from modelport.reference.axes import infer_signature, parse_overrides
-from modelport.reference.generate import Generator, Recipe
+from modelport.reference.generate import Generator, ProbeDesign
 from modelport.reference.roles import assign_roles
 
 
@@ -68,7 +68,7 @@ def test_generated_inputs_keep_ids_masks_and_lengths_valid(padding):
         {"ids": np.arange(3, 3 + n)[None], "mask": np.ones((1, n), np.int64), "lengths": np.array([n])} for n in (4, 9)
     ]
     signature = infer(samples, lambda inputs: len({len(array) for array in inputs.values()}) == 1)
-    made = Generator(samples, signature).make(Recipe({"batch": 3, "ids_1": 20}, padding=padding))
+    made = Generator(samples, signature).make(ProbeDesign({"batch": 3, "ids_1": 20}, padding=padding))
     assert made["ids"].shape == made["mask"].shape == (3, 20)
     assert made["ids"].min() >= 3 and made["ids"].max() <= 11
     assert made["mask"].sum(1).tolist() == made["lengths"].tolist()

@@ -14,7 +14,8 @@ from torch import nn
 import modelport
 from modelport.core.gate import Gate
 from modelport.core.tensors import Case, write_case
-from modelport.verify.drift import Streams, check_streams
+from modelport.reference.streams import Streams
+from modelport.verify.drift import check_streams
 
 EXAMPLE = ROOT / "examples/streaming_denoiser.py"
 SUM = """<ir_version: 8, opset_import: ["": 18]>

@@ -15,7 +15,7 @@ class Letters(Encoder):
 
 
 def measured(source, artifact, labels, name="logits"):
-    task = metrics.choose_task({name: source[0]}, labels, Gate(), Letters(), None)
+    task = metrics.choose_scorer({name: source[0]}, labels, Gate(), Letters(), None)
     calls = [(Case({}, {name: s}), {name: a}, label) for s, a, label in zip(source, artifact, labels, strict=True)]
     return metrics.measure(task, calls)
 

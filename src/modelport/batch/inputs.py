@@ -12,13 +12,13 @@ from pathlib import Path
 
 from modelport.backends.onnx.locations import external_locations
 from modelport.backends.paddle.files import find_paddle_files
-from modelport.batch.jobs import Job, texts_in
+from modelport.batch.jobs import BatchJob, texts_in
 from modelport.core.errors import InputError
 from modelport.sources.open import check_location, split_function
 from modelport.system.cache import digest
 
 
-def files_read(job: Job) -> list[Path]:
+def files_read(job: BatchJob) -> list[Path]:
     """The source with its weights and the neighbours that it imports, the samples, `files`, and paths in `params`."""
     named = [job.path(each) for each in filter(None, (job.samples, *job.files))]
     for path in named:
@@ -41,7 +41,7 @@ def files_read(job: Job) -> list[Path]:
     return sorted({file for path in named for file in _files_under(path, output)})
 
 
-def fingerprint(job: Job, files: list[Path]) -> str:
+def fingerprint(job: BatchJob, files: list[Path]) -> str:
     """It stays the same when the project is moved, or checked out afresh."""
     contents = [
         (os.path.relpath(file, job.folder), _hash(file, (s := file.stat()).st_size, s.st_mtime_ns)) for file in files

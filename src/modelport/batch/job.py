@@ -14,7 +14,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from modelport import api
-from modelport.batch.jobs import Job
+from modelport.batch.jobs import BatchJob
 from modelport.bundle.manifest import check_files, read_manifest, write_manifest
 from modelport.bundle.open import is_bundle, open_bundle
 from modelport.bundle.staging import staged_bundle
@@ -24,7 +24,7 @@ RECORD = "job.json"  # In the bundle, so that it appears with it.
 
 
 @dataclass(frozen=True)
-class Result:
+class JobResult:
     """A `reused` bundle was built by an earlier run. `attempts` is over 1 if a cluster lost a worker."""
 
     name: str
@@ -46,16 +46,16 @@ class Result:
     warnings: tuple[str, ...] = ()
 
 
-def pending(job: Job) -> Result:
-    return Result(job.name, job.source, job.output)
+def pending(job: BatchJob) -> JobResult:
+    return JobResult(job.name, job.source, job.output)
 
 
-def failed(job: Job, error: BaseException | str) -> Result:
+def failed(job: BatchJob, error: BaseException | str) -> JobResult:
     text = str(error) if isinstance(error, ModelportError | str) else first_line(error)
     return dataclasses.replace(pending(job), status="failed", error=text)
 
 
-def build(job: Job, scratch: Path, progress: Callable[[str], None]) -> tuple[Result, Path]:
+def build(job: BatchJob, scratch: Path, progress: Callable[[str], None]) -> tuple[JobResult, Path]:
     """The bundle is a folder in `scratch`, named like the output, since its report says how to load it."""
     bundle = scratch / (Path(job.output).name.removesuffix(".tar.gz").removesuffix(".tgz").strip(".") or "bundle")
     # Text goes in as a flag would, so that a parameter's annotation can make a Path or a float of it.
@@ -69,7 +69,7 @@ def build(job: Job, scratch: Path, progress: Callable[[str], None]) -> tuple[Res
     with contextlib.chdir(job.folder):
         report = api.build(source, samples, bundle, job.to, objective, options, flags)
     chosen = next(each for each in report.candidates if each.name == report.chosen)
-    result = Result(
+    result = JobResult(
         job.name, job.source, job.output, "done", False, chosen.name, chosen.status, chosen.latency_ms,
         report.source.latency_ms, chosen.speedup, chosen.size_bytes, chosen.snr_db, str(report.cpu),
         round(report.seconds, 2), warnings=report.warnings,
@@ -78,11 +78,13 @@ def build(job: Job, scratch: Path, progress: Callable[[str], None]) -> tuple[Res
 
 
 @contextlib.contextmanager
-def delivering(job: Job, fingerprint: str, replace: bool) -> Iterator[tuple[Path, Callable[[Result, Path], None]]]:
+def delivering(
+    job: BatchJob, fingerprint: str, replace: bool
+) -> Iterator[tuple[Path, Callable[[JobResult, Path], None]]]:
     """Yields a scratch folder, and a function that takes the bundle that was built in it."""
     with staged_bundle(job.path(job.output), replace) as folder:
 
-        def take(result: Result, bundle: Path) -> None:
+        def take(result: JobResult, bundle: Path) -> None:
             manifest = read_manifest(bundle)
             check_files(bundle, manifest)
             for path in bundle.iterdir():
@@ -97,7 +99,7 @@ def delivering(job: Job, fingerprint: str, replace: bool) -> Iterator[tuple[Path
         yield scratch, take
 
 
-def earlier(job: Job, fingerprint: str) -> tuple[bool, Result | None]:
+def earlier(job: BatchJob, fingerprint: str) -> tuple[bool, JobResult | None]:
     """Whether a batch wrote the output; and its result, if it is whole and of the very same job and files."""
     output, is_ours = job.path(job.output), False
     with contextlib.suppress(ModelportError, OSError, ValueError, LookupError, TypeError):
@@ -108,5 +110,5 @@ def earlier(job: Job, fingerprint: str) -> tuple[bool, Result | None]:
             if record["fingerprint"] == fingerprint:
                 check_files(bundle.folder, bundle.manifest)
                 named = {"name": job.name, "source": job.source, "output": job.output, "reused": True}
-                return True, TypeAdapter(Result).validate_python(record["result"] | named)
+                return True, TypeAdapter(JobResult).validate_python(record["result"] | named)
     return is_ours, None

@@ -35,7 +35,7 @@ _NULL = "tag:yaml.org,2002:null"
 
 
 @dataclass(frozen=True)
-class Job:
+class BatchJob:
     """Paths are as written, relative to `folder`. With no `objective`, the job is an export.
 
     `params` are for the model file, and `files` are what else it reads.
@@ -56,7 +56,7 @@ class Job:
         return Path(os.path.normpath(self.folder / os.path.expanduser(written)))  # noqa: PTH111 - Path's can raise
 
 
-def read_jobs(path: Path) -> list[Job]:
+def read_jobs(path: Path) -> list[BatchJob]:
     if not path.is_file():
         raise InputError(f"{path} is not a file. Give the YAML file that lists the jobs.")
     if path.stat().st_size > MAX_JOBS_BYTES:
@@ -69,7 +69,7 @@ def read_jobs(path: Path) -> list[Job]:
         raise InputError(f"{path}:{mark.line + 1 if mark else 1} is not valid YAML: {error.problem}. {hint}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {str(error).splitlines()[0]}. Remove that character.") from None
-    outputs: dict[Path, Job] = {}
+    outputs: dict[Path, BatchJob] = {}
     for job in jobs:
         if (other := outputs.setdefault(Path(os.path.realpath(job.path(job.output))), job)) is not job:
             raise InputError(
@@ -90,7 +90,7 @@ class _Reader:
         self._path, self._text = path, read_text(path)
         self._loader = yaml.SafeLoader(self._text)
 
-    def read(self) -> list[Job]:
+    def read(self) -> list[BatchJob]:
         self._check_size()
         root = self._loader.get_single_node()
         top: dict[str, Any] = self._mapping(root, "the file") if isinstance(root, yaml.MappingNode) else {"jobs": root}
@@ -188,7 +188,7 @@ class _Reader:
         except (ValueError, LookupError):
             raise self._error(node, f'"{spelt[:40]}" is not what its tag says') from None
 
-    def _job(self, node: yaml.Node, defaults: dict[str, Any], own: dict[str, Any]) -> Job:
+    def _job(self, node: yaml.Node, defaults: dict[str, Any], own: dict[str, Any]) -> BatchJob:
         settings = {key: value for key, value in (defaults | own).items() if value is not None and value != ""}
         for key in ("source", "output"):
             if key not in settings:
@@ -199,7 +199,7 @@ class _Reader:
         if command not in ("export", "optimize") or (command == "export" and "objective" in own):
             raise self._error(node, "its command is export, which has no objective, or optimize")
         files = settings.get("files", [])
-        return Job(
+        return BatchJob(
             settings.get("name") or settings["output"],
             self._path.absolute().parent,
             settings["source"],

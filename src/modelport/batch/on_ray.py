@@ -12,7 +12,7 @@ from typing import Any
 import modelport
 from modelport.batch import job as one
 from modelport.batch import parcel
-from modelport.batch.job import Result
+from modelport.batch.job import JobResult
 from modelport.batch.run import Progress, Work
 from modelport.core.errors import first_line
 
@@ -32,7 +32,7 @@ class _Attempt:
 class Scheduler:
     """Ray's own retries would ask for the lost node's cores again, which another node need not have."""
 
-    def __init__(self, ray: Any, results: list[Result], progress: Progress) -> None:
+    def __init__(self, ray: Any, results: list[JobResult], progress: Progress) -> None:
         self._ray, self._results, self._progress = ray, results, progress
         self._task = ray.remote(max_retries=0)(parcel.run_parcel)
         self._running: dict[Any, _Attempt] = {}

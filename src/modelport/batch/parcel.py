@@ -14,8 +14,8 @@ import numpy as np
 
 import modelport
 from modelport.batch import job as one
-from modelport.batch.job import Result
-from modelport.batch.jobs import Job
+from modelport.batch.job import JobResult
+from modelport.batch.jobs import BatchJob
 from modelport.bundle.manifest import is_contained
 from modelport.core.cpu import default_threads
 from modelport.core.errors import InputError
@@ -47,7 +47,7 @@ def unpack(parcel: Array, folder: Path) -> None:
                     shutil.copyfileobj(archive.extractfile(member), target)  # type: ignore[arg-type]
 
 
-def outbound(job: Job, files: list[Path]) -> tuple[Job, Array]:
+def outbound(job: BatchJob, files: list[Path]) -> tuple[BatchJob, Array]:
     """Each file travels under its whole path, and the job names them all relative to its folder."""
     carried = {*files, *(parent for file in files for parent in file.parents)}
 
@@ -66,7 +66,7 @@ def outbound(job: Job, files: list[Path]) -> tuple[Job, Array]:
     return moved, pack({str(file).lstrip("/"): file for file in files})
 
 
-def run_parcel(job: Job, parcel: Array, cores: int, version: str) -> tuple[Result, Array | None]:
+def run_parcel(job: BatchJob, parcel: Array, cores: int, version: str) -> tuple[JobResult, Array | None]:
     """A node's task."""
     if version != modelport.__version__:
         return one.failed(job, f"a node has modelport {modelport.__version__}, not {version}. Install the same."), None

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from modelport.batch import job as one
 from modelport.batch.inputs import files_read, fingerprint
-from modelport.batch.job import Result
-from modelport.batch.jobs import Job
+from modelport.batch.job import JobResult
+from modelport.batch.jobs import BatchJob
 from modelport.bundle.staging import check_destination
 
 Progress = Callable[[str], None]
@@ -21,13 +21,13 @@ class Work:
     """A job that has to run. `number` is its place in the file."""
 
     number: int
-    job: Job
+    job: BatchJob
     files: list[Path]
     fingerprint: str
     replace: bool
 
 
-def triage(jobs: Sequence[Job], force: bool, results: list[Result]) -> Iterator[Work]:
+def triage(jobs: Sequence[BatchJob], force: bool, results: list[JobResult]) -> Iterator[Work]:
     """Fills in the results of the jobs that need not or cannot run. Lazily: a job may read an earlier one's output."""
     for number, job in enumerate(jobs):
         try:
@@ -44,7 +44,7 @@ def triage(jobs: Sequence[Job], force: bool, results: list[Result]) -> Iterator[
         yield Work(number, job, files, key, is_ours or forced)
 
 
-def run_here(works: Iterator[Work], results: list[Result], progress: Progress) -> None:
+def run_here(works: Iterator[Work], results: list[JobResult], progress: Progress) -> None:
     """One job at a time, since each one times its candidates."""
     for work in works:
         tell = functools.partial(_tell, progress, f"{work.number + 1}/{len(results)} {work.job.name}")

@@ -11,16 +11,16 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from modelport.batch.job import Result
-from modelport.bundle.staging import staged_file
+from modelport.batch.job import JobResult
 from modelport.report import wording
 from modelport.report.html import render_template
+from modelport.system.staging import staged_file
 
 NAMES = ("summary.json", "summary.csv", "summary.html")
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001 - Excel takes the wide forms too
 
 
-def counts(results: Sequence[Result]) -> dict[str, int]:
+def counts(results: Sequence[JobResult]) -> dict[str, int]:
     found = Counter(result.status for result in results)
     return {
         "done": found["done"],
@@ -30,7 +30,7 @@ def counts(results: Sequence[Result]) -> dict[str, int]:
     }
 
 
-def headline(results: Sequence[Result]) -> str:
+def headline(results: Sequence[JobResult]) -> str:
     found = counts(results)
     reused = f" ({found['reused']} from an earlier run)" if found["reused"] else ""
     return f"{found['done']} done{reused}, {found['failed']} failed" + f", {found['pending']} not reached" * bool(
@@ -38,14 +38,14 @@ def headline(results: Sequence[Result]) -> str:
     )
 
 
-def as_json(results: Sequence[Result]) -> str:
+def as_json(results: Sequence[JobResult]) -> str:
     return json.dumps(counts(results) | {"jobs": list(map(dataclasses.asdict, results))}, indent=2)
 
 
-def as_csv(results: Sequence[Result]) -> str:
+def as_csv(results: Sequence[JobResult]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(field.name for field in dataclasses.fields(Result))
+    writer.writerow(field.name for field in dataclasses.fields(JobResult))
     writer.writerows(map(_cell, vars(result).values()) for result in results)
     return text.getvalue()
 
@@ -58,7 +58,7 @@ def _cell(value: object) -> object:
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
-def write_summary(folder: Path, title: str, results: Sequence[Result]) -> None:
+def write_summary(folder: Path, title: str, results: Sequence[JobResult]) -> None:
     page = render_template("batch.html.jinja", title=title, headline=headline(results), results=results, say=wording)
     # Without the byte-order mark, Excel misreads all but ASCII.
     contents = (as_json(results) + "\n").encode(), as_csv(results).encode("utf-8-sig"), page.encode()

@@ -27,8 +27,8 @@ def batch(
     from modelport.batch.cluster import connected
     from modelport.batch.jobs import read_jobs
     from modelport.batch.on_ray import Scheduler
-    from modelport.bundle.staging import check_file_destination
     from modelport.report import wording
+    from modelport.system.staging import check_file_destination
 
     listed, folder = read_jobs(jobs), (output or jobs.with_name(f"{jobs.stem}-summary")).absolute()
     for name in summary.NAMES:

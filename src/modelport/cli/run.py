@@ -33,9 +33,9 @@ def run(
 
     from modelport.bundle.load import load_opened
     from modelport.bundle.open import open_bundle
-    from modelport.bundle.staging import staged_file
     from modelport.core.request import SampleFiles
     from modelport.core.tensors import npz_writer
+    from modelport.system.staging import staged_file
     from modelport.tasks import decoding
     from modelport.tools.inputs import main_entry, open_encoder, read_inputs
 

@@ -12,7 +12,7 @@ from modelport.core.errors import InputError, require
 from modelport.core.gpu import require_gpu
 from modelport.core.request import Artifact
 from modelport.core.signature import Signature
-from modelport.core.size_ranges import Profile, outside
+from modelport.core.size_ranges import SizeRanges, outside
 from modelport.core.table import Format, records
 from modelport.core.tensors import Array, Tensors
 
@@ -84,7 +84,7 @@ def open_runner(artifact: Artifact, entry: str, signature: Signature, threads: i
     return run
 
 
-def _refusing_outside(runner: Runner, signature: Signature, profile: Profile) -> Runner:
+def _refusing_outside(runner: Runner, signature: Signature, profile: SizeRanges) -> Runner:
     def run(inputs: Tensors) -> Sequence[Array]:
         if problem := outside(inputs, signature, profile):
             raise InputError(problem)

@@ -11,10 +11,10 @@ from modelport.core.signature import Signature
 from modelport.core.tensors import Tensors
 
 # For each dynamic axis: the least size, the one that kernels are tuned for, and the largest.
-Profile: TypeAlias = Mapping[str, Sequence[int]]
+SizeRanges: TypeAlias = Mapping[str, Sequence[int]]
 
 
-def outside(inputs: Tensors, signature: Signature, profile: Profile) -> str | None:
+def outside(inputs: Tensors, signature: Signature, profile: SizeRanges) -> str | None:
     """Why an engine with this profile cannot take these inputs, or None if it can."""
     for spec in signature.inputs:
         shape = inputs[spec.name].shape
@@ -28,7 +28,7 @@ def outside(inputs: Tensors, signature: Signature, profile: Profile) -> str | No
     return None
 
 
-def shapes_at(signature: Signature, profile: Profile) -> dict[str, list[tuple[int, ...]]]:
+def shapes_at(signature: Signature, profile: SizeRanges) -> dict[str, list[tuple[int, ...]]]:
     """Each input's least, tuned and largest shape."""
     return {
         spec.name: [tuple(profile[a][point] if isinstance(a, str) else a for a in spec.shape) for point in range(3)]

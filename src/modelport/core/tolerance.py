@@ -65,3 +65,14 @@ def compare_exactly(expected: Array, got: Array, gate: Gate, usual: float = 0.0)
 def first_difference(expected: Tensors, got: Tensors, gate: Gate) -> str | None:
     """The name of the first output that is missing or misses the exact gate."""
     return next((n for n, array in expected.items() if n not in got or compare_exactly(array, got[n], gate)), None)
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The source's own largest rounding error in each output.
+
+    `tied` are the outputs that change with the order of equal values in a sort or top-k, which torch leaves open.
+    """
+
+    errors: dict[str, float]
+    tied: tuple[str, ...] = ()

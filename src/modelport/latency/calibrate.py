@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from modelport.bundle.staging import check_file_destination
 from modelport.core.cpu import this_cpu
 from modelport.core.errors import InputError
 from modelport.core.tensors import Array
@@ -35,6 +34,7 @@ from modelport.latency.profile import (
 )
 from modelport.latency.reference import REFERENCE_BYTES, typical_pace
 from modelport.system.memory import default_memory_limit
+from modelport.system.staging import check_file_destination
 from modelport.system.worker import Worker
 from modelport.system.workspace import explaining_full_disk, workspace
 

@@ -13,10 +13,10 @@ import urllib.request
 import warnings
 from pathlib import Path
 
-from modelport.bundle.staging import staged_file
 from modelport.core.errors import InputError
 from modelport.latency.profile import MAX_PROFILE_BYTES, DeviceProfile, read_profile
 from modelport.system.cache import Cache
+from modelport.system.staging import staged_file
 
 _PAUSES = (0.5, 1.0, 2.0)  # Between the attempts.
 _SILENCE_SECONDS, _ATTEMPT_SECONDS = 10.0, 120.0

@@ -10,11 +10,12 @@ from typing import TypeAlias
 
 from modelport.core.errors import InputError, StepError
 from modelport.core.job import Job
+from modelport.core.progress import Progress
 from modelport.core.request import Request, SourceRef
 from modelport.core.signature import Signature, TensorSpec
 from modelport.core.tensors import Case, Tensors, read_case, write_case
 from modelport.search import plans, source_tasks
-from modelport.search.workshop import Progress, open_workshop
+from modelport.search.workshop import open_workshop
 from modelport.sources import live
 from modelport.sources.frameworks import framework_of
 from modelport.sources.live import Live

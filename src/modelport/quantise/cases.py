@@ -1,4 +1,4 @@
-"""Run a graph that a pass is considering: how close are its outputs, and how fast is it?"""
+"""What a pass needs to try a model on its cases within a time limit."""
 
 from __future__ import annotations
 
@@ -8,13 +8,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
-import onnx_ir as ir
-import onnxruntime as ort
 
-from modelport.backends.onnx.graph.files import save_model
 from modelport.core.job import Job
 from modelport.core.tensors import Array, Case, Tensors, read_case
 
@@ -42,24 +39,6 @@ def scratch(job: Job) -> Iterator[Path]:
         yield Path(folder)
 
 
-def open_session(path: Path, threads: int, **settings: Any) -> Call:
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    # Threads that spin on after a call would slow whatever is timed or computed next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    for name, value in settings.items():
-        setattr(options, name, value)
-    session = ort.InferenceSession(str(path), options, ["CPUExecutionProvider"])
-    names = {value.name for value in session.get_inputs()}
-    return lambda inputs: session.run(None, {name: array for name, array in inputs.items() if name in names})
-
-
-def open_model(model: ir.Model, folder: Path, threads: int, **settings: Any) -> Call:
-    path = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
-    save_model(model, path)
-    return open_session(path, threads, **settings)
-
-
 def cases_within(paths: Sequence[Path], clock: Clock) -> Iterator[Case]:
     """The cases in order, for as long as there is time, and at least one."""
     for path in paths:
@@ -68,7 +47,7 @@ def cases_within(paths: Sequence[Path], clock: Clock) -> Iterator[Case]:
             return
 
 
-def judging_cases(job: Job) -> tuple[Path, ...]:
+def search_cases(job: Job) -> tuple[Path, ...]:
     return job.search or job.calibration
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from modelport.core.fidelity import MAX_SNR_DB, Fidelity, decibels, real_positions, without_fill
 from modelport.core.job import Job
 from modelport.core.tensors import Array, Case, Tensors, is_float
-from modelport.quantise.cases import Call, Clock, cases_within, judging_cases
+from modelport.quantise.cases import Call, Clock, cases_within, search_cases
 
 MARGIN_DB = 0.7
 _ENOUGH_ROWS = 300
@@ -21,7 +21,7 @@ _FLIP_SHARE = 0.6  # Of the flipped labels that the gate allows; the rest is lef
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Forecast:
     """`spare_db` is how far the noise may still rise; a shortfall is negative.
 
     It is `doubtful` when it rests on few labels: the rare close call that flips may not be among them.
@@ -36,9 +36,9 @@ class Verdict:
         return self.spare_db >= 0
 
 
-def judge(call: Call, job: Job, clock: Clock) -> Verdict:
+def predict(call: Call, job: Job, clock: Clock) -> Forecast:
     """Noise is judged on the search cases. Flipped labels are rare, so the calibration cases help to count them."""
-    fidelity, judged = Fidelity(job.gate), len(judging_cases(job))
+    fidelity, judged = Fidelity(job.gate), len(search_cases(job))
     contests: dict[str, list[Array]] = defaultdict(list)
     rows = 0
     for number, case in enumerate(cases_within((*job.search, *job.calibration), clock)):
@@ -46,7 +46,7 @@ def judge(call: Call, job: Job, clock: Clock) -> Verdict:
             break
         outputs = dict(zip(case.outputs, call(case.inputs), strict=True))
         if any(outputs[name].shape != expected.shape for name, expected in case.outputs.items()):
-            return Verdict(-MAX_SNR_DB, -MAX_SNR_DB)
+            return Forecast(-MAX_SNR_DB, -MAX_SNR_DB)
         if number < judged:
             fidelity.add(case, outputs)
         for name, expected in case.outputs.items():
@@ -63,7 +63,7 @@ def judge(call: Call, job: Job, clock: Clock) -> Verdict:
     if any(agreement is not None and agreement < job.gate.min_agreement for agreement in agreements):
         # Integer outputs that differ say that the noise has to fall, but not by how much.
         spare = min(spare, -3.0)
-    return Verdict(fidelity.snr_db(), spare, doubtful=0 < rows < _ENOUGH_ROWS and spare < _AMPLE_DB)
+    return Forecast(fidelity.snr_db(), spare, doubtful=0 < rows < _ENOUGH_ROWS and spare < _AMPLE_DB)
 
 
 def _contests(expected: Array, got: Array, inputs: Tensors) -> Array:

@@ -15,7 +15,7 @@ import numpy as np
 from modelport.core.job import Job
 from modelport.core.tensors import Array
 from modelport.quantise.cases import Call, Clock
-from modelport.quantise.forecast import Verdict, judge
+from modelport.quantise.forecast import Forecast, predict
 
 _MAX_TRIALS = 7
 _CLOSE_ENOUGH_DB = 0.5
@@ -47,24 +47,24 @@ class Mixer(Protocol[How]):
 
 
 @dataclass(frozen=True)
-class Trial(Generic[How]):
+class TriedMix(Generic[How]):
     mix: Sequence[Choice[How]]
-    verdict: Verdict
+    forecast: Forecast
     path: Path
     seconds: float
 
     @property
     def merit(self) -> tuple[bool, float]:
         """Of those that pass, the fastest is best; of the others, the closest."""
-        passes = self.verdict.passes
-        return passes, -_time(self.mix) if passes else self.verdict.spare_db
+        passes = self.forecast.passes
+        return passes, -_time(self.mix) if passes else self.forecast.spare_db
 
     def keep(self, target: Path) -> str:
         """Move the artifact to `target`, and describe it."""
         for file in self.path.parent.iterdir():
             shutil.move(file, target.parent / file.name)
         integer = sum(choice.how is not None for choice in self.mix)
-        return f"{integer} of {len(self.mix)} layers in int8, {self.verdict.snr_db:.1f} dB in the search"
+        return f"{integer} of {len(self.mix)} layers in int8, {self.forecast.snr_db:.1f} dB in the search"
 
 
 def int8_or_float(count: int) -> list[list[Choice[bool]]]:
@@ -72,51 +72,51 @@ def int8_or_float(count: int) -> list[list[Choice[bool]]]:
     return [[Choice(True, 1.0, 1.0), Choice(None, 2.7)] for _ in range(count)]
 
 
-def attempt(mixer: Mixer[How], mix: Sequence[Choice[How]], job: Job, folder: Path, clock: Clock) -> Trial[How]:
+def attempt(mixer: Mixer[How], mix: Sequence[Choice[How]], job: Job, folder: Path, clock: Clock) -> TriedMix[How]:
     started, path = time.monotonic(), Path(tempfile.mkdtemp(dir=folder)) / job.target.name
     call = mixer.build(mix, path)
-    verdict = judge(call, job, clock.share(0.4))
-    return Trial(mix, verdict, path, time.monotonic() - started)
+    forecast = predict(call, job, clock.share(0.4))
+    return TriedMix(mix, forecast, path, time.monotonic() - started)
 
 
 def improve(
-    mixer: Mixer[How], options: Sequence[Sequence[Choice[How]]], first: Trial[How], job: Job, clock: Clock
-) -> Trial[How]:
+    mixer: Mixer[How], options: Sequence[Sequence[Choice[How]]], first: TriedMix[How], job: Job, clock: Clock
+) -> TriedMix[How]:
     """If `first` will not do, measure each layer's harm; then predict a mix, try it, and correct the prediction."""
-    if (first.verdict.passes and not first.verdict.doubtful) or clock.left < 2 * first.seconds:
+    if (first.forecast.passes and not first.forecast.doubtful) or clock.left < 2 * first.seconds:
         return first
     started, folder = time.monotonic(), first.path.parent.parent
     gains = _gains(mixer, first, Clock(min(0.4 * clock.left, clock.left - 1.5 * first.seconds)))
-    measuring, trials, best = time.monotonic() - started, [first], first
-    while not _is_settled(best, trials) and clock.left > 1.2 * trials[-1].seconds:
-        if len(trials) == 3 and not best.verdict.passes and clock.left > measuring + 4 * first.seconds:
+    measuring, tried, best = time.monotonic() - started, [first], first
+    while not _is_settled(best, tried) and clock.left > 1.2 * tried[-1].seconds:
+        if len(tried) == 3 and not best.forecast.passes and clock.left > measuring + 4 * first.seconds:
             # The estimates of what the other choices gain were off; measure them where the search has got to.
-            again = _gains(mixer, trials[-1], Clock(measuring))
+            again = _gains(mixer, tried[-1], Clock(measuring))
             gains = np.where(again > 0, again, gains)
-        mix = _quietest_mix(options, gains, _next_allowance(trials, gains), _NEGLIGIBLE)
-        if any(mix == trial.mix for trial in trials) or all(choice.how is None for choice in mix):
+        mix = _quietest_mix(options, gains, _next_allowance(tried, gains), _NEGLIGIBLE)
+        if any(mix == tried_mix.mix for tried_mix in tried) or all(choice.how is None for choice in mix):
             break
-        trials.append(attempt(mixer, mix, job, folder, clock))
-        loser, best = sorted((trials[-1], best), key=lambda trial: trial.merit)
+        tried.append(attempt(mixer, mix, job, folder, clock))
+        loser, best = sorted((tried[-1], best), key=lambda tried_mix: tried_mix.merit)
         shutil.rmtree(loser.path.parent, ignore_errors=True)
-    if best.verdict.passes and best.verdict.doubtful and clock.left > 1.2 * trials[-1].seconds:
+    if best.forecast.passes and best.forecast.doubtful and clock.left > 1.2 * tried[-1].seconds:
         mix = _quietest_mix(options, gains, float(_noise(best.mix, gains).max()), _INSURANCE)
         if mix != best.mix and any(choice.how is not None for choice in mix):
             safer = attempt(mixer, mix, job, folder, clock)
-            return safer if safer.verdict.passes and safer.verdict.snr_db > best.verdict.snr_db else best
+            return safer if safer.forecast.passes and safer.forecast.snr_db > best.forecast.snr_db else best
     return best
 
 
-def _is_settled(best: Trial[How], trials: Sequence[Trial[How]]) -> bool:
+def _is_settled(best: TriedMix[How], tried: Sequence[TriedMix[How]]) -> bool:
     """A passing mix is final once it is in doubt, has nothing to spare, or a mix that is hardly faster has missed."""
-    missed = [_time(trial.mix) for trial in trials if not trial.verdict.passes]
+    missed = [_time(tried_mix.mix) for tried_mix in tried if not tried_mix.forecast.passes]
     is_tight = (
         not missed
-        or best.verdict.doubtful
-        or best.verdict.spare_db < _CLOSE_ENOUGH_DB
+        or best.forecast.doubtful
+        or best.forecast.spare_db < _CLOSE_ENOUGH_DB
         or _time(best.mix) < _HARDLY_FASTER * max(missed)
     )
-    return len(trials) >= _MAX_TRIALS or (best.verdict.passes and is_tight)
+    return len(tried) >= _MAX_TRIALS or (best.forecast.passes and is_tight)
 
 
 def _quietest_mix(
@@ -133,22 +133,22 @@ def _quietest_mix(
     return mix
 
 
-def _gains(mixer: Mixer[How], trial: Trial[How], clock: Clock) -> Array:
-    own = np.array([choice.noise or np.inf for choice in trial.mix])
-    return np.asarray(mixer.harm(trial.mix, clock) / own[:, None])
+def _gains(mixer: Mixer[How], tried_mix: TriedMix[How], clock: Clock) -> Array:
+    own = np.array([choice.noise or np.inf for choice in tried_mix.mix])
+    return np.asarray(mixer.harm(tried_mix.mix, clock) / own[:, None])
 
 
 def _time(mix: Sequence[Choice[How]]) -> float:
     return sum(choice.time for choice in mix)
 
 
-def _next_allowance(trials: Sequence[Trial[How]], gains: Array) -> float:
+def _next_allowance(tried: Sequence[TriedMix[How]], gains: Array) -> float:
     """Move by what the last trial had to spare, further with each miss, and stay between a pass and a miss."""
-    noises = [float(_noise(trial.mix, gains).max()) for trial in trials]
-    passed = [noise for noise, trial in zip(noises, trials, strict=True) if trial.verdict.passes]
-    missed = [noise for noise, trial in zip(noises, trials, strict=True) if not trial.verdict.passes]
+    noises = [float(_noise(tried_mix.mix, gains).max()) for tried_mix in tried]
+    passed = [noise for noise, tried_mix in zip(noises, tried, strict=True) if tried_mix.forecast.passes]
+    missed = [noise for noise, tried_mix in zip(noises, tried, strict=True) if not tried_mix.forecast.passes]
     caution = _CLOSE_ENOUGH_DB / 2 * (1 if passed else len(missed))
-    wanted = noises[-1] * 10 ** (max(trials[-1].verdict.spare_db - caution, -20) / 10)
+    wanted = noises[-1] * 10 ** (max(tried[-1].forecast.spare_db - caution, -20) / 10)
     return float(np.sqrt(max(passed) * min(missed))) if passed and not max(passed) < wanted < min(missed) else wanted
 
 

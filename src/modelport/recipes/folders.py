@@ -7,9 +7,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from modelport.bundle.staging import flush, staged_beside
 from modelport.core.errors import InputError
 from modelport.sources.open import is_saved_model
+from modelport.system.staging import flush, staged_beside
 from modelport.system.swap import recover, replace_folder
 
 _OWN = ("saved_model.pb", "saved_model.pbtxt", "fingerprint.pb", "keras_metadata.pb", "variables", "assets", "debug")

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from modelport.core.errors import InputError
 from modelport.core.signature import Axis, Signature, TensorSpec
 from modelport.core.tensors import Tensors
-from modelport.reference.generate import Generator, Recipe, is_mask
+from modelport.reference.generate import Generator, ProbeDesign, is_mask
 
 Place: TypeAlias = tuple[str, int]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
@@ -153,7 +153,7 @@ class _Trial:
         signature = _signature(self._samples[0], {f"a{n}": group for n, (group, _) in enumerate(sized)})
         sizes = {f"a{n}": size for n, (_, size) in enumerate(sized)}
         return self._accepts(
-            Generator(self._samples, signature).make(Recipe(sizes, padding="right" if padded else "none"))
+            Generator(self._samples, signature).make(ProbeDesign(sizes, padding="right" if padded else "none"))
         )
 
     def moving_with(self, place: Place, equal: list[Place], groups: list[list[Place]], wanted: bool) -> list[Place]:

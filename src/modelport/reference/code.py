@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from modelport.backends.torch.diagnose.conditions import Condition
 from modelport.core.report import Branch
 from modelport.reference.probes import Prober
+from modelport.sources.watch import Condition
 
 
 @dataclass(frozen=True)

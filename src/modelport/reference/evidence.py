@@ -10,11 +10,11 @@ from modelport.core.gate import MIN_HOLDOUT_ROWS
 from modelport.core.signature import Signature
 from modelport.reference.code import Code
 from modelport.reference.probes import Probe
-from modelport.verify.drift import Streams
+from modelport.reference.streams import Streams
 
 
 @dataclass(frozen=True)
-class Evidence:
+class EntryReference:
     """One entry's. Paths are Case files. `checks` are what the exact gate runs: some samples, then the probes.
 
     `usual` is each output's largest value on the samples, and `fixed_sizes` the dynamic axes that all samples share.
@@ -56,11 +56,11 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Study:
+class Reference:
     """`chain` are runs of the whole model, whose inputs to the entries in `chained` were captured."""
 
     name: str
-    entries: tuple[Evidence, ...]
+    entries: tuple[EntryReference, ...]
     constants: dict[str, Any]
     warnings: tuple[str, ...]
     versions: dict[str, str]

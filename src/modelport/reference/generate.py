@@ -18,7 +18,7 @@ Integers: TypeAlias = Literal["sampled", "same", "repeated", "sweep", "lowest", 
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ProbeDesign:
     """Floats are the samples' times `scale`, plus `shift`, with the share `silent` of their length set to zero.
 
     `only` confines the change of values to one input. `private` draws noise in place of the samples' content.
@@ -91,32 +91,34 @@ class Generator:
     def widen(self, name: str, low: int, high: int) -> None:
         self.roles[name] = dataclasses.replace(self.roles[name], low=low, high=high)
 
-    def make(self, recipe: Recipe) -> Tensors:
+    def make(self, design: ProbeDesign) -> Tensors:
         inputs = {}
         for spec in self.signature.inputs:
-            shape = tuple(recipe.sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape)
-            random = np.random.default_rng([recipe.seed, zlib.crc32(spec.name.encode())])
-            own = recipe if recipe.only in (None, spec.name) else Recipe(recipe.sizes, private=recipe.private)
+            shape = tuple(design.sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape)
+            random = np.random.default_rng([design.seed, zlib.crc32(spec.name.encode())])
+            own = design if design.only in (None, spec.name) else ProbeDesign(design.sizes, private=design.private)
             inputs[spec.name] = np.asarray(self._make_one(spec, shape, own, random), spec.dtype, order="C")
         return inputs
 
-    def _make_one(self, spec: TensorSpec, shape: tuple[int, ...], recipe: Recipe, random: np.random.Generator) -> Array:
+    def _make_one(
+        self, spec: TensorSpec, shape: tuple[int, ...], design: ProbeDesign, random: np.random.Generator
+    ) -> Array:
         role = self.roles[spec.name]
         if role.kind == "length":
             assert role.axis is not None
-            return _lengths(int(np.prod(shape)), recipe.sizes[role.axis], recipe).reshape(shape)
+            return _lengths(int(np.prod(shape)), design.sizes[role.axis], design).reshape(shape)
         if role.kind == "mask":
-            if len(shape) != 2 and recipe.padding == "none" and not recipe.private:
+            if len(shape) != 2 and design.padding == "none" and not design.private:
                 return self._resized(spec, shape, random)
-            return np.asarray(_kept(shape, recipe, random) == role.keep)
+            return np.asarray(_kept(shape, design, random) == role.keep)
         if role.kind == "float":
-            return _floats(self._resized(spec, shape, random), spec, recipe, random)
-        high = recipe.sizes[role.axis] - 1 if role.axis else role.high
-        values = _integers(self._resized(spec, shape, random), min(role.low, high), high, recipe, random)
+            return _floats(self._resized(spec, shape, random), spec, design, random)
+        high = design.sizes[role.axis] - 1 if role.axis else role.high
+        values = _integers(self._resized(spec, shape, random), min(role.low, high), high, design, random)
         if role.kind == "index":
             return np.where(values > high, values % (high + 1), values)
-        if recipe.padding not in ("none", "empty") and len(shape) == 2:
-            return np.where(_kept(shape, recipe, random), values, role.low if role.pad is None else role.pad)
+        if design.padding not in ("none", "empty") and len(shape) == 2:
+            return np.where(_kept(shape, design, random), values, role.low if role.pad is None else role.pad)
         return values
 
     def _resized(self, spec: TensorSpec, shape: tuple[int, ...], random: np.random.Generator) -> Array:
@@ -138,50 +140,50 @@ class Generator:
         return np.concatenate(blocks).take(np.arange(shape[0]) % rows, 0)
 
 
-def _lengths(rows: int, size: int, recipe: Recipe) -> Array:
+def _lengths(rows: int, size: int, design: ProbeDesign) -> Array:
     """One row is always full, as after real padding. The others are in no order, unless the padding is on the right."""
-    if recipe.padding == "none":
+    if design.padding == "none":
         return np.full(rows, size)
     lengths = np.maximum(1, np.linspace(size, 1, rows).round().astype(np.int64))
-    return lengths if recipe.padding == "right" else np.roll(lengths, 1)
+    return lengths if design.padding == "right" else np.roll(lengths, 1)
 
 
-def _kept(shape: tuple[int, ...], recipe: Recipe, random: np.random.Generator) -> Array:
-    if recipe.padding in ("none", "empty") or not shape:
-        return np.full(shape, recipe.padding != "empty")
-    lengths = _lengths(shape[0], shape[-1], recipe) if len(shape) > 1 and shape[0] > 1 else (shape[-1] + 1) // 2
+def _kept(shape: tuple[int, ...], design: ProbeDesign, random: np.random.Generator) -> Array:
+    if design.padding in ("none", "empty") or not shape:
+        return np.full(shape, design.padding != "empty")
+    lengths = _lengths(shape[0], shape[-1], design) if len(shape) > 1 and shape[0] > 1 else (shape[-1] + 1) // 2
     kept = np.arange(shape[-1]) < np.reshape(lengths, [-1] + [1] * (len(shape) - 1))
-    if recipe.padding == "holes":
+    if design.padding == "holes":
         kept = (random.random(shape) < 0.6) | (np.arange(shape[-1]) == 0)
-    return np.broadcast_to(kept[..., ::-1] if recipe.padding == "left" else kept, shape)
+    return np.broadcast_to(kept[..., ::-1] if design.padding == "left" else kept, shape)
 
 
-def _floats(values: Array, spec: TensorSpec, recipe: Recipe, random: np.random.Generator) -> Array:
+def _floats(values: Array, spec: TensorSpec, design: ProbeDesign, random: np.random.Generator) -> Array:
     noise = random.standard_normal(values.shape, np.float32)
     finite = values[np.isfinite(values)]
-    if recipe.private and finite.size:
+    if design.private and finite.size:
         # Two digits of the mean and the spread say nothing of any one sample.
         mean, spread = (float(f"{float(abs(x)):.1e}") for x in (finite.mean(), finite.std()))
         drawn = np.sign(finite.real.mean()) * mean + spread * noise
         return np.asarray(np.abs(drawn) if finite.real.min() >= 0 else drawn)
     # Wrapping round repeats values, and exact ties are not what a model meets. Signs are kept.
     values = values * (1 + 0.05 * noise)
-    if recipe.sign:
-        values = recipe.sign * np.abs(values)
-    if recipe.seed % 2 and finite.size and finite.real.min() < 0:
+    if design.sign:
+        values = design.sign * np.abs(values)
+    if design.seed % 2 and finite.size and finite.real.min() < 0:
         values = values + finite.std() * random.standard_normal(values.shape, np.float32)
     with np.errstate(invalid="ignore"):
-        values = np.where(np.isfinite(values), values * recipe.scale + recipe.shift, values)
-    if recipe.silent and values.ndim:
+        values = np.where(np.isfinite(values), values * design.scale + design.shift, values)
+    if design.silent and values.ndim:
         dynamic = [index for index, axis in enumerate(spec.shape) if isinstance(axis, str)]
         axis = dynamic[-1] if dynamic and dynamic[-1] else values.ndim - 1
-        np.moveaxis(values, axis, 0)[: int(np.ceil(values.shape[axis] * recipe.silent))] = 0
+        np.moveaxis(values, axis, 0)[: int(np.ceil(values.shape[axis] * design.silent))] = 0
     return values + 0.0  # No negative zeros: silence as it is recorded has none.
 
 
-def _integers(values: Array, low: int, high: int, recipe: Recipe, random: np.random.Generator) -> Array:
-    kind = recipe.integers
-    if recipe.private:
+def _integers(values: Array, low: int, high: int, design: ProbeDesign, random: np.random.Generator) -> Array:
+    kind = design.integers
+    if design.private:
         return np.asarray(random.integers(low, high + 1, values.shape))
     if kind in ("same", "lowest"):
         return np.full(values.shape, high if kind == "same" else low)

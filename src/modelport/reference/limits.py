@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from modelport.core.signature import Axis
 from modelport.core.tensors import Tensors, count_elements
-from modelport.reference.generate import Generator, Recipe
+from modelport.reference.generate import Generator, ProbeDesign
 from modelport.reference.observation import turn
 
 MAX_ELEMENTS = 1 << 23
@@ -19,15 +19,15 @@ _MAX_INTEGER = 1 << 20
 
 
 class Limits:
-    def __init__(self, call: Callable[[Tensors], Tensors], generator: Generator, base: Recipe) -> None:
+    def __init__(self, call: Callable[[Tensors], Tensors], generator: Generator, base: ProbeDesign) -> None:
         self._call, self._generator, self._base = call, generator, base
         self._seconds = 0.0
         self._elements = 0
         self._reached: dict[str, tuple[int, float]] = {}
         self.steps: dict[str, int] = {}
 
-    def accepts(self, recipe: Recipe) -> bool:
-        inputs = self._generator.make(recipe)
+    def accepts(self, design: ProbeDesign) -> bool:
+        inputs = self._generator.make(design)
         started = time.perf_counter()
         try:
             outputs = self._call(inputs)
@@ -71,9 +71,9 @@ class Limits:
         self._reached[name] = size, self._seconds
         return size, False
 
-    def can_afford(self, recipe: Recipe) -> bool:
+    def can_afford(self, design: ProbeDesign) -> bool:
         """Whether a size beyond those tried can be run; finds out by climbing there."""
-        for name, size in recipe.sizes.items():
+        for name, size in design.sizes.items():
             reached, seconds = self._reached.get(name, (size, 0.0))
             if size > reached + 2 and (seconds > _SLOW_SECONDS or self._climb(name, reached, size)[0] < size * 0.9):
                 return False

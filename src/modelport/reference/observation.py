@@ -6,29 +6,14 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from modelport.core.signature import Axis
-from modelport.reference.generate import Recipe
+from modelport.reference.generate import ProbeDesign
+from modelport.sources.watch import Observation, Observed
 
 _MAX_CALLS = 64  # One line can decide for many layers or experts; this many of its calls are told apart.
-
-
-@dataclass(frozen=True)
-class Observation:
-    """`gap` is the left operand minus the right. `on_values` says that a tensor derived from the inputs decided."""
-
-    outcome: bool
-    gap: float | None
-    on_values: bool
-    tie: bool = False
-
-
-@dataclass
-class Run:
-    observations: dict[int, list[Observation]] = field(default_factory=dict)
-    lines: dict[str, set[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -41,10 +26,10 @@ class OneSided:
 
 
 class History:
-    """Every run that counts as a check. A user's sample has no recipe."""
+    """Every run that counts as a check. A user's sample has no design."""
 
     def __init__(self) -> None:
-        self.runs: list[tuple[Recipe | None, Run]] = []
+        self.runs: list[tuple[ProbeDesign | None, Observed]] = []
 
     def _seen(self, number: int) -> list[list[Observation]]:
         return [run.observations[number] for _, run in self.runs if number in run.observations]
@@ -59,7 +44,7 @@ class History:
             or len({frozenset((each.gap, each.outcome) for each in seen) for seen in self._seen(number)}) > 1
         ]
 
-    def one_sided(self, base: Recipe, axes: Mapping[str, Axis]) -> Iterator[OneSided]:
+    def one_sided(self, base: ProbeDesign, axes: Mapping[str, Axis]) -> Iterator[OneSided]:
         for number in self.dependent():
             runs = self._seen(number)
             on_tensors = any(each.on_values for seen in runs for each in seen)
@@ -77,16 +62,16 @@ class History:
             elif not self._out_of_reach(number, base, axes):
                 yield OneSided(number, outcome, "shapes")
 
-    def _along(self, number: int, base: Recipe, knob: str) -> list[tuple[float, float]]:
+    def _along(self, number: int, base: ProbeDesign, knob: str) -> list[tuple[float, float]]:
         """(setting, nearest gap) for the runs that differ from `base` in `knob` alone: an axis, scale or shift."""
         points = {}
-        for recipe, run in self.runs:
+        for design, run in self.runs:
             gaps = [each.gap for each in run.observations.get(number, ()) if each.gap is not None]
-            if recipe is not None and gaps and turn(recipe, knob, _setting(base, knob)) == base:
-                points[_setting(recipe, knob)] = min(gaps, key=abs)
+            if design is not None and gaps and turn(design, knob, _setting(base, knob)) == base:
+                points[_setting(design, knob)] = min(gaps, key=abs)
         return sorted(points.items())
 
-    def _out_of_reach(self, number: int, base: Recipe, axes: Mapping[str, Axis]) -> bool:
+    def _out_of_reach(self, number: int, base: ProbeDesign, axes: Mapping[str, Axis]) -> bool:
         """Whether only a size outside the signature could turn it, as with `if n == 0`."""
         moved = False
         for name, axis in axes.items():
@@ -100,8 +85,8 @@ class History:
                     return False
         return moved
 
-    def aims(self, number: int, base: Recipe) -> Iterator[Recipe]:
-        """Recipes that should turn a condition, by following its gap along each knob to where it would be zero."""
+    def aims(self, number: int, base: ProbeDesign) -> Iterator[ProbeDesign]:
+        """Designs that should turn a condition, by following its gap along each knob to where it would be zero."""
         for knob in (*base.sizes, "scale", "shift"):
             points = self._along(number, base, knob)
             pairs = [(a, b) for a, b in itertools.pairwise(points) if a[1] != b[1]]
@@ -115,15 +100,15 @@ class History:
                     yield from (turn(base, knob, (x1 - y1 / slope) * share) for share in (1.03, 0.97, 3, 0.3))
 
 
-def _setting(recipe: Recipe, knob: str) -> float:
-    return recipe.sizes[knob] if knob in recipe.sizes else float(getattr(recipe, knob))
+def _setting(design: ProbeDesign, knob: str) -> float:
+    return design.sizes[knob] if knob in design.sizes else float(getattr(design, knob))
 
 
-def turn(recipe: Recipe, knob: str, setting: float) -> Recipe:
-    if knob in recipe.sizes:
-        return dataclasses.replace(recipe, sizes={**recipe.sizes, knob: int(setting)})
-    return dataclasses.replace(recipe, scale=setting) if knob == "scale" else dataclasses.replace(recipe, shift=setting)
+def turn(design: ProbeDesign, knob: str, setting: float) -> ProbeDesign:
+    if knob in design.sizes:
+        return dataclasses.replace(design, sizes={**design.sizes, knob: int(setting)})
+    return dataclasses.replace(design, scale=setting) if knob == "scale" else dataclasses.replace(design, shift=setting)
 
 
-def outcomes(run: Run, numbers: Sequence[int]) -> frozenset[tuple[int, bool]]:
+def outcomes(run: Observed, numbers: Sequence[int]) -> frozenset[tuple[int, bool]]:
     return frozenset((number, each.outcome) for number in numbers for each in run.observations.get(number, ()))

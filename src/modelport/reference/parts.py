@@ -16,8 +16,8 @@ from modelport.core.signature import Signature, TensorSpec
 from modelport.core.tensors import Case, Tensors, describe_shapes, read_case, write_case
 from modelport.reference.axes import Shapes, infer_signature, parse_overrides
 from modelport.reference.binding import Bound, answer, bind_samples, encode_samples
-from modelport.reference.evidence import Evidence
-from modelport.reference.generate import Generator, Recipe
+from modelport.reference.evidence import EntryReference
+from modelport.reference.generate import Generator, ProbeDesign
 from modelport.reference.probes import Probe
 from modelport.reference.store import Kept, spread, store_samples
 from modelport.samples.read import Sample
@@ -83,7 +83,7 @@ class Parts:
         for axis in sorted(map(str, asked)):
             others = filter(signature.axes[axis].allows, (2 * sizes[axis], sizes[axis] + 1, sizes[axis] // 2))
             for size in dict.fromkeys(others):
-                if self._accepts(resized := generator.make(Recipe(sizes | {axis: size}))):
+                if self._accepts(resized := generator.make(ProbeDesign(sizes | {axis: size}))):
                     path = origin.path.with_name(f"resized-{axis}-{size}.npz")
                     write_case(path, Case(resized))
                     yield dataclasses.replace(origin, name=f"{origin.name} resized to {size}", path=path, label=None)
@@ -113,7 +113,7 @@ class Parts:
         return bind_samples(self._whole.entry, encode_samples(self._encoder, self._whole.entry, samples))
 
 
-def share_axis_names(entries: Sequence[Evidence], movements: Mapping[str, Movements]) -> list[Evidence]:
+def share_axis_names(entries: Sequence[EntryReference], movements: Mapping[str, Movements]) -> list[EntryReference]:
     """Axes of different entries get one name if they had the same sizes in every run, and different names if not."""
     names: dict[tuple[frozenset[int], ...], str] = {}
     shared = []

@@ -13,12 +13,13 @@ import numpy as np
 
 from modelport.core.signature import Axis
 from modelport.core.tensors import Case, Tensors, count_elements, describe_shapes, is_float, write_case
-from modelport.reference.generate import Generator, Integers, Padding, Recipe
+from modelport.reference.generate import Generator, Integers, Padding, ProbeDesign
 from modelport.reference.limits import Limits
-from modelport.reference.observation import History, Run, turn
+from modelport.reference.observation import History, turn
+from modelport.sources.watch import Observed
 
-Kind: TypeAlias = Literal["sample", "shape", "value"]
-Observe: TypeAlias = Callable[[Tensors], tuple[Tensors, Run]]
+ProbeKind: TypeAlias = Literal["sample", "shape", "value"]
+Observe: TypeAlias = Callable[[Tensors], tuple[Tensors, Observed]]
 
 _QUICK_SECONDS = 0.02  # A model this quick gets many more probes, since they cost nothing.
 _SECONDS_PER_ELEMENT = 2e-8
@@ -43,7 +44,7 @@ class Probe:
 
     path: Path
     label: str
-    kind: Kind
+    kind: ProbeKind
 
 
 class Prober:
@@ -55,14 +56,14 @@ class Prober:
         self.probes: list[Probe] = []
         self.shapes: list[tuple[dict[str, int], dict[str, tuple[int, ...]]]] = []
         self.axes = dict(generator.signature.axes)
-        self.runs: dict[Path, Run] = {}
-        self._tried: list[Recipe] = []
+        self.runs: dict[Path, Observed] = {}
+        self._tried: list[ProbeDesign] = []
         self._usually_finite = False
         started = time.perf_counter()
         call(first)
         # Each probe is also drawn, written and read, which for large inputs takes longer than the model does.
         self.seconds = max(time.perf_counter() - started, _SECONDS_PER_ELEMENT * count_elements(first))
-        self.base = Recipe(generator.signature.sizes(first))
+        self.base = ProbeDesign(generator.signature.sizes(first))
         trial = Limits(call, generator, self.base)
         # At size 1, mixing up rows or reducing over the wrong axis goes unnoticed.
         for name, size in self.base.sizes.items():
@@ -71,13 +72,13 @@ class Prober:
                 self.base = roomy
         self._limits = Limits(call, generator, self.base)
 
-    def add(self, recipe: Recipe, what: str = "", kind: Kind = "value") -> bool:
+    def add(self, design: ProbeDesign, what: str = "", kind: ProbeKind = "value") -> bool:
         """Run one probe and keep it. A probe that the source refuses, or has no answer to, does not count."""
-        in_range = all(self.axes[name].allows(size) for name, size in recipe.sizes.items())
-        if recipe in self._tried or not in_range or not self._limits.can_afford(recipe):
+        in_range = all(self.axes[name].allows(size) for name, size in design.sizes.items())
+        if design in self._tried or not in_range or not self._limits.can_afford(design):
             return False
-        self._tried.append(recipe)
-        inputs = self._generator.make(recipe)
+        self._tried.append(design)
+        inputs = self._generator.make(design)
         try:
             outputs, run = self._observe(inputs)
         except Exception:
@@ -85,14 +86,14 @@ class Prober:
         if all(is_float(array) and array.size and np.isnan(array).all() for array in outputs.values()):
             return False
         finite = all(np.isfinite(array).all() for array in outputs.values())
-        if recipe == self.base:
+        if design == self.base:
             self._usually_finite = finite
-        elif self._usually_finite and not finite and recipe.scale > 1:  # It overflowed.
+        elif self._usually_finite and not finite and design.scale > 1:  # It overflowed.
             return False
         path = self._folder / f"probe-{len(self.probes)}.npz"
         write_case(path, Case(inputs, outputs))
         self.probes.append(Probe(path, describe_shapes(inputs) + (f" with {what}" if what else ""), kind))
-        self._record(recipe, inputs, outputs, run)
+        self._record(design, inputs, outputs, run)
         self.runs[path] = run
         return True
 
@@ -101,8 +102,8 @@ class Prober:
         self._record(None, inputs, outputs, run)
         return outputs
 
-    def _record(self, recipe: Recipe | None, inputs: Tensors, outputs: Tensors, run: Run) -> None:
-        self.history.runs.append((recipe, run))
+    def _record(self, design: ProbeDesign | None, inputs: Tensors, outputs: Tensors, run: Observed) -> None:
+        self.history.runs.append((design, run))
         self.shapes.append((self._generator.signature.sizes(inputs), {n: a.shape for n, a in outputs.items()}))
 
     def explore(self, sampled: Sequence[dict[str, int]]) -> None:
@@ -111,13 +112,13 @@ class Prober:
         extremes = {}
         for name, asked in self.axes.items():
             self.axes[name], extremes[name] = self._limits.explore(name, asked, [sizes[name] for sizes in sampled])
-        for recipe in self._sizes(extremes):
-            self.add(recipe, kind="shape")
+        for design in self._sizes(extremes):
+            self.add(design, kind="shape")
         for name, role in self._generator.roles.items():
             if role.kind == "integer":
                 self._limits.widen_integers(name)
-        for recipe, what in self._values(extremes):
-            self.add(recipe, what)
+        for design, what in self._values(extremes):
+            self.add(design, what)
         for _ in range(4):
             stuck = list(self.history.one_sided(self.base, self.axes))[:8]
             if not any([self._turn(condition.number, condition.outcome) for condition in stuck]):  # noqa: C419
@@ -125,21 +126,21 @@ class Prober:
 
     def _turn(self, number: int, outcome: bool) -> bool:
         added = 0
-        for recipe in list(self.history.aims(number, self.base)):
-            if abs(recipe.scale) + abs(recipe.shift) < 1e12 and self.add(recipe, _describe(recipe)):
+        for design in list(self.history.aims(number, self.base)):
+            if abs(design.scale) + abs(design.shift) < 1e12 and self.add(design, _describe(design)):
                 added += 1
                 if any(each.outcome != outcome for each in self.history.runs[-1][1].observations.get(number, ())):
-                    self._go_beyond(recipe)
+                    self._go_beyond(design)
                     return True
                 if added == (8 if self.seconds < _QUICK_SECONDS else 2):
                     break
         return bool(added)
 
-    def _go_beyond(self, recipe: Recipe) -> None:
+    def _go_beyond(self, design: ProbeDesign) -> None:
         """Right at a threshold the two sides of a branch may all but agree."""
-        for name, size in recipe.sizes.items():
+        for name, size in design.sizes.items():
             if size > self.base.sizes[name]:
-                self.add(turn(recipe, name, size + size // 2 + 1), kind="shape")
+                self.add(turn(design, name, size + size // 2 + 1), kind="shape")
 
     def aim_at(self, sizes: Iterable[int]) -> None:
         """Probe either side of sizes that an exporter's warnings or guards mention, where none went that far.
@@ -155,7 +156,7 @@ class Prober:
                     for near in (size, size + 1, size - 1, 2 * size + 1):
                         self.add(turn(self.base, name, near), kind="shape")
 
-    def _sizes(self, extremes: dict[str, list[int]]) -> Iterator[Recipe]:
+    def _sizes(self, extremes: dict[str, list[int]]) -> Iterator[ProbeDesign]:
         base, steps = self.base, self._limits.steps
         for name, size in base.sizes.items():
             step = steps.get(name, 1)
@@ -164,19 +165,19 @@ class Prober:
                 yield turn(base, name, other)
             if self.seconds < _QUICK_SECONDS:
                 yield from (turn(base, name, other) for other in (2, 3, 32, 64, 65, 128, 257))
-        yield Recipe({name: size + steps.get(name, 1) for name, size in base.sizes.items()})
-        yield Recipe({name: (extremes[name] or [size])[0] for name, size in base.sizes.items()})
+        yield ProbeDesign({name: size + steps.get(name, 1) for name, size in base.sizes.items()})
+        yield ProbeDesign({name: (extremes[name] or [size])[0] for name, size in base.sizes.items()})
         if self.seconds < 10 * _QUICK_SECONDS:
-            yield Recipe({name: 2 * size for name, size in base.sizes.items()})
+            yield ProbeDesign({name: 2 * size for name, size in base.sizes.items()})
             if len(base.sizes) > 1 and max(base.sizes.values()) <= 16:  # Equal sizes can broadcast by mistake.
-                yield Recipe(dict.fromkeys(base.sizes, max(base.sizes.values())))
+                yield ProbeDesign(dict.fromkeys(base.sizes, max(base.sizes.values())))
         if self.seconds < _QUICK_SECONDS:
             random = np.random.default_rng(0)
             for seed in range(1, 7):
                 drawn = {n: int(random.integers(1, 3 * size // steps.get(n, 1) + 3)) for n, size in base.sizes.items()}
-                yield Recipe({name: count * steps.get(name, 1) for name, count in drawn.items()}, seed=seed)
+                yield ProbeDesign({name: count * steps.get(name, 1) for name, count in drawn.items()}, seed=seed)
 
-    def _values(self, extremes: dict[str, list[int]]) -> Iterator[tuple[Recipe, str]]:
+    def _values(self, extremes: dict[str, list[int]]) -> Iterator[tuple[ProbeDesign, str]]:
         base, change, quick = self.base, dataclasses.replace, self.seconds < _QUICK_SECONDS
         names: dict[str, list[str]] = {}
         for name, role in self._generator.roles.items():
@@ -185,14 +186,14 @@ class Prober:
         longest = max(base.sizes, key=base.sizes.__getitem__, default=None)
         roomy = turn(base, longest, min(extremes[longest][1], 512)) if longest and extremes[longest] and quick else base
         if "float" in names:
-            recipes = [change(base, silent=1.0), change(base, silent=0.5), change(base, sign=-1)]
-            recipes += [change(base, scale=scale) for scale in (20.0, 1000.0, 0.01)]
+            designs = [change(base, silent=1.0), change(base, silent=0.5), change(base, sign=-1)]
+            designs += [change(base, scale=scale) for scale in (20.0, 1000.0, 0.01)]
             if quick:
-                recipes += [change(base, shift=shift) for shift in (3.0, -3.0)] + [change(base, sign=1)]
-                recipes += [change(roomy, scale=scale, seed=seed) for seed, scale in enumerate((1.0, 4.0, 4.0, 30.0))]
+                designs += [change(base, shift=shift) for shift in (3.0, -3.0)] + [change(base, sign=1)]
+                designs += [change(roomy, scale=scale, seed=seed) for seed, scale in enumerate((1.0, 4.0, 4.0, 30.0))]
                 for name in names["float"][:4] if len(names["float"]) > 1 else ():
-                    recipes += [change(base, silent=1.0, only=name), change(base, scale=50.0, only=name)]
-            yield from ((recipe, _describe(recipe)) for recipe in recipes)
+                    designs += [change(base, silent=1.0, only=name), change(base, scale=50.0, only=name)]
+            yield from ((design, _describe(design)) for design in designs)
         if "integer" in names:
             for kind, what in _INTEGERS.items():
                 for only in (None, *names["integer"][: 4 if len(names["integer"]) > 1 and quick else 0]):
@@ -200,7 +201,7 @@ class Prober:
             yield change(roomy, integers="repeated", seed=1), _INTEGERS["repeated"]
             if quick and extremes.get("batch"):  # In a short row, no one id is averaged away.
                 short = {name: (extremes[name] or [size])[0] for name, size in base.sizes.items()}
-                yield Recipe(short | {"batch": extremes["batch"][1]}, integers="sweep"), _INTEGERS["sweep"]
+                yield ProbeDesign(short | {"batch": extremes["batch"][1]}, integers="sweep"), _INTEGERS["sweep"]
         if names.keys() - {"float"}:
             rows = turn(base, "batch", 3) if "batch" in base.sizes else base
             for padding, what in _PADDINGS.items():
@@ -208,26 +209,26 @@ class Prober:
 
     def example(self) -> Tensors:
         """What exporters see. They treat sizes 0 and 1 specially, and may confuse axes of equal size."""
-        recipe = self.base
+        design = self.base
         for name, size in self.base.sizes.items():
             step = self._limits.steps.get(name, 1)
-            taken = {0, 1} | {other for axis, other in recipe.sizes.items() if axis != name}
+            taken = {0, 1} | {other for axis, other in design.sizes.items() if axis != name}
             for other in (size + n * step for n in range(6)):
                 if other not in taken and self.axes[name].allows(other):
-                    recipe = turn(recipe, name, other) if self._limits.accepts(turn(recipe, name, other)) else recipe
+                    design = turn(design, name, other) if self._limits.accepts(turn(design, name, other)) else design
                     break
         # With nothing masked, a model may drop its mask.
-        padded = dataclasses.replace(recipe, padding="right", seed=100)
+        padded = dataclasses.replace(design, padding="right", seed=100)
         has_mask = any(role.kind in ("mask", "length") for role in self._generator.roles.values())
-        return self._generator.make(padded if has_mask and self._limits.accepts(padded) else recipe)
+        return self._generator.make(padded if has_mask and self._limits.accepts(padded) else design)
 
     def private_inputs(self) -> list[Tensors]:
         """Inputs for golden vectors, which hold nothing of the user's samples."""
-        other = Recipe({name: size + self._limits.steps.get(name, 1) for name, size in self.base.sizes.items()})
-        recipes = [dataclasses.replace(r, private=True, seed=seed) for seed in range(4) for r in (self.base, other)]
-        usable = (r for r in recipes if all(self.axes[n].allows(s) for n, s in r.sizes.items()))
+        other = ProbeDesign({name: size + self._limits.steps.get(name, 1) for name, size in self.base.sizes.items()})
+        designs = [dataclasses.replace(r, private=True, seed=seed) for seed in range(4) for r in (self.base, other)]
+        usable = (r for r in designs if all(self.axes[n].allows(s) for n, s in r.sizes.items()))
         accepted = filter(self._limits.accepts, usable)
-        return [self._generator.make(recipe) for recipe, _ in zip(accepted, range(2), strict=False)]
+        return [self._generator.make(design) for design, _ in zip(accepted, range(2), strict=False)]
 
     def probed_axes(self) -> dict[str, Axis]:
         return {
@@ -236,11 +237,11 @@ class Prober:
         }
 
 
-def _describe(recipe: Recipe) -> str:
+def _describe(design: ProbeDesign) -> str:
     parts = [
-        {1.0: "silence", 0.5: "silence in the first half"}.get(recipe.silent),
-        {-1: "negative values", 1: "positive values"}.get(recipe.sign),
-        f"values scaled by {recipe.scale:.3g}" if recipe.scale != 1 else None,
-        f"values shifted by {recipe.shift:.3g}" if recipe.shift else None,
+        {1.0: "silence", 0.5: "silence in the first half"}.get(design.silent),
+        {-1: "negative values", 1: "positive values"}.get(design.sign),
+        f"values scaled by {design.scale:.3g}" if design.scale != 1 else None,
+        f"values shifted by {design.shift:.3g}" if design.shift else None,
     ]
-    return ", ".join(filter(None, parts)) + (f' in "{recipe.only}"' if recipe.only else "")
+    return ", ".join(filter(None, parts)) + (f' in "{design.only}"' if design.only else "")

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,6 @@ from modelport.reference.binding import Bound, answer, bind_samples
 from modelport.reference.initial_state import find_initial_state, is_placeholder
 from modelport.samples.read import MADE_UP, Sample
 from modelport.sources.source import SourceEntry
-from modelport.verify.drift import Streams
 
 CHUNKS = 300  # Some stream is run on for this long, round its own chunks, unless the source refuses.
 _MAX_CHUNKS = 1200
@@ -163,3 +163,21 @@ def _seconds_per_chunk(constants: Mapping[str, Any], inputs: Tensors, state: Ten
     rate = constants.get("sample_rate")
     is_waveform = len(floats) == 1 and (floats[0].ndim < 3 or floats[0].shape[1] == 1)
     return floats[0].shape[-1] / rate if is_waveform and isinstance(rate, int | float) and rate > 0 else None
+
+
+@dataclass(frozen=True)
+class Streams:
+    """An entry's streams, as the source ran them. `initial` is a Case whose inputs are the state to start from.
+
+    A chunk is a Case with the inputs that differ from the chunk before, but for the state, which only the first has.
+    Large state is kept as an output only now and then.
+    """
+
+    pairs: dict[str, str]
+    initial: Path
+    recordings: tuple[tuple[Path, ...], ...]
+    chunk_seconds: float | None = None
+
+    @property
+    def chunks(self) -> int:
+        return sum(map(len, self.recordings))

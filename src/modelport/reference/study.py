@@ -22,9 +22,9 @@ from modelport.core.tolerance import first_difference, largest_value
 from modelport.reference.axes import Shapes, infer_signature, narrow_signature, parse_overrides
 from modelport.reference.binding import Bound, answer, bind_samples, encode_samples
 from modelport.reference.code import Code, describe_code
-from modelport.reference.evidence import Evidence
+from modelport.reference.evidence import EntryReference
 from modelport.reference.generate import Generator
-from modelport.reference.observation import Run, outcomes
+from modelport.reference.observation import outcomes
 from modelport.reference.parts import Movements
 from modelport.reference.probes import Probe, Prober
 from modelport.reference.roles import Roles, assign_roles_by_group, count_rows
@@ -33,6 +33,7 @@ from modelport.reference.store import Kept, spread, store_samples
 from modelport.reference.streams import StreamRecorder
 from modelport.samples.read import MADE_UP, Sample
 from modelport.sources.source import Source
+from modelport.sources.watch import Observed
 
 if TYPE_CHECKING:
     from modelport.backends.torch.diagnose.coverage import Coverage
@@ -77,7 +78,7 @@ class EntryStudy:
     def labels(self) -> dict[str, Any]:
         return {kept.path.name: kept.label for kept in self._kept}
 
-    def run(self, samples: Iterable[Sample], real: bool, ref: SourceRef, seconds: float, lossy: bool) -> Evidence:
+    def run(self, samples: Iterable[Sample], real: bool, ref: SourceRef, seconds: float, lossy: bool) -> EntryReference:
         """`real` says that the samples are the user's: only those can judge a lossy artifact.
 
         With `lossy`, `seconds` go on the source's answers to them, and more if the rows are too few.
@@ -135,7 +136,7 @@ class EntryStudy:
         timed = spread(sorted(typical, key=lambda kept: kept.elements), 17)[1:-1] or typical
         count = int(_TIMING_SECONDS / max(per_element * timed[len(timed) // 2].elements, 1e-6))
         sampled = [{axis: each[name][i] for name, i, axis in _dynamic_places(signature)} for each in shapes]
-        return Evidence(
+        return EntryReference(
             name=self._name,
             framework=self._entry.framework,
             signature=signature,
@@ -158,7 +159,7 @@ class EntryStudy:
         )
 
     def make_prober(self, inputs: Sequence[Tensors], signature: Signature, folder: Path) -> Prober:
-        observe = self._coverage.observe if self._coverage else lambda each: (self._entry(each), Run())
+        observe = self._coverage.observe if self._coverage else lambda each: (self._entry(each), Observed())
         inputs = with_latest_counters(inputs) if self._streams else inputs
         return Prober(self._entry, observe, Generator(inputs, signature), inputs[0], folder)
 

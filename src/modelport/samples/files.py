@@ -33,14 +33,14 @@ _METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 
 
 @dataclass(frozen=True)
-class SampleFiles:
+class FoundFiles:
     root: Path
     kind: Kind
     files: tuple[Path, ...]
     metadata: tuple[Path, ...] = ()
 
 
-def find_files(path: Path) -> SampleFiles:
+def find_files(path: Path) -> FoundFiles:
     try:
         if not path.exists():
             raise InputError(f"{path} does not exist. Give --samples a file or a folder.")
@@ -50,7 +50,7 @@ def find_files(path: Path) -> SampleFiles:
         if kind is None:
             raise InputError(f"{path} is not a kind of file that can be read. {_READABLE}")
         _check_has_content(path)
-        return SampleFiles(path.parent, kind, (path,))
+        return FoundFiles(path.parent, kind, (path,))
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}.") from None
 
@@ -105,7 +105,7 @@ def _natural_order(path: Path) -> tuple[list[list[int | str]], Path]:
     return [[int(piece) if i % 2 else piece for i, piece in enumerate(part)] for part in parts], path
 
 
-def _sort_out(root: Path, everything: list[Path]) -> SampleFiles:
+def _sort_out(root: Path, everything: list[Path]) -> FoundFiles:
     media = {path for path in everything if _kind(path) not in (None, "text")}
     stems = {path.with_suffix("") for path in media}  # a.txt beside a.wav describes it.
     files = [
@@ -125,7 +125,7 @@ def _sort_out(root: Path, everything: list[Path]) -> SampleFiles:
     for path in files:
         _check_has_content(path)
     metadata = tuple(path for path in everything if path.name.lower() in _METADATA)
-    return SampleFiles(root, _KINDS[files[0].suffix.lower()], tuple(files), metadata)
+    return FoundFiles(root, _KINDS[files[0].suffix.lower()], tuple(files), metadata)
 
 
 def _check_has_content(path: Path) -> None:

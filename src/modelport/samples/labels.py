@@ -9,8 +9,8 @@ import unicodedata
 from pathlib import Path
 
 from modelport.core.errors import InputError
-from modelport.samples.files import SampleFiles
-from modelport.samples.tables import Table, read_table
+from modelport.samples.files import FoundFiles
+from modelport.samples.tables import TextTable, read_table
 
 LABEL_COLUMNS = ("label", "labels", "gold_label", "target", "class", "category", "sentiment", "intent")
 _TRANSCRIPT_COLUMNS = ("transcription", "transcript", "text", "sentence")
@@ -18,7 +18,7 @@ _FILE_COLUMNS = ("file_name", "filename", "file", "path")
 _NUMBER = re.compile(r"-?\d+([.,]00?|([.,]\d+)?[eE]\+\d\d)|[\uff10-\uff19]+")
 
 
-def choose_label_column(table: Table, asked: str | None, guesses: tuple[str, ...] = LABEL_COLUMNS) -> str | None:
+def choose_label_column(table: TextTable, asked: str | None, guesses: tuple[str, ...] = LABEL_COLUMNS) -> str | None:
     return table.first_of(guesses) if asked is None else table.column(asked, "--label-column")
 
 
@@ -32,7 +32,7 @@ def as_label(value: object) -> str | None:
     return text or None
 
 
-def read_labels(found: SampleFiles, label_column: str | None) -> dict[Path, str]:
+def read_labels(found: FoundFiles, label_column: str | None) -> dict[Path, str]:
     """Each file's label. Files that no row names have none, and rows for absent files are ignored."""
     if label_column is not None and not found.metadata:
         raise InputError(
@@ -49,7 +49,7 @@ def read_labels(found: SampleFiles, label_column: str | None) -> dict[Path, str]
     return labels
 
 
-def _labels_in(table: Table, column: str, files: dict[str, Path]) -> dict[Path, str]:
+def _labels_in(table: TextTable, column: str, files: dict[str, Path]) -> dict[Path, str]:
     file_column = table.first_of(_FILE_COLUMNS)
     if file_column is None:
         raise InputError(f'{table.path} has labels but no "file_name" column, only {table.listing()}. Add one.')

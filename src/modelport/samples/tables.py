@@ -25,7 +25,7 @@ _Line: TypeAlias = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     """`columns` and the keys of each row are in `column_key` form. A row comes with its line number."""
 
     path: Path
@@ -49,14 +49,14 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().strip("#*:'").strip().casefold())
 
 
-def read_table(path: Path, expected: Collection[str]) -> Table:
+def read_table(path: Path, expected: Collection[str]) -> TextTable:
     """`expected` are names that the header may hold, which tell it from the title rows above it."""
     text = read_text(path)
     if not text.strip():
         raise InputError(f"{path} is empty. Replace it or remove it.")
     if path.suffix.lower() in (".jsonl", ".ndjson"):
         rows = list(_json_rows(path, text))
-        return Table(path, tuple(dict.fromkeys(key for _, row in rows for key in row)), rows)
+        return TextTable(path, tuple(dict.fromkeys(key for _, row in rows for key in row)), rows)
     return _delimited(path, text, {column_key(name) for name in expected})
 
 
@@ -77,7 +77,7 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
             yield line, {"text": record} if isinstance(record, str) else {column_key(k): v for k, v in record.items()}
 
 
-def _delimited(path: Path, text: str, expected: set[str]) -> Table:
+def _delimited(path: Path, text: str, expected: set[str]) -> TextTable:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # Its own limit is less than a long document.
     lines = text.split("\n")
     separator, start = _find_header(lines, expected, "\t" if path.suffix.lower() == ".tsv" else ",")
@@ -96,7 +96,7 @@ def _delimited(path: Path, text: str, expected: set[str]) -> Table:
             raise InputError(f"{path}:{line} has {len(cells)} cell(s), but the header has {width}. {fix}")
         if cells != header:  # Files that were joined end to end repeat it.
             rows.append((line, dict(zip(keys, cells, strict=False))))
-    return Table(path, tuple(key for key in keys if key), rows)
+    return TextTable(path, tuple(key for key in keys if key), rows)
 
 
 def _find_header(lines: list[str], expected: set[str], usual: str) -> tuple[str, int]:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from modelport.core.errors import InputError
 from modelport.samples.labels import LABEL_COLUMNS, as_label, choose_label_column
-from modelport.samples.tables import Table, read_table
+from modelport.samples.tables import TextTable, read_table
 from modelport.samples.text_files import read_text
 
 TextRow: TypeAlias = tuple[int, str | tuple[str, ...], str | None]
@@ -62,7 +62,7 @@ def _ends_with_total(rows: list[TextRow]) -> bool:
     return rows[-1][2] not in {label for _, _, label in rows[:-1]}
 
 
-def _guess_columns(table: Table, label: str | None) -> Sequence[str]:
+def _guess_columns(table: TextTable, label: str | None) -> Sequence[str]:
     others = [column for column in table.columns if column != label and column not in _ROW_NUMBERS]
     for guess in _TEXT_COLUMNS:
         if set(guess) <= set(others):

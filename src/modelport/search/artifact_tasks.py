@@ -15,10 +15,11 @@ from modelport.core.size_ranges import resized
 from modelport.core.table import Step, records
 from modelport.core.tensors import Case, read_case, write_case
 from modelport.reference.probes import Probe
+from modelport.reference.streams import Streams
 from modelport.system import stopwatch
 from modelport.verify import drift, gates
-from modelport.verify.drift import Drift, Streams
-from modelport.verify.gates import Verdict
+from modelport.verify.drift import Drift
+from modelport.verify.gates import Comparison
 
 _OPEN: dict[str, tuple[Runner, Signature]] = {}
 
@@ -43,11 +44,13 @@ def open_entry(artifact: Artifact, entry: str, signature: Signature, threads: in
     _OPEN[entry] = open_runner(artifact, entry, signature, threads), signature
 
 
-def check_exact(entry: str, probes: tuple[Probe, ...], gate: Gate, usual: dict[str, float]) -> Verdict:
+def check_exact(entry: str, probes: tuple[Probe, ...], gate: Gate, usual: dict[str, float]) -> Comparison:
     return gates.check_exact(*_OPEN[entry], probes, gate, usual)
 
 
-def check_lossy(entry: str, holdout: tuple[Probe, ...], probes: tuple[Probe, ...], gate: Gate, keep: Path) -> Verdict:
+def check_lossy(
+    entry: str, holdout: tuple[Probe, ...], probes: tuple[Probe, ...], gate: Gate, keep: Path
+) -> Comparison:
     return gates.check_lossy(*_OPEN[entry], holdout, probes, gate, keep)
 
 

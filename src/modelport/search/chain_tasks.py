@@ -13,21 +13,24 @@ from modelport.core.request import Artifact
 from modelport.core.runtime import open_runner
 from modelport.core.state import fit_state
 from modelport.core.tensors import Case, Tensors, read_case
-from modelport.reference.evidence import Evidence, Study
+from modelport.core.tolerance import Noise
+from modelport.reference.evidence import EntryReference, Reference
 from modelport.reference.initial_state import is_placeholder
 from modelport.search.source_tasks import source_of
 from modelport.verify import chain, drift, gates
-from modelport.verify.gates import Noise, Verdict
+from modelport.verify.gates import Comparison
 
 
-def check_chain(folder: Path, study: Study, artifact: Artifact, threads: int, gate: Gate, exact: bool) -> Verdict:
+def check_chain(
+    folder: Path, study: Reference, artifact: Artifact, threads: int, gate: Gate, exact: bool
+) -> Comparison:
     whole = source_of(folder).whole
     assert whole is not None
     parts = {each.name: _as_part(artifact, each, threads) for each in study.entries if each.name in study.chained}
     return chain.check_chain(lambda inputs: whole.run_with(inputs, parts), study.chain, gate, exact)
 
 
-def _as_part(artifact: Artifact, evidence: Evidence, threads: int) -> Callable[[Tensors], Tensors]:
+def _as_part(artifact: Artifact, evidence: EntryReference, threads: int) -> Callable[[Tensors], Tensors]:
     signature = evidence.signature
     runner = open_runner(artifact, evidence.name, signature, threads)
     initial = read_case(evidence.streams.initial).inputs if evidence.streams else {}
@@ -46,7 +49,7 @@ def chain_noise(folder: Path, case: Path) -> Noise:
     return measure_noise(whole.entry, read_case(case))
 
 
-def stream_noise(folder: Path, evidence: Evidence, first_chunk: Path) -> Noise:
+def stream_noise(folder: Path, evidence: EntryReference, first_chunk: Path) -> Noise:
     """How far the source drifts over that stream from itself in double precision."""
     entry: Any = source_of(folder).entries[evidence.name]
     if entry.framework != "torch" or evidence.streams is None:

@@ -15,14 +15,15 @@ from modelport.core.gate import Gate
 from modelport.core.job import Built
 from modelport.core.report import Status, StreamInfo, TaskMetric
 from modelport.core.request import Artifact
-from modelport.core.size_ranges import Profile, outside
+from modelport.core.size_ranges import SizeRanges, outside
 from modelport.core.tensors import read_case
-from modelport.reference.evidence import Evidence
+from modelport.core.tolerance import Noise
+from modelport.reference.evidence import EntryReference
 from modelport.reference.probes import Probe
 from modelport.search import artifact_tasks, chain_tasks, source_tasks
 from modelport.search.workshop import Workshop
 from modelport.system.worker import Executor
-from modelport.verify.gates import GROSS_SNR_DB, Mismatch, Noise, is_noise
+from modelport.verify.gates import GROSS_SNR_DB, Mismatch, is_noise
 from modelport.verify.metrics import relative_drop
 
 _EXACT_MATCH = 3e-4  # The relative error up to which two tensors count as one, when locating a divergence.
@@ -45,13 +46,13 @@ class Ruling:
 class Judge:
     """`checks` grows as exporters' warnings and guards suggest sizes to probe."""
 
-    def __init__(self, workshop: Workshop, evidence: Evidence) -> None:
+    def __init__(self, workshop: Workshop, evidence: EntryReference) -> None:
         self.evidence, self.checks = evidence, evidence.checks
         self._workshop, self._gate = workshop, workshop.request.gate
         self._aimed: set[int] = set()
         self._noise: dict[Path, Noise] = {}
 
-    def exact(self, worker: Executor, export: Built, profile: Profile | None = None) -> Ruling:
+    def exact(self, worker: Executor, export: Built, profile: SizeRanges | None = None) -> Ruling:
         evidence, workshop = self.evidence, self._workshop
         if sizes := {*export.suspect_sizes, *([1] if export.frozen else [])} - self._aimed:
             self._aimed |= sizes
@@ -85,7 +86,7 @@ class Judge:
         warnings += [f"Waived: the artifact is wrong for any input that takes the other side of {b}" for b in frozen]
         return self._streamed(Ruling("verified", None, verdict.fidelity, warnings=tuple(warnings)), worker, exact=True)
 
-    def lossy(self, worker: Executor, profile: Profile | None = None) -> Ruling:
+    def lossy(self, worker: Executor, profile: SizeRanges | None = None) -> Ruling:
         evidence, gate = self.evidence, self._gate
         judged = evidence.can_judge_lossy
         shapes = tuple(check for check in self._within(profile) if check.kind == "shape" or "padding" in check.label)
@@ -136,7 +137,7 @@ class Judge:
         task, folder = chain_tasks.stream_noise, self._workshop.folder
         return self._excused(mismatch, lambda path: self._source().call(task, folder, self.evidence, path))
 
-    def noting_profile(self, ruling: Ruling, candidate: str, profile: Profile) -> Ruling:
+    def noting_profile(self, ruling: Ruling, candidate: str, profile: SizeRanges) -> Ruling:
         if not profile:
             return ruling
         sizes = ", ".join(f"{axis} {low}..{high}" for axis, (low, _, high) in profile.items())
@@ -145,7 +146,7 @@ class Judge:
             note += f" {left_out} of {len(self.checks)} checks lie outside, and ran only on its parent graph."
         return dataclasses.replace(ruling, warnings=(*ruling.warnings, note))
 
-    def _within(self, profile: Profile | None) -> tuple[Probe, ...]:
+    def _within(self, profile: SizeRanges | None) -> tuple[Probe, ...]:
         signature = self.evidence.signature
         return tuple(c for c in self.checks if not (profile and outside(read_case(c.path).inputs, signature, profile)))
 

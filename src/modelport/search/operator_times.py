@@ -8,7 +8,7 @@ import dataclasses
 from modelport.core.errors import ModelportError
 from modelport.core.report import Report
 from modelport.core.request import Artifact
-from modelport.reference.evidence import Study
+from modelport.reference.evidence import Reference
 from modelport.search.operators import PROFILED_RUNTIMES, RUNS, time_by_operator
 from modelport.search.trial import Trial
 from modelport.search.workshop import Workshop
@@ -18,7 +18,7 @@ _START_SECONDS = 1.0
 _LOADED_BYTES_PER_SECOND = 2e8
 
 
-def with_operator_times(report: Report, chosen: Trial, study: Study, workshop: Workshop) -> Report:
+def with_operator_times(report: Report, chosen: Trial, study: Reference, workshop: Workshop) -> Report:
     plan, request = chosen.plan, workshop.request
     calls = RUNS * sum(entry.seconds_per_call for entry in study.entries)
     estimate = _START_SECONDS + calls + chosen.size_bytes / _LOADED_BYTES_PER_SECOND

@@ -15,7 +15,7 @@ RUNS = 5
 def time_by_operator(artifact: Artifact, entry: str, case: Path, threads: int) -> dict[str, float]:
     """A task. Milliseconds in each type of operator for one call, slowest first, after the runtime's fusions."""
     if artifact.runtime == "onnxruntime":
-        from modelport.backends.onnx.graph.summary import time_operators
+        from modelport.backends.onnx.operator_times import time_operators
 
         return time_operators(artifact.files[entry], case, threads)
     import openvino

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from modelport.core.request import Request
 from modelport.core.table import Format, Step, records
-from modelport.reference.evidence import Evidence
+from modelport.reference.evidence import EntryReference
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ _REPAIRS = {
 }
 
 
-def ladder(format: str, evidence: Evidence, opset: int) -> list[Chain]:
+def ladder(format: str, evidence: EntryReference, opset: int) -> list[Chain]:
     """Every way from the source to an exact artifact of this format, the plainest first."""
     steps = records(Step).values()
     direct: list[Chain] = [(Move(s.name),) for s in steps if (s.takes, s.gives) == (evidence.framework, format)]
@@ -173,7 +173,9 @@ def search_plans(request: Request, convolutional: bool, has_bf16: bool) -> Itera
 TUNE = Plan("", "")  # Stands for trying other runtime options on whichever candidate leads at that point.
 
 
-def tuning_plans(leader: Plan, entries: tuple[Evidence, ...], request: Request) -> Iterator[tuple[str, dict[str, Any]]]:
+def tuning_plans(
+    leader: Plan, entries: tuple[EntryReference, ...], request: Request
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """A suffix for the name, and the runtime options to add."""
     if leader.on_gpu:
         return

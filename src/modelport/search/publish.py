@@ -11,7 +11,7 @@ from modelport.bundle.manifest import FORMAT_VERSION, ArtifactRecord, EntryRecor
 from modelport.bundle.staging import staged_bundle
 from modelport.core.report import EntryInfo, Report
 from modelport.core.runtime import WITH_METHODS
-from modelport.reference.evidence import Evidence, Study
+from modelport.reference.evidence import EntryReference, Reference
 from modelport.search import artifact_tasks, source_tasks
 from modelport.search.trial import Trial
 from modelport.search.workshop import Workshop
@@ -22,7 +22,7 @@ _EMBEDDED_SAMPLES = 4
 
 
 def publish(
-    workshop: Workshop, study: Study, kept: Sequence[Trial], report: Report, force: bool, render: Renderer
+    workshop: Workshop, study: Reference, kept: Sequence[Trial], report: Report, force: bool, render: Renderer
 ) -> Report:
     assert report.output is not None
     with staged_bundle(Path(report.output), force) as folder:
@@ -53,7 +53,7 @@ def publish(
     return report
 
 
-def _write_entry(entry: EntryInfo, evidence: Evidence, folder: Path) -> EntryRecord:
+def _write_entry(entry: EntryInfo, evidence: EntryReference, folder: Path) -> EntryRecord:
     if evidence.streams is None:
         return EntryRecord(entry.signature)
     (folder / "state").mkdir(exist_ok=True)
@@ -61,7 +61,7 @@ def _write_entry(entry: EntryInfo, evidence: Evidence, folder: Path) -> EntryRec
     return EntryRecord(entry.signature, evidence.streams.pairs, f"state/{entry.name}.npz")
 
 
-def _write_artifact(trial: Trial, study: Study, workshop: Workshop, folder: Path, report: Report) -> ArtifactRecord:
+def _write_artifact(trial: Trial, study: Reference, workshop: Workshop, folder: Path, report: Report) -> ArtifactRecord:
     plan, status = trial.plan, trial.ruling.status
     golden = []
     for evidence in study.entries:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Sequence
 
 from modelport.core.errors import StepError
-from modelport.reference.evidence import Study
+from modelport.reference.evidence import Reference
 from modelport.search import source_tasks
 from modelport.search.trial import Trial
 from modelport.search.workshop import Workshop
@@ -22,7 +22,7 @@ _REMATCH_ROUNDS = 15
 
 
 class Race:
-    def __init__(self, workshop: Workshop, study: Study) -> None:
+    def __init__(self, workshop: Workshop, study: Reference) -> None:
         self._workshop, self._study = workshop, study
         self._objective = workshop.request.objective
         self.source: Timing | None = None

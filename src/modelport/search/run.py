@@ -12,11 +12,12 @@ from modelport.backends.paddle import plans as lite_plans
 from modelport.backends.tensorrt.plans import GpuPlanner, check_libraries, name_of
 from modelport.core.cpu import this_cpu
 from modelport.core.errors import InputError, StepError, VerificationError, install_hint, is_installed
+from modelport.core.progress import Progress
 from modelport.core.report import Report
 from modelport.core.request import Request, SourceRef
 from modelport.core.table import Format, records
 from modelport.reference.code import merge_code
-from modelport.reference.evidence import Study
+from modelport.reference.evidence import Reference
 from modelport.search import artifact_tasks, plans
 from modelport.search.judge import Judge
 from modelport.search.operator_times import with_operator_times
@@ -25,7 +26,7 @@ from modelport.search.publish import Renderer, publish
 from modelport.search.race import CLOSE, Race
 from modelport.search.summary import summarise, unverifiable
 from modelport.search.trial import USABLE, Trial
-from modelport.search.workshop import Progress, Workshop, open_workshop
+from modelport.search.workshop import Workshop, open_workshop
 from modelport.sources.live import Live
 
 _MAX_STEP_SHARE = 0.35  # Of the budget, for one step that searches.
@@ -70,7 +71,7 @@ def _nothing_passed(report: Report, request: Request) -> str:
 
 
 class _Search:
-    def __init__(self, workshop: Workshop, study: Study, gpu: GpuPlanner) -> None:
+    def __init__(self, workshop: Workshop, study: Reference, gpu: GpuPlanner) -> None:
         self._gpu = gpu
         self._workshop, self.study, self._request = workshop, study, workshop.request
         self.judges = [Judge(workshop, evidence) for evidence in study.entries]

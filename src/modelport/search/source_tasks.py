@@ -23,7 +23,8 @@ from modelport.core.runtime import find_runtime
 from modelport.core.signature import Signature
 from modelport.core.table import Step, records
 from modelport.core.tensors import Case, read_case, write_case
-from modelport.reference.evidence import Evidence, Study
+from modelport.core.tolerance import Noise
+from modelport.reference.evidence import EntryReference, Reference
 from modelport.reference.initial_state import declare_state
 from modelport.reference.parts import share_axis_names
 from modelport.reference.probes import Probe
@@ -33,7 +34,6 @@ from modelport.sources.open import open_source
 from modelport.sources.source import Source
 from modelport.system import stopwatch
 from modelport.verify import metrics
-from modelport.verify.gates import Noise
 
 _LIBRARIES = (
     "modelport", "numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "torch", "transformers", "openvino", "nncf",
@@ -83,7 +83,7 @@ def answer_first_samples(folder: Path, gate: Gate, prefix: str) -> list[Path]:
     return paths
 
 
-def study(folder: Path, gate: Gate, seconds: float, lossy: bool) -> Study:
+def study(folder: Path, gate: Gate, seconds: float, lossy: bool) -> Reference:
     session = _SESSIONS[folder]
     source, real, entries, movements = session.source, session.has_real_samples, [], {}
     if parts := session.parts():
@@ -109,7 +109,7 @@ def study(folder: Path, gate: Gate, seconds: float, lossy: bool) -> Study:
     _give_back_memory()
     chain = parts.probes({group for name in calls for group in session.studies[name].tuned_on}) if parts else ()
     shared = tuple(share_axis_names(entries, movements))
-    return Study(source.name, shared, source.constants, tuple(source.warnings), _versions(), chain, tuple(calls))
+    return Reference(source.name, shared, source.constants, tuple(source.warnings), _versions(), chain, tuple(calls))
 
 
 def restore(folder: Path, gate: Gate) -> dict[str, str]:
@@ -131,7 +131,7 @@ def build(folder: Path, step: str, jobs: tuple[Job, ...]) -> Built:
     return built
 
 
-def aim(folder: Path, evidence: Evidence, sizes: tuple[int, ...]) -> tuple[Probe, ...]:
+def aim(folder: Path, evidence: EntryReference, sizes: tuple[int, ...]) -> tuple[Probe, ...]:
     """More probes, around these sizes."""
     session = _SESSIONS[folder]
     entry = session.studies[evidence.name]
@@ -160,7 +160,7 @@ def noise(folder: Path, entry: str, case: Path) -> Noise:
     return measure_noise(model, read_case(case))
 
 
-def score(folder: Path, evidence: Evidence, gate: Gate, outputs: Path | None) -> TaskMetric | None:
+def score(folder: Path, evidence: EntryReference, gate: Gate, outputs: Path | None) -> TaskMetric | None:
     """The task metric of the hold-out's outputs that are kept in the folder `outputs`; or else the source's own."""
     session = _SESSIONS[folder]
     by_name = pickle.loads((_entry_folder(folder, session, evidence.name) / "labels.pickle").read_bytes())  # noqa: S301
@@ -168,7 +168,9 @@ def score(folder: Path, evidence: Evidence, gate: Gate, outputs: Path | None) ->
     labels = [by_name[path.name] for path in paths]
     source = session.source
     task = (
-        metrics.choose_task(read_case(paths[0]).outputs, labels, gate, source.encoder, source.metric) if paths else None
+        metrics.choose_scorer(read_case(paths[0]).outputs, labels, gate, source.encoder, source.metric)
+        if paths
+        else None
     )
     if task is None:
         return None
@@ -193,7 +195,7 @@ def locate(folder: Path, entry: str, artifact: Artifact, signature: Signature, c
     return str(find_divergence(model, inputs, computed, tolerance))
 
 
-def load_for_timing(folder: Path, entries: tuple[Evidence, ...]) -> None:
+def load_for_timing(folder: Path, entries: tuple[EntryReference, ...]) -> None:
     for each in entries:
         stopwatch.load(folder, each.name, source_of(folder).entries[each.name].as_served(), each.timing, 1, each.calls)
 

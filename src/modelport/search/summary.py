@@ -11,7 +11,7 @@ from modelport.core.cpu import this_cpu
 from modelport.core.report import Candidate, EntryInfo, Report, SourceInfo
 from modelport.core.request import Request, SourceRef
 from modelport.core.tensors import read_case
-from modelport.reference.evidence import Study
+from modelport.reference.evidence import Reference
 from modelport.search.judge import Judge
 from modelport.search.race import Race
 from modelport.search.trial import Trial
@@ -22,7 +22,7 @@ from modelport.tasks.decoding import generates
 
 def summarise(
     workshop: Workshop,
-    study: Study,
+    study: Reference,
     judges: Sequence[Judge],
     trials: Sequence[Trial],
     kept: Sequence[Trial],

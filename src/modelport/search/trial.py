@@ -10,7 +10,7 @@ from modelport.core.errors import InputError, StepError
 from modelport.core.job import method_names
 from modelport.core.report import Candidate, Status
 from modelport.core.request import Artifact
-from modelport.core.size_ranges import Profile
+from modelport.core.size_ranges import SizeRanges
 from modelport.core.table import Format, Step, records
 from modelport.search import artifact_tasks
 from modelport.search.judge import Judge, Ruling, judge_chain
@@ -78,9 +78,9 @@ class Trial:
     def size_bytes(self) -> int:
         return sum(product.size_bytes for product in {each.key: each for each in self.products.values()}.values())
 
-    def profile(self, entry: str) -> Profile:
+    def profile(self, entry: str) -> SizeRanges:
         """Empty for an artifact that takes all that the signature allows."""
-        profile: Profile = self.plan.options.get("profile", {}).get(entry, {})
+        profile: SizeRanges = self.plan.options.get("profile", {}).get(entry, {})
         return profile
 
     def settle(self, status: Status, reason: str) -> None:

@@ -22,7 +22,7 @@ from modelport.core.signature import Signature
 from modelport.core.table import Format, Step, records
 from modelport.core.tensors import read_case
 from modelport.core.tolerance import first_difference
-from modelport.reference.evidence import Evidence, Study
+from modelport.reference.evidence import EntryReference, Reference
 from modelport.search import artifact_tasks, source_tasks
 from modelport.search.plans import Chain
 from modelport.sources import live
@@ -58,7 +58,7 @@ class Workshop:
         self.started = time.monotonic()
         self.warnings: list[str] = []
         self._ref, self._cache = ref, cache
-        self._study: Study | None = None
+        self._study: Reference | None = None
         self._workers: list[Executor] = []
         self._failures: dict[str, StepError] = {}
         self.source: Executor = self.worker("source", self._prepare)
@@ -69,7 +69,7 @@ class Workshop:
         return worker.limited(self.patience)
 
     @property
-    def studied(self) -> Study:
+    def studied(self) -> Reference:
         assert self._study is not None
         return self._study
 
@@ -89,7 +89,7 @@ class Workshop:
             if not all(entry.fingerprint.startswith(hashes[entry.name]) for entry in self._study.entries):
                 raise StepError("the model is not the same after its worker was restarted. Seed get_model().")
 
-    def study(self, objects: Live, lossy: bool) -> Study:
+    def study(self, objects: Live, lossy: bool) -> Reference:
         self.progress("Loading the model")
         try:
             if objects:
@@ -136,7 +136,7 @@ class Workshop:
             if first_difference(read_case(ours).outputs, read_case(theirs).outputs, gate):
                 raise StepError("it gives other answers there")
 
-    def build(self, chain: Chain, evidence: Evidence, seconds: float, limit: float) -> Product:
+    def build(self, chain: Chain, evidence: EntryReference, seconds: float, limit: float) -> Product:
         """A step may spend `seconds` searching, and is stopped after `limit`. Raises StepError."""
         parent = self.build(chain[:-1], evidence, seconds, limit) if len(chain) > 1 else None
         if parent and parent.declined:

@@ -7,13 +7,15 @@ from modelport.bundle.open import files_of
 from modelport.core.errors import InputError, first_line
 from modelport.core.runtime import open_runner
 from modelport.core.tensors import Case
-from modelport.serving.served import Served, Subject
+from modelport.serving.served import EntryToServe, Served
 
 DEFAULT_MAX_BATCH_SIZE = 32
 _AXIS = "batch"
 
 
-def choose_batching(subject: Subject, served: Served, keeps_state: bool, asked: int | None) -> tuple[int, str | None]:
+def choose_batching(
+    subject: EntryToServe, served: Served, keeps_state: bool, asked: int | None
+) -> tuple[int, str | None]:
     """The config's max_batch_size, and why it is 0 if it is."""
     if asked == 0:
         return 0, None
@@ -35,7 +37,7 @@ def choose_batching(subject: Subject, served: Served, keeps_state: bool, asked: 
     return asked or (most if built and most else min(DEFAULT_MAX_BATCH_SIZE, most or DEFAULT_MAX_BATCH_SIZE)), None
 
 
-def _shape_obstacle(subject: Subject, served: Served, keeps_state: bool) -> str | None:
+def _shape_obstacle(subject: EntryToServe, served: Served, keeps_state: bool) -> str | None:
     signature, state = subject.entry.signature, subject.entry.state
     for specs, tensors, carried in (
         (signature.inputs, served.inputs, state.values()),
@@ -58,7 +60,7 @@ class _Unchecked(Exception):
     pass
 
 
-def _mixes_rows(subject: Subject) -> str | None:
+def _mixes_rows(subject: EntryToServe) -> str | None:
     """Axis 0 is called the batch even where it is time, and there one client's rows would change another's answer."""
     bundle, record, signature = subject.bundle, subject.record, subject.entry.signature
     cases = (read_stored(bundle, golden.path) for golden in record.golden if golden.entry == subject.name)

@@ -13,7 +13,7 @@ from modelport.core.errors import InputError
 from modelport.core.tensors import Array, Tensors
 from modelport.serving.batching import choose_batching
 from modelport.serving.pbtxt import Symbol, to_text
-from modelport.serving.served import Served, Subject, Tensor
+from modelport.serving.served import EntryToServe, Served, ServedTensor
 
 _TYPES = {
     "bool": "BOOL",
@@ -36,7 +36,7 @@ class Config:
     notes: tuple[str, ...]
 
 
-def make_config(name: str, subject: Subject, served: Served, asked_batch: int | None) -> Config:
+def make_config(name: str, subject: EntryToServe, served: Served, asked_batch: int | None) -> Config:
     state, notes = subject.entry.state, list(served.notes)
     no_state = served.no_state
     if not set(state.values()) < served.inputs.keys():
@@ -79,13 +79,13 @@ def make_config(name: str, subject: Subject, served: Served, asked_batch: int | 
     return Config(stamp, f"{stamp}\n{text}", files, batch, bool(state), tuple(notes))
 
 
-def _data_type(tensor: Tensor) -> Symbol:
+def _data_type(tensor: ServedTensor) -> Symbol:
     if tensor.dtype not in _TYPES:
         raise InputError(f'"{tensor.name}" is {tensor.dtype}, which Triton has no type for. Return real numbers.')
     return Symbol(f"TYPE_{_TYPES[tensor.dtype]}")
 
 
-def _port(tensor: Tensor, batch: int) -> dict[str, Any]:
+def _port(tensor: ServedTensor, batch: int) -> dict[str, Any]:
     dims = tensor.dims[bool(batch) :]
     if 0 in dims:
         raise InputError(f'"{tensor.name}" is always empty, which Triton does not allow. Drop it from the model.')
@@ -98,7 +98,7 @@ def _port(tensor: Tensor, batch: int) -> dict[str, Any]:
     }
 
 
-def _initial_state(subject: Subject) -> Tensors:
+def _initial_state(subject: EntryToServe) -> Tensors:
     """Without a file, zeros of the least size."""
     entry, axes = subject.entry, subject.entry.signature.axes
     given = read_stored(subject.bundle, entry.initial_state).inputs if entry.initial_state else {}
@@ -111,7 +111,9 @@ def _initial_state(subject: Subject) -> Tensors:
     }
 
 
-def _state(fed: Tensor, output: Tensor, first: Array, batch: int, files: dict[str, bytes]) -> dict[str, Any]:
+def _state(
+    fed: ServedTensor, output: ServedTensor, first: Array, batch: int, files: dict[str, bytes]
+) -> dict[str, Any]:
     """Adds to `files` what the initial state needs."""
     first = np.atleast_1d(first)
     sizes = zip(fed.dims, first.shape, strict=False)

@@ -12,12 +12,12 @@ from onnx import helper
 
 from modelport.bundle.side_files import side_files
 from modelport.core.signature import TensorSpec
-from modelport.serving.served import Served, Subject, Tensor, copy_to, dims_of, pairs_by_order
+from modelport.serving.served import EntryToServe, Served, ServedTensor, copy_to, dims_of, pairs_by_order
 
 _FILE = "model.onnx"
 
 
-def lay_out(subject: Subject, version: Path) -> Served:
+def lay_out(subject: EntryToServe, version: Path) -> Served:
     inside = subject.record.files[subject.name]
     weights = side_files(subject.bundle, subject.record, inside)
     target = version / _FILE / _FILE if weights else version / _FILE
@@ -35,9 +35,11 @@ def lay_out(subject: Subject, version: Path) -> Served:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(str(target), options, ["CPUExecutionProvider"])
     signature, taken = subject.entry.signature, {port.name for port in session.get_inputs()}
-    inputs = {s.name: Tensor(s.name, s.dtype, dims_of(s.shape) or (1,)) for s in signature.inputs if s.name in taken}
+    inputs = {
+        s.name: ServedTensor(s.name, s.dtype, dims_of(s.shape) or (1,)) for s in signature.inputs if s.name in taken
+    }
     outputs = {
-        spec.name: Tensor(port.name, spec.dtype, dims_of(port.shape))
+        spec.name: ServedTensor(port.name, spec.dtype, dims_of(port.shape))
         for spec, port in zip(signature.outputs, session.get_outputs(), strict=True)
     }
     cuda = {"name": "cuda", "parameters": {"key": "use_tf32", "value": "0"}}
@@ -45,7 +47,7 @@ def lay_out(subject: Subject, version: Path) -> Served:
     return Served("onnxruntime", "onnxruntime_onnx", inputs, outputs, settings if subject.on_gpu else {}, notes=notes)
 
 
-def _adapt(graph: onnx.GraphProto, subject: Subject) -> tuple[str, ...]:
+def _adapt(graph: onnx.GraphProto, subject: EntryToServe) -> tuple[str, ...]:
     """Change the graph's interface, never its arithmetic, where Triton could not serve it. Says what changed."""
     signature, state = subject.entry.signature, subject.entry.state
     taken = {value.name for value in (*graph.input, *graph.initializer)}

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from modelport.bundle.load import check_artifact
 from modelport.bundle.open import Bundle, is_bundle
-from modelport.bundle.staging import flush, staged_beside
 from modelport.core.errors import InputError
 from modelport.serving.config import Config, make_config
-from modelport.serving.served import Subject
+from modelport.serving.served import EntryToServe
 from modelport.serving.triton_backends import lay_out
+from modelport.system.staging import flush, staged_beside
 from modelport.system.swap import recover, replace_folder
 
 _CONFIG = "config.pbtxt"
@@ -63,7 +63,7 @@ def package(bundle: Bundle, repository: Path, order: Order) -> list[Packaged]:
         staged = work / "repository"
         results, moves = [], []
         for entry, name in names.items():
-            subject, model, there = Subject(bundle, record, entry), staged / name, target / name
+            subject, model, there = EntryToServe(bundle, record, entry), staged / name, target / name
             recover(there)
             version = _version(there, order.version)
             served = lay_out(subject, model / str(version))

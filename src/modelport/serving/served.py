@@ -13,7 +13,7 @@ from modelport.bundle.open import Bundle
 
 
 @dataclass(frozen=True)
-class Subject:
+class EntryToServe:
     """What is to be served."""
 
     bundle: Bundle
@@ -34,7 +34,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class ServedTensor:
     """`name` is the backend's. A dynamic axis is -1."""
 
     name: str
@@ -52,8 +52,8 @@ class Served:
 
     backend: str
     platform: str | None
-    inputs: dict[str, Tensor]
-    outputs: dict[str, Tensor]
+    inputs: dict[str, ServedTensor]
+    outputs: dict[str, ServedTensor]
     settings: dict[str, Any] = field(default_factory=dict)
     no_batching: str | None = None
     no_state: str | None = None

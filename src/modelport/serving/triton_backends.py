@@ -12,7 +12,7 @@ from modelport.bundle.side_files import side_files
 from modelport.core.errors import InputError, ModelportError, first_line, require
 from modelport.core.signature import TensorSpec
 from modelport.core.table import Format, records
-from modelport.serving.served import Served, Subject, Tensor, copy_to, dims_of, pairs_by_order
+from modelport.serving.served import EntryToServe, Served, ServedTensor, copy_to, dims_of, pairs_by_order
 
 _NO_BACKEND = {
     "pt2": "Triton loads only .pt2 packages that AOTInductor has compiled, not exported programs",
@@ -21,7 +21,7 @@ _NO_BACKEND = {
 _USE_ONNX = "Export it with --to onnx, or choose another --artifact."
 
 
-def lay_out(subject: Subject, version: Path) -> Served:
+def lay_out(subject: EntryToServe, version: Path) -> Served:
     """Put the artifact's files in the folder `version`."""
     record = subject.record
     known = records(Format).get(record.format)
@@ -44,13 +44,13 @@ def lay_out(subject: Subject, version: Path) -> Served:
     return served
 
 
-def _onnx(subject: Subject, version: Path) -> Served:
+def _onnx(subject: EntryToServe, version: Path) -> Served:
     from modelport.serving import onnx_backend
 
     return onnx_backend.lay_out(subject, version)
 
 
-def _openvino(subject: Subject, version: Path) -> Served:
+def _openvino(subject: EntryToServe, version: Path) -> Served:
     require("openvino", "openvino", "Packaging an openvino artifact")
     import openvino
 
@@ -59,11 +59,11 @@ def _openvino(subject: Subject, version: Path) -> Served:
         copy_to(subject.bundle.folder / name, version / "model.bin")
     model, signature = openvino.Core().read_model(subject.path), subject.entry.signature
 
-    def tensor(spec: TensorSpec, port: Any) -> Tensor:
+    def tensor(spec: TensorSpec, port: Any) -> ServedTensor:
         """Of a tensor's several names, the backend knows only the one that OpenVINO shows first."""
         shape = port.get_partial_shape()
         sizes = (size.get_length() if size.is_static else None for size in (shape if shape.rank.is_static else ()))
-        return Tensor(port.get_any_name(), spec.dtype, dims_of(sizes) or dims_of(spec.shape))
+        return ServedTensor(port.get_any_name(), spec.dtype, dims_of(sizes) or dims_of(spec.shape))
 
     inputs = {s.name: tensor(s, port) for s in signature.inputs for port in model.inputs if s.name in port.get_names()}
     outputs = {spec.name: tensor(spec, port) for spec, port in zip(signature.outputs, model.outputs, strict=True)}
@@ -81,7 +81,7 @@ def _openvino(subject: Subject, version: Path) -> Served:
     )
 
 
-def _torchscript(subject: Subject, version: Path) -> Served:
+def _torchscript(subject: EntryToServe, version: Path) -> Served:
     method = subject.record.options.get("methods", {}).get(subject.name, "forward")
     if method != "forward":
         raise InputError(
@@ -94,10 +94,10 @@ def _torchscript(subject: Subject, version: Path) -> Served:
     # State is never seen by a client, so its names are free to sort alike on both sides.
     fed = {name: f"state{number:04}" for number, name in enumerate(state.values())}
 
-    def numbered(specs: tuple[TensorSpec, ...], stems: dict[str, str]) -> dict[str, Tensor]:
+    def numbered(specs: tuple[TensorSpec, ...], stems: dict[str, str]) -> dict[str, ServedTensor]:
         """The backend takes what follows the first "__" as the position."""
         return {
-            spec.name: Tensor(
+            spec.name: ServedTensor(
                 f"{stems.get(spec.name) or re.sub('_+', '_', spec.name).rstrip('_')}__{position}",
                 spec.dtype,
                 dims_of(spec.shape),
@@ -109,7 +109,7 @@ def _torchscript(subject: Subject, version: Path) -> Served:
     return Served("pytorch", "pytorch_libtorch", numbered(signature.inputs, fed), outputs)
 
 
-def _check_forward(subject: Subject) -> None:
+def _check_forward(subject: EntryToServe) -> None:
     require("torch", "torch", "Packaging a TorchScript artifact")
     import torch
 
@@ -125,12 +125,12 @@ def _check_forward(subject: Subject) -> None:
         )
 
 
-def _tensorrt(subject: Subject, version: Path) -> Served:
+def _tensorrt(subject: EntryToServe, version: Path) -> Served:
     copy_to(subject.path, version / "model.plan")
     ports, state = read_ports(subject.path), subject.entry.state
-    inputs = {port.name: Tensor(port.name, port.dtype, port.shape, port.decides_shapes) for port in ports.inputs}
+    inputs = {port.name: ServedTensor(port.name, port.dtype, port.shape, port.decides_shapes) for port in ports.inputs}
     outputs = {
-        name: Tensor(port.name, port.dtype, port.shape, port.decides_shapes)
+        name: ServedTensor(port.name, port.dtype, port.shape, port.decides_shapes)
         for name, port in zip(subject.entry.signature.output_names, ports.outputs, strict=True)
     }
     shaping = [name for name, tensor in (*inputs.items(), *outputs.items()) if tensor.decides_shapes]
@@ -150,13 +150,13 @@ def _tensorrt(subject: Subject, version: Path) -> Served:
     )
 
 
-def _savedmodel(subject: Subject, version: Path) -> Served:
+def _savedmodel(subject: EntryToServe, version: Path) -> Served:
     """The keys of its one signature are the bundle's own names."""
     inside, signature = subject.record.files[subject.name], subject.entry.signature
     for name in side_files(subject.bundle, subject.record, inside):
         copy_to(subject.bundle.folder / name, version / "model.savedmodel" / name.removeprefix(f"{inside}/"))
     inputs, outputs = (
-        {spec.name: Tensor(spec.name, spec.dtype, dims_of(spec.shape)) for spec in specs}
+        {spec.name: ServedTensor(spec.name, spec.dtype, dims_of(spec.shape)) for spec in specs}
         for specs in (signature.inputs, signature.outputs)
     )
     return Served(
@@ -174,7 +174,7 @@ def _parameters(values: dict[str, str]) -> dict[str, Any]:
     return {"parameters": [{"key": key, "value": {"string_value": value}} for key, value in values.items()]}
 
 
-_BACKENDS: dict[str, Callable[[Subject, Path], Served]] = {
+_BACKENDS: dict[str, Callable[[EntryToServe, Path], Served]] = {
     "onnxruntime": _onnx,
     "openvino": _openvino,
     "torchscript": _torchscript,

@@ -11,9 +11,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from modelport.bundle.staging import staged_beside
 from modelport.core.environments import Environment
 from modelport.core.errors import InputError, StepError
+from modelport.system.staging import staged_beside
 from modelport.system.swap import recover, replace_folder
 
 _RECORD = "modelport-env.json"

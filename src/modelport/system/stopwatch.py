@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelport.core.tensors import Tensors, read_case
-from modelport.system.timing import Call, Timing, time_round, wait_until_idle, warm_up
+from modelport.system.timing import TimedCall, Timing, time_round, wait_until_idle, warm_up
 
 
 @dataclass(frozen=True)
 class _Loaded:
-    call: Call
+    call: TimedCall
     cases: list[Tensors]
     streams: int
     calls: float
@@ -21,7 +21,7 @@ class _Loaded:
 _LOADED: dict[Path, dict[str, _Loaded]] = {}
 
 
-def load(folder: Path, entry: str, call: Call, cases: Sequence[Path], streams: int = 1, calls: float = 1) -> None:
+def load(folder: Path, entry: str, call: TimedCall, cases: Sequence[Path], streams: int = 1, calls: float = 1) -> None:
     loaded = _Loaded(call, [read_case(path).inputs for path in cases], streams, calls)
     warm_up(call, loaded.cases)
     wait_until_idle()

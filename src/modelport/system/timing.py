@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from modelport.core.tensors import Tensors
 
-Call: TypeAlias = Callable[[Tensors], object]
+TimedCall: TypeAlias = Callable[[Tensors], object]
 
 _ROUND_SECONDS = 0.15
 _MIN_ROUNDS = 3
@@ -25,7 +25,7 @@ class Timing:
     interval: float
 
 
-def warm_up(call: Call, cases: Sequence[Tensors]) -> None:
+def warm_up(call: TimedCall, cases: Sequence[Tensors]) -> None:
     """Runtimes compile for each shape that they meet, and TorchScript optimises at the third call."""
     started = time.perf_counter()
     for _ in range(3):
@@ -35,7 +35,7 @@ def warm_up(call: Call, cases: Sequence[Tensors]) -> None:
             break
 
 
-def time_round(call: Call, cases: Sequence[Tensors], seconds: float, streams: int = 1) -> Timing:
+def time_round(call: TimedCall, cases: Sequence[Tensors], seconds: float, streams: int = 1) -> Timing:
     """Go through `cases` at least once, and until `seconds` are over, on each of `streams` threads."""
 
     def passes(_: int) -> list[float]:

@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 from modelport.core.errors import InputError, ModelportError, StepError, VerificationError, first_line
 from modelport.system.workspace import is_full_disk
 
-Task: TypeAlias = Callable[..., Any]
+WorkerTask: TypeAlias = Callable[..., Any]
 
 _KEPT_ERRORS = {error.__name__: error for error in (InputError, VerificationError, StepError)}
 
@@ -30,7 +30,7 @@ def as_own_error(error: BaseException) -> ModelportError:
     return StepError(first_line(error))
 
 
-def encode_call(task: Task, args: Sequence[object], kwargs: Mapping[str, object]) -> bytes:
+def encode_call(task: WorkerTask, args: Sequence[object], kwargs: Mapping[str, object]) -> bytes:
     if "<" in getattr(task, "__qualname__", "<") or task.__module__ == "__main__" or inspect.ismethod(task):
         raise TypeError(f"{task!r} cannot be sent to a worker: a task is a function at the top level of a module")
     signature, adapters = _describe(task)
@@ -56,7 +56,7 @@ def encode_error(error: BaseException) -> bytes:
     return _line({"error": kind, "message": str(own)})
 
 
-def decode_outcome(task: Task, line: bytes) -> Any:
+def decode_outcome(task: WorkerTask, line: bytes) -> Any:
     """Return what the task returned, or raise what it raised."""
     reply = json.loads(line)
     if "error" in reply:
@@ -65,7 +65,7 @@ def decode_outcome(task: Task, line: bytes) -> Any:
 
 
 @functools.cache
-def _describe(task: Task) -> tuple[inspect.Signature, dict[str, TypeAdapter[Any]]]:
+def _describe(task: WorkerTask) -> tuple[inspect.Signature, dict[str, TypeAdapter[Any]]]:
     signature = inspect.signature(task)
     hints = typing.get_type_hints(task)
     for name, parameter in signature.parameters.items():

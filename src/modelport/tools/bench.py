@@ -13,9 +13,9 @@ from modelport.bundle.load import check_artifact, default_thread_count
 from modelport.bundle.manifest import ArtifactRecord
 from modelport.bundle.open import Bundle, files_of
 from modelport.core.errors import InputError
+from modelport.core.progress import Progress
 from modelport.core.tensors import Case, Tensors, describe_shapes, read_case, write_case
 from modelport.search import artifact_tasks
-from modelport.search.workshop import Progress
 from modelport.system import stopwatch
 from modelport.system.timing import Timing, interleave, typical
 from modelport.system.worker import Worker
@@ -32,7 +32,7 @@ class Contender:
 
 
 @dataclass(frozen=True)
-class Result:
+class BenchResult:
     """`memory_bytes` is the whole process's, runtime included. `throughput` is in calls per second."""
 
     bundle: str
@@ -46,11 +46,13 @@ class Result:
 
 @dataclass(frozen=True)
 class Rounds:
-    result: Result
+    result: BenchResult
     rounds: list[Timing]
 
 
-def benchmark(contenders: Sequence[Contender], threads: int | None, seconds: float, progress: Progress) -> list[Result]:
+def benchmark(
+    contenders: Sequence[Contender], threads: int | None, seconds: float, progress: Progress
+) -> list[BenchResult]:
     return [each.result for each in timed_rounds(contenders, threads, seconds, progress)]
 
 
@@ -70,7 +72,9 @@ def timed_rounds(
         progress("Timing")
         rounds = interleave([functools.partial(_run_round, worker, folder) for worker in workers], seconds)
         results = [
-            Result(each.name, each.record.name, count, 1000 * timing.latency, 1 / timing.interval, worker.rss(), shape)
+            BenchResult(
+                each.name, each.record.name, count, 1000 * timing.latency, 1 / timing.interval, worker.rss(), shape
+            )
             for each, count, timing, worker, shape in zip(
                 contenders, counts, map(typical, rounds), workers, shapes, strict=True
             )

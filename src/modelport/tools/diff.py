@@ -8,13 +8,14 @@ from modelport.bundle.open import Bundle, files_of
 from modelport.core.admission import check_inputs
 from modelport.core.errors import InputError, StepError
 from modelport.core.job import Built
+from modelport.core.progress import Progress
 from modelport.core.request import Request, SourceRef
 from modelport.core.signature import Signature
 from modelport.core.tensors import read_case
 from modelport.reference.probes import Probe
 from modelport.search import artifact_tasks
 from modelport.search.judge import Judge
-from modelport.search.workshop import Progress, open_workshop
+from modelport.search.workshop import open_workshop
 from modelport.sources.live import Live
 
 

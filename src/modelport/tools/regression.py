@@ -13,9 +13,9 @@ from modelport.bundle.manifest import ArtifactRecord, EntryRecord, Manifest
 from modelport.bundle.open import Bundle
 from modelport.core.errors import InputError, VerificationError
 from modelport.core.fidelity import Fidelity
+from modelport.core.progress import Progress
 from modelport.core.tensors import Case, Tensors, describe_shapes
 from modelport.core.tolerance import compare_exactly, compare_form
-from modelport.search.workshop import Progress
 from modelport.tools.bench import Contender, timed_rounds
 from modelport.verify.gates import GROSS_SNR_DB
 

@@ -10,10 +10,10 @@ from modelport.core.gate import Gate
 from modelport.core.tensors import Tensors, read_case
 from modelport.core.tolerance import compare_exactly, compare_form, largest_value
 from modelport.reference.probes import Probe
-from modelport.verify.gates import Mismatch, Verdict
+from modelport.verify.gates import Comparison, Mismatch
 
 
-def check_chain(run: Callable[[Tensors], Tensors], probes: Sequence[Probe], gate: Gate, exact: bool) -> Verdict:
+def check_chain(run: Callable[[Tensors], Tensors], probes: Sequence[Probe], gate: Gate, exact: bool) -> Comparison:
     mismatches: list[Mismatch] = []
     fidelity = Fidelity(gate)
     for probe in probes:
@@ -21,15 +21,15 @@ def check_chain(run: Callable[[Tensors], Tensors], probes: Sequence[Probe], gate
         try:
             outputs = run(case.inputs)
         except Exception as error:
-            return Verdict((Mismatch(probe, f"it raises at {probe.label}: {first_line(error, 200)}", raised=True),))
+            return Comparison((Mismatch(probe, f"it raises at {probe.label}: {first_line(error, 200)}", raised=True),))
         for name, expected in case.outputs.items():
             if name not in outputs:
-                return Verdict((Mismatch(probe, f'output "{name}" is missing at {probe.label}'),))
+                return Comparison((Mismatch(probe, f'output "{name}" is missing at {probe.label}'),))
             got = outputs[name]
             if difference := compare_exactly(expected, got, gate) if exact else compare_form(expected, got):
                 text = f'output "{name}" is wrong at {probe.label} ({difference.text})'
                 mismatches.append(Mismatch(probe, text, name, difference.error, largest_value(expected)))
                 if difference.error is None:
-                    return Verdict((mismatches[-1],))
+                    return Comparison((mismatches[-1],))
         fidelity.add(case, outputs)
-    return Verdict(tuple(mismatches), fidelity.outputs(), fidelity.shortfall())
+    return Comparison(tuple(mismatches), fidelity.outputs(), fidelity.shortfall())

@@ -18,25 +18,8 @@ from modelport.core.state import next_state
 from modelport.core.tensors import Case, Tensors, read_case
 from modelport.core.tolerance import compare_exactly, compare_form, largest_value
 from modelport.reference.probes import Probe
+from modelport.reference.streams import Streams
 from modelport.verify.gates import Mismatch
-
-
-@dataclass(frozen=True)
-class Streams:
-    """An entry's streams, as the source ran them. `initial` is a Case whose inputs are the state to start from.
-
-    A chunk is a Case with the inputs that differ from the chunk before, but for the state, which only the first has.
-    Large state is kept as an output only now and then.
-    """
-
-    pairs: dict[str, str]
-    initial: Path
-    recordings: tuple[tuple[Path, ...], ...]
-    chunk_seconds: float | None = None
-
-    @property
-    def chunks(self) -> int:
-        return sum(map(len, self.recordings))
 
 
 @dataclass(frozen=True)

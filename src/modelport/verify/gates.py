@@ -14,7 +14,7 @@ from modelport.core.gate import Gate
 from modelport.core.runtime import Runner
 from modelport.core.signature import Signature
 from modelport.core.tensors import Case, Tensors, read_case, write_case
-from modelport.core.tolerance import compare_exactly, compare_form, largest_value
+from modelport.core.tolerance import Noise, compare_exactly, compare_form, largest_value
 from modelport.reference.probes import Probe
 
 GROSS_SNR_DB = 3.0  # Below this the error is as large as the answer: a fault, not rounding.
@@ -37,18 +37,7 @@ class Mismatch:
 
 
 @dataclass(frozen=True)
-class Noise:
-    """The source's own largest rounding error in each output.
-
-    `tied` are the outputs that change with the order of equal values in a sort or top-k, which torch leaves open.
-    """
-
-    errors: dict[str, float]
-    tied: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Verdict:
+class Comparison:
     """`mismatches` are against the exact gate, or gross faults; `shortfall` is against the lossy gate."""
 
     mismatches: tuple[Mismatch, ...] = ()
@@ -91,7 +80,7 @@ def _answers(
 
 def check_exact(
     runner: Runner, signature: Signature, probes: Sequence[Probe], gate: Gate, usual: dict[str, float]
-) -> Verdict:
+) -> Comparison:
     """The first probes are run again at the end, since an artifact can keep state too."""
     mismatches: list[Mismatch] = []
     fidelity = Fidelity(gate)
@@ -105,12 +94,12 @@ def check_exact(
             fidelity.add(case, outputs)
     if len(mismatches) > _MAX_MISMATCHES:  # Not every probe ran, so no excuse for these would be enough.
         mismatches = [Mismatch(mismatches[0].probe, mismatches[0].text)]
-    return Verdict(tuple(mismatches), fidelity.outputs())
+    return Comparison(tuple(mismatches), fidelity.outputs())
 
 
 def check_lossy(
     runner: Runner, signature: Signature, holdout: Sequence[Probe], probes: Sequence[Probe], gate: Gate, keep: Path
-) -> Verdict:
+) -> Comparison:
     """Judge fidelity on `holdout`, whose outputs are kept in the folder `keep`; look for gross faults on `probes`."""
     mismatches: list[Mismatch] = []
     judged, others = Fidelity(gate), Fidelity(gate)
@@ -128,4 +117,4 @@ def check_lossy(
     if not mismatches and probes and others.snr_db() < GROSS_SNR_DB:
         text = f"its outputs are as much error as signal on the probes ({others.snr_db():.1f} dB SNR)"
         mismatches.append(Mismatch(probes[0], text))
-    return Verdict(tuple(mismatches), (judged if holdout else others).outputs(), judged.shortfall())
+    return Comparison(tuple(mismatches), (judged if holdout else others).outputs(), judged.shortfall())

@@ -16,47 +16,49 @@ from modelport.core.tensors import Case, Tensors, is_float
 from modelport.sources.source import Metric
 from modelport.tasks.encode import Encoder
 
-Score: TypeAlias = Callable[[Case, Tensors, Any], tuple[float, float]]
+ScoreOfCall: TypeAlias = Callable[[Case, Tensors, Any], tuple[float, float]]
 
 
 @dataclass(frozen=True)
-class Task:
+class Scorer:
     """`score(case, outputs, label)` is one sample's sum and weight: errors and words, or hits and rows."""
 
     name: str
-    score: Score
+    score: ScoreOfCall
     higher_is_better: bool = True
 
 
-def choose_task(
+def choose_scorer(
     outputs: Tensors, labels: Sequence[Any], gate: Gate, encoder: Encoder, hook: Metric | None
-) -> Task | None:
+) -> Scorer | None:
     if hook is not None:
-        return Task(getattr(hook, "__name__", "metric"), lambda _, got, label: (float(hook(got, label)), 1.0))
+        return Scorer(getattr(hook, "__name__", "metric"), lambda _, got, label: (float(hook(got, label)), 1.0))
     floats = [name for name, array in outputs.items() if is_float(array) and array.ndim >= 2]
     scores = [name for name in floats if gate.is_score(name)]
     labels = [label for label in labels if label is not None]
     if labels and (scores or len(floats) == 1):
         name = (scores or floats)[0]
         if outputs[name].ndim == 3 and isinstance(labels[0], str) and encoder.transcribe([]) is not None:
-            return Task(
+            return Scorer(
                 "word error rate", _if_labelled(lambda got, said: _word_errors(got[name], said, encoder)), False
             )
         classes = [_classes(label, encoder.labels) for label in labels]
         size = outputs[name].shape[-1]
         if outputs[name].ndim == 2 and all(each is not None and each.max() < size for each in classes) and size > 1:
-            return Task("accuracy", _if_labelled(lambda got, label: _hits(got[name], _classes(label, encoder.labels))))
+            return Scorer(
+                "accuracy", _if_labelled(lambda got, label: _hits(got[name], _classes(label, encoder.labels)))
+            )
     if floats and not scores and outputs[floats[0]].ndim <= 3 and outputs[floats[0]].shape[-1] >= 16:
-        return Task("embedding cosine", lambda case, got, _: _cosine(case, got, floats[0]))
+        return Scorer("embedding cosine", lambda case, got, _: _cosine(case, got, floats[0]))
     return None
 
 
-def _if_labelled(score: Callable[[Tensors, Any], tuple[float, float]]) -> Score:
+def _if_labelled(score: Callable[[Tensors, Any], tuple[float, float]]) -> ScoreOfCall:
     """A sample with no label has no weight."""
     return lambda _, got, label: (0.0, 0.0) if label is None else score(got, label)
 
 
-def measure(task: Task, calls: Iterable[tuple[Case, Tensors, Any]]) -> TaskMetric:
+def measure(task: Scorer, calls: Iterable[tuple[Case, Tensors, Any]]) -> TaskMetric:
     """The interval is a percentile bootstrap over samples, seeded."""
     pairs = [(task.score(case, got, label), task.score(case, case.outputs, label)) for case, got, label in calls]
     ours, theirs = (np.array(side, np.float64) for side in zip(*pairs, strict=True))

@@ -19,7 +19,7 @@ from openvino._offline_transformations import compress_quantize_weights_transfor
 from modelport.core.cpu import this_cpu
 from modelport.core.job import Built, Job
 from modelport.core.tensors import Array, Tensors, read_case
-from modelport.quantise.cases import Call, Clock, judging_cases, scratch
+from modelport.quantise.cases import Call, Clock, scratch, search_cases
 from modelport.quantise.mix import Choice, attempt, improve, int8_or_float
 from modelport.quantise.sensitivity import measure_harm
 
@@ -141,7 +141,7 @@ class _Mixer:
         def compile_with_only(chosen: Sequence[int]) -> Call:
             return _compile(self._with_only(chosen), self._job.threads)
 
-        return np.asarray(measure_harm(compile_with_only, len(mix), judging_cases(self._job), clock))
+        return np.asarray(measure_harm(compile_with_only, len(mix), search_cases(self._job), clock))
 
     def _with_only(self, chosen: Sequence[int]) -> Any:
         model = self._model.clone()

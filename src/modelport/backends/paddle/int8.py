@@ -14,7 +14,7 @@ from modelport.backends.paddle.runtime import open_files
 from modelport.core.job import Built, Job
 from modelport.core.tensors import Case, Tensors, read_case
 from modelport.quantise.cases import Clock, scratch
-from modelport.quantise.forecast import judge, noise_shares
+from modelport.quantise.forecast import noise_shares, predict
 
 _WEIGHTS = {"conv2d": "Filter", "depthwise_conv2d": "Filter", "matmul_v2": "Y", "matmul": "Y", "mul": "Y"}
 _MAX_CALIBRATION, _RANKING_CASES = 32, 2
@@ -44,10 +44,10 @@ def run(job: Job) -> Built:
                 tried.append((0, count))
                 break
             call = open_files(legacy_files(target, "int8"), job.threads, int8=True)
-            verdict = judge(call, job, clock)
-            tried.append((verdict.spare_db, count))
+            forecast = predict(call, job, clock)
+            tried.append((forecast.spare_db, count))
             # A pass that rests on few labels is followed by one quieter mix.
-            if sum(spare >= 0 for spare, _ in tried) > verdict.doubtful or clock.left <= 0:
+            if sum(spare >= 0 for spare, _ in tried) > forecast.doubtful or clock.left <= 0:
                 break
         count = max(tried)[1]
         shutil.move(folder / str(count), job.target)

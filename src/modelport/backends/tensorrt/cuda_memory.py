@@ -31,7 +31,7 @@ def host_array(shape: Sequence[int], dtype: Any) -> Array:
     return array
 
 
-class Stream:
+class CudaStream:
     """It belongs to the device that was current when it was made."""
 
     def __init__(self) -> None:

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from modelport.backends.tensorrt.sizes import Choice, choose_profile
+from modelport.backends.tensorrt.sizes import ChosenSizes, choose_profile
 from modelport.core.errors import InputError, StepError
 from modelport.core.gpu import this_gpu
 from modelport.core.table import Format, Step, records
-from modelport.reference.evidence import Study
+from modelport.reference.evidence import Reference
 from modelport.search import artifact_tasks
 from modelport.search.plans import Move, Plan, exact_plan
 from modelport.search.workshop import Workshop
@@ -38,11 +38,11 @@ def _library(workshop: Workshop, format: str) -> str:
 
 
 class GpuPlanner:
-    def __init__(self, workshop: Workshop, study: Study, libraries: dict[str, str]) -> None:
+    def __init__(self, workshop: Workshop, study: Reference, libraries: dict[str, str]) -> None:
         self._workshop, self._study, self._libraries = workshop, study, dict(libraries)
 
     @functools.cached_property
-    def _profiles(self) -> dict[str, Choice]:
+    def _profiles(self) -> dict[str, ChosenSizes]:
         most = self._workshop.request.max_batch_size
         return {entry.name: choose_profile(entry, most) for entry in self._study.entries}
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorrt as trt
 
-from modelport.backends.tensorrt.cuda_memory import Buffer, Stream, host_array
+from modelport.backends.tensorrt.cuda_memory import Buffer, CudaStream, host_array
 from modelport.backends.tensorrt.plan_ports import Port, Ports, read_ports
 from modelport.core.errors import InputError, StepError
 from modelport.core.gpu import require_gpu
@@ -54,7 +54,7 @@ def gpu_library() -> str:
     if int(trt.__version__.partition(".")[0]) < _OLDEST:
         raise InputError(f"TensorRT {trt.__version__} is too old. Install TensorRT {_OLDEST} or later.")
     try:
-        Stream()
+        CudaStream()
     except StepError as error:
         raise InputError(f"{error}. Install the tensorrt and cuda-bindings builds for this driver's CUDA.") from None
     return f"TensorRT {trt.__version__}"
@@ -117,7 +117,7 @@ class _Context:
         self._context = engine.create_execution_context()
         if self._context is None:
             raise StepError(f"TensorRT cannot make a context, perhaps for lack of GPU memory: {the_log().reason()}")
-        self._ports, self._stream, self._outputs = ports, Stream(), _Outputs()
+        self._ports, self._stream, self._outputs = ports, CudaStream(), _Outputs()
         self._inputs = {port.name: Buffer() for port in ports.inputs}
         names = [port.name for port in (*ports.inputs, *ports.outputs)]
         self._on_host = {name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST}

@@ -11,13 +11,13 @@ import numpy as np
 from modelport.core.errors import InputError
 from modelport.core.size_ranges import outside
 from modelport.core.tensors import Array, read_case
-from modelport.reference.evidence import Evidence
+from modelport.reference.evidence import EntryReference
 
 _MAX_SHAPE_VALUES = 64  # TensorRT's limit on an input whose values decide shapes.
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenSizes:
     """Each list holds the least, the tuned and the largest. `narrowed` are the axes that nobody had bounded."""
 
     sizes: dict[str, list[int]]
@@ -25,7 +25,7 @@ class Choice:
     narrowed: tuple[str, ...]
 
 
-def choose_profile(evidence: Evidence, max_batch_size: int | None) -> Choice:
+def choose_profile(evidence: EntryReference, max_batch_size: int | None) -> ChosenSizes:
     signature = evidence.signature
     checked = [probe.path for probe in (*evidence.checks, *evidence.holdout) if probe.kind == "sample"]
     samples = dict.fromkeys((*checked, *evidence.calibration, *evidence.search, *evidence.timing))
@@ -63,4 +63,4 @@ def choose_profile(evidence: Evidence, max_batch_size: int | None) -> Choice:
         name: [np.min(found, 0).tolist(), found[0].tolist(), np.max(found, 0).tolist()]
         for name, found in values.items()
     }
-    return Choice(sizes, ranges, tuple(narrowed))
+    return ChosenSizes(sizes, ranges, tuple(narrowed))

@@ -16,7 +16,7 @@ CONTRIB = "com.microsoft"
 FLOAT = ir.DataType.FLOAT
 
 Dim: TypeAlias = int | str
-Operand: TypeAlias = ir.Value | Array | np.generic | Sequence[int] | None
+NodeInput: TypeAlias = ir.Value | Array | np.generic | Sequence[int] | None
 # A rule gives the value that takes the place of the node's first output, or None where it does not apply.
 Rule: TypeAlias = Callable[[ir.Node], ir.Value | None]
 
@@ -116,10 +116,10 @@ class Writer:
         self._anchor = anchor
         self._graph = anchor.graph
 
-    def __call__(self, operator: str, *inputs: Operand, **attributes: Any) -> ir.Value:
+    def __call__(self, operator: str, *inputs: NodeInput, **attributes: Any) -> ir.Value:
         return self.several(1, operator, *inputs, **attributes)[0]
 
-    def several(self, outputs: int, operator: str, *inputs: Operand, **attributes: Any) -> Sequence[ir.Value]:
+    def several(self, outputs: int, operator: str, *inputs: NodeInput, **attributes: Any) -> Sequence[ir.Value]:
         """An `operator` that is not standard is named with its domain, as in "com.microsoft.Gelu"."""
         domain, _, op_type = operator.rpartition(".")
         values = [item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs]

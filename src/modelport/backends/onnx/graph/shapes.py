@@ -50,7 +50,7 @@ def sizes(value: ir.Value | None) -> Array | None:
     return known
 
 
-class Shapes:
+class ShapeInference:
     """Annotates nodes one at a time, in order, so that folding can go hand in hand with it."""
 
     def __init__(self, model: ir.Model) -> None:

@@ -1,21 +1,16 @@
-"""What an ONNX graph is made of, and where its time goes."""
+"""What an ONNX graph is made of."""
 
 from __future__ import annotations
 
-import json
-import tempfile
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
-import onnxruntime as ort
 
 from modelport.backends.onnx.graph.files import load_model, weight_bytes
 from modelport.backends.onnx.graph.nodes import is_constant, optional, rank
-from modelport.core.tensors import read_case
 
-_RUNS = 5
 _PRODUCTS = ("MatMul", "Gemm", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulNBits")
 
 
@@ -46,28 +41,6 @@ def describe_graph(path: Path) -> GraphSummary:
     total = sum(weights[kind] for kind in kinds) or 1
     operators = dict(Counter(node.op_type for node in nodes).most_common())
     return GraphSummary(operators, weight_bytes(model), *(weights[kind] / total for kind in kinds))
-
-
-def time_operators(path: Path, case: Path, threads: int) -> dict[str, float]:
-    """Milliseconds in each type of operator, slowest first, after ONNX Runtime's own fusions."""
-    inputs = read_case(case).inputs
-    with tempfile.TemporaryDirectory() as folder:
-        options = ort.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, 3
-        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder) / "profile")
-        session = ort.InferenceSession(str(path), options, ["CPUExecutionProvider"])
-        feeds = {value.name: inputs[value.name] for value in session.get_inputs()}
-        for _ in range(_RUNS):
-            session.run(None, feeds)
-        events = json.loads(Path(session.end_profiling()).read_text())
-    runs: list[dict[str, float]] = [defaultdict(float)]
-    for event in events:
-        if event["name"] == "model_run":
-            runs.append(defaultdict(float))
-        elif event["name"].endswith("_kernel_time") and event["args"]["op_name"] not in ("If", "Loop", "Scan"):
-            runs[-1][event["args"]["op_name"]] += event["dur"] / 1000
-    fastest = min(runs[:_RUNS], key=lambda run: sum(run.values()))
-    return dict(sorted(fastest.items(), key=lambda item: -item[1]))
 
 
 def _kind(node: ir.Node) -> str | None:

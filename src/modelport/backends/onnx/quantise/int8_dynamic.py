@@ -20,13 +20,14 @@ from modelport.backends.onnx.quantise.int8_products import (
 from modelport.backends.onnx.quantise.layers import Layer, find_layers
 from modelport.backends.onnx.quantise.schemes import Scheme, Smoothing, first_choice, list_choices
 from modelport.backends.onnx.quantise.statistics import Activations, observe
+from modelport.backends.onnx.quantise.switchboard import Side, Switchboard
 from modelport.backends.onnx.rewrites.activations import fold_affine_into_norm
+from modelport.backends.onnx.sessions import open_session
 from modelport.core.cpu import this_cpu
 from modelport.core.job import Built, Job
 from modelport.core.tensors import Array
-from modelport.quantise.cases import Call, Clock, open_session, scratch
+from modelport.quantise.cases import Call, Clock, scratch
 from modelport.quantise.mix import Choice, attempt, improve
-from modelport.quantise.sensitivity import Branch, Switchboard
 
 
 def run(job: Job) -> Built:
@@ -85,7 +86,7 @@ class _Mixer:
             replace_layer(layer, board.switch(number, layer.products[0].node, quantised, in_float))
         return board.measure(self._job, clock)
 
-    def _quantised_layers(self, model: ir.Model, mix: Sequence[Choice[Scheme]]) -> Iterator[tuple[int, Layer, Branch]]:
+    def _quantised_layers(self, model: ir.Model, mix: Sequence[Choice[Scheme]]) -> Iterator[tuple[int, Layer, Side]]:
         # Backwards, since one layer's result may be the next one's input.
         for number, layer in reversed(list(enumerate(find_layers(model.graph)))):
             if (scheme := mix[number].how) is None:

@@ -24,9 +24,10 @@ from modelport.backends.onnx.graph.nodes import (
     optional,
     producer,
 )
+from modelport.backends.onnx.sessions import open_model
 from modelport.core.job import Job
 from modelport.core.tensors import Array
-from modelport.quantise.cases import Clock, cases_within, open_model
+from modelport.quantise.cases import Clock, cases_within
 from modelport.quantise.rounding import round_weights
 
 _SAMPLE_BYTES = 128 << 20
@@ -35,7 +36,7 @@ _MAX_BIAS = 2**30
 
 
 @dataclass(frozen=True)
-class Kernel:
+class IntegerKernel:
     """`values` and `steps` have the weight's rank. `bias` cancels the mean error of the rounding."""
 
     values: Array
@@ -82,7 +83,7 @@ def _grid(conv: ir.Node, shape: list[int], quota: float) -> ir.Value:
     return write("Transpose", result, perm=[0, *range(2, 2 + 2 * axes, 2), 1, *range(3, 3 + 2 * axes, 2)])
 
 
-def round_kernel(conv: ir.Node, patches: Array, saturates: bool, compensate: bool) -> Kernel:
+def round_kernel(conv: ir.Node, patches: Array, saturates: bool, compensate: bool) -> IntegerKernel:
     weight, bias = np.asarray(constant(conv.inputs[1])), constant(optional(conv, 2))
     groups = attribute(conv, "group", 1)
     # Channels last, as the runtime lays them out: the guard against saturation is on neighbours there.
@@ -96,10 +97,10 @@ def round_kernel(conv: ir.Node, patches: Array, saturates: bool, compensate: boo
     error = (matrix - values * steps).reshape(len(matrix), groups, -1)
     drift = np.einsum("gk,kgn->gn", mean, error).ravel()
     values = np.moveaxis(values.T.reshape(moved.shape), -1, 1)
-    return Kernel(values, steps.reshape(-1, *[1] * (weight.ndim - 1)), drift if bias is None else bias + drift)
+    return IntegerKernel(values, steps.reshape(-1, *[1] * (weight.ndim - 1)), drift if bias is None else bias + drift)
 
 
-def install_kernel(conv: ir.Node, kernel: Kernel) -> None:
+def install_kernel(conv: ir.Node, kernel: IntegerKernel) -> None:
     """Give a convolution whose input is already quantised these weights."""
     source = producer(conv.inputs[0], "DequantizeLinear")
     if source is None or (input_step := constant(source.inputs[1])) is None:

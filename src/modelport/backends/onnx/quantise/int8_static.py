@@ -26,21 +26,22 @@ from modelport.backends.onnx.graph.nodes import (
 )
 from modelport.backends.onnx.quantise.equalise import equalise_channels
 from modelport.backends.onnx.quantise.int8_kernels import (
-    Kernel,
+    IntegerKernel,
     find_convolutions,
     install_kernel,
     observe_patches,
     round_kernel,
 )
 from modelport.backends.onnx.quantise.ranges import METHODS, Spread, observe_spreads
+from modelport.backends.onnx.quantise.switchboard import Switchboard
 from modelport.backends.onnx.rewrites.tidy import settle
+from modelport.backends.onnx.sessions import open_session
 from modelport.core.cpu import this_cpu
 from modelport.core.errors import InputError
 from modelport.core.job import Built, Job
 from modelport.core.tensors import Array
-from modelport.quantise.cases import Call, Clock, open_session, scratch
+from modelport.quantise.cases import Call, Clock, scratch
 from modelport.quantise.mix import Choice, attempt, improve, int8_or_float
-from modelport.quantise.sensitivity import Switchboard
 
 # These lie between convolutions, and in float would cost a conversion each way.
 CONNECTING = ("Add", "Relu", "Clip", "MaxPool", "AveragePool", "Concat", "Mul", "Sigmoid", "LeakyRelu")
@@ -68,20 +69,20 @@ def run(job: Job) -> Built:
         tried = []
         for method in [asked] if asked else METHODS:
             mixer = _Mixer(job, model, kernels, spreads, method)
-            trial = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
-            tried.append((trial, mixer, method))
+            tried_mix = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
+            tried.append((tried_mix, mixer, method))
             # Other ranges move the noise by a dB or two, which is lost in the luck of flipped labels.
             if (
-                trial.verdict.passes
-                or trial.verdict.snr_db > job.gate.min_snr + _AMPLE_DB
-                or clock.left < 8 * trial.seconds
+                tried_mix.forecast.passes
+                or tried_mix.forecast.snr_db > job.gate.min_snr + _AMPLE_DB
+                or clock.left < 8 * tried_mix.seconds
             ):
                 break
-        trial, mixer, method = max(tried, key=lambda entry: (entry[0].verdict.passes, entry[0].verdict.snr_db))
-        return Built(note=f"{improve(mixer, options, trial, job, clock).keep(job.target)}, {method} ranges")
+        tried_mix, mixer, method = max(tried, key=lambda entry: (entry[0].forecast.passes, entry[0].forecast.snr_db))
+        return Built(note=f"{improve(mixer, options, tried_mix, job, clock).keep(job.target)}, {method} ranges")
 
 
-def _equalise_and_round(model: ir.Model, job: Job, folder: Path, clock: Clock) -> list[Kernel]:
+def _equalise_and_round(model: ir.Model, job: Job, folder: Path, clock: Clock) -> list[IntegerKernel]:
     convolutions, saturates = find_convolutions(model.graph), this_cpu().saturates_int8
     patches = dict(zip(convolutions, observe_patches(model.clone(), job, folder, clock.share(0.5)), strict=True))
     equalise_channels(patches)
@@ -97,7 +98,7 @@ def _activated(conv: ir.Node) -> ir.Value:
 
 class _Mixer:
     def __init__(
-        self, job: Job, model: ir.Model, kernels: list[Kernel], spreads: dict[str, Spread], method: str
+        self, job: Job, model: ir.Model, kernels: list[IntegerKernel], spreads: dict[str, Spread], method: str
     ) -> None:
         self._job, self._model, self._kernels = job, model, kernels
         self._limits = {name: spread.limits(method) for name, spread in spreads.items()}
@@ -162,7 +163,7 @@ class _Mixer:
             discard(conv)
         return board.measure(self._job, clock)
 
-    def _simulate(self, write: Writer, conv: ir.Node, kernel: Kernel | None) -> list[ir.Value]:
+    def _simulate(self, write: Writer, conv: ir.Node, kernel: IntegerKernel | None) -> list[ir.Value]:
         """The convolution in float; given a `kernel`, with its input and output rounded as in int8."""
         if kernel is None:
             return [write("Conv", *conv.inputs, **conv.attributes)]

@@ -13,7 +13,7 @@ import onnxruntime as ort
 from modelport.backends.onnx.graph.files import load_model, save_model
 from modelport.backends.onnx.graph.nodes import (
     FLOAT,
-    Operand,
+    NodeInput,
     Writer,
     attribute,
     clean,
@@ -26,12 +26,13 @@ from modelport.backends.onnx.graph.nodes import (
     replace,
 )
 from modelport.backends.onnx.quantise.ranges import METHODS, Spread, observe_spreads
+from modelport.backends.onnx.quantise.switchboard import Switchboard
 from modelport.backends.onnx.rewrites.tidy import settle
+from modelport.backends.onnx.sessions import open_session
 from modelport.core.job import Built, Job
 from modelport.core.tensors import Array
-from modelport.quantise.cases import Call, Clock, open_session, scratch
+from modelport.quantise.cases import Call, Clock, scratch
 from modelport.quantise.mix import Choice, attempt, improve, int8_or_float
-from modelport.quantise.sensitivity import Switchboard
 
 _LARGEST = 127
 
@@ -52,12 +53,14 @@ def run(job: Job) -> Built:
             options = int8_or_float(len(find_layers(model.graph, mixer.steps)))
             if not options:
                 return Built(declined="the graph has no convolution or matrix product with constant weights")
-            trial = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
-            tried.append((trial, mixer, method))
-            if trial.verdict.passes or clock.left < 8 * trial.seconds:
+            tried_mix = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
+            tried.append((tried_mix, mixer, method))
+            if tried_mix.forecast.passes or clock.left < 8 * tried_mix.seconds:
                 break
-        trial, mixer, method = max(tried, key=lambda each: (each[0].verdict.passes, each[0].verdict.snr_db))
-        return Built(note=f"{improve(mixer, options, trial, job, clock).keep(job.target)}, symmetric {method} ranges")
+        tried_mix, mixer, method = max(tried, key=lambda each: (each[0].forecast.passes, each[0].forecast.snr_db))
+        return Built(
+            note=f"{improve(mixer, options, tried_mix, job, clock).keep(job.target)}, symmetric {method} ranges"
+        )
 
 
 def find_layers(graph: ir.Graph, steps: Mapping[str, float]) -> list[ir.Node]:
@@ -128,7 +131,7 @@ class _Mixer:
         return board.measure(self._job, clock)
 
     def _simulate(self, write: Writer, node: ir.Node, rounded: bool) -> list[ir.Value]:
-        inputs: list[Operand] = list(node.inputs)
+        inputs: list[NodeInput] = list(node.inputs)
         if rounded:
             step, scales = np.float32(self.steps[str(operand(node, 0).name)]), _weight_steps(node)[1]
             levels = write("Round", write("Div", inputs[0], step))

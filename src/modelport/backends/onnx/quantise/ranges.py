@@ -10,9 +10,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from modelport.backends.onnx.graph.nodes import FLOAT, Writer, clean
+from modelport.backends.onnx.sessions import open_model
 from modelport.core.job import Job
 from modelport.core.tensors import Array
-from modelport.quantise.cases import Clock, cases_within, open_model
+from modelport.quantise.cases import Clock, cases_within
 
 METHODS = ("minmax", "percentile", "entropy")
 

@@ -12,9 +12,10 @@ import onnxruntime as ort
 
 from modelport.backends.onnx.graph.nodes import Writer, clean
 from modelport.backends.onnx.quantise.layers import find_layers
+from modelport.backends.onnx.sessions import open_model
 from modelport.core.job import Job
 from modelport.core.tensors import Array
-from modelport.quantise.cases import Clock, cases_within, open_model
+from modelport.quantise.cases import Clock, cases_within
 
 _SAMPLE_BYTES = 200 << 20
 _MAX_ROWS = 4096

@@ -18,7 +18,7 @@ from modelport.backends.onnx.graph.nodes import (
     replace,
     subgraphs,
 )
-from modelport.backends.onnx.graph.shapes import Shapes, sizes
+from modelport.backends.onnx.graph.shapes import ShapeInference, sizes
 from modelport.core.tensors import Array
 
 _FREE_BYTES = 1 << 20  # A result may outgrow its operands by this much.
@@ -30,10 +30,10 @@ _NEVER_FOLDED = (
 
 def fold_constants(model: ir.Model) -> int:
     """Fold, and leave every value annotated with what is known of its shape. Returns the number of nodes folded."""
-    return _fold_graph(model.graph, model, Shapes(model))
+    return _fold_graph(model.graph, model, ShapeInference(model))
 
 
-def _fold_graph(graph: ir.Graph, model: ir.Model, shapes: Shapes) -> int:
+def _fold_graph(graph: ir.Graph, model: ir.Model, shapes: ShapeInference) -> int:
     count = 0
     for node in graph:
         if is_op(node, "If") and is_constant(node.inputs[0]):

@@ -10,9 +10,10 @@ from modelport.backends.onnx.graph.files import load_model, save_model
 from modelport.backends.onnx.graph.nodes import Rule, clean, rewrite
 from modelport.backends.onnx.rewrites import activations, attention, convolutions
 from modelport.backends.onnx.rewrites.tidy import settle
+from modelport.backends.onnx.sessions import open_model
 from modelport.core.job import Built, Job
 from modelport.core.tensors import read_case
-from modelport.quantise.cases import Clock, judging_cases, open_model, race, scratch
+from modelport.quantise.cases import Clock, race, scratch, search_cases
 
 _MAX_RACE_SECONDS = 4.0
 # Products keep a near tie: they are the form that int8 can speed up.
@@ -53,7 +54,7 @@ def _apply(model: ir.Model, rules: dict[str, Rule]) -> Counter[str]:
 
 
 def _choose_convolutions(model: ir.Model, job: Job, clock: Clock) -> tuple[ir.Model, Counter[str]]:
-    form, cases = job.options.get("convolutions"), judging_cases(job)
+    form, cases = job.options.get("convolutions"), search_cases(job)
     if form is not None or not cases:
         return model, _apply(model, _LIFTED if form == "lifted" else _AS_PRODUCTS)
     lifted = model.clone()

@@ -11,7 +11,7 @@ import numpy as np
 from modelport.backends.tensorflow.source.entry import TensorFlowEntry
 from modelport.backends.tensorflow.source.weights import restoring
 from modelport.core.tensors import Array, Case
-from modelport.verify.gates import Noise
+from modelport.core.tolerance import Noise
 
 
 def estimate_noise(entry: TensorFlowEntry, case: Case) -> Noise:

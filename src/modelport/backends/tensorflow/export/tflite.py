@@ -15,7 +15,7 @@ from modelport.core.job import Built, Job
 from modelport.core.runtime import Settings, find_runtime
 from modelport.core.tensors import Tensors
 from modelport.quantise.cases import Clock, cases_within
-from modelport.quantise.forecast import judge
+from modelport.quantise.forecast import predict
 
 _MAX_BYTES = 2**31 - 1  # Of the protobuf that the converter is handed.
 _CONVOLUTIONS = {"Conv2D", "DepthwiseConv2dNative", "Conv2DBackpropInput"}
@@ -46,7 +46,7 @@ def run(job: Job, entry: TensorFlowEntry) -> Built:
 def _passes(job: Job, clock: Clock) -> bool:
     try:
         runner = find_runtime("litert").open_artifact(job.target, job.signature, Settings(job.threads))
-        return judge(runner, job, clock).passes
+        return predict(runner, job, clock).passes
     except (RuntimeError, ValueError):
         return False
 

@@ -3,22 +3,13 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass
 from typing import Any
 
 from modelport.backends.torch.syntax import harmless_sides, is_scripted
 from modelport.sources.own_code import hook_call
+from modelport.sources.watch import Condition
 
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq)
-
-
-@dataclass(frozen=True)
-class Condition:
-    """`harmless[outcome]` says that missing this outcome cannot make an answer wrong."""
-
-    file: str
-    line: int
-    harmless: tuple[bool, bool] = (False, False)
 
 
 class MarkConditions(ast.NodeTransformer):

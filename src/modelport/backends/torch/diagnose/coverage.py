@@ -17,12 +17,12 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from modelport.backends.torch.call import to_tensor
-from modelport.backends.torch.diagnose.conditions import Condition, MarkConditions
+from modelport.backends.torch.diagnose.conditions import MarkConditions
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.core.errors import first_line
 from modelport.core.tensors import Tensors
-from modelport.reference.observation import Observation, Run
 from modelport.sources.own_code import Rewritten, is_own, own_files
+from modelport.sources.watch import Condition, Observation, Observed
 
 _TO_PYTHON = frozenset({"__bool__", "item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__contains__"})
 _MAX_OBSERVATIONS = 4096  # For one condition in one run: a loop over time repeats itself.
@@ -42,11 +42,11 @@ class Coverage(TorchFunctionMode):
         self._code: list[Rewritten] = []
         self._derived = WeakIdKeyDictionary()
         self._operands: dict[int, list[Any]] = defaultdict(list)
-        self._run, self._open_tests, self._conversions = Run(), 0, 0
+        self._run, self._open_tests, self._conversions = Observed(), 0, 0
 
-    def observe(self, inputs: Tensors) -> tuple[Tensors, Run]:
+    def observe(self, inputs: Tensors) -> tuple[Tensors, Observed]:
         while True:
-            self._run, self._open_tests = Run(), 0
+            self._run, self._open_tests = Observed(), 0
             try:
                 with self._recording():
                     outputs = self._entry.run(self._module, inputs, self._as_input)
@@ -54,7 +54,7 @@ class Coverage(TorchFunctionMode):
                 self._module = self._entry.fresh()
                 outputs = self._entry(inputs)  # Raises too, if it is the model that refuses.
                 self.failure = first_line(error)
-                return outputs, Run()
+                return outputs, Observed()
             unmarked = set(self._run.lines) - self._marked
             if not unmarked:
                 return outputs, self._run

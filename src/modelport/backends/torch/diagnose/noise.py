@@ -13,8 +13,7 @@ from torch.utils._pytree import tree_map
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.core.gate import Gate
 from modelport.core.tensors import Case, Tensors
-from modelport.core.tolerance import compare_exactly
-from modelport.verify.gates import Noise
+from modelport.core.tolerance import Noise, compare_exactly
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 

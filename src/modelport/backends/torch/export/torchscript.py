@@ -12,7 +12,7 @@ from modelport.backends.torch.export import torchscript_file
 from modelport.backends.torch.export.blame import attempt
 from modelport.backends.torch.export.flat import HALF_TYPES, example_tensors, flat_module
 from modelport.backends.torch.export.precision import can_quantise, mix_half, quantise
-from modelport.backends.torch.export.torchscript_file import Method
+from modelport.backends.torch.export.torchscript_file import CompiledMethod
 from modelport.backends.torch.repairs.hooks import KeepPython
 from modelport.backends.torch.repairs.scripting import exported_methods, script_parts, script_whole
 from modelport.backends.torch.source.entry import TorchEntry
@@ -26,7 +26,7 @@ def trace(jobs: Sequence[Job], source: Source) -> Built:
     options, entries = jobs[0].options, _entries(jobs, source)
     repair, precision = options.get("repair"), options.get("precision", "fp32")
     _check_precision(entries, precision)
-    methods, results = list[Method](), list[Built]()
+    methods, results = list[CompiledMethod](), list[Built]()
     scripted: list[str] = []
     for job, entry in zip(jobs, entries, strict=True):
         with attempt(job, entry) as found:
@@ -45,7 +45,7 @@ def trace(jobs: Sequence[Job], source: Source) -> Built:
 
             if repair == "script-parts" and not scripted and job is jobs[-1]:
                 return Built(declined="no submodule needs scripting")
-            methods.append(Method(_traced(job, entry, module, precision, around), "forward"))
+            methods.append(CompiledMethod(_traced(job, entry, module, precision, around), "forward"))
         results.append(found.built("", kept))
     note = {
         None: "traced",
@@ -73,7 +73,7 @@ def script(jobs: Sequence[Job], source: Source) -> Built:
     mixed = precision in HALF_TYPES and (len(jobs) > 1 or bool(exported_methods(entries[0].module)))
     cast_whole = precision in HALF_TYPES and not mixed
     modules: dict[int, Any] = {}
-    methods, extras = list[Method](), dict[str, Method]()
+    methods, extras = list[CompiledMethod](), dict[str, CompiledMethod]()
     for job, entry in zip(jobs, entries, strict=True):
         with attempt(job, entry):
             if id(entry.module) not in modules:
@@ -84,12 +84,14 @@ def script(jobs: Sequence[Job], source: Source) -> Built:
                     modules[id(entry.module)] = script_whole(prepared, [*wanted, *others])
                 except Exception:
                     modules[id(entry.module)], others = script_whole(prepared, wanted), []
-                extras |= {name: Method(modules[id(entry.module)], name, entry.module) for name in others}
+                extras |= {name: CompiledMethod(modules[id(entry.module)], name, entry.module) for name in others}
             module, names = modules[id(entry.module)], job.signature.input_names
             if entry.parameters()[: len(names)] == names and not entry.layout.settings() and not cast_whole:
-                methods.append(Method(module, entry.method))
+                methods.append(CompiledMethod(module, entry.method))
             else:  # Only the adapter is traced; control flow stays.
-                methods.append(Method(_traced(job, entry, module, precision if cast_whole else "fp32"), "forward"))
+                methods.append(
+                    CompiledMethod(_traced(job, entry, module, precision if cast_whole else "fp32"), "forward")
+                )
     with attempt(jobs[0], entries[0]) as found:
         note = torchscript_file.write(jobs[0].target, _named(jobs, methods), source, extras)
     return found.built(f"scripted{note}" + f", {precision} in linear and convolution layers" * mixed, ("*",))
@@ -99,7 +101,7 @@ def _entries(jobs: Sequence[Job], source: Source) -> list[TorchEntry]:
     return [cast(TorchEntry, source.entries[job.entry]) for job in jobs]
 
 
-def _named(jobs: Sequence[Job], methods: Sequence[Method]) -> dict[str, Method]:
+def _named(jobs: Sequence[Job], methods: Sequence[CompiledMethod]) -> dict[str, CompiledMethod]:
     names = method_names([job.entry for job in jobs]) or {jobs[0].entry: "forward"}
     return dict(zip(names.values(), methods, strict=True))
 

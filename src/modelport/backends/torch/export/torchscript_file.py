@@ -21,7 +21,7 @@ from modelport.sources.source import Source
 
 
 @dataclass(frozen=True)
-class Method:
+class CompiledMethod:
     """The method `name` of a script module, which was compiled from `origin`."""
 
     module: Any
@@ -33,7 +33,9 @@ class Method:
         return list(self.module._c._get_method(self.name).schema.arguments[1:])
 
 
-def write(target: Path, entries: Mapping[str, Method], source: Source, extras: Mapping[str, Method]) -> str:
+def write(
+    target: Path, entries: Mapping[str, CompiledMethod], source: Source, extras: Mapping[str, CompiledMethod]
+) -> str:
     """`extras` are further methods to keep. Returns the end of the step's note.
 
     A constant becomes an attribute, or a method if it was one. Each is read back from the file.
@@ -63,7 +65,7 @@ def write(target: Path, entries: Mapping[str, Method], source: Source, extras: M
     return note
 
 
-def _join(methods: Mapping[str, Method]) -> Any:
+def _join(methods: Mapping[str, CompiledMethod]) -> Any:
     """The module that has them all, under these names; or a new one that passes each call on."""
     first = next(iter(methods.values())).module
     if all(method.module is first and method.name == name for name, method in methods.items()):
@@ -80,7 +82,7 @@ def _join(methods: Mapping[str, Method]) -> Any:
     return module
 
 
-def _parameters(method: Method) -> str:
+def _parameters(method: CompiledMethod) -> str:
     """With their defaults, where those can be written down."""
     written = []
     for argument in method.arguments:
@@ -107,7 +109,7 @@ def _add_constant(module: Any, name: str, value: Any, as_method: bool) -> None:
         module.define(f"def {name}(self):\n    return self.{attribute}\n")
 
 
-def _read_back(target: Path, constants: Mapping[str, Any], getters: Mapping[str, Method]) -> None:
+def _read_back(target: Path, constants: Mapping[str, Any], getters: Mapping[str, CompiledMethod]) -> None:
     saved = torch.jit.load(target, map_location="cpu")
     for name, expected in constants.items():
         found = getattr(saved, name)

@@ -100,11 +100,16 @@ def _alike(a: Any, b: Any) -> tuple[Tensor, Tensor]:
     return as_tensor(a).to(dtype), as_tensor(b).to(dtype)
 
 
-class Branch:
+class TracedBranch:
     """One execution of an `if`. `changed` marks the variables that a side may write into, not only rebind."""
 
     def __init__(
-        self, condition: Any, readers: Sequence[Reader], changed: Sequence[bool], detours: list[Branch], views: Views
+        self,
+        condition: Any,
+        readers: Sequence[Reader],
+        changed: Sequence[bool],
+        detours: list[TracedBranch],
+        views: Views,
     ) -> None:
         self.traced = is_traced(condition)
         self._condition = truth(condition) if self.traced else bool(condition)

@@ -11,11 +11,11 @@ import torch
 
 from modelport.backends.torch.repairs import python_values
 from modelport.backends.torch.repairs.control_flow import (
-    Branch,
     Either,
     Loop,
     OtherExampleNeeded,
     Reader,
+    TracedBranch,
     choose,
     truth,
 )
@@ -95,8 +95,8 @@ class KeepPython:
                 return value
         return so_far
 
-    def branch(self, place: str, condition: Any, readers: Sequence[Reader], changed: Sequence[bool]) -> Branch:
-        return Branch(self.compared(place, unwrap(condition)), readers, changed, self._detours, self._views)
+    def branch(self, place: str, condition: Any, readers: Sequence[Reader], changed: Sequence[bool]) -> TracedBranch:
+        return TracedBranch(self.compared(place, unwrap(condition)), readers, changed, self._detours, self._views)
 
     def select(self, place: str, condition: Any, when_true: Reader, when_false: Reader) -> Any:
         value = None
