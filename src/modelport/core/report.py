@@ -121,7 +121,8 @@ class EntryInfo:
 class Report:
     """`chosen` names the default artifact, or is None if nothing passed. `output` is the path as the user gave it.
 
-    With `generates`, the entries are an encoder and a decoder, for a loaded model's `generate`.
+    With `generates`, the entries are an encoder and a decoder, for a loaded model's `generate`. `phases` has the
+    seconds that each part of the run took. `over_budget` says what a run that overran could not do without.
     """
 
     chosen: str | None
@@ -135,6 +136,8 @@ class Report:
     output: str | None = None
     seconds: float = 0.0
     generates: bool = False
+    phases: dict[str, float] = field(default_factory=dict)
+    over_budget: str | None = None
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2, ensure_ascii=False)
