@@ -11,8 +11,8 @@ import race
 import subjects
 from race import EAGER, OURS, PLAIN
 
-from modelport.backends.onnx.operator_times import time_operators
 from modelport.core.cpu import default_threads, this_cpu
+from modelport.search.artifact_tasks import time_operators
 
 
 def parse_arguments(doc, models):
@@ -36,7 +36,8 @@ def print_profile(report, folder, threads):
     chosen = next(each for each in report["candidates"] if each["name"] == report["chosen"])
     print(f"  {'; '.join(chosen['steps'])}")
     if chosen["format"] == "onnx":
-        times = time_operators(folder / "bundle" / chosen["path"], min((folder / "judging").iterdir()), threads)
+        case = min((folder / "judging").iterdir())
+        times = time_operators("onnx", folder / "bundle" / chosen["path"], case, threads, {})
         print("  " + ", ".join(f"{name} {ms / sum(times.values()):.0%}" for name, ms in list(times.items())[:5]))
 
 

@@ -82,7 +82,7 @@ def split_samples(subject, data, folder):
         return None, *([clip for clip in part if clip["audio"].size == 16000] for part in (clips[:200], clips[200:]))
     source, given = data / subject.data, folder / "given"
     encoder = ProcessorEncoder(load_processor(subject.hub))
-    samples = gather.from_files(SampleFiles(source), encoder)
+    samples = gather.from_files(SampleFiles(source), encoder.sample_rate)
     if len(samples) < 100:
         roles = assign_roles([1000] * len(samples))
         given, calibration, judging = source, (*roles.calibration, *roles.search), roles.holdout

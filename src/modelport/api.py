@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, get_args
 
-from modelport.backends.paddle.lite import programs as lite
 from modelport.bundle.staging import check_destination
 from modelport.core.cpu import default_threads
 from modelport.core.errors import InputError, require
@@ -18,10 +17,10 @@ from modelport.core.gate import Gate
 from modelport.core.gpu import lacking_for_gpu, this_gpu
 from modelport.core.report import Objective, Report
 from modelport.core.request import DEFAULT_BUDGET_SECONDS, DEFAULT_OPSET, PRECISIONS, Request, SampleFiles, SourceRef
-from modelport.core.table import Format, records
+from modelport.core.table import Format, backends, records, resolve
 from modelport.report.html import render_html
 from modelport.samples.gather import as_list
-from modelport.search.run import run
+from modelport.search.produce import produce
 from modelport.sources.live import Live
 from modelport.sources.open import check_location
 
@@ -38,6 +37,7 @@ class Options(TypedDict, total=False):
     precision: str | Sequence[str] | None
     threads: int | None
     budget: float
+    thorough: bool
     opset: int
     max_batch_size: int | None
     workspace: int | None
@@ -123,7 +123,7 @@ def build(
         None if ref.location else model, None if ref.samples else as_list(samples), options.get("params", {})
     )
     with keeping_torch_settings():
-        return run(ref, objects, request, destination, force, options.get("progress", lambda _: None), render_html)
+        return produce(ref, objects, request, destination, force, options.get("progress", lambda _: None), render_html)
 
 
 def make_ref(model: Any, samples: Any, options: Options, flags: Sequence[str]) -> SourceRef:
@@ -179,8 +179,7 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         _listed(options.get("scores")),
     )
     python = options.get("python")
-    targets, out_type = _lite_options(formats, precisions, objective, options)
-    return Request(
+    request = Request(
         search=objective is not None,
         threads=_within("threads", options.get("threads"), 1, 1024) or default_threads(),
         formats=formats,
@@ -196,26 +195,14 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         max_batch_size=_count("max_batch_size", options.get("max_batch_size"), 2**31 - 1),
         workspace=_count("workspace", options.get("workspace"), 2**60),
         check=options.get("check", True),
-        valid_targets=targets,
-        optimize_out_type=out_type,
+        valid_targets=options.get("valid_targets"),
+        optimize_out_type=options.get("optimize_out_type"),
+        thorough=options.get("thorough", False),
     )
-
-
-def _lite_options(
-    formats: Sequence[str], precisions: Sequence[str], objective: Objective | None, options: Options
-) -> tuple[str | None, str | None]:
-    targets, out_type = options.get("valid_targets"), options.get("optimize_out_type")
-    if "paddle-lite" not in formats:
-        if targets or out_type:
-            raise InputError("--valid-targets and --optimize-out-type are for Paddle-Lite. Add --to paddle-lite.")
-        return None, None
-    targets, out_type = targets and lite.check_targets(targets), out_type and lite.check_out_type(out_type)
-    if objective is not None and targets and (reason := lite.cannot_run(targets)):
-        raise InputError(f"optimize has to time each candidate, but {reason}. Use export.")
-    if "fp16" in precisions and objective is None and "arm" not in (targets or "arm"):
-        raise InputError(f"Paddle-Lite has fp16 kernels for arm, and none for {targets}. Drop fp16.")
-    lite.find_opt()
-    return targets, out_type
+    for backend in backends():
+        if backend.check_request:
+            request = resolve(backend.check_request)(request)
+    return request
 
 
 def _listed(value: Any) -> tuple[str, ...]:

@@ -19,8 +19,8 @@ from modelport.core.errors import InputError
 from modelport.core.signature import Axis, Signature, TensorSpec
 from modelport.core.size_ranges import outside, resized, shapes_at
 from modelport.core.tensors import Case, write_case
-from modelport.reference.evidence import EntryReference
 from modelport.reference.probes import Probe
+from modelport.reference.reference import EntryReference
 
 SIGNATURE = Signature(
     (TensorSpec("x", "float32", ("batch", "x_1")), TensorSpec("offset", "int64", ())),
@@ -66,7 +66,7 @@ def test_a_bad_gpu_option_is_refused(options, said):
 
 
 @pytest.fixture
-def evidence(tmp_path):
+def reference(tmp_path):
     def case(batch, length, offset):
         path = tmp_path / f"{batch}-{length}.npz"
         write_case(path, Case({"x": noise(batch, length), "offset": np.array(offset)}))
@@ -78,18 +78,18 @@ def evidence(tmp_path):
     return EntryReference(**empty | {"signature": SIGNATURE, "checks": (*samples, *probes), "golden": (case(3, 6, 7),)})
 
 
-def test_a_profile_spans_the_samples_and_not_the_largest_probe(evidence):
-    choice = choose_profile(evidence, None)
+def test_a_profile_spans_the_samples_and_not_the_largest_probe(reference):
+    choice = choose_profile(reference, None)
     assert choice.sizes == {"batch": [1, 2, 3], "x_1": [2, 8, 20]}
     assert choice.values == {"offset": [[0], [4], [7]]} and choice.narrowed == ("batch", "x_1")
 
 
-def test_bounds_and_max_batch_size_set_the_profile(evidence):
+def test_bounds_and_max_batch_size_set_the_profile(reference):
     bounded = dataclasses.replace(SIGNATURE, axes=SIGNATURE.axes | {"x_1": Axis(2, 512, (2, 512))})
-    choice = choose_profile(dataclasses.replace(evidence, signature=bounded), 16)
+    choice = choose_profile(dataclasses.replace(reference, signature=bounded), 16)
     assert choice.sizes == {"batch": [1, 2, 16], "x_1": [2, 8, 512]} and not choice.narrowed
     with pytest.raises(InputError, match="a sample has a batch of 2"):
-        choose_profile(evidence, 1)
+        choose_profile(reference, 1)
 
 
 def test_an_input_outside_the_profile_is_named_with_the_fix():

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from modelport.backends.onnx.sessions import open_session
+from modelport.backends.onnx.sessions import open_call
 from modelport.core.fidelity import Fidelity
 from modelport.core.gate import Gate
 from modelport.core.job import Built, Job
@@ -46,7 +46,7 @@ class Graph:
         return Counter(node.op_type for node in self.proto.graph.node)
 
     def __call__(self, **inputs: Array) -> Sequence[Array]:
-        return open_session(self.path, threads=1)(inputs)
+        return open_call(self.path, threads=1)(inputs)
 
     def case(self, inputs: Tensors) -> Case:
         return Case(inputs, dict(zip((output.name for output in self.proto.graph.output), self(**inputs), strict=True)))
@@ -60,10 +60,10 @@ class Graph:
         fields = {"signature": Signature(()), "calibration": paths[:half], "search": paths[half:]} | fields
         return Job("forward", target=self.path.with_name(name), **{"parent": self.path} | fields)
 
-    def through(self, step: ModuleType, samples: Sequence[Tensors] = (), **fields: Any) -> Graph:
+    def through(self, step: ModuleType, samples: Sequence[Tensors] = (), *more: Any, **fields: Any) -> Graph:
         """The pass's result; the graph itself if it declined."""
         job = self.job(f"{self.path.stem}-{step.__name__.rpartition('.')[2]}.onnx", samples, **fields)
-        built = step.run(job)
+        built = step.run(job, *more)
         assert job.target.exists() != bool(built.declined)
         result = Graph(self.path if built.declined else job.target)
         result.built = built

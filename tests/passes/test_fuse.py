@@ -3,7 +3,9 @@ import pytest
 from passes.graphs import Graph, assert_same, noise
 
 from modelport.backends.onnx.graph import summary as profile
+from modelport.backends.onnx.operator_times import time_operators
 from modelport.backends.onnx.rewrites import fuse
+from modelport.core.runtime import Settings
 
 PLAIN = "s = MatMul(q, k)  scaled = Div(s, two)"
 LEGACY = "qs = Mul(q, root)  ks = Mul(k, root)  scaled = MatMul(qs, ks)"
@@ -89,8 +91,8 @@ def test_residual_stays_out_of_the_runtimes_slow_fusion(tmp_path):
     source = Graph.parse(tmp_path, text, g=noise(8))
     result = source.through(fuse)
     assert_same(source, result, x=noise(2, 3, 8))
-    [case] = source.job("unused", [{"x": noise(2, 3, 8)}]).search
-    assert set(profile.time_operators(result.path, case, threads=1)) == {"Sin", "Sum", "LayerNormalization"}
+    times = time_operators(result.path, {"x": noise(2, 3, 8)}, Settings(threads=1))
+    assert set(times) == {"Sin", "Sum", "LayerNormalization"}
 
 
 @pytest.mark.parametrize("form", ["products", "lifted"])
@@ -103,7 +105,7 @@ def test_1d_convolutions_keep_their_numbers_in_either_form(tmp_path, form, taps,
         c = Conv<{attributes}>(x, w, bias)  r = Relu(c)  g = Mul(r, gain)  y = Conv<{attributes}>(g, w)
     }}"""
     source = Graph.parse(tmp_path, text, w=noise(16, 16, taps), bias=noise(16), gain=noise(16, 1))
-    result = source.through(fuse, options={"convolutions": form})
+    result = source.through(fuse, (), form)
     assert (result.operators["MatMul"], result.operators["Transpose"]) == ((2, 2) if form == "products" else (0, 0))
     for length in (7, 20):
         assert_same(source, result, x=noise(2, 16, length))

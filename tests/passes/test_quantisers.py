@@ -150,7 +150,7 @@ def test_blockwise_handles_a_ragged_last_block_and_tables(tmp_path):
 @pytest.mark.parametrize("method", ["minmax", "percentile", "entropy"])
 def test_each_calibration_quantises_every_convolution(tmp_path, method):
     source = convolutional(tmp_path)
-    result = source.through(int8_static, images(16), options={"calibration": method})
+    result = source.through(int8_static, images(16), [method])
     assert result.built.note.startswith("3 of 3")
     assert snr_db(source, result, images(4, seed=50)) > 25
 
@@ -165,7 +165,7 @@ def test_sensitive_convolution_is_kept_in_float(tmp_path):
 def test_calibrated_int8_needs_samples_and_a_known_method(tmp_path):
     assert convolutional(tmp_path).through(int8_static).built.declined
     with pytest.raises(InputError, match="minmax, percentile, entropy"):
-        convolutional(tmp_path).through(int8_static, options={"calibration": "median"})
+        convolutional(tmp_path).through(int8_static, (), ["median"])
 
 
 def test_fp16_halves_the_file_and_keeps_the_interface(tmp_path):

@@ -167,7 +167,7 @@ def test_no_file_holds_a_path_of_this_machine(built):
 )
 def test_loading_takes_only_the_runtime_named(built, format, runtime):
     runtimes = {"torch", "tensorflow", "onnxruntime", "openvino", "ai_edge_litert"}
-    watched = runtimes | {"onnx_ir", "onnxscript", "nncf", "modelport.routes"}
+    watched = runtimes | {"onnx_ir", "onnxscript", "nncf", "modelport.search"}
     code = f"import sys, modelport; modelport.load(*sys.argv[1:]); print(*{watched} & set(sys.modules))"
     done = subprocess.run([sys.executable, "-c", code, built[1], format], capture_output=True, text=True, check=True)
     assert done.stdout.split() == [runtime]

@@ -18,10 +18,11 @@ from tiny_onnx import convolutional, weight
 from torch import nn
 
 import modelport
+from modelport.core.gpu import Gpu
 from modelport.core.request import Request
-from modelport.core.table import Format, records
+from modelport.core.table import Format, backends, records
 from modelport.reference.code import Code
-from modelport.search import plans
+from modelport.search.routes import find_routes, planner_of
 
 PINNED = Path(__file__).with_name("pinned.json")
 FRAMEWORKS = ("torch", "tensorflow", "onnx-file", "paddle-layer", "paddle-file")
@@ -36,7 +37,7 @@ def assert_pinned(name, value):
 
 
 def routes(format, framework):
-    return plans.ladder(format, SimpleNamespace(framework=framework, code=Code()), 18)
+    return find_routes(framework, format, Code(), Request(True, 2))
 
 
 def spelt(route):
@@ -55,13 +56,23 @@ def test_the_routes_from(framework):
 
 @pytest.mark.parametrize("objective", ["latency", "throughput", "size"])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_the_candidates_for(framework, objective):
+def test_the_candidates_for(framework, objective, monkeypatch):
+    monkeypatch.setattr("modelport.backends.tensorrt.plans.this_gpu", Gpu)
     found = {}
     for is_convolutional, has_bf16 in itertools.product((False, True), repeat=2):
-        planned = plans.search_plans(Request(True, 2, objective=objective), is_convolutional, has_bf16)
-        names = [plan.name for plan in planned if plan is not plans.TUNE and routes(plan.format, framework)]
+        known = SimpleNamespace(
+            request=Request(True, 2, objective=objective),
+            cpu=SimpleNamespace(has_bf16=has_bf16),
+            is_convolutional=is_convolutional,
+            source_measure=1.0,
+            status=lambda name: "rejected",
+            measure=lambda name: 0.0,
+            draft_measure=lambda name: 0.0,
+        )
+        planned = [plan for each in backends() for plan in planner_of(each)(each, known).search_plans()]
+        names = [plan.name for plan in planned if routes(plan.format, framework)]
         situation = ("convolutions" if is_convolutional else "products") + ", bf16" * has_bf16
-        found[situation] = " ".join(sorted({"onnx-fp32", *names}))
+        found[situation] = " ".join(sorted(names))
     assert_pinned(f"candidates for {framework}, {objective}", found)
 
 

@@ -18,6 +18,7 @@ from tiny_onnx import linear, weight
 import modelport
 from modelport.bundle.manifest import check_files, read_manifest
 from modelport.core import table
+from modelport.search.budget import Budget
 from modelport.system import worker
 
 WIDTH = 512
@@ -151,9 +152,7 @@ def test_a_faulty_worker_costs_only_its_candidate(fault, words, tmp_path, monkey
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(table, "_plugins", table._plugins.__wrapped__)
     monkeypatch.setattr(worker, "default_memory_limit", lambda: 7 * 10**8)
-    monkeypatch.setattr(
-        "modelport.search.run._Search._limit", lambda self: 3 if fault.startswith("time") and self._leader() else 600
-    )
+    monkeypatch.setattr(Budget, "step_limit", lambda self: 3 if fault.startswith("time") and self.is_met else 600)
     report = modelport.optimize(
         linear(tmp_path / "model.onnx"), None, tmp_path / "out", to="onnx", exact=True, budget=30
     )

@@ -16,9 +16,11 @@ from modelport.core.gate import Gate
 from modelport.core.job import Built
 from modelport.core.request import Artifact, Request, SourceRef
 from modelport.core.runtime import open_runner
-from modelport.search import artifact_tasks, plans
-from modelport.search.judge import Judge
-from modelport.search.workshop import open_workshop
+from modelport.search import artifact_tasks
+from modelport.search.routes import find_routes
+from modelport.search.run import open_run
+from modelport.search.steps import Steps
+from modelport.search.verifier import Verifier
 from modelport.sources.live import Live
 from modelport.system.worker import InProcess
 
@@ -26,11 +28,12 @@ SWAPS = {"Add": "Sub", "Mul": "Div", "Relu": "Abs", "Tanh": "Sigmoid", "Sigmoid"
 
 
 class Subject:
-    def __init__(self, workshop, model, samples):
-        (self.evidence,) = workshop.study(Live(in_process(model), samples), lossy=False).entries
-        self.judge, self.model = Judge(workshop, self.evidence), model
-        self.good = workshop.build(plans.ladder("onnx", self.evidence, 18)[0], self.evidence, 1, 60).path
-        self.path = workshop.folder / "mutant.onnx"
+    def __init__(self, run, model, samples):
+        (self.reference,) = run.make_reference(Live(in_process(model), samples), lossy=False).entries
+        self.verifier, self.model = Verifier(run, "forward"), model
+        plainest = find_routes("torch", "onnx", self.reference.code, run.request)[0]
+        self.good = Steps(run).follow(plainest, None, "forward").path
+        self.path = run.folder / "mutant.onnx"
 
     def mutated(self, change):
         graph = ir.load(self.good)
@@ -38,21 +41,21 @@ class Subject:
         ir.save(graph, self.path)
         return Artifact("onnxruntime", {"forward": self.path})
 
-    def rule(self, artifact):
-        artifact_tasks.open_entry(artifact, "forward", self.evidence.signature, 1)
-        return self.judge.exact(InProcess(), Built())
+    def verify(self, artifact):
+        artifact_tasks.open_entry(artifact, "forward", self.reference.signature, 1)
+        return self.verifier.exact(InProcess(), Built())
 
     def passes(self, artifact):
-        return self.rule(artifact).status == "verified"
+        return self.verify(artifact).status == "verified"
 
     def moves_an_output(self, artifact, calls):
         """By the contract's tolerance, on inputs that the gate has never seen."""
-        run = open_runner(artifact, "forward", self.evidence.signature, 1)
+        runner = open_runner(artifact, "forward", self.reference.signature, 1)
         for inputs in calls:
             with torch.no_grad():
                 expected = [tensor.numpy() for tensor in self.model(**inputs)]
             try:
-                got = run({name: tensor.numpy() for name, tensor in inputs.items()})
+                got = runner({name: tensor.numpy() for name, tensor in inputs.items()})
             except Exception:
                 return True
             for ours, theirs in zip(got, expected, strict=True):
@@ -63,8 +66,8 @@ class Subject:
 
 @contextlib.contextmanager
 def subject(model, samples, gate=Gate()):  # noqa: B008
-    with open_workshop(SourceRef(None), Request(search=False, threads=1, gate=gate), lambda _: None) as workshop:
-        yield Subject(workshop, model.eval(), samples)
+    with open_run(SourceRef(None), Request(search=False, threads=1, gate=gate), lambda _: None) as run:
+        yield Subject(run, model.eval(), samples)
 
 
 def weights(graph):
@@ -184,9 +187,9 @@ def test_the_sources_own_noise_sets_the_limit_and_is_reported_unless_the_user_se
 
     torch.manual_seed(0)
     with subject(Cancelling(), [{"x": 0.1 * torch.randn(2, 50)}], gate) as made:
-        ruling = made.rule(made.mutated(add_nothing))
-        assert ruling.status == status
-        assert any("rounding noise" in warning for warning in ruling.warnings) == (status == "verified")
+        verdict = made.verify(made.mutated(add_nothing))
+        assert verdict.status == status
+        assert any("rounding noise" in warning for warning in verdict.warnings) == (status == "verified")
         assert not made.passes(made.mutated(subtract_more))
 
 

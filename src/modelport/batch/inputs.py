@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from modelport.backends.onnx.locations import external_locations
-from modelport.backends.paddle.files import find_paddle_files
 from modelport.batch.jobs import BatchJob, texts_in
 from modelport.core.errors import InputError
-from modelport.sources.open import check_location, split_function
+from modelport.core.table import SourceKind, kind_of_file, resolve
+from modelport.sources.open import check_location, split_function, split_prefix
 from modelport.system.cache import digest
 
 
@@ -28,11 +26,12 @@ def files_read(job: BatchJob) -> list[Path]:
     for text in texts_in(job.params):  # An empty or dotted value would name the whole project.
         if os.path.exists(job.path(text)) and not output.is_relative_to(job.path(text)):  # noqa: PTH110 - any length
             named.append(job.path(text))
-    if not job.source.startswith("hf:"):
+    prefixed, name = split_prefix(job.source)
+    if not prefixed:
         check_location(str(job.path(job.source)))
         named += _source_files(split_function(str(job.path(job.source)))[0])
-    elif job.path(job.source[3:]).is_dir():
-        named.append(job.path(job.source[3:]))
+    elif job.path(name).is_dir():
+        named.append(job.path(name))
     for path in named:
         if path.resolve().is_relative_to(output.resolve()):
             raise InputError(
@@ -69,11 +68,8 @@ def _files_under(path: Path, output: Path) -> Iterator[Path]:
 def _source_files(path: Path) -> list[Path]:
     if path.suffix.lower() == ".py":
         return _with_imports(path)
-    if path.suffix.lower() == ".onnx":
-        with contextlib.suppress(ValueError):  # The job itself says what is wrong with the file.
-            return [path, *(path.parent / name for name in external_locations(path) if ".." not in Path(name).parts)]
-    paddle = None if path.is_dir() else find_paddle_files(path)
-    return paddle.paths if paddle else [path]
+    kind = kind_of_file(SourceKind, path)
+    return list(resolve(kind.files)(path)) if kind and kind.files else [path]
 
 
 def _with_imports(first: Path) -> list[Path]:

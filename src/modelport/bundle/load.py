@@ -20,8 +20,9 @@ from modelport.core.admission import check_inputs, check_names
 from modelport.core.cpu import default_threads, this_cpu
 from modelport.core.errors import InputError, ModelportError, VerificationError, first_line
 from modelport.core.nesting import flatten_inputs
-from modelport.core.runtime import Runner, open_runner
+from modelport.core.runtime import WITH_METHODS, Runner, open_runner
 from modelport.core.signature import Signature
+from modelport.core.table import format_of_runtime
 from modelport.core.tensors import Array, Tensors, read_case
 from modelport.tasks import decoding
 
@@ -94,7 +95,8 @@ class LoadedModel:
             except ModelportError:
                 raise
             except Exception as error:
-                version = manifest.versions.get(record.runtime, manifest.versions.get("torch"))
+                format = format_of_runtime(record.runtime.removesuffix(WITH_METHODS))
+                version = manifest.versions.get((format and format.distribution) or record.runtime)
                 raise VerificationError(
                     f"{record.runtime} cannot open {record.files[name]}: {first_line(error)}. "
                     f"Use the version that built it, {version}."

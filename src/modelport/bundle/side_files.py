@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import posixpath
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from modelport.backends.onnx.locations import external_locations
 from modelport.bundle.manifest import RESTORE, ArtifactRecord, is_contained
 from modelport.bundle.open import Bundle
 from modelport.core.errors import InputError, VerificationError
+from modelport.core.table import format_of_runtime, resolve
 
 
 def side_files(bundle: Bundle, record: ArtifactRecord, path: str) -> list[str]:
@@ -28,18 +28,22 @@ def _named_by(folder: Path, runtime: str, path: str) -> list[str]:
     if (folder / path).is_dir():
         held = (each for each in (folder / path).rglob("*") if each.is_symlink() or not each.is_dir())
         return sorted(each.relative_to(folder).as_posix() for each in held if not each.name.startswith("."))
-    if runtime == "onnxruntime":
-        return [posixpath.join(posixpath.dirname(path), name) for name in _external_data(folder, path)]
-    beside = {"openvino": f"{posixpath.splitext(path)[0]}.bin", "tensorrt": f"{path}.json"}.get(runtime)
-    return [beside] if beside and os.path.lexists(folder / beside) else []
+    format, inner = format_of_runtime(runtime), PurePosixPath(path)
+    if format is None:
+        return []
+    names = _referred_to(folder, path, format.side_files) if format.side_files else []
+    beside = format.beside.format(name=inner.name, stem=inner.stem)
+    if beside and os.path.lexists(folder / inner.parent / beside):
+        names.append(beside)
+    return [posixpath.join(posixpath.dirname(path), name) for name in names]
 
 
-def _external_data(folder: Path, path: str) -> list[str]:
+def _referred_to(folder: Path, path: str, reader: str) -> list[str]:
     try:
-        locations = sorted({name.removeprefix("./") for name in external_locations(folder / path)})
+        names: list[str] = resolve(reader)(folder / path)
     except ValueError as error:
-        raise VerificationError(f"{path} in the bundle {folder} is not an ONNX file: {error}. {RESTORE}") from None
-    for name in locations:
+        raise VerificationError(f"{path} in the bundle {folder} is {error}. {RESTORE}") from None
+    for name in names:
         if not is_contained(name):
             raise InputError(f"{path} keeps weights in {name!r}, a path that leaves its folder. {RESTORE}")
-    return locations
+    return names

@@ -10,9 +10,10 @@ from typer import Context, Exit, Option
 from modelport.cli import flags
 from modelport.cli.output import print_error, progress
 from modelport.core.errors import VerificationError
-from modelport.core.table import BUILT_IN_FORMATS
+from modelport.core.table import Format, built_in, records
 
 Names = list[str] | None
+_FORMATS = ", ".join(records(Format, built_in()))
 
 
 def _shared(
@@ -77,18 +78,19 @@ def _with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
 def optimize(
     to: Annotated[Names, Option(metavar="FORMAT[,FORMAT]", help="Try only these formats.")] = None,
     objective: Annotated[str, Option(metavar="latency|throughput|size", help="What to be best at.")] = "latency",
+    thorough: Annotated[bool, Option("--thorough", help="Also try what is not expected to gain 5%.")] = False,
     **shared: Any,
 ) -> None:
     """Search, and keep the fastest artifact that passes the gate.
 
     Other flags go to the model file's functions: a parameter `checkpoint` is --checkpoint.
     """
-    _build(to, objective.lower(), **shared)
+    _build(to, objective.lower(), thorough=thorough, **shared)
 
 
 @_with_shared_flags
 def export(
-    to: Annotated[list[str], Option(metavar="FORMAT[,FORMAT]", help=f"Any of {', '.join(BUILT_IN_FORMATS)}.")],
+    to: Annotated[list[str], Option(metavar="FORMAT[,FORMAT]", help=f"Any of {_FORMATS}.")],
     **shared: Any,
 ) -> None:
     """Write exactly the formats asked for, each verified.

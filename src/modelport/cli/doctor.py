@@ -7,6 +7,12 @@ from typing import Any
 from modelport.cli import flags
 from modelport.cli.output import print_json, print_table, say
 from modelport.core.errors import ModelportError, StepError, install_hint, is_installed
+from modelport.core.table import Format, Need, Step, backends, records, resolve
+
+_SAMPLE_READERS = {
+    "audio samples": (Need("soundfile", "audio"), Need("soxr", "audio")),
+    "image samples": (Need("PIL", "vision"),),
+}
 
 
 def version_of(module: str) -> str:
@@ -26,54 +32,40 @@ def _gpu_problem(runtime: str) -> str | None:
     return None
 
 
-def _lite_problem() -> str | None:
-    from modelport.backends.paddle.lite.programs import lite_python
-
+def _problem_of(check: str) -> str | None:
     try:
-        lite_python()
+        resolve(check)()
     except ModelportError as error:
         return str(error)
     return None
+
+
+def _base_need(format: Format) -> tuple[Need, ...]:
+    """A runtime that comes with modelport itself is not among a format's needs, but can be broken all the same."""
+    return (
+        (Need(format.runtime, format.name),) if format.runtime.isidentifier() and is_installed(format.runtime) else ()
+    )
 
 
 def doctor(as_json: flags.Json = False) -> None:
     """Which formats can be written and run here, and what is missing."""
     from modelport.core.cpu import default_threads, this_cpu
     from modelport.core.gpu import lacking_for_gpu, this_gpu
-    from modelport.core.table import (
-        ONNXSCRIPT,
-        PADDLE,
-        PADDLE2ONNX,
-        TENSORFLOW,
-        TF2ONNX,
-        TORCH,
-        Format,
-        Need,
-        Step,
-        records,
-    )
     from modelport.system.worker import Worker
 
-    readers = {
-        "PyTorch, TorchScript and .pt2 models": (TORCH, ONNXSCRIPT),
-        "Hugging Face models": (TORCH, Need("transformers", "hf")),
-        "Keras models and SavedModels": (TENSORFLOW, TF2ONNX),
-        "Paddle Layers and inference models": (PADDLE, PADDLE2ONNX),
-        "ONNX models": (),
-        "audio samples": (Need("soundfile", "audio"), Need("soxr", "audio")),
-        "image samples": (Need("PIL", "vision"),),
-    }
+    readers = {name: needs for backend in backends() for name, needs in backend.reads.items()} | _SAMPLE_READERS
     formats, steps = records(Format), records(Step).values()
-    needs = [Need("onnxruntime", "onnx"), *(n for each in (*formats.values(), *steps) for n in each.needs)]
+    to_run = {name: format.needs or _base_need(format) for name, format in formats.items()}
+    needs = [need for each in (*to_run.values(), *(step.needs for step in steps)) for need in each]
     versions: dict[str, str] = {}
     problems: dict[str, str] = {}
-    with Worker("doctor") as usual, Worker("doctor") as apart:  # Paddle crashes when it comes after TensorFlow.
+    with Worker("doctor") as usual, Worker("doctor") as apart:
         for need in dict.fromkeys([*needs, *(n for each in readers.values() for n in each)]):
             if not is_installed(need.module):
                 problems[need.module] = f"needs {need.module}: {install_hint(need.extra)}"
                 continue
             try:
-                worker = apart if need.extra == "paddle" else usual
+                worker = apart if need.apart else usual
                 versions[need.module] = worker.limited(120).call(version_of, need.module)
             except StepError as error:
                 problems[need.module] = f"{need.module} is installed, but importing it fails: {error}"
@@ -85,21 +77,22 @@ def doctor(as_json: flags.Json = False) -> None:
     report["formats"] = {}
     for name, format in formats.items():
         routes = [missing(step.needs) for step in steps if step.gives == name != step.takes]
-        to_run = missing(format.needs) or (problems.get("onnxruntime") if name == "onnx" else None)
+        lacking = missing(to_run[name])
         report["formats"][name] = {
             "write": None in routes,
-            "run": not to_run,
-            "missing": to_run or (routes[0] if all(routes) else None),
+            "run": not lacking,
+            "missing": lacking or (routes[0] if all(routes) else None),
         }
-        if name == "paddle-lite" and (problem := _lite_problem()):
+        if format.check and (problem := _problem_of(format.check)):
             report["formats"][name] = {"write": False, "run": False, "missing": problem}
         if format.gpu:
             lacks = lacking_for_gpu(format)
             problem = f"needs {lacks}" if lacks else _gpu_problem(format.runtime)
             report["formats"][name] = {"write": not problem, "run": not problem, "missing": problem}
     gpu = this_gpu()
-    problem = f"needs {gpu.missing}" if gpu.missing else _gpu_problem("onnxruntime")
-    report["gpu"] = {"name": gpu.name, "onnx": not problem, "missing": problem}
+    either = next(format for format in formats.values() if format.gpu_optional)
+    problem = f"needs {gpu.missing}" if gpu.missing else _gpu_problem(either.runtime)
+    report["gpu"] = {"name": gpu.name, either.name: not problem, "missing": problem}
     report["reads"] = {
         name: {"available": not missing(wanted), "missing": missing(wanted)} for name, wanted in readers.items()
     }
@@ -109,7 +102,7 @@ def doctor(as_json: flags.Json = False) -> None:
     word = {True: "yes", False: "no"}
     say(f"{report['cpu']}, {report['threads']} threads, Python {sys.version.split()[0]}")
     if gpu.name:
-        say(f"{gpu.name}. {problem or 'ONNX Runtime can use it.'}")
+        say(f"{gpu.name}. {problem or f'{either.runtime} can use it.'}")
     say(", ".join(f"{name} {version}" for name, version in versions.items()) + "\n")
     rows = [[n, word[f["write"]], word[f["run"]], f["missing"] or ""] for n, f in report["formats"].items()]
     print_table([["format", "write", "run", ""], *rows])

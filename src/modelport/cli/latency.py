@@ -155,12 +155,11 @@ def evaluate(
     import contextlib
     import tempfile
 
-    from modelport.latency import evaluate
+    from modelport.latency import evaluate, page
     from modelport.latency.download import open_profile
     from modelport.latency.predict import Estimator
     from modelport.latency.predictor import graph_of, prepared
     from modelport.latency.sizes import parse_shapes
-    from modelport.report import latency as page
     from modelport.system.staging import staged_file
 
     page.check_output(output, force)

@@ -23,6 +23,8 @@ class Job:
     `parent` is the artifact to start from, or None for a route that starts from the source model. `calibration`
     and `search` are Case files of real samples, with the source's outputs; a step never sees the hold-out.
     `seconds` is what a step that searches may spend. `examples` are for a route to trace, the best first.
+
+    A `draft` is only timed, never verified. It should be quick to build, and as fast as the real artifact can get.
     """
 
     entry: str
@@ -36,6 +38,7 @@ class Job:
     threads: int = 1
     seconds: float = 60.0
     examples: tuple[Path, ...] = ()
+    draft: bool = False
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,8 @@ class SourceRef:
 class Request:
     """`search` tells `optimize`, for which `formats` and `precisions` restrict, from `export`, for which they list.
 
-    `max_batch_size` and `workspace` (bytes) are for the formats that TensorRT builds; the last two, for Paddle-Lite.
+    `max_batch_size` and `workspace` (bytes) are for the formats that TensorRT builds. `valid_targets` and
+    `optimize_out_type` are for Paddle-Lite. A `thorough` search also tries what it does not expect to win.
     """
 
     search: bool
@@ -65,6 +66,7 @@ class Request:
     check: bool = True
     valid_targets: str | None = None
     optimize_out_type: str | None = None
+    thorough: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from modelport.core.gpu import require_gpu
 from modelport.core.request import Artifact
 from modelport.core.signature import Signature
 from modelport.core.size_ranges import SizeRanges, outside
-from modelport.core.table import Format, records
+from modelport.core.table import format_of_runtime
 from modelport.core.tensors import Array, Tensors
 
 # Ends the runtime's name in a manifest, so that a reader which knows nothing of methods refuses the artifact.
@@ -42,12 +42,14 @@ class Runtime(Protocol):
 
 
 def find_runtime(name: str) -> Runtime:
-    for record in records(Format).values():
-        if record.runtime == name.removesuffix(WITH_METHODS):
-            for need in record.needs:
-                require(need.module, need.extra, f"Running a {name} artifact")
-            return cast(Runtime, record.load())
-    raise InputError(f'The runtime "{name}" is unknown here. Upgrade modelport, or install the plugin that adds it.')
+    format = format_of_runtime(name.removesuffix(WITH_METHODS))
+    if format is None:
+        raise InputError(
+            f'The runtime "{name}" is unknown here. Upgrade modelport, or install the plugin that adds it.'
+        )
+    for need in format.needs:
+        require(need.module, need.extra, f"Running a {name} artifact")
+    return cast(Runtime, format.load())
 
 
 def open_runner(artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:

@@ -53,10 +53,13 @@ class Signature:
 
     def sizes(self, inputs: Mapping[str, Array]) -> dict[str, int]:
         """The size of each dynamic axis in these inputs."""
+        return self.sizes_of({name: array.shape for name, array in inputs.items()})
+
+    def sizes_of(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
         return {
             axis: size
             for spec in self.inputs
-            for axis, size in zip(spec.shape, inputs[spec.name].shape, strict=True)
+            for axis, size in zip(spec.shape, shapes[spec.name], strict=True)
             if isinstance(axis, str)
         }
 

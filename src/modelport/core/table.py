@@ -1,53 +1,92 @@
-"""The one table of sources, steps, formats and runtimes. Nothing in it is imported until it is used.
+"""What each backend declares: the sources that it reads, its formats, its steps and its planner.
 
-Another package extends it with an entry point in the group `modelport.plugins` that names a list of these records.
+A declaration names its code as "module:function", so nothing is imported until it is used. The built-in backends are
+the folders of `modelport.backends`. Another package adds its own with an entry point in the group `modelport.plugins`,
+which names a `Backend`, or a list of backends and records.
 """
 
 from __future__ import annotations
 
 import functools
+import importlib
 import pkgutil
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from importlib import metadata
+from pathlib import Path
 from typing import Any, TypeVar
+
+from modelport.core.environments import Environment
+
+_BACKENDS = "modelport.backends"
 
 
 @dataclass(frozen=True)
 class Need:
-    """A module to import, and the extra that installs it."""
+    """A module to import, and the extra that installs it. One that is `apart` crashes beside other frameworks."""
 
     module: str
     extra: str
-
-
-TORCH = Need("torch", "torch")
-ONNXSCRIPT = Need("onnxscript", "torch")
-OPENVINO = Need("openvino", "openvino")
-NNCF = Need("nncf", "openvino")
-TENSORFLOW = Need("tensorflow", "tensorflow")
-TF2ONNX = Need("tf2onnx", "tensorflow")
-LITERT = Need("ai_edge_litert", "tensorflow")
-TENSORRT = Need("tensorrt", "tensorrt")
-CUDA = Need("cuda", "tensorrt")
-PADDLE = Need("paddle", "paddle")
-PADDLE2ONNX = Need("paddle2onnx", "paddle")
+    apart: bool = False
 
 
 @dataclass(frozen=True)
 class Record:
+    """One that runs `alone` leaves state behind in its worker, which is then not used again."""
+
     name: str
     target: str
     needs: tuple[Need, ...] = ()
+    alone: bool = field(default=False, kw_only=True)
 
     def load(self) -> Any:
-        return pkgutil.resolve_name(self.target)
+        return resolve(self.target)
+
+    @property
+    def library(self) -> str:
+        """Records with the same library can share a worker."""
+        return self.needs[0].module if self.needs else ""
 
 
 @dataclass(frozen=True)
-class SourceKind(Record):
-    """`target(path, context) -> Source` opens a model file with one of these suffixes."""
+class FileKind(Record):
+    """A file with one of these `suffixes`, a folder that holds one of these `markers`, or what `finder(path)` finds."""
 
     suffixes: tuple[str, ...] = ()
+    markers: tuple[str, ...] = ()
+    finder: str = ""
+
+    def is_marked(self, folder: Path) -> bool:
+        return any((folder / name).is_file() for name in self.markers)
+
+
+@dataclass(frozen=True)
+class SourceKind(FileKind):
+    """`target(path, context) -> Source` opens a saved model. With a `prefix`, it is also given names in place of paths.
+
+    `files(path)` lists all that it reads, where that is more than the path.
+    """
+
+    prefix: str = ""
+    files: str = ""
+
+
+@dataclass(frozen=True)
+class Inspector(FileKind):
+    """`target(path) -> Contents` tells what a saved model holds, without running it."""
+
+
+@dataclass(frozen=True)
+class Framework(Record):
+    """`target(model, name, context) -> Source` opens an object whose classes come from one of these `packages`.
+
+    `title` and `takes` are for messages. `pickler` is a module whose `save` and `load` serve better than pickle.
+    """
+
+    packages: tuple[str, ...] = ()
+    title: str = ""
+    takes: tuple[str, ...] = ()
+    pickler: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,128 +101,93 @@ class Format(Record):
     suffix: str = ""
     precisions: tuple[str, ...] = ("fp32",)
     gpu: bool = False
+    gpu_optional: bool = False  # It runs on the CPU, or with the option `device` on a GPU.
+    specialises: bool = False  # The runtime can compile for fixed sizes.
+    distribution: str = ""  # The package whose version matters, if that is not named like the runtime.
+    beside: str = ""  # A file that the runtime reads too, made from the artifact's {name} or {stem}.
+    side_files: str = ""  # (path) -> the names of the files that the artifact itself refers to.
+    check: str = ""  # () raises InputError if something other than a module is missing.
+    operator_times: str = ""  # (path, inputs, settings) -> milliseconds by type of operator.
+    convolution_share: str = ""  # (path) -> the share of the weights that are in convolutions.
 
 
 @dataclass(frozen=True)
 class Step(Record):
-    """A route or a pass. One that takes a format is `target(job)`; one that takes a framework, `target(job, entry)`.
+    """One conversion or rewrite. From a format it is `target(job)`; from a framework, `target(job, entry)`.
 
-    A `joint` route writes all of a model's entries into one file, as `target(jobs, source)`.
+    A `joint` step writes all of a model's entries into one file, as `target(jobs, source)`.
     """
 
     takes: str = ""
     gives: str = ""
     uses_samples: bool = False
     joint: bool = False
+    precision: str = "fp32"  # What a pass makes of an exact artifact.
+    reads: tuple[str, ...] = ()  # The fields of the request that it gets as options.
+    way_out: str = ""  # What the user can try when its artifact is wrong, besides narrowing an axis.
 
 
-_ON_CPU = ("fp32", "fp16", "bf16", "int8")
-_ON_GPU = ("fp32", "tf32", "fp16", "int8")
-_TORCHSCRIPT = "modelport.backends.torch.torchscript_runtime"
-_BUILT_IN: tuple[Record, ...] = (
-    SourceKind("ONNX", "modelport.backends.onnx.source:open_onnx", (), (".onnx",)),
-    SourceKind(
-        "TorchScript", "modelport.backends.torch.source.files:open_script", (TORCH,), (".pt", ".pth", ".ts", ".zip")
-    ),
-    SourceKind("torch.export", "modelport.backends.torch.source.files:open_program", (TORCH,), (".pt2",)),
-    SourceKind(
-        "Keras", "modelport.backends.tensorflow.source.keras_file:open_keras", (TENSORFLOW,), (".keras", ".h5", ".hdf5")
-    ),
-    Format("onnx", "modelport.backends.onnx.runtime", (), "onnxruntime", ".onnx", _ON_CPU),
-    Format("openvino", "modelport.backends.openvino.runtime", (OPENVINO,), "openvino", ".xml", _ON_CPU),
-    Format("ts-trace", _TORCHSCRIPT, (TORCH,), "torchscript", ".pt", _ON_CPU),
-    Format("ts-script", _TORCHSCRIPT, (TORCH,), "torchscript", ".pt", _ON_CPU),
-    Format("pt2", "modelport.backends.torch.pt2_runtime", (TORCH,), "pt2", ".pt2", ("fp32", "fp16", "bf16")),
-    Format(
-        "tf-savedmodel", "modelport.backends.tensorflow.savedmodel_runtime", (TENSORFLOW,), "tensorflow", ".savedmodel"
-    ),
-    Format(
-        "tflite",
-        "modelport.backends.tensorflow.tflite_runtime",
-        (LITERT,),
-        "litert",
-        ".tflite",
-        ("fp32", "fp16", "int8"),
-    ),
-    Format("trt", "modelport.backends.tensorrt.runtime", (TENSORRT, CUDA), "tensorrt", ".plan", _ON_GPU, gpu=True),
-    Format(
-        "tf-trt",
-        "modelport.backends.tensorrt.tf_runtime",
-        (TENSORFLOW,),
-        "tf-trt",
-        ".savedmodel",
-        _ON_GPU[:3],
-        gpu=True,
-    ),
-    Format("paddle", "modelport.backends.paddle.runtime", (PADDLE,), "paddle", ".paddle", ("fp32", "int8")),
-    Format(
-        "paddle-lite", "modelport.backends.paddle.lite.runtime", (), "paddle-lite", ".lite", ("fp32", "fp16", "int8")
-    ),
-    Step("onnx-legacy", "modelport.backends.torch.export.onnx_legacy:run", (TORCH,), "torch", "onnx"),
-    Step("onnx-dynamo", "modelport.backends.torch.export.onnx_dynamo:run", (TORCH, ONNXSCRIPT), "torch", "onnx"),
-    Step("ts-trace", "modelport.backends.torch.export.torchscript:trace", (TORCH,), "torch", "ts-trace", joint=True),
-    Step("ts-script", "modelport.backends.torch.export.torchscript:script", (TORCH,), "torch", "ts-script", joint=True),
-    Step("pt2", "modelport.backends.torch.export.pt2:run", (TORCH,), "torch", "pt2"),
-    Step("tf-onnx", "modelport.backends.tensorflow.export.to_onnx:run", (TENSORFLOW, TF2ONNX), "tensorflow", "onnx"),
-    Step(
-        "tf-savedmodel",
-        "modelport.backends.tensorflow.export.savedmodel:run",
-        (TENSORFLOW,),
-        "tensorflow",
-        "tf-savedmodel",
-    ),
-    Step(
-        "tflite",
-        "modelport.backends.tensorflow.export.tflite:run",
-        (TENSORFLOW,),
-        "tensorflow",
-        "tflite",
-        uses_samples=True,
-    ),
-    Step("paddle-save", "modelport.backends.paddle.save:from_layer", (PADDLE,), "paddle-layer", "paddle"),
-    Step("paddle-copy", "modelport.backends.paddle.save:from_file", (PADDLE,), "paddle-file", "paddle"),
-    Step("paddle-onnx", "modelport.backends.paddle.to_onnx:run", (PADDLE, PADDLE2ONNX), "paddle", "onnx"),
-    Step("paddle-lite", "modelport.backends.paddle.lite.convert:run", (PADDLE,), "paddle", "paddle-lite"),
-    Step("onnx-copy", "modelport.backends.onnx.copy:run", (), "onnx-file", "onnx"),
-    Step("openvino", "modelport.backends.openvino.convert:run", (OPENVINO,), "onnx", "openvino"),
-    Step("trt", "modelport.backends.tensorrt.build:run", (TENSORRT, CUDA), "onnx", "trt", uses_samples=True),
-    Step(
-        "tf-trt",
-        "modelport.backends.tensorrt.tf_build:run",
-        (TENSORFLOW,),
-        "tf-savedmodel",
-        "tf-trt",
-        uses_samples=True,
-    ),
-    Step("fuse", "modelport.backends.onnx.rewrites.fuse:run", (), "onnx", "onnx", uses_samples=True),
-    Step("fp16", "modelport.backends.onnx.quantise.fp16:run", (), "onnx", "onnx"),
-    Step("bf16", "modelport.backends.onnx.quantise.bf16:run", (), "onnx", "onnx"),
-    Step("int8-dynamic", "modelport.backends.onnx.quantise.int8_dynamic:run", (), "onnx", "onnx", uses_samples=True),
-    Step("int8-static", "modelport.backends.onnx.quantise.int8_static:run", (), "onnx", "onnx", uses_samples=True),
-    Step(
-        "int8-symmetric", "modelport.backends.onnx.quantise.int8_symmetric:run", (), "onnx", "onnx", uses_samples=True
-    ),
-    Step("int8-blockwise", "modelport.backends.onnx.quantise.int8_blockwise:run", (), "onnx", "onnx"),
-    Step("paddle-legacy", "modelport.backends.paddle.legacy:run", (PADDLE,), "paddle", "paddle"),
-    Step("int8-paddle", "modelport.backends.paddle.int8:run", (PADDLE,), "paddle", "paddle", uses_samples=True),
-    Step(
-        "int8-nncf",
-        "modelport.backends.openvino.int8_nncf:run",
-        (OPENVINO, NNCF),
-        "openvino",
-        "openvino",
-        uses_samples=True,
-    ),
-)
-BUILT_IN_FORMATS = tuple(record.name for record in _BUILT_IN if isinstance(record, Format))
+@dataclass(frozen=True)
+class Backend:
+    """Backends are consulted in the order of their `rank`. `planner` names a subclass of `search.planner.Planner`.
+
+    `check_request(request)` gives the request back with its flags for this backend checked. A change in the version
+    of one of its `libraries` outdates the cache. `reads` is for `modelport doctor`.
+    """
+
+    name: str
+    records: tuple[Record, ...]
+    rank: int = 100
+    planner: str = ""
+    check_request: str = ""
+    libraries: tuple[str, ...] = ()
+    reads: Mapping[str, tuple[Need, ...]] = field(default_factory=dict)
+    environments: Mapping[str, Environment] = field(default_factory=dict)
+
 
 R = TypeVar("R", bound=Record)
+K = TypeVar("K", bound=FileKind)
+
+
+def resolve(target: str) -> Any:
+    return pkgutil.resolve_name(target)
 
 
 @functools.cache
-def _plugins() -> tuple[Record, ...]:
-    return tuple(record for point in metadata.entry_points(group="modelport.plugins") for record in point.load())
+def built_in() -> tuple[Backend, ...]:
+    folders = pkgutil.iter_modules(importlib.import_module(_BACKENDS).__path__)
+    found = [resolve(f"{_BACKENDS}.{folder.name}.backend:BACKEND") for folder in folders if folder.ispkg]
+    return tuple(sorted(found, key=lambda backend: backend.rank))
 
 
-def records(kind: type[R]) -> dict[str, R]:
-    return {record.name: record for record in (*_BUILT_IN, *_plugins()) if isinstance(record, kind)}
+@functools.cache
+def _plugins() -> tuple[Backend, ...]:
+    found: list[Backend] = []
+    for point in metadata.entry_points(group="modelport.plugins"):
+        loaded = point.load()
+        items = [loaded] if isinstance(loaded, Backend) else list(loaded)
+        found += [item for item in items if isinstance(item, Backend)]
+        found.append(Backend(point.name, tuple(item for item in items if isinstance(item, Record))))
+    return tuple(sorted(found, key=lambda backend: backend.rank))
+
+
+def backends() -> tuple[Backend, ...]:
+    return (*built_in(), *_plugins())
+
+
+def records(kind: type[R], among: Iterable[Backend] | None = None) -> dict[str, R]:
+    """A later record replaces an earlier one of the same kind and name."""
+    declared = (record for backend in among or backends() for record in backend.records)
+    return {record.name: record for record in declared if isinstance(record, kind)}
+
+
+def format_of_runtime(runtime: str) -> Format | None:
+    return next((format for format in records(Format).values() if format.runtime == runtime), None)
+
+
+def kind_of_file(kind: type[K], path: Path) -> K | None:
+    kinds = records(kind).values()
+    marked = (each for each in kinds if each.is_marked(path))
+    found = (each for each in kinds if each.finder and resolve(each.finder)(path))
+    named = (each for each in kinds if path.suffix.lower() in each.suffixes and not path.is_dir())
+    return next(marked, None) or next(found, None) or next(named, None)

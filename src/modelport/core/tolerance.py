@@ -21,6 +21,7 @@ class Difference:
 
     text: str
     error: float | None = None
+    allowed: float = 0.0
 
 
 def largest_value(array: Array) -> float:
@@ -59,7 +60,9 @@ def compare_exactly(expected: Array, got: Array, gate: Gate, usual: float = 0.0)
     if not excess.any():
         return None
     worst = int(excess.argmax())
-    return Difference(f"max error {error[worst]:.2g}, allowed {allowed[worst]:.2g}", float(error[worst]))
+    return Difference(
+        f"max error {error[worst]:.2g}, allowed {allowed[worst]:.2g}", float(error[worst]), float(allowed[worst])
+    )
 
 
 def first_difference(expected: Tensors, got: Tensors, gate: Gate) -> str | None:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import shutil
 from pathlib import Path
-from typing import TypeAlias
 
 from modelport.core.errors import InputError, StepError
 from modelport.core.job import Job
@@ -14,38 +13,42 @@ from modelport.core.progress import Progress
 from modelport.core.request import Request, SourceRef
 from modelport.core.signature import Signature, TensorSpec
 from modelport.core.tensors import Case, Tensors, read_case, write_case
-from modelport.search import plans, source_tasks
-from modelport.search.workshop import open_workshop
+from modelport.reference.axes import Shapes
+from modelport.search import source_tasks
+from modelport.search.routes import find_routes
+from modelport.search.run import open_run
+from modelport.search.steps import Steps
 from modelport.sources import live
 from modelport.sources.frameworks import framework_of
 from modelport.sources.live import Live
 from modelport.system.worker import InProcess
 
-Shapes: TypeAlias = dict[str, tuple[int, ...]]
-
 
 def as_onnx(ref: SourceRef, objects: Live, request: Request, folder: Path, progress: Progress) -> tuple[Path, Shapes]:
     """The file, in `folder`, and the shapes of a sample of middling size."""
-    if ref.location is None and framework_of(objects.model) == "torch":
+    framework = framework_of(objects.model)
+    if framework and framework.name == "torch":
         with contextlib.suppress(StepError):
             return _trace_here(ref, objects, request, folder)
-    with open_workshop(ref, request, progress) as workshop:
-        study = workshop.study(objects, lossy=False)
-        if len(study.entries) > 1:
-            names = ", ".join(each.name for each in study.entries)
-            raise InputError(f"{study.name} has several entries. Pick one with --entry: {names}.")
-        evidence, problems = study.entries[0], []
+    with open_run(ref, request, progress) as run:
+        reference = run.make_reference(objects, lossy=False)
+        if len(reference.entries) > 1:
+            names = ", ".join(each.name for each in reference.entries)
+            raise InputError(f"{reference.name} has several entries. Pick one with --entry: {names}.")
+        entry, problems = reference.entries[0], []
         progress("Exporting the graph")
-        for chain in plans.ladder("onnx", evidence, request.opset):
+        for route in find_routes(entry.framework, "onnx", entry.code, request):
             try:
-                product = workshop.build(chain, evidence, 1, workshop.patience)
+                stored = Steps(run).follow(route, None, entry.name)
             except StepError as error:
                 problems.append(str(error))
                 continue
-            shutil.copytree(product.folder, folder, dirs_exist_ok=True)
-            inputs = read_case(evidence.timing[len(evidence.timing) // 2]).inputs
-            return folder / product.path.name, {name: array.shape for name, array in inputs.items()}
-    raise InputError(f"{study.name} cannot be written as ONNX, which prediction needs: {''.join(problems[:1])}")
+            if stored.built.declined:
+                continue
+            shutil.copytree(stored.path.parent, folder, dirs_exist_ok=True)
+            inputs = read_case(entry.timing[len(entry.timing) // 2]).inputs
+            return folder / stored.path.name, {name: array.shape for name, array in inputs.items()}
+    raise InputError(f"{reference.name} cannot be written as ONNX, which prediction needs: {''.join(problems[:1])}")
 
 
 def _trace_here(ref: SourceRef, objects: Live, request: Request, folder: Path) -> tuple[Path, Shapes]:
@@ -53,7 +56,7 @@ def _trace_here(ref: SourceRef, objects: Live, request: Request, folder: Path) -
     live.hold(objects, folder)
     try:
         InProcess().call(source_tasks.open_session, folder, ref, request.threads)
-        cases = InProcess().call(source_tasks.answer_first_samples, folder, request.gate, "sample")
+        cases = InProcess().call(source_tasks.answer_first_samples, folder, "sample")
         (entry, *others), case = source_tasks.source_of(folder).entries, read_case(cases[0])
         if others:
             raise StepError("it has several entries")

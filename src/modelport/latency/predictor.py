@@ -168,7 +168,7 @@ def _exported(
 def _first_shapes(samples: Any, signature: Any, options: GraphOptions) -> dict[str, Sequence[int]]:
     encoder, names = Encoder(), signature.input_names
     if isinstance(samples, str | os.PathLike):
-        found = iter(gather.from_files(SampleFiles(Path(samples), options.get("sample_rate")), encoder))
+        found = iter(gather.from_files(SampleFiles(Path(samples), options.get("sample_rate")), encoder.sample_rate))
     else:
         found = gather.from_objects(gather.as_list(samples), "forward", ["forward"], ordered=True)
     if (first := next(found, None)) is None:

@@ -13,6 +13,7 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 
 from modelport.core.job import Job
+from modelport.core.progress import tell
 from modelport.core.tensors import Array
 from modelport.quantise.cases import Call, Clock
 from modelport.quantise.forecast import Forecast, predict
@@ -73,6 +74,7 @@ def int8_or_float(count: int) -> list[list[Choice[bool]]]:
 
 
 def attempt(mixer: Mixer[How], mix: Sequence[Choice[How]], job: Job, folder: Path, clock: Clock) -> TriedMix[How]:
+    tell(f"trying {sum(choice.how is not None for choice in mix)} of {len(mix)} layers in int8")
     started, path = time.monotonic(), Path(tempfile.mkdtemp(dir=folder)) / job.target.name
     call = mixer.build(mix, path)
     forecast = predict(call, job, clock.share(0.4))
@@ -82,8 +84,12 @@ def attempt(mixer: Mixer[How], mix: Sequence[Choice[How]], job: Job, folder: Pat
 def improve(
     mixer: Mixer[How], options: Sequence[Sequence[Choice[How]]], first: TriedMix[How], job: Job, clock: Clock
 ) -> TriedMix[How]:
-    """If `first` will not do, measure each layer's harm; then predict a mix, try it, and correct the prediction."""
-    if (first.forecast.passes and not first.forecast.doubtful) or clock.left < 2 * first.seconds:
+    """If `first` will not do, measure each layer's harm; then predict a mix, try it, and correct the prediction.
+
+    With the option `all_layers`, it always will.
+    """
+    will_do = job.options.get("all_layers") or (first.forecast.passes and not first.forecast.doubtful)
+    if will_do or clock.left < 2 * first.seconds:
         return first
     started, folder = time.monotonic(), first.path.parent.parent
     gains = _gains(mixer, first, Clock(min(0.4 * clock.left, clock.left - 1.5 * first.seconds)))

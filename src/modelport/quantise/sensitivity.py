@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from modelport.core.progress import tell
 from modelport.core.tensors import Array, Case, read_case
 from modelport.quantise.cases import Call, Clock
 from modelport.quantise.forecast import noise_shares
@@ -33,6 +34,7 @@ def measure_harm(with_only: Callable[[Sequence[int]], Call], count: int, paths: 
     harm = np.zeros((count, len(cases[0].outputs)))
     start = 0
     while start < count:
+        tell(f"measuring the noise of layer {start + 1} of {count}")
         size = math.ceil((count - start) * spent / max(clock.left, spent, 1e-6))
         group, started = range(start, min(count, start + max(1, size))), time.monotonic()
         harm[group] = noise_shares(with_only(group), cases) / len(group)

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from modelport.backends.tensorflow.kinds import is_saved_model
 from modelport.core.errors import InputError
 from modelport.recipes.convert_flags import PAIRS, TENSORRT, own_parser
 from modelport.recipes.folders import staged_saved_model
 from modelport.recipes.outputs import MODEL_FILES, Output, check_writable, deliver, exported, tell
-from modelport.sources.open import is_saved_model
 
 _FOLDERS = ("tf-savedmodel", "tf-trt")
 _SINGLE_FILE_BYTES = 2**31 - (16 << 20)  # A protobuf's limit, less room for the graph.

@@ -5,15 +5,13 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from modelport.core.errors import InputError, require
 from modelport.core.request import SampleFiles
-from modelport.core.signature import Signature
-from modelport.core.tensors import Tensors
+from modelport.recipes.adapted import Adapted
 from modelport.recipes.convert_flags import UserFlags
 from modelport.samples import gather
 from modelport.sources.layout import by_name
@@ -21,16 +19,6 @@ from modelport.sources.model_file import RECEIVER, ModelFile
 from modelport.tasks.encode import Encoder
 
 _LOADER = "get_dataloader_fn"
-
-
-@dataclass(frozen=True)
-class Adapted:
-    """`inputs` are the model's names for them, if it has any. `arrange` makes a sample of arrays by those names."""
-
-    model: Any
-    inputs: list[str] | None
-    arrange: Callable[[Tensors], Any]
-    declared: Signature | None = None
 
 
 class Conversion:
@@ -81,7 +69,7 @@ class Conversion:
 
     def _from_files(self) -> Iterator[tuple[str, Any]]:
         encoder, names = Encoder(), self.adapted.inputs or []
-        for sample in gather.shuffled(gather.from_files(SampleFiles(self._flags.own.samples), encoder)):
+        for sample in gather.shuffled(gather.from_files(SampleFiles(self._flags.own.samples), encoder.sample_rate)):
             yield sample.name, gather.split_label(encoder.encode(sample, names, self.adapted.declared), names, False)[0]
 
     def _from_loader(self) -> Iterator[tuple[str, Any]]:

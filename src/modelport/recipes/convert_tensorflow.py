@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from modelport.backends.tensorflow.kinds import is_estimator, is_keras
 from modelport.backends.tensorflow.source.entry import input_specs
 from modelport.backends.tensorflow.source.estimator import load_predictions
 from modelport.backends.tensorflow.source.model import open_model
@@ -16,8 +17,7 @@ from modelport.backends.tensorflow.source.savedmodel import load_saved_model
 from modelport.core.errors import InputError
 from modelport.core.nesting import flatten_outputs
 from modelport.core.tensors import Tensors
-from modelport.recipes.convert_source import Adapted
-from modelport.sources.frameworks import is_estimator, is_keras
+from modelport.recipes.adapted import Adapted
 from modelport.sources.source import Context
 
 

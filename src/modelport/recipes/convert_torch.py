@@ -12,7 +12,7 @@ from modelport.backends.torch.repairs.scripting import script_whole
 from modelport.core.errors import InputError
 from modelport.core.nesting import flatten_inputs, flatten_outputs
 from modelport.core.tensors import Tensors
-from modelport.recipes.convert_source import Adapted
+from modelport.recipes.adapted import Adapted
 
 
 class Converted(torch.nn.Module):

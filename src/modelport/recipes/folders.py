@@ -7,8 +7,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from modelport.backends.tensorflow.kinds import is_saved_model
 from modelport.core.errors import InputError
-from modelport.sources.open import is_saved_model
 from modelport.system.staging import flush, staged_beside
 from modelport.system.swap import recover, replace_folder
 

@@ -36,11 +36,9 @@ def simplified(source: Path, target: Path, cases: Sequence[Path]) -> str | None:
     from modelport.backends.onnx.runtime import open_session
     from modelport.core.runtime import Settings
 
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.optimized_model_filepath, options.log_severity_level = str(target), 4
+    basic = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     try:
-        onnxruntime.InferenceSession(str(source), options, providers=["CPUExecutionProvider"])
+        open_session(source, Settings(threads=1), graph_optimization_level=basic, optimized_model_filepath=str(target))
         model = onnx.load(target)
         standard = [each for each in model.opset_import if not each.domain]  # It declares every domain that it knows.
         del model.opset_import[:]

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 from modelport.core.errors import InputError, ModelportError, first_line
-from modelport.core.tensors import Tensors
+from modelport.core.tensors import Tensors, read_case
+from modelport.reference.store import Kept
 from modelport.samples.gather import split_label
 from modelport.samples.read import Sample
 from modelport.sources.own_code import quote, raising_line
@@ -36,6 +37,11 @@ def bind_samples(entry: SourceEntry, samples: Iterable[Sample]) -> Bound:
             yield sample.name, sample.data
 
     return ((current[0], inputs) for inputs in entry.bind(named()))
+
+
+def weigh_sample(entry: SourceEntry, sample: Kept) -> float:
+    """The work of one call, in nominal seconds."""
+    return max(answer(lambda inputs: entry.weigh(inputs, entry)[1], sample.name, read_case(sample.path).inputs), 1e-6)
 
 
 def answer(call: Callable[[Tensors], T], name: str, inputs: Tensors) -> T:

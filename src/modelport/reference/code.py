@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import linecache
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -50,6 +51,12 @@ def describe_code(prober: Prober, conditions: Sequence[Condition]) -> Code:
         tuple(untaken[place] for place in sorted(untaken)),
         {Path(file).name: tuple(sorted(numbers)) for file, numbers in lines.items()},
     )
+
+
+def hash_code(code: Code) -> str:
+    return hashlib.sha256(
+        "".join(line for file in code.files for line in linecache.getlines(file)).encode()
+    ).hexdigest()
 
 
 def merge_code(codes: Sequence[Code]) -> Code:

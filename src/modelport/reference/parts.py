@@ -5,22 +5,22 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import re
-import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 from modelport.core.errors import InputError
+from modelport.core.progress import tell
 from modelport.core.signature import Signature, TensorSpec
 from modelport.core.tensors import Case, Tensors, describe_shapes, read_case, write_case
 from modelport.reference.axes import Shapes, infer_signature, parse_overrides
-from modelport.reference.binding import Bound, answer, bind_samples, encode_samples
-from modelport.reference.evidence import EntryReference
+from modelport.reference.binding import Bound, answer, bind_samples, encode_samples, weigh_sample
 from modelport.reference.generate import Generator, ProbeDesign
 from modelport.reference.probes import Probe
+from modelport.reference.reference import EntryReference, WholeRun
 from modelport.reference.store import Kept, spread, store_samples
-from modelport.samples.read import Sample
+from modelport.samples.read import MADE_UP, Sample
 from modelport.sources.source import Whole
 from modelport.tasks.encode import Encoder
 
@@ -28,6 +28,7 @@ from modelport.tasks.encode import Encoder
 Movements: TypeAlias = dict[str, tuple[frozenset[int], ...]]
 
 _FEW = 6
+_WORK = 9.0  # Nominal seconds, for the runs of the whole model.
 _ENOUGH_CALLS = 160  # With fewer, a part that gives one row a call could not be judged lossy.
 
 
@@ -50,18 +51,21 @@ class Parts:
             return False  # Then the samples are meant for the entries themselves.
         return self._whole.required or sum(map(len, calls.values())) > 1 or bool(calls.keys() & set(streaming))
 
-    def run(self, samples: Iterable[Sample], folder: Path, seconds: float) -> None:
-        """Run samples of every size, and then more until `seconds` are over."""
+    def run(self, samples: Iterable[Sample], folder: Path, lossy: bool) -> None:
+        """Run samples of every size, and for a `lossy` candidate as many more as can be afforded."""
         folder.mkdir()
         kept, shapes = store_samples(self._bound(samples), None, folder)
         kept = [dataclasses.replace(each, group=number) for number, each in enumerate(kept)]
         few = spread(sorted(kept, key=lambda each: each.elements), _FEW)
         few += self._resized(few[0], shapes)
-        started, counts = time.monotonic(), Counter[str]()
+        counts, work = Counter[str](), 0.0
+        if lossy and len(kept) > len(few):
+            work = weigh_sample(self._whole.entry, few[len(few) // 2])
         for each in (*few, *(other for other in kept if other not in few)):
             scarce = len(counts) and max(counts.values()) < _ENOUGH_CALLS
-            if each not in few and time.monotonic() - started > seconds * (3 if scarce else 1):
+            if each not in few and (not lossy or work * len(self._runs) > _WORK * (3 if scarce else 1)):
                 break
+            tell(f"run {len(self._runs) + 1} of the whole model")
             inputs = read_case(each.path).inputs
             outputs, calls = answer(self._whole.capture, each.name, inputs)
             write_case(each.path, Case(inputs, outputs))
@@ -102,15 +106,23 @@ class Parts:
                 name = f"call {index} of {entry} for {run.name}" if calls[1:] else f"{entry} for {run.name}"
                 yield Sample(name, "arrays", data, run.label, run.group)
 
-    def probes(self, tuned_on: set[int]) -> tuple[Probe, ...]:
-        """The runs that nothing was tuned on, if there are any, to verify the parts chained."""
-        runs = [run for run in self._runs if run.group not in tuned_on] or self._runs
+    def runs(self) -> tuple[WholeRun, ...]:
+        labels = (f"{describe_shapes(read_case(run.path).inputs)} from {run.name}" for run in self._runs)
         return tuple(
-            Probe(r.path, f"{describe_shapes(read_case(r.path).inputs)} from {r.name}", "sample") for r in runs
+            (run.group or 0, Probe(run.path, label, "sample")) for run, label in zip(self._runs, labels, strict=True)
         )
 
     def _bound(self, samples: Iterable[Sample]) -> Bound:
         return bind_samples(self._whole.entry, encode_samples(self._encoder, self._whole.entry, samples))
+
+
+def movements_of(entry: EntryReference) -> Movements:
+    groups = sorted({kept.group for kept in entry.samples if kept.group is not None} - {MADE_UP})
+    sizes = [(kept.group, entry.signature.sizes_of(kept.shapes)) for kept in entry.samples]
+    return {
+        axis: tuple(frozenset(each[axis] for own, each in sizes if own == group) for group in groups)
+        for axis in sizes[0][1]
+    }
 
 
 def share_axis_names(entries: Sequence[EntryReference], movements: Mapping[str, Movements]) -> list[EntryReference]:

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from modelport.core.signature import Axis
-from modelport.core.tensors import Case, Tensors, count_elements, describe_shapes, is_float, write_case
-from modelport.reference.generate import Generator, Integers, Padding, ProbeDesign
-from modelport.reference.limits import Limits
+from modelport.core.progress import tell
+from modelport.core.signature import Axis, Signature
+from modelport.core.tensors import Case, Tensors, count_elements, describe_shapes, is_float, read_case, write_case
+from modelport.reference.generate import Generator, Integers, Padding, ProbeDesign, Role
+from modelport.reference.limits import Limits, Observe
 from modelport.reference.observation import History, turn
-from modelport.sources.watch import Observed
+from modelport.sources.source import SourceEntry
+from modelport.sources.watch import Observed, Watcher
 
 ProbeKind: TypeAlias = Literal["sample", "shape", "value"]
-Observe: TypeAlias = Callable[[Tensors], tuple[Tensors, Observed]]
 
-_QUICK_SECONDS = 0.02  # A model this quick gets many more probes, since they cost nothing.
-_SECONDS_PER_ELEMENT = 2e-8
+# A call's work, in nominal seconds. A quick model gets many more probes, since they cost nothing.
+_TRIFLING_WORK = 0.002
+_QUICK_WORK = 0.02
+_MODERATE_WORK = 0.2
+_WORK_PER_ELEMENT = 2e-8
 _PADDINGS: dict[Padding, str] = {
     "right": "padding on the right",
     "left": "padding on the left",
@@ -45,32 +48,96 @@ class Probe:
     path: Path
     label: str
     kind: ProbeKind
+    padding: Padding = "none"
+
+
+@dataclass(frozen=True)
+class Probes:
+    probes: tuple[Probe, ...]
+
+
+@dataclass(frozen=True)
+class ProberState:
+    """What it takes to make more probes in another process. `patterns` are the samples that they are cut from."""
+
+    patterns: tuple[Path, ...]
+    signature: Signature
+    roles: dict[str, Role]
+    base: dict[str, int]
+    base_work: float
+    call_work: float
+    steps: dict[str, int]
+    reached: dict[str, tuple[int, float]]
+    refused: tuple[str, ...]
+    usually_finite: bool
 
 
 class Prober:
-    def __init__(
-        self, call: Callable[[Tensors], Tensors], observe: Observe, generator: Generator, first: Tensors, folder: Path
-    ) -> None:
-        self._observe, self._generator, self._folder = observe, generator, folder
+    """`work` is what all its probes take, in nominal seconds. No clock decides which probes there are."""
+
+    def __init__(self, entry: SourceEntry, watcher: Watcher | None, generator: Generator, folder: Path) -> None:
+        self._entry, self._generator, self._folder = entry, generator, folder
+        self._observe: Observe = watcher.observe if watcher else lambda inputs: (entry(inputs), Observed())
+        self._limits = Limits(entry, self._observe, generator, ProbeDesign({}))
         self.history = History()
         self.probes: list[Probe] = []
         self.shapes: list[tuple[dict[str, int], dict[str, tuple[int, ...]]]] = []
         self.axes = dict(generator.signature.axes)
         self.runs: dict[Path, Observed] = {}
+        self.work = 0.0
         self._tried: list[ProbeDesign] = []
         self._usually_finite = False
-        started = time.perf_counter()
-        call(first)
+        self._call_work = 0.0
+
+    @property
+    def base(self) -> ProbeDesign:
+        """What every probe is a variation of."""
+        return self._limits.base
+
+    def choose_base(self, first: Tensors) -> None:
+        limits, weigh = self._limits, self._entry.weigh
+        work = weigh(first, self._entry)[1]
         # Each probe is also drawn, written and read, which for large inputs takes longer than the model does.
-        self.seconds = max(time.perf_counter() - started, _SECONDS_PER_ELEMENT * count_elements(first))
-        self.base = ProbeDesign(generator.signature.sizes(first))
-        trial = Limits(call, generator, self.base)
+        self._call_work = max(work, _WORK_PER_ELEMENT * count_elements(first))
+        limits.base = ProbeDesign(self._generator.signature.sizes(first))
         # At size 1, mixing up rows or reducing over the wrong axis goes unnoticed.
         for name, size in self.base.sizes.items():
             roomy = turn(self.base, name, 2)
-            if size < 2 and self.seconds < 10 * _QUICK_SECONDS and self.axes[name].allows(2) and trial.accepts(roomy):
-                self.base = roomy
-        self._limits = Limits(call, generator, self.base)
+            if size < 2 and self._call_work < _MODERATE_WORK and self.axes[name].allows(2) and limits.accepts(roomy):
+                limits.base = roomy
+                work = weigh(self._generator.make(roomy), self._entry)[1]
+        limits.base_work = max(work, 1e-6)
+
+    def state(self, patterns: tuple[Path, ...]) -> ProberState:
+        limits = self._limits
+        return ProberState(
+            patterns=patterns,
+            signature=dataclasses.replace(self._generator.signature, axes=self.axes),
+            roles=self._generator.roles,
+            base=dict(self.base.sizes),
+            base_work=limits.base_work,
+            call_work=self._call_work,
+            steps=limits.steps,
+            reached=limits.reached,
+            refused=tuple(sorted(limits.refused)),
+            usually_finite=self._usually_finite,
+        )
+
+    @classmethod
+    def resume(cls, entry: SourceEntry, state: ProberState, known: Iterable[Probe], folder: Path) -> Prober:
+        """A prober that will not make the `known` probes of other sizes again."""
+        generator = Generator([read_case(path).inputs for path in state.patterns], state.signature)
+        generator.roles = dict(state.roles)
+        prober = cls(entry, None, generator, folder)
+        prober._call_work, prober._usually_finite = state.call_work, state.usually_finite
+        limits = prober._limits
+        limits.base, limits.base_work, limits.steps = ProbeDesign(state.base), state.base_work, state.steps
+        limits.reached, limits.refused = dict(state.reached), set(state.refused)
+        for probe in known:
+            sizes = state.signature.sizes(read_case(probe.path).inputs)
+            prober.shapes.append((sizes, {}))
+            prober._tried += [ProbeDesign(sizes)] if probe.kind == "shape" else []
+        return prober
 
     def add(self, design: ProbeDesign, what: str = "", kind: ProbeKind = "value") -> bool:
         """Run one probe and keep it. A probe that the source refuses, or has no answer to, does not count."""
@@ -80,7 +147,8 @@ class Prober:
         self._tried.append(design)
         inputs = self._generator.make(design)
         try:
-            outputs, run = self._observe(inputs)
+            tell(f"probe {len(self.probes) + 1}, {describe_shapes(inputs)}")
+            outputs, run = self._limits.known_run(design) or self._observe(inputs)
         except Exception:
             return False
         if all(is_float(array) and array.size and np.isnan(array).all() for array in outputs.values()):
@@ -92,7 +160,9 @@ class Prober:
             return False
         path = self._folder / f"probe-{len(self.probes)}.npz"
         write_case(path, Case(inputs, outputs))
-        self.probes.append(Probe(path, describe_shapes(inputs) + (f" with {what}" if what else ""), kind))
+        label = describe_shapes(inputs) + (f" with {what}" if what else "")
+        self.probes.append(Probe(path, label, kind, design.padding))
+        self.work += self._limits.work_of(design)
         self._record(design, inputs, outputs, run)
         self.runs[path] = run
         return True
@@ -114,6 +184,7 @@ class Prober:
             self.axes[name], extremes[name] = self._limits.explore(name, asked, [sizes[name] for sizes in sampled])
         for design in self._sizes(extremes):
             self.add(design, kind="shape")
+        self._limits.forget_runs()
         for name, role in self._generator.roles.items():
             if role.kind == "integer":
                 self._limits.widen_integers(name)
@@ -132,7 +203,7 @@ class Prober:
                 if any(each.outcome != outcome for each in self.history.runs[-1][1].observations.get(number, ())):
                     self._go_beyond(design)
                     return True
-                if added == (8 if self.seconds < _QUICK_SECONDS else 2):
+                if added == (8 if self._call_work < _QUICK_WORK else 2):
                     break
         return bool(added)
 
@@ -148,11 +219,11 @@ class Prober:
         Arithmetic on a size can round differently at one size in fifty, so a quick model gets every small one.
         """
         for name in self.axes:
-            for size in range(1, 129 if self.seconds < _QUICK_SECONDS / 10 else 0):
+            for size in range(1, 129 if self._call_work < _TRIFLING_WORK else 0):
                 self.add(turn(self.base, name, size), kind="shape")
             largest = max(seen[name] for seen, _ in self.shapes)
             for size in sorted(sizes)[-4:]:
-                if size >= largest or self.seconds < _QUICK_SECONDS:
+                if size >= largest or self._call_work < _QUICK_WORK:
                     for near in (size, size + 1, size - 1, 2 * size + 1):
                         self.add(turn(self.base, name, near), kind="shape")
 
@@ -160,25 +231,25 @@ class Prober:
         base, steps = self.base, self._limits.steps
         for name, size in base.sizes.items():
             step = steps.get(name, 1)
-            near = range(-8, 18) if self.seconds < _QUICK_SECONDS else (1, 2 + size % 2) if size > 1 else (1, 2)
+            near = range(-8, 18) if self._call_work < _QUICK_WORK else (1, 2 + size % 2) if size > 1 else (1, 2)
             for other in (*extremes[name], *(size + n * step for n in near)):
                 yield turn(base, name, other)
-            if self.seconds < _QUICK_SECONDS:
+            if self._call_work < _QUICK_WORK:
                 yield from (turn(base, name, other) for other in (2, 3, 32, 64, 65, 128, 257))
         yield ProbeDesign({name: size + steps.get(name, 1) for name, size in base.sizes.items()})
         yield ProbeDesign({name: (extremes[name] or [size])[0] for name, size in base.sizes.items()})
-        if self.seconds < 10 * _QUICK_SECONDS:
+        if self._call_work < _MODERATE_WORK:
             yield ProbeDesign({name: 2 * size for name, size in base.sizes.items()})
             if len(base.sizes) > 1 and max(base.sizes.values()) <= 16:  # Equal sizes can broadcast by mistake.
                 yield ProbeDesign(dict.fromkeys(base.sizes, max(base.sizes.values())))
-        if self.seconds < _QUICK_SECONDS:
+        if self._call_work < _QUICK_WORK:
             random = np.random.default_rng(0)
             for seed in range(1, 7):
                 drawn = {n: int(random.integers(1, 3 * size // steps.get(n, 1) + 3)) for n, size in base.sizes.items()}
                 yield ProbeDesign({name: count * steps.get(name, 1) for name, count in drawn.items()}, seed=seed)
 
     def _values(self, extremes: dict[str, list[int]]) -> Iterator[tuple[ProbeDesign, str]]:
-        base, change, quick = self.base, dataclasses.replace, self.seconds < _QUICK_SECONDS
+        base, change, quick = self.base, dataclasses.replace, self._call_work < _QUICK_WORK
         names: dict[str, list[str]] = {}
         for name, role in self._generator.roles.items():
             names.setdefault("integer" if role.kind == "index" else role.kind, []).append(name)

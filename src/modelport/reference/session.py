@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from modelport.core.errors import InputError
-from modelport.core.gate import Gate
 from modelport.core.request import SourceRef
 from modelport.core.tensors import Tensors
 from modelport.reference.parts import Parts
-from modelport.reference.study import EntryStudy
+from modelport.reference.prepare import PreparedEntry
 from modelport.samples import gather
 from modelport.samples.read import Sample
 from modelport.sources.source import Source
@@ -30,7 +29,8 @@ class Session:
     ref: SourceRef
     source: Source
     given: Any
-    studies: dict[str, EntryStudy] = field(default_factory=dict)
+    prepared: dict[str, PreparedEntry] = field(default_factory=dict)
+    captured: Parts | None = None
 
     @property
     def has_real_samples(self) -> bool:
@@ -47,9 +47,11 @@ class Session:
             if entry and len(names) > 1 and (files.path / entry).is_dir():
                 files = dataclasses.replace(files, path=files.path / entry)
             if not streaming:
-                return gather.shuffled(gather.from_files(files, source.encoder))
+                return gather.shuffled(gather.from_files(files, source.encoder.sample_rate))
             rate, seconds = source.constants.get("sample_rate"), source.constants.get("chunk_seconds")
-            read = gather.from_files(dataclasses.replace(files, sample_rate=files.sample_rate or rate), source.encoder)
+            read = gather.from_files(
+                dataclasses.replace(files, sample_rate=files.sample_rate or rate), source.encoder.sample_rate
+            )
             return gather.cut_audio(read, rate, seconds) if rate and seconds else read
         if self.given is not None or source.samples:
             objects = source.samples() if self.given is None and source.samples else self.given
@@ -68,15 +70,14 @@ class Session:
         parts = Parts(whole, self.source.encoder, self.ref.dynamic)
         return parts if parts.reaches_several(self.samples(None), self.source.state) else None
 
-    def entry_study(self, name: str, folder: Path, gate: Gate, parts: Parts | None) -> EntryStudy:
-        return EntryStudy(self.source, name, folder, gate, captured=parts is not None and name in parts.calls)
+    def new_entry(self, name: str, folder: Path, parts: Parts | None) -> PreparedEntry:
+        return PreparedEntry(self.source, name, folder, captured=parts is not None and name in parts.calls)
 
-    def first_calls(self, folder: Path, gate: Gate, count: int) -> Iterator[tuple[str, EntryStudy, Tensors]]:
+    def first_calls(self, folder: Path, count: int) -> Iterator[tuple[str, Tensors]]:
         """Each entry's first few calls, which also teach it how its arguments are nested."""
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             if parts := self.parts():
-                parts.run(itertools.islice(self.samples(None), _FEW_RUNS), Path(scratch) / "whole", 0)
+                parts.run(itertools.islice(self.samples(None), _FEW_RUNS), Path(scratch) / "whole", lossy=False)
             for name in self.source.entries:
-                study = self.entry_study(name, Path(scratch), gate, parts)
-                calls = itertools.islice(study.bound(self.samples(name, parts)), count)
-                yield from ((name, study, inputs) for _, inputs in calls)
+                calls = self.new_entry(name, Path(scratch), parts).bound(self.samples(name, parts))
+                yield from ((name, inputs) for _, inputs in itertools.islice(calls, count))

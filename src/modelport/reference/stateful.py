@@ -1,4 +1,4 @@
-"""What the study of an entry does differently when it has state, or is called many times."""
+"""How an entry is probed differently when it has state, or is called many times."""
 
 from __future__ import annotations
 

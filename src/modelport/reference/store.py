@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -21,9 +22,9 @@ from modelport.samples.read import Sample
 class Kept:
     name: str
     path: Path
-    label: Any
     shapes: Shapes
     group: int | None = None
+    label: Any = None
 
     @property
     def elements(self) -> int:
@@ -54,7 +55,7 @@ def store_samples(
         if len(kept) < MAX_SAMPLES or differing - varying:
             path = folder / f"sample-{len(kept)}.npz"
             write_case(path, Case(inputs))
-            kept.append(Kept(sample.name, path, sample.label, shapes[-1], sample.group))
+            kept.append(Kept(sample.name, path, shapes[-1], sample.group, sample.label))
         varying |= differing
     if not kept:
         raise InputError("There are no samples. Give at least one, through get_samples() or --samples.")
@@ -66,6 +67,14 @@ def spread(items: Sequence[Kept], count: int) -> list[Kept]:
     if count == 1:
         return [items[len(items) // 2]]
     return [items[n] for n in sorted({round(step * (len(items) - 1) / (count - 1)) for step in range(count)})]
+
+
+def hash_cases(cases: Iterable[Case]) -> str:
+    digest = hashlib.sha256()
+    for case in cases:
+        for name, array in (*case.inputs.items(), *case.outputs.items()):
+            digest.update(f"{name}{array.dtype}{array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
 
 
 def _check_alike(name: str, inputs: Tensors, first_name: str, first: Tensors, declared: Signature | None) -> None:

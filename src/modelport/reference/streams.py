@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 
 from modelport.core.errors import InputError
 from modelport.core.nesting import as_positional
+from modelport.core.progress import tell
 from modelport.core.state import Pairs, next_state
 from modelport.core.tensors import Case, Tensors, count_elements, read_case, write_case
 from modelport.reference.axes import Shapes
@@ -24,7 +24,7 @@ from modelport.sources.source import SourceEntry
 
 CHUNKS = 300  # Some stream is run on for this long, round its own chunks, unless the source refuses.
 _MAX_CHUNKS = 1200
-_SECONDS = 60.0
+_WORK = 60.0  # Nominal seconds, for the samples' own chunks; and as much again for running on.
 _MAX_STATE = 1 << 24  # Elements. A cache with no limit of its own stops growing here.
 _SMALL_STATE = 1 << 14
 _AS_GIVEN = 16
@@ -42,6 +42,7 @@ class StreamRecorder:
         self._recordings: list[list[Path]] = []
         self._last: Tensors = {}
         self._carried: Tensors = {}
+        self._chunk_work = self._work = 0.0
         self.pairs: dict[str, str] = {}
         self.initial: Tensors = {}
 
@@ -64,7 +65,6 @@ class StreamRecorder:
             groups.append(sample.group)
             return sample if own[-1] else dataclasses.replace(sample, data=sample.data | self.initial)
 
-        deadline = time.monotonic() + _SECONDS
         for number, (sample, given) in enumerate(
             bind_samples(self._entry, map(completed, itertools.chain([first], named)))
         ):
@@ -83,10 +83,10 @@ class StreamRecorder:
                 yield dataclasses.replace(sample, group=len(self._recordings)), inputs
                 if own[-1] and inputs is not given and number < _AS_GIVEN:
                     yield dataclasses.replace(sample, group=MADE_UP), given
-            if number >= _MAX_CHUNKS or time.monotonic() > deadline or count_elements(self._carried) > _MAX_STATE:
+            if number + 1 >= _MAX_CHUNKS or self._work > _WORK or count_elements(self._carried) > _MAX_STATE:
                 break
         if max(map(len, self._recordings)) < CHUNKS:
-            yield from self._run_on(time.monotonic() + _SECONDS)
+            yield from self._run_on()
 
     def _is_state(self, name: str) -> bool:
         return any(f"{target}.".startswith(f"{name}.") for target in self.initial)
@@ -105,7 +105,13 @@ class StreamRecorder:
         return dataclasses.replace(sample, data={name: value for name, value in data.items() if value is not None})
 
     def _step(self, name: str, inputs: Tensors, starts: bool, finite: bool = False) -> None:
-        outputs = answer(self._entry, name, inputs)
+        done = sum(map(len, self._recordings))
+        tell(f"chunk {done + 1}")
+        if _is_milestone(done):  # Counting is slower than calling, and a chunk's work changes slowly.
+            outputs, self._chunk_work = answer(lambda each: self._entry.weigh(each, self._entry), name, inputs)
+        else:
+            outputs = answer(self._entry, name, inputs)
+        self._work += self._chunk_work
         if finite and not all(np.isfinite(array).all() for array in outputs.values()):
             raise InputError(f"The model overflows at {name}.")
         if starts:
@@ -122,8 +128,8 @@ class StreamRecorder:
         chunks.append(self._folder / f"stream-{len(self._recordings)}-{len(chunks)}.npz")
         write_case(chunks[-1], Case(new, outputs))
 
-    def _run_on(self, deadline: float) -> Bound:
-        chunks = self._recordings[-1]
+    def _run_on(self) -> Bound:
+        chunks, self._work = self._recordings[-1], 0.0
         for path in itertools.islice(itertools.cycle(tuple(chunks)), CHUNKS - len(chunks)):
             name, milestone = f"chunk {len(chunks) + 1} of the samples, repeated", _is_milestone(len(chunks))
             inputs = self._last | read_case(path).inputs | self._carried
@@ -133,7 +139,7 @@ class StreamRecorder:
                 return
             if milestone:
                 yield Sample(name, "arrays", None, group=MADE_UP), inputs
-            if time.monotonic() > deadline or count_elements(self._carried) > _MAX_STATE:
+            if self._work > _WORK or count_elements(self._carried) > _MAX_STATE:
                 return
 
     def can_go_on(self, inputs: Tensors, shapes: Sequence[Shapes]) -> bool:

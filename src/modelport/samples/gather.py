@@ -13,17 +13,15 @@ from modelport.core.errors import InputError
 from modelport.core.request import SampleFiles
 from modelport.core.signature import Signature
 from modelport.samples.read import Sample, read_samples
-from modelport.tasks.encode import Encoder
 
 MAX_SCANNED = 2048  # Samples past this many are not looked at.
 
 
-def from_files(files: SampleFiles, encoder: Encoder) -> Sequence[Sample]:
-    if files.sample_rate and encoder.sample_rate not in (None, files.sample_rate):
-        raise InputError(
-            f"--sample-rate {files.sample_rate}: this model takes {encoder.sample_rate} Hz. Drop the flag."
-        )
-    rate = files.sample_rate or encoder.sample_rate
+def from_files(files: SampleFiles, model_rate: int | None) -> Sequence[Sample]:
+    """`model_rate` is the sample rate that the model's own processor takes, if it has one."""
+    if files.sample_rate and model_rate not in (None, files.sample_rate):
+        raise InputError(f"--sample-rate {files.sample_rate}: this model takes {model_rate} Hz. Drop the flag.")
+    rate = files.sample_rate or model_rate
     return read_samples(files.path, sample_rate=rate, text_columns=files.text_columns, label_column=files.label_column)
 
 

@@ -9,14 +9,15 @@ from typing import Any, cast
 from modelport.core.gate import Gate
 from modelport.core.job import Built, Job
 from modelport.core.request import Artifact
-from modelport.core.runtime import Runner, find_runtime, open_runner
+from modelport.core.runtime import Runner, Settings, find_runtime, open_runner
 from modelport.core.signature import Signature
 from modelport.core.size_ranges import resized
-from modelport.core.table import Step, records
+from modelport.core.table import Format, Step, records, resolve
 from modelport.core.tensors import Case, read_case, write_case
 from modelport.reference.probes import Probe
 from modelport.reference.streams import Streams
 from modelport.system import stopwatch
+from modelport.system.memory import give_back_memory
 from modelport.verify import drift, gates
 from modelport.verify.drift import Drift
 from modelport.verify.gates import Comparison
@@ -25,14 +26,22 @@ _OPEN: dict[str, tuple[Runner, Signature]] = {}
 
 
 def build(step: str, job: Job) -> Built:
-    built: Built = records(Step)[step].load()(job)
+    try:
+        built: Built = records(Step)[step].load()(job)
+    finally:
+        give_back_memory()
     return built
 
 
-def convolution_share(path: Path) -> float:
-    from modelport.backends.onnx.graph.summary import describe_graph
+def convolution_share(format: str, path: Path) -> float:
+    return float(resolve(records(Format)[format].convolution_share)(path))
 
-    return describe_graph(path).conv2d
+
+def time_operators(format: str, path: Path, case: Path, threads: int, options: dict[str, Any]) -> dict[str, float]:
+    """Milliseconds in each type of operator for one call, slowest first."""
+    settings = Settings(threads, options=options)
+    times = resolve(records(Format)[format].operator_times)(path, read_case(case).inputs, settings)
+    return dict(sorted(times.items(), key=lambda item: -item[1]))
 
 
 def gpu_library(runtime: str) -> str:
@@ -42,6 +51,18 @@ def gpu_library(runtime: str) -> str:
 def open_entry(artifact: Artifact, entry: str, signature: Signature, threads: int) -> None:
     _OPEN.pop(entry, None)
     _OPEN[entry] = open_runner(artifact, entry, signature, threads), signature
+
+
+def close_all(folder: Path) -> None:
+    """Make the worker fit for another candidate."""
+    _OPEN.clear()
+    stopwatch.unload(folder)
+    give_back_memory()
+
+
+def try_cases(entry: str, cases: tuple[Path, ...]) -> None:
+    for case in cases:
+        gates.call(*_OPEN[entry], read_case(case).inputs)
 
 
 def check_exact(entry: str, probes: tuple[Probe, ...], gate: Gate, usual: dict[str, float]) -> Comparison:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,28 +11,30 @@ from modelport.core.gate import Gate
 from modelport.core.request import Artifact
 from modelport.core.runtime import open_runner
 from modelport.core.state import fit_state
-from modelport.core.tensors import Case, Tensors, read_case
+from modelport.core.tensors import Tensors, read_case
 from modelport.core.tolerance import Noise
-from modelport.reference.evidence import EntryReference, Reference
 from modelport.reference.initial_state import is_placeholder
+from modelport.reference.reference import EntryReference, Reference
 from modelport.search.source_tasks import source_of
 from modelport.verify import chain, drift, gates
 from modelport.verify.gates import Comparison
 
 
 def check_chain(
-    folder: Path, study: Reference, artifact: Artifact, threads: int, gate: Gate, exact: bool
+    folder: Path, reference: Reference, artifact: Artifact, threads: int, gate: Gate, exact: bool
 ) -> Comparison:
     whole = source_of(folder).whole
     assert whole is not None
-    parts = {each.name: _as_part(artifact, each, threads) for each in study.entries if each.name in study.chained}
-    return chain.check_chain(lambda inputs: whole.run_with(inputs, parts), study.chain, gate, exact)
+    parts = {
+        each.name: _as_part(artifact, each, threads) for each in reference.entries if each.name in reference.chained
+    }
+    return chain.check_chain(lambda inputs: whole.run_with(inputs, parts), reference.chain, gate, exact)
 
 
-def _as_part(artifact: Artifact, evidence: EntryReference, threads: int) -> Callable[[Tensors], Tensors]:
-    signature = evidence.signature
-    runner = open_runner(artifact, evidence.name, signature, threads)
-    initial = read_case(evidence.streams.initial).inputs if evidence.streams else {}
+def _as_part(artifact: Artifact, part: EntryReference, threads: int) -> Callable[[Tensors], Tensors]:
+    signature = part.signature
+    runner = open_runner(artifact, part.name, signature, threads)
+    initial = read_case(part.streams.initial).inputs if part.streams else {}
 
     def call(given: Tensors) -> Tensors:
         inputs = {n: array for n, array in given.items() if n not in initial or not is_placeholder(array, initial[n])}
@@ -43,25 +44,19 @@ def _as_part(artifact: Artifact, evidence: EntryReference, threads: int) -> Call
 
 
 def chain_noise(folder: Path, case: Path) -> Noise:
-    from modelport.backends.torch.diagnose.noise import measure_noise
+    whole = source_of(folder).whole
+    assert whole is not None
+    return whole.entry.rounding_noise(read_case(case))
 
-    whole: Any = source_of(folder).whole
-    return measure_noise(whole.entry, read_case(case))
 
-
-def stream_noise(folder: Path, evidence: EntryReference, first_chunk: Path) -> Noise:
+def stream_noise(folder: Path, part: EntryReference, first_chunk: Path) -> Noise:
     """How far the source drifts over that stream from itself in double precision."""
-    entry: Any = source_of(folder).entries[evidence.name]
-    if entry.framework != "torch" or evidence.streams is None:
-        return Noise({})
-    from modelport.backends.torch.diagnose.noise import run_in_double
-
-    chunks = next(each for each in evidence.streams.recordings if each[0] == first_chunk)
+    entry = source_of(folder).entries[part.name]
+    assert part.streams is not None
+    chunks = next(each for each in part.streams.recordings if each[0] == first_chunk)
     errors: dict[str, float] = {}
     try:
-        for case, precise, _ in drift.replay(
-            lambda each: run_in_double(entry, Case(each)), chunks, evidence.streams.pairs
-        ):
+        for case, precise, _ in drift.replay(entry.in_double, chunks, part.streams.pairs):
             for name, rounded in case.outputs.items():
                 if rounded.dtype.kind in "fc":
                     error = np.abs(precise[name] - rounded)

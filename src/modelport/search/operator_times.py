@@ -7,32 +7,32 @@ import dataclasses
 
 from modelport.core.errors import ModelportError
 from modelport.core.report import Report
-from modelport.core.request import Artifact
-from modelport.reference.evidence import Reference
-from modelport.search.operators import PROFILED_RUNTIMES, RUNS, time_by_operator
-from modelport.search.trial import Trial
-from modelport.search.workshop import Workshop
+from modelport.search import artifact_tasks
+from modelport.search.in_worker import WorkerCandidate
+from modelport.search.run import Run
 
 _BUDGET_SHARE = 0.1
+_PROFILED_CALLS = 5
 _START_SECONDS = 1.0
 _LOADED_BYTES_PER_SECOND = 2e8
 
 
-def with_operator_times(report: Report, chosen: Trial, study: Reference, workshop: Workshop) -> Report:
-    plan, request = chosen.plan, workshop.request
-    calls = RUNS * sum(entry.seconds_per_call for entry in study.entries)
-    estimate = _START_SECONDS + calls + chosen.size_bytes / _LOADED_BYTES_PER_SECOND
-    can_tell = chosen.runtime in PROFILED_RUNTIMES and chosen.timing is not None and not plan.on_gpu
-    if not can_tell or estimate > _BUDGET_SHARE * request.budget:
+def with_operator_times(report: Report, chosen: WorkerCandidate, run: Run) -> Report:
+    format, options = chosen.format, chosen.plan.options
+    estimate = _START_SECONDS + _PROFILED_CALLS * run.call_seconds + chosen.size_bytes / _LOADED_BYTES_PER_SECOND
+    can_tell = format.operator_times and chosen.timing is not None and not chosen.plan.on_gpu
+    if not can_tell or estimate > _BUDGET_SHARE * run.request.budget:
         return report
-    artifact = Artifact(chosen.runtime, {name: each.path for name, each in chosen.products.items()}, plan.options)
-    threads, times = plan.options.get("threads", request.threads), {}
-    # The profiler is an extra, so it gets a process of its own and its failure costs only the table.
-    with contextlib.suppress(ModelportError), workshop.worker("operators") as worker:
-        for entry in study.entries:
-            case = entry.timing[len(entry.timing) // 2]
-            times[entry.name] = worker.limited(10 + 3 * estimate).call(
-                time_by_operator, artifact, entry.name, case, threads
-            )
+    threads, times = options.get("threads", run.request.threads), {}
+    # The profiler is an extra, so its failure costs only the table.
+    with (
+        contextlib.suppress(ModelportError),
+        run.budget.phase("timing"),
+        run.pool.borrowed(format.library, "operators") as worker,
+    ):
+        worker.limited(10 + 3 * estimate)
+        for entry in run.reference.entries:
+            path, case = chosen.stored[entry.name].path, entry.timing[len(entry.timing) // 2]
+            times[entry.name] = worker.call(artifact_tasks.time_operators, format.name, path, case, threads, options)
     entries = tuple(dataclasses.replace(entry, operator_ms=times.get(entry.name, {})) for entry in report.entries)
     return dataclasses.replace(report, entries=entries)

@@ -11,71 +11,80 @@ from modelport.bundle.manifest import FORMAT_VERSION, ArtifactRecord, EntryRecor
 from modelport.bundle.staging import staged_bundle
 from modelport.core.report import EntryInfo, Report
 from modelport.core.runtime import WITH_METHODS
-from modelport.reference.evidence import EntryReference, Reference
+from modelport.reference.reference import EntryReference
 from modelport.search import artifact_tasks, source_tasks
-from modelport.search.trial import Trial
-from modelport.search.workshop import Workshop
+from modelport.search.in_worker import WorkerCandidate
+from modelport.search.run import Run
+from modelport.search.summary import with_time_taken
 
 Renderer: TypeAlias = Callable[[Report], str]
 
 _EMBEDDED_SAMPLES = 4
 
 
-def publish(
-    workshop: Workshop, study: Reference, kept: Sequence[Trial], report: Report, force: bool, render: Renderer
-) -> Report:
+def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bool, render: Renderer) -> Report:
     assert report.output is not None
+    reference = run.reference
     with staged_bundle(Path(report.output), force) as folder:
-        artifacts = tuple(_write_artifact(trial, study, workshop, folder, report) for trial in kept)
-        assets = workshop.source.call(source_tasks.save_assets, workshop.folder, folder / "assets")
-        (folder / "report.html").write_text(render(report), "utf-8")
-        exact = [trial for trial in kept if trial.is_exact and trial.timing]
-        exact = [trial for trial in exact if not trial.plan.on_gpu] or exact
-        fallback = min(exact, key=lambda trial: trial.timing.latency if trial.timing else 0, default=None)
+        artifacts = tuple(_write_artifact(candidate, run, folder, report) for candidate in kept)
+        assets = run.source.call(source_tasks.save_assets, run.folder, folder / "assets")
+        (folder / "report.html").write_text(render(with_time_taken(report, run.budget)), "utf-8")
+        fallback = _fallback(kept)
         manifest = Manifest(
             format_version=FORMAT_VERSION,
-            source=study.name,
-            default=kept[0].plan.name,
-            fallback=fallback.plan.name if fallback and fallback is not kept[0] else None,
-            entries={
-                each.name: _write_entry(each, evidence, folder)
-                for each, evidence in zip(report.entries, study.entries, strict=True)
-            },
+            source=reference.name,
+            default=kept[0].name,
+            fallback=fallback.name if fallback and fallback is not kept[0] else None,
+            entries={each.name: _write_entry(each, reference.entry(each.name), folder) for each in report.entries},
             artifacts=artifacts,
-            gate=workshop.request.gate,
+            gate=run.request.gate,
             threads=report.threads,
             cpu=report.cpu,
-            versions=study.versions,
-            constants=study.constants,
+            versions=reference.versions,
+            constants=reference.constants,
             assets=tuple(f"assets/{name}" for name in assets),
         )
         write_manifest(folder, manifest)
-    return report
+    return with_time_taken(report, run.budget)
 
 
-def _write_entry(entry: EntryInfo, evidence: EntryReference, folder: Path) -> EntryRecord:
-    if evidence.streams is None:
-        return EntryRecord(entry.signature)
+def _fallback(kept: Sequence[WorkerCandidate]) -> WorkerCandidate | None:
+    exact = [each for each in kept if each.plan.is_exact and each.timing]
+    on_cpu = [each for each in exact if not each.plan.on_gpu]
+    return min(on_cpu or exact, key=lambda each: each.timing.latency if each.timing else 0, default=None)
+
+
+def _write_entry(info: EntryInfo, entry: EntryReference, folder: Path) -> EntryRecord:
+    if entry.streams is None:
+        return EntryRecord(info.signature)
     (folder / "state").mkdir(exist_ok=True)
-    shutil.copyfile(evidence.streams.initial, folder / "state" / f"{entry.name}.npz")
-    return EntryRecord(entry.signature, evidence.streams.pairs, f"state/{entry.name}.npz")
+    shutil.copyfile(entry.streams.initial, folder / "state" / f"{entry.name}.npz")
+    return EntryRecord(info.signature, entry.streams.pairs, f"state/{entry.name}.npz")
 
 
-def _write_artifact(trial: Trial, study: Reference, workshop: Workshop, folder: Path, report: Report) -> ArtifactRecord:
-    plan, status = trial.plan, trial.ruling.status
-    golden = []
-    for evidence in study.entries:
-        shutil.copytree(trial.products[evidence.name].folder, folder / plan.name, dirs_exist_ok=True)
-        real = [check.path for check in evidence.checks if check.kind == "sample" and workshop.request.embed_samples]
-        most = {axis: sizes[2] for axis, sizes in trial.profile(evidence.name).items()}
-        for number, case in enumerate(() if status == "not-run" else (*evidence.golden, *real[:_EMBEDDED_SAMPLES])):
-            golden.append(Golden(evidence.name, f"golden/{plan.name}.{evidence.name}.{number}.npz"))
-            (folder / "golden").mkdir(exist_ok=True)
-            trial.worker.call(artifact_tasks.write_golden, evidence.name, case, folder / golden[-1].path, most)
-    trial.worker.close()
-    files = {entry: f"{plan.name}/{product.path.name}" for entry, product in trial.products.items()}
+def _write_artifact(candidate: WorkerCandidate, run: Run, folder: Path, report: Report) -> ArtifactRecord:
+    plan, status = candidate.plan, candidate.status
+    assert status is not None
+    golden: list[Golden] = []
+    for entry in run.reference.entries:
+        shutil.copytree(candidate.stored[entry.name].path.parent, folder / plan.name, dirs_exist_ok=True)
+        if status != "not-run":
+            golden += _write_golden(candidate, entry, run.request.embed_samples, folder)
+    files = {entry: f"{plan.name}/{stored.path.name}" for entry, stored in candidate.stored.items()}
     cpus = () if status == "not-run" else (report.cpu,)
-    runtime = trial.runtime + WITH_METHODS * ("methods" in plan.options)
+    runtime = candidate.format.runtime + WITH_METHODS * bool(candidate.methods)
     return ArtifactRecord(
-        plan.name, plan.format, plan.precision, runtime, status, files, plan.options, tuple(golden), cpus
+        plan.name, plan.format, plan.precision, runtime, status, files, candidate.options, tuple(golden), cpus
     )
+
+
+def _write_golden(candidate: WorkerCandidate, entry: EntryReference, with_samples: bool, folder: Path) -> list[Golden]:
+    samples = [check.path for check in entry.checks if check.kind == "sample" and with_samples]
+    most = {axis: sizes[2] for axis, sizes in candidate.sizes(entry.name).items()}
+    golden = []
+    for number, case in enumerate((*entry.golden, *samples[:_EMBEDDED_SAMPLES])):
+        golden.append(Golden(entry.name, f"golden/{candidate.name}.{entry.name}.{number}.npz"))
+        (folder / "golden").mkdir(exist_ok=True)
+        worker = candidate.opened.worker(candidate.stored)
+        worker.call(artifact_tasks.write_golden, entry.name, case, folder / golden[-1].path, most)
+    return golden

@@ -1,76 +1,50 @@
-"""Rank candidates by timing each against the leader, and choose."""
+"""Time a candidate against the leader, and at last the source against the winner."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import TypeAlias
 
-from modelport.core.errors import StepError
-from modelport.reference.evidence import Reference
 from modelport.search import source_tasks
-from modelport.search.trial import Trial
-from modelport.search.workshop import Workshop
+from modelport.search.run import Run
 from modelport.system import stopwatch
 from modelport.system.timing import Timing, interleave, relative, typical
 
-# Timings this close are a tie, which goes to the more exact artifact, and then to the simpler one.
-_LOSSY_HANDICAP = 1.05
-_COMPLEXITY_HANDICAP = 1.015
-CLOSE = 1.3
-_REMATCH_SHARE = 0.04  # Of the budget, for each rival.
+Round: TypeAlias = Callable[[float], Timing]
+
+_CLEAR = 1.3  # A lead like this needs no more rounds to show.
+_REMATCH_SHARE = 0.02  # Of the budget, for each rival.
 _REMATCH_ROUNDS = 15
 
 
-class Race:
-    def __init__(self, workshop: Workshop, study: Reference) -> None:
-        self._workshop, self._study = workshop, study
-        self._objective = workshop.request.objective
-        self.source: Timing | None = None
-        call = sum(entry.seconds_per_call * len(entry.timing) for entry in study.entries)
-        self._cases = max(len(entry.timing) for entry in study.entries)
-        self._seconds = min(max(0.4, 200 * call), 1.5, workshop.request.budget / 20)
+def _seconds(run: Run) -> float:
+    """For one race."""
+    one_pass = sum(entry.seconds_per_call * len(entry.timing) for entry in run.reference.entries)
+    return min(max(0.4, 200 * one_pass), 1.5, run.request.budget / 20)
 
-    def measure(self, trial: Trial) -> float:
-        """The figure that the objective wants low."""
-        if self._objective == "size":
-            return trial.size_bytes
-        if trial.timing is None:
-            return float("inf")
-        return trial.timing.latency if self._objective == "latency" else trial.timing.interval
 
-    def cost(self, trial: Trial) -> float:
-        steps = max(map(len, trial.chains.values())) + len(trial.plan.options) + (trial.runtime != "onnxruntime")
-        return self.measure(trial) * _COMPLEXITY_HANDICAP**steps * (1 if trial.is_exact else _LOSSY_HANDICAP)
+def time_against(run: Run, ours: Round, pace: tuple[Round, Timing] | None, rematch: bool) -> Timing:
+    """`pace` is the rival and its timing, on whose scale the result is. Only these two need be in memory."""
+    seconds = _seconds(run)
+    if pace is None:
+        return ours(seconds / 6)
+    theirs, anchor = pace
+    if not rematch:
+        mine, others = interleave([ours, theirs], seconds, clear=_CLEAR)
+        return relative(mine, others, anchor)
+    pair = (ours(0).latency + theirs(0).latency) * max(len(entry.timing) for entry in run.reference.entries)
+    affordable = int(_REMATCH_SHARE * run.request.budget / (pair + 0.1))
+    mine, others = interleave([ours, theirs], 2 * seconds, min(max(affordable, 3), _REMATCH_ROUNDS))
+    return relative(mine, others, anchor)
 
-    def best(self, trials: Sequence[Trial]) -> Trial | None:
-        return min(trials, key=self.cost, default=None)
 
-    def time(self, trial: Trial, rival: Trial | None, rematch: bool = False) -> None:
-        """Sets the trial's timing. Only two candidates are ever in memory, whatever the number planned."""
-        if rival is None or rival.timing is None:
-            trial.timing = typical(interleave([trial.run_round], self._seconds / 2)[0])
-            return
-        pair = sum(each.run_round(0).latency for each in (trial, rival)) * self._cases
-        contenders = [trial.run_round, rival.run_round]
-        if rematch:
-            affordable = int(_REMATCH_SHARE * self._workshop.request.budget / (pair + 0.3))
-            ours, theirs = interleave(contenders, 2.5 * self._seconds, min(max(affordable, 3), _REMATCH_ROUNDS))
-        else:
-            ours, theirs = interleave(contenders, self._seconds)
-        trial.timing = relative(ours, theirs, rival.timing)
+def time_source(run: Run, winner: Round) -> tuple[Timing, Timing]:
+    """The winner's timing and the source's, side by side. Raises StepError."""
+    run.source.call(source_tasks.load_for_timing, run.folder, run.reference.entries)
 
-    def finish(self, chosen: Trial, trials: Sequence[Trial]) -> None:
-        """Time the source beside the chosen artifact, and put every timing on the scale of that moment."""
-        workshop = self._workshop
-        if chosen.timing is None:
-            return
-        with contextlib.suppress(StepError):
-            source = workshop.source.limited(workshop.patience)
-            source.call(source_tasks.load_for_timing, workshop.folder, self._study.entries)
-            chosen.run_round(0)
-            contenders = [chosen.run_round, lambda seconds: source.call(stopwatch.run_round, workshop.folder, seconds)]
-            ours, theirs = interleave(contenders, self._seconds * (2 if workshop.request.search else 1))
-            then, now = chosen.timing, typical(ours)
-            for trial in trials:
-                trial.timing = trial.timing and relative([trial.timing], [then], now)
-            self.source = relative(theirs, ours, now)
+    def source(seconds: float) -> Timing:
+        return run.source.call(stopwatch.run_round, run.folder, seconds)
+
+    winner(0)
+    ours, theirs = interleave([winner, source], _seconds(run) * (1.5 if run.request.search else 0.5))
+    return typical(ours), relative(theirs, ours, typical(ours))

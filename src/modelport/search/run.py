@@ -1,364 +1,214 @@
-"""The main job: try the planned candidates within the budget, choose, and write the bundle."""
+"""What one run has at hand: its workers, its cache, its budget, and the source model with its reference."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import time
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from modelport.backends.paddle import plans as lite_plans
-from modelport.backends.tensorrt.plans import GpuPlanner, check_libraries, name_of
-from modelport.core.cpu import this_cpu
-from modelport.core.errors import InputError, StepError, VerificationError, install_hint, is_installed
-from modelport.core.progress import Progress
-from modelport.core.report import Report
+from modelport.core.errors import InputError, StepError
+from modelport.core.progress import Progress, listening
 from modelport.core.request import Request, SourceRef
 from modelport.core.table import Format, records
-from modelport.reference.code import merge_code
-from modelport.reference.evidence import Reference
-from modelport.search import artifact_tasks, plans
-from modelport.search.judge import Judge
-from modelport.search.operator_times import with_operator_times
-from modelport.search.plans import Chain, Plan
-from modelport.search.publish import Renderer, publish
-from modelport.search.race import CLOSE, Race
-from modelport.search.summary import summarise, unverifiable
-from modelport.search.trial import USABLE, Trial
-from modelport.search.workshop import Workshop, open_workshop
+from modelport.core.tensors import read_case
+from modelport.core.tolerance import first_difference
+from modelport.reference.probes import Probe, Probes
+from modelport.reference.reference import EntryReference, Reference, SharedSamples
+from modelport.search import artifact_tasks, reference_tasks, source_tasks
+from modelport.search.budget import Budget, Phase
+from modelport.sources import live
 from modelport.sources.live import Live
+from modelport.system.cache import Cache, digest
+from modelport.system.pool import Pool
+from modelport.system.records import load_record
+from modelport.system.worker import Executor, InProcess, Worker
 
-_MAX_STEP_SHARE = 0.35  # Of the budget, for one step that searches.
-_CHEAP_CHECK_SECONDS = 3.0
+_TELLING_SECONDS = 4.0
+_LOADING_SECONDS = 3600.0
 
 
-def run(
-    ref: SourceRef, objects: Live, request: Request, output: Path, force: bool, progress: Progress, render: Renderer
-) -> Report:
-    """Raises VerificationError, with the report, when there is nothing to hand over."""
-    began = time.monotonic()
-    with open_workshop(ref, request, progress) as workshop:
-        libraries = check_libraries(workshop)
-        lossy = bool(set(request.precisions) - {"fp32"}) or (request.search and not request.precisions)
+class Run:
+    def __init__(self, ref: SourceRef, request: Request, cache: Cache, folder: Path, progress: Progress) -> None:
+        self.ref, self.request, self.cache, self.folder, self.progress = ref, request, cache, folder, progress
+        self.budget = Budget(request.budget)
+        self.pool = Pool(request.python, request.verbose, self.budget.patience)
+        self.warnings: list[str] = []
+        self.has_holdout = False
+        self._reference: Reference | None = None
+        self._libraries: dict[str, str | InputError] = {}
+        self._source: Executor = self.pool.new("source", self._open_source)
+
+    @property
+    def source(self) -> Executor:
+        """The worker that holds the model."""
+        return self._source.limited(self.budget.patience)
+
+    @property
+    def reference(self) -> Reference:
+        assert self._reference is not None
+        return self._reference
+
+    @property
+    def call_seconds(self) -> float:
+        return sum(entry.seconds_per_call for entry in self.reference.entries)
+
+    @contextlib.contextmanager
+    def doing(self, phase: Phase, title: str) -> Iterator[None]:
+        """Say what is going on, pass on how far it has got, and count its time."""
+        self.progress(title)
+        with self.budget.phase(phase), listening(lambda detail: self.progress(f"{title}: {detail}"), _TELLING_SECONDS):
+            yield
+
+    def start_ahead(self, formats: Sequence[Format]) -> None:
+        """While the model is loading, a core is free to import the runtimes."""
+        for library, format in {each.library: each for each in formats if not each.alone and not each.gpu}.items():
+            self.pool.start_ahead(library, [artifact_tasks.__name__, format.target])
+
+    def gpu_library(self, format: str) -> str:
+        """Raises InputError if the format cannot use the GPU."""
+        if format not in self._libraries:
+            try:
+                with self.pool.new("gpu") as worker:
+                    self._libraries[format] = worker.call(artifact_tasks.gpu_library, records(Format)[format].runtime)
+            except StepError as error:
+                self._libraries[format] = InputError(f"The format {format} cannot use the GPU: {error}")
+            except InputError as error:
+                self._libraries[format] = error
+        if isinstance(found := self._libraries[format], InputError):
+            raise found
+        return found
+
+    def load(self, objects: Live) -> None:
+        with self.doing("loading", "Loading the model"):
+            try:
+                if objects:
+                    live.send(objects, self.folder)
+                self.source.call(source_tasks.is_open, self.folder)
+                if objects.model is not None:
+                    self._check_arrival(objects)
+            except StepError as error:
+                if not objects:
+                    raise InputError(f"The model could not be loaded: {error}") from error
+                self._load_here(objects, error)
+
+    def _open_source(self, worker: Worker) -> None:
+        worker.limited(_LOADING_SECONDS).call(source_tasks.open_session, self.folder, self.ref, self.request.threads)
+        if self._reference:
+            hashes = worker.call(source_tasks.restore, self.folder)
+            if not all(entry.fingerprint.startswith(hashes[entry.name]) for entry in self._reference.entries):
+                raise StepError("the model is not the same after its worker was restarted. Seed get_model().")
+
+    def _check_arrival(self, objects: Live) -> None:
+        """A worker imports the model's classes afresh, and so misses any patch or global that the caller has set."""
+        task = source_tasks.answer_first_samples
+        live.hold(objects, self.folder)
         try:
-            study = workshop.study(objects, lossy)
-        except VerificationError as error:
-            raise VerificationError(str(error), unverifiable(ref, request, str(error))) from None
-        search = _Search(workshop, study, GpuPlanner(workshop, study, libraries))
-        kept = search.optimize() if request.search else search.export()
-        listed = [
-            trial for trial in search.trials.values() if search.is_wanted(trial.plan) or trial in kept or not kept
-        ]
-        if kept:
-            progress("Timing the source model")
-            search.race.finish(kept[0], listed)
-        report = summarise(workshop, search.study, search.judges, listed, kept, search.race)
-        if kept:
-            report = with_operator_times(report, kept[0], search.study, workshop)
-        report = dataclasses.replace(report, seconds=time.monotonic() - began)
-        if not kept:
-            raise VerificationError(_nothing_passed(report, request), report)
-        progress("Writing the bundle")
-        return publish(workshop, search.study, kept, dataclasses.replace(report, output=str(output)), force, render)
+            InProcess().call(source_tasks.open_session, self.folder, self.ref, self.request.threads)
+            here = InProcess().call(task, self.folder, "here")
+        except StepError:
+            return  # Running the samples will say what is wrong with them.
+        finally:
+            source_tasks.close_session(self.folder)
+            live.release(self.folder)
+        for ours, theirs in zip(here, self.source.call(task, self.folder, "there"), strict=True):
+            if first_difference(read_case(ours).outputs, read_case(theirs).outputs, self.request.gate):
+                raise StepError("it gives other answers there")
 
-
-def _nothing_passed(report: Report, request: Request) -> str:
-    unusable = [each for each in report.candidates if each.status not in USABLE]
-    bad = [each for each in unusable if each.status != "skipped"] or unusable
-    lines = [f"{each.name} {each.status}: {each.reason}" for each in bad[:3]]
-    return "\n".join(["No artifact passed." if request.search else "Nothing was written.", *lines])
-
-
-class _Search:
-    def __init__(self, workshop: Workshop, study: Reference, gpu: GpuPlanner) -> None:
-        self._gpu = gpu
-        self._workshop, self.study, self._request = workshop, study, workshop.request
-        self.judges = [Judge(workshop, evidence) for evidence in study.entries]
-        self.race = Race(workshop, study)
-        self.trials: dict[str, Trial] = {}
-        self._call_seconds = sum(entry.seconds_per_call for entry in study.entries)
-        self._check_seconds = sum(entry.check_seconds for entry in study.entries)
-        self._can_judge = all(entry.can_judge_lossy for entry in study.entries)
-        self._export_seconds = 0.0
-        reachable = [name for name in records(Format) if plans.ladder(name, study.entries[0], self._request.opset)]
-        if other := [format for format in self._request.formats if format not in reachable]:
-            raise InputError(f"{study.name} cannot be written as {other[0]}. Choose from {', '.join(reachable)}.")
-        if self._request.gate.max_drop is not None and not any(judge.metric(None) for judge in self.judges):
-            raise InputError("--max-drop needs a task metric. Give labelled samples, or define get_metric().")
-
-    def is_wanted(self, plan: Plan) -> bool:
-        request = self._request
-        if plan.is_interim:
-            return False
-        precisions = request.precisions or (() if request.search else ("fp32",))
-        return plan.format in (request.formats or (plan.format,)) and plan.precision in (
-            precisions or (plan.precision,)
+    def _load_here(self, objects: Live, why: StepError) -> None:
+        self._source.close()
+        live.hold(objects, self.folder)
+        self._source = InProcess()
+        self._source.call(source_tasks.open_session, self.folder, self.ref, self.request.threads)
+        self.warnings.append(
+            "The model or its samples could not be sent to a worker, so it was exported in this process, with no "
+            f"time or memory limit ({why}). Define its classes in an importable module to avoid that."
         )
 
-    def export(self) -> list[Trial]:
-        """Exactly what was asked for, or nothing."""
-        kept: list[Trial] = []
-        for format in self._request.formats:
-            for precision in self._request.precisions or ("fp32",):
-                if records(Format)[format].gpu:
-                    trial = self._descend(self._gpu.lineage(format, precision))
-                elif format == lite_plans.FORMAT:
-                    trial = self._descend(lite_plans.lineage(self._request, precision))
-                else:
-                    trial = self._exact(format)
-                if precision != trial.plan.precision and trial.ruling.status == "verified":
-                    plan = plans.lossy_plan(format, precision, self._is_convolutional())
-                    trial = self.trials.get(plan.name) or self._climb(plan)
-                if trial.ruling.status in ("verified", "unjudged"):
-                    self._time(trial, kept[0] if kept else None)
-                kept.append(trial)
-                self._rest(kept[:1])
-        return kept if all(trial.ruling.status in USABLE for trial in kept) else []
-
-    def optimize(self) -> list[Trial]:
-        """The winner, and then the fastest exact artifact if that is another."""
-        request, workshop = self._request, self._workshop
-        asked_lossy = bool(request.precisions) and "fp32" not in request.precisions
-        if not self._can_judge and request.precisions != ("fp32",):
-            least = min(self.study.entries, key=lambda entry: entry.holdout_rows)
-            then = "Lossy artifacts are unjudged" if asked_lossy else "Only exact artifacts were tried"
-            workshop.warnings.append(f"{then}: {least.describe_holdout()}. Add samples.")
-        if {"onnx", "openvino"} & set(request.formats or ("onnx",)):
-            self._consider(plans.exact_plan("onnx"), needed=True)
-        for format, precision in self._gpu.wanted():
-            if precision == "fp32" or self._can_judge or precision in request.precisions:
-                self._consider_on_gpu(format, precision)
-        for plan in plans.search_plans(request, self._is_convolutional(), this_cpu().has_bf16):
-            if plan is plans.TUNE:
-                self._tune()
-            elif plan.precision == "fp32" or self._can_judge or plan.precision in request.precisions:
-                self._consider(plan)
-        if lite_plans.FORMAT in request.formats:
-            self._consider_lite()
-        self._time_finalists()
-        winner = self._leader()
-        exact = self.race.best(
-            [t for t in self.trials.values() if t.is_exact and self._is_finalist(t, any_precision=True)]
-        )
-        if winner and winner.plan.on_gpu:  # What the bundle falls back on should need no GPU.
-            on_cpu = [t for t in self.trials.values() if t.is_exact and not t.plan.on_gpu]
-            if spare := self.race.best([t for t in on_cpu if self._is_finalist(t, any_precision=True)]):
-                return [winner, spare]
-        return [] if winner is None else [winner] if exact is None or winner.is_exact else [winner, exact]
-
-    def _consider_on_gpu(self, format: str, precision: str) -> None:
-        plan = Plan(name_of(format, precision), format, precision)
-        if not self.is_wanted(plan) or not plans.ladder(format, self.study.entries[0], self._request.opset):
-            return
-        earlier = self.trials.get(name_of(format, "fp32"))
-        if earlier and earlier.ruling.status in ("skipped", "failed"):
-            return
-        if obstacle := self._gpu.obstacle(format):
-            self._new(plan).settle("skipped", obstacle)
-        elif self._leader() and self._spare() < 2 * self._check_seconds + self._export_seconds:
-            self._new(plan).settle("skipped", f"the budget of {self._request.budget:g} s ran out")
-        elif (trial := self._descend(self._gpu.lineage(format, precision))).ruling.status in ("verified", "unjudged"):
-            self._time(trial, self._leader() or self._leader(exact=True))
-        self._rest([self._leader() or self._leader(exact=True)])
-
-    def _consider_lite(self) -> None:
-        """Only fp32 is right on x86. Its calls cross to another process, so it is tried only when asked for."""
-        if (trial := self._descend(lite_plans.lineage(self._request, "fp32"))).ruling.status == "verified":
-            self._time(trial, self._leader())
-
-    def _descend(self, lineage: Sequence[Plan]) -> Trial:
-        """The last of these plans, if each one before it passes."""
-        *before, plan = lineage
-        for step in before:
-            if self._request.search and not step.is_interim:
-                self._consider(step, needed=True)
-            ruling = (self.trials.get(step.name) or self._climb(step)).ruling
-            if ruling.status not in ("verified", "unjudged") and (self._request.check or ruling.status != "not-run"):
-                self._new(plan).settle(ruling.status, f"{step.name}, which it is built from: {ruling.reason}")
-                return self.trials[plan.name]
-        return self._climb(plan)
-
-    def _is_finalist(self, trial: Trial, any_precision: bool = False) -> bool:
-        plan = dataclasses.replace(trial.plan, precision=(self._request.precisions or ("fp32",))[0])
-        if not trial.rulings or trial.timing is None or not self.is_wanted(plan if any_precision else trial.plan):
-            return False
-        # An unjudged artifact may win only where the user ruled the exact ones out.
-        only_lossy = not self.is_wanted(dataclasses.replace(trial.plan, precision="fp32"))
-        return trial.ruling.status == "verified" or (trial.ruling.status == "unjudged" and only_lossy)
-
-    def _leader(self, exact: bool = False) -> Trial | None:
-        trials = self.trials.values()
-        return self.race.best([t for t in trials if self._is_finalist(t, exact) and (t.is_exact or not exact)])
-
-    def _consider(self, plan: Plan, needed: bool = False) -> None:
-        """Try a plan, if it is wanted or is the base of one that is, and the budget allows."""
-        request = self._request
-        in_format = plan.format in (request.formats or (plan.format,))
-        if plan.name in self.trials or not (needed or self.is_wanted(plan) or (in_format and plan.precision == "fp32")):
-            return
-        if self._request.objective == "throughput" and "streams" not in plan.options:
-            plan = dataclasses.replace(plan, options=plan.options | {"streams": request.threads})
-        if not plans.ladder(plan.format, self.study.entries[0], request.opset):
-            return
-        earlier = self.trials.get(plan.if_rejected or "")
-        if plan.if_rejected and not (earlier and earlier.ruling.status == "rejected"):
-            return
-        base, leader = self._base(plan), self._leader()
-        missing = [need for need in records(Format)[plan.format].needs if not is_installed(need.module)]
-        estimate = (
-            self._check_seconds
-            + 8 * self._call_seconds
-            + (1 if plan.endings == ((),) and plan.base else self._export_seconds)
-        )
-        if missing and not request.python:
-            self._new(plan).settle("skipped", f"it needs {missing[0].module}: {install_hint(missing[0].extra)}")
-        elif plan.base and base is None:
-            self._new(plan).settle("skipped", f"{plan.base[-1]} did not pass")
-        elif leader and self._spare() < estimate * (1 if plan.precision == "fp32" else 2):
-            self._new(plan).settle("skipped", f"the budget of {request.budget:g} s ran out")
-        elif base is None:
-            started = time.monotonic()
-            trial = self._climb(plan)
-            self._export_seconds = self._export_seconds or max(0, time.monotonic() - started - self._check_seconds)
-            if trial.ruling.status == "verified":
-                self._time(trial, self._leader() or self._leader(exact=True))
-        else:
-            self._derive(plan, base)
-        self._rest([self._leader() or self._leader(exact=True)])
-
-    def _derive(self, plan: Plan, base: Trial) -> None:
-        """Time it first: one that cannot win is not worth a long verification."""
-        trial = self._new(plan)
-        self._workshop.progress(f"Building {plan.name}")
-        chains = {name: plans.extend(chain, plan.endings[0]) for name, chain in base.chains.items()}
-        if self._cannot_run(trial) or not trial.build(chains, self._step_seconds(), self._limit()):
-            return
-        rival = self._leader() or base
-        self._time(trial, rival)
-        if trial.rulings:
-            return
-        target = (
-            self._leader(exact=True) if trial.is_exact and plan.base[0] != rival.plan.name else None
-        ) or self._leader()
-        behind = self.race.measure(trial) / self.race.measure(target) if target else 0
-        holdout = 0 if trial.is_exact else sum(len(e.holdout) * e.seconds_per_call for e in self.study.entries)
-        if (
-            target
-            and behind > 1.15
-            and plan.name != plans.FUSED.name
-            and self._check_seconds + holdout > _CHEAP_CHECK_SECONDS
-        ):
-            word = "the size" if self._request.objective == "size" else "the time"
-            trial.settle("skipped", f"dropped before verification: it takes {behind:.2f}× {word} of {target.plan.name}")
-            return
-        self._workshop.progress(f"Verifying {plan.name}")
-        trial.judge()
-
-    def _tune(self) -> None:
-        start = self._leader()
-        if start is None or self._request.objective == "size":
-            return
-        for suffix, options in plans.tuning_plans(start.plan, self.study.entries, self._request):
-            leader = self._leader() or start
-            plan = leader.plan
-            if not any(name.startswith(f"{start.plan.name}-") and name.endswith(suffix) for name in self.trials):
-                self._consider(
-                    Plan(
-                        f"{plan.name}-{suffix}",
-                        plan.format,
-                        plan.precision,
-                        (plan.name,),
-                        options=plan.options | options,
-                    )
-                )
-
-    def _time_finalists(self) -> None:
-        leader = self._leader()
-        if leader is None or self._request.objective == "size":
-            return
-        rivals = [t for t in self.trials.values() if t is not leader and self._is_finalist(t)]
-        # Variants of one artifact would take both places.
-        by_kind = {(t.plan.format, t.plan.precision): t for t in sorted(rivals, key=self.race.cost, reverse=True)}
-        for rival in sorted(by_kind.values(), key=self.race.cost)[:2]:
-            if self.race.cost(rival) < CLOSE * self.race.cost(leader):
-                self._time(rival, leader, rematch=True)
-                self._rest([leader])
-
-    def _exact(self, format: str) -> Trial:
-        plan = plans.exact_plan(format)
-        return self.trials.get(plan.name) or self._climb(plan)
-
-    def _climb(self, plan: Plan) -> Trial:
-        trial, base = self._new(plan), self._base(plan)
-        self._workshop.progress(f"Building and verifying {plan.name}")
-        ladders: dict[str, Sequence[Chain]] = {}
-        for evidence in self.study.entries:
-            if base:
-                ladders[evidence.name] = [plans.extend(base.chains[evidence.name], ending) for ending in plan.endings]
-                continue
-            # Where the entries share a file, one chain has to repair the code of them all.
-            code = merge_code([each.code for each in self.study.entries]) if "methods" in trial.plan.options else None
-            chains = plans.ladder(
-                plan.format, dataclasses.replace(evidence, code=code or evidence.code), self._request.opset
-            )
-            # What passed as ONNX is the likeliest to pass when converted onward.
-            onnx = self.trials.get("onnx-fp32")
-            proven = onnx.chains.get(evidence.name) if onnx and onnx is not trial else None
-            ladders[evidence.name] = sorted(chains, key=lambda chain: chain[:-1] != proven)
-            if self._request.search and self._leader() and plan.format != "onnx":
-                ladders[evidence.name] = ladders[evidence.name][: 1 if self._check_seconds > 1 else 3]
-        if base and self._cannot_run(trial):
-            trial.chains, trial.products = base.chains, base.products
-        else:
-            trial.climb(ladders, self._step_seconds(), self._limit)
-        return trial
-
-    def _cannot_run(self, trial: Trial) -> bool:
-        if trial.plan.options.get("compute") == "bf16" and not this_cpu().has_bf16:
-            trial.settle("not-run", "this CPU has no bf16 instructions, so OpenVINO would compute in fp32 here")
-        return bool(trial.rulings)
-
-    def _time(self, trial: Trial, rival: Trial | None, rematch: bool = False) -> None:
-        self._workshop.progress(f"Timing {trial.plan.name}")
+    def make_reference(self, objects: Live, lossy: bool) -> Reference:
+        """Load the model and probe it. With `lossy`, enough samples are kept for `run_holdout`."""
+        self.load(objects)
         try:
-            self.race.time(trial, rival if rival is not trial else None, rematch)
+            with self.doing("probing", "Running the samples and probing the model"):
+                keys = self.source.call(reference_tasks.prepare, self.folder, self.request.gate, lossy)
+                found = {entry: self._probe(entry, key) for entry, key in keys.items()}
+                self._reference = self.source.call(reference_tasks.assemble, self.folder, found)
         except StepError as error:
-            trial.timing = None
-            trial.settle("failed", f"it failed while being timed: {error}")
+            raise InputError(f"The model could not be run on its samples and on probes: {error}") from error
+        return self._reference
 
-    def _new(self, plan: Plan) -> Trial:
-        self.trials[plan.name] = Trial(plan, self._workshop, self.judges)
-        return self.trials[plan.name]
+    def _probe(self, entry: str, key: str | None) -> tuple[Path, str | None]:
+        """The folder with the entry's probes, and the key that it is kept under."""
+        is_fresh = False
 
-    def _base(self, plan: Plan) -> Trial | None:
-        bases = (self.trials.get(name) for name in plan.base)
-        passed = ("verified", "unjudged") if self._request.check else USABLE
-        return next((base for base in bases if base and base.ruling.status in passed), None)
+        def explore(target: Path) -> None:
+            nonlocal is_fresh
+            self.source.call(reference_tasks.explore, self.folder, entry, target, self.request.gate)
+            is_fresh = True
 
-    def _rest(self, active: Sequence[Trial | None]) -> None:
-        """Stop every candidate's worker but these, so that memory does not grow with the number of candidates."""
-        for trial in self.trials.values():
-            if trial not in active:
-                trial.worker.close()
+        while True:
+            found = self._kept(key, (), explore)
+            if is_fresh:
+                return found, key
+            # Which files of code the probes ran through is known only from the probes.
+            changes = self.source.call(reference_tasks.find_changes, self.folder, entry, found, self.request.gate)
+            if changes is None:
+                self.progress(f"Taking the probes of {entry} from the cache")
+                return found, key
+            key = digest(key, changes)
 
-    def _is_convolutional(self) -> bool:
-        onnx = self.trials.get("onnx-fp32")
-        if onnx is None or onnx.ruling.status != "verified":
-            return False
-        with contextlib.suppress(StepError), self._workshop.worker("profile") as worker:
-            return max(worker.call(artifact_tasks.convolution_share, p.path) for p in onnx.products.values()) > 0.3
-        return False
+    def run_holdout(self) -> None:
+        """Get the source's answers to the rest of the samples, once."""
+        if self.has_holdout:
+            return
+        try:
+            with self.doing("hold-out", "Running the rest of the samples"):
+                entries = tuple(map(self._with_holdout, self.reference.entries))
+        except StepError as error:
+            raise InputError(f"The model could not be run on its samples: {error}") from error
+        self._reference, self.has_holdout = dataclasses.replace(self.reference, entries=entries), True
 
-    def _spare(self) -> float:
-        """What is left of the budget once the final timings and the bundle are provided for."""
-        return self._workshop.remaining - min(0.14 * self._request.budget, 8 + 60 * self._call_seconds)
+    def _with_holdout(self, entry: EntryReference) -> EntryReference:
+        if not entry.shared.holdout:  # The samples are made up.
+            return entry
 
-    def _step_seconds(self) -> float:
-        share = _MAX_STEP_SHARE * self._request.budget
-        spare = self._spare() - 2 * self._check_seconds if self._request.search else share
-        return max(1.0, min(share, 0.7 * spare)) / len(self.judges)
+        def answer(target: Path) -> None:
+            self.source.call(reference_tasks.answer_holdout, self.folder, entry, target)
 
-    def _limit(self) -> float:
-        """Until something has passed, the run has to go on, budget or not."""
-        return max(10.0, self._spare() + 10) if self._request.search and self._leader() else self._workshop.patience
+        shared = load_record(self._kept(entry.key, ("hold-out",), answer), SharedSamples)
+        return dataclasses.replace(entry, shared=shared, expected_rows=shared.holdout_rows)
+
+    def aim(self, entry: EntryReference, sizes: tuple[int, ...], known: tuple[Probe, ...]) -> tuple[Probe, ...]:
+        """More probes, around these sizes."""
+
+        def aim(target: Path) -> None:
+            self.source.call(reference_tasks.aim, self.folder, entry, sizes, known, target)
+
+        with self.budget.phase("probing"):
+            folder = self._kept(entry.key, (sizes, [probe.label for probe in known]), aim)
+        return load_record(folder, Probes).probes
+
+    def _kept(self, key: str | None, details: tuple[object, ...], fill: Callable[[Path], None]) -> Path:
+        """With no `key`, nothing is known of the model that would tell when the folder is out of date."""
+        if key is not None:
+            return self.cache.fetch(digest(key, details), fill)
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        fill(folder)
+        return folder
+
+    def close(self) -> None:
+        self.pool.close()
+        source_tasks.close_session(self.folder)
+        live.release(self.folder)
+
+
+@contextlib.contextmanager
+def open_run(ref: SourceRef, request: Request, progress: Progress) -> Iterator[Run]:
+    cache = Cache()
+    try:
+        with cache.scratch() as folder, contextlib.closing(Run(ref, request, cache, folder, progress)) as run:
+            yield run
+    finally:
+        cache.release()
+        cache.trim()

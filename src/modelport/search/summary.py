@@ -1,4 +1,4 @@
-"""Gather a run's trials into its report."""
+"""Gather a run's candidates into its report."""
 
 from __future__ import annotations
 
@@ -9,96 +9,136 @@ from pathlib import Path
 
 from modelport.core.cpu import this_cpu
 from modelport.core.report import Candidate, EntryInfo, Report, SourceInfo
-from modelport.core.request import Request, SourceRef
+from modelport.core.table import Format, records
 from modelport.core.tensors import read_case
-from modelport.reference.evidence import Reference
-from modelport.search.judge import Judge
-from modelport.search.race import Race
-from modelport.search.trial import Trial
-from modelport.search.workshop import Workshop
-from modelport.sources.frameworks import TITLES
+from modelport.search import source_tasks
+from modelport.search.budget import Budget
+from modelport.search.in_worker import CHAINED, WorkerCandidate
+from modelport.search.run import Run
+from modelport.search.verifier import Verifier
+from modelport.system.timing import Timing
 from modelport.tasks.decoding import generates
+from modelport.verify.verdict import Verdict
 
 
 def summarise(
-    workshop: Workshop,
-    study: Reference,
-    judges: Sequence[Judge],
-    trials: Sequence[Trial],
-    kept: Sequence[Trial],
-    race: Race,
+    run: Run,
+    verifiers: Sequence[Verifier],
+    listed: Sequence[WorkerCandidate],
+    kept: Sequence[WorkerCandidate],
+    source: Timing | None,
 ) -> Report:
     """`kept` go into the bundle; the first is the default artifact."""
-    request, timing = workshop.request, race.source
-    source = SourceInfo(
-        study.name,
-        TITLES.get(study.entries[0].framework, study.entries[0].framework),
-        1000 * timing.latency if timing else None,
-        1 / timing.interval if timing else None,
-        sum(entry.size_bytes for entry in study.entries),
-    )
-    warnings = [*study.warnings, *workshop.warnings]
-    for trial in kept:
-        warnings += [warning for ruling in trial.rulings.values() for warning in ruling.warnings]
-        if trial.ruling.status != "verified":
-            warnings.append(f"{trial.plan.name} is {trial.ruling.status}: {trial.ruling.reason}.")
+    request, reference = run.request, run.reference
+    warnings = [*reference.warnings, *run.warnings]
+    for candidate in kept:
+        warnings += [warning for verdict in _verdicts(candidate).values() for warning in verdict.warnings]
+        if candidate.verdict and candidate.status != "verified":
+            warnings.append(f"{candidate.name} is {candidate.status}: {candidate.verdict.reason}.")
     return Report(
-        kept[0].plan.name if kept else None,
-        source,
-        tuple(_describe(trial, kept, race, workshop) for trial in trials),
-        tuple(map(_describe_entry, judges)),
+        kept[0].name if kept else None,
+        SourceInfo(
+            reference.name,
+            reference.entries[0].title,
+            1000 * source.latency if source else None,
+            1 / source.interval if source else None,
+            sum(entry.size_bytes for entry in reference.entries),
+        ),
+        tuple(_with_standing(_describe(each, len(verifiers)), each, kept, source, run) for each in listed),
+        tuple(map(_describe_entry, verifiers)),
         this_cpu(),
         request.threads,
         request.objective,
         tuple(dict.fromkeys(warnings)),
-        generates=generates([entry.name for entry in study.entries], study.constants),
+        generates=generates([entry.name for entry in reference.entries], reference.constants),
     )
 
 
-def unverifiable(ref: SourceRef, request: Request, reason: str) -> Report:
+def with_time_taken(report: Report, budget: Budget) -> Report:
+    return dataclasses.replace(report, seconds=budget.elapsed, phases=budget.phases, over_budget=budget.overrun())
+
+
+def unverifiable(run: Run, reason: str) -> Report:
     """The report for a model that nothing can be checked against, so that nothing was built."""
-    formats = request.formats or ("onnx",)
+    request = run.request
+    formats = request.formats or list(records(Format))[:1]
     candidates = tuple(Candidate(f"{format}-fp32", format, "fp32", "skipped", reason) for format in formats)
-    source = SourceInfo(Path(ref.location or "model").name, TITLES["torch"])
-    return Report(None, source, candidates, (), this_cpu(), request.threads, request.objective)
+    source = SourceInfo(Path(run.ref.location or "model").name, run.source.call(source_tasks.title, run.folder))
+    report = Report(None, source, candidates, (), this_cpu(), request.threads, request.objective)
+    return with_time_taken(report, run.budget)
 
 
-def _describe(trial: Trial, kept: Sequence[Trial], race: Race, workshop: Workshop) -> Candidate:
-    candidate, objective = trial.as_candidate(), workshop.request.objective
-    if timing := trial.timing:
+def _verdicts(candidate: WorkerCandidate) -> dict[str, Verdict]:
+    return candidate.verdicts | ({CHAINED: candidate.chained} if candidate.chained else {})
+
+
+def _describe(candidate: WorkerCandidate, entries: int) -> Candidate:
+    plan, verdict, verdicts = candidate.plan, candidate.verdict, _verdicts(candidate)
+    assert verdict is not None
+    several = entries > 1 or candidate.chained is not None
+    fidelity = [
+        dataclasses.replace(output, name=f"{entry}: {output.name}") if several else output
+        for entry, each in verdicts.items()
+        for output in each.fidelity
+    ]
+    notes = [(entry, step.built.note) for entry, stored in candidate.stored.items() for step in stored.lineage]
+    if candidate.methods:  # One file holds them all.
+        steps = [note for entry, note in notes if entry == notes[0][0] and note]
+    else:
+        steps = [f"{entry}: {note}" if several else note for entry, note in notes if note]
+    return Candidate(
+        plan.name,
+        plan.format,
+        plan.precision,
+        verdict.status,
+        verdict.reason,
+        size_bytes=candidate.size_bytes if len(candidate.stored) == entries else None,
+        fidelity=tuple(fidelity),
+        metric=next((each.metric for each in verdicts.values() if each.metric), None),
+        steps=tuple(steps),
+        options=candidate.options,
+        streams=tuple(each.stream for each in verdicts.values() if each.stream),
+    )
+
+
+def _with_standing(
+    described: Candidate, candidate: WorkerCandidate, kept: Sequence[WorkerCandidate], source: Timing | None, run: Run
+) -> Candidate:
+    """Its speed, its place in the bundle, and why it lost."""
+    objective = run.request.objective
+    if timing := candidate.timing:
         key = operator.attrgetter("interval" if objective == "throughput" else "latency")
-        ratio = key(race.source) / key(timing) if race.source else None
-        candidate = dataclasses.replace(
-            candidate, latency_ms=1000 * timing.latency, throughput=1 / timing.interval, speedup=ratio
+        ratio = key(source) / key(timing) if source else None
+        described = dataclasses.replace(
+            described, latency_ms=1000 * timing.latency, throughput=1 / timing.interval, speedup=ratio
         )
-    if trial in kept:
-        path = f"{trial.plan.name}/{next(iter(trial.products.values())).path.name}"
-        candidate = dataclasses.replace(candidate, path=path)
-    if workshop.request.search and kept and trial is not kept[0] and candidate.status == "verified":
-        behind, winner = race.measure(trial) / race.measure(kept[0]), kept[0].plan.name
+    if candidate in kept:
+        path = f"{candidate.name}/{next(iter(candidate.stored.values())).path.name}"
+        described = dataclasses.replace(described, path=path)
+    if run.request.search and kept and candidate is not kept[0] and candidate.status == "verified":
+        behind, winner = candidate.measure / kept[0].measure, kept[0].name
         word = "the size" if objective == "size" else "the time"
         reason = f"takes {behind:.2f}× {word} of {winner}" if behind > 1.02 else f"a tie, which goes to {winner}"
-        candidate = dataclasses.replace(
-            candidate, reason=reason + ("; kept as the exact fallback" if trial in kept else "")
-        )
-    return candidate
+        reason += "; kept as the exact fallback" if candidate in kept else ""
+        described = dataclasses.replace(described, reason=reason)
+    return described
 
 
-def _describe_entry(judge: Judge) -> EntryInfo:
-    evidence = judge.evidence
-    signature = evidence.signature
-    aimed = [signature.sizes(read_case(probe.path).inputs) for probe in judge.checks[len(evidence.checks) :]]
+def _describe_entry(verifier: Verifier) -> EntryInfo:
+    entry = verifier.reference
+    signature, shared = entry.signature, entry.shared
+    aimed = [signature.sizes(read_case(probe.path).inputs) for probe in verifier.checks[len(entry.checks) :]]
     axes = {
         name: dataclasses.replace(axis, probed=tuple(sorted({*axis.probed, *(sizes[name] for sizes in aimed)})))
         for name, axis in signature.axes.items()
     }
-    roles = {"calibration": evidence.calibration, "search": evidence.search, "hold-out": evidence.holdout}
+    roles = {"calibration": shared.calibration, "search": shared.search, "hold-out": shared.holdout}
     return EntryInfo(
-        evidence.name,
+        entry.name,
         dataclasses.replace(signature, axes=axes),
-        sum(check.kind != "sample" for check in judge.checks),
+        sum(check.kind != "sample" for check in verifier.checks),
         {role: len(cases) for role, cases in roles.items()},
-        evidence.code.untaken,
-        evidence.code.lines_run,
-        evidence.streams.pairs if evidence.streams else {},
+        entry.code.untaken,
+        entry.code.lines_run,
+        entry.streams.pairs if entry.streams else {},
     )

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import onnx
-import onnxruntime
 from onnx import helper
 
+from modelport.backends.onnx.runtime import AS_WRITTEN, open_session
 from modelport.bundle.side_files import side_files
 from modelport.core.signature import TensorSpec
 from modelport.serving.served import EntryToServe, Served, ServedTensor, copy_to, dims_of, pairs_by_order
@@ -30,10 +30,7 @@ def lay_out(subject: EntryToServe, version: Path) -> Served:
     del model
 
     # The backend compares the config with the shapes that ONNX Runtime infers, not with those that the file declares.
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(str(target), options, ["CPUExecutionProvider"])
+    session = open_session(target, AS_WRITTEN)
     signature, taken = subject.entry.signature, {port.name for port in session.get_inputs()}
     inputs = {
         s.name: ServedTensor(s.name, s.dtype, dims_of(s.shape) or (1,)) for s in signature.inputs if s.name in taken

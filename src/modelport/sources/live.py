@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import pickle
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from modelport.core.errors import StepError, first_line
+from modelport.core.table import Framework, records, resolve
 from modelport.sources.frameworks import framework_of, parts_of
 
 
@@ -28,10 +28,11 @@ _HELD: dict[Path, Live] = {}
 
 def send(live: Live, folder: Path) -> None:
     """Write `live` into this run's private folder. Raises StepError if it cannot be pickled."""
+    frameworks = filter(None, map(framework_of, parts_of(live.model)))
+    framework = next((each for each in frameworks if each.pickler), None)
     try:
-        if "torch" in map(framework_of, parts_of(live.model)):
-            # torch.save streams the weights, where pickle would hold a second copy.
-            sys.modules["torch"].save(live, folder / "live.pt")
+        if framework:
+            resolve(framework.pickler).save(live, folder / f"live.{framework.name}")
         else:
             (folder / "live.pickle").write_bytes(pickle.dumps(live))
     except Exception as error:
@@ -58,8 +59,7 @@ def receive(folder: Path) -> Live:
         return live
     if (folder / "live.pickle").exists():
         live = pickle.loads((folder / "live.pickle").read_bytes())  # noqa: S301
-    elif (folder / "live.pt").exists():
-        import torch
-
-        live = torch.load(folder / "live.pt", map_location="cpu", weights_only=False)
+    for framework in records(Framework).values():
+        if (path := folder / f"live.{framework.name}").exists():
+            live = resolve(framework.pickler).load(path)
     return live

@@ -21,8 +21,6 @@ def check_name(kind: str, name: str) -> None:
 
 
 def open_parts(model: Model, source: Source, context: Context, open_entry: Callable[[str, Any], SourceEntry]) -> None:
-    if not model.entries:
-        raise InputError("The modelport.Model has no entries. Give it at least one module.")
     for name in context.entries or model.entries:
         if name not in model.entries:
             raise InputError(f'The model has no entry "{name}". It has {", ".join(model.entries)}.')

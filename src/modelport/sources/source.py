@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
+from modelport.core.errors import VerificationError
+from modelport.core.gate import Gate
 from modelport.core.signature import Signature
-from modelport.core.tensors import Tensors
+from modelport.core.tensors import Array, Case, Tensors
+from modelport.core.tolerance import Noise, first_difference
+from modelport.sources.watch import Watcher
+from modelport.sources.work import estimate_work
 from modelport.tasks.encode import Encoder
 
+T = TypeVar("T")
 Metric: TypeAlias = Callable[[Tensors, Any], float]
 
 
 class SourceEntry(Protocol):
-    """`declared` is the signature that a model file states, if it does. `framework` is what routes can take."""
+    """`declared` is the signature that a model file states, if it does. `framework` is what routes can take.
+
+    `title` names the framework for the user. An entry inherits from this class, for the methods that have a default.
+    """
 
     framework: str
+    title: str
     declared: Signature | None
 
     def parameters(self) -> list[str]:
@@ -25,9 +36,11 @@ class SourceEntry(Protocol):
 
     def whole_parameters(self) -> list[str]:
         """Those, and for a part of a larger model, the whole model's."""
+        return self.parameters()
 
     def first_answer(self, inputs: Tensors) -> Tensors:
         """The answer of a model that has never been run."""
+        return self(inputs)
 
     def bind(self, samples: Iterable[tuple[str, Any]]) -> Iterable[Tensors]:
         """Each (name, sample) as named arrays. The samples also fix how those arrays are nested for a call."""
@@ -37,11 +50,55 @@ class SourceEntry(Protocol):
 
     def as_served(self) -> Callable[[Tensors], object]:
         """The call as the user would make it today, for timing."""
+        return self
 
     def fingerprint(self, folder: Path) -> str:
         """A hash of code and weights. The first call keeps them in `folder`, and later workers take them from there."""
 
+    def hash_settings(self) -> str | None:
+        """A hash of whatever decides the answers besides the fingerprint; None if that cannot be told."""
+        return ""
+
     def size_bytes(self) -> int: ...
+
+    def owner(self) -> object:
+        """The object that holds the weights and settings. Two methods of one model have the same."""
+        return self
+
+    def weigh(self, inputs: Tensors, call: Callable[[Tensors], T]) -> tuple[T, float]:
+        """Make a `call` that runs this entry on `inputs`. Gives its result, and its work in nominal seconds."""
+        return call(inputs), estimate_work(self.size_bytes(), inputs)
+
+    def checking_sizes(self) -> contextlib.AbstractContextManager[object]:
+        """While this lasts, inputs whose sizes do not fit each other raise, where a fast kernel might let them pass."""
+        return contextlib.nullcontext()
+
+    def check_repeatable(self, samples: Sequence[Tensors], gate: Gate) -> None:
+        """Raises VerificationError if the answer does not follow from the input, since nothing could be verified."""
+        if name := first_difference(self(samples[0]), self(samples[0]), gate):
+            raise VerificationError(
+                f'The model is random at inference, or keeps hidden state: "{name}" differs between two runs on the '
+                "same input.\n  Make that noise or state an input, so that an artifact can be verified."
+            )
+
+    def check_after_probes(self, first: Case, padded: Iterable[Case], gate: Gate) -> list[str]:
+        """Raises if the probes have changed the model. Gives warnings; `padded` are probes padded on the right."""
+        return []
+
+    def watcher(self) -> Watcher | None:
+        """What records the model's branches, where its code can be read."""
+        return None
+
+    def rounding_noise(self, case: Case) -> Noise:
+        return Noise({})
+
+    def in_double(self, inputs: Tensors) -> Tensors:
+        """The answer in double precision; empty if the model does not run so."""
+        return {}
+
+    def locate(self, inputs: Tensors, computed: Callable[[], Iterable[Array]], tolerance: float) -> str:
+        """The first layer whose output is not among the tensors that an artifact `computed`; "" if that is unknown."""
+        return ""
 
 
 class Whole(Protocol):
@@ -82,8 +139,12 @@ class Source:
 
 @dataclass(frozen=True)
 class Context:
-    """`entries` are those picked with `--entry`. A `borrowed` model is the caller's own object, in this process."""
+    """`entries` are those picked with `--entry`. A `borrowed` model is the caller's own object, in this process.
+
+    `from_file` calls another function of the model file by name, and gives None if there is no such function.
+    """
 
     entries: tuple[str, ...] = ()
     threads: int = 1
     borrowed: bool = False
+    from_file: Callable[[str], Any] = lambda name: None

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
+
+from modelport.core.tensors import Tensors
 
 
 @dataclass(frozen=True)
@@ -28,3 +32,14 @@ class Condition:
     file: str
     line: int
     harmless: tuple[bool, bool] = (False, False)
+
+
+class Watcher(Protocol):
+    """An observation's number is its condition's place in `conditions`. `failure` is why some run went unwatched."""
+
+    failure: str | None
+
+    @property
+    def conditions(self) -> Sequence[Condition]: ...
+
+    def observe(self, inputs: Tensors) -> tuple[Tensors, Observed]: ...

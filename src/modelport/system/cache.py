@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -27,6 +28,13 @@ _FIX = "set MODELPORT_CACHE_DIR to a folder on another disk"
 def digest(*parts: object) -> str:
     """A hash that is the same in every process. A path counts by its name, and a dict's order does not count."""
     return hashlib.sha256(json.dumps(_canonical(parts)).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def our_code() -> str:
+    """A hash of modelport itself, since a checkout changes without its version changing."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _canonical(value: Any) -> Any:

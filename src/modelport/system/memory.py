@@ -1,8 +1,10 @@
-"""How much memory a worker may take."""
+"""How much memory a worker may take, and giving back what it has freed."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import gc
 from pathlib import Path
 
 import psutil
@@ -29,3 +31,10 @@ def _cgroup_limit_files() -> list[Path]:
                 limit = "memory.limit_in_bytes" if controllers else "memory.max"
                 files += [Path("/sys/fs/cgroup", controllers, level, limit) for level in (group, *group.parents)]
     return files
+
+
+def give_back_memory() -> None:
+    """glibc keeps what a step has freed, which would add to every later step's peak."""
+    gc.collect(1)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -14,11 +14,14 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
 from modelport.core.errors import StepError
+from modelport.core.progress import tell
+from modelport.system import wire
 
 POLL_SECONDS = 0.1
 EXIT_SECONDS = 1.0
@@ -38,21 +41,22 @@ os.killpg(0, 9)
 # The package is loaded by its location, so another interpreter runs this very code with its own libraries.
 _BOOTSTRAP = """
 import importlib.util, json, sys
-package, path, descriptor, verbose = json.loads(sys.argv.pop())
+package, path, descriptor, verbose, preload = json.loads(sys.argv.pop())
 sys.path[:] = path or sys.path
 spec = importlib.util.spec_from_file_location("modelport", package)
 sys.modules["modelport"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["modelport"])
 from modelport.system.serve import serve
-serve(descriptor, verbose)
+serve(descriptor, verbose, preload)
 """
 
 
 class WorkerProcess:
     """`send` and `receive` raise StepError when the process dies or passes a limit; the caller then stops it."""
 
-    def __init__(self, name: str, python: str | None, memory_limit: int, verbose: bool) -> None:
-        self._name = name
+    def __init__(self, name: str, python: str | None, memory_limit: int, verbose: bool, preload: Sequence[str]) -> None:
+        self.name = name
+        self._unread = bytearray()
         self._memory_limit = memory_limit
         self._log = ""
         self._owner = os.getpid()
@@ -65,7 +69,7 @@ class WorkerProcess:
         )
         self._channel, theirs = socket.socketpair()
         path = [str(entry) for entry in sys.path] if python in (None, sys.executable) else None
-        settings = [str(Path(__file__).parents[1] / "__init__.py"), path, theirs.fileno(), verbose]
+        settings = [str(Path(__file__).parents[1] / "__init__.py"), path, theirs.fileno(), verbose, preload]
         try:
             self._child = subprocess.Popen(
                 [python or sys.executable, "-P", "-u", "-c", _BOOTSTRAP, json.dumps(settings)],
@@ -104,11 +108,16 @@ class WorkerProcess:
             raise self._death() from None
 
     def receive(self, seconds: float) -> bytes:
+        """The next answer. What the task tells of its progress meanwhile is passed on."""
         deadline = time.monotonic() + seconds
+        while (detail := wire.decode_progress(line := self._read_line(deadline, seconds))) is not None:
+            tell(detail)
+        return line
+
+    def _read_line(self, deadline: float, seconds: float) -> bytes:
         self._channel.settimeout(POLL_SECONDS)
-        line = bytearray()
         polls = itertools.count(1)
-        while not line.endswith(b"\n"):
+        while b"\n" not in self._unread:
             try:
                 chunk = self._channel.recv(1 << 16)
             except TimeoutError:
@@ -122,7 +131,8 @@ class WorkerProcess:
                 chunk = b""
             if not chunk:
                 raise self._death()
-            line += chunk
+            self._unread += chunk
+        line, _, self._unread = self._unread.partition(b"\n")
         return bytes(line)
 
     def stop(self, patience: float = 0.0) -> None:
@@ -177,7 +187,7 @@ class WorkerProcess:
         self.stop()  # Also waits for the last of the log.
         lines = [line.strip()[:300] for line in re.sub(r"\x1b\[[0-9;]*m", "", self._log).splitlines()]
         tail = [line for line in lines if line][-LOG_TAIL_LINES:]
-        return StepError("\n  ".join([f"the {self._name} worker {what}", *tail]))
+        return StepError("\n  ".join([f"the {self.name} worker {what}", *tail]))
 
     def _keep_log(self, verbose: bool) -> None:
         assert self._child.stdout is not None

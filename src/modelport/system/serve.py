@@ -5,26 +5,34 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import importlib
 import os
 import resource
 import socket
 import traceback
 from pathlib import Path
 
+from modelport.core.progress import listening
 from modelport.system import wire
 
+_TELLING_SECONDS = 1.0
 
-def serve(descriptor: int, verbose: bool) -> None:
+
+def serve(descriptor: int, verbose: bool, preload: list[str]) -> None:
     _prepare_to_crash(verbose)
     # Registered first, so it runs last: every clean-up is done, and the slow teardown of frameworks is skipped.
     atexit.register(os._exit, 0)
     pid = os.getpid()
+    for module in preload:
+        with contextlib.suppress(Exception):  # The task that needs it will say what is wrong.
+            importlib.import_module(module)
     with socket.socket(fileno=descriptor) as channel, channel.makefile("rb") as calls:
         channel.set_inheritable(False)
         channel.sendall(b"ready\n")
         for call in calls:
             try:
-                outcome = wire.run_call(call)
+                with listening(lambda detail: channel.sendall(wire.encode_progress(detail)), _TELLING_SECONDS):
+                    outcome = wire.run_call(call)
             except BaseException as error:
                 if verbose:
                     traceback.print_exc()

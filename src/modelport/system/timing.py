@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -66,9 +67,12 @@ def wait_until_idle() -> None:
 
 
 def interleave(
-    contenders: Sequence[Callable[[float], Timing]], seconds: float, least: int = _MIN_ROUNDS
+    contenders: Sequence[Callable[[float], Timing]], seconds: float, least: int = _MIN_ROUNDS, clear: float = math.inf
 ) -> list[list[Timing]]:
-    """Each contender's rounds. A contender runs one round of about the length that it is given."""
+    """Each contender's rounds. A contender runs one round of about the length that it is given.
+
+    It ends early once one of the first two has taken over `clear` times as long as the other in every round.
+    """
     rounds: list[list[Timing]] = [[] for _ in contenders]
     length = min(_ROUND_SECONDS, seconds / (2 * _MIN_ROUNDS * len(contenders)))
     deadline = time.perf_counter() + seconds
@@ -76,7 +80,14 @@ def interleave(
         order = range(len(contenders))
         for index in reversed(order) if len(rounds[0]) % 2 else order:
             rounds[index].append(contenders[index](length))
+        if len(rounds[0]) >= _MIN_ROUNDS and rounds[1:] and _is_clear(rounds[0], rounds[1], clear):
+            break
     return rounds
+
+
+def _is_clear(first: Sequence[Timing], second: Sequence[Timing], factor: float) -> bool:
+    ratios = [ours.interval / theirs.interval for ours, theirs in zip(first, second, strict=True)]
+    return min(ratios) > factor or max(ratios) < 1 / factor
 
 
 def typical(rounds: Sequence[Timing]) -> Timing:

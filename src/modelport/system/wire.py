@@ -56,6 +56,15 @@ def encode_error(error: BaseException) -> bytes:
     return _line({"error": kind, "message": str(own)})
 
 
+def encode_progress(detail: str) -> bytes:
+    return _line({"progress": detail})
+
+
+def decode_progress(line: bytes) -> str | None:
+    """None for a line that is a call's outcome."""
+    return str(json.loads(line)["progress"]) if line.startswith(b'{"progress"') else None
+
+
 def decode_outcome(task: WorkerTask, line: bytes) -> Any:
     """Return what the task returned, or raise what it raised."""
     reply = json.loads(line)

@@ -6,7 +6,7 @@ import contextlib
 import math
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ParamSpec, Protocol, Self, TypeVar, cast
 
 from modelport.core.errors import InputError, StepError
@@ -93,13 +93,13 @@ class Worker(Executor):
         self._seconds = seconds
         return self
 
-    def start(self) -> None:
-        """Launch the process without waiting for it."""
+    def start(self, preload: Sequence[str] = ()) -> None:
+        """Launch the process without waiting for it. It imports the modules in `preload` meanwhile."""
         if self.pid is not None:
             return
         self._stop()
         try:
-            self._process = WorkerProcess(self.name, self._python, self._memory_limit, self._verbose)
+            self._process = WorkerProcess(self.name, self._python, self._memory_limit, self._verbose, preload)
         except OSError as error:
             if self._python is None:
                 raise StepError(f"the {self.name} worker could not start: {error.strerror}") from None
@@ -109,6 +109,7 @@ class Worker(Executor):
     def call(self, task: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         request = wire.encode_call(task, args, kwargs)
         process = self._prepared()
+        process.name = self.name
         try:
             process.send(request, self._seconds)
             outcome = process.receive(self._seconds)

@@ -14,9 +14,10 @@ from modelport.core.signature import Signature
 from modelport.core.tensors import read_case
 from modelport.reference.probes import Probe
 from modelport.search import artifact_tasks
-from modelport.search.judge import Judge
-from modelport.search.workshop import open_workshop
+from modelport.search.run import open_run
+from modelport.search.verifier import Verifier
 from modelport.sources.live import Live
+from modelport.verify.verdict import PASSED
 
 
 @dataclass(frozen=True)
@@ -33,35 +34,38 @@ def diff(ref: SourceRef, bundle: Bundle, name: str | None, request: Request, pro
     artifact = files_of(bundle, record)
     exact = record.precision == "fp32"
     results = []
-    with open_workshop(ref, request, progress) as workshop:
-        for evidence in workshop.study(Live(), lossy=not exact).entries:
-            if evidence.name not in bundle.manifest.entries:
+    with open_run(ref, request, progress) as run:
+        run.make_reference(Live(), lossy=not exact)
+        if not exact:
+            run.run_holdout()
+        for entry in run.reference.entries:
+            if entry.name not in bundle.manifest.entries:
                 raise InputError(
-                    f'The bundle has no entry "{evidence.name}"; it has {", ".join(bundle.manifest.entries)}. '
+                    f'The bundle has no entry "{entry.name}"; it has {", ".join(bundle.manifest.entries)}. '
                     "Give the source and the --entry that it was built from."
                 )
-            signature = bundle.manifest.entries[evidence.name].signature
+            signature = bundle.manifest.entries[entry.name].signature
             progress(f"Comparing {record.name} with the source")
-            judge = Judge(workshop, evidence)
-            judge.checks = tuple(probe for probe in judge.checks if _fits(probe, signature))
-            if not judge.checks or signature.output_names != evidence.signature.output_names:
-                sides = ["; ".join(map(str, (*each.inputs, *each.outputs))) for each in (evidence.signature, signature)]
+            verifier = Verifier(run, entry.name)
+            verifier.checks = tuple(probe for probe in verifier.checks if _fits(probe, signature))
+            if not verifier.checks or signature.output_names != entry.signature.output_names:
+                sides = ["; ".join(map(str, (*each.inputs, *each.outputs))) for each in (entry.signature, signature)]
                 detail = f"The signatures differ.\n  source: {sides[0]}\n  bundle: {sides[1]}"
-                results.append(EntryDiff(evidence.name, record.name, False, 0, detail))
+                results.append(EntryDiff(entry.name, record.name, False, 0, detail))
                 continue
-            worker = workshop.worker(record.name)
+            worker = run.pool.new(record.name)
             try:
-                worker.call(artifact_tasks.open_entry, artifact, evidence.name, signature, request.threads)
-                ruling = judge.exact(worker, Built(kept_branches=("*",))) if exact else judge.lossy(worker)
+                worker.call(artifact_tasks.open_entry, artifact, entry.name, signature, request.threads)
+                verdict = verifier.exact(worker, Built(kept_branches=("*",))) if exact else verifier.lossy(worker)
             except StepError as error:
-                results.append(EntryDiff(evidence.name, record.name, False, 0, f"It does not run: {error}"))
+                results.append(EntryDiff(entry.name, record.name, False, 0, f"It does not run: {error}"))
                 continue
-            agrees, detail = ruling.status in ("verified", "unjudged"), ruling.reason or ""
-            if exact or ruling.mismatch:
-                detail = judge.explain(ruling, artifact, "").reason or ""
+            agrees, detail = verdict.status in PASSED, verdict.reason or ""
+            if exact or verdict.mismatch:
+                detail = verifier.explain(verdict, artifact, None).reason or ""
             elif not agrees:
-                detail += "\n  " + judge.locate(artifact, judge.checks[0], 10 ** (-request.gate.min_snr / 20))
-            results.append(EntryDiff(evidence.name, record.name, agrees, len(judge.checks), detail))
+                detail += "\n  " + verifier.locate(artifact, verifier.checks[0], 10 ** (-request.gate.min_snr / 20))
+            results.append(EntryDiff(entry.name, record.name, agrees, len(verifier.checks), detail))
     return results
 
 

@@ -46,7 +46,7 @@ def read_inputs(bundle: Bundle, entry: str, files: SampleFiles, encoder: Encoder
     """A streaming entry's inputs may lack the state. Its audio is cut into chunks, with one `group` for each file."""
     record, constants = bundle.manifest.entries[entry], bundle.manifest.constants
     signature, state = record.signature, set(record.state.values())
-    samples: Iterable[Sample] = from_files(files, encoder)
+    samples: Iterable[Sample] = from_files(files, encoder.sample_rate)
     if state and (rate := files.sample_rate or encoder.sample_rate) and (seconds := constants.get("chunk_seconds")):
         samples = cut_audio(samples, rate, seconds)
     chunk = [name for name in signature.input_names if name not in state]

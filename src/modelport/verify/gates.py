@@ -11,6 +11,7 @@ import numpy as np
 from modelport.core.errors import first_line
 from modelport.core.fidelity import Fidelity, OutputFidelity
 from modelport.core.gate import Gate
+from modelport.core.progress import tell
 from modelport.core.runtime import Runner
 from modelport.core.signature import Signature
 from modelport.core.tensors import Case, Tensors, read_case, write_case
@@ -26,7 +27,7 @@ _MAX_NOISE_SHARE = 0.02
 
 @dataclass(frozen=True)
 class Mismatch:
-    """`error` and `scale` are set where only the values of `output` differ. `raised` means that it did not run."""
+    """`error`, `allowed` and `scale` are set where only the values of `output` differ. If `raised`, it did not run."""
 
     probe: Probe
     text: str
@@ -34,6 +35,7 @@ class Mismatch:
     error: float | None = None
     scale: float = 0.0
     raised: bool = False
+    allowed: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,10 @@ def _answers(
     runner: Runner, signature: Signature, probes: Sequence[Probe], failures: list[Mismatch]
 ) -> Iterator[tuple[Probe, Case, Tensors]]:
     """Stops once `failures` holds one that rounding noise cannot explain."""
-    for probe in probes:
+    for number, probe in enumerate(probes, 1):
         if len(failures) > _MAX_MISMATCHES or any(failure.error is None for failure in failures):
             return
+        tell(f"check {number} of {len(probes)}")
         case = read_case(probe.path)
         try:
             outputs = call(runner, signature, case.inputs)
@@ -89,7 +92,9 @@ def check_exact(
         for name, expected in case.outputs.items():
             if difference := compare_exactly(expected, outputs[name], gate, usual.get(name, 0.0)):
                 text = f'output "{name}" is wrong at {probe.label} ({difference.text})'
-                mismatches.append(Mismatch(probe, text, name, difference.error, largest_value(expected)))
+                mismatches.append(
+                    Mismatch(probe, text, name, difference.error, largest_value(expected), allowed=difference.allowed)
+                )
         if probe.kind == "sample" and all(each.error is not None for each in mismatches[before:]):
             fidelity.add(case, outputs)
     if len(mismatches) > _MAX_MISMATCHES:  # Not every probe ran, so no excuse for these would be enough.

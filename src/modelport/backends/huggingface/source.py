@@ -16,7 +16,8 @@ from modelport.sources.source import Context, Source
 from modelport.tasks.processor import ProcessorEncoder, load_processor
 
 
-def open_pretrained(name: str, context: Context) -> Source:
+def open_pretrained(location: str | Path, context: Context) -> Source:
+    name = str(location)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)  # Weights that a checkpoint lacks are drawn at random.

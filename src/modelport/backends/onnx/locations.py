@@ -70,3 +70,18 @@ def _varint(data: mmap.mmap, start: int, end: int) -> tuple[int, int]:
         if data[at] < 0x80:
             return value, at + 1
     raise ValueError(f"the number at byte {start} does not end")
+
+
+def side_files(path: Path) -> list[str]:
+    try:
+        return sorted({name.removeprefix("./") for name in external_locations(path)})
+    except ValueError as error:
+        raise ValueError(f"not an ONNX file: {error}") from None
+
+
+def with_weights(path: Path) -> list[Path]:
+    try:
+        names = side_files(path)
+    except ValueError:  # Whoever opens the file says what is wrong with it.
+        names = []
+    return [path, *(path.parent / name for name in names if ".." not in Path(name).parts)]

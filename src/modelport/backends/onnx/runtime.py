@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from modelport.core.runtime import Runner, Settings
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors
 
+AS_WRITTEN = Settings(threads=1, options={"literal": True})  # With none of the runtime's own rewrites.
 _CUDA = "CUDAExecutionProvider"
 
 
@@ -24,8 +25,13 @@ def gpu_library() -> str:
     return f"ONNX Runtime {onnxruntime.__version__}"
 
 
-def open_session(path: Path, settings: Settings) -> Any:
-    options = onnxruntime.SessionOptions()
+def open_session(model: Path | bytes, settings: Settings, entries: Mapping[str, str] = {}, **more: Any) -> Any:
+    """Every session that runs an artifact is opened here. `entries` and `more` go into its SessionOptions."""
+    options, source = onnxruntime.SessionOptions(), model if isinstance(model, bytes) else str(model)
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
+    for name, setting in more.items():
+        setattr(options, name, setting)
     options.intra_op_num_threads = max(1, settings.threads // settings.streams)
     options.log_severity_level = 4  # Errors are raised as well as logged.
     for axis, size in settings.sizes.items():
@@ -33,15 +39,15 @@ def open_session(path: Path, settings: Settings) -> Any:
     if settings.options.get("literal"):  # Quantisation that is meant for a GPU would saturate in fused CPU kernels.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if settings.options.get("device") == "cuda":
-        return _open_on_gpu(path, options)
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        return _open_on_gpu(source, options)
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
-def _open_on_gpu(path: Path, options: Any) -> Any:
+def _open_on_gpu(source: str | bytes, options: Any) -> Any:
     """Left alone, ONNX Runtime rounds products to TF32, and moves to the CPU when CUDA fails to start or to run."""
     library = gpu_library()
     onnxruntime.preload_dlls()  # It finds CUDA and cuDNN where pip put them.
-    session = onnxruntime.InferenceSession(str(path), options, [(_CUDA, {"use_tf32": "0"})], enable_fallback=False)
+    session = onnxruntime.InferenceSession(source, options, [(_CUDA, {"use_tf32": "0"})], enable_fallback=False)
     session.disable_fallback()
     if _CUDA not in session.get_providers():
         raise InputError(f"{library} cannot start its CUDA provider. Install the CUDA and cuDNN that it was built for.")

@@ -7,25 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
-import onnxruntime as ort
 
 from modelport.backends.onnx.graph.files import save_model
+from modelport.backends.onnx.runtime import open_session
+from modelport.core.runtime import Settings
 from modelport.quantise.cases import Call
 
 
-def open_session(path: Path, threads: int, **settings: Any) -> Call:
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
+def open_call(path: Path, threads: int, **more: Any) -> Call:
     # Threads that spin on after a call would slow whatever is timed or computed next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    for name, value in settings.items():
-        setattr(options, name, value)
-    session = ort.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+    session = open_session(path, Settings(threads), {"session.force_spinning_stop": "1"}, **more)
     names = {value.name for value in session.get_inputs()}
     return lambda inputs: session.run(None, {name: array for name, array in inputs.items() if name in names})
 
 
-def open_model(model: ir.Model, folder: Path, threads: int, **settings: Any) -> Call:
+def open_model(model: ir.Model, folder: Path, threads: int, **more: Any) -> Call:
     path = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
     save_model(model, path)
-    return open_session(path, threads, **settings)
+    return open_call(path, threads, **more)

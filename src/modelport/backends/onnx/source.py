@@ -9,13 +9,14 @@ from typing import Any
 
 import onnx_ir as ir
 
+from modelport.backends.onnx.operator_times import count_work
 from modelport.backends.onnx.runtime import open_session
 from modelport.core.errors import InputError, first_line
 from modelport.core.runtime import Settings
 from modelport.core.signature import Axis, Signature, TensorSpec
 from modelport.core.tensors import Tensors
 from modelport.sources.layout import by_name
-from modelport.sources.source import Context, Source
+from modelport.sources.source import Context, Source, SourceEntry, T
 
 
 def read_graph(path: Path) -> ir.Model:
@@ -43,11 +44,12 @@ def declared_signature(model: ir.Model) -> Signature:
     return Signature(inputs, tuple(map(spec, model.graph.outputs)), axes)
 
 
-class OnnxEntry:
+class OnnxEntry(SourceEntry):
     framework = "onnx-file"
+    title = "ONNX Runtime"
 
     def __init__(self, path: Path, threads: int) -> None:
-        self.path = path
+        self.path, self._threads = path, threads
         model = read_graph(path)
         self._signature = declared_signature(model)
         self.declared: Signature | None = self._signature
@@ -63,20 +65,14 @@ class OnnxEntry:
     def parameters(self) -> list[str]:
         return self._signature.input_names
 
-    def whole_parameters(self) -> list[str]:
-        return self.parameters()
-
-    def first_answer(self, inputs: Tensors) -> Tensors:
-        return self(inputs)
-
     def bind(self, samples: Iterable[tuple[str, Any]]) -> Iterable[Tensors]:
         return (by_name(name, sample, self.parameters()) for name, sample in samples)
 
     def __call__(self, inputs: Tensors) -> Tensors:
         return dict(zip(self._signature.output_names, self._session.run(None, inputs), strict=True))
 
-    def as_served(self) -> Callable[[Tensors], object]:
-        return self
+    def weigh(self, inputs: Tensors, call: Callable[[Tensors], T]) -> tuple[T, float]:
+        return call(inputs), count_work(self.path, inputs, self._threads)
 
     def fingerprint(self, folder: Path) -> str:
         digest = hashlib.sha256()

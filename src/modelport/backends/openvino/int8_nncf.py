@@ -16,9 +16,12 @@ import openvino
 from openvino import opset13 as opset
 from openvino._offline_transformations import compress_quantize_weights_transformation
 
+from modelport.backends.openvino.runtime import compile_model, feeds
 from modelport.core.cpu import this_cpu
 from modelport.core.job import Built, Job
-from modelport.core.tensors import Array, Tensors, read_case
+from modelport.core.progress import tell
+from modelport.core.runtime import Settings
+from modelport.core.tensors import Array, read_case
 from modelport.quantise.cases import Call, Clock, scratch, search_cases
 from modelport.quantise.mix import Choice, attempt, improve, int8_or_float
 from modelport.quantise.sensitivity import measure_harm
@@ -46,19 +49,26 @@ def run(job: Job) -> Built:
     if not mixer.names:
         return Built(declined="NNCF found nothing to quantise")
     options = int8_or_float(len(mixer.names))
+    if job.draft:
+        mixer.write([choices[0] for choices in options], job.target)
+        return Built(note=f"a draft with {len(options)} layers in int8")
     with scratch(job) as folder:
         first = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
         return Built(note=improve(mixer, options, first, job, clock).keep(job.target))
 
 
-def _quantise(model: Any, job: Job, clock: Clock) -> Any:
+def _affordable_samples(model: Any, job: Job, clock: Clock) -> Sequence[Path]:
     call, inputs = _compile(model, job.threads), read_case(job.calibration[0]).inputs
     call(inputs)
     started = time.monotonic()
     call(inputs)
     affordable = int(0.4 * clock.left / (_CALLS_PER_SAMPLE * (time.monotonic() - started) + 1e-6))
-    paths = job.calibration[: max(1, affordable)]
-    del call
+    return job.calibration[: max(1, affordable)]
+
+
+def _quantise(model: Any, job: Job, clock: Clock) -> Any:
+    tell("calibrating")
+    paths = job.calibration[:1] if job.draft else _affordable_samples(model, job, clock)
     types = [node.get_type_name() for node in model.get_ops()]
     has_attention = "ScaledDotProductAttention" in types or any(map(_weighs_values, model.get_ops()))
     # After a ReLU most inputs are small, so a convolution saturates only on the picture itself, and seven-bit weights
@@ -69,10 +79,13 @@ def _quantise(model: Any, job: Job, clock: Clock) -> Any:
         # The float weights stay until the end, so that a layer can go back to them.
         backend_params={"compress_weights": False},
     )
+    if job.draft:  # These take most of the time, and only lower the noise.
+        unsmoothed = nncf.AdvancedSmoothQuantParameters(matmul=-1)
+        advanced = dataclasses.replace(advanced, disable_bias_correction=True, smooth_quant_alphas=unsmoothed)
     quantise = functools.partial(
         nncf.quantize,
         model,
-        nncf.Dataset(paths, lambda path: _feeds(model, read_case(path).inputs)),
+        nncf.Dataset(paths, lambda path: feeds(model, read_case(path).inputs)),
         preset=nncf.QuantizationPreset("mixed" if has_attention else "performance"),
         subset_size=len(paths),
         model_type=nncf.ModelType.TRANSFORMER if has_attention else None,
@@ -95,15 +108,10 @@ def _readers(node: Any) -> list[Any]:
     return [port.get_node() for port in node.output(0).get_target_inputs()]
 
 
-def _feeds(model: Any, inputs: Tensors) -> Tensors:
-    return {name: array for name, array in inputs.items() if any(name in port.get_names() for port in model.inputs)}
-
-
 def _compile(model: Any, threads: int, compute: str = "f32") -> Call:
-    properties = {"INFERENCE_PRECISION_HINT": compute, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-    compiled = openvino.Core().compile_model(model, "CPU", properties)
+    compiled = compile_model(model, Settings(threads, options={"compute": compute}))
     request = compiled.create_infer_request()
-    return lambda inputs: list(request.infer(_feeds(compiled, inputs)).to_tuple())
+    return lambda inputs: list(request.infer(feeds(compiled, inputs)).to_tuple())
 
 
 def _quantiser_of(port: Any) -> Any:
@@ -132,10 +140,13 @@ class _Mixer:
         self.names = [node.get_friendly_name() for node in layers if any(map(_quantiser_of, node.inputs()))]
 
     def build(self, mix: Sequence[Choice[bool]], path: Path) -> Call:
+        self.write(mix, path)
+        return _compile(openvino.Core().read_model(path), self._job.threads, self._job.options.get("compute", "f32"))
+
+    def write(self, mix: Sequence[Choice[bool]], path: Path) -> None:
         model = self._with_only([number for number, choice in enumerate(mix) if choice.how])
         compress_quantize_weights_transformation(model)
         openvino.save_model(model, path, compress_to_fp16=False)
-        return _compile(openvino.Core().read_model(path), self._job.threads, self._job.options.get("compute", "f32"))
 
     def harm(self, mix: Sequence[Choice[bool]], clock: Clock) -> Array:
         def compile_with_only(chosen: Sequence[int]) -> Call:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ import openvino
 from modelport.core.runtime import Runner, Settings
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors
+
+_PROFILED_RUNS = 5
 
 
 def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runner:
@@ -27,13 +30,19 @@ def intermediates(path: Path, signature: Signature, inputs: Tensors) -> Iterable
     return _compile(model, signature, Settings(threads=1))(inputs)
 
 
-def _compile(model: Any, signature: Signature, settings: Settings) -> Runner:
-    specs = {spec.name: spec for spec in signature.inputs}
-    # A tensor can have several names, and the one that OpenVINO shows first need not be ours.
-    names = [next(name for name in specs if name in port.get_names()) for port in model.inputs]
-    if settings.sizes:
-        shapes = [[settings.sizes.get(a, -1) if isinstance(a, str) else a for a in specs[n].shape] for n in names]
-        model.reshape({index: openvino.PartialShape(shape) for index, shape in enumerate(shapes)})
+def time_operators(path: Path, inputs: Tensors, settings: Settings) -> dict[str, float]:
+    """Milliseconds in each type of operator, after OpenVINO's own fusions."""
+    compiled = compile_model(path, settings, PERF_COUNT="YES")
+    request = compiled.create_infer_request()
+    for _ in range(_PROFILED_RUNS):
+        request.infer(feeds(compiled, inputs))
+    times: dict[str, float] = defaultdict(float)
+    for node in request.profiling_info:
+        times[node.node_type] += 1000 * node.real_time.total_seconds()
+    return {name: time for name, time in times.items() if time}
+
+
+def compile_model(model: Any, settings: Settings, **more: str) -> Any:
     properties = {
         # Left alone, OpenVINO computes in bf16 or fp16 wherever the CPU has them.
         "INFERENCE_PRECISION_HINT": settings.options.get("compute", "f32"),
@@ -41,7 +50,22 @@ def _compile(model: Any, signature: Signature, settings: Settings) -> Runner:
         "NUM_STREAMS": str(settings.streams),
         "INFERENCE_NUM_THREADS": str(settings.threads),
     }
-    compiled = openvino.Core().compile_model(model, "CPU", properties)
+    return openvino.Core().compile_model(model, "CPU", properties | more)
+
+
+def feeds(model: Any, inputs: Tensors) -> Tensors:
+    """The inputs that the model still has."""
+    return {name: array for name, array in inputs.items() if any(name in port.get_names() for port in model.inputs)}
+
+
+def _compile(model: Any, signature: Signature, settings: Settings) -> Runner:
+    specs = {spec.name: spec for spec in signature.inputs}
+    # A tensor can have several names, and the one that OpenVINO shows first need not be ours.
+    names = [next(name for name in specs if name in port.get_names()) for port in model.inputs]
+    if settings.sizes:
+        shapes = [[settings.sizes.get(a, -1) if isinstance(a, str) else a for a in specs[n].shape] for n in names]
+        model.reshape({index: openvino.PartialShape(shape) for index, shape in enumerate(shapes)})
+    compiled = compile_model(model, settings)
     local = threading.local()  # A request serves one call at a time.
 
     def run(inputs: Tensors) -> Sequence[Array]:

@@ -66,6 +66,11 @@ def find_paddle_files(path: Path) -> PaddleFiles | None:
     return PaddleFiles(program, next(filter(Path.is_file, weights), None))
 
 
+def list_paddle_files(path: Path) -> list[Path]:
+    files = None if path.is_dir() else find_paddle_files(path)
+    return files.paths if files else [path]
+
+
 def require_paddle(purpose: str) -> None:
     require("paddle", "paddle", purpose)
     warnings.filterwarnings("ignore", "No ccache found")  # Paddle says so on import, and we compile nothing.

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,15 @@ from modelport.core.signature import Signature
 from modelport.core.tensors import Tensors, npz_writer
 from modelport.sources.layout import Layout, as_call, lay_out, parameter_names
 from modelport.sources.parts import check_name, open_parts
-from modelport.sources.source import Context, Source
+from modelport.sources.reachable import hash_reachable
+from modelport.sources.source import Context, Source, SourceEntry
 
 
-class LayerEntry:
+class LayerEntry(SourceEntry):
     """The method `method` of `layer`, in eval mode. The reference is the eager call."""
 
     framework = "paddle-layer"
+    title = "Paddle"
     declared: Signature | None = None
 
     def __init__(self, layer: Any, method: str) -> None:
@@ -39,9 +41,6 @@ class LayerEntry:
 
     def parameters(self) -> list[str]:
         return parameter_names(self._spec)
-
-    def whole_parameters(self) -> list[str]:
-        return self.parameters()
 
     def bind(self, samples: Iterable[tuple[str, Any]]) -> Iterator[Tensors]:
         for name, sample in samples:
@@ -76,11 +75,11 @@ class LayerEntry:
             raise InputError("The model returned no tensor. Return its results.")
         return {name: np.array(value) for name, value in outputs.items()}
 
-    def first_answer(self, inputs: Tensors) -> Tensors:
-        return self(inputs)
+    def hash_settings(self) -> str | None:
+        return hash_reachable(self.owner())
 
-    def as_served(self) -> Callable[[Tensors], object]:
-        return self
+    def owner(self) -> object:
+        return self.layer
 
     def _weights(self) -> list[Any]:
         return [*self.layer.parameters(), *self.layer.buffers()]

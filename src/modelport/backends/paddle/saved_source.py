@@ -7,18 +7,19 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from modelport.backends.paddle.files import PaddleFiles
+from modelport.backends.paddle.files import PaddleFiles, find_paddle_files
 from modelport.backends.paddle.read_program import read_program
 from modelport.backends.paddle.runtime import Predictor, open_files
 from modelport.core.errors import InputError, first_line
 from modelport.core.signature import Signature
 from modelport.core.tensors import Tensors
 from modelport.sources.layout import by_name
-from modelport.sources.source import Context, Source
+from modelport.sources.source import Context, Source, SourceEntry
 
 
-class SavedEntry:
+class SavedEntry(SourceEntry):
     framework = "paddle-file"
+    title = "Paddle Inference"
 
     def __init__(self, files: PaddleFiles, threads: int) -> None:
         self.files, self._threads = files, threads
@@ -36,12 +37,6 @@ class SavedEntry:
 
     def parameters(self) -> list[str]:
         return self._names
-
-    def whole_parameters(self) -> list[str]:
-        return self._names
-
-    def first_answer(self, inputs: Tensors) -> Tensors:
-        return self(inputs)
 
     def bind(self, samples: Iterable[tuple[str, Any]]) -> Iterable[Tensors]:
         return (by_name(name, sample, self._names) for name, sample in samples)
@@ -64,7 +59,9 @@ class SavedEntry:
         return sum(file.stat().st_size for file in self.files.paths)
 
 
-def open_saved(files: PaddleFiles, context: Context) -> Source:
+def open_saved(path: Path, context: Context) -> Source:
+    files = find_paddle_files(path)
+    assert files is not None
     if set(context.entries) - {"forward"}:
         raise InputError(f"{files.program.name} is one program, so it has no entries to pick. Drop --entry.")
     return Source(files.program.name, {"forward": SavedEntry(files, context.threads)})

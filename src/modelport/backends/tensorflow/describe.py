@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
+from modelport.core.contents import Contents
 from modelport.core.errors import InputError, first_line
 from modelport.core.nesting import flatten_outputs
 from modelport.core.signature import Signature, TensorSpec
 from modelport.sources.source import Context
-
-Contents: TypeAlias = tuple[str, dict[str, Signature], Counter[str]]
 
 _PLUMBING = ("Const", "Identity", "NoOp", "Placeholder", "ReadVariableOp", "VarHandleOp")
 
@@ -39,7 +38,9 @@ def read_saved_model(path: Path) -> Contents:
     signatures = {name: each for name, each in sorted(graph.signature_def.items()) if not name.startswith("__")}
     entries = {name: Signature(specs(each.inputs), specs(each.outputs)) for name, each in signatures.items()}
     outputs = [port.name for each in signatures.values() for port in each.outputs.values()]
-    return f"SavedModel, TensorFlow {graph.meta_info_def.tensorflow_version}", entries, _count(graph.graph_def, outputs)
+    return Contents(
+        f"SavedModel, TensorFlow {graph.meta_info_def.tensorflow_version}", entries, _count(graph.graph_def, outputs)
+    )
 
 
 def _count(graph: Any, outputs: list[str]) -> Counter[str]:
@@ -63,14 +64,11 @@ def read_keras(path: Path) -> Contents:
     entry: Any = open_keras(path, Context()).entries["forward"]
     layers = Counter(type(layer).__name__ for layer in entry.layers[1:] if type(layer).__name__ != "InputLayer")
     if entry.declared is None:
-        return (
-            "Keras",
-            {"forward": Signature(tuple(_spec(name, "tensor", None) for name in entry.parameters()))},
-            layers,
-        )
+        inputs = tuple(_spec(name, "tensor", None) for name in entry.parameters())
+        return Contents("Keras", {"forward": Signature(inputs)}, layers)
     results = flatten_outputs(entry.trace(entry.declared).structured_outputs)
     outputs = tuple(_spec(name, each.dtype.name, each.shape) for name, each in results.items())
-    return "Keras", {"forward": Signature(entry.declared.inputs, outputs, entry.declared.axes)}, layers
+    return Contents("Keras", {"forward": Signature(entry.declared.inputs, outputs, entry.declared.axes)}, layers)
 
 
 def read_tflite(path: Path) -> Contents:
@@ -93,7 +91,7 @@ def read_tflite(path: Path) -> Contents:
         for ports in (model.get_input_details(), model.get_output_details())
     )
     operators = Counter(each["op_name"] for each in model._get_ops_details())
-    return "TensorFlow Lite", entries or {"forward": Signature(next(unnamed), next(unnamed))}, operators
+    return Contents("TensorFlow Lite", entries or {"forward": Signature(next(unnamed), next(unnamed))}, operators)
 
 
 def _spec(name: str, dtype: str, shape: Iterable[Any] | None) -> TensorSpec:

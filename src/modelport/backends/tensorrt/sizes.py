@@ -11,7 +11,7 @@ import numpy as np
 from modelport.core.errors import InputError
 from modelport.core.size_ranges import outside
 from modelport.core.tensors import Array, read_case
-from modelport.reference.evidence import EntryReference
+from modelport.reference.reference import EntryReference
 
 _MAX_SHAPE_VALUES = 64  # TensorRT's limit on an input whose values decide shapes.
 
@@ -25,13 +25,13 @@ class ChosenSizes:
     narrowed: tuple[str, ...]
 
 
-def choose_profile(evidence: EntryReference, max_batch_size: int | None) -> ChosenSizes:
-    signature = evidence.signature
-    checked = [probe.path for probe in (*evidence.checks, *evidence.holdout) if probe.kind == "sample"]
-    samples = dict.fromkeys((*checked, *evidence.calibration, *evidence.search, *evidence.timing))
+def choose_profile(reference: EntryReference, max_batch_size: int | None) -> ChosenSizes:
+    signature = reference.signature
+    checked = [probe.path for probe in reference.checks if probe.kind == "sample"]
+    samples = [kept.path for kept in reference.samples] or checked
     sampled = [signature.sizes(read_case(path).inputs) for path in samples]
     # Most probes have these sizes, which lie just beyond the smallest sample's.
-    generated = [signature.sizes(read_case(path).inputs) for path in (*evidence.golden, *evidence.examples[:1])]
+    generated = [signature.sizes(read_case(path).inputs) for path in (*reference.golden, *reference.examples[:1])]
     sizes, narrowed = {}, []
     for name, axis in signature.axes.items():
         seen = [each[name] for each in sampled]
@@ -55,7 +55,7 @@ def choose_profile(evidence: EntryReference, max_batch_size: int | None) -> Chos
         and all(isinstance(size, int) for size in spec.shape)
         and math.prod(map(int, spec.shape)) <= _MAX_SHAPE_VALUES
     }
-    for path in (*samples, *evidence.golden, *(probe.path for probe in evidence.checks)) if values else ():
+    for path in (*samples, *reference.golden, *(probe.path for probe in reference.checks)) if values else ():
         inputs = read_case(path).inputs
         for name in () if outside(inputs, signature, sizes) else values:
             values[name].append(inputs[name].ravel())

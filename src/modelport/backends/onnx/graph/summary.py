@@ -43,6 +43,10 @@ def describe_graph(path: Path) -> GraphSummary:
     return GraphSummary(operators, weight_bytes(model), *(weights[kind] / total for kind in kinds))
 
 
+def convolution_share(path: Path) -> float:
+    return describe_graph(path).conv2d
+
+
 def _kind(node: ir.Node) -> str | None:
     if node.op_type in ("Conv", "ConvTranspose"):
         return "conv1d" if rank(optional(node, 1)) == 3 else "conv2d"

@@ -25,21 +25,22 @@ from modelport.core.tensors import Array
 
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level at which activations are quantised too, block by block.
 _ZERO = 128
+_BLOCK = 128
 
 
 def run(job: Job) -> Built:
-    """`options["block"]` is 32, 64 or 128 (the default); `options["embeddings"]` shrinks look-up tables too."""
+    """`options["embeddings"]` shrinks look-up tables too."""
     assert job.parent is not None
-    model, block = load_model(job.parent), int(job.options.get("block", 128))
+    model = load_model(job.parent)
     layers = find_layers(model.graph)
     for layer in reversed(layers):
-        replace_layer(layer, [_write_product(product, block) for product in layer.products])
+        replace_layer(layer, [_write_product(product) for product in layer.products])
     tables = rewrite(model, _shrink_table) if job.options.get("embeddings") else 0
     if not layers and not tables:
         return Built(declined="no matrix is large enough to gain from int8")
     clean(model)
     save_model(model, job.target)
-    return Built(note=f"{len(layers)} layers in blocks of {block}" + (f", {tables} tables" if tables else ""))
+    return Built(note=f"{len(layers)} layers in blocks of {_BLOCK}" + (f", {tables} tables" if tables else ""))
 
 
 def _round_rows(rows: Array) -> tuple[Array, Array]:
@@ -49,13 +50,13 @@ def _round_rows(rows: Array) -> tuple[Array, Array]:
     return np.rint(scaled, out=scaled).astype(np.int8), steps
 
 
-def _write_product(product: Product, block: int) -> ir.Value:
+def _write_product(product: Product) -> ir.Value:
     inputs, outputs = product.shape
-    values, steps = _round_rows(np.pad(product.weight.T, ((0, 0), (0, -inputs % block))).reshape(outputs, -1, block))
+    values, steps = _round_rows(np.pad(product.weight.T, ((0, 0), (0, -inputs % _BLOCK))).reshape(outputs, -1, _BLOCK))
     operands = [product.node.inputs[0], values.view(np.uint8) ^ np.uint8(_ZERO), steps[..., 0]]
     if product.bias is not None:
         operands += [None, None, product.bias]
-    sizes = {"K": inputs, "N": outputs, "bits": 8, "block_size": block}
+    sizes = {"K": inputs, "N": outputs, "bits": 8, "block_size": _BLOCK}
     return Writer(product.node)(f"{CONTRIB}.MatMulNBits", *operands, accuracy_level=_INT8_ARITHMETIC, **sizes)
 
 

@@ -18,16 +18,19 @@ from modelport.backends.onnx.quantise.int8_products import (
     write_integer_layer,
 )
 from modelport.backends.onnx.quantise.layers import Layer, find_layers
-from modelport.backends.onnx.quantise.schemes import Scheme, Smoothing, first_choice, list_choices
+from modelport.backends.onnx.quantise.schemes import Scheme, Smoothing, first_choice, list_choices, plainest_choice
 from modelport.backends.onnx.quantise.statistics import Activations, observe
 from modelport.backends.onnx.quantise.switchboard import Side, Switchboard
 from modelport.backends.onnx.rewrites.activations import fold_affine_into_norm
-from modelport.backends.onnx.sessions import open_session
+from modelport.backends.onnx.sessions import open_call
 from modelport.core.cpu import this_cpu
 from modelport.core.job import Built, Job
+from modelport.core.progress import tell
 from modelport.core.tensors import Array
 from modelport.quantise.cases import Call, Clock, scratch
 from modelport.quantise.mix import Choice, attempt, improve
+
+_TOO_LITTLE = "no matrix product does enough work to gain from int8"
 
 
 def run(job: Job) -> Built:
@@ -42,16 +45,26 @@ def run(job: Job) -> Built:
         plain = [Choice(Scheme(Smoothing()), 0.0)] * len(layers)
         _Mixer(job, model, [None] * len(layers), clock).write(plain, job.target)
         return Built(note=f"{len(layers)} layers in int8, without calibration")
+    saturates = this_cpu().saturates_int8
     with scratch(job) as folder:
         seen = observe(model.clone(), job, folder, clock.share(0.2))
-        options = [list_choices(*pair, this_cpu().saturates_int8) for pair in zip(layers, seen, strict=True)]
+        if job.draft:
+            return _draft(job, model, [plainest_choice(*pair, saturates) for pair in zip(layers, seen, strict=True)])
+        options = [list_choices(*pair, saturates) for pair in zip(layers, seen, strict=True)]
         mix = [first_choice(choices) for choices in options]
         if all(choice.how is None for choice in mix):
-            return Built(declined="no matrix product does enough work to gain from int8")
+            return Built(declined=_TOO_LITTLE)
         mixer = _Mixer(job, model, seen, clock)
         mixer.prepare(mix)
         best = improve(mixer, options, attempt(mixer, mix, job, folder, clock), job, clock)
         return Built(note=best.keep(job.target))
+
+
+def _draft(job: Job, model: ir.Model, mix: Sequence[Choice[Scheme]]) -> Built:
+    if not (count := sum(choice.how is not None for choice in mix)):
+        return Built(declined=_TOO_LITTLE)
+    _Mixer(job, model, [None] * len(mix), Clock(job.seconds)).write(mix, job.target)
+    return Built(note=f"a draft with {count} of {len(mix)} layers in int8")
 
 
 class _Mixer:
@@ -68,7 +81,7 @@ class _Mixer:
 
     def build(self, mix: Sequence[Choice[Scheme]], path: Path) -> Call:
         self.write(mix, path)
-        return open_session(path, self._job.threads)
+        return open_call(path, self._job.threads)
 
     def write(self, mix: Sequence[Choice[Scheme]], path: Path) -> None:
         model = self._model.clone()
@@ -93,6 +106,7 @@ class _Mixer:
                 continue
             weights = self._rounded.get(number)
             if weights is None or weights.smoothing is not scheme.smoothing:
+                tell(f"rounding the weights of layer {len(mix) - number} of {len(mix)}")
                 has_time = self._clock.left > 0.25 * self._job.seconds
                 weights = quantise(layer, scheme.smoothing, self._seen[number], this_cpu().saturates_int8, has_time)
                 self._rounded[number] = weights

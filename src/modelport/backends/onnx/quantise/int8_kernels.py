@@ -32,6 +32,7 @@ from modelport.quantise.rounding import round_weights
 
 _SAMPLE_BYTES = 128 << 20
 _MAX_PATCHES = 4096
+_DRAFT_PATCHES = 32
 _MAX_BIAS = 2**30
 
 
@@ -56,7 +57,7 @@ def observe_patches(model: ir.Model, job: Job, folder: Path, clock: Clock) -> li
     width = sum(
         math.prod(shape[1:]) * attribute(conv, "group", 1) for conv, shape in zip(convolutions, shapes, strict=True)
     )
-    quota = min(_MAX_PATCHES, _SAMPLE_BYTES // (4 * width)) / len(job.calibration)
+    quota = min(_DRAFT_PATCHES if job.draft else _MAX_PATCHES, _SAMPLE_BYTES // (4 * width)) / len(job.calibration)
     model.graph.outputs[:] = [_grid(conv, shape, quota) for conv, shape in zip(convolutions, shapes, strict=True)]
     clean(model)
     call = open_model(model, folder, job.threads, execution_order=ort.ExecutionOrder.PRIORITY_BASED)

@@ -35,7 +35,7 @@ from modelport.backends.onnx.quantise.int8_kernels import (
 from modelport.backends.onnx.quantise.ranges import METHODS, Spread, observe_spreads
 from modelport.backends.onnx.quantise.switchboard import Switchboard
 from modelport.backends.onnx.rewrites.tidy import settle
-from modelport.backends.onnx.sessions import open_session
+from modelport.backends.onnx.sessions import open_call
 from modelport.core.cpu import this_cpu
 from modelport.core.errors import InputError
 from modelport.core.job import Built, Job
@@ -48,12 +48,11 @@ CONNECTING = ("Add", "Relu", "Clip", "MaxPool", "AveragePool", "Concat", "Mul", 
 _AMPLE_DB = 6.0
 
 
-def run(job: Job) -> Built:
-    """`options["calibration"]` names one of minmax, percentile and entropy; by default each is tried as needed."""
+def run(job: Job, methods: Sequence[str] = METHODS) -> Built:
+    """The `methods` of finding each activation's range are tried in turn, as far as is needed."""
     assert job.parent is not None
-    asked = job.options.get("calibration")
-    if asked not in (None, *METHODS):
-        raise InputError(f'The calibration "{asked}" is unknown. Use one of {", ".join(METHODS)}.')
+    if unknown := set(methods) - set(METHODS):
+        raise InputError(f'The calibration "{min(unknown)}" is unknown. Use one of {", ".join(METHODS)}.')
     if not job.calibration:
         return Built(declined="calibrated int8 needs samples")
     clock, model = Clock(job.seconds), load_model(job.parent)
@@ -66,14 +65,18 @@ def run(job: Job) -> Built:
         kernels = _equalise_and_round(model, job, folder, clock.share(0.35))
         spreads = observe_spreads(model.clone(), job, folder, clock.share(0.25))
         options = int8_or_float(len(kernels))
+        if job.draft:
+            _Mixer(job, model, kernels, spreads, methods[0]).write([choices[0] for choices in options], job.target)
+            return Built(note=f"a draft with {len(kernels)} layers in int8")
         tried = []
-        for method in [asked] if asked else METHODS:
+        for method in methods:
             mixer = _Mixer(job, model, kernels, spreads, method)
             tried_mix = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
             tried.append((tried_mix, mixer, method))
             # Other ranges move the noise by a dB or two, which is lost in the luck of flipped labels.
             if (
                 tried_mix.forecast.passes
+                or job.options.get("all_layers")
                 or tried_mix.forecast.snr_db > job.gate.min_snr + _AMPLE_DB
                 or clock.left < 8 * tried_mix.seconds
             ):
@@ -87,7 +90,7 @@ def _equalise_and_round(model: ir.Model, job: Job, folder: Path, clock: Clock) -
     patches = dict(zip(convolutions, observe_patches(model.clone(), job, folder, clock.share(0.5)), strict=True))
     equalise_channels(patches)
     clean(model)
-    return [round_kernel(conv, patches.pop(conv), saturates, clock.left > 0) for conv in convolutions]
+    return [round_kernel(conv, patches.pop(conv), saturates, clock.left > 0 and not job.draft) for conv in convolutions]
 
 
 def _activated(conv: ir.Node) -> ir.Value:
@@ -104,6 +107,10 @@ class _Mixer:
         self._limits = {name: spread.limits(method) for name, spread in spreads.items()}
 
     def build(self, mix: Sequence[Choice[bool]], path: Path) -> Call:
+        self.write(mix, path)
+        return open_call(path, self._job.threads)
+
+    def write(self, mix: Sequence[Choice[bool]], path: Path) -> None:
         model, names = self._model.clone(), []
         integer: set[ir.Value | None] = set()
         layers = zip(find_convolutions(model.graph), self._kernels, mix, strict=True)
@@ -130,7 +137,6 @@ class _Mixer:
                 _shield(node)
         clean(model)
         save_model(model, path)
-        return open_session(path, self._job.threads)
 
     def _quantised(self, model: ir.Model, names: list[str | None]) -> ir.Model:
         """With its activations quantised. The weights that ONNX Runtime rounds here are replaced afterwards."""

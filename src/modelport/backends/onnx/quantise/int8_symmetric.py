@@ -28,7 +28,7 @@ from modelport.backends.onnx.graph.nodes import (
 from modelport.backends.onnx.quantise.ranges import METHODS, Spread, observe_spreads
 from modelport.backends.onnx.quantise.switchboard import Switchboard
 from modelport.backends.onnx.rewrites.tidy import settle
-from modelport.backends.onnx.sessions import open_session
+from modelport.backends.onnx.sessions import open_call
 from modelport.core.job import Built, Job
 from modelport.core.tensors import Array
 from modelport.quantise.cases import Call, Clock, scratch
@@ -117,9 +117,7 @@ class _Mixer:
         clean(model)
         save_model(model, path)
         # Fused into this CPU's integer kernels, the pairs could saturate, which they do not on a GPU.
-        return open_session(
-            path, self._job.threads, graph_optimization_level=ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        )
+        return open_call(path, self._job.threads, graph_optimization_level=ort.GraphOptimizationLevel.ORT_DISABLE_ALL)
 
     def harm(self, mix: Sequence[Choice[bool]], clock: Clock) -> Array:
         model = self._model.clone()

@@ -61,11 +61,10 @@ class Scheme:
 
 def list_choices(layer: Layer, seen: Activations | None, saturates: bool) -> list[Choice[Scheme]]:
     """From the fastest to float, each quieter than the one before."""
-    rows = 1.0 if seen is None else seen.rows_per_call
-    choices: list[Choice[Scheme]] = [Choice(None, max(rows, 4) * layer.inputs * layer.outputs)]
+    choices = [_in_float(layer, seen)]
     if seen is None:
         return choices
-    estimate = _Estimate(layer, seen, saturates)
+    rows, estimate = seen.rows_per_call, _Estimate(layer, seen, saturates)
     for smoothing in estimate.smoothings():
         for per_row in (False, True) if rows > 1 else (False,):
             time = _time(layer, rows, smoothing, per_row, saturates)
@@ -75,6 +74,19 @@ def list_choices(layer: Layer, seen: Activations | None, saturates: bool) -> lis
         if np.isfinite(choice.noise) and (not front or choice.noise < 0.9 * front[-1].noise):
             front.append(choice)
     return front
+
+
+def plainest_choice(layer: Layer, seen: Activations | None, saturates: bool) -> Choice[Scheme]:
+    """The fastest way, whatever its noise."""
+    in_float = _in_float(layer, seen)
+    if seen is None:
+        return in_float
+    plain = Choice(Scheme(Smoothing()), _time(layer, seen.rows_per_call, Smoothing(), False, saturates))
+    return plain if plain.time < in_float.time else in_float
+
+
+def _in_float(layer: Layer, seen: Activations | None) -> Choice[Scheme]:
+    return Choice(None, max(seen.rows_per_call if seen else 1, 4) * layer.inputs * layer.outputs)
 
 
 def first_choice(choices: list[Choice[Scheme]]) -> Choice[Scheme]:

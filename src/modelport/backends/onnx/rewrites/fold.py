@@ -6,7 +6,6 @@ import math
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 
 from modelport.backends.onnx.graph.nodes import (
     Writer,
@@ -19,6 +18,7 @@ from modelport.backends.onnx.graph.nodes import (
     subgraphs,
 )
 from modelport.backends.onnx.graph.shapes import ShapeInference, sizes
+from modelport.backends.onnx.runtime import AS_WRITTEN, open_session
 from modelport.core.tensors import Array
 
 _FREE_BYTES = 1 << 20  # A result may outgrow its operands by this much.
@@ -109,12 +109,9 @@ def _run_alone(node: ir.Node, inputs: list[ir.Value], model: ir.Model) -> list[A
     operands = [None if value is None else copies[value] for value in node.inputs]
     alone = ir.Node("", node.op_type, operands, node.attributes.values(), outputs=outputs)
     graph = ir.Graph(list(copies.values()), outputs, nodes=[alone], opset_imports={"": model.opset_imports[""]})
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level, options.enable_cpu_mem_arena = 1, 4, False
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
         proto = ir.to_proto(ir.Model(graph, ir_version=max(model.ir_version, 4)))
-        session = ort.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+        session = open_session(proto.SerializeToString(), AS_WRITTEN, enable_cpu_mem_arena=False)
         results: list[Array] = session.run(None, {value.name: constant(value) for value in inputs})
     except Exception:  # ONNX Runtime's errors share no base class. A node that it cannot run stays as it is.
         return None

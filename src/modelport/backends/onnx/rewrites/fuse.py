@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Literal, TypeAlias
 
 import onnx_ir as ir
 
@@ -14,6 +15,8 @@ from modelport.backends.onnx.sessions import open_model
 from modelport.core.job import Built, Job
 from modelport.core.tensors import read_case
 from modelport.quantise.cases import Clock, race, scratch, search_cases
+
+Form: TypeAlias = Literal["products", "lifted"]
 
 _MAX_RACE_SECONDS = 4.0
 # Products keep a near tie: they are the form that int8 can speed up.
@@ -27,14 +30,14 @@ _AS_PRODUCTS: dict[str, Rule] = {
 _LIFTED: dict[str, Rule] = {"convolution in 2-D": convolutions.lift_to_2d}
 
 
-def run(job: Job) -> Built:
-    """`options["convolutions"]` is "products" or "lifted"; by default the two are timed."""
+def run(job: Job, form: Form | None = None) -> Built:
+    """With no `form` for 1-D convolutions, the two are timed."""
     assert job.parent is not None
     clock, model = Clock(job.seconds), load_model(job.parent)
     settle(model)
     counts = _apply(model, {"layer norm": activations.fuse_layer_norm, "GELU": activations.fuse_gelu})
     counts += _apply(model, {"affine": activations.fold_affine_into_norm, "attention": attention.fuse_attention})
-    model, chosen = _choose_convolutions(model, job, clock)
+    model, chosen = _choose_convolutions(model, job, clock, form)
     counts += chosen
     if kept_apart := rewrite(model, activations.keep_residual_apart):
         counts["residual"] = kept_apart
@@ -53,8 +56,8 @@ def _apply(model: ir.Model, rules: dict[str, Rule]) -> Counter[str]:
     return counts
 
 
-def _choose_convolutions(model: ir.Model, job: Job, clock: Clock) -> tuple[ir.Model, Counter[str]]:
-    form, cases = job.options.get("convolutions"), search_cases(job)
+def _choose_convolutions(model: ir.Model, job: Job, clock: Clock, form: Form | None) -> tuple[ir.Model, Counter[str]]:
+    cases = search_cases(job)
     if form is not None or not cases:
         return model, _apply(model, _LIFTED if form == "lifted" else _AS_PRODUCTS)
     lifted = model.clone()

@@ -6,8 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +20,19 @@ from modelport.core.errors import InputError
 from modelport.core.gate import Gate
 from modelport.core.nesting import children, flatten_outputs
 from modelport.core.signature import Signature, declare
-from modelport.core.tensors import Array, Tensors
-from modelport.core.tolerance import first_difference
+from modelport.core.tensors import Array, Case, Tensors
+from modelport.core.tolerance import Noise, first_difference
 from modelport.sources.layout import Layout, as_call, by_name, lay_out, parameter_names
+from modelport.sources.reachable import hash_reachable
+from modelport.sources.source import SourceEntry, T
+from modelport.sources.work import estimate_work
 
 _MIN_COMPARED = 6
-_COMPARING_SECONDS = 3.0
+_COMPARING_SECONDS = 3.0  # Nominal ones.
+_SECONDS_PER_EAGER_LAYER = 3e-4
 
 
-class TensorFlowEntry:
+class TensorFlowEntry(SourceEntry):
     """`root` owns the weights. A `borrowed` one is the caller's own, so whatever a call writes into it is undone.
 
     The reference is the eager call, where Python code decides as it does for the user. A model with no code of its
@@ -37,6 +40,7 @@ class TensorFlowEntry:
     """
 
     framework = "tensorflow"
+    title = "TensorFlow"
 
     def __init__(self, function: Callable[..., Any], root: Any, borrowed: bool = False) -> None:
         self.root, self._function, self._borrowed = root, function, borrowed
@@ -56,9 +60,6 @@ class TensorFlowEntry:
 
     def arguments(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         raise NotImplementedError
-
-    def whole_parameters(self) -> list[str]:
-        return self.parameters()
 
     def bind(self, samples: Iterable[tuple[str, Any]]) -> Iterator[Tensors]:
         for name, sample in samples:
@@ -115,9 +116,8 @@ class TensorFlowEntry:
     def _compare(self, inputs: Tensors, shapes: object) -> Tensors:
         """Keras's layers take other paths when sizes are unknown, and an artifact would share a mistake made there."""
         assert self._graph is not None
-        started = time.perf_counter()
         expected = self.run_eagerly(inputs)
-        self._comparing_seconds += time.perf_counter() - started
+        self._comparing_seconds += estimate_work(self.size_bytes(), inputs) + self._eager_overhead(inputs)
         self._compared.add(shapes)
         try:
             self._graph_differs = first_difference(expected, self._graph(inputs), Gate()) is not None
@@ -149,6 +149,35 @@ class TensorFlowEntry:
 
         return call
 
+    def owner(self) -> object:
+        return self.root
+
+    def weigh(self, inputs: Tensors, call: Callable[[Tensors], T]) -> tuple[T, float]:
+        result, seconds = super().weigh(inputs, call)
+        is_eager = self._has_code or self.declared is None or self._graph_differs
+        return result, seconds + (self._eager_overhead(inputs) if is_eager else 0)
+
+    def _eager_overhead(self, inputs: Tensors) -> float:
+        """Python's share of an eager call. A recurrent layer pays it at every step."""
+        steps = max((array.shape[1] for array in inputs.values() if array.ndim > 1), default=1)
+        cells = sum(hasattr(layer, "cell") for layer in self.layers)
+        return _SECONDS_PER_EAGER_LAYER * (max(len(self.layers), 1) + 3 * cells * steps)
+
+    def check_repeatable(self, samples: Sequence[Tensors], gate: Gate) -> None:
+        from modelport.backends.tensorflow.diagnose.behaviour import check_stateless
+
+        check_stateless(self, samples[0], gate)
+
+    def rounding_noise(self, case: Case) -> Noise:
+        from modelport.backends.tensorflow.diagnose.noise import estimate_noise
+
+        return estimate_noise(self, case)
+
+    def locate(self, inputs: Tensors, computed: Callable[[], Iterable[Array]], tolerance: float) -> str:
+        from modelport.backends.tensorflow.diagnose.diverge import find_diverging_layer
+
+        return find_diverging_layer(self, inputs, computed(), tolerance) if self.layers else ""
+
     def variables(self) -> list[Any]:
         return tf_weights.variables_of(self.root)
 
@@ -163,6 +192,9 @@ class TensorFlowEntry:
         if self.origin is not None:
             return sum(file.stat().st_size for file in tf_weights.files_of(self.origin))
         return sum(variable.shape.num_elements() * variable.dtype.size for variable in self.variables())
+
+    def hash_settings(self) -> str | None:
+        return "" if self.origin else hash_reachable(self.root, opaque=("tensorflow",))
 
     def fingerprint(self, folder: Path) -> str:
         if self.origin is not None:

@@ -12,12 +12,19 @@ from typing import Any
 
 import tensorflow as tf
 
+from modelport.backends.tensorflow.kinds import is_estimator
 from modelport.backends.tensorflow.source.savedmodel import load_saved_model, signature_entry
 from modelport.core.errors import InputError, first_line
+from modelport.sources.model_file import RECEIVER
 from modelport.sources.source import Context, Source
 
 
-def open_estimator(estimator: Any, receiver: Callable[[], Any], name: str, context: Context) -> Source:
+def open_estimator(estimator: Any, name: str, context: Context) -> Source:
+    receiver = context.from_file(RECEIVER) if is_estimator(estimator) else None
+    if receiver is None:
+        raise InputError(
+            f"An Estimator does not state its inputs. Give a model file with get_model() and {RECEIVER}()."
+        )
     if set(context.entries) - {"forward"}:
         raise InputError("An Estimator has one entry, its predictions. Drop --entry.")
     loaded, source = load_predictions(estimator, receiver), Source(name, {})

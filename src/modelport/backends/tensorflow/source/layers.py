@@ -13,8 +13,8 @@ import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl.api import convert
 
+from modelport.backends.tensorflow.kinds import is_keras
 from modelport.core.nesting import leaves
-from modelport.sources.frameworks import is_keras
 
 _ABSENT = object()
 

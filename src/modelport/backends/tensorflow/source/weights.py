@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from modelport.backends.tensorflow.kinds import is_keras
 from modelport.backends.tensorflow.source.layers import held_by, holders_of
 from modelport.core.errors import StepError
 from modelport.core.tensors import Array, npz_writer
-from modelport.sources.frameworks import is_keras
 
 
 def variables_of(root: Any) -> list[Any]:

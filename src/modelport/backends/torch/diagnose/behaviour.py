@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from modelport.backends.torch.source.copies import attributes
 from modelport.backends.torch.source.entry import TorchEntry, as_outputs
 from modelport.core.errors import VerificationError
 from modelport.core.gate import Gate
-from modelport.core.tensors import Tensors
+from modelport.core.tensors import Case, Tensors
 from modelport.core.tolerance import first_difference
 from modelport.sources.own_code import calling_line, own_files, quote
 
@@ -44,15 +44,17 @@ def check_unchanged(entry: TorchEntry, inputs: Tensors, expected: Tensors, gate:
         raise VerificationError(_explain_state(entry, entry.running, name))
 
 
-def describe_fast_path(entry: TorchEntry, inputs: Tensors, expected: Tensors, gate: Gate) -> str | None:
+def describe_fast_path(entry: TorchEntry, padded: Iterable[Case], gate: Gate) -> list[str]:
     """torch's own encoder has a fast path, which exporters cannot see, and which zeroes padded positions."""
     if not any(isinstance(part, torch.nn.TransformerEncoder) for part in entry.module.modules()):
-        return None
-    name = first_difference(expected, as_outputs(entry.as_served()(inputs)), gate)
-    return name and (
+        return []
+    names = (first_difference(case.outputs, as_outputs(entry.as_served()(case.inputs)), gate) for case in padded)
+    if not (name := next(filter(None, names), None)):
+        return []
+    return [
         f'Under no_grad, nn.TransformerEncoder zeroes padded positions, which changes "{name}". Artifacts follow its '
         "ordinary path, as with gradients on. Mask those positions in the model to make the two agree."
-    )
+    ]
 
 
 class _FindRandom(TorchDispatchMode):

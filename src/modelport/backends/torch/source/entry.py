@@ -5,20 +5,27 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from modelport.backends.torch.call import to_array, to_tensor
+from modelport.backends.torch.diagnose.work import Counting
 from modelport.backends.torch.source.copies import light_copy
 from modelport.backends.torch.source.weights import hash_module, keep_weights, weights_of
 from modelport.core.errors import InputError
+from modelport.core.gate import Gate
 from modelport.core.nesting import flatten_outputs
 from modelport.core.signature import Signature
-from modelport.core.tensors import Array, Tensors
+from modelport.core.tensors import Array, Case, Tensors
+from modelport.core.tolerance import Noise
 from modelport.sources.layout import Layout, as_call, lay_out, parameter_names
+from modelport.sources.reachable import hash_reachable
+from modelport.sources.source import SourceEntry, T
+from modelport.sources.watch import Watcher
 
 
 class _Captured(BaseException):
@@ -37,7 +44,7 @@ def reference_mode() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(fast)
 
 
-class TorchEntry:
+class TorchEntry(SourceEntry):
     """`module` is never run: exporters get copies of it as it was handed over.
 
     An entry picked out of a larger model has that model as `whole`, and lies at `path` in it. One read from a file
@@ -45,6 +52,7 @@ class TorchEntry:
     """
 
     framework = "torch"
+    title = "PyTorch"
 
     def __init__(
         self, module: torch.nn.Module, method: str = "forward", whole: TorchEntry | None = None, path: str = ""
@@ -142,6 +150,52 @@ class TorchEntry:
         if self.origin is None:
             keep_weights(self.module, folder / "weights.pt")
         return hash_module(self.module, f"{self.method}({self.layout})", self.origin)
+
+    def hash_settings(self) -> str | None:
+        return "" if self.origin else hash_reachable(self.module)
+
+    def owner(self) -> object:
+        return self.module
+
+    def weigh(self, inputs: Tensors, call: Callable[[Tensors], T]) -> tuple[T, float]:
+        with Counting() as counting:
+            return call(inputs), counting.tally.seconds
+
+    def checking_sizes(self) -> contextlib.AbstractContextManager[object]:
+        """torch's fused attention takes keys and values of different lengths, and reads past the shorter."""
+        plain: contextlib.AbstractContextManager[object] = sdpa_kernel(SDPBackend.MATH)
+        return plain
+
+    def check_repeatable(self, samples: Sequence[Tensors], gate: Gate) -> None:
+        from modelport.backends.torch.diagnose.behaviour import check_repeatable
+
+        check_repeatable(self, samples, gate)
+
+    def check_after_probes(self, first: Case, padded: Iterable[Case], gate: Gate) -> list[str]:
+        from modelport.backends.torch.diagnose.behaviour import check_unchanged, describe_fast_path
+
+        check_unchanged(self, first.inputs, first.outputs, gate)
+        return describe_fast_path(self, padded, gate)
+
+    def watcher(self) -> Watcher:
+        from modelport.backends.torch.diagnose.coverage import Coverage
+
+        return Coverage(self)
+
+    def rounding_noise(self, case: Case) -> Noise:
+        from modelport.backends.torch.diagnose.noise import measure_noise
+
+        return measure_noise(self, case)
+
+    def in_double(self, inputs: Tensors) -> Tensors:
+        from modelport.backends.torch.diagnose.noise import run_in_double
+
+        return run_in_double(self, Case(inputs))
+
+    def locate(self, inputs: Tensors, computed: Callable[[], Iterable[Array]], tolerance: float) -> str:
+        from modelport.backends.torch.diagnose.diverge import find_divergence
+
+        return "" if self.origin else str(find_divergence(self, inputs, computed(), tolerance))
 
 
 def as_outputs(result: Any) -> Tensors:

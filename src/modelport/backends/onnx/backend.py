@@ -1,0 +1,44 @@
+"""ONNX files and ONNX Runtime, with the rewrites and quantisers for them."""
+
+from modelport.core.table import Backend, Format, Inspector, SourceKind, Step
+
+_HERE = "modelport.backends.onnx"
+
+
+def _quantiser(name: str, precision: str = "int8", uses_samples: bool = False) -> Step:
+    target = f"{_HERE}.quantise.{name.replace('-', '_')}:run"
+    return Step(name, target, (), "onnx", "onnx", uses_samples, precision=precision)
+
+
+BACKEND = Backend(
+    "onnx",
+    (
+        SourceKind("ONNX", f"{_HERE}.source:open_onnx", (), (".onnx",), files=f"{_HERE}.locations:with_weights"),
+        Inspector("ONNX", f"{_HERE}.describe:read", (), (".onnx",)),
+        Format(
+            "onnx",
+            f"{_HERE}.runtime",
+            runtime="onnxruntime",
+            suffix=".onnx",
+            precisions=("fp32", "fp16", "bf16", "int8"),
+            gpu_optional=True,
+            specialises=True,
+            side_files=f"{_HERE}.locations:side_files",
+            operator_times=f"{_HERE}.operator_times:time_operators",
+            convolution_share=f"{_HERE}.graph.summary:convolution_share",
+        ),
+        Step("onnx-copy", f"{_HERE}.copy:run", (), "onnx-file", "onnx"),
+        Step("fuse", f"{_HERE}.rewrites.fuse:run", (), "onnx", "onnx", uses_samples=True),
+        _quantiser("fp16", "fp16"),
+        _quantiser("bf16", "bf16"),
+        _quantiser("int8-dynamic", uses_samples=True),
+        _quantiser("int8-static", uses_samples=True),
+        _quantiser("int8-symmetric", uses_samples=True),
+        _quantiser("int8-blockwise"),
+        _quantiser("int8-stock"),
+    ),
+    rank=10,
+    planner=f"{_HERE}.plans:OnnxPlanner",
+    libraries=("onnx", "onnx-ir", "onnxruntime"),
+    reads={"ONNX models": ()},
+)

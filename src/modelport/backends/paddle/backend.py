@@ -1,0 +1,71 @@
+"""Paddle Layers and inference models as sources; Paddle Inference and Paddle-Lite as formats."""
+
+from modelport.core.environments import Environment
+from modelport.core.table import Backend, Format, Framework, Inspector, Need, SourceKind, Step
+
+_HERE = "modelport.backends.paddle"
+PADDLE = Need("paddle", "paddle", apart=True)
+PADDLE2ONNX = Need("paddle2onnx", "paddle", apart=True)
+_FINDER = f"{_HERE}.files:find_paddle_files"
+
+BACKEND = Backend(
+    "paddle",
+    (
+        Framework(
+            "paddle",
+            f"{_HERE}.layer_source:open_layer",
+            packages=("paddle",),
+            title="Paddle",
+            takes=("a paddle.nn.Layer",),
+        ),
+        SourceKind(
+            "Paddle model",
+            f"{_HERE}.saved_source:open_saved",
+            suffixes=(".pdmodel",),
+            finder=_FINDER,
+            files=f"{_HERE}.files:list_paddle_files",
+        ),
+        Inspector("Paddle model", f"{_HERE}.describe:read", (PADDLE,), (".pdmodel",), finder=_FINDER),
+        Format(
+            "paddle",
+            f"{_HERE}.runtime",
+            (PADDLE,),
+            "paddle",
+            ".paddle",
+            ("fp32", "int8"),
+            distribution="paddlepaddle",
+            alone=True,
+        ),
+        Format(
+            "paddle-lite",
+            f"{_HERE}.lite.runtime",
+            runtime="paddle-lite",
+            suffix=".lite",
+            precisions=("fp32", "fp16", "int8"),
+            check=f"{_HERE}.lite.programs:lite_python",
+            alone=True,
+        ),
+        Step("paddle-save", f"{_HERE}.save:from_layer", (PADDLE,), "paddle-layer", "paddle"),
+        Step("paddle-copy", f"{_HERE}.save:from_file", (PADDLE,), "paddle-file", "paddle"),
+        Step(
+            "paddle-onnx", f"{_HERE}.to_onnx:run", (PADDLE, PADDLE2ONNX), "paddle", "onnx", reads=("opset",), alone=True
+        ),
+        Step("paddle-lite", f"{_HERE}.lite.convert:run", (PADDLE,), "paddle", "paddle-lite", alone=True),
+        Step("paddle-legacy", f"{_HERE}.legacy:run", (PADDLE,), "paddle", "paddle", alone=True),
+        Step("int8-paddle", f"{_HERE}.int8:run", (PADDLE,), "paddle", "paddle", True, precision="int8", alone=True),
+    ),
+    rank=70,
+    planner=f"{_HERE}.plans:PaddlePlanner",
+    check_request=f"{_HERE}.lite.flags:check_request",
+    libraries=("paddlepaddle", "paddle2onnx"),
+    reads={"Paddle Layers and inference models": (PADDLE, PADDLE2ONNX)},
+    environments={
+        # With NumPy 2, its predictor silently answers with garbage.
+        "paddle-lite": Environment(
+            "Paddle-Lite's opt and its x86 runtime",
+            "3.10",
+            ("paddlelite==2.13rc0", "numpy==1.26.4"),
+            ("paddlelite.lite",),
+        )
+    },
+)

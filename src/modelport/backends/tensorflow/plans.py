@@ -1,0 +1,17 @@
+"""The candidates that TensorFlow and TensorFlow Lite run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from modelport.search.plan import Plan, exact_plan
+from modelport.search.planner import Planner
+
+_SAVED_MODEL_GAIN = 1.2  # It runs the graph that the source is timed on.
+
+
+class TensorFlowPlanner(Planner):
+    def search_plans(self) -> Iterator[Plan]:
+        yield exact_plan("tf-savedmodel", 70, self.situation.source_measure / _SAVED_MODEL_GAIN)
+        yield exact_plan("tflite", 71)
+        yield from self.lossy_if_asked("tflite")

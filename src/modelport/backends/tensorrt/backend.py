@@ -1,0 +1,32 @@
+"""TensorRT engines, built from ONNX or inside a SavedModel, and ONNX Runtime on the GPU."""
+
+from modelport.backends.tensorflow.backend import BESIDE_TF_2_15, OVER_TF_2_15, TENSORFLOW, TF_IMPORTS
+from modelport.core.environments import Environment
+from modelport.core.table import Backend, Format, Need, Step
+
+_HERE = "modelport.backends.tensorrt"
+_NEEDS = (Need("tensorrt", "tensorrt"), Need("cuda", "tensorrt"))
+_PRECISIONS = ("fp32", "tf32", "fp16", "int8")
+
+BACKEND = Backend(
+    "tensorrt",
+    (
+        Format("trt", f"{_HERE}.runtime", _NEEDS, "tensorrt", ".plan", _PRECISIONS, gpu=True, beside="{name}.json"),
+        Format("tf-trt", f"{_HERE}.tf_runtime", (TENSORFLOW,), "tf-trt", ".savedmodel", _PRECISIONS[:3], gpu=True),
+        Step("trt", f"{_HERE}.build:run", _NEEDS, "onnx", "trt", uses_samples=True, alone=True),
+        Step(
+            "tf-trt", f"{_HERE}.tf_build:run", (TENSORFLOW,), "tf-savedmodel", "tf-trt", uses_samples=True, alone=True
+        ),
+    ),
+    rank=60,
+    planner=f"{_HERE}.plans:GpuPlanner",
+    environments={
+        "tf-trt": Environment(
+            "TensorFlow 2.15 for NVIDIA GPUs, with the TensorRT 8.6 that it was built for",
+            "3.11",
+            ("tensorflow[and-cuda]==2.15.1", "tensorrt==8.6.1.post1", *BESIDE_TF_2_15),
+            TF_IMPORTS,
+            OVER_TF_2_15,
+        )
+    },
+)

@@ -1,0 +1,54 @@
+"""PyTorch modules, TorchScript and torch.export: as sources, and as formats."""
+
+from modelport.core.table import Backend, Format, Framework, Inspector, Need, SourceKind, Step
+
+_HERE = "modelport.backends.torch"
+TORCH = Need("torch", "torch")
+ONNXSCRIPT = Need("onnxscript", "torch")
+_SCRIPT_SUFFIXES = (".pt", ".pth", ".ts", ".zip")
+_PRECISIONS = ("fp32", "fp16", "bf16", "int8")
+_TRACED = "Keep sizes and values as tensors there, use --to ts-script"
+
+
+def _to_onnx(name: str, *needs: Need) -> Step:
+    target = f"{_HERE}.export.{name.replace('-', '_')}:run"
+    return Step(name, target, (TORCH, *needs), "torch", "onnx", reads=("opset",), way_out=_TRACED)
+
+
+def _torchscript(name: str) -> Format:
+    return Format(
+        name, f"{_HERE}.torchscript_runtime", (TORCH,), "torchscript", ".pt", _PRECISIONS, distribution="torch"
+    )
+
+
+BACKEND = Backend(
+    "torch",
+    (
+        Framework(
+            "torch",
+            f"{_HERE}.source.module:open_module",
+            packages=("torch",),
+            title="PyTorch",
+            takes=("a torch.nn.Module",),
+            pickler=f"{_HERE}.source.pickler",
+        ),
+        SourceKind("TorchScript", f"{_HERE}.source.files:open_script", (TORCH,), _SCRIPT_SUFFIXES),
+        SourceKind("torch.export", f"{_HERE}.source.files:open_program", (TORCH,), (".pt2",)),
+        Inspector("TorchScript", f"{_HERE}.describe:read_script", (TORCH,), _SCRIPT_SUFFIXES),
+        Inspector("torch.export", f"{_HERE}.describe:read_program", (TORCH,), (".pt2",)),
+        _torchscript("ts-trace"),
+        _torchscript("ts-script"),
+        Format("pt2", f"{_HERE}.pt2_runtime", (TORCH,), "pt2", ".pt2", _PRECISIONS[:3], distribution="torch"),
+        _to_onnx("onnx-legacy"),
+        _to_onnx("onnx-dynamo", ONNXSCRIPT),
+        Step(
+            "ts-trace", f"{_HERE}.export.torchscript:trace", (TORCH,), "torch", "ts-trace", joint=True, way_out=_TRACED
+        ),
+        Step("ts-script", f"{_HERE}.export.torchscript:script", (TORCH,), "torch", "ts-script", joint=True),
+        Step("pt2", f"{_HERE}.export.pt2:run", (TORCH,), "torch", "pt2", way_out=_TRACED),
+    ),
+    rank=30,  # Before TensorFlow, since a Keras model on PyTorch is a torch.nn.Module.
+    planner=f"{_HERE}.plans:TorchPlanner",
+    libraries=("torch", "onnxscript"),
+    reads={"PyTorch, TorchScript and .pt2 models": (TORCH, ONNXSCRIPT)},
+)

@@ -1,0 +1,16 @@
+"""Carry a caller's own module to a worker. torch.save streams the weights, where pickle would hold a second copy."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def save(value: Any, path: Path) -> None:
+    torch.save(value, path)
+
+
+def load(path: Path) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=False)

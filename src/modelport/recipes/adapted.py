@@ -1,0 +1,20 @@
+"""The user's model for convert-model, in the shape that modelport takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from modelport.core.signature import Signature
+from modelport.core.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """`inputs` are the model's names for them, if it has any. `arrange` makes a sample of arrays by those names."""
+
+    model: Any
+    inputs: list[str] | None
+    arrange: Callable[[Tensors], Any]
+    declared: Signature | None = None

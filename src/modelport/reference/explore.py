@@ -1,0 +1,184 @@
+"""Probe one entry of the source model: infer its signature, and collect what the exact gate will check."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from modelport.core.errors import InputError
+from modelport.core.gate import Gate
+from modelport.core.request import SourceRef
+from modelport.core.signature import Signature, TensorSpec
+from modelport.core.tensors import Case, Tensors, describe_shapes, read_case, write_case
+from modelport.core.tolerance import first_difference, largest_value
+from modelport.reference.axes import infer_signature, narrow_signature, parse_overrides
+from modelport.reference.binding import answer, weigh_sample
+from modelport.reference.code import Code, describe_code, hash_code
+from modelport.reference.generate import Generator
+from modelport.reference.holdout import plan_answers, share_out
+from modelport.reference.observation import outcomes
+from modelport.reference.prepare import PreparedEntry
+from modelport.reference.probes import Probe, Prober
+from modelport.reference.reference import EntryReference, SharedSamples
+from modelport.reference.stateful import allow_empty_state, with_latest_counters, without_counter_bounds
+from modelport.reference.store import Kept, hash_cases, spread
+from modelport.samples.read import MADE_UP
+from modelport.sources.source import Source
+
+AFTER_PROBES = "after.npz"  # The first sample's answer once the probes had run.
+# In nominal seconds. The exact gate runs as many samples as fit in the first, besides the probes.
+_CHECK_WORK = 2.0
+_LEAST_CALL_WORK = 0.02
+_TIMING_WORK = 0.3
+
+
+class Exploration:
+    """Writes all its files into `folder`. Only `real` samples, the user's own, can judge a lossy artifact."""
+
+    def __init__(self, prepared: PreparedEntry, folder: Path, ref: SourceRef, real: bool) -> None:
+        self._prepared, self._folder, self._ref, self._real = prepared, folder, ref, real
+        self._entry, self._streams = prepared.entry, prepared.streams
+        self._watcher = self._entry.watcher()
+
+    def run(self, gate: Gate) -> EntryReference:
+        prepared, few = self._prepared, self._prepared.few
+        inputs = [read_case(kept.path).inputs for kept in few]
+        patterns = with_latest_counters(inputs) if self._streams else inputs
+        signature = self._input_signature(inputs, patterns)
+        prober = Prober(self._entry, self._watcher, Generator(patterns, signature), self._folder)
+        prober.choose_base(patterns[0])
+        timed = self._typical_samples()
+        middle = timed[len(timed) // 2]
+        work = weigh_sample(self._entry, middle)
+        affordable = max(0, int(_CHECK_WORK / max(work, _LEAST_CALL_WORK)) - len(few))
+        others = [kept for kept in prepared.kept if kept not in few][:affordable]
+        checked = [self._answered(kept, prober) for kept in (*few, *others)]
+        prober.explore([signature.sizes(each) for each in inputs])
+        state = self._streams.initial if self._streams else {}
+        axes = without_counter_bounds(prober.probed_axes(), signature, inputs[0], state)
+        signature = Signature(signature.inputs, _outputs(prepared.first.outputs, prober), axes)
+        warnings = self._check_behaviour(prober, gate)
+
+        pairs = self._streams.pairs if self._streams else {}
+        shared = share_out(checked, signature, pairs)
+        wanted, expected_rows = plan_answers(prepared, checked, signature, work / max(middle.elements, 1))
+        examples = self._examples(prober)
+        code = describe_code(prober, self._watcher.conditions) if self._watcher else Code()
+        sampled = [signature.sizes_of(shapes) for shapes in prepared.shapes]
+        timing = spread(timed, min(max(int(_TIMING_WORK / work), 1), 8))
+        return EntryReference(
+            name=prepared.name,
+            framework=self._entry.framework,
+            title=self._entry.title,
+            signature=signature,
+            fingerprint=prepared.fingerprint + hash_cases([read_case(examples[0]), prepared.first]) + hash_code(code),
+            checks=(*map(_as_check, checked), *prober.probes),
+            examples=examples,
+            timing=tuple(self._write(f"timing-{n}", read_case(kept.path).inputs) for n, kept in enumerate(timing)),
+            golden=tuple(self._write(f"golden-{n}", each) for n, each in enumerate(prober.private_inputs())),
+            usual=_usual(checked, signature),
+            fixed_sizes={axis: size for axis, size in sampled[0].items() if all(s[axis] == size for s in sampled)},
+            code=code,
+            prober=prober.state(tuple(self._write(f"pattern-{n}", each) for n, each in enumerate(patterns))),
+            shared=shared if self._real else SharedSamples(),
+            expected_rows=expected_rows if self._real else 0,
+            wanted=wanted,
+            call_work=work,
+            check_work=work * len(checked) + prober.work,
+            warnings=tuple(warnings),
+        )
+
+    def _input_signature(self, inputs: Sequence[Tensors], patterns: Sequence[Tensors]) -> Signature:
+        prepared, declared = self._prepared, self._entry.declared
+        dynamic = _for_entry(self._ref.dynamic, inputs[0], prepared.source, prepared.captured)
+        static = _for_entry(self._ref.static, inputs[0], prepared.source, prepared.captured)
+        overrides = parse_overrides(dynamic, static, inputs[0])
+        if declared:
+            signature = narrow_signature(declared, overrides, prepared.shapes, patterns, self._accepts)
+        else:
+            signature = infer_signature(prepared.shapes, patterns, self._accepts, overrides)
+        return allow_empty_state(signature, self._streams.initial) if self._streams else signature
+
+    def _accepts(self, inputs: Tensors) -> bool:
+        try:
+            with self._entry.checking_sizes():
+                if self._streams:
+                    return self._streams.can_go_on(inputs, self._prepared.shapes)
+                self._entry(inputs)
+        except Exception:
+            return False
+        return True
+
+    def _typical_samples(self) -> list[Kept]:
+        """In order of size, without the extremes."""
+        kept = self._prepared.kept
+        typical = sorted([each for each in kept if each.group != MADE_UP] or kept, key=lambda each: each.elements)
+        return spread(typical, 17)[1:-1] or typical
+
+    def _answered(self, kept: Kept, prober: Prober) -> Kept:
+        inputs, path = read_case(kept.path).inputs, self._folder / kept.path.name
+        write_case(path, Case(inputs, answer(prober.observe_sample, kept.name, inputs)))
+        return dataclasses.replace(kept, path=path)
+
+    def _write(self, name: str, inputs: Tensors) -> Path:
+        write_case(self._folder / f"{name}.npz", Case(inputs))
+        return self._folder / f"{name}.npz"
+
+    def _check_behaviour(self, prober: Prober, gate: Gate) -> list[str]:
+        first, watcher = self._prepared.first, self._watcher
+        padded = (read_case(probe.path) for probe in prober.probes if probe.padding == "right")
+        warnings = self._entry.check_after_probes(first, padded, gate)
+        after = watcher.observe(first.inputs)[0] if watcher else self._entry(first.inputs)
+        write_case(self._folder / AFTER_PROBES, Case({}, after))
+        # The probes ran on code that was compiled again from the files.
+        if watcher and first_difference(first.outputs, after, gate):
+            raise InputError("The model's source files have changed since they were imported. Restart Python.")
+        if watcher and watcher.failure:
+            warnings.insert(0, f"The model's branches could not all be checked ({watcher.failure}).")
+        return warnings
+
+    def _examples(self, prober: Prober) -> tuple[Path, ...]:
+        """Then come the probe that ran most, and ones that take other branches, for repairs that need them."""
+        numbers = prober.history.dependent()
+        by_path = {outcomes(run, numbers): path for path, run in reversed(prober.runs.items())}
+
+        def true_outcomes(path: Path) -> int:
+            return sum(each.outcome for n in numbers for each in prober.runs[path].observations.get(n, ())[:64])
+
+        busiest = [max(prober.runs, key=true_outcomes)] if numbers else []
+        return self._write("example", prober.example()), *busiest, *list(by_path.values())[::-1][: 6 * len(busiest)]
+
+
+def _as_check(kept: Kept) -> Probe:
+    return Probe(kept.path, f"{describe_shapes(read_case(kept.path).inputs)} from {kept.name}", "sample")
+
+
+def _usual(answered: Sequence[Kept], signature: Signature) -> dict[str, float]:
+    usual = dict.fromkeys(signature.output_names, 0.0)
+    for kept in answered:
+        outputs = read_case(kept.path).outputs
+        usual = {name: max(top, largest_value(outputs[name])) for name, top in usual.items()}
+    return usual
+
+
+def _for_entry(flags: Sequence[str], inputs: Tensors, source: Source, captured: bool) -> list[str]:
+    """With several entries, `--dynamic` and `--static` apply to those that have the input, or to the whole model."""
+    others = [*source.entries.values()] if len(source.entries) > 1 else []
+    others += [source.whole.entry] if source.whole and captured else []
+    elsewhere = {name for entry in others for name in entry.parameters()} - set(inputs)
+    return [flag for flag in flags if flag.partition(":")[0] not in elsewhere]
+
+
+def _outputs(example: Tensors, prober: Prober) -> tuple[TensorSpec, ...]:
+    """An output axis takes the name of the input axis that it equalled in every run."""
+    specs = []
+    for name, array in example.items():
+        runs = [(sizes, shapes[name]) for sizes, shapes in prober.shapes if len(shapes.get(name, ())) == array.ndim]
+        shape: list[int | str] = []
+        for index, size in enumerate(array.shape):
+            like = (axis for axis in prober.axes if all(sizes[axis] == seen[index] for sizes, seen in runs))
+            fixed = all(seen[index] == size for _, seen in runs)
+            shape.append(size if fixed else next(like, f"{name}_out_{index}"))
+        specs.append(TensorSpec(name, array.dtype.name, tuple(shape)))
+    return tuple(specs)

@@ -1,0 +1,108 @@
+"""What running the source model yields: all that the search needs to build, verify and time candidates."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from modelport.core.gate import MIN_HOLDOUT_ROWS
+from modelport.core.signature import Signature
+from modelport.reference.code import Code
+from modelport.reference.probes import Probe, ProberState
+from modelport.reference.store import Kept
+from modelport.reference.streams import Streams
+
+WholeRun: TypeAlias = tuple[int, Probe]  # With the group that its calls to the entries have.
+
+
+@dataclass(frozen=True)
+class SharedSamples:
+    """The samples that have the source's answer, by role. `digest` hashes those that a step may see.
+
+    `holdout_rows` is what the hold-out gives the lossy gate to judge, and `tuned_on` are the groups of the others.
+    """
+
+    calibration: tuple[Path, ...] = ()
+    search: tuple[Path, ...] = ()
+    holdout: tuple[Probe, ...] = ()
+    holdout_rows: int = 0
+    digest: str = ""
+    tuned_on: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class EntryReference:
+    """One entry's. Paths are Case files. `checks` are what the exact gate runs: some samples, then the probes.
+
+    At first only the checked samples are `shared` out. The others are run when a lossy candidate needs them, and
+    `expected_rows` is what the hold-out should have then. `usual` is each output's largest value on the samples, and
+    `fixed_sizes` are the dynamic axes that all samples share. `fingerprint` hashes the model and its example.
+    """
+
+    name: str
+    framework: str
+    title: str
+    signature: Signature
+    fingerprint: str
+    checks: tuple[Probe, ...]
+    examples: tuple[Path, ...]
+    timing: tuple[Path, ...]
+    golden: tuple[Path, ...]
+    usual: dict[str, float]
+    fixed_sizes: dict[str, int]
+    code: Code
+    prober: ProberState
+    shared: SharedSamples
+    expected_rows: int
+    wanted: tuple[int, ...]  # The places of the samples that are shared out for a lossy candidate.
+    call_work: float  # A typical call, and all the checks, in nominal seconds.
+    check_work: float
+    warnings: tuple[str, ...] = ()
+    # The rest is found afresh in every run.
+    key: str | None = None  # What its probes are kept under in the cache.
+    samples: tuple[Kept, ...] = ()
+    seconds_per_call: float = 0.0
+    size_bytes: int = 0
+    streams: Streams | None = None
+    calls: float = 1.0  # For each run of the whole model.
+
+    @property
+    def check_seconds(self) -> float:
+        """About what the source takes for all that the exact gate runs."""
+        calls = self.check_work / self.call_work + (self.streams.chunks if self.streams else 0)
+        return self.seconds_per_call * calls
+
+    @property
+    def holdout_seconds(self) -> float:
+        """About what the source takes for the samples that a lossy candidate needs."""
+        return self.seconds_per_call * len(self.wanted)
+
+    @property
+    def can_judge_lossy(self) -> bool:
+        return self.expected_rows >= MIN_HOLDOUT_ROWS
+
+    def describe_holdout(self) -> str:
+        return f"the hold-out has {self.expected_rows} rows or frames, and {MIN_HOLDOUT_ROWS} are needed"
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`runs` are those of the whole model. Its inputs to the entries in `chained` were captured."""
+
+    name: str
+    entries: tuple[EntryReference, ...]
+    constants: dict[str, Any]
+    warnings: tuple[str, ...]
+    versions: dict[str, str]
+    runs: tuple[WholeRun, ...] = ()
+    chained: tuple[str, ...] = ()
+
+    def entry(self, name: str) -> EntryReference:
+        return next(each for each in self.entries if each.name == name)
+
+    @property
+    def chain(self) -> tuple[Probe, ...]:
+        """The runs that nothing was tuned on, if there are any, to verify the parts chained."""
+        tuned_on = {group for name in self.chained for group in self.entry(name).shared.tuned_on}
+        return tuple([run for group, run in self.runs if group not in tuned_on] or [run for _, run in self.runs])

@@ -1,0 +1,253 @@
+"""A candidate that is really built, timed and verified, by the run's workers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias, cast
+
+from modelport.core.errors import StepError
+from modelport.core.job import method_names
+from modelport.core.request import Artifact
+from modelport.core.size_ranges import SizeRanges
+from modelport.core.table import Format, Step, records
+from modelport.reference.code import merge_code
+from modelport.search import artifact_tasks
+from modelport.search.attempts import RouteAttempt, most_telling, point_to_rounding, with_the_others
+from modelport.search.candidate import CandidateState, Stage
+from modelport.search.opened import Opened
+from modelport.search.plan import Plan, Route
+from modelport.search.race import time_against
+from modelport.search.routes import find_routes
+from modelport.search.run import Run
+from modelport.search.steps import Steps, Stored
+from modelport.search.verifier import Verifier, verify_chain
+from modelport.system.timing import Timing
+from modelport.verify.verdict import USABLE, WORST_FIRST, Verdict
+
+Check: TypeAlias = Callable[[str, Stored], Verdict | None]
+Way: TypeAlias = tuple[Stored | None, Route]  # Where to start, and the steps from there.
+
+CHAINED = "(chained)"  # What the report calls the entries together.
+_ROUTES_ONCE_MET = 3  # With an artifact in hand, a format that needs more repairs than this is not worth the wait.
+_ROUNDING = (
+    "Two routes agree with each other and miss by a hair, which points to rounding and not to a fault. "
+    "If that error is acceptable, allow it with --atol."
+)
+
+
+class WorkerCandidate(CandidateState):
+    """`timing` is on the scale of the run's first measurement, until all are rescaled at its end.
+
+    `verdicts` are by entry, and `chained` is that of the entries together. `others` are all the run's candidates.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        run: Run,
+        steps: Steps,
+        verifiers: Mapping[str, Verifier],
+        others: Mapping[str, WorkerCandidate],
+    ) -> None:
+        super().__init__(plan)
+        self._run, self._steps, self._verifiers, self._others = run, steps, verifiers, others
+        self.format = records(Format)[plan.format]
+        is_joint = any(step.joint and step.gives == plan.format for step in records(Step).values())
+        self.methods = method_names(list(verifiers)) if is_joint else {}
+        self.stored: dict[str, Stored] = {}
+        self.verdicts: dict[str, Verdict] = {}
+        self.chained: Verdict | None = None
+        self.timing: Timing | None = None
+
+    @functools.cached_property
+    def opened(self) -> Opened:
+        return Opened(self._run, dataclasses.replace(self.plan, options=self.options))
+
+    @property
+    def options(self) -> dict[str, object]:
+        """The runtime's."""
+        return self.plan.options | ({"methods": self.methods} if self.methods else {})
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(stored.size_bytes for stored in {each.key: each for each in self.stored.values()}.values())
+
+    @property
+    def measure(self) -> float:
+        if self.timing is None:
+            return 0.0
+        objective = self._run.request.objective
+        if objective == "size":
+            return self.size_bytes
+        return self.timing.latency if objective == "latency" else self.timing.interval
+
+    @property
+    def complexity(self) -> int:
+        steps = max((len(stored.lineage) for stored in self.stored.values()), default=0)
+        return steps + len(self.options) + bool(self.format.needs)
+
+    def sizes(self, entry: str) -> SizeRanges:
+        """Empty for an artifact that takes all that the signature allows."""
+        sizes: SizeRanges = self.plan.options.get("profile", {}).get(entry, {})
+        return sizes
+
+    def seconds_to_finish(self) -> float:
+        run, entries = self._run, self._run.reference.entries
+        seconds = sum(entry.check_seconds for entry in entries)
+        if not self.plan.is_exact:
+            seconds += sum(entry.holdout_seconds for entry in entries) * (0.3 if run.has_holdout else 1.3)
+        if self.stage < Stage.BUILT:
+            builds = 2 if self.plan.has_draft else self.plan.endings != ((),) or not self.plan.bases
+            seconds += 1 + 8 * run.call_seconds + builds * self._steps.export_seconds
+        return seconds
+
+    def build(self, base: CandidateState | None, draft: bool) -> None:
+        if not self.plan.is_exact and not draft and self.plan.endings != ((),):
+            self._run.run_holdout()
+        with self._run.doing("building", f"{'Drafting' if draft else 'Building'} {self.name}"):
+            self._walk(cast(WorkerCandidate | None, base), self._check_it_runs, draft)
+
+    def verify(self, base: CandidateState | None) -> None:
+        if not self.plan.is_exact:
+            self._run.run_holdout()
+        title = "Verifying" if self.stage is Stage.BUILT else "Building and verifying"
+        with self._run.doing("verifying", f"{title} {self.name}"):
+            self._walk(cast(WorkerCandidate | None, base), self._check_gate, draft=False)
+
+    def time(self, rival: CandidateState | None, rematch: bool = False) -> None:
+        other = cast(WorkerCandidate | None, rival)
+        self.timing = None
+        with self._run.doing("timing", f"Timing {self.name}"):
+            pace = (other.run_round, other.timing) if other and other.timing else None
+            self.timing = time_against(self._run, self.run_round, pace, rematch)
+
+    def run_round(self, seconds: float) -> Timing:
+        return self.opened.run_round(self.stored, seconds)
+
+    def rest(self) -> None:
+        if self.stage is not Stage.PLANNED:
+            self.opened.release()
+
+    def _walk(self, base: WorkerCandidate | None, check: Check, draft: bool) -> None:
+        """For each entry, take the first way whose artifact passes the `check`."""
+        groups = [list(self._verifiers)] if self.methods else [[entry] for entry in self._verifiers]
+        attempts: list[RouteAttempt] = []
+        for entries in groups:
+            attempts += self._first_usable(entries, base, check, draft)
+            can_stay = base is not None and not self.methods and attempts[-1].is_declined
+            if not attempts[-1].is_usable and not can_stay:
+                self._keep(attempts)
+                return
+        if base and not all(each.is_declined for each in attempts):
+            # Beside others, an entry that a step has nothing to do for stays as it is.
+            attempts = [
+                self._attempt(each.entry, (base.stored[each.entry], ()), check, draft) if each.is_declined else each
+                for each in attempts
+            ]
+        self._keep(attempts)
+
+    def _first_usable(
+        self, entries: Sequence[str], base: WorkerCandidate | None, check: Check, draft: bool
+    ) -> list[RouteAttempt]:
+        """Entries that share a file go one way together. If no way works, the last attempt says why."""
+        failed: list[RouteAttempt] = []
+        for way in self._ways(entries[0], base):
+            passed: list[RouteAttempt] = []
+            for entry in entries:
+                attempt = self._attempt(entry, way, check, draft)
+                if not attempt.is_usable:
+                    failed.append(attempt)
+                    break
+                passed.append(attempt)
+            else:
+                return passed
+            if point_to_rounding(failed):
+                break
+        return [self._explain(failed)]
+
+    def _ways(self, entry: str, base: WorkerCandidate | None) -> list[Way]:
+        run, plan = self._run, self.plan
+        if base and plan.amend:
+            last = base.stored[entry]
+            return [(last.parent, (dataclasses.replace(last.move, options=last.move.options | plan.amend),))]
+        if base:
+            return [(base.stored[entry], route) for route in plan.endings]
+        reference = run.reference.entry(entry)
+        # Where the entries share a file, one route has to repair the code of them all.
+        code = merge_code([each.code for each in run.reference.entries]) if self.methods else reference.code
+        routes = find_routes(reference.framework, plan.format, code, run.request)
+        # What passed in one format is the likeliest to pass when it is converted onward.
+        passed = [other.stored[entry] for other in self._others.values() if other.status == "verified"]
+        proven = [tuple(each.move for each in stored.lineage) for stored in passed]
+        routes.sort(key=lambda route: route[:-1] not in proven)
+        is_optional = run.budget.is_met and not run.request.thorough
+        return [(None, route) for route in routes[: _ROUTES_ONCE_MET if is_optional else None]]
+
+    def _attempt(self, entry: str, way: Way, check: Check, draft: bool) -> RouteAttempt:
+        start, route = way
+        if start is None:
+            self.opened.start()
+        try:
+            stored = self._steps.follow(route, start, entry, draft)
+        except StepError as error:
+            return RouteAttempt(entry, route, None, Verdict("failed", str(error)))
+        if stored.built.declined:
+            return RouteAttempt(entry, route, None, Verdict("skipped", stored.built.declined))
+        if self.plan.cannot_run or not self._run.request.check:
+            reason = self.plan.cannot_run or "its checks were switched off"
+            return RouteAttempt(entry, route, stored, Verdict("not-run", reason))
+        try:
+            self.opened.worker({entry: stored})
+        except StepError as error:
+            return RouteAttempt(entry, route, None, Verdict("failed", f"it does not load: {error}"))
+        try:
+            return RouteAttempt(entry, route, stored, check(entry, stored))
+        except StepError as error:
+            return RouteAttempt(entry, route, stored, Verdict("failed", str(error)))
+
+    def _check_it_runs(self, entry: str, stored: Stored) -> None:
+        worker = self.opened.worker({entry: stored}).limited(self._verifiers[entry].time_limit)
+        worker.call(artifact_tasks.try_cases, entry, self._run.reference.entry(entry).timing)
+
+    def _check_gate(self, entry: str, stored: Stored) -> Verdict:
+        verifier, sizes = self._verifiers[entry], self.sizes(entry)
+        worker = self.opened.worker({entry: stored}).limited(verifier.time_limit)
+        export = stored.lineage[0].built
+        verdict = verifier.exact(worker, export, sizes) if self.plan.is_exact else verifier.lossy(worker, sizes)
+        return verifier.noting_sizes(verdict, self.name, sizes)
+
+    def _explain(self, attempts: Sequence[RouteAttempt]) -> RouteAttempt:
+        told = most_telling(attempts)
+        verdict = told.verdict
+        assert verdict is not None
+        if point_to_rounding(attempts):
+            told = attempts[-1]
+            assert told.verdict is not None
+            verdict = dataclasses.replace(told.verdict, reason=f"{told.verdict.reason}\n  {_ROUNDING}")
+        elif told.stored and self.plan.is_exact and not self.plan.on_gpu:
+            artifact = Artifact(self.format.runtime, {told.entry: told.stored.path})
+            way_out = records(Step)[told.stored.lineage[0].move.step].way_out or "Use another format"
+            verdict = self._verifiers[told.entry].explain(verdict, artifact, way_out)
+        return dataclasses.replace(told, verdict=with_the_others(verdict, told, attempts))
+
+    def _keep(self, attempts: Sequence[RouteAttempt]) -> None:
+        """Settle the candidate, unless all its entries were only built."""
+        if any(not each.is_usable and not each.is_declined for each in attempts):
+            attempts = [each for each in attempts if not each.is_declined]
+        stored = {each.entry: each.stored for each in attempts if each.stored}
+        if [each.key for each in stored.values()] != [each.key for each in self.stored.values()]:
+            self.timing = None
+        self.stored = stored
+        self.verdicts = {each.entry: each.verdict for each in attempts if each.verdict}
+        if not self.verdicts:
+            return
+        entry = min(self.verdicts, key=lambda name: WORST_FIRST.index(self.verdicts[name].status))
+        worst, place = self.verdicts[entry], entry if len(self._verifiers) > 1 else None
+        if self._run.reference.chain and worst.status in USABLE and worst.status != "not-run":
+            artifact = Artifact(self.format.runtime, {name: each.path for name, each in stored.items()}, self.options)
+            self.chained = verify_chain(self._run, artifact, self.plan.is_exact, worst.status)
+            if self.chained.status not in USABLE:
+                worst, place = self.chained, CHAINED
+        self.settle(dataclasses.replace(worst, reason=f"{place}: {worst.reason}") if place and worst.reason else worst)

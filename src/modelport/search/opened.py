@@ -1,0 +1,81 @@
+"""A candidate's artifacts, opened by their runtime in a worker that is borrowed for as long as they are needed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+
+from modelport.core.errors import InputError, StepError
+from modelport.core.request import Artifact
+from modelport.core.table import Format, records
+from modelport.search import artifact_tasks
+from modelport.search.plan import Plan
+from modelport.search.run import Run
+from modelport.search.steps import Stored
+from modelport.system import stopwatch
+from modelport.system.timing import Timing
+from modelport.system.worker import Worker
+
+
+class Opened:
+    def __init__(self, run: Run, plan: Plan) -> None:
+        self._run, self._plan = run, plan
+        self._format = records(Format)[plan.format]
+        self._is_alone = self._format.alone or plan.on_gpu
+        self._worker: Worker | None = None
+        self._pid: int | None = None
+        self._keys: dict[str, str] = {}
+        self._is_warm = False
+
+    def start(self) -> Worker:
+        """The process starts up while the artifact is being built."""
+        if self._worker is None:
+            pool, name = self._run.pool, self._plan.name
+            self._worker = pool.new(name) if self._is_alone else pool.take(self._format.library, name)
+            self._worker.start([artifact_tasks.__name__])
+        return self._worker.limited(self._run.budget.patience)
+
+    def worker(self, stored: Mapping[str, Stored]) -> Worker:
+        """With these entries open, even after a crash. Raises StepError."""
+        worker = self.start()
+        if worker.pid != self._pid:
+            self._keys = {}
+        for entry, each in stored.items():
+            if self._keys.get(entry) != each.key:
+                self._keys.pop(entry, None)
+                self._open(worker, entry, each)
+                self._keys[entry], self._pid, self._is_warm = each.key, worker.pid, False
+        return worker
+
+    def _open(self, worker: Worker, entry: str, stored: Stored) -> None:
+        options = self._plan.options
+        artifact = Artifact(self._format.runtime, {entry: stored.path}, options)
+        threads = options.get("threads", self._run.request.threads)
+        try:
+            worker.call(artifact_tasks.open_entry, artifact, entry, self._run.reference.entry(entry).signature, threads)
+        except InputError as error:
+            if not self._plan.on_gpu:
+                raise
+            raise StepError(str(error)) from None  # A faulty CUDA set-up costs only its candidates.
+
+    def run_round(self, stored: Mapping[str, Stored], seconds: float) -> Timing:
+        worker, folder = self.worker(stored), self._run.folder
+        if not self._is_warm:
+            streams = self._plan.options.get("streams", 1)
+            for entry in self._run.reference.entries:
+                worker.call(artifact_tasks.load_for_timing, folder, entry.name, entry.timing, streams, entry.calls)
+            self._is_warm = True
+        return worker.call(stopwatch.run_round, folder, seconds)
+
+    def release(self) -> None:
+        worker, self._worker, self._pid = self._worker, None, None
+        if worker is None:
+            return
+        if self._is_alone or worker.pid is None:
+            worker.close()
+            return
+        with contextlib.suppress(StepError):
+            if self._keys:
+                worker.call(artifact_tasks.close_all, self._run.folder)
+        self._keys = {}
+        self._run.pool.give_back(self._format.library, worker)

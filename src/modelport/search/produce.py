@@ -1,0 +1,107 @@
+"""One run from start to end: probe the source, let the loop find the artifacts, and write the bundle."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from modelport.core.errors import InputError, StepError, VerificationError
+from modelport.core.progress import Progress
+from modelport.core.report import Report
+from modelport.core.request import Request, SourceRef
+from modelport.core.table import Format, records
+from modelport.search.agenda import Agenda
+from modelport.search.in_worker import WorkerCandidate
+from modelport.search.loop import SearchLoop
+from modelport.search.operator_times import with_operator_times
+from modelport.search.plan import Plan
+from modelport.search.proposals import Proposals
+from modelport.search.publish import Renderer, publish
+from modelport.search.race import time_source
+from modelport.search.run import Run, open_run
+from modelport.search.steps import Steps
+from modelport.search.summary import summarise, unverifiable, with_time_taken
+from modelport.search.verifier import Verifier
+from modelport.sources.live import Live
+from modelport.system.timing import Timing, relative
+from modelport.verify.verdict import USABLE
+
+
+def produce(
+    ref: SourceRef, objects: Live, request: Request, output: Path, force: bool, progress: Progress, render: Renderer
+) -> Report:
+    """Raises VerificationError, with the report, when there is nothing to hand over."""
+    with open_run(ref, request, progress) as run:
+        _prepare(run, objects)
+        verifiers = {entry.name: Verifier(run, entry.name) for entry in run.reference.entries}
+        steps, candidates = Steps(run), dict[str, WorkerCandidate]()
+
+        def make(plan: Plan) -> WorkerCandidate:
+            candidates[plan.name] = WorkerCandidate(plan, run, steps, verifiers, candidates)
+            return candidates[plan.name]
+
+        agenda = Agenda(request, make)
+        loop = SearchLoop(agenda, Proposals(run, candidates), run.budget, progress)
+        _check_metric(run, list(verifiers.values()))
+        kept = [candidates[each.name] for each in (loop.optimize() if request.search else loop.export())]
+        _warn_of_few_samples(run)
+        listed = [each for each in candidates.values() if agenda.is_wanted(each.plan) or each in kept or not kept]
+        source = _time_source(run, kept[0], listed) if kept else None
+        report = summarise(run, list(verifiers.values()), listed, kept, source)
+        if not kept:
+            raise VerificationError(_nothing_passed(report, request), with_time_taken(report, run.budget))
+        report = dataclasses.replace(with_operator_times(report, kept[0], run), output=str(output))
+        with run.doing("writing", "Writing the bundle"):
+            return publish(run, kept, report, force, render)
+
+
+def _prepare(run: Run, objects: Live) -> None:
+    request, formats = run.request, records(Format)
+    for name in request.formats:
+        if formats[name].gpu:
+            run.gpu_library(name)
+    run.start_ahead([formats[name] for name in request.formats or list(formats)[:1]])
+    lossy = bool(set(request.precisions) - {"fp32"}) or (request.search and not request.precisions)
+    try:
+        reference = run.make_reference(objects, lossy)
+    except VerificationError as error:
+        raise VerificationError(str(error), unverifiable(run, str(error))) from None
+    known = {name for entry in reference.entries for name in entry.signature.output_names}
+    if unknown := set(request.gate.scores) - known:
+        outputs = ", ".join(sorted(known))
+        raise InputError(f"--scores {min(unknown)}: there is no such output. The outputs are {outputs}.")
+    run.budget.closing = 8 + 30 * run.call_seconds
+
+
+def _check_metric(run: Run, verifiers: Sequence[Verifier]) -> None:
+    if run.request.gate.max_drop is not None and not any(verifier.metric(None) for verifier in verifiers):
+        raise InputError("--max-drop needs a task metric. Give labelled samples, or define get_metric().")
+
+
+def _warn_of_few_samples(run: Run) -> None:
+    request, least = run.request, min(run.reference.entries, key=lambda entry: entry.expected_rows)
+    if request.search and not least.can_judge_lossy and request.precisions != ("fp32",):
+        only_lossy = "fp32" not in (request.precisions or ("fp32",))
+        then = "Lossy artifacts are unjudged" if only_lossy else "Only exact artifacts were tried"
+        run.warnings.append(f"{then}: {least.describe_holdout()}. Add samples.")
+
+
+def _time_source(run: Run, winner: WorkerCandidate, candidates: Sequence[WorkerCandidate]) -> Timing | None:
+    """Also puts every candidate's timing on the scale of this moment."""
+    if (then := winner.timing) is None:
+        return None
+    with contextlib.suppress(StepError), run.doing("timing", "Timing the source model"):
+        now, source = time_source(run, winner.run_round)
+        for candidate in candidates:
+            candidate.timing = candidate.timing and relative([candidate.timing], [then], now)
+        return source
+    return None
+
+
+def _nothing_passed(report: Report, request: Request) -> str:
+    unusable = [each for each in report.candidates if each.status not in USABLE]
+    bad = [each for each in unusable if each.status != "skipped"] or unusable
+    lines = [f"{each.name} {each.status}: {each.reason}" for each in bad[:3]]
+    return "\n".join(["No artifact passed." if request.search else "Nothing was written.", *lines])

@@ -1,0 +1,120 @@
+"""The source worker's tasks for making the reference. A `target` is an empty folder, which may go into the cache."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import pickle
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from modelport.core.gate import Gate
+from modelport.core.table import backends
+from modelport.core.tensors import read_case
+from modelport.core.tolerance import first_difference
+from modelport.reference.code import hash_code
+from modelport.reference.explore import AFTER_PROBES, Exploration
+from modelport.reference.holdout import answer_samples
+from modelport.reference.parts import movements_of, share_axis_names
+from modelport.reference.probes import Probe, Prober, Probes
+from modelport.reference.reference import EntryReference, Reference
+from modelport.reference.session import Session
+from modelport.search.source_tasks import LABELS, entry_folder, session_of
+from modelport.sources import live
+from modelport.system.cache import digest, our_code
+from modelport.system.memory import give_back_memory
+from modelport.system.records import load_record, save_record
+
+
+def prepare(folder: Path, gate: Gate, lossy: bool) -> dict[str, str | None]:
+    """Store the samples. Gives each entry's key in the cache, or None if its probes must not be kept."""
+    session, keys = session_of(folder), dict[str, str | None]()
+    parts = session.captured = session.parts()
+    if parts:
+        parts.run(session.samples(None), folder / "whole", lossy)
+    for name in session.source.entries:
+        place = entry_folder(folder, name)
+        place.mkdir()
+        prepared = session.prepared[name] = session.new_entry(name, place, parts)
+        prepared.store(session.samples(name, parts), gate, lossy)
+        (place / LABELS).write_bytes(pickle.dumps({kept.path.name: kept.label for kept in prepared.kept}))
+        # In the caller's own process, anything at all may have been patched.
+        can_be_cached = prepared.can_be_cached and not live.is_held(folder)
+        keys[name] = None
+        if can_be_cached:
+            keys[name] = digest(prepared.key(session.ref, session.has_real_samples), _versions(), our_code())
+    return keys
+
+
+def explore(folder: Path, entry: str, target: Path, gate: Gate) -> None:
+    session = session_of(folder)
+    exploration = Exploration(session.prepared[entry], target, session.ref, session.has_real_samples)
+    save_record(target, exploration.run(gate))
+
+
+def find_changes(folder: Path, entry: str, kept: Path, gate: Gate) -> str | None:
+    """None if the probes in the folder `kept` still hold. Otherwise a hash of what is different now."""
+    reference, first = load_record(kept, EntryReference), session_of(folder).prepared[entry].first
+    code = hash_code(reference.code)
+    is_steady = not first_difference(first.outputs, read_case(kept / AFTER_PROBES).outputs, gate)
+    return None if is_steady and reference.fingerprint.endswith(code) else digest(code, gate.rtol, gate.atol)
+
+
+def assemble(folder: Path, found: dict[str, tuple[Path, str | None]]) -> Reference:
+    """`found` has the folder of each entry's probes, and its key."""
+    session = session_of(folder)
+    source, parts = session.source, session.captured
+    calls, owners = parts.calls if parts else {}, dict[int, str]()
+    entries = []
+    for name, (kept, key) in found.items():
+        prepared, entry = session.prepared[name], load_record(kept, EntryReference)
+        is_first_owner = owners.setdefault(id(prepared.entry.owner()), name) == name
+        entries.append(
+            dataclasses.replace(
+                entry,
+                key=key,
+                samples=tuple(dataclasses.replace(sample, label=None) for sample in prepared.kept),
+                seconds_per_call=prepared.time_call(entry.timing),
+                size_bytes=prepared.entry.size_bytes() if is_first_owner else 0,
+                streams=prepared.streams.streams(source.constants) if prepared.streams else None,
+                calls=calls.get(name, 1.0),
+            )
+        )
+    give_back_memory()
+    shared = share_axis_names(entries, {entry.name: movements_of(entry) for entry in entries if entry.name in calls})
+    runs = parts.runs() if parts else ()
+    warnings = _warnings(session, entries)
+    return Reference(source.name, tuple(shared), source.constants, warnings, _versions(), runs, tuple(calls))
+
+
+def _warnings(session: Session, entries: list[EntryReference]) -> tuple[str, ...]:
+    warnings = list(session.source.warnings)
+    for entry in entries:
+        warnings += entry.warnings
+        if not session.has_real_samples and not session.ref.synthetic:
+            warnings.append(f'No samples were given, so "{entry.name}" was checked on made-up inputs only.')
+    return tuple(warnings)
+
+
+def answer_holdout(folder: Path, reference: EntryReference, target: Path) -> None:
+    save_record(target, answer_samples(session_of(folder).source.entries[reference.name], reference, target))
+
+
+def aim(
+    folder: Path, reference: EntryReference, sizes: tuple[int, ...], known: tuple[Probe, ...], target: Path
+) -> None:
+    prober = Prober.resume(session_of(folder).source.entries[reference.name], reference.prober, known, target)
+    prober.aim_at(sizes)
+    save_record(target, Probes(tuple(prober.probes)))
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    names = ("modelport", "numpy", *(name for backend in backends() for name in backend.libraries))
+    found = {
+        dist.name.lower().replace("_", "-"): dist.version
+        for name in names
+        for dist in metadata.distributions(name=name)
+    }
+    return {"python": ".".join(map(str, sys.version_info[:3])), **found}

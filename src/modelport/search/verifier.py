@@ -1,0 +1,224 @@
+"""Decide whether one entry's opened artifact passes its gate, and if not, say why and where."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from modelport.core.errors import StepError
+from modelport.core.fidelity import MAX_SNR_DB
+from modelport.core.gate import Gate
+from modelport.core.job import Built
+from modelport.core.report import Status, TaskMetric
+from modelport.core.request import Artifact
+from modelport.core.size_ranges import SizeRanges, outside
+from modelport.core.tensors import read_case
+from modelport.core.tolerance import Noise
+from modelport.reference.probes import Probe
+from modelport.reference.reference import EntryReference
+from modelport.search import artifact_tasks, chain_tasks, source_tasks
+from modelport.search.run import Run
+from modelport.system.worker import Executor
+from modelport.verify.gates import GROSS_SNR_DB, Mismatch, is_noise
+from modelport.verify.metrics import relative_drop
+from modelport.verify.verdict import Verdict
+
+_EXACT_MATCH = 3e-4  # The relative error up to which two tensors count as one, when locating a divergence.
+_HAIR = 3.0  # Times the allowed error.
+
+
+class Verifier:
+    """`checks` grows as exporters' warnings and guards suggest sizes to probe."""
+
+    def __init__(self, run: Run, entry: str) -> None:
+        self._run, self._entry, self._gate = run, entry, run.request.gate
+        self.checks = self.reference.checks
+        self._aimed: set[int] = set()
+        self._noise: dict[Path, Noise] = {}
+
+    @property
+    def reference(self) -> EntryReference:
+        return self._run.reference.entry(self._entry)
+
+    @property
+    def time_limit(self) -> float:
+        """For an artifact to get through its checks."""
+        reference = self.reference
+        calls = len(self.checks) + len(reference.shared.holdout)
+        return 60 + 10 * (calls * reference.seconds_per_call + reference.check_seconds)
+
+    def exact(self, worker: Executor, export: Built, sizes: SizeRanges | None = None) -> Verdict:
+        """`export` is what the route's first step said. `sizes` are all that the artifact takes."""
+        reference = self.reference
+        if suspects := {*export.suspect_sizes, *([1] if export.frozen else [])} - self._aimed:
+            self._aimed |= suspects
+            self.checks += self._run.aim(reference, tuple(sorted(suspects)), self.checks)
+        checks = self._within(sizes)
+        found = worker.call(artifact_tasks.check_exact, reference.name, checks, self._gate, reference.usual)
+        for mismatch in sorted(found.mismatches, key=lambda each: each.error is not None):
+            if not self._is_noise(mismatch):
+                status: Status = "failed" if mismatch.raised and mismatch.probe == self.checks[0] else "rejected"
+                lines = [mismatch.text, *(f"  {line}   was frozen by tracing." for line in export.frozen[:3])]
+                is_near = all(each.error is not None and each.error < _HAIR * each.allowed for each in found.mismatches)
+                return Verdict(status, "\n".join(lines), found.fidelity, mismatch=mismatch, near_miss=is_near)
+        warnings = []
+        if found.mismatches:
+            worst = max(found.mismatches, key=lambda each: (each.probe.kind == "sample", each.error))
+            noise = self._noise[worst.probe.path]
+            measured = f"it is {noise.errors[worst.output]:.2g}" if worst.output in noise.errors else "a top-k is tied"
+            count = len({each.probe for each in found.mismatches})
+            warnings.append(
+                f"The source's own rounding noise is above the tolerance on {count}"
+                f' input(s), and sets the limit there: for "{worst.output}" at {worst.probe.label}, {measured}.'
+            )
+        kept = export.kept_branches
+        frozen = [
+            b for b in reference.code.untaken if not b.only_raises and not {"*", f"{b.file}:{b.line}"} & set(kept)
+        ]
+        if frozen and not self._run.request.allow_untaken_branches:
+            reason = (
+                f"tracing froze a branch at {frozen[0].file}:{frozen[0].line}, whose other side no probe took\n"
+                + "".join(f"  {branch}\n" for branch in frozen[:3])
+                + "  Add a sample that takes it, use --to ts-script, or waive it with --allow-untaken-branches."
+            )
+            return Verdict("rejected", reason, found.fidelity)
+        warnings += [f"Waived: the artifact is wrong for any input that takes the other side of {b}" for b in frozen]
+        return self._streamed(Verdict("verified", None, found.fidelity, warnings=tuple(warnings)), worker, exact=True)
+
+    def lossy(self, worker: Executor, sizes: SizeRanges | None = None) -> Verdict:
+        reference, gate = self.reference, self._gate
+        judged = reference.can_judge_lossy
+        shapes = tuple(
+            check for check in self._within(sizes) if check.kind == "shape" or check.padding in ("left", "right")
+        )
+        others: tuple[Probe, ...] = shapes if judged else (*[c for c in self.checks if c.kind == "sample"], *shapes)
+        holdout = reference.shared.holdout if judged else ()
+        keep = Path(tempfile.mkdtemp(dir=self._run.folder))
+        found = worker.call(artifact_tasks.check_lossy, reference.name, holdout, others, gate, keep)
+        if found.mismatches:
+            mismatch = found.mismatches[0]
+            return Verdict(
+                "failed" if mismatch.raised else "rejected", mismatch.text, found.fidelity, mismatch=mismatch
+            )
+        if not judged:
+            reason = f"checked for gross faults only: {reference.describe_holdout()}"
+            return self._streamed(Verdict("unjudged", reason, found.fidelity), worker, exact=False)
+        metric = self.metric(keep)
+        shortfall = found.shortfall
+        if gate.max_drop is not None and metric is not None:
+            drop = relative_drop(metric)
+            shortfall = (
+                f"{metric.name} drops by {drop:.1%}; --max-drop allows {gate.max_drop:.1%}"
+                if drop > gate.max_drop
+                else None
+            )
+        if shortfall:
+            return Verdict("rejected", shortfall, found.fidelity, metric)
+        return self._streamed(Verdict("verified", None, found.fidelity, metric), worker, exact=False)
+
+    def _streamed(self, verdict: Verdict, worker: Executor, exact: bool) -> Verdict:
+        """What passed call by call must also pass over whole streams, where its errors feed back."""
+        reference, gate = self.reference, self._gate
+        if reference.streams is None:
+            return verdict
+        usual = reference.usual if exact else None
+        drift = worker.call(artifact_tasks.check_streams, reference.name, reference.streams, gate, usual)
+        verdict = dataclasses.replace(verdict, stream=drift.info)
+        reason = next((each.text for each in drift.mismatches if not self._is_drift_of_source(each)), None)
+        if drift.info and not exact:
+            reason = _lossy_reason(drift.shortfall, drift.info.end_snr_db, verdict.status, gate)
+        if reason:
+            return dataclasses.replace(verdict, status="rejected", reason=reason)
+        if drift.mismatches:
+            note = f"Over a stream, the source's own rounding noise sets the limit: {drift.mismatches[0].text}."
+            return dataclasses.replace(verdict, warnings=(*verdict.warnings, note))
+        return verdict
+
+    def _is_drift_of_source(self, mismatch: Mismatch) -> bool:
+        task, folder = chain_tasks.stream_noise, self._run.folder
+        return self._excused(mismatch, lambda path: self._run.source.call(task, folder, self.reference, path))
+
+    def noting_sizes(self, verdict: Verdict, candidate: str, sizes: SizeRanges) -> Verdict:
+        if not sizes:
+            return verdict
+        ranges = ", ".join(f"{axis} {low}..{high}" for axis, (low, _, high) in sizes.items())
+        note = f"{candidate} takes only {ranges} in {self.reference.name}, and refuses other sizes."
+        if left_out := len(self.checks) - len(self._within(sizes)):
+            note += f" {left_out} of {len(self.checks)} checks lie outside, and ran only on its parent graph."
+        return dataclasses.replace(verdict, warnings=(*verdict.warnings, note))
+
+    def _within(self, sizes: SizeRanges | None) -> tuple[Probe, ...]:
+        signature = self.reference.signature
+        return tuple(c for c in self.checks if not (sizes and outside(read_case(c.path).inputs, signature, sizes)))
+
+    def metric(self, outputs: Path | None) -> TaskMetric | None:
+        """The task metric of the hold-out's outputs in this folder, or with None of the source's own."""
+        self._run.run_holdout()
+        holdout = self.reference.shared.holdout
+        return self._run.source.call(source_tasks.score, self._run.folder, self._entry, holdout, self._gate, outputs)
+
+    def explain(self, verdict: Verdict, artifact: Artifact, way_out: str | None) -> Verdict:
+        """Add to a rejection the first module whose output diverges, and the way out."""
+        mismatch, lines = verdict.mismatch, [verdict.reason or ""]
+        if mismatch is None:
+            return verdict
+        if not mismatch.raised:
+            with contextlib.suppress(StepError):
+                lines += [f"  {line}" for line in self.locate(artifact, mismatch.probe, _EXACT_MATCH).splitlines()]
+        if way_out:
+            lines.append(f"  {way_out}, or narrow the axis with --dynamic or --static.")
+        return dataclasses.replace(verdict, reason="\n".join(lines))
+
+    def locate(self, artifact: Artifact, probe: Probe, tolerance: float) -> str:
+        name, signature = self.reference.name, self.reference.signature
+        return self._run.source.call(
+            source_tasks.locate, self._run.folder, name, artifact, signature, probe.path, tolerance
+        )
+
+    def _is_noise(self, mismatch: Mismatch) -> bool:
+        task, folder = source_tasks.noise, self._run.folder
+        return self._excused(mismatch, lambda path: self._run.source.call(task, folder, self.reference.name, path))
+
+    def _excused(self, mismatch: Mismatch, measure: Callable[[Path], Noise]) -> bool:
+        return _is_excused(mismatch, self._gate, self._noise, measure)
+
+
+def _is_excused(mismatch: Mismatch, gate: Gate, known: dict[Path, Noise], measure: Callable[[Path], Noise]) -> bool:
+    """A tolerance that the user set is not widened."""
+    if mismatch.error is None or gate.rtol is not None or gate.atol is not None:
+        return False
+    if mismatch.probe.path not in known:
+        known[mismatch.probe.path] = measure(mismatch.probe.path)
+    return is_noise(mismatch, known[mismatch.probe.path])
+
+
+def _lossy_reason(shortfall: str | None, snr_db: float, status: Status, gate: Gate) -> str | None:
+    """For a check over many calls. Where the calls alone were not held to the SNR, only a gross fault counts."""
+    if status == "verified" and gate.max_drop is None:
+        return shortfall
+    return f"over many calls, it is as much error as signal ({snr_db:.1f} dB SNR)" if snr_db < GROSS_SNR_DB else None
+
+
+def verify_chain(run: Run, artifact: Artifact, exact: bool, status: Status) -> Verdict:
+    """The whole model's outputs with these artifacts as its parts. `status` is what the parts got alone."""
+    try:
+        return _verify_chain(run, artifact, exact, status)
+    except StepError as error:
+        return Verdict("failed", str(error))
+
+
+def _verify_chain(run: Run, artifact: Artifact, exact: bool, status: Status) -> Verdict:
+    source, gate, folder = run.source, run.request.gate, run.folder
+    found = source.call(chain_tasks.check_chain, folder, run.reference, artifact, run.request.threads, gate, exact)
+    noise: dict[Path, Noise] = {}
+    for mismatch in found.mismatches:
+        if not _is_excused(mismatch, gate, noise, lambda path: source.call(chain_tasks.chain_noise, folder, path)):
+            return Verdict("rejected", mismatch.text, found.fidelity)
+    snr_db = min((each.snr_db for each in found.fidelity if each.snr_db is not None), default=MAX_SNR_DB)
+    if not exact and (reason := _lossy_reason(found.shortfall, snr_db, status, gate)):
+        return Verdict("rejected", reason, found.fidelity)
+    notes = [f"Chained, the source's own rounding noise sets the limit: {each.text}." for each in found.mismatches[:1]]
+    return Verdict("verified", None, found.fidelity, warnings=tuple(notes))

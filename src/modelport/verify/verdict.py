@@ -1,0 +1,27 @@
+"""What the gates made of one artifact."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from modelport.core.fidelity import OutputFidelity
+from modelport.core.report import Status, StreamInfo, TaskMetric
+from modelport.verify.gates import Mismatch
+
+PASSED: tuple[Status, ...] = ("verified", "unjudged")
+USABLE: tuple[Status, ...] = (*PASSED, "not-run")
+WORST_FIRST: tuple[Status, ...] = ("failed", "rejected", "skipped", "not-run", "unjudged", "verified")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`mismatch` is what a rejection rests on. A `near_miss` is one where all else is right, and that by a hair."""
+
+    status: Status
+    reason: str | None = None
+    fidelity: tuple[OutputFidelity, ...] = ()
+    metric: TaskMetric | None = None
+    mismatch: Mismatch | None = None
+    warnings: tuple[str, ...] = ()
+    stream: StreamInfo | None = None
+    near_miss: bool = False

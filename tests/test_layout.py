@@ -1,0 +1,26 @@
+import ast
+from collections import Counter
+from pathlib import Path
+
+import modelport
+from modelport.core.table import built_in, resolve
+
+PACKAGE = Path(modelport.__file__).parent
+
+
+def test_no_class_name_means_two_things():
+    trees = (ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py"))
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
+
+
+def test_all_that_the_backends_name_is_there():
+    """The modules are read and not imported, since they need every framework."""
+    declared = [vars(each) for backend in built_in() for each in (backend, *backend.records)]
+    targets = {value for fields in declared for value in fields.values() if str(value).startswith("modelport.")}
+    assert len(targets) > 50
+    for target in targets:
+        module, _, name = target.partition(":")
+        tree = ast.parse(PACKAGE.parent.joinpath(*module.split(".")).with_suffix(".py").read_bytes())
+        assert not name or name in {getattr(node, "name", None) for node in tree.body}, target
+    assert all(callable(resolve(backend.planner)) for backend in built_in() if backend.planner)
