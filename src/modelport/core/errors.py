@@ -10,10 +10,55 @@ if TYPE_CHECKING:
     from modelport.core.report import Report
 
 
-# What ONNX Runtime says before the part that helps.
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_PLACE = r"[\w./\\:+-]+\.(?:cc|cpp|cu|h|hpp)\"?:\d+"
+_CPP_FUNCTION = r"(?:[^\s(]+ ){0,4}[^\s(]*::[^\s(]+\(.*?\)(?:::<lambda.*?>)?(?: const)?(?: \[with .*?\])? "
+
+# Each library's own form is spelled out, since a place in the user's C++ is worth keeping.
 _BOILERPLATE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed: ?|This is an invalid model. "
-    r"|Non-zero status code returned while running | Name:'.*?' Status Message(?=:)|/onnxruntime_src/\S+ (.*?\) )?"
+    "|".join(
+        (
+            # ONNX Runtime
+            r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed: ?|This is an invalid model. ",
+            r"Non-zero status code returned while running |\.? Name:'.*?' Status Message(?=:)",
+            rf"(?<![\w./\\-])(?:[A-Z]:)?[\w./\\-]*onnxruntime{_PLACE} "
+            rf"(?:{_CPP_FUNCTION})?(?:.*? was false\. (?=\S))?",
+            r"\b\w+\.(?:cc|h):\d+ Compute\w* ",
+            # OpenVINO
+            rf"Exception from {_PLACE}:?\s*|FrontEnd API failed with \w+:\s*(?=\S)",
+            r"While validating (?:ONNX )?node '.*?':\s+(?=\S)",
+            r"Model wasn't fully converted\.\s+(?:Failed operations detailed log|Summary):\s+-- ",
+            r" with a message(?=:\n)",
+            # torch
+            rf"\[enforce fail at {_PLACE}\][ .]*",
+            # TensorFlow Lite
+            rf"(?<![\w./-])[\w./-]*(?:tensorflow/lite|tflite|litert)/{_PLACE}:? ",
+            # Paddle
+            rf" ?\(at {_PLACE}\)",
+        )
+    )
+)
+_TRACES = re.compile(
+    "|".join(
+        (
+            # Paddle
+            r"\A\s*-+\nC\+\+ Traceback.*?Error Message Summary:\n-+",
+            r"\A\s*In user code:\n.*?\n *(?=\w+Error: )",
+            # torch
+            r"\AThe following operation failed in the TorchScript interpreter\."
+            r".*?\n(?:RuntimeError: |(?=[\w.]+(?:Error|Exception): ))",
+            r"\nException raised from .*",
+        )
+    ),
+    re.DOTALL,
+)
+_ASSERTIONS = (
+    re.compile(rf"Check '(?P<condition>.*?)' failed at {_PLACE}:?\s*"),
+    re.compile(
+        rf"(?:^|(?<=: ))(?P<condition>(?:(?!: ).)*?) ?INTERNAL ASSERT FAILED at \"?{_PLACE},"
+        r" please report a bug to PyTorch\.\s*",
+        re.MULTILINE,
+    ),
 )
 
 
@@ -56,12 +101,22 @@ def require(module: str, extra: str, purpose: str) -> None:
 
 
 def first_line(error: BaseException, limit: int = 300) -> str:
-    """A foreign exception as one line: its type and the first thing that it says."""
-    lines = [line.strip() for line in re.sub(r"\x1b\[[0-9;]*m", "", str(error)).splitlines() if line.strip()]
-    lines = [line for line in lines if not line.startswith(("Exception from src/", "Check '"))] or lines  # OpenVINO's.
-    text = _BOILERPLATE.sub("", lines[0]) if lines else ""
-    if text.endswith(":") and len(lines) > 1:
-        text = f"{text} {lines[1]}"
+    """A foreign exception as one line: its type and its cause, without the places in a library's C++."""
+    message = _TRACES.sub("", _COLOUR.sub("", str(error)))
+    cause = _BOILERPLATE.sub("", message)
+    for assertion in _ASSERTIONS:
+        cause = assertion.sub(_unless_explained, cause)
+    text = ""
+    for line in (cause.strip() or message).splitlines():
+        text = f"{text} {line.strip()}".strip()
+        if text and not text.endswith(":"):
+            break
     if not isinstance(error, ModelportError):
         text = f"{type(error).__name__}: {text}".rstrip(": ")
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def _unless_explained(assertion: re.Match[str]) -> str:
+    """A failed condition is worth showing only where no words follow it."""
+    is_explained = assertion.end() < len(assertion.string)
+    return "" if is_explained else f"Check '{assertion['condition']}' failed"
