@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import keyword
+import math
 import re
 import shlex
 import unicodedata
@@ -99,6 +100,32 @@ def first_reason(candidate: Candidate) -> str:
     return (candidate.reason or "").strip().partition("\n")[0]
 
 
+def ranked(report: Report) -> list[Candidate]:
+    """The winner, then what else is in the bundle, then the losers; each group by speed, with the untimed last."""
+
+    def place(candidate: Candidate) -> tuple[bool, bool, float]:
+        if report.objective == "throughput":
+            slowness = -candidate.throughput if candidate.throughput else math.inf
+        else:
+            slowness = candidate.latency_ms or math.inf
+        return candidate.name != report.chosen, candidate.path is None, slowness
+
+    return sorted(report.candidates, key=place)
+
+
+def took(report: Report) -> str:
+    """Empty if the run was not timed."""
+    if not report.seconds and not report.phases:
+        return ""
+    total = f"Took {_seconds(report.seconds)} s"
+    phases = ", ".join(f"{name} {_seconds(seconds)}" for name, seconds in report.phases.items())
+    return f"{total}: {phases}." if phases else f"{total}."
+
+
+def warnings(report: Report) -> tuple[str, ...]:
+    return (*report.warnings, report.over_budget) if report.over_budget else report.warnings
+
+
 def conditions(report: Report) -> str:
     return f"{report.cpu.name}, {report.threads} thread{'s' * (report.threads != 1)}"
 
@@ -124,6 +151,10 @@ def usage(report: Report, path: str | None) -> list[str]:
 def commands(path: str | None) -> list[str]:
     bundle = shlex.quote(f"./{path}" if path and path.startswith("-") else path or "bundle")
     return [f"modelport verify {bundle}", f"modelport run {bundle} --samples PATH"]
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.1f}" if seconds < 0.95 else f"{seconds:.0f}"
 
 
 def _literal(text: str) -> str:
