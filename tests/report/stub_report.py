@@ -1,5 +1,7 @@
 """A report with one candidate of each fate."""
 
+from dataclasses import replace
+
 from modelport.core.cpu import Cpu
 from modelport.core.fidelity import OutputFidelity
 from modelport.core.report import Branch, Candidate, EntryInfo, Report, SourceInfo, TaskMetric
@@ -15,6 +17,15 @@ def timed(name, status, latency, megabytes, snr, reason=None, **more):
         name, "onnx", "fp32", status, reason, latency, None, 41 / latency, 1000 / latency, megabytes * 10**6, fidelity,
         **more,
     )  # fmt: skip
+
+
+def crowd(latency=10, spread=0.4):
+    """Twelve long names in the two clusters that a real race gives: the quantised and the exact."""
+    ways = ("", "-shaped", "-static", "-blockwise", "-static-careful", "-static-careful-shaped")
+    quantised = [timed(f"onnx-int8{way}", "verified", latency + spread * n, 67, 35 - n) for n, way in enumerate(ways)]
+    names = ("onnx-fp32", "onnx-fp32-fused", "onnx-fp32-fused-shaped", "openvino-fp32", "ts-trace-fp32", "pt2-fp32")
+    exact = [timed(name, "verified", 19 + spread * n, 268, 130 - n) for n, name in enumerate(names)]
+    return replace(REPORT, candidates=(*exact, *quantised))
 
 
 def entry(name="forward", inputs=("input_ids", "attention_mask"), branches=()):

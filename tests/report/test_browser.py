@@ -1,6 +1,7 @@
 """The page as a real Chromium lays it out. One run measures every variant, each in a frame of its own."""
 
 import html
+import itertools
 import json
 import os
 import re
@@ -10,7 +11,7 @@ import urllib.parse
 from dataclasses import replace
 
 import pytest
-from report.stub_report import REPORT, entry
+from report.stub_report import REPORT, crowd, entry
 
 from modelport.core.fidelity import OutputFidelity
 from modelport.core.report import Branch, SourceInfo
@@ -35,7 +36,10 @@ function measure(view) {
     return Math.max(...pair) / Math.min(...pair);
   };
   const scale = e => e.ownerSVGElement ? e.ownerSVGElement.getScreenCTM().a : 1;
+  const edges = selector => [...page.querySelectorAll(selector)].map(e => e.getBoundingClientRect().toJSON());
   return {
+    names: edges("svg .name"),
+    picture: edges("svg")[0],
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
     background: lightness(style(page.body).backgroundColor),
     contrast: Math.min(...texts.map(contrast)),
@@ -71,6 +75,7 @@ def seen(tmp_path_factory):
         "desk": (page, 1200, "light"),
         "phone": (page, 360, "light"),
         "dark": (page, 360, "dark"),
+        "crowd": (render_html(crowd()), 360, "light"),
         "hostile": (hostile_page(), 360, "light"),
     }
     frames = (
@@ -88,11 +93,22 @@ def seen(tmp_path_factory):
     return json.loads(urllib.parse.unquote(re.search("<body>RESULT([^<]*)", shown)[1]))
 
 
-@pytest.mark.parametrize("variant", ["desk", "phone", "dark", "hostile"])
+@pytest.mark.parametrize("variant", ["desk", "phone", "dark", "crowd", "hostile"])
 def test_it_fits_the_screen_and_can_be_read(seen, variant):
     assert seen[variant]["overflow"] == 0
     assert seen[variant]["contrast"] >= 4.5
     assert seen[variant]["smallest"] >= 10
+
+
+@pytest.mark.parametrize(("variant", "count"), [("desk", 5), ("crowd", 12), ("hostile", 1)])
+def test_names_in_the_plot_are_drawn_apart_and_inside(seen, variant, count):
+    names, picture = seen[variant]["names"], seen[variant]["picture"]
+    assert len(names) == count
+    for name in names:
+        assert picture["left"] <= name["left"] < name["right"] <= picture["right"]
+        assert picture["top"] <= name["top"] < name["bottom"] <= picture["bottom"]
+    for a, b in itertools.combinations(names, 2):
+        assert a["right"] <= b["left"] or b["right"] <= a["left"] or a["bottom"] <= b["top"] or b["bottom"] <= a["top"]
 
 
 def test_it_follows_the_colour_scheme(seen):

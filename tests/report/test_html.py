@@ -1,13 +1,14 @@
 import itertools
 import math
+import re
 from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
-from report.stub_report import REPORT, entry, timed
+from report.stub_report import REPORT, crowd, entry, timed
 
 from modelport.core.fidelity import OutputFidelity
-from modelport.core.report import Branch, SourceInfo
+from modelport.core.report import Branch, Candidate, SourceInfo
 from modelport.report import plot
 from modelport.report.html import render_html
 
@@ -89,9 +90,55 @@ def test_faster_is_right_truer_is_up_and_area_is_size():
     assert (large.radius / small.radius) ** 2 == pytest.approx(268 / 67)
 
 
+def test_the_winner_is_listed_first_and_nothing_is_numbered():
+    page = render_html(replace(REPORT, candidates=REPORT.candidates[::-1]))
+    assert re.findall("<h3>([^<]*)", page)[:3] == ["onnx-int8", "Source", "openvino-int8-static"]
+
+
+def test_with_nothing_chosen_the_source_is_listed_first():
+    assert re.findall("<h3>([^<]*)", render_html(replace(REPORT, chosen=None)))[0] == "Source"
+
+
+def test_the_page_has_the_time_taken_and_an_overrun():
+    page = render_html(replace(REPORT, seconds=62, phases={"loading": 7, "probing": 9}, over_budget="It ran <over>."))
+    assert "Took 62 s: loading 7, probing 9." in page
+    assert '<p class="warning lines">It ran &lt;over&gt;.</p>' in page
+
+
+def test_a_candidate_that_was_timed_but_not_verified_is_listed_but_not_drawn():
+    dropped = Candidate("dropped", "onnx", "fp32", "skipped", "it takes 1.31× the time", 18.6, speedup=2.2)
+    report = replace(REPORT, candidates=(dropped, REPORT.candidates[0]))
+    assert [point.label.text for point in plot.lay_out(report).points] == ["onnx-int8"]
+    assert "18.6 ms" in Page(report).text
+    assert dropped.reason in Page(report).text
+
+
+def assert_named_apart_and_inside(report):
+    laid_out = plot.lay_out(report)
+    assert {point.label.text for point in laid_out.points} == {candidate.name for candidate in report.candidates}
+    boxes = [point.label.box for point in laid_out.points]
+    for a, b in itertools.combinations(boxes, 2):
+        assert a.right <= b.left or b.right <= a.left or a.bottom <= b.top or b.bottom <= a.top
+    for box, point in itertools.product(boxes, laid_out.points):
+        assert math.dist((point.x, point.y), box.nearest(point.x, point.y)) > point.radius
+        assert plot.LEFT <= box.left < box.right <= plot.WIDTH
+        assert 0 <= box.top < box.bottom <= laid_out.bottom
+
+
+@pytest.mark.parametrize("latency", [3, 10, 40])
+@pytest.mark.parametrize("spread", [0, 0.4, 3])
+def test_names_in_clusters_cover_no_name_and_no_marker(latency, spread):
+    assert_named_apart_and_inside(crowd(latency, spread))
+
+
 @pytest.mark.parametrize("snr", [-200, 30, 200])
-def test_labels_of_coinciding_markers_stay_apart_and_inside(snr):
-    crowd = tuple(timed(f"same-{number}", "verified", 10, 5, snr) for number in range(20))
-    labels = [point.label for point in plot.lay_out(replace(REPORT, candidates=crowd)).points]
-    assert min(itertools.starmap(math.dist, itertools.combinations(labels, 2))) > plot.LABEL_CLEARANCE
-    assert all(0 < x < plot.WIDTH and 0 < y < plot.HEIGHT for x, y in labels)
+@pytest.mark.parametrize("name", ["same", "onnx-int8-static-careful-shaped"])
+def test_labels_of_coinciding_markers_stay_apart_and_inside(name, snr):
+    same = tuple(timed(f"{name}-{number}", "verified", 10, 5, snr) for number in range(20))
+    assert_named_apart_and_inside(replace(REPORT, candidates=same))
+
+
+def test_a_name_too_long_for_the_plot_is_shortened_there_only():
+    report = replace(REPORT, candidates=(replace(REPORT.candidates[0], name="W" * 150),))
+    assert re.search(">W{10,30}…</text>", render_html(report))
+    assert f"<h3>{'W' * 150}<" in render_html(report)
