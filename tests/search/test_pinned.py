@@ -62,12 +62,13 @@ def test_the_candidates_for(framework, objective, monkeypatch):
     for is_convolutional, has_bf16 in itertools.product((False, True), repeat=2):
         known = SimpleNamespace(
             request=Request(True, 2, objective=objective),
-            cpu=SimpleNamespace(has_bf16=has_bf16),
+            cpu=SimpleNamespace(has_bf16=has_bf16, saturates_int8=False),
             is_convolutional=is_convolutional,
             source_measure=1.0,
             status=lambda name: "rejected",
             measure=lambda name: 0.0,
             draft_measure=lambda name: 0.0,
+            draft_snr_db=lambda name: None,
         )
         planned = [plan for each in backends() for plan in planner_of(each)(each, known).search_plans()]
         names = [plan.name for plan in planned if routes(plan.format, framework)]

@@ -10,7 +10,8 @@ from modelport.core.tensors import Array
 # each pair of weights sums to at most 128: nearly a bit more than holding every weight to 64.
 PAIR_LIMIT = 128
 _SPAN = 1024  # Inputs whose errors offset each other. Bounding it keeps the time in step with the model's size.
-_BLOCK = 64
+_BLOCK = 128
+_RUN = 16
 
 
 def steps(weight: Array, saturates: bool) -> Array:
@@ -47,17 +48,21 @@ def _feedback(sample: Array) -> Array:
 
 
 def _round_span(exact: Array, feedback: Array, saturates: bool) -> Array:
+    """Errors are passed on by matrix products, between blocks and then between runs. Only a run goes row by row."""
     rounded, error = np.empty_like(exact), np.empty_like(exact)
     for start in range(0, len(exact), _BLOCK):
         block = slice(start, start + _BLOCK)
         wanted = exact[block] + feedback[block, :start] @ error[:start]
-        for index, row in enumerate(wanted, start):
-            # Not `@`: BLAS would wake its threads for each row, which on a busy machine is many times slower.
-            row += np.einsum("i,ij->j", feedback[index, start:index], error[start:index])
-            np.rint(row, out=row)
-            if saturates and index % 2:
-                np.minimum(row, PAIR_LIMIT - rounded[index - 1], out=row)
-                np.maximum(row, -PAIR_LIMIT - rounded[index - 1], out=row)
-            np.minimum(np.maximum(row, -127, out=row), 127, out=rounded[index])
-            np.subtract(exact[index], rounded[index], out=error[index])
+        for first in range(start, start + len(wanted), _RUN):
+            rows = wanted[first - start : first - start + _RUN]
+            rows += feedback[first : first + len(rows), start:first] @ error[start:first]
+            for index, row in enumerate(rows, first):
+                # Not `@`: BLAS would wake its threads for each row, which on a busy machine is many times slower.
+                row += np.einsum("i,ij->j", feedback[index, first:index], error[first:index])
+                np.rint(row, out=row)
+                if saturates and index % 2:
+                    np.minimum(row, PAIR_LIMIT - rounded[index - 1], out=row)
+                    np.maximum(row, -PAIR_LIMIT - rounded[index - 1], out=row)
+                np.minimum(np.maximum(row, -127, out=row), 127, out=rounded[index])
+                np.subtract(exact[index], rounded[index], out=error[index])
     return rounded.astype(np.int8)

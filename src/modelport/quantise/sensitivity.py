@@ -14,15 +14,19 @@ from modelport.core.tensors import Array, Case, read_case
 from modelport.quantise.cases import Call, Clock
 from modelport.quantise.forecast import noise_shares
 
+_FEW_CASES = 3
+_MOST_CASES = 8  # Where a case gives only a handful of numbers, as a classifier's does.
+_MANY_VALUES = 200
+
 
 def measure_harm(with_only: Callable[[Sequence[int]], Call], count: int, paths: Sequence[Path], clock: Clock) -> Array:
     """[layers, outputs]: noise over signal with only that layer quantised. `with_only` gives such a model.
 
-    As many cases are used as there is time for. If one is too many, neighbouring layers are measured together.
+    A few cases are enough to rank the layers. With no time even for one, neighbours are measured together.
     """
     in_float = with_only([])
     cases: list[Case] = []
-    budget, spent = clock.left, 0.0
+    budget, spent, values = clock.left, 0.0, 0
     for path in sorted(paths, key=lambda path: path.stat().st_size) if len(paths) < 8 else paths:
         case, started = read_case(path), time.monotonic()
         outputs = in_float(case.inputs)
@@ -31,6 +35,9 @@ def measure_harm(with_only: Callable[[Sequence[int]], Call], count: int, paths: 
             break
         cases.append(Case(case.inputs, {str(number): array for number, array in enumerate(outputs)}))
         spent += took
+        values += min(array.size for array in outputs)
+        if len(cases) >= (_FEW_CASES if values > _MANY_VALUES else _MOST_CASES):
+            break
     harm = np.zeros((count, len(cases[0].outputs)))
     start = 0
     while start < count:

@@ -51,7 +51,8 @@ class Exploration:
         timed = self._typical_samples()
         middle = timed[len(timed) // 2]
         work = weigh_sample(self._entry, middle)
-        affordable = max(0, int(_CHECK_WORK / max(work, _LEAST_CALL_WORK)) - len(few))
+        typical = prober.first_work * middle.elements / max(few[0].elements, 1)
+        affordable = max(0, int(_CHECK_WORK / max(typical, _LEAST_CALL_WORK)) - len(few))
         others = [kept for kept in prepared.kept if kept not in few][:affordable]
         checked = [self._answered(kept, prober) for kept in (*few, *others)]
         prober.explore([signature.sizes(each) for each in inputs])

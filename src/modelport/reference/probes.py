@@ -73,7 +73,7 @@ class ProberState:
 
 
 class Prober:
-    """`work` is what all its probes take, in nominal seconds. No clock decides which probes there are."""
+    """`work` is what all its probes take, and `first_work` the sample that they start from, in nominal seconds."""
 
     def __init__(self, entry: SourceEntry, watcher: Watcher | None, generator: Generator, folder: Path) -> None:
         self._entry, self._generator, self._folder = entry, generator, folder
@@ -84,7 +84,7 @@ class Prober:
         self.shapes: list[tuple[dict[str, int], dict[str, tuple[int, ...]]]] = []
         self.axes = dict(generator.signature.axes)
         self.runs: dict[Path, Observed] = {}
-        self.work = 0.0
+        self.work = self.first_work = 0.0
         self._tried: list[ProbeDesign] = []
         self._usually_finite = False
         self._call_work = 0.0
@@ -96,7 +96,7 @@ class Prober:
 
     def choose_base(self, first: Tensors) -> None:
         limits, weigh = self._limits, self._entry.weigh
-        work = weigh(first, self._entry)[1]
+        work = self.first_work = weigh(first, self._entry)[1]
         # Each probe is also drawn, written and read, which for large inputs takes longer than the model does.
         self._call_work = max(work, _WORK_PER_ELEMENT * count_elements(first))
         limits.base = ProbeDesign(self._generator.signature.sizes(first))

@@ -6,6 +6,7 @@ import functools
 from pathlib import Path
 from typing import Any, cast
 
+from modelport.core.fidelity import Fidelity
 from modelport.core.gate import Gate
 from modelport.core.job import Built, Job
 from modelport.core.request import Artifact
@@ -60,9 +61,11 @@ def close_all(folder: Path) -> None:
     give_back_memory()
 
 
-def try_cases(entry: str, cases: tuple[Path, ...]) -> None:
-    for case in cases:
-        gates.call(*_OPEN[entry], read_case(case).inputs)
+def rough_snr_db(entry: str, samples: tuple[Probe, ...], gate: Gate) -> float:
+    fidelity = Fidelity(gate)
+    for case in (read_case(sample.path) for sample in samples):
+        fidelity.add(case, gates.call(*_OPEN[entry], case.inputs))
+    return fidelity.snr_db()
 
 
 def check_exact(entry: str, probes: tuple[Probe, ...], gate: Gate, usual: dict[str, float]) -> Comparison:

@@ -60,6 +60,7 @@ class WorkerCandidate(CandidateState):
         self.verdicts: dict[str, Verdict] = {}
         self.chained: Verdict | None = None
         self.timing: Timing | None = None
+        self.draft_snr_db: float | None = None
 
     @functools.cached_property
     def opened(self) -> Opened:
@@ -104,10 +105,8 @@ class WorkerCandidate(CandidateState):
         return seconds
 
     def build(self, base: CandidateState | None, draft: bool) -> None:
-        if not self.plan.is_exact and not draft and self.plan.endings != ((),):
-            self._run.run_holdout()
         with self._run.doing("building", f"{'Drafting' if draft else 'Building'} {self.name}"):
-            self._walk(cast(WorkerCandidate | None, base), self._check_it_runs, draft)
+            self._walk(cast(WorkerCandidate | None, base), self._check_draft if draft else self._check_it_runs, draft)
 
     def verify(self, base: CandidateState | None) -> None:
         if not self.plan.is_exact:
@@ -190,7 +189,7 @@ class WorkerCandidate(CandidateState):
         if start is None:
             self.opened.start()
         try:
-            stored = self._steps.follow(route, start, entry, draft)
+            stored = self._steps.follow(route, start, entry, not self.plan.is_exact, draft)
         except StepError as error:
             return RouteAttempt(entry, route, None, Verdict("failed", str(error)))
         if stored.built.declined:
@@ -208,8 +207,15 @@ class WorkerCandidate(CandidateState):
             return RouteAttempt(entry, route, stored, Verdict("failed", str(error)))
 
     def _check_it_runs(self, entry: str, stored: Stored) -> None:
-        worker = self.opened.worker({entry: stored}).limited(self._verifiers[entry].time_limit)
-        worker.call(artifact_tasks.try_cases, entry, self._run.reference.entry(entry).timing)
+        self.opened.warm_up(entry, stored, self._verifiers[entry].time_limit)
+
+    def _check_draft(self, entry: str, stored: Stored) -> None:
+        """Its noise on a few samples tells the planners whether the plainest recipes have any chance."""
+        self._check_it_runs(entry, stored)
+        samples = tuple(check for check in self._run.reference.entry(entry).checks if check.kind == "sample")
+        task, gate = artifact_tasks.rough_snr_db, self._run.request.gate
+        snr_db = self.opened.worker({entry: stored}).call(task, entry, samples[1:4] or samples, gate)
+        self.draft_snr_db = snr_db if self.draft_snr_db is None else min(snr_db, self.draft_snr_db)
 
     def _check_gate(self, entry: str, stored: Stored) -> Verdict:
         verifier, sizes = self._verifiers[entry], self.sizes(entry)

@@ -25,7 +25,7 @@ class Opened:
         self._worker: Worker | None = None
         self._pid: int | None = None
         self._keys: dict[str, str] = {}
-        self._is_warm = False
+        self._warm: set[str] = set()
 
     def start(self) -> Worker:
         """The process starts up while the artifact is being built."""
@@ -44,7 +44,8 @@ class Opened:
             if self._keys.get(entry) != each.key:
                 self._keys.pop(entry, None)
                 self._open(worker, entry, each)
-                self._keys[entry], self._pid, self._is_warm = each.key, worker.pid, False
+                self._keys[entry], self._pid = each.key, worker.pid
+                self._warm.discard(entry)
         return worker
 
     def _open(self, worker: Worker, entry: str, stored: Stored) -> None:
@@ -58,14 +59,17 @@ class Opened:
                 raise
             raise StepError(str(error)) from None  # A faulty CUDA set-up costs only its candidates.
 
+    def warm_up(self, entry: str, stored: Stored, limit: float) -> None:
+        worker, reference = self.worker({entry: stored}).limited(limit), self._run.reference.entry(entry)
+        if entry not in self._warm:
+            streams, task = self._plan.options.get("streams", 1), artifact_tasks.load_for_timing
+            worker.call(task, self._run.folder, entry, reference.timing, streams, reference.calls)
+            self._warm.add(entry)
+
     def run_round(self, stored: Mapping[str, Stored], seconds: float) -> Timing:
-        worker, folder = self.worker(stored), self._run.folder
-        if not self._is_warm:
-            streams = self._plan.options.get("streams", 1)
-            for entry in self._run.reference.entries:
-                worker.call(artifact_tasks.load_for_timing, folder, entry.name, entry.timing, streams, entry.calls)
-            self._is_warm = True
-        return worker.call(stopwatch.run_round, folder, seconds)
+        for entry, each in stored.items():
+            self.warm_up(entry, each, self._run.budget.patience)
+        return self.worker(stored).call(stopwatch.run_round, self._run.folder, seconds)
 
     def release(self) -> None:
         worker, self._worker, self._pid = self._worker, None, None

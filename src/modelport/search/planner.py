@@ -39,6 +39,9 @@ class Situation(Protocol):
 
     def draft_measure(self, candidate: str) -> float: ...
 
+    def draft_snr_db(self, candidate: str) -> float | None:
+        """A rough figure, from a few samples."""
+
     def gpu_library(self, format: str) -> str:
         """Names the library that runs this format on the GPU. Raises InputError with what it lacks."""
 

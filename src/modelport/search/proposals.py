@@ -134,5 +134,8 @@ class Proposals:
     def draft_measure(self, candidate: str) -> float:
         return self._candidates[candidate].draft_measure if candidate in self._candidates else 0.0
 
+    def draft_snr_db(self, candidate: str) -> float | None:
+        return self._candidates[candidate].draft_snr_db if candidate in self._candidates else None
+
     def gpu_library(self, format: str) -> str:
         return self._run.gpu_library(format)

@@ -45,6 +45,5 @@ def time_source(run: Run, winner: Round) -> tuple[Timing, Timing]:
     def source(seconds: float) -> Timing:
         return run.source.call(stopwatch.run_round, run.folder, seconds)
 
-    winner(0)
-    ours, theirs = interleave([winner, source], _seconds(run) * (1.5 if run.request.search else 0.5))
+    ours, theirs = interleave([winner, source], _seconds(run) * (1 if run.request.search else 0.5), least=2)
     return typical(ours), relative(theirs, ours, typical(ours))

@@ -48,17 +48,28 @@ class Steps:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._failures: dict[str, StepError] = {}
+        self._checked = {entry.name: entry.shared for entry in run.reference.entries}
         self.export_seconds = 0.0
 
-    def follow(self, route: Route, start: Stored | None, entry: str, draft: bool = False) -> Stored:
+    def follow(
+        self, route: Route, start: Stored | None, entry: str, lossy: bool = False, draft: bool = False
+    ) -> Stored:
         """It ends at a step that declines. Only the last step makes a `draft`. Raises StepError."""
         stored = start
         for number, move in enumerate(route, 1):
-            stored = self._take(move, stored, self._run.reference.entry(entry), draft and number == len(route))
+            is_draft = draft and number == len(route)
+            stored = self._take(move, stored, self._entry_for(move, entry, lossy and not is_draft), is_draft)
             if stored.built.declined:
                 break
         assert stored is not None
         return stored
+
+    def _entry_for(self, move: Move, name: str, is_tuned: bool) -> EntryReference:
+        """Only a step that is tuned on the samples needs them all. The others always get the checked ones."""
+        if is_tuned and records(Step)[move.step].uses_samples:
+            self._run.run_holdout()
+            return self._run.reference.entry(name)
+        return dataclasses.replace(self._run.reference.entry(name), shared=self._checked[name])
 
     def _take(self, move: Move, parent: Stored | None, entry: EntryReference, draft: bool) -> Stored:
         run, step = self._run, records(Step)[move.step]

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -54,7 +54,15 @@ serve(descriptor, verbose, preload)
 class WorkerProcess:
     """`send` and `receive` raise StepError when the process dies or passes a limit; the caller then stops it."""
 
-    def __init__(self, name: str, python: str | None, memory_limit: int, verbose: bool, preload: Sequence[str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        python: str | None,
+        memory_limit: int,
+        verbose: bool,
+        preload: Sequence[str],
+        variables: Mapping[str, str],
+    ) -> None:
         self.name = name
         self._unread = bytearray()
         self._memory_limit = memory_limit
@@ -76,6 +84,7 @@ class WorkerProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
+                env={**variables, **os.environ},
                 pass_fds=[theirs.fileno()],
                 process_group=self._watchdog.pid,
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import gc
 import importlib
 import os
 import resource
@@ -16,12 +17,14 @@ from modelport.core.progress import listening
 from modelport.system import wire
 
 _TELLING_SECONDS = 1.0
+_YOUNG_OBJECTS = 20_000  # With Python's 700, a seventh of the time of importing a framework goes on collecting.
 
 
 def serve(descriptor: int, verbose: bool, preload: list[str]) -> None:
     _prepare_to_crash(verbose)
     # Registered first, so it runs last: every clean-up is done, and the slow teardown of frameworks is skipped.
     atexit.register(os._exit, 0)
+    gc.set_threshold(_YOUNG_OBJECTS)
     pid = os.getpid()
     for module in preload:
         with contextlib.suppress(Exception):  # The task that needs it will say what is wrong.

@@ -29,10 +29,10 @@ class Timing:
 def warm_up(call: TimedCall, cases: Sequence[Tensors]) -> None:
     """Runtimes compile for each shape that they meet, and TorchScript optimises at the third call."""
     started = time.perf_counter()
-    for _ in range(3):
+    for passes in range(1, 4):
         for inputs in cases:
             call(inputs)
-        if time.perf_counter() - started > 1:
+        if time.perf_counter() - started > (0.2 if passes * len(cases) >= 3 else 0.5):
             break
 
 
@@ -80,7 +80,7 @@ def interleave(
         order = range(len(contenders))
         for index in reversed(order) if len(rounds[0]) % 2 else order:
             rounds[index].append(contenders[index](length))
-        if len(rounds[0]) >= _MIN_ROUNDS and rounds[1:] and _is_clear(rounds[0], rounds[1], clear):
+        if len(rounds[0]) > 1 and rounds[1:] and _is_clear(rounds[0], rounds[1], clear):
             break
     return rounds
 

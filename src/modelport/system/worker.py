@@ -6,7 +6,7 @@ import contextlib
 import math
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ParamSpec, Protocol, Self, TypeVar, cast
 
 from modelport.core.errors import InputError, StepError
@@ -60,7 +60,7 @@ class Worker(Executor):
     """A subprocess that is kept for many tasks, and started again by the first call after it has ended.
 
     `on_start` restores what a new process lacks. It runs before the pending call and may itself use `call`.
-    `memory_limit` is in bytes. One thread at a time may use a worker.
+    `memory_limit` is in bytes. `variables` are defaults for its environment. One thread at a time may use a worker.
     """
 
     def __init__(
@@ -71,12 +71,13 @@ class Worker(Executor):
         memory_limit: int | None = None,
         verbose: bool = False,
         on_start: Callable[[Worker], None] | None = None,
+        variables: Mapping[str, str] = {},
     ) -> None:
         self.name = name
         self._python = python
         self._memory_limit = memory_limit or default_memory_limit()
         self._verbose = verbose
-        self._on_start = on_start
+        self._on_start, self._variables = on_start, variables
         self._seconds = math.inf
         self._process: WorkerProcess | None = None
         self._ready = False
@@ -99,7 +100,9 @@ class Worker(Executor):
             return
         self._stop()
         try:
-            self._process = WorkerProcess(self.name, self._python, self._memory_limit, self._verbose, preload)
+            self._process = WorkerProcess(
+                self.name, self._python, self._memory_limit, self._verbose, preload, self._variables
+            )
         except OSError as error:
             if self._python is None:
                 raise StepError(f"the {self.name} worker could not start: {error.strerror}") from None

@@ -16,10 +16,11 @@ _STATIC = Plan("onnx-int8-static", "onnx", "int8", (PLAIN,), ending("int8-static
 _STOCK = Plan("onnx-int8-stock", "onnx", "int8", (PLAIN,), ending("int8-stock"), rank=40)
 _BLOCKWISE = Plan("onnx-int8-blockwise", "onnx", "int8", (_FUSED, PLAIN), ending("int8-blockwise"), rank=45)
 
+_HOPELESS_DB = 5.0  # How far below the gate a draft has to be, since it is measured on few samples.
 _CAREFUL_DB = 4.0  # How far above the gate a second search aims.
 # The least time that each takes, as a multiple of the dynamic quantiser's draft. The stock recipe uses the same
 # kernels on a graph that is less fused, and a scale for each block only adds work.
-_STOCK_AT_BEST = 0.9
+_STOCK_AT_BEST = 1.0
 _BLOCKWISE_AT_BEST = 1.1
 
 
@@ -39,13 +40,21 @@ class OnnxPlanner(Planner):
         if situation.is_convolutional:
             yield dataclasses.replace(DYNAMIC, rank=40)
         elif not for_size:
-            yield dataclasses.replace(_STOCK, best_case=_STOCK_AT_BEST * draft)
+            yield dataclasses.replace(_STOCK, best_case=_STOCK_AT_BEST * draft, obstacle=self._why_not_stock())
             yield dataclasses.replace(_BLOCKWISE, best_case=_BLOCKWISE_AT_BEST * draft)
         if for_size:
             yield dataclasses.replace(_BLOCKWISE, bases=(PLAIN,), endings=ending("int8-blockwise", embeddings=True))
         for precision in ("fp16", "bf16"):  # On a CPU these seldom win on speed.
             if precision in request.precisions or (for_size and precision == "fp16"):
                 yield self.export_plan("onnx", precision)
+
+    def _why_not_stock(self) -> str | None:
+        """The stock recipe rounds as the draft does, and so is as noisy."""
+        request, snr_db = self.situation.request, self.situation.draft_snr_db(DYNAMIC.name)
+        is_up_to_snr = request.gate.max_drop is None and not request.thorough
+        if is_up_to_snr and snr_db is not None and snr_db < request.gate.min_snr - _HOPELESS_DB:
+            return f"not tried: plain int8 has about {snr_db:.0f} dB SNR; the gate asks for {request.gate.min_snr:g}"
+        return None
 
     def _with_variants(self, plan: Plan) -> Iterator[Plan]:
         situation, step = self.situation, plan.endings[0][0].step

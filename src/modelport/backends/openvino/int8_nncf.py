@@ -49,9 +49,6 @@ def run(job: Job) -> Built:
     if not mixer.names:
         return Built(declined="NNCF found nothing to quantise")
     options = int8_or_float(len(mixer.names))
-    if job.draft:
-        mixer.write([choices[0] for choices in options], job.target)
-        return Built(note=f"a draft with {len(options)} layers in int8")
     with scratch(job) as folder:
         first = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
         return Built(note=improve(mixer, options, first, job, clock).keep(job.target))
@@ -68,7 +65,7 @@ def _affordable_samples(model: Any, job: Job, clock: Clock) -> Sequence[Path]:
 
 def _quantise(model: Any, job: Job, clock: Clock) -> Any:
     tell("calibrating")
-    paths = job.calibration[:1] if job.draft else _affordable_samples(model, job, clock)
+    paths = _affordable_samples(model, job, clock)
     types = [node.get_type_name() for node in model.get_ops()]
     has_attention = "ScaledDotProductAttention" in types or any(map(_weighs_values, model.get_ops()))
     # After a ReLU most inputs are small, so a convolution saturates only on the picture itself, and seven-bit weights
@@ -79,9 +76,6 @@ def _quantise(model: Any, job: Job, clock: Clock) -> Any:
         # The float weights stay until the end, so that a layer can go back to them.
         backend_params={"compress_weights": False},
     )
-    if job.draft:  # These take most of the time, and only lower the noise.
-        unsmoothed = nncf.AdvancedSmoothQuantParameters(matmul=-1)
-        advanced = dataclasses.replace(advanced, disable_bias_correction=True, smooth_quant_alphas=unsmoothed)
     quantise = functools.partial(
         nncf.quantize,
         model,
@@ -140,13 +134,10 @@ class _Mixer:
         self.names = [node.get_friendly_name() for node in layers if any(map(_quantiser_of, node.inputs()))]
 
     def build(self, mix: Sequence[Choice[bool]], path: Path) -> Call:
-        self.write(mix, path)
-        return _compile(openvino.Core().read_model(path), self._job.threads, self._job.options.get("compute", "f32"))
-
-    def write(self, mix: Sequence[Choice[bool]], path: Path) -> None:
         model = self._with_only([number for number, choice in enumerate(mix) if choice.how])
         compress_quantize_weights_transformation(model)
         openvino.save_model(model, path, compress_to_fp16=False)
+        return _compile(openvino.Core().read_model(path), self._job.threads, self._job.options.get("compute", "f32"))
 
     def harm(self, mix: Sequence[Choice[bool]], clock: Clock) -> Array:
         def compile_with_only(chosen: Sequence[int]) -> Call:

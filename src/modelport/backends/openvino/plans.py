@@ -10,10 +10,15 @@ from modelport.search.plan import Plan, ending, exact_plan
 from modelport.search.planner import Planner
 
 _PLAIN = exact_plan("openvino", rank=20)
-_NNCF = Plan("openvino-int8", "openvino", "int8", (_PLAIN,), ending("int8-nncf"), rank=30, has_draft=True)
+_NNCF = Plan("openvino-int8", "openvino", "int8", (_PLAIN,), ending("int8-nncf"), rank=30)
 _WEIGHTS_ONLY = ending("int8-nncf", weights_only=True)
 _IN_BF16 = {"compute": "bf16"}
-_MORE_GAIN = 1.15  # How much more int8 may do for OpenVINO than it did for ONNX Runtime, on the same instructions.
+# The most that int8 is expected to gain, for convolutions and for other models: over bf16, and over fp32 on a CPU
+# with and without instructions for int8.
+_OVER_BF16 = {True: 2.2, False: 1.6}
+_OVER_FP32 = 4.0
+_OVER_FP32_SATURATING = 2.5
+_MORE_GAIN = 1.15  # How much more it may do for OpenVINO's matrix products than it did for ONNX Runtime's.
 
 
 class OpenVinoPlanner(Planner):
@@ -23,26 +28,32 @@ class OpenVinoPlanner(Planner):
         yield _PLAIN
         if has_bf16 or "bf16" in request.precisions:
             yield dataclasses.replace(self.export_plan("openvino", "bf16"), rank=25)
+        nncf = dataclasses.replace(_NNCF, best_case=self._int8_at_best())
         if request.gate.max_drop is not None and situation.is_convolutional:
-            yield all_layers(_NNCF)
+            yield all_layers(nncf)
         if has_bf16 and "bf16" in (request.precisions or ("bf16",)):
             # The layers that stay in float take half the time.
             in_bf16 = ending("int8-nncf", **_IN_BF16)
-            yield dataclasses.replace(_NNCF, name="openvino-int8-bf16", endings=in_bf16, options=_IN_BF16)
+            yield dataclasses.replace(nncf, name="openvino-int8-bf16", endings=in_bf16, options=_IN_BF16)
         else:
-            yield dataclasses.replace(_NNCF, best_case=self._int8_at_best())
+            yield nncf
         if request.objective == "size":
             yield Plan("openvino-int8-weights", "openvino", "int8", (_PLAIN,), _WEIGHTS_ONLY)
         if request.objective == "size" or "fp16" in request.precisions:
             yield self.export_plan("openvino", "fp16")
 
     def _int8_at_best(self) -> float:
-        """Even NNCF's draft is slow to make. For convolutions, or with instructions for bf16, only trying will tell."""
+        """NNCF spends most of its time on the graph and not on the samples, so it has no quick draft."""
         situation = self.situation
-        in_float = situation.measure(PLAIN.name)
-        if situation.is_convolutional or situation.cpu.has_bf16 or not in_float:
-            return 0.0
-        return situation.measure(_PLAIN.name) * situation.draft_measure(DYNAMIC.name) / in_float / _MORE_GAIN
+        in_fp32, in_bf16 = situation.measure(_PLAIN.name), situation.measure("openvino-bf16")
+        if situation.request.objective == "size":
+            return in_fp32 / 4
+        if in_bf16:
+            return min(in_bf16, in_fp32) / _OVER_BF16[situation.is_convolutional]
+        in_onnx, in_onnx_int8 = situation.measure(PLAIN.name), situation.draft_measure(DYNAMIC.name)
+        if in_onnx and in_onnx_int8 and not situation.is_convolutional and not situation.cpu.has_bf16:
+            return in_fp32 * in_onnx_int8 / in_onnx / _MORE_GAIN
+        return in_fp32 / (_OVER_FP32_SATURATING if situation.cpu.saturates_int8 else _OVER_FP32)
 
     def export_plan(self, format: str, precision: str) -> Plan:
         if precision == "int8":

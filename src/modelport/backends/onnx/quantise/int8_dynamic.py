@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import onnx_ir as ir
@@ -50,7 +51,8 @@ def run(job: Job) -> Built:
         seen = observe(model.clone(), job, folder, clock.share(0.2))
         if job.draft:
             return _draft(job, model, [plainest_choice(*pair, saturates) for pair in zip(layers, seen, strict=True)])
-        options = [list_choices(*pair, saturates) for pair in zip(layers, seen, strict=True)]
+        with ThreadPoolExecutor(job.threads) as pool:
+            options = list(pool.map(functools.partial(list_choices, saturates=saturates), layers, seen))
         mix = [first_choice(choices) for choices in options]
         if all(choice.how is None for choice in mix):
             return Built(declined=_TOO_LITTLE)
@@ -76,8 +78,16 @@ class _Mixer:
 
     def prepare(self, mix: Sequence[Choice[Scheme]]) -> None:
         """Round ahead, so that the first trial takes as long as later ones, which are budgeted by it."""
-        for _ in self._quantised_layers(self._model, mix):
-            pass
+        layers = find_layers(self._model.graph)
+        with ThreadPoolExecutor(self._job.threads) as pool:
+            for done, _ in enumerate(pool.map(self._round, range(len(mix)), layers, mix), 1):
+                tell(f"rounding the weights of layer {done} of {len(mix)}")
+
+    def _round(self, number: int, layer: Layer, choice: Choice[Scheme]) -> None:
+        known = self._rounded.get(number)
+        if choice.how and (known is None or known.smoothing is not choice.how.smoothing):
+            has_time, saturates = self._clock.left > 0.25 * self._job.seconds, this_cpu().saturates_int8
+            self._rounded[number] = quantise(layer, choice.how.smoothing, self._seen[number], saturates, has_time)
 
     def build(self, mix: Sequence[Choice[Scheme]], path: Path) -> Call:
         self.write(mix, path)
@@ -100,15 +110,11 @@ class _Mixer:
         return board.measure(self._job, clock)
 
     def _quantised_layers(self, model: ir.Model, mix: Sequence[Choice[Scheme]]) -> Iterator[tuple[int, Layer, Side]]:
+        self.prepare(mix)
         # Backwards, since one layer's result may be the next one's input.
         for number, layer in reversed(list(enumerate(find_layers(model.graph)))):
             if (scheme := mix[number].how) is None:
                 continue
-            weights = self._rounded.get(number)
-            if weights is None or weights.smoothing is not scheme.smoothing:
-                tell(f"rounding the weights of layer {len(mix) - number} of {len(mix)}")
-                has_time = self._clock.left > 0.25 * self._job.seconds
-                weights = quantise(layer, scheme.smoothing, self._seen[number], this_cpu().saturates_int8, has_time)
-                self._rounded[number] = weights
+            weights = self._rounded[number]
             write = functools.partial(write_integer_layer, layer=layer, weights=weights, per_row=scheme.per_row)
             yield number, layer, write

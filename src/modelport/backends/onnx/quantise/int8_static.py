@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -90,7 +91,12 @@ def _equalise_and_round(model: ir.Model, job: Job, folder: Path, clock: Clock) -
     patches = dict(zip(convolutions, observe_patches(model.clone(), job, folder, clock.share(0.5)), strict=True))
     equalise_channels(patches)
     clean(model)
-    return [round_kernel(conv, patches.pop(conv), saturates, clock.left > 0 and not job.draft) for conv in convolutions]
+
+    def rounded(conv: ir.Node) -> IntegerKernel:
+        return round_kernel(conv, patches.pop(conv), saturates, compensate=clock.left > 0 and not job.draft)
+
+    with ThreadPoolExecutor(job.threads) as pool:
+        return list(pool.map(rounded, convolutions))
 
 
 def _activated(conv: ir.Node) -> ir.Value:
