@@ -70,6 +70,17 @@ def first_difference(expected: Tensors, got: Tensors, gate: Gate) -> str | None:
     return next((n for n, array in expected.items() if n not in got or compare_exactly(array, got[n], gate)), None)
 
 
+def largest_errors(expected: Tensors, got: Tensors) -> dict[str, float]:
+    """For each float output that both have, in one shape."""
+    errors = {}
+    for name, array in got.items():
+        if is_float(array) and name in expected and expected[name].shape == array.shape:
+            with np.errstate(invalid="ignore"):
+                error = np.abs(expected[name].astype(np.result_type(expected[name], np.float64)) - array)
+            errors[name] = float(error.max(where=np.isfinite(error), initial=0))
+    return errors
+
+
 @dataclass(frozen=True)
 class Noise:
     """The source's own largest rounding error in each output.

@@ -62,12 +62,12 @@ def parse_overrides(dynamic: Sequence[str], static: Sequence[str], example: Tens
 def infer_signature(
     shapes: Sequence[Shapes], samples: Sequence[Tensors], accepts: Accepts, overrides: Overrides
 ) -> Signature:
-    """`shapes` are every sample's; `samples` are a few of them, smallest first, to build trial inputs from."""
+    """`shapes` are every sample's; `samples` are a few of them, smallest first, to build other inputs from."""
     by_sizes: dict[tuple[int, ...], list[Place]] = {}
     for name, shape in shapes[0].items():
         for index in range(len(shape)):
             by_sizes.setdefault(tuple(each[name][index] for each in shapes), []).append((name, index))
-    trial = _Trial(samples, accepts)
+    ask = _Questions(samples, accepts)
     groups: list[list[Place]] = []
     for sizes, places in by_sizes.items():
         if len(set(sizes)) > 1:
@@ -81,11 +81,11 @@ def infer_signature(
                 wanted = place in overrides.dynamic
                 if (wanted or place[1] == 0) and not any(place in group for group in groups):
                     left = [other for other in free if not any(other in group for group in groups)]
-                    group = trial.moving_with(place, left, groups, wanted)
+                    group = ask.moving_with(place, left, groups, wanted)
                     groups += [group] if group else []
     for group in list(groups):
         groups.remove(group)
-        groups += trial.split(group, groups)
+        groups += ask.split(group, groups)
     return _name_axes(samples[0], groups, overrides, shapes)
 
 
@@ -105,14 +105,14 @@ def narrow_signature(
             _check_constant(min(fixed), [each[group[0][0]][group[0][1]] for each in shapes])
             del groups[axis]
     # A file often gives each input's axes names of their own, though the graph needs them equal.
-    trial = _Trial(samples, accepts)
+    ask = _Questions(samples, accepts)
     alike: dict[tuple[int, ...], list[str]] = {}
     for axis, ((name, index), *_) in groups.items():
         alike.setdefault((index, *(each[name][index] for each in shapes)), []).append(axis)
     for names in alike.values():
         if len(names) > 1:
             named = {axis: groups.pop(axis) for axis in names}
-            parts = trial.split([place for group in named.values() for place in group], list(groups.values()))
+            parts = ask.split([place for group in named.values() for place in group], list(groups.values()))
             for group in named.values():
                 head = next(other for other in names if any({group[0], named[other][0]} <= set(p) for p in parts))
                 groups.setdefault(head, []).extend(group)
@@ -137,7 +137,7 @@ def _bounds(group: list[Place], overrides: Overrides, shapes: Sequence[Shapes], 
     return default
 
 
-class _Trial:
+class _Questions:
     """Asks the source model whether it takes other sizes."""
 
     def __init__(self, samples: Sequence[Tensors], accepts: Accepts) -> None:
@@ -152,9 +152,8 @@ class _Trial:
         sized = [*resized, *((group, self._size(group)) for group in others)]
         signature = _signature(self._samples[0], {f"a{n}": group for n, (group, _) in enumerate(sized)})
         sizes = {f"a{n}": size for n, (_, size) in enumerate(sized)}
-        return self._accepts(
-            Generator(self._samples, signature).make(ProbeDesign(sizes, padding="right" if padded else "none"))
-        )
+        design = ProbeDesign(sizes, padding="right" if padded else "none", plain=True)
+        return self._accepts(Generator(self._samples, signature).make(design))
 
     def moving_with(self, place: Place, equal: list[Place], groups: list[list[Place]], wanted: bool) -> list[Place]:
         """The axes, all constant and equal in the samples, that must grow with `place`. Empty if it cannot grow."""

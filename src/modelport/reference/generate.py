@@ -22,6 +22,7 @@ class ProbeDesign:
     """Floats are the samples' times `scale`, plus `shift`, with the share `silent` of their length set to zero.
 
     `only` confines the change of values to one input. `private` draws noise in place of the samples' content.
+    `plain` leaves floats as the samples have them, which is quicker, and enough to ask whether the model takes a size.
     """
 
     sizes: Mapping[str, int]
@@ -34,6 +35,7 @@ class ProbeDesign:
     only: str | None = None
     private: bool = False
     seed: int = 0
+    plain: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,11 @@ class Generator:
         for spec in self.signature.inputs:
             shape = tuple(design.sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape)
             random = np.random.default_rng([design.seed, zlib.crc32(spec.name.encode())])
-            own = design if design.only in (None, spec.name) else ProbeDesign(design.sizes, private=design.private)
+            own = (
+                design
+                if design.only in (None, spec.name)
+                else ProbeDesign(design.sizes, private=design.private, plain=design.plain)
+            )
             inputs[spec.name] = np.asarray(self._make_one(spec, shape, own, random), spec.dtype, order="C")
         return inputs
 
@@ -112,7 +118,8 @@ class Generator:
                 return self._resized(spec, shape, random)
             return np.asarray(_kept(shape, design, random) == role.keep)
         if role.kind == "float":
-            return _floats(self._resized(spec, shape, random), spec, design, random)
+            values = self._resized(spec, shape, random)
+            return values if design.plain else _floats(values, spec, design, random)
         high = design.sizes[role.axis] - 1 if role.axis else role.high
         values = _integers(self._resized(spec, shape, random), min(role.low, high), high, design, random)
         if role.kind == "index":
@@ -133,11 +140,13 @@ class Generator:
         blocks, rows = [], 0
         for array in arrays:
             for axis in range(1, len(shape)):
-                array = array.take(np.arange(shape[axis]) % array.shape[axis], axis)
+                if array.shape[axis] != shape[axis]:
+                    array = array.take(np.arange(shape[axis]) % array.shape[axis], axis)
             blocks.append(array)
             if (rows := rows + len(array)) >= shape[0]:
                 break
-        return np.concatenate(blocks).take(np.arange(shape[0]) % rows, 0)
+        joined = np.concatenate(blocks)
+        return joined if rows == shape[0] else joined.take(np.arange(shape[0]) % rows, 0)
 
 
 def _lengths(rows: int, size: int, design: ProbeDesign) -> Array:
@@ -160,20 +169,23 @@ def _kept(shape: tuple[int, ...], design: ProbeDesign, random: np.random.Generat
 
 def _floats(values: Array, spec: TensorSpec, design: ProbeDesign, random: np.random.Generator) -> Array:
     noise = random.standard_normal(values.shape, np.float32)
-    finite = values[np.isfinite(values)]
+    finite = values[np.isfinite(values)] if design.private or design.seed % 2 else np.empty(0)
     if design.private and finite.size:
         # Two digits of the mean and the spread say nothing of any one sample.
         mean, spread = (float(f"{float(abs(x)):.1e}") for x in (finite.mean(), finite.std()))
         drawn = np.sign(finite.real.mean()) * mean + spread * noise
         return np.asarray(np.abs(drawn) if finite.real.min() >= 0 else drawn)
     # Wrapping round repeats values, and exact ties are not what a model meets. Signs are kept.
-    values = values * (1 + 0.05 * noise)
+    noise *= 0.05
+    noise += 1
+    values = values * noise
     if design.sign:
         values = design.sign * np.abs(values)
     if design.seed % 2 and finite.size and finite.real.min() < 0:
         values = values + finite.std() * random.standard_normal(values.shape, np.float32)
-    with np.errstate(invalid="ignore"):
-        values = np.where(np.isfinite(values), values * design.scale + design.shift, values)
+    if (design.scale, design.shift) != (1, 0):
+        with np.errstate(invalid="ignore"):
+            values = np.where(np.isfinite(values), values * design.scale + design.shift, values)
     if design.silent and values.ndim:
         dynamic = [index for index, axis in enumerate(spec.shape) if isinstance(axis, str)]
         axis = dynamic[-1] if dynamic and dynamic[-1] else values.ndim - 1

@@ -54,7 +54,10 @@ class Limits:
         return True
 
     def _takes(self, axis: str, size: int) -> bool:
-        return self.accepts(turn(self.base, axis, size))
+        return size == self.base.sizes[axis] or self._takes_sizes(turn(self.base, axis, size))
+
+    def _takes_sizes(self, design: ProbeDesign) -> bool:
+        return self.accepts(dataclasses.replace(design, plain=True))
 
     def _weigh(self, axis: str, size: int) -> float | None:
         """The work at this size; None if the source refuses it. The largest run is kept, since it will be a probe."""
@@ -148,17 +151,17 @@ class Limits:
         """A bound is enforced for good, so it has to hold further out, and whatever the other axes are."""
         others = [axis for axis in self.base.sizes if axis != name]
         bases = [self.base] + [turn(self.base, a, n) for a in others for n in (1, 2 * self.base.sizes[a])]
-        return not any(self.accepts(turn(base, name, size)) for base in bases for size in sizes if size > 0)
+        return not any(self._takes_sizes(turn(base, name, size)) for base in bases for size in sizes if size > 0)
 
     def widen_integers(self, name: str) -> None:
         """Stretch an integer input's range to all that the source takes: a whole vocabulary, not just the samples'."""
         role = self._generator.roles[name]
-        self.accepts(self.base)
+        self._takes_sizes(self.base)
         usual = self._elements
 
         def takes(value: int) -> bool:
             self._generator.widen(name, value, value)
-            return self.accepts(dataclasses.replace(self.base, integers="same", only=name))
+            return self.accepts(dataclasses.replace(self.base, integers="same", only=name, plain=True))
 
         def runs_away(value: int) -> bool:
             """A count of rounds shows in nothing but the time. No load on the machine slows a call so much, twice."""

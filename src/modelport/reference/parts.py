@@ -8,9 +8,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from modelport.core.errors import InputError
+from modelport.core.nesting import leaves
 from modelport.core.progress import tell
 from modelport.core.signature import Signature, TensorSpec
 from modelport.core.tensors import Case, Tensors, describe_shapes, read_case, write_case
@@ -28,6 +29,7 @@ from modelport.tasks.encode import Encoder
 Movements: TypeAlias = dict[str, tuple[frozenset[int], ...]]
 
 _FEW = 6
+_MAX_HELD_BYTES = 512 << 20  # Of captured calls. The runs beyond that are made again for each entry.
 _WORK = 9.0  # Nominal seconds, for the runs of the whole model.
 _ENOUGH_CALLS = 160  # With fewer, a part that gives one row a call could not be judged lossy.
 
@@ -38,6 +40,7 @@ class Parts:
     def __init__(self, whole: Whole, encoder: Encoder, dynamic: Sequence[str] = ()) -> None:
         self._whole, self._encoder, self._dynamic = whole, encoder, dynamic
         self._runs: list[Kept] = []
+        self._captured: dict[Path, dict[str, list[Any]]] = {}
         self.calls: dict[str, float] = {}
 
     def reaches_several(self, samples: Iterable[Sample], streaming: Iterable[str]) -> bool:
@@ -58,7 +61,7 @@ class Parts:
         kept = [dataclasses.replace(each, group=number) for number, each in enumerate(kept)]
         few = spread(sorted(kept, key=lambda each: each.elements), _FEW)
         few += self._resized(few[0], shapes)
-        counts, work = Counter[str](), 0.0
+        counts, work, held = Counter[str](), 0.0, 0
         if lossy and len(kept) > len(few):
             work = weigh_sample(self._whole.entry, few[len(few) // 2])
         for each in (*few, *(other for other in kept if other not in few)):
@@ -71,6 +74,8 @@ class Parts:
             write_case(each.path, Case(inputs, outputs))
             counts.update({name: len(seen) for name, seen in calls.items()})
             self._runs.append(each)
+            if (held := held + _count_bytes(calls)) < _MAX_HELD_BYTES:
+                self._captured[each.path] = calls
         self.calls = {name: count / len(self._runs) for name, count in counts.items()}
         for name in counts:
             self._whole.release(name)
@@ -101,7 +106,8 @@ class Parts:
 
     def samples(self, entry: str) -> Iterator[Sample]:
         for run in self._runs:
-            calls = self._whole.capture(read_case(run.path).inputs)[1].get(entry, [])
+            held = self._captured.get(run.path, {}).pop(entry, None)
+            calls = held or self._whole.capture(read_case(run.path).inputs)[1].get(entry, [])
             for index, data in enumerate(calls, 1):
                 name = f"call {index} of {entry} for {run.name}" if calls[1:] else f"{entry} for {run.name}"
                 yield Sample(name, "arrays", data, run.label, run.group)
@@ -114,6 +120,11 @@ class Parts:
 
     def _bound(self, samples: Iterable[Sample]) -> Bound:
         return bind_samples(self._whole.entry, encode_samples(self._encoder, self._whole.entry, samples))
+
+
+def _count_bytes(calls: Mapping[str, list[Any]]) -> int:
+    tensors = {id(leaf): leaf for _, leaf in leaves(calls, "")}
+    return sum(getattr(leaf, "nbytes", 0) for leaf in tensors.values())
 
 
 def movements_of(entry: EntryReference) -> Movements:

@@ -147,7 +147,7 @@ class Prober:
         self._tried.append(design)
         inputs = self._generator.make(design)
         try:
-            tell(f"probe {len(self.probes) + 1}, {describe_shapes(inputs)}")
+            tell(f"probe {len(self.probes) + 1}")
             outputs, run = self._limits.known_run(design) or self._observe(inputs)
         except Exception:
             return False

@@ -15,7 +15,7 @@ from modelport.core.errors import InputError
 from modelport.core.nesting import as_positional
 from modelport.core.progress import tell
 from modelport.core.state import Pairs, next_state
-from modelport.core.tensors import Case, Tensors, count_elements, read_case, write_case
+from modelport.core.tensors import Array, Case, Tensors, count_elements, read_case, write_case
 from modelport.reference.axes import Shapes
 from modelport.reference.binding import Bound, answer, bind_samples
 from modelport.reference.initial_state import find_initial_state, is_placeholder
@@ -120,7 +120,7 @@ class StreamRecorder:
         new = {
             name: array
             for name, array in inputs.items()
-            if starts or not (name in self.initial or np.array_equal(array, self._last[name]))
+            if starts or not (name in self.initial or _is_same(array, self._last[name]))
         }
         self._last, self._carried = inputs, next_state(self.pairs, outputs)
         if count_elements(self._carried) > _SMALL_STATE and not _is_milestone(len(chunks)):
@@ -155,6 +155,10 @@ class StreamRecorder:
                 if together.setdefault(seen, size) != size if len(set(seen)) > 1 else array.shape[axis] != size:
                     return False
         return True
+
+
+def _is_same(first: Array, second: Array) -> bool:
+    return first is second or np.array_equal(first, second)
 
 
 def _is_milestone(number: int) -> bool:

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from modelport.core.gate import Gate
 from modelport.core.request import Artifact
 from modelport.core.runtime import open_runner
 from modelport.core.state import fit_state
 from modelport.core.tensors import Tensors, read_case
-from modelport.core.tolerance import Noise
+from modelport.core.tolerance import Noise, largest_errors
 from modelport.reference.initial_state import is_placeholder
 from modelport.reference.reference import EntryReference, Reference
 from modelport.search.source_tasks import source_of
@@ -46,7 +44,7 @@ def _as_part(artifact: Artifact, part: EntryReference, threads: int) -> Callable
 def chain_noise(folder: Path, case: Path) -> Noise:
     whole = source_of(folder).whole
     assert whole is not None
-    return whole.entry.rounding_noise(read_case(case))
+    return whole.entry.rounding_noise(read_case(case), {})
 
 
 def stream_noise(folder: Path, part: EntryReference, first_chunk: Path) -> Noise:
@@ -57,10 +55,8 @@ def stream_noise(folder: Path, part: EntryReference, first_chunk: Path) -> Noise
     errors: dict[str, float] = {}
     try:
         for case, precise, _ in drift.replay(entry.in_double, chunks, part.streams.pairs):
-            for name, rounded in case.outputs.items():
-                if rounded.dtype.kind in "fc":
-                    error = np.abs(precise[name] - rounded)
-                    errors[name] = max(errors.get(name, 0.0), float(error.max(where=np.isfinite(error), initial=0)))
+            for name, error in largest_errors(precise, case.outputs).items():
+                errors[name] = max(errors.get(name, 0.0), error)
     except (KeyError, ValueError):  # It does not run in double precision, or goes another way there.
         return Noise({})
     return Noise(errors)

@@ -96,8 +96,8 @@ def build(folder: Path, step: str, jobs: tuple[Job, ...]) -> Built:
     return built
 
 
-def noise(folder: Path, entry: str, case: Path) -> Noise:
-    return source_of(folder).entries[entry].rounding_noise(read_case(case))
+def noise(folder: Path, entry: str, case: Path, enough: dict[str, float]) -> Noise:
+    return source_of(folder).entries[entry].rounding_noise(read_case(case), enough)
 
 
 def score(folder: Path, entry: str, holdout: tuple[Probe, ...], gate: Gate, outputs: Path | None) -> TaskMetric | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from modelport.core.errors import StepError
@@ -22,12 +22,11 @@ from modelport.reference.reference import EntryReference
 from modelport.search import artifact_tasks, chain_tasks, source_tasks
 from modelport.search.run import Run
 from modelport.system.worker import Executor
-from modelport.verify.gates import GROSS_SNR_DB, Mismatch, is_noise
+from modelport.verify.gates import GROSS_SNR_DB, Mismatch, is_noise, noise_to_excuse
 from modelport.verify.metrics import relative_drop
 from modelport.verify.verdict import Verdict
 
 _EXACT_MATCH = 3e-4  # The relative error up to which two tensors count as one, when locating a divergence.
-_HAIR = 3.0  # Times the allowed error.
 
 
 class Verifier:
@@ -38,6 +37,7 @@ class Verifier:
         self.checks = self.reference.checks
         self._aimed: set[int] = set()
         self._noise: dict[Path, Noise] = {}
+        self._exhausted: set[Probe] = set()  # Where more draws of the noise have explained nothing.
 
     @property
     def reference(self) -> EntryReference:
@@ -59,10 +59,10 @@ class Verifier:
         checks = self._within(sizes)
         found = worker.call(artifact_tasks.check_exact, reference.name, checks, self._gate, reference.usual)
         for mismatch in sorted(found.mismatches, key=lambda each: each.error is not None):
-            if not self._is_noise(mismatch):
+            if not self._is_noise(mismatch, found.mismatches):
                 status: Status = "failed" if mismatch.raised and mismatch.probe == self.checks[0] else "rejected"
                 lines = [mismatch.text, *(f"  {line}   was frozen by tracing." for line in export.frozen[:3])]
-                is_near = all(each.error is not None and each.error < _HAIR * each.allowed for each in found.mismatches)
+                is_near = all(each.is_by_a_hair for each in found.mismatches)
                 return Verdict(status, "\n".join(lines), found.fidelity, mismatch=mismatch, near_miss=is_near)
         warnings = []
         if found.mismatches:
@@ -178,9 +178,20 @@ class Verifier:
             source_tasks.locate, self._run.folder, name, artifact, signature, probe.path, tolerance
         )
 
-    def _is_noise(self, mismatch: Mismatch) -> bool:
-        task, folder = source_tasks.noise, self._run.folder
-        return self._excused(mismatch, lambda path: self._run.source.call(task, folder, self.reference.name, path))
+    def _is_noise(self, mismatch: Mismatch, among: Sequence[Mismatch]) -> bool:
+        """Only a miss by a hair is worth a closer look than an earlier artifact's got."""
+        enough = noise_to_excuse(each for each in among if each.probe == mismatch.probe)
+        known = self._noise.get(mismatch.probe.path)
+        if known and mismatch.is_by_a_hair and not is_noise(mismatch, known) and mismatch.probe not in self._exhausted:
+            del self._noise[mismatch.probe.path]
+
+        def measure(path: Path) -> Noise:
+            noise = self._run.source.call(source_tasks.noise, self._run.folder, self._entry, path, enough)
+            if any(noise.errors.get(name, 0.0) < needed for name, needed in enough.items()):
+                self._exhausted.add(mismatch.probe)
+            return noise
+
+        return self._excused(mismatch, measure)
 
     def _excused(self, mismatch: Mismatch, measure: Callable[[Path], Noise]) -> bool:
         return _is_excused(mismatch, self._gate, self._noise, measure)

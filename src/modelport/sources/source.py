@@ -89,7 +89,8 @@ class SourceEntry(Protocol):
         """What records the model's branches, where its code can be read."""
         return None
 
-    def rounding_noise(self, case: Case) -> Noise:
+    def rounding_noise(self, case: Case, enough: Mapping[str, float]) -> Noise:
+        """It is worth measuring more thoroughly until an output's noise has reached what is `enough`."""
         return Noise({})
 
     def in_double(self, inputs: Tensors) -> Tensors:

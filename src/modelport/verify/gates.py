@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,9 +20,10 @@ from modelport.reference.probes import Probe
 
 GROSS_SNR_DB = 3.0  # Below this the error is as large as the answer: a fault, not rounding.
 _MAX_MISMATCHES = 200
-# Two float32 programs each err by about the noise, in different ways, and its measure is the largest of one draw.
+# Two float32 programs each err by about the noise, in different ways, and its measure is the largest of few draws.
 _NOISE_FACTOR = 4.0
 _MAX_NOISE_SHARE = 0.02
+_HAIR = 3.0  # Times the allowed error.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Mismatch:
     scale: float = 0.0
     raised: bool = False
     allowed: float = 0.0
+
+    @property
+    def is_by_a_hair(self) -> bool:
+        return self.error is not None and self.error < _HAIR * self.allowed
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,11 @@ def is_noise(mismatch: Mismatch, noise: Noise) -> bool:
         return True
     small = mismatch.probe.kind != "sample" or mismatch.error <= _MAX_NOISE_SHARE * mismatch.scale
     return small and mismatch.error <= _NOISE_FACTOR * noise.errors.get(mismatch.output, 0.0)
+
+
+def noise_to_excuse(mismatches: Iterable[Mismatch]) -> dict[str, float]:
+    """For each output that misses by a hair, the least noise that would explain it."""
+    return {each.output: each.error / _NOISE_FACTOR for each in mismatches if each.error and each.is_by_a_hair}
 
 
 def call(runner: Runner, signature: Signature, inputs: Tensors) -> Tensors:

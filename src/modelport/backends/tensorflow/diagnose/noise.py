@@ -11,7 +11,7 @@ import numpy as np
 from modelport.backends.tensorflow.source.entry import TensorFlowEntry
 from modelport.backends.tensorflow.source.weights import restoring
 from modelport.core.tensors import Array, Case
-from modelport.core.tolerance import Noise
+from modelport.core.tolerance import Noise, largest_errors
 
 
 def estimate_noise(entry: TensorFlowEntry, case: Case) -> Noise:
@@ -23,13 +23,7 @@ def estimate_noise(entry: TensorFlowEntry, case: Case) -> Noise:
             moved = entry({name: _nudged(array, random) for name, array in case.inputs.items()})
         except Exception:
             return Noise({})
-    errors = {}
-    for name, array in case.outputs.items():
-        if array.dtype.kind == "f" and moved[name].shape == array.shape:
-            with np.errstate(invalid="ignore"):
-                error = np.abs(moved[name].astype(np.float64) - array)
-            errors[name] = float(error.max(where=np.isfinite(error), initial=0))
-    return Noise(errors)
+    return Noise(largest_errors(moved, case.outputs))
 
 
 def _nudged(array: Array, random: np.random.Generator) -> Array:

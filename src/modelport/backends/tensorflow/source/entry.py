@@ -168,7 +168,7 @@ class TensorFlowEntry(SourceEntry):
 
         check_stateless(self, samples[0], gate)
 
-    def rounding_noise(self, case: Case) -> Noise:
+    def rounding_noise(self, case: Case, enough: Mapping[str, float]) -> Noise:
         from modelport.backends.tensorflow.diagnose.noise import estimate_noise
 
         return estimate_noise(self, case)

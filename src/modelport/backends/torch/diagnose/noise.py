@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,9 +14,11 @@ from torch.utils._pytree import tree_map
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.core.gate import Gate
 from modelport.core.tensors import Case, Tensors
-from modelport.core.tolerance import Noise, compare_exactly
+from modelport.core.tolerance import Noise, compare_exactly, largest_errors
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+_SUMS = re.compile("mm$|mv$|convolution|attention|_norm|softmax|sum$|mean$|fft|rnn")
+_DRAWS = 8
 
 
 class _InDouble(TorchDispatchMode):
@@ -44,6 +47,24 @@ class _InDouble(TorchDispatchMode):
 
     def _top(self, values: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
         return tuple(part.narrow(dim, 0, k).contiguous() for part in self._sort(values, dim, largest))
+
+
+class _OtherRounding(TorchDispatchMode):
+    """Moves the results of sums by up to a unit in their last place, as adding up in another order would."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._random = torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return tree_map(self._moved, result) if _SUMS.search(func.overloadpacket.__name__) else result
+
+    def _moved(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value.dtype != torch.float32:
+            return value
+        unit = torch.finfo(torch.float32).eps
+        return value + value * torch.empty_like(value).uniform_(-unit, unit, generator=self._random)
 
 
 class _AlikeAtTheCall(TorchFunctionMode):
@@ -78,7 +99,11 @@ def run_in_double(entry: TorchEntry, case: Case) -> Tensors:
     return _run(entry, case, _InDouble())  # type: ignore[no-untyped-call]
 
 
-def measure_noise(entry: TorchEntry, case: Case) -> Noise:
+def measure_noise(entry: TorchEntry, case: Case, enough: Mapping[str, float] = {}) -> Noise:
+    """The source's own answer is one draw of its rounding errors, and may be a lucky one.
+
+    So while an output's noise is below what is `enough`, a few more are drawn, and the largest counts.
+    """
     mode = _InDouble()  # type: ignore[no-untyped-call]
     precise = _run(entry, case, mode)
     mode.backwards = True
@@ -86,10 +111,19 @@ def measure_noise(entry: TorchEntry, case: Case) -> Noise:
     tied = tuple(
         name for name in precise if name in reordered and compare_exactly(precise[name], reordered[name], Gate())
     )
-    errors = {}
-    for name, rounded in case.outputs.items():
-        if name in precise and precise[name].shape == rounded.shape and rounded.dtype.kind in "fc" and name not in tied:
-            with np.errstate(invalid="ignore"):
-                error = np.abs(precise[name] - rounded)
-            errors[name] = float(error.max(where=np.isfinite(error), initial=0))
+    precise = {name: array for name, array in precise.items() if name not in tied}
+    errors = largest_errors(precise, case.outputs)
+    for seed in range(_DRAWS):
+        if all(errors.get(name, needed) >= needed for name, needed in enough.items()):
+            break
+        drawn = largest_errors(precise, _rounded_otherwise(entry, case, seed))
+        errors = {name: max(error, drawn.get(name, 0.0)) for name, error in errors.items()}
     return Noise(errors, tied)
+
+
+def _rounded_otherwise(entry: TorchEntry, case: Case, seed: int) -> Tensors:
+    try:
+        with _OtherRounding(seed):
+            return entry.run(entry.fresh(), case.inputs)
+    except Exception:
+        return {}

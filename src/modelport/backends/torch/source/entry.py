@@ -182,10 +182,10 @@ class TorchEntry(SourceEntry):
 
         return Coverage(self)
 
-    def rounding_noise(self, case: Case) -> Noise:
+    def rounding_noise(self, case: Case, enough: Mapping[str, float]) -> Noise:
         from modelport.backends.torch.diagnose.noise import measure_noise
 
-        return measure_noise(self, case)
+        return measure_noise(self, case, enough)
 
     def in_double(self, inputs: Tensors) -> Tensors:
         from modelport.backends.torch.diagnose.noise import run_in_double
