@@ -27,14 +27,21 @@ class Case:
 @contextlib.contextmanager
 def npz_writer(path: Path, compress: bool = False) -> Iterator[Callable[[Tensors], None]]:
     """Yields a function that adds tensors. np.savez wants all at once, and as keywords, so none may be named "file"."""
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED) as archive:
+    with zipfile.ZipFile(path, "w") as archive:
 
         def add(tensors: Tensors) -> None:
-            for name, array in tensors.items():
+            for name, value in tensors.items():
+                array = np.asarray(value)
+                archive.compression = zipfile.ZIP_DEFLATED if compress and _shrinks(array) else zipfile.ZIP_STORED
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+                    np.lib.format.write_array(member, array, allow_pickle=False)
 
         yield add
+
+
+def _shrinks(array: Array) -> bool:
+    """Floats that are not mostly zeros lose a few percent, at a second for every 20 MB."""
+    return not is_float(array) or 2 * np.count_nonzero(array) < array.size
 
 
 def write_case(path: Path, case: Case, compress: bool = False) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from modelport.core.tensors import Array, Tensors, is_float
 
 Padding: TypeAlias = Literal["none", "right", "left", "holes", "empty"]
 Integers: TypeAlias = Literal["sampled", "same", "repeated", "sweep", "lowest", "negative"]
+
+_NOISE_PERIOD = 262_147  # Drawing more is slower than a model. It is a prime, so no axis repeats in step with it.
 
 
 @dataclass(frozen=True)
@@ -167,8 +170,13 @@ def _kept(shape: tuple[int, ...], design: ProbeDesign, random: np.random.Generat
     return np.broadcast_to(kept[..., ::-1] if design.padding == "left" else kept, shape)
 
 
+def _noise(shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    drawn = random.standard_normal(min(math.prod(shape), _NOISE_PERIOD), np.float32)
+    return np.resize(drawn, shape)
+
+
 def _floats(values: Array, spec: TensorSpec, design: ProbeDesign, random: np.random.Generator) -> Array:
-    noise = random.standard_normal(values.shape, np.float32)
+    noise = _noise(values.shape, random)
     finite = values[np.isfinite(values)] if design.private or design.seed % 2 else np.empty(0)
     if design.private and finite.size:
         # Two digits of the mean and the spread say nothing of any one sample.
@@ -182,7 +190,7 @@ def _floats(values: Array, spec: TensorSpec, design: ProbeDesign, random: np.ran
     if design.sign:
         values = design.sign * np.abs(values)
     if design.seed % 2 and finite.size and finite.real.min() < 0:
-        values = values + finite.std() * random.standard_normal(values.shape, np.float32)
+        values = values + finite.std() * _noise(values.shape, random)
     if (design.scale, design.shift) != (1, 0):
         with np.errstate(invalid="ignore"):
             values = np.where(np.isfinite(values), values * design.scale + design.shift, values)
