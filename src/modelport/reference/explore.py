@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
@@ -132,8 +133,12 @@ class Exploration:
         warnings = self._entry.check_after_probes(first, padded, gate)
         after = watcher.observe(first.inputs)[0] if watcher else self._entry(first.inputs)
         write_case(self._folder / AFTER_PROBES, Case({}, after))
-        # The probes ran on code that was compiled again from the files.
+        # The probes ran on a copy whose code was compiled again. Either they left state in it, or the files differ.
         if watcher and first_difference(first.outputs, after, gate):
+            for probe in prober.probes:
+                with contextlib.suppress(Exception):
+                    self._entry(read_case(probe.path).inputs)
+            self._entry.check_after_probes(first, (), gate)
             raise InputError("The model's source files have changed since they were imported. Restart Python.")
         if watcher and watcher.failure:
             warnings.insert(0, f"The model's branches could not all be checked ({watcher.failure}).")

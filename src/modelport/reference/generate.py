@@ -142,14 +142,17 @@ class Generator:
         arrays = arrays[start:] + arrays[:start] if isinstance(spec.shape[0], str) else [arrays[start]]
         blocks, rows = [], 0
         for array in arrays:
-            for axis in range(1, len(shape)):
-                if array.shape[axis] != shape[axis]:
-                    array = array.take(np.arange(shape[axis]) % array.shape[axis], axis)
-            blocks.append(array)
+            blocks.append(_wrapped(array, (len(array), *shape[1:])))
             if (rows := rows + len(array)) >= shape[0]:
                 break
-        joined = np.concatenate(blocks)
-        return joined if rows == shape[0] else joined.take(np.arange(shape[0]) % rows, 0)
+        return np.ascontiguousarray(_wrapped(np.concatenate(blocks), shape))
+
+
+def _wrapped(array: Array, shape: tuple[int, ...]) -> Array:
+    """Cut or repeated along each axis."""
+    cut = tuple(slice(size) for size in shape)
+    repeats = [math.ceil(size / held) for size, held in zip(shape, array.shape, strict=True)]
+    return np.tile(array[cut], repeats)[cut]
 
 
 def _lengths(rows: int, size: int, design: ProbeDesign) -> Array:

@@ -20,6 +20,7 @@ Watched: TypeAlias = tuple[Tensors, Observed]
 Observe: TypeAlias = Callable[[Tensors], Watched]
 
 MAX_ELEMENTS = 1 << 23
+WORK_PER_ELEMENT = 2e-8  # Drawing, writing and reading a large probe can take longer than the model does.
 _SLOW_WORK = 0.25  # A size that takes this much is not multiplied again: attention would take 16 times as much.
 _GROWS = 1.3
 _RUNAWAY_SECONDS = 3.0
@@ -70,7 +71,7 @@ class Limits:
             return None
         self._elements = count_elements(inputs) + count_elements(run[0])
         self._runs[axis] = design, run
-        return work
+        return max(work, WORK_PER_ELEMENT * count_elements(inputs))
 
     def known_run(self, design: ProbeDesign) -> Watched | None:
         return next((run for tried, run in self._runs.values() if tried == design), None)

@@ -14,7 +14,7 @@ from modelport.core.progress import tell
 from modelport.core.signature import Axis, Signature
 from modelport.core.tensors import Case, Tensors, count_elements, describe_shapes, is_float, read_case, write_case
 from modelport.reference.generate import Generator, Integers, Padding, ProbeDesign, Role
-from modelport.reference.limits import Limits, Observe
+from modelport.reference.limits import WORK_PER_ELEMENT, Limits, Observe
 from modelport.reference.observation import History, turn
 from modelport.sources.source import SourceEntry
 from modelport.sources.watch import Observed, Watcher
@@ -25,7 +25,6 @@ ProbeKind: TypeAlias = Literal["sample", "shape", "value"]
 _TRIFLING_WORK = 0.002
 _QUICK_WORK = 0.02
 _MODERATE_WORK = 0.2
-_WORK_PER_ELEMENT = 2e-8
 _PADDINGS: dict[Padding, str] = {
     "right": "padding on the right",
     "left": "padding on the left",
@@ -97,8 +96,7 @@ class Prober:
     def choose_base(self, first: Tensors) -> None:
         limits, weigh = self._limits, self._entry.weigh
         work = self.first_work = weigh(first, self._entry)[1]
-        # Each probe is also drawn, written and read, which for large inputs takes longer than the model does.
-        self._call_work = max(work, _WORK_PER_ELEMENT * count_elements(first))
+        self._call_work = max(work, WORK_PER_ELEMENT * count_elements(first))
         limits.base = ProbeDesign(self._generator.signature.sizes(first))
         # At size 1, mixing up rows or reducing over the wrong axis goes unnoticed.
         for name, size in self.base.sizes.items():

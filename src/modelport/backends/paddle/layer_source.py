@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import hashlib
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,9 @@ from modelport.core.tensors import Tensors, npz_writer
 from modelport.sources.layout import Layout, as_call, lay_out, parameter_names
 from modelport.sources.parts import check_name, open_parts
 from modelport.sources.reachable import hash_reachable
-from modelport.sources.source import Context, Source, SourceEntry
+from modelport.sources.source import Context, Source, SourceEntry, T
+
+_EAGER_SLOWNESS = 8  # Paddle's eager CPU kernels, over the nominal rate.
 
 
 class LayerEntry(SourceEntry):
@@ -74,6 +76,10 @@ class LayerEntry(SourceEntry):
         if not outputs:
             raise InputError("The model returned no tensor. Return its results.")
         return {name: np.array(value) for name, value in outputs.items()}
+
+    def weigh(self, inputs: Tensors, call: Callable[[Tensors], T]) -> tuple[T, float]:
+        result, work = super().weigh(inputs, call)
+        return result, _EAGER_SLOWNESS * work
 
     def hash_settings(self) -> str | None:
         return hash_reachable(self.owner())

@@ -30,6 +30,7 @@ from modelport.sources.work import estimate_work
 _MIN_COMPARED = 6
 _COMPARING_SECONDS = 3.0  # Nominal ones.
 _SECONDS_PER_EAGER_LAYER = 3e-4
+_LAYERS_IN_A_STEP = 8  # One step of a recurrent cell costs as much Python as so many layers.
 
 
 class TensorFlowEntry(SourceEntry):
@@ -161,7 +162,7 @@ class TensorFlowEntry(SourceEntry):
         """Python's share of an eager call. A recurrent layer pays it at every step."""
         steps = max((array.shape[1] for array in inputs.values() if array.ndim > 1), default=1)
         cells = sum(hasattr(layer, "cell") for layer in self.layers)
-        return _SECONDS_PER_EAGER_LAYER * (max(len(self.layers), 1) + 3 * cells * steps)
+        return _SECONDS_PER_EAGER_LAYER * (max(len(self.layers), 1) + _LAYERS_IN_A_STEP * cells * steps)
 
     def check_repeatable(self, samples: Sequence[Tensors], gate: Gate) -> None:
         from modelport.backends.tensorflow.diagnose.behaviour import check_stateless
