@@ -102,7 +102,8 @@ def test_destinations_that_cannot_work_are_refused_at_once(tmp_path, monkeypatch
 KILLED_BETWEEN_RENAMES = """
 import os, pathlib, sys
 from bundle.stub_bundle import fill
-from modelport.bundle import staging, swap
+from modelport.bundle import staging
+from modelport.system import swap
 swap._exchange = lambda *paths: False
 rename = pathlib.Path.rename
 pathlib.Path.rename = lambda old, new: (rename(old, new), os.kill(os.getpid(), 9))

@@ -7,6 +7,7 @@ import onnx_ir as ir
 import pytest
 import soundfile
 from driving import command, write_model
+from paddlepaddle.running import has_lite
 
 import modelport
 from modelport.bundle.manifest import read_manifest, write_manifest
@@ -76,7 +77,9 @@ def test_bench_inspect_doctor_and_cache_describe_what_is_there(project):
     described = command("inspect", "out", cwd=folder).stdout
     assert "audio: float32[batch, audio_1]" in described and "Conv ×1" in described
     for name, each in json.loads(command("doctor", "--json").stdout)["formats"].items():
-        if name not in ("trt", "tf-trt"):
+        if name == "paddle-lite" and not has_lite():
+            assert not each["write"] and not each["run"] and "modelport env paddle-lite" in each["missing"]
+        elif name not in ("trt", "tf-trt"):
             assert each == {"write": True, "run": True, "missing": None}
         elif this_gpu().missing:
             assert not each["write"] and not each["run"] and "NVIDIA GPU" in each["missing"]

@@ -69,7 +69,7 @@ def test_a_busy_machine_checks_just_what_an_idle_one_does(tmp_path):
 
 
 def test_the_holdout_is_run_only_for_a_lossy_candidate(tmp_path):
-    model, samples = nn.Linear(8, 8).eval(), randn(*[(1, 8)] * 300)
+    model, samples = nn.Linear(8, 8).eval(), randn(*[(1, 8)] * 300, name="input")
     exact, lossy = (export(model, samples, tmp_path / each, precision=each) for each in ("fp32", "fp16"))
     assert list(exact.phases) == ["loading", "probing", "building", "timing", "verifying", "writing"]
     assert "hold-out" in lossy.phases
