@@ -41,7 +41,7 @@ def npz_writer(path: Path, compress: bool = False) -> Iterator[Callable[[Tensors
 
 def _shrinks(array: Array) -> bool:
     """Floats that are not mostly zeros lose a few percent, at a second for every 20 MB."""
-    return not is_float(array) or 2 * np.count_nonzero(array) < array.size
+    return not is_float(array) or 2 * int(np.count_nonzero(array)) < array.size
 
 
 def write_case(path: Path, case: Case, compress: bool = False) -> None:
