@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,8 +6,11 @@ from hypothesis import settings
 
 import modelport  # noqa: F401 - switches telemetry off before any runtime is imported
 
-# Two test processes share the cores, and OpenMP's threads would spend a third of the time spinning.
+# Two test processes share the cores, and the threads of OpenMP and BLAS would spend a third of the time spinning.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# With several frameworks in one process, each full collection walks millions of objects.
+gc.set_threshold(50_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
