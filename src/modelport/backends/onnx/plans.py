@@ -10,11 +10,11 @@ from modelport.search.plan import Move, Plan, Route, ending, exact_plan
 from modelport.search.planner import Planner
 
 PLAIN = exact_plan("onnx", rank=0)
-_FUSED = Plan("onnx-fp32-fused", "onnx", bases=(PLAIN,), endings=ending("fuse"), rank=5)
-DYNAMIC = Plan("onnx-int8", "onnx", "int8", (_FUSED, PLAIN), ending("int8-dynamic"), rank=10, has_draft=True)
+FUSED = Plan("onnx-fp32-fused", "onnx", bases=(PLAIN,), endings=ending("fuse"), rank=5)
+DYNAMIC = Plan("onnx-int8", "onnx", "int8", (FUSED, PLAIN), ending("int8-dynamic"), rank=10, has_draft=True)
 _STATIC = Plan("onnx-int8-static", "onnx", "int8", (PLAIN,), ending("int8-static"), rank=10, has_draft=True)
 _STOCK = Plan("onnx-int8-stock", "onnx", "int8", (PLAIN,), ending("int8-stock"), rank=40)
-_BLOCKWISE = Plan("onnx-int8-blockwise", "onnx", "int8", (_FUSED, PLAIN), ending("int8-blockwise"), rank=45)
+_BLOCKWISE = Plan("onnx-int8-blockwise", "onnx", "int8", (FUSED, PLAIN), ending("int8-blockwise"), rank=45)
 
 _HOPELESS_DB = 5.0  # How far below the gate a draft has to be, since it is measured on few samples.
 _CAREFUL_DB = 4.0  # How far above the gate a second search aims.
@@ -34,7 +34,7 @@ class OnnxPlanner(Planner):
     def search_plans(self) -> Iterator[Plan]:
         situation = self.situation
         request, for_size = situation.request, situation.request.objective == "size"
-        yield from (PLAIN, _FUSED)
+        yield from (PLAIN, FUSED)
         yield from self._with_variants(_STATIC if situation.is_convolutional else DYNAMIC)
         draft = situation.draft_measure(DYNAMIC.name)
         if situation.is_convolutional:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from modelport.backends.onnx.plans import DYNAMIC, PLAIN, all_layers
+from modelport.backends.onnx.plans import DYNAMIC, FUSED, PLAIN, all_layers
 from modelport.search.plan import Plan, ending, exact_plan
 from modelport.search.planner import Planner
 
@@ -50,7 +50,9 @@ class OpenVinoPlanner(Planner):
             return in_fp32 / 4
         if in_bf16:
             return min(in_bf16, in_fp32) / _OVER_BF16[situation.is_convolutional]
-        in_onnx, in_onnx_int8 = situation.measure(PLAIN.name), situation.draft_measure(DYNAMIC.name)
+        # OpenVINO has fused its graph already, and has to leave in float whichever layers ONNX Runtime does.
+        in_onnx = situation.measure(FUSED.name) or situation.measure(PLAIN.name)
+        in_onnx_int8 = situation.measure(DYNAMIC.name)
         if in_onnx and in_onnx_int8 and not situation.is_convolutional and not situation.cpu.has_bf16:
             return in_fp32 * in_onnx_int8 / in_onnx / _MORE_GAIN
         return in_fp32 / (_OVER_FP32_SATURATING if situation.cpu.saturates_int8 else _OVER_FP32)
