@@ -187,10 +187,24 @@ def test_fp16_leaves_weights_beyond_its_range_alone(tmp_path):
 )
 def test_nncf_quantises_what_the_gate_allows(tmp_path, loudness, options, note):
     openvino = pytest.importorskip("openvino")
-    int8_nncf = pytest.importorskip("modelport.backends.openvino.int8_nncf")
+    int8 = pytest.importorskip("modelport.backends.openvino.int8")
     source = convolutional(tmp_path)
     openvino.save_model(openvino.convert_model(source.path), tmp_path / "float.xml", compress_to_fp16=False)
     job = source.job("int8.xml", images(16, loudness), parent=tmp_path / "float.xml", options=options)
-    assert int8_nncf.run(job).note.startswith(note)
+    assert int8.run(job).note.startswith(note)
     compiled = openvino.compile_model(job.target, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     assert snr_db(source, lambda x: compiled(x).to_tuple(), images(4, loudness, seed=50)) > 20
+
+
+def test_openvinos_draft_runs_every_product_in_int8_without_samples(tmp_path):
+    openvino = pytest.importorskip("openvino")
+    int8 = pytest.importorskip("modelport.backends.openvino.int8")
+    source = perceptron(tmp_path)
+    openvino.save_model(openvino.convert_model(source.path), tmp_path / "float.xml", compress_to_fp16=False)
+    job = source.job("int8.xml", [], parent=tmp_path / "float.xml", draft=True)
+    assert int8.run(job).note == "a draft with 3 layers in int8"
+    compiled = openvino.compile_model(job.target, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    assert np.isfinite(compiled(tokens(1)[0])[0]).all()
+    kernels = [node.get_rt_info() for node in compiled.get_runtime_model().get_ops()]
+    products = [info for info in kernels if info["layerType"].astype(str) in ("FullyConnected", "MatMul")]
+    assert {info["runtimePrecision"].astype(str) for info in products} == {"u8"}

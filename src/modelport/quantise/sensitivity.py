@@ -15,7 +15,7 @@ from modelport.quantise.cases import Call, Clock
 from modelport.quantise.forecast import noise_shares
 
 _FEW_CASES = 3
-_MOST_CASES = 8  # Where a case gives only a handful of numbers, as a classifier's does.
+_MOST_CASES = 16  # Where a case gives only a handful of numbers, as a classifier's does.
 _MANY_VALUES = 200
 
 

@@ -19,7 +19,7 @@ from modelport.reference.roles import assign_roles_by_group, count_rows
 from modelport.reference.store import Kept, hash_cases
 from modelport.sources.source import SourceEntry
 
-_WORK = 8.0  # Nominal seconds, for all entries together; and three times that while the rows are few.
+_WORK = 18.0  # Nominal seconds, for all entries together; and three times that while the rows are few.
 _AMPLE_ROWS = 3 * MIN_HOLDOUT_ROWS
 
 

@@ -22,7 +22,7 @@ BACKEND = Backend(
             operator_times=f"{_HERE}.runtime:time_operators",
         ),
         Step("openvino", f"{_HERE}.convert:run", (OPENVINO,), "onnx", "openvino"),
-        Step("int8-nncf", f"{_HERE}.int8_nncf:run", (OPENVINO, NNCF), "openvino", "openvino", True, precision="int8"),
+        Step("int8-nncf", f"{_HERE}.int8:run", (OPENVINO, NNCF), "openvino", "openvino", True, precision="int8"),
     ),
     rank=20,
     planner=f"{_HERE}.plans:OpenVinoPlanner",

@@ -16,6 +16,7 @@ import openvino
 from openvino import opset13 as opset
 from openvino._offline_transformations import compress_quantize_weights_transformation
 
+from modelport.backends.openvino.int8_draft import LAYERS
 from modelport.backends.openvino.runtime import compile_model, feeds
 from modelport.core.cpu import this_cpu
 from modelport.core.job import Built, Job
@@ -26,19 +27,15 @@ from modelport.quantise.cases import Call, Clock, scratch, search_cases
 from modelport.quantise.mix import Choice, attempt, improve, int8_or_float
 from modelport.quantise.sensitivity import measure_harm
 
-_LAYERS = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "MatMul")
 _LAYOUT = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Convert")
 # Collecting statistics takes several slow passes over the samples; this many plain calls are about as long.
 _CALLS_PER_SAMPLE = 8
 
 
-def run(job: Job) -> Built:
+def build(job: Job, model: Any) -> Built:
     """`options["weights_only"]` compresses the weights alone. `options["compute"]` is what float layers will run in."""
-    assert job.parent is not None
     nncf.set_log_level(logging.ERROR)
-    clock, model = Clock(job.seconds), openvino.Core().read_model(job.parent)
-    if not any(node.get_type_name() in _LAYERS for node in model.get_ops()):
-        return Built(declined="the graph has no convolution or matrix product")
+    clock = Clock(job.seconds)
     if job.options.get("weights_only"):
         compressed = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_ASYM)
         openvino.save_model(compressed, job.target, compress_to_fp16=False)
@@ -117,7 +114,7 @@ def _quantiser_of(port: Any) -> Any:
 
 
 def _bias_port(node: Any) -> Any:
-    for reader in _readers(node) if node.get_type_name() in _LAYERS else ():
+    for reader in _readers(node) if node.get_type_name() in LAYERS else ():
         for port in reader.inputs() if reader.get_type_name() == "Add" else ():
             if port.get_source_output().get_node().get_type_name() == "Constant":
                 return port
@@ -130,7 +127,7 @@ class _Mixer:
     def __init__(self, job: Job, original: Any, quantised: Any) -> None:
         self._job, self._original, self._model = job, original, quantised
         self._biases = {node.get_friendly_name(): _bias_port(node) for node in original.get_ops()}
-        layers = [node for node in quantised.get_ordered_ops() if node.get_type_name() in _LAYERS]
+        layers = [node for node in quantised.get_ordered_ops() if node.get_type_name() in LAYERS]
         self.names = [node.get_friendly_name() for node in layers if any(map(_quantiser_of, node.inputs()))]
 
     def build(self, mix: Sequence[Choice[bool]], path: Path) -> Call:
@@ -168,7 +165,7 @@ class _Mixer:
 def _serves_layer(node: Any, depth: int = 3) -> bool:
     passing = (*_LAYOUT, "MaxPool", "Concat", "Pad", "Split", "VariadicSplit")
     return any(
-        reader.get_type_name() in _LAYERS
+        reader.get_type_name() in LAYERS
         or (depth and reader.get_type_name() in passing and _serves_layer(reader, depth - 1))
         for reader in _readers(node)
     )

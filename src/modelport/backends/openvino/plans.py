@@ -28,7 +28,8 @@ class OpenVinoPlanner(Planner):
         yield _PLAIN
         if has_bf16 or "bf16" in request.precisions:
             yield dataclasses.replace(self.export_plan("openvino", "bf16"), rank=25)
-        nncf = dataclasses.replace(_NNCF, best_case=self._int8_at_best())
+        # A convolutional model owes much of its gain to int8 between the layers, which the draft lacks.
+        nncf = dataclasses.replace(_NNCF, best_case=self._int8_at_best(), has_draft=not situation.is_convolutional)
         if request.gate.max_drop is not None and situation.is_convolutional:
             yield all_layers(nncf)
         if has_bf16 and "bf16" in (request.precisions or ("bf16",)):
@@ -43,7 +44,6 @@ class OpenVinoPlanner(Planner):
             yield self.export_plan("openvino", "fp16")
 
     def _int8_at_best(self) -> float:
-        """NNCF spends most of its time on the graph and not on the samples, so it has no quick draft."""
         situation = self.situation
         in_fp32, in_bf16 = situation.measure(_PLAIN.name), situation.measure("openvino-bf16")
         if situation.request.objective == "size":
