@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -25,10 +26,12 @@ class Forecast:
     """`spare_db` is how far the noise may still rise; a shortfall is negative.
 
     It is `doubtful` when it rests on few labels: the rare close call that flips may not be among them.
+    `noisiest` has the search cases that were run, from the one that suffered most.
     """
 
     snr_db: float
     spare_db: float
+    noisiest: tuple[Path, ...]
     doubtful: bool = False
 
     @property
@@ -40,15 +43,17 @@ def predict(call: Call, job: Job, clock: Clock) -> Forecast:
     """Noise is judged on the search cases. Flipped labels are rare, so the calibration cases help to count them."""
     fidelity, judged = Fidelity(job.gate), len(search_cases(job))
     contests: dict[str, list[Array]] = defaultdict(list)
-    rows = 0
-    for number, case in enumerate(cases_within((*job.search, *job.calibration), clock)):
+    noises: dict[Path, float] = {}
+    rows, paths = 0, (*job.search, *job.calibration)
+    for number, case in enumerate(cases_within(paths, clock)):
         if number >= judged and not 0 < rows < _ENOUGH_ROWS:
             break
         outputs = dict(zip(case.outputs, call(case.inputs), strict=True))
         if any(outputs[name].shape != expected.shape for name, expected in case.outputs.items()):
-            return Forecast(-MAX_SNR_DB, -MAX_SNR_DB)
+            return Forecast(-MAX_SNR_DB, -MAX_SNR_DB, (paths[number],))
         if number < judged:
             fidelity.add(case, outputs)
+            noises[paths[number]] = _shares(_powers(case, list(outputs.values()))).max()
         for name, expected in case.outputs.items():
             if job.gate.is_score(name) and is_float(expected) and expected.ndim and expected.shape[-1] > 1:
                 contests[name].append(_contests(expected, outputs[name], case.inputs))
@@ -63,7 +68,8 @@ def predict(call: Call, job: Job, clock: Clock) -> Forecast:
     if any(agreement is not None and agreement < job.gate.min_agreement for agreement in agreements):
         # Integer outputs that differ say that the noise has to fall, but not by how much.
         spare = min(spare, -3.0)
-    return Forecast(fidelity.snr_db(), spare, doubtful=0 < rows < _ENOUGH_ROWS and spare < _AMPLE_DB)
+    noisiest = tuple(sorted(noises, key=noises.__getitem__, reverse=True))
+    return Forecast(fidelity.snr_db(), spare, noisiest, doubtful=0 < rows < _ENOUGH_ROWS and spare < _AMPLE_DB)
 
 
 def _contests(expected: Array, got: Array, inputs: Tensors) -> Array:
@@ -96,14 +102,22 @@ def _spare_before_flips(contests: Array, allowed: float) -> float:
 
 def noise_shares(call: Call, cases: Sequence[Case]) -> Array:
     """For each output, the power of its error over its own. Those of independent causes add up."""
-    totals = np.zeros((len(cases[0].outputs), 2))
-    for case in cases:
-        for total, want, got in zip(totals, case.outputs.values(), call(case.inputs), strict=True):
-            if want.shape != got.shape:
-                total += 1, 1
-            elif is_float(want):
-                data = without_fill(want)
-                total += np.square(want[data], dtype=float).sum(), np.square(got[data] - want[data], dtype=float).sum()
-            else:
-                total += want.size, int(np.count_nonzero(want != got))
-    return np.array([10 ** (-decibels(signal, noise) / 10) for signal, noise in totals])
+    return _shares(np.sum([_powers(case, call(case.inputs)) for case in cases], axis=0))
+
+
+def _powers(case: Case, outputs: Sequence[Array]) -> Array:
+    """For each output, its power and that of its error."""
+    powers = np.ones((len(outputs), 2))
+    for row, want, got in zip(powers, case.outputs.values(), outputs, strict=True):
+        if want.shape != got.shape:
+            continue
+        if is_float(want):
+            data = without_fill(want)
+            row[:] = np.square(want[data], dtype=float).sum(), np.square(got[data] - want[data], dtype=float).sum()
+        else:
+            row[:] = want.size, np.count_nonzero(want != got)
+    return powers
+
+
+def _shares(powers: Array) -> Array:
+    return np.array([10 ** (-decibels(signal, noise) / 10) for signal, noise in powers])

@@ -43,7 +43,7 @@ class Mixer(Protocol[How]):
     def build(self, mix: Sequence[Choice[How]], path: Path) -> Call:
         """Write the artifact, and open it."""
 
-    def harm(self, mix: Sequence[Choice[How]], clock: Clock) -> Array:
+    def harm(self, mix: Sequence[Choice[How]], cases: Sequence[Path], clock: Clock) -> Array:
         """[layers, outputs]: the noise that each layer alone adds to each output, under its choice."""
 
 
@@ -141,7 +141,7 @@ def _quietest_mix(
 
 def _gains(mixer: Mixer[How], tried_mix: TriedMix[How], clock: Clock) -> Array:
     own = np.array([choice.noise or np.inf for choice in tried_mix.mix])
-    return np.asarray(mixer.harm(tried_mix.mix, clock) / own[:, None])
+    return np.asarray(mixer.harm(tried_mix.mix, tried_mix.forecast.noisiest, clock) / own[:, None])
 
 
 def _time(mix: Sequence[Choice[How]]) -> float:

@@ -14,7 +14,7 @@ from modelport.core.tensors import Array, Case, read_case
 from modelport.quantise.cases import Call, Clock
 from modelport.quantise.forecast import noise_shares
 
-_FEW_CASES = 3
+_FEW_CASES = 4
 _MOST_CASES = 16  # Where a case gives only a handful of numbers, as a classifier's does.
 _MANY_VALUES = 200
 
@@ -22,7 +22,8 @@ _MANY_VALUES = 200
 def measure_harm(with_only: Callable[[Sequence[int]], Call], count: int, paths: Sequence[Path], clock: Clock) -> Array:
     """[layers, outputs]: noise over signal with only that layer quantised. `with_only` gives such a model.
 
-    A few cases are enough to rank the layers. With no time even for one, neighbours are measured together.
+    The first few `paths` are used, so they should be those that suffer most: a layer may be harmless on typical inputs
+    and clip or saturate on rare ones. With no time even for one, neighbours are measured together.
     """
     in_float = with_only([])
     cases: list[Case] = []

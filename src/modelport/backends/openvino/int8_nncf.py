@@ -23,7 +23,7 @@ from modelport.core.job import Built, Job
 from modelport.core.progress import tell
 from modelport.core.runtime import Settings
 from modelport.core.tensors import Array, read_case
-from modelport.quantise.cases import Call, Clock, scratch, search_cases
+from modelport.quantise.cases import Call, Clock, scratch
 from modelport.quantise.mix import Choice, attempt, improve, int8_or_float
 from modelport.quantise.sensitivity import measure_harm
 
@@ -136,11 +136,11 @@ class _Mixer:
         openvino.save_model(model, path, compress_to_fp16=False)
         return _compile(openvino.Core().read_model(path), self._job.threads, self._job.options.get("compute", "f32"))
 
-    def harm(self, mix: Sequence[Choice[bool]], clock: Clock) -> Array:
+    def harm(self, mix: Sequence[Choice[bool]], cases: Sequence[Path], clock: Clock) -> Array:
         def compile_with_only(chosen: Sequence[int]) -> Call:
             return _compile(self._with_only(chosen), self._job.threads)
 
-        return np.asarray(measure_harm(compile_with_only, len(mix), search_cases(self._job), clock))
+        return np.asarray(measure_harm(compile_with_only, len(mix), cases, clock))
 
     def _with_only(self, chosen: Sequence[int]) -> Any:
         model = self._model.clone()

@@ -101,13 +101,13 @@ class _Mixer:
         clean(model)
         save_model(model, path)
 
-    def harm(self, mix: Sequence[Choice[Scheme]], clock: Clock) -> Array:
+    def harm(self, mix: Sequence[Choice[Scheme]], cases: Sequence[Path], clock: Clock) -> Array:
         model = self._model.clone()
         board = Switchboard(model, len(mix))
         for number, layer, quantised in self._quantised_layers(model, mix):
             in_float = functools.partial(write_float_layer, layer=layer)
             replace_layer(layer, board.switch(number, layer.products[0].node, quantised, in_float))
-        return board.measure(self._job, clock)
+        return board.measure(self._job, cases, clock)
 
     def _quantised_layers(self, model: ir.Model, mix: Sequence[Choice[Scheme]]) -> Iterator[tuple[int, Layer, Side]]:
         self.prepare(mix)

@@ -165,7 +165,7 @@ class _Mixer:
         result.graph.sort()
         return result
 
-    def harm(self, mix: Sequence[Choice[bool]], clock: Clock) -> Array:
+    def harm(self, mix: Sequence[Choice[bool]], cases: Sequence[Path], clock: Clock) -> Array:
         model = self._model.clone()
         board = Switchboard(model, len(mix))
         for number, conv in reversed(list(enumerate(find_convolutions(model.graph)))):
@@ -173,7 +173,7 @@ class _Mixer:
             branches = (functools.partial(self._simulate, conv=conv, kernel=kernel) for kernel in kernels)
             replace(conv.outputs[0], board.switch(number, conv, *branches)[0])
             discard(conv)
-        return board.measure(self._job, clock)
+        return board.measure(self._job, cases, clock)
 
     def _simulate(self, write: Writer, conv: ir.Node, kernel: IntegerKernel | None) -> list[ir.Value]:
         """The convolution in float; given a `kernel`, with its input and output rounded as in int8."""

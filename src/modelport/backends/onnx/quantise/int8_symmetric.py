@@ -119,14 +119,14 @@ class _Mixer:
         # Fused into this CPU's integer kernels, the pairs could saturate, which they do not on a GPU.
         return open_call(path, self._job.threads, graph_optimization_level=ort.GraphOptimizationLevel.ORT_DISABLE_ALL)
 
-    def harm(self, mix: Sequence[Choice[bool]], clock: Clock) -> Array:
+    def harm(self, mix: Sequence[Choice[bool]], cases: Sequence[Path], clock: Clock) -> Array:
         model = self._model.clone()
         board = Switchboard(model, len(mix))
         for number, node in reversed(list(enumerate(find_layers(model.graph, self.steps)))):
             branches = (functools.partial(self._simulate, node=node, rounded=rounded) for rounded in (True, False))
             replace(node.outputs[0], board.switch(number, node, *branches)[0])
             discard(node)
-        return board.measure(self._job, clock)
+        return board.measure(self._job, cases, clock)
 
     def _simulate(self, write: Writer, node: ir.Node, rounded: bool) -> list[ir.Value]:
         inputs: list[NodeInput] = list(node.inputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -13,7 +14,7 @@ from modelport.backends.onnx.graph.nodes import FLOAT, Writer, clean, opset
 from modelport.backends.onnx.sessions import open_model
 from modelport.core.job import Job
 from modelport.core.tensors import Array, Tensors
-from modelport.quantise.cases import Clock, scratch, search_cases
+from modelport.quantise.cases import Clock, scratch
 from modelport.quantise.sensitivity import measure_harm
 
 Side: TypeAlias = Callable[[Writer], Sequence[ir.Value]]
@@ -41,7 +42,7 @@ class Switchboard:
         write = Writer(anchor)
         return write.several(len(graph.outputs), "If", write("Gather", self._switches, np.int64(number)), **branches)
 
-    def measure(self, job: Job, clock: Clock) -> Array:
+    def measure(self, job: Job, cases: Sequence[Path], clock: Clock) -> Array:
         clean(self._model)
         with scratch(job) as folder:
             call = open_model(self._model, folder, job.threads)
@@ -49,6 +50,4 @@ class Switchboard:
             def with_only(chosen: Sequence[int], inputs: Tensors) -> Sequence[Array]:
                 return call(inputs | {str(self._switches.name): np.isin(np.arange(self._count), chosen)})
 
-            return measure_harm(
-                lambda chosen: functools.partial(with_only, chosen), self._count, search_cases(job), clock
-            )
+            return measure_harm(lambda chosen: functools.partial(with_only, chosen), self._count, cases, clock)
