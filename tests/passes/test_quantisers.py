@@ -208,3 +208,17 @@ def test_openvinos_draft_runs_every_product_in_int8_without_samples(tmp_path):
     kernels = [node.get_rt_info() for node in compiled.get_runtime_model().get_ops()]
     products = [info for info in kernels if info["layerType"].astype(str) in ("FullyConnected", "MatMul")]
     assert {info["runtimePrecision"].astype(str) for info in products} == {"u8"}
+
+
+def test_a_layer_that_goes_back_to_float_loses_its_quantiser_before_a_pooling_too(tmp_path):
+    openvino = pytest.importorskip("openvino")
+    int8_nncf = pytest.importorskip("modelport.backends.openvino.int8_nncf")
+    text = """(float[b, 3, 12, 12] x) => (float[b, 16, 6, 6] y) {
+        c = Conv<pads=[1, 1, 1, 1]>(x, w1, bias)  r = Relu(c)  p = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(r)
+        y = Conv(p, w2, bias)
+    }"""
+    source = Graph.parse(tmp_path, text, w1=noise(16, 3, 3, 3), w2=noise(16, 16, 1, 1), bias=noise(16))
+    model, job = openvino.convert_model(source.path), source.job("int8.xml", images(8))
+    mixer = int8_nncf._Mixer(job, model, int8_nncf._quantise(model.clone(), job, Clock(60)))
+    assert snr_db(source, mixer.build([Choice(True, 1.0)] * 2, tmp_path / "all.xml"), images(2)) < 60
+    assert snr_db(source, mixer.build([Choice(None, 1.0)] * 2, tmp_path / "none.xml"), images(2)) > 100

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -153,19 +153,19 @@ class _Mixer:
                 # NNCF moved the bias to cancel an error that is now gone.
                 if (bias := _bias_port(node)) and (before := self._biases.get(node.get_friendly_name())):
                     bias.replace_source_output(opset.constant(before.get_source_output().get_node().data).output(0))
-        # A quantiser that now serves only a residual sum would add noise and save nothing.
+        # A quantiser that now serves only a sum, or float layers behind a pooling, would add noise and save nothing.
         for node in model.get_ordered_ops() if in_float else ():
-            if node.get_type_name() == "FakeQuantize" and not _serves_layer(node):
+            if node.get_type_name() == "FakeQuantize" and not _serves_int8(node, in_float):
                 for port in node.output(0).get_target_inputs():
                     port.replace_source_output(node.input_value(0))
         model.validate_nodes_and_infer_types()
         return model
 
 
-def _serves_layer(node: Any, depth: int = 3) -> bool:
+def _serves_int8(node: Any, in_float: Container[str], depth: int = 3) -> bool:
     passing = (*_LAYOUT, "MaxPool", "Concat", "Pad", "Split", "VariadicSplit")
     return any(
-        reader.get_type_name() in LAYERS
-        or (depth and reader.get_type_name() in passing and _serves_layer(reader, depth - 1))
+        (reader.get_type_name() in LAYERS and reader.get_friendly_name() not in in_float)
+        or (depth and reader.get_type_name() in passing and _serves_int8(reader, in_float, depth - 1))
         for reader in _readers(node)
     )
