@@ -220,5 +220,7 @@ def test_a_layer_that_goes_back_to_float_loses_its_quantiser_before_a_pooling_to
     source = Graph.parse(tmp_path, text, w1=noise(16, 3, 3, 3), w2=noise(16, 16, 1, 1), bias=noise(16))
     model, job = openvino.convert_model(source.path), source.job("int8.xml", images(8))
     mixer = int8_nncf._Mixer(job, model, int8_nncf._quantise(model.clone(), job, Clock(60)))
-    assert snr_db(source, mixer.build([Choice(True, 1.0)] * 2, tmp_path / "all.xml"), images(2)) < 60
-    assert snr_db(source, mixer.build([Choice(None, 1.0)] * 2, tmp_path / "none.xml"), images(2)) > 100
+    in_int8 = mixer.build([Choice(True, 1.0)] * 2, tmp_path / "int8.xml")
+    in_float = mixer.build([Choice(None, 1.0)] * 2, tmp_path / "float.xml")
+    assert snr_db(source, lambda x: in_int8({"x": x}), images(2)) < 60
+    assert snr_db(source, lambda x: in_float({"x": x}), images(2)) > 100
