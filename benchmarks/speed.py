@@ -77,14 +77,14 @@ def run(arguments, peers=()):
 def summarise(rows, threads):
     labels = list(rows[0][3])
     print(f"\nmodelport's speed as a multiple of each rival's, on {this_cpu()}, {threads} threads:\n")
-    print(f"| model | artifact | search | latency | SNR | {' | '.join(labels)} | which is |")
-    print("|---" * (6 + len(labels)) + "|")
+    print(f"| model | artifact | latency | SNR | {' | '.join(labels)} | which is |")
+    print("|---" * (5 + len(labels)) + "|")
     for name, report, ours, ratios, last in rows:
         gate = f"{ours.snr_db:.1f} dB" + (f" (misses the gate: {ours.problem})" if ours.problem else "")
-        cells = [report["chosen"], f"{report['wall_seconds']:.0f} s", f"{ours.latency_ms:.3g} ms", gate]
+        cells = [report["chosen"], f"{ours.latency_ms:.3g} ms", gate]
         print(f"| {' | '.join([name, *cells, *(f'{ratio:.2f}' for ratio in ratios.values()), last])} |")
     means = [statistics.geometric_mean(row[3][label] for row in rows) for label in labels]
-    print(f"| geometric mean | | | | | {' | '.join(f'{mean:.2f}' for mean in means)} | |")
+    print(f"| geometric mean | | | | {' | '.join(f'{mean:.2f}' for mean in means)} | |")
 
 
 if __name__ == "__main__":

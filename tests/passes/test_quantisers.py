@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+from onnxruntime import InferenceSession
+from onnxruntime.quantization import QuantType, quantize_dynamic
 from passes.graphs import Graph, noise, snr_db
 
-from modelport.backends.onnx.quantise import fp16, int8_blockwise, int8_dynamic, int8_static
+from modelport.backends.onnx.quantise import fp16, int8_blockwise, int8_dynamic, int8_static, int8_stock
 from modelport.backends.onnx.rewrites import fuse
+from modelport.core.cpu import this_cpu
 from modelport.core.errors import InputError
 from modelport.core.gate import Gate
 from modelport.quantise.cases import Clock
@@ -224,3 +227,18 @@ def test_a_layer_that_goes_back_to_float_loses_its_quantiser_before_a_pooling_to
     in_float = mixer.build([Choice(None, 1.0)] * 2, tmp_path / "float.xml")
     assert snr_db(source, lambda x: in_int8({"x": x}), images(2)) < 60
     assert snr_db(source, lambda x: in_float({"x": x}), images(2)) > 100
+
+
+def test_the_stock_recipe_answers_as_onnx_runtimes_own_function_does(tmp_path):
+    source, seven_bits = perceptron(tmp_path), this_cpu().saturates_int8
+    theirs = tmp_path / "theirs.onnx"
+    quantize_dynamic(source.path, theirs, per_channel=True, reduce_range=seven_bits, weight_type=QuantType.QInt8)
+    job = source.job("ours.onnx", [])
+    assert not int8_stock.run(job).declined
+    answers = [InferenceSession(path).run(None, tokens(1)[0])[0] for path in (job.target, theirs)]
+    np.testing.assert_array_equal(*answers)
+
+
+def test_the_stock_recipe_declines_weights_that_it_has_no_room_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(int8_stock, "_MOST_BYTES", 500_000)
+    assert "too much memory" in int8_stock.run(perceptron(tmp_path).job("ours.onnx", [])).declined
