@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,7 +53,7 @@ def predict(call: Call, job: Job, clock: Clock) -> Forecast:
             return Forecast(-MAX_SNR_DB, -MAX_SNR_DB, (paths[number],))
         if number < judged:
             fidelity.add(case, outputs)
-            noises[paths[number]] = _shares(_powers(case, list(outputs.values()))).max()
+            noises[paths[number]] = noise_shares([case], [list(outputs.values())]).max()
         for name, expected in case.outputs.items():
             if job.gate.is_score(name) and is_float(expected) and expected.ndim and expected.shape[-1] > 1:
                 contests[name].append(_contests(expected, outputs[name], case.inputs))
@@ -100,9 +100,10 @@ def _spare_before_flips(contests: Array, allowed: float) -> float:
     return float(spare_db[np.mean([own, crossed], 0) / 2 <= max(allowed, 0.1 / len(leads))].max(initial=-40))
 
 
-def noise_shares(call: Call, cases: Sequence[Case]) -> Array:
+def noise_shares(cases: Sequence[Case], answers: Iterable[Sequence[Array]]) -> Array:
     """For each output, the power of its error over its own. Those of independent causes add up."""
-    return _shares(np.sum([_powers(case, call(case.inputs)) for case in cases], axis=0))
+    totals = np.sum([_powers(case, outputs) for case, outputs in zip(cases, answers, strict=True)], axis=0)
+    return np.array([10 ** (-decibels(signal, noise) / 10) for signal, noise in totals])
 
 
 def _powers(case: Case, outputs: Sequence[Array]) -> Array:
@@ -117,7 +118,3 @@ def _powers(case: Case, outputs: Sequence[Array]) -> Array:
         else:
             row[:] = want.size, np.count_nonzero(want != got)
     return powers
-
-
-def _shares(powers: Array) -> Array:
-    return np.array([10 ** (-decibels(signal, noise) / 10) for signal, noise in powers])

@@ -45,6 +45,7 @@ def measure_harm(with_only: Callable[[Sequence[int]], Call], count: int, paths: 
         tell(f"measuring the noise of layer {start + 1} of {count}")
         size = math.ceil((count - start) * spent / max(clock.left, spent, 1e-6))
         group, started = range(start, min(count, start + max(1, size))), time.monotonic()
-        harm[group] = noise_shares(with_only(group), cases) / len(group)
+        answers = map(with_only(group), (case.inputs for case in cases))
+        harm[group] = noise_shares(cases, answers) / len(group)
         start, spent = group.stop, time.monotonic() - started
     return harm

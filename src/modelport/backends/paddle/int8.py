@@ -122,7 +122,7 @@ def _worst_first(files: PaddleFiles, cases: Sequence[Case], clock: Clock) -> lis
         feed = {name: case.inputs[name] for name in names}
         for name, at in layers.items():
             outputs = executor.run(_with_rounding(program, at), feed, fetched)
-            noise[name] += float(noise_shares(lambda _: outputs, [case]).sum())  # noqa: B023 - called at once
+            noise[name] += float(noise_shares([case], [outputs]).sum())
         if clock.left < spare:
             break
     return sorted(layers, key=lambda name: -noise[name])
