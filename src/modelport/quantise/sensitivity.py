@@ -23,7 +23,8 @@ def measure_harm(with_only: Callable[[Sequence[int]], Call], count: int, paths: 
     """[layers, outputs]: noise over signal with only that layer quantised. `with_only` gives such a model.
 
     The first few `paths` are used, so they should be those that suffer most: a layer may be harmless on typical inputs
-    and clip or saturate on rare ones. With no time even for one, neighbours are measured together.
+    and clip or saturate on rare ones. Of fewer than eight, the smallest go first. With no time even for one,
+    neighbours are measured together.
     """
     in_float = with_only([])
     cases: list[Case] = []
