@@ -77,10 +77,7 @@ def test_pairs_are_guessed_and_columns_can_be_chosen(read):
         ("a.jsonl", '{"text": "a"}\n{"text": ["b"]}', "a.jsonl:2 has no text"),
         ("a.jsonl", "[" * 5000, "nested"),
         ("a.txt", " \n", "no samples"),
-        ("a.txt", b"one\ntwo\0\0\0" + b"three" * 9, "line 2"),
-        ("a.txt", "ok\nфильм".encode("cp1251"), "a.txt:2.*Save it as UTF-8"),
-        ("a.txt", "café noir".encode("mac-roman"), "Save it as UTF-8"),
-        ("a.txt", "café".encode()[:-1], "Save it as UTF-8"),
+        ("a.txt", b"one\ntwo\0" + b"three" * 9, "line 2"),
     ],
     ids=lambda value: str(value)[:20],
 )

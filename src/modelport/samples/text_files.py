@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from pathlib import Path
 
@@ -11,17 +10,14 @@ from modelport.samples.files import damaged, decoding
 
 MAX_TEXT_BYTES = 256 << 20
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16, whose mark begins this one.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-# Signs that 8-bit text is not Windows-1252: UTF-8 sequences, whole words of high bytes (Cyrillic, Greek, CJK),
-# unassigned bytes, and capitals or symbols inside a word (Mac Roman, DOS, Central European).
-_NOT_WESTERN = re.compile(
-    rb"[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\xbf]{2}|[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]"
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Terminal colours, and the byte that ends a DOS file, would make a short text count as binary.
+_ESCAPES_AS_SPACES = bytes.maketrans(b"\x1a\x1b", b"  ")
+# Almost any bytes are valid Windows-1252, so a detector also offers it for damaged UTF-8 and for other code pages.
+# These show that it would be garbled: UTF-8 sequences, whole or cut off; whole words of high bytes (Cyrillic, Greek,
+# CJK); and capitals or symbols inside a word (Mac Roman, DOS, Central European).
+_GARBLED = re.compile(
+    rb"[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\xbf]{2}|\A\xef\xbb\xbf|(?:[\xc2\xc3]|\xe2[\x80-\xbf]?)\Z|[\x80-\xff]{4}"
     rb"|[a-z][\x8a\x8c\x8e\x9f\xc0-\xd6\xd8-\xde]|[A-Za-z][\x82-\x84\x86-\x89\xa2-\xa5\xb3\xb9][a-z]"
 )
 
@@ -40,20 +36,33 @@ def read_text(path: Path) -> str:
 
 
 def _decode(raw: bytes, path: Path) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return raw.decode(encoding)
-    even, odd = raw[0:4096:2].count(0), raw[1:4096:2].count(0)
-    if abs(even - odd) > min(len(raw), 4096) / 8:
-        return raw.decode("utf-16-be" if even > odd else "utf-16-le")
+    import chardet
+
+    encoding = chardet.detect(
+        raw.translate(_ESCAPES_AS_SPACES),
+        max_bytes=MAX_TEXT_BYTES,
+        include_encodings=_ENCODINGS,
+        no_match_encoding="utf-8",
+        compat_names=False,
+    )["encoding"]
+    if encoding is None:
+        raise _unreadable(str(path))
+    if encoding == "cp1252" and (garbled := _GARBLED.search(raw)):
+        raise _unreadable(_place(path, raw, garbled.start()))
     try:
-        return raw.decode()
+        text = raw.decode(encoding)
     except UnicodeDecodeError as error:
-        is_cut = error.reason == "unexpected end of data" and raw[error.start] in b"\xc2\xc3\xe2"
-        if not is_cut and not _NOT_WESTERN.search(raw):
-            return raw.decode("cp1252")
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{path}:{line} is not UTF-8 (byte {raw[error.start]:#x}): the file is damaged, or its encoding "
-            "cannot be told. Save it as UTF-8."
-        ) from None
+        raise _unreadable(_place(path, raw, error.start)) from None
+    # A few bytes of noise can pass for UTF-16 without a mark, but only as scattered ideographs.
+    if encoding in ("utf-16-le", "utf-16-be") and not re.search(r"[\t\n\r ]|[!-~]{2}", text):
+        raise _unreadable(str(path))
+    return text
+
+
+def _place(path: Path, raw: bytes, offset: int) -> str:
+    line = raw.count(b"\n", 0, offset) + 1
+    return f"{path}:{line}"
+
+
+def _unreadable(place: str) -> InputError:
+    return InputError(f"{place} is damaged, or is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8.")
