@@ -35,6 +35,8 @@ def test_a_folder_is_read_in_natural_order_without_litter_or_sidecars(tmp_path):
     wanted = ["2.wav", "10.WAV", "sub/1.flac"]
     for name in (*wanted, "._2.wav", "__MACOSX/2.wav", ".git/x.png", "Thumbs.db", "README.txt", "2.txt", "info.json"):
         save(tmp_path / name)
+    for name in ("2.mp3", "10.lab"):
+        save(tmp_path / name)
     (tmp_path / "sub" / "loop").symlink_to(tmp_path)
     samples = read_samples(tmp_path)
     assert [sample.name for sample in samples] == wanted
@@ -47,7 +49,7 @@ def test_a_folder_is_read_in_natural_order_without_litter_or_sidecars(tmp_path):
         ((), "no samples"),
         (("README.md",), "no samples"),
         (("a.wav", "b.png"), r"mixes image \(b.png\) and audio \(a.wav\)"),
-        (("a.wav", "b.mp3"), "b.mp3"),
+        (("a.wav", "b.m4a"), "b.m4a.*Convert it"),
     ],
 )
 def test_a_folder_without_one_kind_of_sample_is_refused(tmp_path, names, said):

@@ -1,9 +1,9 @@
-"""WAV and FLAC files, as mono float32."""
+"""Audio in any format that libsndfile decodes, as mono float32."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,23 +12,29 @@ import numpy as np
 
 from modelport.core.errors import InputError, require
 from modelport.core.tensors import Array
+from modelport.samples.audio_length import mp3_states_length, sign_of_truncation
 from modelport.samples.files import check_size, damaged, decoding
 
-_WHAT = "WAV or FLAC audio"
-# What recorders that write to a pipe put in the header, since they cannot go back to it.
-_UNKNOWN_LENGTH = 0x7FFF0000
+_WHAT = "audio that libsndfile reads"
+_UNKNOWN_FRAMES = 2**63 - 1
 
 
 def read_audio(path: Path, sample_rate: int | None = None) -> Array:
     if sample_rate is not None and sample_rate <= 0:
         raise InputError(f"--sample-rate is {sample_rate}. Give the model's rate in Hz, such as 16000.")
     with decoding(path, _WHAT), _open(path) as file:
-        _check_wav_is_whole(path)
+        if evidence := sign_of_truncation(path, file.extra_info):
+            raise damaged(path, _WHAT, evidence)
         rate, expected = file.samplerate, file.frames
+        if expected == _UNKNOWN_FRAMES:
+            raise _length_unknown(path)
         check_size(path, 4 * expected * max(file.channels, (sample_rate or rate) / rate))
-        frames = file.read(dtype="float32", always_2d=True)
-    if len(frames) < expected:
-        raise damaged(path, _WHAT, f"it has {len(frames):,} of its {expected:,} frames")
+        # Some codecs, such as GSM, cannot seek, and are read only when they are told how much.
+        frames = file.read(expected, dtype="float32", always_2d=True)
+        if file.format == "MP3" and not mp3_states_length(path):
+            _check_estimate_reaches_end(path)
+        elif len(frames) < expected:
+            raise damaged(path, _WHAT, f"it has {len(frames):,} of its {expected:,} frames")
     if not np.isfinite(frames).all():
         raise damaged(path, _WHAT, "it holds NaN or infinity")
     mono: Array = frames.mean(axis=1, dtype=np.float32)
@@ -57,26 +63,25 @@ def _open(path: Path) -> Any:
     import soundfile
 
     try:
-        return soundfile.SoundFile(os.fsencode(path))
+        file = soundfile.SoundFile(os.fsencode(path))
     except soundfile.LibsndfileError as error:
         raise damaged(path, _WHAT, error.error_string.rstrip(".")) from None
+    # libsndfile takes any bytes at all for sound if they are called .au or .snd. Only .gsm files have no header.
+    if file.format == "RAW" and path.suffix.lower() != ".gsm":
+        file.close()
+        raise damaged(path, _WHAT, "it has no header")
+    return file
 
 
-def _check_wav_is_whole(path: Path) -> None:
-    """libsndfile reads a truncated WAV as a shorter one, without a word."""
-    with path.open("rb") as file:
-        magic = file.read(12)[:4]
-        if magic not in (b"RIFF", b"RIFX", b"RF64"):
-            return
-        long_size = 0
-        while len(header := file.read(8)) == 8:
-            name, size = struct.unpack(">4sI" if magic == b"RIFX" else "<4sI", header)
-            start = file.tell()
-            if name == b"ds64":
-                long_size = int.from_bytes(file.read(16)[8:], "little")
-            if name == b"data":
-                declared, present = size if size < _UNKNOWN_LENGTH else long_size, path.stat().st_size - start
-                if declared > present:
-                    raise damaged(path, _WHAT, f"it has {present:,} of its {declared:,} bytes of sound")
-                return
-            file.seek(start + size + size % 2)
+def _check_estimate_reaches_end(path: Path) -> None:
+    """libsndfile stops at an MP3's estimated length, which at a variable bit rate can be a fraction of the true one."""
+    import soundfile
+
+    with contextlib.suppress(soundfile.LibsndfileError), path.open("rb") as raw, soundfile.SoundFile(raw) as file:
+        file.read(dtype="int16")
+        if raw.tell() < 0.9 * path.stat().st_size:  # Tags may follow the sound.
+            raise _length_unknown(path)
+
+
+def _length_unknown(path: Path) -> InputError:
+    return InputError(f"{path} does not state its length, so it cannot be read to its end. Convert it to WAV.")

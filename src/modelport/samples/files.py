@@ -7,23 +7,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeAlias
 
 from modelport.core.errors import InputError, first_line
-
-Kind: TypeAlias = Literal["arrays", "audio", "image", "text"]
+from modelport.samples.kinds import READABLE, Kind, kind_of, precedence
 
 MAX_FILES = 1_000_000
 MAX_SAMPLE_BYTES = 2 << 30  # One sample, decoded.
 
-_SUFFIXES: dict[Kind, tuple[str, ...]] = {
-    "arrays": (".npy", ".npz"),
-    "audio": (".wav", ".flac"),
-    "image": (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"),
-    "text": (".txt", ".csv", ".tsv", ".jsonl", ".ndjson"),
-}
-_KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes}
-_READABLE = f"Samples are {' '.join(_KINDS)} files."
 _LITTER = re.compile(r"\..*|~\$.*|.*~|.*:zone\.identifier|thumbs\.db|desktop\.ini|icon\r|__macosx|__pycache__|@eadir")
 _SIDECAR = re.compile(
     r"(readme|licen[sc]e|copying|notice|metadata|labels?|classes|(md5|sha\d+)sums?)(\.\w+)?"
@@ -46,9 +36,9 @@ def find_files(path: Path) -> FoundFiles:
             raise InputError(f"{path} does not exist. Give --samples a file or a folder.")
         if path.is_dir():
             return _sort_out(path, _walk(path))
-        kind = _kind(path)
+        kind = kind_of(path)
         if kind is None:
-            raise InputError(f"{path} is not a kind of file that can be read. {_READABLE}")
+            raise InputError(f"{path} is not a kind of file that can be read. {READABLE}")
         _check_has_content(path)
         return FoundFiles(path.parent, kind, (path,))
     except OSError as error:
@@ -80,10 +70,6 @@ def check_size(path: Path, size: float) -> None:
         )
 
 
-def _kind(path: Path) -> Kind | None:
-    return _KINDS.get(path.suffix.lower())
-
-
 def _walk(root: Path) -> list[Path]:
     files: list[Path] = []
     folders, seen = [root], set()
@@ -106,26 +92,27 @@ def _natural_order(path: Path) -> tuple[list[list[int | str]], Path]:
 
 
 def _sort_out(root: Path, everything: list[Path]) -> FoundFiles:
-    media = {path for path in everything if _kind(path) not in (None, "text")}
-    stems = {path.with_suffix("") for path in media}  # a.txt beside a.wav describes it.
-    files = [
-        path
-        for path in everything
-        if path in media or not (_SIDECAR.fullmatch(path.name.lower()) or path.with_suffix("") in stems)
-    ]
-    examples = {_kind(path): path.relative_to(root) for path in reversed(files)}
-    unknown = examples.pop(None, None)
-    if unknown:
-        raise InputError(f"{root} holds {unknown}, which cannot be read as a sample. Move it out. {_READABLE}")
+    files = _without_companions(everything)
+    examples = {kind_of(path): path.relative_to(root) for path in reversed(files)}
+    if None in examples:
+        raise InputError(
+            f"{root} holds {examples[None]}, which cannot be read as a sample. Convert it or move it out. {READABLE}"
+        )
     if not files:
-        raise InputError(f"{root} holds no samples. {_READABLE}")
+        raise InputError(f"{root} holds no samples. {READABLE}")
     if len(examples) > 1:
         mix = " and ".join(f"{kind} ({example})" for kind, example in examples.items())
         raise InputError(f"{root} mixes {mix}. Give a folder with one kind of sample; labels go in metadata.csv.")
     for path in files:
         _check_has_content(path)
     metadata = tuple(path for path in everything if path.name.lower() in _METADATA)
-    return FoundFiles(root, _KINDS[files[0].suffix.lower()], tuple(files), metadata)
+    return FoundFiles(root, next(kind for kind in examples if kind), tuple(files), metadata)
+
+
+def _without_companions(everything: list[Path]) -> list[Path]:
+    files = [path for path in everything if precedence(path) or not _SIDECAR.fullmatch(path.name.lower())]
+    highest = {path.with_suffix(""): precedence(path) for path in sorted(files, key=precedence)}
+    return [path for path in files if precedence(path) == highest[path.with_suffix("")]]
 
 
 def _check_has_content(path: Path) -> None:

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from modelport.core.errors import InputError, require
+from modelport.core.tensors import Array
 from modelport.samples.files import decoding
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_PIXELS = 120_000_000
-# Pillow goes by content, not by suffix, and hands some formats to outside programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+# Pillow goes by content, and hands some formats to outside programs. These are read under any image's suffix, and
+# the others only under their own.
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
 
 
 def read_image(path: Path) -> Image:
@@ -26,7 +28,7 @@ def read_image(path: Path) -> Image:
     too_large = InputError(f"{path} is over the limit of {MAX_PIXELS:,} pixels. Scale it down.")
     with decoding(path, "an image"), warnings.catch_warnings(action="ignore"):
         try:
-            with Image.open(path, formats=_FORMATS) as image:
+            with Image.open(path, formats=_formats(path)) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise too_large
                 return _as_rgb(ImageOps.exif_transpose(image))
@@ -34,14 +36,28 @@ def read_image(path: Path) -> Image:
             raise too_large from None
 
 
+def _formats(path: Path) -> list[str]:
+    from PIL import Image
+
+    own = Image.registered_extensions().get(path.suffix.lower(), "")
+    return [name for name in (*_FORMATS, own) if name in Image.OPEN]
+
+
+def _white(mode: str, values: Array) -> int:
+    """A file does not say which value is white. Resizing and filtering leave floats that overshoot it."""
+    largest = values[np.isfinite(values)].max(initial=0)
+    if mode == "F":
+        return 1 if largest <= 4 else 255 if largest <= 2 * 255 else 65535
+    return 65535 if mode.startswith("I;16") or largest > 255 else 255
+
+
 def _as_rgb(image: Image) -> Image:
     from PIL import Image
 
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255 instead of scaling.
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        is_16_bit = image.mode.startswith("I;16") or values.max() > 255
-        white = 65535 if is_16_bit else 1 if image.mode == "F" and values.max() <= 1 else 255
-        image = Image.fromarray(np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8))
+        values = np.asarray(image, np.float32)
+        scaled = np.nan_to_num(values * (255 / _white(image.mode, values)))
+        image = Image.fromarray(np.rint(scaled).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:  # The colour under a transparent pixel is arbitrary.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -11,8 +11,9 @@ from typing import Any, overload
 from modelport.core.errors import InputError
 from modelport.samples.arrays import read_arrays
 from modelport.samples.audio import check_same_rate, read_audio
-from modelport.samples.files import Kind, find_files
+from modelport.samples.files import find_files
 from modelport.samples.images import read_image
+from modelport.samples.kinds import Kind
 from modelport.samples.labels import read_labels
 from modelport.samples.text import read_texts
 
