@@ -49,13 +49,24 @@ def find_files(path: Path) -> FoundFiles:
 def decoding(path: Path, what: str) -> Iterator[None]:
     """Decoders raise nearly every kind of exception on a damaged file; the user gets one."""
     try:
-        yield
+        with within_memory(path):
+            yield
     except InputError:
         raise
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
     except Exception as error:
         raise damaged(path, what, first_line(error, 150)) from None
+
+
+@contextlib.contextmanager
+def within_memory(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise InputError(
+            f"{path} does not fit in the memory that is free. Give a smaller file, or run with more memory."
+        ) from None
 
 
 def damaged(path: Path, what: str, evidence: str) -> InputError:

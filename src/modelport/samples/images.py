@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_PIXELS = 120_000_000
+_DECODER_BYTES_PER_PIXEL = 16
 # Pillow goes by content, and hands some formats to outside programs. These are read under any image's suffix, and
 # the others only under their own.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
@@ -26,14 +27,25 @@ def read_image(path: Path) -> Image:
     from PIL import Image, ImageOps
 
     too_large = InputError(f"{path} is over the limit of {MAX_PIXELS:,} pixels. Scale it down.")
+    pixels = 0
     with decoding(path, "an image"), warnings.catch_warnings(action="ignore"):
         try:
             with Image.open(path, formats=_formats(path)) as image:
-                if image.width * image.height > MAX_PIXELS:
+                pixels = image.width * image.height
+                if pixels > MAX_PIXELS:
                     raise too_large
                 return _as_rgb(ImageOps.exif_transpose(image))
         except Image.DecompressionBombError:
             raise too_large from None
+        except (OSError, RuntimeError) as error:
+            # WebP allocates before it tells its size.
+            _check_memory(MAX_PIXELS if "could not create decoder" in str(error) else pixels)
+            raise
+
+
+def _check_memory(pixels: int) -> None:
+    """Decoders report a failed allocation as broken data. Asking for as much again raises MemoryError."""
+    np.empty(pixels * _DECODER_BYTES_PER_PIXEL, np.uint8)
 
 
 def _formats(path: Path) -> list[str]:

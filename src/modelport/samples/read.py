@@ -11,7 +11,7 @@ from typing import Any, overload
 from modelport.core.errors import InputError
 from modelport.samples.arrays import read_arrays
 from modelport.samples.audio import check_same_rate, read_audio
-from modelport.samples.files import find_files
+from modelport.samples.files import find_files, within_memory
 from modelport.samples.images import read_image
 from modelport.samples.kinds import Kind
 from modelport.samples.labels import read_labels
@@ -66,8 +66,11 @@ def read_samples(
         samples: list[Sample] = []
         labels = read_labels(found, label_column) if found.metadata else {}
         for file, name in zip(files, names, strict=True):
-            rows = read_texts(file, text_columns, None if file in labels else label_column)
-            samples += [Sample(f"{name}:{line}", "text", text, label or labels.get(file)) for line, text, label in rows]
+            with within_memory(file):
+                rows = read_texts(file, text_columns, None if file in labels else label_column)
+                samples += [
+                    Sample(f"{name}:{line}", "text", text, label or labels.get(file)) for line, text, label in rows
+                ]
         return samples
 
     if text_columns:
@@ -80,6 +83,10 @@ def read_samples(
         "image": read_image,
     }
     labels = read_labels(found, label_column)
-    return _LazySamples(
-        range(len(files)), lambda i: Sample(names[i], found.kind, readers[found.kind](files[i]), labels.get(files[i]))
-    )
+
+    def read(index: int) -> Sample:
+        file = files[index]
+        with within_memory(file):
+            return Sample(names[index], found.kind, readers[found.kind](file), labels.get(file))
+
+    return _LazySamples(range(len(files)), read)
