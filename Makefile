@@ -1,7 +1,7 @@
 # Every target sets up .venv first, at the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := torch,hf,openvino,tensorflow,audio,vision,ray,dev
+EXTRAS := torch,hf,openvino,tensorflow,audio,vision,parquet,ray,dev
 READY := .venv/.installed
 
 .PHONY: demo test lint format

@@ -8,6 +8,7 @@ import time
 import zipfile
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import soundfile
 from PIL import Image
@@ -44,6 +45,7 @@ SEEDS = {
     "a.csv": b'text,label\n"good, very",1\nbad,0\n',
     "a.tsv": b"text\tlabel\ngood\t1\n",
     "a.jsonl": b'{"text": "good", "label": 1}\n{"text": "bad", "label": [0.5]}\n',
+    "a.parquet": saved(lambda file: pyarrow.parquet.write_table(pyarrow.table({"text": ["good"], "label": [1]}), file)),
     "metadata.csv": b"file_name,label\na.npy,1\n",
     "metadata.jsonl": b'{"file_name": "a.npy", "label": 1}\n',
 }

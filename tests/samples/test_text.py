@@ -12,15 +12,6 @@ ROWS = [("Café, très bon", "1"), ('a "so-so" film', "0")]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
 
-@pytest.fixture
-def read(tmp_path):
-    def rows(name, content, **options):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return [(sample.data, sample.label) for sample in read_samples(tmp_path / name, **options)]
-
-    return rows
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_any_usual_encoding_and_line_end_reads_alike(read, encoding, end):
@@ -67,7 +58,7 @@ def test_pairs_are_guessed_and_columns_can_be_chosen(read):
     ("name", "content", "said"),
     [
         ("a.csv", "title,body,label\na,b,1\n", '"title", "body".*--text-column'),
-        ("a.csv", "a fine film,1\na poor film,0\n", "add a header row"),
+        ("a.csv", "fine,good\npoor,bad\n", "add a header row"),
         ("a.csv", "text,text\na,b\n", "2 columns"),
         ("a.csv", "text,label\nfine, really,1\n", "a.csv:2 has 3 cell"),
         ("a.tsv", "text\tlabel\nfine\t1\ncut sho", "a.tsv:3 has 1 cell"),

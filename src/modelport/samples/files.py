@@ -14,7 +14,9 @@ from modelport.samples.kinds import READABLE, Kind, kind_of, precedence
 MAX_FILES = 1_000_000
 MAX_SAMPLE_BYTES = 2 << 30  # One sample, decoded.
 
-_LITTER = re.compile(r"\..*|~\$.*|.*~|.*:zone\.identifier|thumbs\.db|desktop\.ini|icon\r|__macosx|__pycache__|@eadir")
+_LITTER = re.compile(
+    r"\..*|~\$.*|.*~|.*:zone\.identifier|thumbs\.db|desktop\.ini|icon\r|__macosx|__pycache__|@eadir|_success"
+)
 _SIDECAR = re.compile(
     r"(readme|licen[sc]e|copying|notice|metadata|labels?|classes|(md5|sha\d+)sums?)(\.\w+)?"
     r"|.*\.(md|rst|json|ya?ml|toml|ini|py|sh|log|trans\.txt)"

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import json
+import math
 import posixpath
 import re
 import unicodedata
 from pathlib import Path
 
 from modelport.core.errors import InputError
+from modelport.samples.columns import LABEL_COLUMNS
 from modelport.samples.files import FoundFiles
 from modelport.samples.tables import TextTable, read_table
 
-LABEL_COLUMNS = ("label", "labels", "gold_label", "target", "class", "category", "sentiment", "intent")
 _TRANSCRIPT_COLUMNS = ("transcription", "transcript", "text", "sentence")
 _FILE_COLUMNS = ("file_name", "filename", "file", "path")
 _NUMBER = re.compile(r"-?\d+([.,]00?|([.,]\d+)?[eE]\+\d\d)|[\uff10-\uff19]+")
@@ -23,9 +24,9 @@ def choose_label_column(table: TextTable, asked: str | None, guesses: tuple[str,
 
 
 def as_label(value: object) -> str | None:
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
-    text = value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     # pandas and spreadsheets save a column of class numbers as floats.
     if _NUMBER.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():
         return str(int(number))
@@ -43,7 +44,7 @@ def read_labels(found: FoundFiles, label_column: str | None) -> dict[Path, str]:
     guesses = LABEL_COLUMNS + (_TRANSCRIPT_COLUMNS if found.kind == "audio" else _TRANSCRIPT_COLUMNS[:2])
     labels: dict[Path, str] = {}
     for path in found.metadata:
-        table = read_table(path, (*_FILE_COLUMNS, *guesses, *([label_column] if label_column else [])))
+        table = read_table(path, (*_FILE_COLUMNS, *guesses), [label_column] if label_column else [])
         if column := choose_label_column(table, label_column, guesses):
             labels |= _labels_in(table, column, files)
     return labels

@@ -1,4 +1,4 @@
-"""CSV, TSV and JSON Lines files as rows under named columns."""
+"""CSV, TSV, JSON Lines and Parquet files as rows under named columns."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from modelport.core.errors import InputError
+from modelport.samples.columns import column_key
+from modelport.samples.headers import find_start, width_of
+from modelport.samples.kinds import PARQUET
+from modelport.samples.parquet import read_records
 from modelport.samples.text_files import read_text
+from modelport.samples.txt import is_json
 
-MAX_TITLE_LINES = 30
-_SEPARATORS = ",\t;|"
-_SNIFFED_LINES = 200
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 _SPACE = re.compile(r"[\s,]*")
 
@@ -26,11 +28,18 @@ _Line: TypeAlias = tuple[int, list[str]]
 
 @dataclass(frozen=True)
 class TextTable:
-    """`columns` and the keys of each row are in `column_key` form. A row comes with its line number."""
+    """`columns` and the keys of each row are in `column_key` form. A row comes with its line number.
+
+    A column that no header names is called after its place: "column_1".
+    """
 
     path: Path
     columns: tuple[str, ...]
     rows: list[tuple[int, dict[str, Any]]]
+    has_header: bool = True
+
+    def values(self, column: str) -> list[Any]:
+        return [row.get(column) for _, row in self.rows]
 
     def first_of(self, names: Iterable[str]) -> str | None:
         return next((name for name in names if name in self.columns), None)
@@ -40,24 +49,26 @@ class TextTable:
             raise InputError(f'{self.path} has no column "{name}". Give {flag} one of: {self.listing()}.')
         return column_key(name)
 
-    def listing(self) -> str:
-        return ", ".join(f'"{column[:40]}"' for column in self.columns[:20])
+    def listing(self, columns: Sequence[str] = ()) -> str:
+        return ", ".join(f'"{column[:40]}"' for column in (columns or self.columns)[:20])
 
 
-def column_key(name: str) -> str:
-    """One spelling for "File Name", " file-name " and "file_name"."""
-    return re.sub(r"[\s_-]+", "_", name.strip().strip("#*:'").strip().casefold())
-
-
-def read_table(path: Path, expected: Collection[str]) -> TextTable:
-    """`expected` are names that the header may hold, which tell it from the title rows above it."""
+def read_table(path: Path, guesses: Collection[str], asked: Collection[str] = ()) -> TextTable:
+    """The header may hold the names in `guesses`, and should hold those in `asked`. They tell it from other rows."""
+    suffix = path.suffix.lower()
+    if suffix in PARQUET:
+        return _from_records(path, enumerate(read_records(path), 1))
     text = read_text(path)
     if not text.strip():
         raise InputError(f"{path} is empty. Replace it or remove it.")
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
-        rows = list(_json_rows(path, text))
-        return TextTable(path, tuple(dict.fromkeys(key for _, row in rows for key in row)), rows)
-    return _delimited(path, text, {column_key(name) for name in expected})
+    if suffix in (".jsonl", ".ndjson") or is_json(text):
+        return _from_records(path, _json_rows(path, text))
+    return _delimited(path, text, guesses, {column_key(name) for name in asked})
+
+
+def _from_records(path: Path, records: Iterable[tuple[int, dict[str, Any]]]) -> TextTable:
+    rows = [(line, {column_key(name): value for name, value in record.items()}) for line, record in records]
+    return TextTable(path, tuple(dict.fromkeys(key for _, row in rows for key in row)), rows)
 
 
 def _json_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -74,61 +85,41 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
         for record in value if isinstance(value, list) and value and isinstance(value[0], dict) else [value]:
             if not isinstance(record, dict | str):
                 raise InputError(f'{path}:{line} is not a JSON object. Write one a line, such as {{"text": "..."}}.')
-            yield line, {"text": record} if isinstance(record, str) else {column_key(k): v for k, v in record.items()}
+            yield line, {"text": record} if isinstance(record, str) else record
 
 
-def _delimited(path: Path, text: str, expected: set[str]) -> TextTable:
+def _delimited(path: Path, text: str, guesses: Collection[str], asked: Collection[str]) -> TextTable:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # Its own limit is less than a long document.
     lines = text.split("\n")
-    separator, start = _find_header(lines, expected, "\t" if path.suffix.lower() == ".tsv" else ",")
-    (_, header), *body = _split(path, lines[start:], start + 1, separator) or [(0, [])]
-    keys = [column_key(cell) for cell in header]
-    for key, count in Counter(keys).items():
-        if count > 1 and key in expected:
-            raise InputError(f'{path}:{start + 1} has {count} columns called "{key}". Rename all but one.')
-    width = _width(header)
+    start = find_start(lines, "\t" if path.suffix.lower() == ".tsv" else ",", guesses, asked)
+    body = _split(path, lines[start.index :], start.index + 1, start.separator)
+    if not body:
+        return TextTable(path, (), [])
+    first = body.pop(0)[1] if start.has_header else body[0][1]
+    header = first if start.has_header else [""] * len(first)
+    for key, count in Counter(map(column_key, header)).items():
+        if count > 1 and (key in guesses or key in asked):
+            raise InputError(f'{path}:{start.index + 1} has {count} columns called "{key}". Rename all but one.')
+    width = width_of(first)
+    keys = _column_keys(header[:width])
     rows = []
     for line, cells in body:
         if len(header) == 1 and len(cells) > 1:  # With one column, a separator can only be part of the text.
             cells = [lines[line - 1].strip()]
-        if len(cells) < width or _width(cells) > width:
+        if len(cells) < width or width_of(cells) > width:
             fix = "Quote text that holds the separator." if len(cells) > width else "Complete the row or remove it."
-            raise InputError(f"{path}:{line} has {len(cells)} cell(s), but the header has {width}. {fix}")
+            model = "the header" if start.has_header else "the first row"
+            raise InputError(f"{path}:{line} has {len(cells)} cell(s), but {model} has {width}. {fix}")
         if cells != header:  # Files that were joined end to end repeat it.
             rows.append((line, dict(zip(keys, cells, strict=False))))
-    return TextTable(path, tuple(key for key in keys if key), rows)
+    return TextTable(path, keys, rows, start.has_header)
 
 
-def _find_header(lines: list[str], expected: set[str], usual: str) -> tuple[str, int]:
-    """The separator and line index that give known names, and then the most rows as wide as the header."""
-    head = [(index, line) for index, line in enumerate(lines[:_SNIFFED_LINES]) if line.strip()]
-    if head and re.fullmatch(r'"?sep=.*', head[0][1], re.IGNORECASE):  # Excel's hint.
-        head = head[1:]
-    best, best_score = (usual, 0), (False, False, 0, False)
-    for separator in _SEPARATORS:
-        rows = [(index, _loose_cells(line, separator)) for index, line in head]
-        widths = Counter(_width(cells) for _, cells in rows)
-        for index, cells in rows[:MAX_TITLE_LINES]:
-            width = _width(cells)
-            is_known = any(column_key(cell) in expected for cell in cells)
-            is_table = width > 1 and widths[width] > len(rows) / 2
-            # A one-column row in a file of wider ones is a title, unless it is the only header there is.
-            score = (is_known, is_table if not is_known else len(cells) > 1, widths[width], separator == usual)
-            if width and score > best_score:
-                best, best_score = (separator, index), score
-    return best
-
-
-def _loose_cells(line: str, separator: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-    except csv.Error:
-        return line.split(separator)
-
-
-def _width(cells: list[str]) -> int:
-    """Spreadsheets pad rows with empty cells."""
-    return max((index + 1 for index, cell in enumerate(cells) if cell), default=0)
+def _column_keys(header: list[str]) -> tuple[str, ...]:
+    keys: dict[str, None] = {}
+    for place, key in enumerate(map(column_key, header), 1):
+        keys[key if key and key not in keys else f"column_{place}"] = None
+    return tuple(keys)
 
 
 def _split(path: Path, lines: list[str], first: int, separator: str) -> list[_Line]:

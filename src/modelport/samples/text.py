@@ -8,20 +8,15 @@ from pathlib import Path
 from typing import TypeAlias
 
 from modelport.core.errors import InputError
-from modelport.samples.labels import LABEL_COLUMNS, as_label, choose_label_column
+from modelport.samples.columns import LABEL_COLUMNS, ROW_NUMBERS, TEXT_COLUMNS, holds_text, is_number, is_usual_name
+from modelport.samples.labels import as_label, choose_label_column
 from modelport.samples.tables import TextTable, read_table
 from modelport.samples.text_files import read_text
+from modelport.samples.txt import is_table
 
 TextRow: TypeAlias = tuple[int, str | tuple[str, ...], str | None]
 
-# Pairs come first, so that "question" and "sentence" together are not read as "sentence" alone.
-_TEXT_COLUMNS = (
-    ("sentence1", "sentence2"), ("sentence_1", "sentence_2"), ("sentence_a", "sentence_b"),
-    ("premise", "hypothesis"), ("question1", "question2"), ("text1", "text2"), ("text_a", "text_b"),
-    ("text", "text_pair"), ("question", "sentence"), ("question", "context"), ("question", "passage"),
-    ("text",), ("sentence",), ("review",), ("content",), ("comment",), ("tweet",), ("utterance",), ("prompt",),
-)  # fmt: skip
-_ROW_NUMBERS = ("id", "idx", "index", "unnamed:_0")
+_NAMES = {*LABEL_COLUMNS, *(name for guess in TEXT_COLUMNS for name in guess)}
 
 
 def read_texts(path: Path, text_columns: Sequence[str], label_column: str | None) -> list[TextRow]:
@@ -29,9 +24,9 @@ def read_texts(path: Path, text_columns: Sequence[str], label_column: str | None
     if len(text_columns) > 2:
         raise InputError(f"--text-column was given {len(text_columns)} times. Give one column, or two for a pair.")
     rows: list[TextRow]
-    if path.suffix.lower() == ".txt" and not text_columns and label_column is None:
-        lines = enumerate(read_text(path).split("\n"), 1)
-        rows = [(number, line.strip(), None) for number, line in lines if line.strip()]
+    may_be_lines = path.suffix.lower() == ".txt" and not text_columns and label_column is None
+    if may_be_lines and not is_table(text := read_text(path), _NAMES):
+        rows = [(number, line.strip(), None) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     else:
         rows = _read_columns(path, text_columns, label_column)
     if not rows:
@@ -40,12 +35,13 @@ def read_texts(path: Path, text_columns: Sequence[str], label_column: str | None
 
 
 def _read_columns(path: Path, text_columns: Sequence[str], label_column: str | None) -> list[TextRow]:
-    names = text_columns or [name for guess in _TEXT_COLUMNS for name in guess]
-    table = read_table(path, [*names, *([label_column] if label_column else LABEL_COLUMNS)])
+    table = read_table(path, _NAMES, [*text_columns, *([label_column] if label_column else [])])
     if not table.rows:
         return []
     label = choose_label_column(table, label_column)
     columns = [table.column(name, "--text-column") for name in text_columns] or _guess_columns(table, label)
+    if label is None and not table.has_header:
+        label = _unnamed_label(table, columns)
     label = None if label in columns else label
     rows: list[TextRow] = []
     for line, row in table.rows:
@@ -63,17 +59,53 @@ def _ends_with_total(rows: list[TextRow]) -> bool:
 
 
 def _guess_columns(table: TextTable, label: str | None) -> Sequence[str]:
-    others = [column for column in table.columns if column != label and column not in _ROW_NUMBERS]
-    for guess in _TEXT_COLUMNS:
-        if set(guess) <= set(others):
-            return guess
-    # Without a known name beside it, a first row that reads like a sentence is a sample, and the header is missing.
-    if len(others) == 1 and (len(table.columns) > 1 or re.fullmatch(r"[^\W_]+(_[^\W_]+)?", others[0])):
-        return others
-    raise InputError(
-        f"cannot tell which column of {table.path} holds the text: its header has {table.listing()}. "
-        "Name it with --text-column (twice for a pair), or add a header row if there is none."
-    )
+    others = [column for column in table.columns if column != label and column not in ROW_NUMBERS]
+    texts = [column for column in others if holds_text(column, table.values(column))]
+    chosen = next((guess for guess in TEXT_COLUMNS if set(guess) <= set(others)), None) or _only(table, others, texts)
+    if not chosen:
+        found = "its header has" if table.has_header else "it has no header, so its columns are"
+        raise InputError(
+            f"cannot tell which column of {table.path} holds the text: {found} {table.listing()}. "
+            "Name it with --text-column (twice for a pair), or add a header row if there is none."
+        )
+    if not set(texts) <= set(chosen):
+        every = [column for column in others if column in texts or column in chosen]
+        raise InputError(
+            f"{table.path} has text in the columns {table.listing(every)}. "
+            "Name the one that the model reads with --text-column, or give it twice for a pair."
+        )
+    return chosen
+
+
+def _only(table: TextTable, others: list[str], texts: list[str]) -> Sequence[str]:
+    """The one column that can be the text, where no name says so."""
+    worded = [column for column in others if not _holds_numbers(table, column)]
+    for columns in (others, worded):
+        if len(columns) == 1:
+            return columns
+    # A header without one usual name may be a sample after all.
+    is_sure = not table.has_header or any(map(is_usual_name, table.columns))
+    return texts if is_sure and len(texts) == 1 else ()
+
+
+def _unnamed_label(table: TextTable, text_columns: Sequence[str]) -> str | None:
+    """In a table without a header, the one column besides the text and the row numbers."""
+    rest = [
+        column
+        for column in table.columns
+        if column not in text_columns
+        and not holds_text(column, table.values(column))
+        and not _counts_rows(table, column)
+    ]
+    return rest[0] if len(rest) == 1 else None
+
+
+def _holds_numbers(table: TextTable, column: str) -> bool:
+    return all(is_number(str(value)) for value in table.values(column) if value)
+
+
+def _counts_rows(table: TextTable, column: str) -> bool:
+    return _holds_numbers(table, column) and 2 < len(set(table.values(column))) == len(table.rows)
 
 
 def _as_text(row: dict[str, object], column: str, place: str) -> str:

@@ -25,14 +25,18 @@ _GARBLED = re.compile(
 def read_text(path: Path) -> str:
     """The text with "\\n" line ends and no byte-order marks."""
     with decoding(path, "text"):
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB. Keep a few thousand lines.")
+        check_text_size(path, path.stat().st_size)
         text = _decode(path.read_bytes(), path).removesuffix("\x1a")
     if binary := re.search("[\x00-\x06]", text):
         line = text.count("\n", 0, binary.start()) + 1
         raise damaged(path, "text", f"line {line} holds the control byte {ord(binary[0]):#04x}")
     # Files that were joined end to end have a mark at each seam.
     return re.sub("(?<!\r)\r++\n", "\n", text.replace("\ufeff", "")).replace("\r", "\n")
+
+
+def check_text_size(path: Path, size: int) -> None:
+    if size > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB. Keep a few thousand lines.")
 
 
 def _decode(raw: bytes, path: Path) -> str:
