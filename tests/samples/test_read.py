@@ -193,8 +193,8 @@ def test_a_folders_labels_come_from_its_metadata(tmp_path, name, content):
     [
         (None, "label", "metadata.csv"),
         ("file_name,label\na.wav,1\n", "speaker", "--label-column"),
-        ("clip,label\na.wav,1\n", None, "file_name"),
-        ("file_name,label\na,1\n", None, "names none"),
+        ("clip,label\nb.wav,1\n", None, "file_name"),
+        ("file_name,label\nb.wav,1\n", None, "names none"),
         ("file_name,label\na.wav,1\na.wav,2\n", None, "metadata.csv:3"),
     ],
 )

@@ -21,7 +21,8 @@ _SIDECAR = re.compile(
     r"(readme|licen[sc]e|copying|notice|metadata|labels?|classes|(md5|sha\d+)sums?)(\.\w+)?"
     r"|.*\.(md|rst|json|ya?ml|toml|ini|py|sh|log|trans\.txt)"
 )
-_METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
+_METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
+_LABEL_LIST = re.compile(r"labels?\.(csv|tsv|txt|jsonl|parquet)")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class FoundFiles:
     kind: Kind
     files: tuple[Path, ...]
     metadata: tuple[Path, ...] = ()
+    label_lists: tuple[Path, ...] = ()
 
 
 def find_files(path: Path) -> FoundFiles:
@@ -119,7 +121,8 @@ def _sort_out(root: Path, everything: list[Path]) -> FoundFiles:
     for path in files:
         _check_has_content(path)
     metadata = tuple(path for path in everything if path.name.lower() in _METADATA)
-    return FoundFiles(root, next(kind for kind in examples if kind), tuple(files), metadata)
+    label_lists = tuple(path for path in everything if _LABEL_LIST.fullmatch(path.name.lower()))
+    return FoundFiles(root, next(kind for kind in examples if kind), tuple(files), metadata, label_lists)
 
 
 def _without_companions(everything: list[Path]) -> list[Path]:

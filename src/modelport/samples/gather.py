@@ -17,12 +17,22 @@ from modelport.samples.read import Sample, read_samples
 MAX_SCANNED = 2048  # Samples past this many are not looked at.
 
 
-def from_files(files: SampleFiles, model_rate: int | None) -> Sequence[Sample]:
+def from_files(
+    files: SampleFiles, model_rate: int | None, class_names: Sequence[str] | None = None
+) -> Sequence[Sample]:
     """`model_rate` is the sample rate that the model's own processor takes, if it has one."""
+    if class_names is None and model_rate:
+        class_names = ()  # A speech recogniser's metric would take any folder's name for a transcript.
     if files.sample_rate and model_rate not in (None, files.sample_rate):
         raise InputError(f"--sample-rate {files.sample_rate}: this model takes {model_rate} Hz. Drop the flag.")
     rate = files.sample_rate or model_rate
-    return read_samples(files.path, sample_rate=rate, text_columns=files.text_columns, label_column=files.label_column)
+    return read_samples(
+        files.path,
+        sample_rate=rate,
+        text_columns=files.text_columns,
+        label_column=files.label_column,
+        class_names=class_names,
+    )
 
 
 def as_list(samples: Any) -> Any:

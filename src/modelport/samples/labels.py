@@ -1,21 +1,22 @@
-"""Labels: a table's label column, and the metadata file that labels a folder."""
+"""Labels: a table's label column, and the tables that label a folder."""
 
 from __future__ import annotations
 
 import json
 import math
-import posixpath
 import re
-import unicodedata
 from pathlib import Path
 
 from modelport.core.errors import InputError
-from modelport.samples.columns import LABEL_COLUMNS
-from modelport.samples.files import FoundFiles
+from modelport.samples.columns import LABEL_COLUMNS, ROW_NUMBERS
+from modelport.samples.file_names import FileIndex
+from modelport.samples.files import FoundFiles, decoding, within_memory
+from modelport.samples.kinds import PARQUET
 from modelport.samples.tables import TextTable, read_table
 
 _TRANSCRIPT_COLUMNS = ("transcription", "transcript", "text", "sentence")
 _FILE_COLUMNS = ("file_name", "filename", "file", "path")
+_SEARCHED_BYTES = 1 << 16
 _NUMBER = re.compile(r"-?\d+([.,]00?|([.,]\d+)?[eE]\+\d\d)|[\uff10-\uff19]+")
 
 
@@ -35,31 +36,90 @@ def as_label(value: object) -> str | None:
 
 def read_labels(found: FoundFiles, label_column: str | None) -> dict[Path, str]:
     """Each file's label. Files that no row names have none, and rows for absent files are ignored."""
-    if label_column is not None and not found.metadata:
+    labels: dict[Path, str] = {}
+    files = FileIndex(found.files if found.metadata or found.label_lists else ())
+    for path in found.metadata:
+        labels |= _from_metadata(path, found, files, label_column)
+    if not labels:
+        for path in found.label_lists:
+            labels |= _from_label_list(path, found, files, label_column)
+    if label_column is not None and not labels and not found.metadata and found.kind != "text":
         raise InputError(
             f"--label-column needs a folder with a metadata.csv, whose columns are file_name and {label_column}; "
             f"none was read from {found.root}."
         )
-    files = {_comparable(file.as_posix()): file for file in found.files}
-    guesses = LABEL_COLUMNS + (_TRANSCRIPT_COLUMNS if found.kind == "audio" else _TRANSCRIPT_COLUMNS[:2])
-    labels: dict[Path, str] = {}
-    for path in found.metadata:
-        table = read_table(path, (*_FILE_COLUMNS, *guesses), [label_column] if label_column else [])
-        if column := choose_label_column(table, label_column, guesses):
-            labels |= _labels_in(table, column, files)
     return labels
 
 
-def _labels_in(table: TextTable, column: str, files: dict[str, Path]) -> dict[Path, str]:
-    file_column = table.first_of(_FILE_COLUMNS)
+def _from_metadata(path: Path, found: FoundFiles, files: FileIndex, label_column: str | None) -> dict[Path, str]:
+    table = _read(path, found, label_column)
+    file_column = _file_column(table, files, found)
+    column = choose_label_column(table, label_column, _guesses(found))
+    if column is None and file_column and not table.has_header:
+        column = _only_other(table, file_column)
+    if column is None:
+        return {}
     if file_column is None:
-        raise InputError(f'{table.path} has labels but no "file_name" column, only {table.listing()}. Add one.')
-    caseless = {name.casefold(): file for name, file in files.items()}
+        raise InputError(f'{path} has labels but no "file_name" column, only {table.listing()}. Add one.')
+    return _labels_in(table, file_column, column, files)
+
+
+def _from_label_list(path: Path, found: FoundFiles, files: FileIndex, label_column: str | None) -> dict[Path, str]:
+    """A labels.csv often lists the classes instead, in any form. It then names no sample, and gives no labels."""
+    try:
+        table = _read(path, found, label_column)
+    except InputError:
+        if path.suffix.lower() in PARQUET or _mentions_samples(path, found):
+            raise
+        return {}
+    file_column = _file_column(table, files, found)
+    if file_column is None or len(table.columns) == 1:
+        return {}
+    column = choose_label_column(table, label_column, _guesses(found)) or _only_other(table, file_column)
+    if column is None:
+        raise InputError(
+            f"cannot tell which column of {path} holds the labels: it has {table.listing()}. "
+            "Name it with --label-column, or move the file out."
+        )
+    return _labels_in(table, file_column, column, files)
+
+
+def _guesses(found: FoundFiles) -> tuple[str, ...]:
+    return LABEL_COLUMNS + (_TRANSCRIPT_COLUMNS if found.kind == "audio" else _TRANSCRIPT_COLUMNS[:2])
+
+
+def _read(path: Path, found: FoundFiles, label_column: str | None) -> TextTable:
+    with within_memory(path):
+        return read_table(path, (*_FILE_COLUMNS, *_guesses(found)), [label_column] if label_column else [])
+
+
+def _mentions_samples(path: Path, found: FoundFiles) -> bool:
+    with decoding(path, "text"), path.open("rb") as file:
+        return found.files[0].suffix.encode() in file.read(_SEARCHED_BYTES).replace(b"\0", b"")
+
+
+def _file_column(table: TextTable, files: FileIndex, found: FoundFiles) -> str | None:
+    if named := table.first_of(_FILE_COLUMNS):
+        return named
+    for column in table.columns:
+        cells = (str(cell) for cell in table.values(column))
+        matches = {file: cell for cell in cells if (file := files.find(cell, table.path.parent))}
+        # The numbers in a list of classes match 0.png and 1.png as well, so numbers must cover every sample.
+        if len(matches) == len(found.files) or not all(map(str.isdigit, matches.values())):
+            return column
+    return None
+
+
+def _only_other(table: TextTable, file_column: str) -> str | None:
+    others = [column for column in table.columns if column != file_column and column not in ROW_NUMBERS]
+    return others[0] if len(others) == 1 else None
+
+
+def _labels_in(table: TextTable, file_column: str, column: str, files: FileIndex) -> dict[Path, str]:
     labels: dict[Path, str] = {}
     matched = False
     for line, row in table.rows:
-        name = _comparable(posixpath.join(table.path.parent.as_posix(), str(row.get(file_column, "")).strip()))
-        file = files.get(name) or caseless.get(name.casefold())
+        file = files.find(row.get(file_column, ""), table.path.parent)
         label = as_label(row.get(column))
         matched = matched or file is not None
         if file and label and labels.setdefault(file, label) != label:
@@ -70,11 +130,6 @@ def _labels_in(table: TextTable, column: str, files: dict[str, Path]) -> dict[Pa
         line, row = table.rows[0]
         raise InputError(
             f'{table.path} names none of the samples: line {line} has "{row.get(file_column)}". '
-            "Write each file_name relative to the metadata file, with its suffix."
+            f"Write each file's path from the folder of {table.path.name}."
         )
     return labels
-
-
-def _comparable(name: str) -> str:
-    """Windows writes backslashes, and macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFKC", posixpath.normpath(name.replace("\\", "/")))

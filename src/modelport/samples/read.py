@@ -11,7 +11,8 @@ from typing import Any, overload
 from modelport.core.errors import InputError
 from modelport.samples.arrays import read_arrays
 from modelport.samples.audio import check_same_rate, read_audio
-from modelport.samples.files import find_files, within_memory
+from modelport.samples.class_folders import folder_labels
+from modelport.samples.files import FoundFiles, find_files, within_memory
 from modelport.samples.images import read_image
 from modelport.samples.kinds import Kind
 from modelport.samples.labels import read_labels
@@ -56,23 +57,21 @@ class _LazySamples(Sequence[Sample]):
 
 
 def read_samples(
-    path: Path, *, sample_rate: int | None = None, text_columns: Sequence[str] = (), label_column: str | None = None
+    path: Path,
+    *,
+    sample_rate: int | None = None,
+    text_columns: Sequence[str] = (),
+    label_column: str | None = None,
+    class_names: Sequence[str] | None = None,
 ) -> Sequence[Sample]:
-    """The samples in a file or under a folder, in natural order ("2" before "10"). There is at least one."""
-    found = find_files(path)
-    files = found.files
-    names = [file.relative_to(found.root).as_posix() for file in files]
-    if found.kind == "text":
-        samples: list[Sample] = []
-        labels = read_labels(found, label_column) if found.metadata else {}
-        for file, name in zip(files, names, strict=True):
-            with within_memory(file):
-                rows = read_texts(file, text_columns, None if file in labels else label_column)
-                samples += [
-                    Sample(f"{name}:{line}", "text", text, label or labels.get(file)) for line, text, label in rows
-                ]
-        return samples
+    """The samples in a file or under a folder, in natural order ("2" before "10"). There is at least one.
 
+    `class_names` are the model's, if they are known. Only folders with those names then give labels.
+    """
+    found = find_files(path)
+    if found.kind == "text":
+        return _text_samples(found, text_columns, label_column, class_names)
+    files = found.files
     if text_columns:
         raise InputError(f"--text-column is for text, but {path} holds {found.kind} files. Leave it out.")
     if found.kind == "audio" and sample_rate is None:
@@ -82,11 +81,33 @@ def read_samples(
         "audio": functools.partial(read_audio, sample_rate=sample_rate),
         "image": read_image,
     }
-    labels = read_labels(found, label_column)
+    labels = read_labels(found, label_column) or folder_labels(found, class_names)
 
     def read(index: int) -> Sample:
         file = files[index]
         with within_memory(file):
-            return Sample(names[index], found.kind, readers[found.kind](file), labels.get(file))
+            return Sample(_name(file, found), found.kind, readers[found.kind](file), labels.get(file))
 
     return _LazySamples(range(len(files)), read)
+
+
+def _text_samples(
+    found: FoundFiles, text_columns: Sequence[str], label_column: str | None, class_names: Sequence[str] | None
+) -> list[Sample]:
+    labels = read_labels(found, label_column)
+    rows = {}
+    for file in found.files:
+        with within_memory(file):
+            rows[file] = read_texts(file, text_columns, None if file in labels else label_column)
+    if not labels and not any(label for each in rows.values() for _, _, label in each):
+        labels = folder_labels(found, class_names)
+    samples: list[Sample] = []
+    for file, each in rows.items():
+        name = _name(file, found)
+        with within_memory(file):
+            samples += [Sample(f"{name}:{line}", "text", text, label or labels.get(file)) for line, text, label in each]
+    return samples
+
+
+def _name(file: Path, found: FoundFiles) -> str:
+    return file.relative_to(found.root).as_posix()
