@@ -71,6 +71,9 @@ def test_a_sample_that_resembles_a_header_is_kept(read, row, place):
     [
         (table(FILMS), FILMS),
         (table([("text", "1"), *FILMS]), [("text", "1"), *FILMS]),
+        ("My export\n\n" + table(FILMS), FILMS),
+        ("My export\n,\n" + table(FILMS), FILMS),
+        ("# Source: me\n" + table(FILMS), FILMS),
         ("1\ta good film\n0\ta bad film\n", FILMS),
         ("7,so good,1\n8,so bad,0\n9,so fine,1\n", [("so good", "1"), ("so bad", "0"), ("so fine", "1")]),
         ("7,so good\n8,so bad\n9,so fine\n", [("so good", None), ("so bad", None), ("so fine", None)]),
@@ -79,6 +82,11 @@ def test_a_sample_that_resembles_a_header_is_kept(read, row, place):
 )
 def test_a_table_without_a_header_keeps_every_row(read, content, rows):
     assert read("a.csv", content) == rows
+
+
+def test_a_stray_line_does_not_turn_rows_without_a_header_into_text(read):
+    with pytest.raises(InputError, match=r"a\.csv:2 has 2 cell.*the first row has 1"):
+        read("a.csv", "my own export\n" + table(FILMS))
 
 
 def test_columns_without_a_header_are_named_by_their_place(read):
@@ -94,6 +102,10 @@ def test_a_header_with_unusual_names_is_no_sample(read, header):
 @pytest.mark.parametrize("header", ["text,mood", "utterance,topic", "satz,label"])
 def test_a_header_over_words_is_no_sample(read, header):
     assert [text for text, _ in read("a.csv", f"{header}\n{table(INTENTS)}")] == [text for text, _ in INTENTS]
+
+
+def test_an_unknown_name_over_many_repeated_classes_is_a_header(read):
+    assert len(read("a.csv", "review,verdict\n" + table(INTENTS * 3))) == 12
 
 
 @pytest.mark.parametrize("separator", ",;|\t")

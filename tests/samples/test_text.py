@@ -25,6 +25,7 @@ def test_any_usual_encoding_and_line_end_reads_alike(read, encoding, end):
         ("tabs.csv", 'text\tlabel\nCafé, très bon\t1\na "so-so" film\t0\n'),
         ("padded.csv", ' Text , LABEL ,\n\n "Café, très bon" , 1 ,\n,,\n"a ""so-so"" film",0,\n'),
         ("titled.csv", f"Review\nExported today, by me\n\n{CLEAN}Total,1.5\n"),
+        ("fenced.csv", f"```csv\n{CLEAN}```\n"),
         ("joined.csv", CLEAN.replace('\n"a', '\n\ufefftext,label\n"a')),
         ("indexed.csv", ',body,label\n0,"Café, très bon",1\n1,,1\n2,"a ""so-so"" film",0\n'),
         ("a.jsonl", '{"Text": "Café, très bon", "label": 1}\n\n{\n"text": "a \\"so-so\\" film", "label": "0"}'),
@@ -32,6 +33,13 @@ def test_any_usual_encoding_and_line_end_reads_alike(read, encoding, end):
 )
 def test_files_as_people_save_them_read_like_clean_ones(read, name, content):
     assert read(name, content) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("cell", "label"), [("NaN", None), ("n/a", None), ("#DIV/0!", None), ("none", "none"), ("e\u0301te\u0301", "été")]
+)
+def test_a_label_is_read_as_what_it_stands_for(read, cell, label):
+    assert read("a.csv", f"text,label\ngood,{cell}\n") == [("good", label)]
 
 
 def test_lines_are_samples_named_by_their_number(tmp_path):

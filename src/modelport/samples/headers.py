@@ -15,6 +15,7 @@ from modelport.samples.kinds import kind_of
 MAX_TITLE_LINES = 30
 SEPARATORS = ",\t;|"
 SNIFFED_LINES = 200
+_MANY_ROWS = 12
 # Unlike "review" or "intent", these are hardly ever a sample or a class.
 _PLAIN_NAMES = ("text", "sentence", "label", "labels", "file_name")
 
@@ -30,7 +31,7 @@ class TableStart:
 
 def find_start(lines: list[str], usual: str, guesses: Collection[str], asked: Collection[str]) -> TableStart:
     """`guesses` are names that a header may hold. `asked` are names that the user says it holds."""
-    head = {index: line for index, line in enumerate(lines[:SNIFFED_LINES]) if line.strip()}
+    head = {index: line for index, line in enumerate(lines[:SNIFFED_LINES]) if line.strip().strip(SEPARATORS)}
     if head and re.fullmatch(r'"?sep=.*', head[min(head)], re.IGNORECASE):  # Excel's hint.
         del head[min(head)]
     if not head:
@@ -42,7 +43,10 @@ def find_start(lines: list[str], usual: str, guesses: Collection[str], asked: Co
         rows = {number: _loose_cells(line, separator) for number, line in head.items()}
         if any(column_key(cell) in asked for cell in rows[index]) or _is_header(rows, index, known):
             return TableStart(separator, index, has_header=True)
-    return TableStart(separator, min(head), has_header=False)
+    above = [line for number, line in head.items() if number < index]
+    is_set_apart = index - 1 not in head or all(line.startswith("#") for line in above)
+    has_title = is_set_apart and not any('"' in line for line in above)  # A quoted cell may hold blank lines.
+    return TableStart(separator, index if has_title else min(head), has_header=False)
 
 
 def width_of(cells: list[str]) -> int:
@@ -93,8 +97,13 @@ def _is_header(rows: dict[int, list[str]], index: int, known: set[str]) -> bool:
     if has_plain_name or are_all_usual or (names and len(cells) > 2):
         return True
     if names:
-        return False
+        return any(_are_settled_classes(column) for _, column in columns)
     return all(count_words(cell) < 2 or is_usual_name(cell) for cell in cells)
+
+
+def _are_settled_classes(column: list[str]) -> bool:
+    """Where many rows repeat each class, a cell above them that is none of the classes is their name."""
+    return len(column) >= _MANY_ROWS and min(Counter(column).values()) > 1
 
 
 def _rows_just_above(rows: dict[int, list[str]], index: int) -> int:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-import math
 import re
+import unicodedata
 from pathlib import Path
 
 from modelport.core.errors import InputError
@@ -17,6 +17,8 @@ from modelport.samples.tables import TextTable, read_table
 _TRANSCRIPT_COLUMNS = ("transcription", "transcript", "text", "sentence")
 _FILE_COLUMNS = ("file_name", "filename", "file", "path")
 _SEARCHED_BYTES = 1 << 16
+# What pandas and spreadsheets write for no value. One such label would turn the task metric off for all samples.
+_MISSING = re.compile(r"|nan|#?n/a|<na>|-?inf(inity)?|#(div/0|value|ref|num|null)!|#name\?", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+([.,]00?|([.,]\d+)?[eE]\+\d\d)|[\uff10-\uff19]+")
 
 
@@ -25,13 +27,13 @@ def choose_label_column(table: TextTable, asked: str | None, guesses: tuple[str,
 
 
 def as_label(value: object) -> str | None:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if value is None:
         return None
     text = value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     # pandas and spreadsheets save a column of class numbers as floats.
     if _NUMBER.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():
         return str(int(number))
-    return text or None
+    return None if _MISSING.fullmatch(text) else unicodedata.normalize("NFC", text)
 
 
 def read_labels(found: FoundFiles, label_column: str | None) -> dict[Path, str]:

@@ -58,12 +58,18 @@ def read_table(path: Path, guesses: Collection[str], asked: Collection[str] = ()
     suffix = path.suffix.lower()
     if suffix in PARQUET:
         return _from_records(path, enumerate(read_records(path), 1))
-    text = read_text(path)
+    text = _without_fence(read_text(path))
     if not text.strip():
         raise InputError(f"{path} is empty. Replace it or remove it.")
     if suffix in (".jsonl", ".ndjson") or is_json(text):
         return _from_records(path, _json_rows(path, text))
     return _delimited(path, text, guesses, {column_key(name) for name in asked})
+
+
+def _without_fence(text: str) -> str:
+    """A table that was copied from a README may have come with its Markdown fence."""
+    fenced = re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL)
+    return fenced[1] if fenced else text
 
 
 def _from_records(path: Path, records: Iterable[tuple[int, dict[str, Any]]]) -> TextTable:
@@ -102,9 +108,11 @@ def _delimited(path: Path, text: str, guesses: Collection[str], asked: Collectio
             raise InputError(f'{path}:{start.index + 1} has {count} columns called "{key}". Rename all but one.')
     width = width_of(first)
     keys = _column_keys(header[:width])
+    is_mostly_wider = sum(len(cells) > 1 for _, cells in body) > len(body) / 2
+    has_one_column = len(first) == 1 and (start.has_header or not is_mostly_wider)
     rows = []
     for line, cells in body:
-        if len(header) == 1 and len(cells) > 1:  # With one column, a separator can only be part of the text.
+        if has_one_column and len(cells) > 1:  # With one column, a separator can only be part of the text.
             cells = [lines[line - 1].strip()]
         if len(cells) < width or width_of(cells) > width:
             fix = "Quote text that holds the separator." if len(cells) > width else "Complete the row or remove it."

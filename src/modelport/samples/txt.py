@@ -11,12 +11,8 @@ from modelport.samples.headers import MAX_TITLE_LINES, SEPARATORS, SNIFFED_LINES
 
 def is_table(text: str, names: Collection[str]) -> bool:
     """`names` are those that a header may hold."""
-    lines = [line.strip() for line in text.split("\n", SNIFFED_LINES)[:SNIFFED_LINES] if line.strip()]
-    if is_json(text):
-        return True
-    if len(lines) < 2:
-        return False
-    if all("\t" in line for line in lines):
+    lines = [line.strip(" ") for line in text.split("\n", SNIFFED_LINES)[:SNIFFED_LINES] if line.strip()]
+    if is_json(text) or (len(lines) > 1 and all("\t" in line.strip() for line in lines)):
         return True
     return any(_has_header(lines, each, names) or _has_labels(lines, each) for each in SEPARATORS)
 
@@ -33,13 +29,15 @@ def _has_header(lines: list[str], separator: str, names: Collection[str]) -> boo
         below = lines[index + 1 :]
         # Lower down, it takes more to tell a header under a title from a line of prose.
         is_named = known > 1 or (index == 0 and usual > 1)
-        if is_named and sum(separator in each for each in below) > len(below) / 2:
+        if is_named and below and sum(separator in each for each in below) > len(below) / 2:
             return True
     return False
 
 
 def _has_labels(lines: list[str], separator: str) -> bool:
     """Whether every row ends, or every row starts, with a class. In prose, a space precedes a word."""
+    if len(lines) < 2:
+        return False
     edge = re.escape(separator)
     for row in (rf".+{edge}([\w.-]+)", rf".+{edge} (\d)", rf"([\w.-]+){edge}\S.*"):
         matches = [re.fullmatch(row, line) for line in lines]
