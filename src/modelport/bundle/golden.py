@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
-from modelport.bundle.manifest import RESTORE, ArtifactRecord
+from modelport.bundle.manifest import RESTORE, ArtifactRecord, Golden
 from modelport.bundle.open import Bundle
 from modelport.core.errors import InputError, VerificationError, first_line
-from modelport.core.fidelity import Fidelity
+from modelport.core.fidelity import decibels
 from modelport.core.gate import Gate
 from modelport.core.runtime import Runner
-from modelport.core.tensors import Case, read_case
-from modelport.core.tolerance import compare_exactly, compare_form
+from modelport.core.tensors import Array, Case, is_float, read_case
+from modelport.core.tolerance import NOISE_FACTOR, compare_exactly, compare_form, rms_error
 
 
 def read_stored(bundle: Bundle, path: str) -> Case:
@@ -27,26 +28,49 @@ def replay(bundle: Bundle, record: ArtifactRecord, runner_of: Callable[[str], Ru
     """What is wrong, or None."""
     for golden in record.golden:
         case = read_stored(bundle, golden.path)
-        if problem := compare(case, runner_of(golden.entry), record, bundle.manifest.gate, golden.path):
+        if problem := compare(case, runner_of(golden.entry), record, bundle.manifest.gate, golden):
             return problem
     return None
 
 
-def compare(case: Case, runner: Runner, record: ArtifactRecord, gate: Gate, label: str) -> str | None:
-    """A lossy artifact rounds differently on another CPU, so it is held to its SNR."""
+def compare(case: Case, runner: Runner, record: ArtifactRecord, gate: Gate, golden: Golden) -> str | None:
+    """Another CPU rounds differently, by about as much as the artifact differed from its source."""
+    label = golden.path
     try:
         outputs = dict(zip(case.outputs, map(np.asarray, runner(case.inputs)), strict=True))
     except InputError:
         raise
     except Exception as error:
         return f"it raises on {label}: {first_line(error)}"
-    exact = record.precision == "fp32"
     for name, expected in case.outputs.items():
-        got = outputs[name]
-        if difference := compare_exactly(expected, got, gate) if exact else compare_form(expected, got):
-            return f'output "{name}" differs from {label} ({difference.text})'
-    # The inputs are noise, on which the arg-max means nothing.
-    fidelity = Fidelity(Gate(min_snr=gate.min_snr, min_agreement=0))
-    fidelity.add(case, outputs)
-    shortfall = fidelity.shortfall()
-    return shortfall and f"on {label}, {shortfall}"
+        got, noise = outputs[name], golden.noise.get(name)
+        if record.precision == "fp32":
+            problem = _exact_problem(expected, got, gate, noise or 0.0)
+        else:
+            problem = _lossy_problem(expected, got, gate, noise)
+        if problem:
+            return f'output "{name}" differs from {label} ({problem})'
+    return None
+
+
+def _exact_problem(expected: Array, got: Array, gate: Gate, noise: float) -> str | None:
+    difference = compare_exactly(expected, got, gate)
+    is_noise = difference and difference.error is not None and difference.error <= NOISE_FACTOR * noise
+    return None if difference is None or is_noise else difference.text
+
+
+def _lossy_problem(expected: Array, got: Array, gate: Gate, noise: float | None) -> str | None:
+    """The inputs are noise, on which decisions mean nothing. With no `noise` on record, the gate's SNR is the limit."""
+    if difference := compare_form(expected, got):
+        return difference.text
+    if not is_float(expected) or not expected.size or not compare_exactly(expected, got, Gate()):
+        return None
+    error, size = rms_error(expected, got), rms_error(expected, np.zeros_like(expected))
+    if noise is None:
+        allowed = size * 10 ** (-gate.min_snr / 20)
+    else:
+        # Each of the two runs may err by that much, and few values can all be unlucky.
+        allowed = 2 * noise * (1 + 2 / math.sqrt(expected.size))
+    if error <= allowed:
+        return None
+    return f"{decibels(size**2, error**2):.1f} dB SNR, where {decibels(size**2, allowed**2):.1f} is asked for"

@@ -13,7 +13,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
@@ -25,9 +25,11 @@ from modelport.core.cpu import Cpu
 from modelport.core.errors import InputError, VerificationError, first_line
 from modelport.core.gate import Gate
 from modelport.core.report import Status
+from modelport.core.rows import ROWS_APART
 from modelport.core.signature import Signature
+from modelport.tasks.decoding import needs_newer_reader
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
 MAX_MANIFEST_BYTES = 16 << 20
 MAX_NESTING = 64
@@ -53,10 +55,15 @@ class EntryRecord:
 
 @dataclass(frozen=True)
 class Golden:
-    """A Case file that holds its artifact's own outputs."""
+    """A Case file that holds its artifact's own outputs.
+
+    `noise` is by output. For an fp32 artifact, it is the source's largest rounding error there, where that is large.
+    For a lossy one, it is the root mean square of its own error. Older bundles have none.
+    """
 
     entry: str
     path: str
+    noise: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -106,6 +113,12 @@ class _Options:
     specialize: dict[str, dict[str, _Size]] = field(default_factory=dict)
     profile: dict[str, dict[str, tuple[_Size, _Size, _Size]]] = field(default_factory=dict)
     methods: dict[str, str] = field(default_factory=dict)
+    rows_apart: dict[str, str] = field(default_factory=dict)
+
+
+def least_version(artifacts: Iterable[ArtifactRecord], constants: Mapping[str, Any]) -> int:
+    """A bundle is written in the oldest format whose readers would get it right."""
+    return 2 if any(ROWS_APART in artifact.options for artifact in artifacts) or needs_newer_reader(constants) else 1
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
@@ -261,6 +274,10 @@ def _problems(manifest: Manifest) -> Iterator[str]:
             yield f"artifact {artifact.name!r} has no file for entry {entry!r}"
         for entry in {*artifact.files, *(golden.entry for golden in artifact.golden)} - manifest.entries.keys():
             yield f"artifact {artifact.name!r} names the unknown entry {entry!r}"
+        for entry, axis in artifact.options.get(ROWS_APART, {}).items():
+            known = manifest.entries[entry].signature if entry in manifest.entries else Signature(())
+            if not any(axis in spec.shape for spec in known.inputs) or not all(axis in s.shape for s in known.outputs):
+                yield f"artifact {artifact.name!r} keeps rows apart along {axis!r}, which entry {entry!r} lacks"
 
     for entry, record in manifest.entries.items():
         signature = record.signature

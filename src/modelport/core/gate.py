@@ -5,11 +5,13 @@ from dataclasses import dataclass
 RELATIVE_TOLERANCE = 1e-3
 SCALE_TOLERANCE = 1e-4
 MIN_HOLDOUT_ROWS = 50
+GROSS_SNR_DB = 3.0  # Below this the error is as large as the answer: a fault, not rounding.
+_STRETCHED_DB = 10.0
 
 
 @dataclass(frozen=True)
 class Gate:
-    """`rtol` and `atol` override the exact gate; the rest is the lossy gate. `scores` are judged like `logits`."""
+    """`rtol` and `atol` override the exact gate; the rest is the lossy gate. `scores` hold class scores."""
 
     rtol: float | None = None
     atol: float | None = None
@@ -18,5 +20,8 @@ class Gate:
     max_drop: float | None = None
     scores: tuple[str, ...] = ()
 
-    def is_score(self, output: str) -> bool:
-        return output in self.scores or output.rpartition(".")[2] == "logits"
+    @property
+    def min_stretched_snr(self) -> float:
+        """For inputs that are longer, louder or quieter than the samples. No task metric covers those."""
+        least = self.min_snr - _STRETCHED_DB
+        return least if self.max_drop is None else min(least, GROSS_SNR_DB)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from modelport.core.fidelity import Meaning
 from modelport.core.gate import Gate
 from modelport.core.signature import Signature
 
@@ -22,7 +23,8 @@ class Job:
 
     `parent` is the artifact to start from, or None for a route that starts from the source model. `calibration`
     and `search` are Case files of real samples, with the source's outputs; a step never sees the hold-out.
-    `seconds` is what a step that searches may spend. `examples` are for a route to trace, the best first.
+    `louder` and `quieter` are calibration samples at other levels, and `meanings` say what the outputs are. If the
+    samples `lack_classes`, ranges have to be wide. `seconds` is what a step that searches may spend. `examples` are for a route to trace, the best first.
 
     A `draft` is only timed, never verified. It should be quick to build, and as fast as the real artifact can get.
     """
@@ -39,11 +41,17 @@ class Job:
     seconds: float = 60.0
     examples: tuple[Path, ...] = ()
     draft: bool = False
+    louder: tuple[Path, ...] = ()
+    quieter: tuple[Path, ...] = ()
+    meanings: dict[str, Meaning] = field(default_factory=dict)
+    lack_classes: bool = False
 
 
 @dataclass(frozen=True)
 class Built:
     """`note` says in a few words what the step did. A step with nothing to do sets `declined` and writes no file.
+
+    An artifact `has_fixed_ranges` if it clips its activations to what it saw on the calibration samples.
 
     The rest is for routes. `kept_branches` names the places (`file:line`) whose control flow is still in the
     artifact; "*" is all of them. `frozen` quotes the lines where the tracer stored a value as a constant, and
@@ -55,6 +63,7 @@ class Built:
     kept_branches: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()
     suspect_sizes: tuple[int, ...] = ()
+    has_fixed_ranges: bool = False
 
 
 def method_names(entries: Sequence[str]) -> dict[str, str]:

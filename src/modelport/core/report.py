@@ -17,7 +17,10 @@ Objective: TypeAlias = Literal["latency", "throughput", "size"]
 
 @dataclass(frozen=True)
 class TaskMetric:
-    """A task metric on the hold-out. `low` and `high` bound `value` with 95% confidence."""
+    """A task metric on the hold-out. `low` and `high` bound `value` with 95% confidence.
+
+    It describes only `outputs`. With the same confidence, it falls short of the source's by `drop_at_most` of that.
+    """
 
     name: str
     value: float
@@ -26,6 +29,8 @@ class TaskMetric:
     source: float
     samples: int
     higher_is_better: bool = True
+    outputs: tuple[str, ...] = ()
+    drop_at_most: float | None = None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeAlias, cast
 from modelport.core.errors import InputError, require
 from modelport.core.gpu import require_gpu
 from modelport.core.request import Artifact
+from modelport.core.rows import ROWS_APART, one_row_at_a_time
 from modelport.core.signature import Signature
 from modelport.core.size_ranges import SizeRanges, outside
 from modelport.core.table import format_of_runtime
@@ -53,6 +54,12 @@ def find_runtime(name: str) -> Runtime:
 
 
 def open_runner(artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:
+    runner = _open_for_sizes(artifact, entry, signature, threads)
+    axis = artifact.options.get(ROWS_APART, {}).get(entry)
+    return one_row_at_a_time(runner, signature, axis) if axis else runner
+
+
+def _open_for_sizes(artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:
     """With the option `specialize`, calls at those sizes go to a copy compiled for them; others, to a general one."""
     options = artifact.options
     if options.get("device") == "cuda":

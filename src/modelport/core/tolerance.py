@@ -13,6 +13,8 @@ from modelport.core.tensors import Array, Tensors, is_float
 # A call whose output is all but zero (silence in, silence out) is scaled to this share of the usual output instead:
 # what is then allowed is one float32 rounding step of the usual size.
 _QUIET = 1e-3
+# Two float32 programs each err by about the noise, in different ways, and its measure is the largest of few draws.
+NOISE_FACTOR = 4.0
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,13 @@ def compare_exactly(expected: Array, got: Array, gate: Gate, usual: float = 0.0)
 def first_difference(expected: Tensors, got: Tensors, gate: Gate) -> str | None:
     """The name of the first output that is missing or misses the exact gate."""
     return next((n for n, array in expected.items() if n not in got or compare_exactly(array, got[n], gate)), None)
+
+
+def rms_error(expected: Array, got: Array) -> float:
+    """Over the values that are data."""
+    data = without_fill(expected)
+    error = np.abs(got[data] - expected[data].astype(np.result_type(expected, np.float64)))
+    return float(np.sqrt(np.square(error).sum() / max(error.size, 1)))
 
 
 def largest_errors(expected: Tensors, got: Tensors) -> dict[str, float]:

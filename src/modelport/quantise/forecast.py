@@ -2,84 +2,128 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from modelport.core.fidelity import MAX_SNR_DB, Fidelity, decibels, real_positions, without_fill
+from modelport.core.fidelity import MAX_SNR_DB
+from modelport.core.gate import Gate
 from modelport.core.job import Job
-from modelport.core.tensors import Array, Case, Tensors, is_float
+from modelport.core.tensors import Array, Case, Tensors, read_case
+from modelport.fidelity.neighbours import NeighbourTally
+from modelport.fidelity.tally import Fidelity, FloatTally, least_neighbours
+from modelport.fidelity.yardstick import Yardsticks, make_yardsticks
 from modelport.quantise.cases import Call, Clock, cases_within, search_cases
 
 MARGIN_DB = 0.7
 _ENOUGH_ROWS = 300
 _AMPLE_DB = 10.0
 _ONE_SAMPLE_DB = 6.0
+_UNKNOWN_DB = -3.0  # For a miss that says that the noise has to fall, but not by how much.
 _FLIP_SHARE = 0.6  # Of the flipped labels that the gate allows; the rest is left for bad luck.
+_NEIGHBOUR_SHARE = 0.8  # The same for neighbours. The hold-out is also more crowded than the search samples.
+_MOST_CONTESTS = 5000
+_SPARES_DB = np.arange(-40, 40, 0.1)
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """`spare_db` is how far the noise may still rise; a shortfall is negative.
+    """`spare_db` is how far the noise may still rise; a shortfall is negative. `spares` has it for each output.
 
     It is `doubtful` when it rests on few labels: the rare close call that flips may not be among them.
-    `noisiest` has the search cases that were run, from the one that suffered most.
+    `noisiest` has the cases that were run, from the one that suffered most. Of an artifact that `is_clipped`, it is
+    the louder inputs that have least to spare.
     """
 
     snr_db: float
     spare_db: float
     noisiest: tuple[Path, ...]
     doubtful: bool = False
+    spares: dict[str, float] = field(default_factory=dict)
+    is_clipped: bool = False
 
     @property
     def passes(self) -> bool:
         return self.spare_db >= 0
 
 
+def yardsticks_for(job: Job) -> Yardsticks:
+    return make_yardsticks(map(read_case, (*job.search, *job.calibration)), job.meanings)
+
+
 def predict(call: Call, job: Job, clock: Clock) -> Forecast:
     """Noise is judged on the search cases. Flipped labels are rare, so the calibration cases help to count them."""
-    fidelity, judged = Fidelity(job.gate), len(search_cases(job))
-    contests: dict[str, list[Array]] = defaultdict(list)
+    yardsticks, judged = yardsticks_for(job), len(search_cases(job))
+    searched, decided = Fidelity(job.gate, yardsticks), Fidelity(job.gate, yardsticks)
     noises: dict[Path, float] = {}
-    rows, paths = 0, (*job.search, *job.calibration)
+    paths = (*job.search, *job.calibration)
     for number, case in enumerate(cases_within(paths, clock)):
-        if number >= judged and not 0 < rows < _ENOUGH_ROWS:
+        if number >= judged and not 0 < _count_decided(decided) < _ENOUGH_ROWS:
             break
-        outputs = dict(zip(case.outputs, call(case.inputs), strict=True))
-        if any(outputs[name].shape != expected.shape for name, expected in case.outputs.items()):
+        if (outputs := _answer(call, case)) is None:
             return Forecast(-MAX_SNR_DB, -MAX_SNR_DB, (paths[number],))
+        decided.add(case, outputs)
         if number < judged:
-            fidelity.add(case, outputs)
-            noises[paths[number]] = noise_shares([case], [list(outputs.values())]).max()
-        for name, expected in case.outputs.items():
-            if job.gate.is_score(name) and is_float(expected) and expected.ndim and expected.shape[-1] > 1:
-                contests[name].append(_contests(expected, outputs[name], case.inputs))
-                rows += len(contests[name][-1])
-    allowed = _FLIP_SHARE * (1 - job.gate.min_agreement)
-    pooled = {name: np.concatenate(parts) for name, parts in contests.items()}
-    spares = [_spare_before_flips(each[each[:, 0] > fidelity.near_tie(name)], allowed) for name, each in pooled.items()]
+            searched.add(case, outputs)
+            noises[paths[number]] = noise_shares(yardsticks, [case], [outputs]).max()
     # Close calls cluster in some clips and not in others, so a few clips foretell them poorly, however many frames.
-    spares = [spare - max(0.0, _ONE_SAMPLE_DB / judged**0.5 - MARGIN_DB) for spare in spares]
-    spare = min([fidelity.snr_db() - job.gate.min_snr, *spares]) - float(job.options.get("margin_db", MARGIN_DB))
-    agreements = [output.agreement for output in fidelity.outputs() if output.snr_db is None]
-    if any(agreement is not None and agreement < job.gate.min_agreement for agreement in agreements):
-        # Integer outputs that differ say that the noise has to fall, but not by how much.
-        spare = min(spare, -3.0)
-    noisiest = tuple(sorted(noises, key=noises.__getitem__, reverse=True))
-    return Forecast(fidelity.snr_db(), spare, noisiest, doubtful=0 < rows < _ENOUGH_ROWS and spare < _AMPLE_DB)
+    caution = max(0.0, _ONE_SAMPLE_DB / judged**0.5 - MARGIN_DB)
+    spares = {name: tally.spare_db(job.gate) for name, tally in searched.floats.items()}
+    for name, tally in decided.floats.items():
+        spares[name] = min(spares[name], _spare_of_decisions(tally, job.gate) - caution)
+    for shortfall in decided.shortfalls():
+        if shortfall.overrides_metric or shortfall.output not in decided.floats:
+            spares[shortfall.output] = min(spares.get(shortfall.output, 0.0), _UNKNOWN_DB)
+    noisiest, is_clipped = tuple(sorted(noises, key=noises.__getitem__, reverse=True)), False
+    for stretched in (job.quieter, job.louder):
+        beyond = _spare_beyond(call, stretched, job.gate, yardsticks)
+        if min(beyond.values(), default=math.inf) < min(spares.values(), default=math.inf):
+            noisiest, is_clipped = (*stretched[:2], *noisiest), stretched is job.louder
+        spares = {name: min(spare, beyond.get(name, math.inf)) for name, spare in spares.items()}
+    spare = min(spares.values(), default=MAX_SNR_DB) - float(job.options.get("margin_db", MARGIN_DB))
+    has_flips = any(each.total for tally in decided.floats.values() for each in tally.decisions())
+    doubtful = has_flips and _count_decided(decided) < _ENOUGH_ROWS and spare < _AMPLE_DB
+    return Forecast(searched.snr_db(), spare, noisiest, doubtful, spares, is_clipped)
 
 
-def _contests(expected: Array, got: Array, inputs: Tensors) -> Array:
-    """For each row but padding: the winner's lead over the runner-up, and how far the error moved it."""
-    pair = np.argpartition(expected, -2, axis=-1)[..., -2:]
-    with np.errstate(invalid="ignore"):
-        lead, moved = (np.diff(np.take_along_axis(scores, pair, -1))[..., 0] for scores in (expected, got))
-        swing = np.nan_to_num(np.abs(moved - lead), nan=np.inf)
-    counted = np.isfinite(lead) & real_positions(inputs, expected.shape[:-1])
-    return np.stack([np.extract(counted, lead), np.extract(counted, swing)], 1).astype(np.float64)
+def _answer(call: Call, case: Case) -> Tensors | None:
+    """None if an output has the wrong shape."""
+    outputs = dict(zip(case.outputs, call(case.inputs), strict=True))
+    return outputs if all(outputs[name].shape == expected.shape for name, expected in case.outputs.items()) else None
+
+
+def _count_decided(fidelity: Fidelity) -> int:
+    """The rows of the output that has fewest, of those with decisions."""
+    return min((tally.rows for tally in fidelity.floats.values() if tally.yardstick.meaning.decisions), default=0)
+
+
+def _spare_beyond(call: Call, paths: Sequence[Path], gate: Gate, yardsticks: Yardsticks) -> dict[str, float]:
+    fidelity = Fidelity(gate, yardsticks)
+    for case in map(read_case, paths):
+        if outputs := _answer(call, case):
+            fidelity.add(case, outputs)
+    caution = _ONE_SAMPLE_DB / 2 / max(len(paths), 1) ** 0.5
+    return {name: snr_db - gate.min_stretched_snr - caution for name, snr_db in fidelity.usual_snr_db().items()}
+
+
+def _spare_of_decisions(tally: FloatTally, gate: Gate) -> float:
+    spares = [_spare_of_neighbours(tally.neighbours, gate)] if tally.neighbours else []
+    for decisions in tally.decisions():
+        contests, share = decisions.contests()
+        spares.append(_spare_before_flips(contests, _FLIP_SHARE * (1 - gate.min_agreement) * share))
+    return min(spares, default=MAX_SNR_DB)
+
+
+def _spare_of_neighbours(neighbours: NeighbourTally, gate: Gate) -> float:
+    """Losses grow in step with the error, so several sizes of it give a steadier figure than the real one alone."""
+    gains = np.array([0.5, 1.0, 1.5, -0.5, -1.0, -1.5])
+    kept = [neighbours.kept(gain) for gain in gains]
+    lost = sum(1 - each for each in kept if each is not None) / np.abs(gains).sum()
+    allowed = _NEIGHBOUR_SHARE * (1 - least_neighbours(gate))
+    return 20 * math.log10(max(allowed, 1e-4) / lost) if lost else MAX_SNR_DB
 
 
 def _spare_before_flips(contests: Array, allowed: float) -> float:
@@ -91,30 +135,21 @@ def _spare_before_flips(contests: Array, allowed: float) -> float:
     if not len(contests):
         return MAX_SNR_DB
     lead, swing = contests.T
-    spare_db = np.arange(-40, 40, 0.1)
-    gains = 10 ** (spare_db / 20)
-    leads = np.sort(lead)
+    leads, some = np.sort(lead), swing[:: 1 + len(swing) // _MOST_CONTESTS]
     with np.errstate(over="ignore", divide="ignore"):
-        own = [np.mean(1 / (1 + (lead / (gain * swing)) ** 6)) for gain in gains]
-        crossed = [np.searchsorted(leads, gain * swing).mean() / len(leads) for gain in gains]
-    return float(spare_db[np.mean([own, crossed], 0) / 2 <= max(allowed, 0.1 / len(leads))].max(initial=-40))
+        closest = np.sort(lead / swing)[:_MOST_CONTESTS]
+        gains = 10 ** (_SPARES_DB / 20)
+        own = [np.sum(1 / (1 + (closest / gain) ** 6)) / len(leads) for gain in gains]
+        crossed = [np.searchsorted(leads, gain * some).mean() / len(leads) for gain in gains]
+    return float(_SPARES_DB[np.mean([own, crossed], 0) / 2 <= max(allowed, 0.1 / len(leads))].max(initial=-40))
 
 
-def noise_shares(cases: Sequence[Case], answers: Iterable[Sequence[Array]]) -> Array:
-    """For each output, the power of its error over its own. Those of independent causes add up."""
-    totals = np.sum([_powers(case, outputs) for case, outputs in zip(cases, answers, strict=True)], axis=0)
-    return np.array([10 ** (-decibels(signal, noise) / 10) for signal, noise in totals])
-
-
-def _powers(case: Case, outputs: Sequence[Array]) -> Array:
-    """For each output, its power and that of its error."""
-    powers = np.ones((len(outputs), 2))
-    for row, want, got in zip(powers, case.outputs.values(), outputs, strict=True):
-        if want.shape != got.shape:
-            continue
-        if is_float(want):
-            data = without_fill(want)
-            row[:] = np.square(want[data], dtype=float).sum(), np.square(got[data] - want[data], dtype=float).sum()
-        else:
-            row[:] = want.size, np.count_nonzero(want != got)
-    return powers
+def noise_shares(yardsticks: Yardsticks, cases: Sequence[Case], answers: Iterable[Tensors]) -> Array:
+    """For each output, the power of its error over that of its signal. Those of independent causes add up."""
+    fidelity, misshapen = Fidelity(Gate(), yardsticks, with_decisions=False), set()
+    for case, outputs in zip(cases, answers, strict=True):
+        fitting = {name: array for name, array in case.outputs.items() if outputs[name].shape == array.shape}
+        misshapen |= case.outputs.keys() - fitting
+        fidelity.add(Case(case.inputs, fitting), outputs)
+    shares = fidelity.noise_shares() | dict.fromkeys(misshapen, 1.0)
+    return np.nan_to_num([shares.get(name, 0.0) for name in cases[0].outputs], nan=1e20, posinf=1e20)

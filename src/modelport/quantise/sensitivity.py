@@ -9,24 +9,27 @@ from pathlib import Path
 
 import numpy as np
 
+from modelport.core.job import Job
 from modelport.core.progress import tell
 from modelport.core.tensors import Array, Case, read_case
 from modelport.quantise.cases import Call, Clock
-from modelport.quantise.forecast import noise_shares
+from modelport.quantise.forecast import noise_shares, yardsticks_for
 
 _FEW_CASES = 4
 _MOST_CASES = 16  # Where a case gives only a handful of numbers, as a classifier's does.
 _MANY_VALUES = 200
 
 
-def measure_harm(with_only: Callable[[Sequence[int]], Call], count: int, paths: Sequence[Path], clock: Clock) -> Array:
+def measure_harm(
+    with_only: Callable[[Sequence[int]], Call], count: int, job: Job, paths: Sequence[Path], clock: Clock
+) -> Array:
     """[layers, outputs]: noise over signal with only that layer quantised. `with_only` gives such a model.
 
     The first few `paths` are used, so they should be those that suffer most: a layer may be harmless on typical inputs
     and clip or saturate on rare ones. Of fewer than eight, the smallest go first. With no time even for one,
     neighbours are measured together.
     """
-    in_float = with_only([])
+    in_float, yardsticks = with_only([]), yardsticks_for(job)
     cases: list[Case] = []
     budget, spent, values = clock.left, 0.0, 0
     for path in sorted(paths, key=lambda path: path.stat().st_size) if len(paths) < 8 else paths:
@@ -35,7 +38,7 @@ def measure_harm(with_only: Callable[[Sequence[int]], Call], count: int, paths: 
         took = time.monotonic() - started
         if cases and (spent + took) * (count + 1) > budget:
             break
-        cases.append(Case(case.inputs, {str(number): array for number, array in enumerate(outputs)}))
+        cases.append(Case(case.inputs, dict(zip(case.outputs, outputs, strict=True))))
         spent += took
         values += min(array.size for array in outputs)
         if len(cases) >= (_FEW_CASES if values > _MANY_VALUES else _MOST_CASES):
@@ -46,7 +49,8 @@ def measure_harm(with_only: Callable[[Sequence[int]], Call], count: int, paths: 
         tell(f"measuring the noise of layer {start + 1} of {count}")
         size = math.ceil((count - start) * spent / max(clock.left, spent, 1e-6))
         group, started = range(start, min(count, start + max(1, size))), time.monotonic()
-        answers = map(with_only(group), (case.inputs for case in cases))
-        harm[group] = noise_shares(cases, answers) / len(group)
+        call = with_only(group)
+        answers = [dict(zip(case.outputs, call(case.inputs), strict=True)) for case in cases]
+        harm[group] = noise_shares(yardsticks, cases, answers) / len(group)
         start, spent = group.stop, time.monotonic() - started
     return harm

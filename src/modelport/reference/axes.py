@@ -24,6 +24,14 @@ class Overrides:
     static: frozenset[Place]
     labels: dict[Place, str]
 
+    def applied_to(self, shapes: Shapes, usual: Shapes) -> Shapes:
+        """`shapes`, with the `usual` size along each axis that the user has decided on, or that moves with one."""
+        decided = {(shapes[name][index], usual[name][index]) for name, index in (*self.static, *self.dynamic)}
+        return {
+            name: tuple(pair[pair in decided] for pair in zip(shape, usual[name], strict=True))
+            for name, shape in shapes.items()
+        }
+
 
 def parse_overrides(dynamic: Sequence[str], static: Sequence[str], example: Tensors) -> Overrides:
     """`NAME:AXIS[=MIN..MAX][@LABEL]` for each dynamic axis; `NAME:AXIS`, `NAME` or `all` for each static one."""

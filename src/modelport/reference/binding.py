@@ -14,7 +14,7 @@ from modelport.samples.read import Sample
 from modelport.sources.own_code import quote, raising_line
 from modelport.sources.source import SourceEntry
 from modelport.tasks.encode import Encoder
-from modelport.tasks.processor import ProcessorEncoder
+from modelport.tasks.processor import FailedProcessor, ProcessorEncoder
 
 T = TypeVar("T")
 Bound: TypeAlias = Iterator[tuple[Sample, Tensors]]
@@ -24,7 +24,7 @@ def encode_samples(encoder: Encoder, entry: SourceEntry, samples: Iterable[Sampl
     """Each sample as arrays, with its label filled in."""
     for sample in samples:
         data = encoder.encode(sample, entry.whole_parameters(), entry.declared)
-        data, label = split_label(data, entry.parameters(), isinstance(encoder, ProcessorEncoder))
+        data, label = split_label(data, entry.parameters(), isinstance(encoder, ProcessorEncoder | FailedProcessor))
         yield dataclasses.replace(sample, kind="arrays", data=data, label=sample.label if label is None else label)
 
 

@@ -99,7 +99,8 @@ class Exploration:
         if declared:
             signature = narrow_signature(declared, overrides, prepared.shapes, patterns, self._accepts)
         else:
-            signature = infer_signature(prepared.shapes, patterns, self._accepts, overrides)
+            others = [overrides.applied_to(shapes, prepared.shapes[0]) for shapes in prepared.other_shapes]
+            signature = infer_signature([*prepared.shapes, *others], patterns, self._accepts, overrides)
         return allow_empty_state(signature, self._streams.initial) if self._streams else signature
 
     def _accepts(self, inputs: Tensors) -> bool:

@@ -16,7 +16,9 @@ from modelport.core.tensors import Array, Tensors, is_float
 
 Padding: TypeAlias = Literal["none", "right", "left", "holes", "empty"]
 Integers: TypeAlias = Literal["sampled", "same", "repeated", "sweep", "lowest", "negative"]
+Missing: TypeAlias = Literal["nan", "inf", "-inf"]
 
+_GAP_SHARE = 0.05
 _NOISE_PERIOD = 262_147  # Drawing more is slower than a model. It is a prime, so no axis repeats in step with it.
 
 
@@ -24,6 +26,7 @@ _NOISE_PERIOD = 262_147  # Drawing more is slower than a model. It is a prime, s
 class ProbeDesign:
     """Floats are the samples' times `scale`, plus `shift`, with the share `silent` of their length set to zero.
 
+    With a `gap`, some of them are that instead: NaN or an infinity.
     `only` confines the change of values to one input. `private` draws noise in place of the samples' content.
     `plain` leaves floats as the samples have them, which is quicker, and enough to ask whether the model takes a size.
     """
@@ -39,6 +42,7 @@ class ProbeDesign:
     private: bool = False
     seed: int = 0
     plain: bool = False
+    gap: Missing | None = None
 
 
 @dataclass(frozen=True)
@@ -201,6 +205,9 @@ def _floats(values: Array, spec: TensorSpec, design: ProbeDesign, random: np.ran
         dynamic = [index for index, axis in enumerate(spec.shape) if isinstance(axis, str)]
         axis = dynamic[-1] if dynamic and dynamic[-1] else values.ndim - 1
         np.moveaxis(values, axis, 0)[: int(np.ceil(values.shape[axis] * design.silent))] = 0
+    if design.gap and values.size:
+        values = np.array(values)
+        values.flat[random.integers(values.size, size=math.ceil(_GAP_SHARE * values.size))] = float(design.gap)
     return values + 0.0  # No negative zeros: silence as it is recorded has none.
 
 

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Container, Sequence
+import math
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
 from modelport.core.errors import InputError
+from modelport.core.fidelity import Hint, Meaning
 from modelport.core.gate import MIN_HOLDOUT_ROWS
 from modelport.core.progress import tell
 from modelport.core.signature import Signature
 from modelport.core.tensors import Case, read_case, write_case
+from modelport.fidelity.classes import FEW_CLASSES, Shown, classes_shown, find_lacks
+from modelport.fidelity.meanings import find_meanings
 from modelport.reference.binding import answer
+from modelport.reference.copies import number_rows
 from modelport.reference.prepare import PreparedEntry
 from modelport.reference.probes import Probe
 from modelport.reference.reference import EntryReference, SharedSamples
 from modelport.reference.roles import assign_roles_by_group, count_rows
+from modelport.reference.rows import find_independent_rows
 from modelport.reference.store import Kept, hash_cases
+from modelport.reference.stretches import FAR_LOUDER, FAR_QUIETER, LOUDER, QUIETER, Stretcher
 from modelport.sources.source import SourceEntry
 
 _WORK = 18.0  # Nominal seconds, for all entries together; and three times that while the rows are few.
@@ -43,7 +50,31 @@ def plan_answers(
     return tuple(wanted), sum(rows[index] for index in roles.holdout)
 
 
-def answer_samples(entry: SourceEntry, reference: EntryReference, folder: Path) -> SharedSamples:
+def answer_samples(
+    entry: SourceEntry, reference: EntryReference, hints: Mapping[str, Hint], folder: Path
+) -> SharedSamples:
+    """All that a lossy candidate is built with and judged on."""
+    rows = find_independent_rows(entry, reference, folder)
+    if not reference.shared.holdout:  # The samples are made up.
+        return SharedSamples(meanings=find_meanings((), hints), rows=rows)
+    state = reference.streams.pairs if reference.streams else {}
+    answered = _answered(entry, reference, folder)
+    meanings = find_meanings((read_case(kept.path) for kept in answered), hints)
+    shared = _share_out_distinct(answered, reference.signature, state, meanings)
+    if shared.holdout_rows < MIN_HOLDOUT_ROWS:
+        return dataclasses.replace(shared, rows=rows)
+    held = [probe.path for probe in shared.holdout]
+    stretcher = Stretcher(entry, reference, [kept.path for kept in answered], state.values(), folder)
+    return dataclasses.replace(
+        shared,
+        rows=rows,
+        stretches=sum((stretcher.stretch(held, gain) for gain in (LOUDER, QUIETER, FAR_LOUDER, FAR_QUIETER)), ()),
+        louder=sum((each.paths for each in stretcher.stretch(shared.calibration, LOUDER)), ()),
+        quieter=sum((each.paths for each in stretcher.stretch(shared.calibration, QUIETER)), ()),
+    )
+
+
+def _answered(entry: SourceEntry, reference: EntryReference, folder: Path) -> list[Kept]:
     checked = {probe.path.name: probe.path for probe in reference.checks if probe.kind == "sample"}
     answered: list[Kept] = []
     for kept in (reference.samples[number] for number in reference.wanted):
@@ -52,18 +83,59 @@ def answer_samples(entry: SourceEntry, reference: EntryReference, folder: Path) 
         outputs = case.outputs or answer(entry, kept.name, case.inputs)
         answered.append(dataclasses.replace(kept, path=folder / kept.path.name))
         write_case(answered[-1].path, Case(case.inputs, outputs))
-    return share_out(answered, reference.signature, reference.streams.pairs if reference.streams else {})
+    return answered
 
 
-def share_out(answered: Sequence[Kept], signature: Signature, state: Container[str]) -> SharedSamples:
-    rows = [_count_rows(kept, signature, state) for kept in answered]
-    roles = assign_roles_by_group(rows, [kept.group for kept in answered])
-    tuning = [answered[index] for index in (*roles.calibration, *roles.search)]
+def share_out(checked: Sequence[Kept], signature: Signature, state: Container[str]) -> SharedSamples:
+    """For drafts, which are never judged."""
+    rows = [_count_rows(kept, signature, state) for kept in checked]
+    roles = assign_roles_by_group(rows, [kept.group for kept in checked])
+    return _in_roles(checked, rows, roles.calibration, roles.search, roles.holdout)
+
+
+def _share_out_distinct(
+    answered: Sequence[Kept], signature: Signature, state: Container[str], meanings: dict[str, Meaning]
+) -> SharedSamples:
+    """A copy has no role, and a sample that has a row in common with the hold-out is not tuned on."""
+    samples, rows, numbers, seen = list[Kept](), list[int](), list[list[int]](), set[int]()
+    for kept, own in zip(
+        answered, number_rows((read_case(each.path) for each in answered), len(answered)), strict=True
+    ):
+        count = _count_rows(kept, signature, state)
+        if fresh := set(own) - seen:
+            samples.append(kept)
+            rows.append(math.ceil(count * len(fresh) / len(own)))
+            numbers.append(own)
+            seen |= fresh
+    shown = [classes_shown(read_case(kept.path), meanings) for kept in samples]
+    roles = assign_roles_by_group(rows, [kept.group for kept in samples], list(map(_few_classes, shown)))
+    held = {number for index in roles.holdout for number in numbers[index]}
+    calibration, search = (
+        [index for index in role if held.isdisjoint(numbers[index])] for role in (roles.calibration, roles.search)
+    )
+    return dataclasses.replace(
+        _in_roles(samples, rows, calibration, search, roles.holdout),
+        meanings=meanings,
+        lacks=find_lacks(shown, meanings),
+        copies=len(answered) - len(samples),
+    )
+
+
+def _few_classes(shown: Mapping[str, Shown]) -> frozenset[tuple[str, int]]:
+    return frozenset(
+        (name, kind) for name, each in shown.items() if each.possible <= FEW_CLASSES for kind in each.classes
+    )
+
+
+def _in_roles(
+    samples: Sequence[Kept], rows: Sequence[int], calibration: Sequence[int], search: Sequence[int], held: Sequence[int]
+) -> SharedSamples:
+    tuning = [samples[index] for index in (*calibration, *search)]
     return SharedSamples(
-        calibration=tuple(answered[index].path for index in roles.calibration),
-        search=tuple(answered[index].path for index in roles.search),
-        holdout=tuple(Probe(answered[index].path, answered[index].name, "sample") for index in roles.holdout),
-        holdout_rows=sum(rows[index] for index in roles.holdout),
+        calibration=tuple(samples[index].path for index in calibration),
+        search=tuple(samples[index].path for index in search),
+        holdout=tuple(Probe(samples[index].path, samples[index].name, "sample") for index in held),
+        holdout_rows=sum(rows[index] for index in held),
         digest=hash_cases(read_case(kept.path) for kept in tuning),
         tuned_on=tuple(sorted({kept.group or 0 for kept in tuning})),
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from modelport.core.errors import InputError
+from modelport.core.gate import Gate
 from modelport.core.nesting import leaves
 from modelport.core.progress import tell
 from modelport.core.signature import Signature, TensorSpec
@@ -20,6 +21,7 @@ from modelport.reference.binding import Bound, answer, bind_samples, encode_samp
 from modelport.reference.generate import Generator, ProbeDesign
 from modelport.reference.probes import Probe
 from modelport.reference.reference import EntryReference, WholeRun
+from modelport.reference.roles import most_samples
 from modelport.reference.store import Kept, spread, store_samples
 from modelport.samples.read import MADE_UP, Sample
 from modelport.sources.source import Whole
@@ -57,7 +59,7 @@ class Parts:
     def run(self, samples: Iterable[Sample], folder: Path, lossy: bool) -> None:
         """Run samples of every size, and for a `lossy` candidate as many more as can be afforded."""
         folder.mkdir()
-        kept, shapes = store_samples(self._bound(samples), None, folder)
+        kept, shapes = store_samples(self._bound(samples), None, folder, most_samples(Gate()))
         kept = [dataclasses.replace(each, group=number) for number, each in enumerate(kept)]
         few = spread(sorted(kept, key=lambda each: each.elements), _FEW)
         few += self._resized(few[0], shapes)

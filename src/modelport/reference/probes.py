@@ -13,18 +13,19 @@ import numpy as np
 from modelport.core.progress import tell
 from modelport.core.signature import Axis, Signature
 from modelport.core.tensors import Case, Tensors, count_elements, describe_shapes, is_float, read_case, write_case
-from modelport.reference.generate import Generator, Integers, Padding, ProbeDesign, Role
+from modelport.reference.generate import Generator, Integers, Missing, Padding, ProbeDesign, Role
 from modelport.reference.limits import WORK_PER_ELEMENT, Limits, Observe
 from modelport.reference.observation import History, turn
 from modelport.sources.source import SourceEntry
 from modelport.sources.watch import Observed, Watcher
 
-ProbeKind: TypeAlias = Literal["sample", "shape", "value"]
+ProbeKind: TypeAlias = Literal["sample", "shape", "value", "gap"]
 
 # A call's work, in nominal seconds. A quick model gets many more probes, since they cost nothing.
 _TRIFLING_WORK = 0.002
 _QUICK_WORK = 0.02
 _MODERATE_WORK = 0.2
+_MISSING: tuple[Missing, ...] = ("nan", "inf", "-inf")
 _PADDINGS: dict[Padding, str] = {
     "right": "padding on the right",
     "left": "padding on the left",
@@ -152,6 +153,8 @@ class Prober:
         if all(is_float(array) and array.size and np.isnan(array).all() for array in outputs.values()):
             return False
         finite = all(np.isfinite(array).all() for array in outputs.values())
+        if design.gap and not (finite and any(map(is_float, outputs.values()))):  # The model does not handle them.
+            return False
         if design == self.base:
             self._usually_finite = finite
         elif self._usually_finite and not finite and design.scale > 1:  # It overflowed.
@@ -188,6 +191,8 @@ class Prober:
                 self._limits.widen_integers(name)
         for design, what in self._values(extremes):
             self.add(design, what)
+        for design in self._gaps():
+            self.add(design, _describe(design), kind="gap")
         for _ in range(4):
             stuck = list(self.history.one_sided(self.base, self.axes))[:8]
             if not any([self._turn(condition.number, condition.outcome) for condition in stuck]):  # noqa: C419
@@ -276,6 +281,14 @@ class Prober:
             for padding, what in _PADDINGS.items():
                 yield change(base if padding == "empty" else rows, padding=padding), what
 
+    def _gaps(self) -> Iterator[ProbeDesign]:
+        """A model may handle them in only one of its inputs, and then has no finite answer if all have them."""
+        names = [name for name, role in self._generator.roles.items() if role.kind == "float"]
+        is_quick = self._call_work < _QUICK_WORK
+        for only in names[: 4 if is_quick else 2] if len(names) > 1 else [None] * len(names):
+            for gap in _MISSING if is_quick else _MISSING[:2]:
+                yield dataclasses.replace(self.base, gap=gap, only=only)
+
     def example(self) -> Tensors:
         """What exporters see. They treat sizes 0 and 1 specially, and may confuse axes of equal size."""
         design = self.base
@@ -310,6 +323,7 @@ def _describe(design: ProbeDesign) -> str:
     parts = [
         {1.0: "silence", 0.5: "silence in the first half"}.get(design.silent),
         {-1: "negative values", 1: "positive values"}.get(design.sign),
+        {"nan": "some NaNs", "inf": "some infinities", "-inf": "some negative infinities"}.get(design.gap or ""),
         f"values scaled by {design.scale:.3g}" if design.scale != 1 else None,
         f"values shifted by {design.shift:.3g}" if design.shift else None,
     ]

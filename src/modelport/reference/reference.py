@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from modelport.core.fidelity import Meaning
 from modelport.core.gate import MIN_HOLDOUT_ROWS
 from modelport.core.signature import Signature
+from modelport.core.tensors import Tensors
+from modelport.fidelity.classes import Extent, Lack
 from modelport.reference.code import Code
 from modelport.reference.probes import Probe, ProberState
 from modelport.reference.store import Kept
@@ -17,10 +20,38 @@ WholeRun: TypeAlias = tuple[int, Probe]  # With the group that its calls to the 
 
 
 @dataclass(frozen=True)
+class Stretch:
+    """Cases that go beyond the samples in one way. One that `is_far` beyond them rejects nothing, but is reported."""
+
+    label: str
+    paths: tuple[Path, ...]
+    is_far: bool = False
+
+
+@dataclass(frozen=True)
+class IndependentRows:
+    """A Case with rows that the source keeps apart, and the index of their axis in its `inputs` and `outputs`.
+
+    `axis` names it, if a batch can be run one row at a time.
+    """
+
+    path: Path
+    inputs: dict[str, int]
+    outputs: dict[str, int]
+    axis: str | None = None
+
+    def count(self, inputs: Tensors) -> int:
+        name, index = next(iter(self.inputs.items()))
+        return int(inputs[name].shape[index])
+
+
+@dataclass(frozen=True)
 class SharedSamples:
     """The samples that have the source's answer, by role. `digest` hashes those that a step may see.
 
     `holdout_rows` is what the hold-out gives the lossy gate to judge, and `tuned_on` are the groups of the others.
+    `stretches` are made from the hold-out, and `louder` and `quieter` from the calibration samples. `lacks` are the
+    classes that the samples lack, and `copies` counts the near-copies that got no role.
     """
 
     calibration: tuple[Path, ...] = ()
@@ -29,6 +60,16 @@ class SharedSamples:
     holdout_rows: int = 0
     digest: str = ""
     tuned_on: tuple[int, ...] = ()
+    meanings: dict[str, Meaning] = field(default_factory=dict)
+    stretches: tuple[Stretch, ...] = ()
+    louder: tuple[Path, ...] = ()
+    quieter: tuple[Path, ...] = ()
+    rows: IndependentRows | None = None
+    lacks: tuple[Lack, ...] = ()
+    copies: int = 0
+
+    def lack(self, extent: Extent) -> str | None:
+        return next((each.text for each in self.lacks if each.extent == extent), None)
 
 
 @dataclass(frozen=True)
@@ -80,10 +121,19 @@ class EntryReference:
 
     @property
     def can_judge_lossy(self) -> bool:
-        return self.expected_rows >= MIN_HOLDOUT_ROWS
+        return self.why_unjudged() is None
 
-    def describe_holdout(self) -> str:
-        return f"the hold-out has {self.expected_rows} rows or frames, and {MIN_HOLDOUT_ROWS} are needed"
+    @property
+    def copies(self) -> int:
+        """The samples that are copies or near-copies of others."""
+        return self.shared.copies + sum(kept.copies for kept in self.samples)
+
+    def why_unjudged(self) -> str | None:
+        """Why the samples cannot judge a lossy artifact, if they cannot."""
+        if self.expected_rows >= MIN_HOLDOUT_ROWS:
+            return self.shared.lack("one")
+        reason = f"the hold-out has {self.expected_rows} rows or frames, and {MIN_HOLDOUT_ROWS} are needed"
+        return reason + (f" ({self.copies} of the samples are copies or near-copies of others)" if self.copies else "")
 
 
 @dataclass(frozen=True)

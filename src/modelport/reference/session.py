@@ -47,7 +47,7 @@ class Session:
             if entry and len(names) > 1 and (files.path / entry).is_dir():
                 files = dataclasses.replace(files, path=files.path / entry)
             if not streaming:
-                return gather.shuffled(gather.from_files(files, source.encoder.sample_rate))
+                return gather.shuffled(gather.from_files(files, source.encoder.sample_rate, source.encoder.labels))
             rate, seconds = source.constants.get("sample_rate"), source.constants.get("chunk_seconds")
             read = gather.from_files(
                 dataclasses.replace(files, sample_rate=files.sample_rate or rate), source.encoder.sample_rate

@@ -14,17 +14,19 @@ from modelport.core.errors import InputError
 from modelport.core.signature import Signature
 from modelport.core.tensors import Case, Tensors, write_case
 from modelport.reference.axes import Shapes
-from modelport.reference.roles import MAX_SAMPLES
 from modelport.samples.read import Sample
 
 
 @dataclasses.dataclass(frozen=True)
 class Kept:
+    """`copies` counts the later samples that were the same, and were not kept."""
+
     name: str
     path: Path
     shapes: Shapes
     group: int | None = None
     label: Any = None
+    copies: int = 0
 
     @property
     def elements(self) -> int:
@@ -32,11 +34,15 @@ class Kept:
 
 
 def store_samples(
-    bound: Iterable[tuple[Sample, Tensors]], declared: Signature | None, folder: Path, allow_empty: bool = False
+    bound: Iterable[tuple[Sample, Tensors]],
+    declared: Signature | None,
+    folder: Path,
+    most: int,
+    allow_empty: bool = False,
 ) -> tuple[list[Kept], list[Shapes]]:
     """Write the samples' inputs to disk, one by one, so that memory does not grow with their number.
 
-    Returns those that were kept, and the shapes of all. `allow_empty` lets the axes of `declared` have size 0.
+    Returns those that were kept, about the first `most`, and the shapes of all. `allow_empty` lets the axes of `declared` have size 0.
     """
     if declared and allow_empty:
         axes = {name: dataclasses.replace(axis, min=0) for name, axis in declared.axes.items()}
@@ -45,6 +51,7 @@ def store_samples(
     shapes: list[Shapes] = []
     first: Tensors = {}
     varying: set[tuple[str, int]] = set()
+    places: dict[str, int] = {}
     for sample, inputs in bound:
         first = first or inputs
         _check_alike(sample.name, inputs, kept[0].name if kept else "", first, declared)
@@ -52,7 +59,12 @@ def store_samples(
         differing = {
             (n, i) for n, shape in shapes[-1].items() for i, size in enumerate(shape) if size != shapes[0][n][i]
         }
-        if len(kept) < MAX_SAMPLES or differing - varying:
+        if len(kept) < most or differing - varying:
+            # The calls of a recording or of a whole run are all kept, since their sizes tell how its axes move.
+            place = places.setdefault(hash_cases([Case(inputs)]), len(kept)) if sample.group is None else len(kept)
+            if place < len(kept):
+                kept[place] = dataclasses.replace(kept[place], copies=kept[place].copies + 1)
+                continue
             path = folder / f"sample-{len(kept)}.npz"
             write_case(path, Case(inputs))
             kept.append(Kept(sample.name, path, shapes[-1], sample.group, sample.label))

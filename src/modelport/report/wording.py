@@ -66,6 +66,15 @@ def agreement(candidate: Candidate) -> str:
     return percent(min((o.agreement for o in candidate.fidelity if o.agreement is not None), default=None))
 
 
+def worst_samples(candidate: Candidate) -> list[str]:
+    """A line for each output of a lossy artifact, from the one with the worst sample."""
+    outputs = [output for output in candidate.fidelity if output.worst and candidate.precision != "fp32"]
+    return [
+        f'Worst samples for "{output.name}": {"; ".join(f"{each.name}, {decibels(each.snr_db)}" for each in output.worst)}'
+        for output in sorted(outputs, key=lambda output: output.worst[0].snr_db)
+    ]
+
+
 def metric(task: TaskMetric) -> str:
     return (
         f"{task.name} {task.value:.3f} (95%: {task.low:.3f} to {task.high:.3f}), "

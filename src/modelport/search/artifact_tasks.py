@@ -6,7 +6,7 @@ import functools
 from pathlib import Path
 from typing import Any, cast
 
-from modelport.core.fidelity import Fidelity
+from modelport.core.fidelity import Meaning
 from modelport.core.gate import Gate
 from modelport.core.job import Built, Job
 from modelport.core.request import Artifact
@@ -15,13 +15,16 @@ from modelport.core.signature import Signature
 from modelport.core.size_ranges import resized
 from modelport.core.table import Format, Step, records, resolve
 from modelport.core.tensors import Case, read_case, write_case
+from modelport.fidelity.tally import Fidelity
 from modelport.reference.probes import Probe
+from modelport.reference.reference import IndependentRows
 from modelport.reference.streams import Streams
 from modelport.system import stopwatch
 from modelport.system.memory import give_back_memory
-from modelport.verify import drift, gates
+from modelport.verify import drift, gates, lossy, rows
 from modelport.verify.drift import Drift
 from modelport.verify.gates import Comparison
+from modelport.verify.lossy import LossyChecks
 
 _OPEN: dict[str, tuple[Runner, Signature]] = {}
 
@@ -62,6 +65,7 @@ def close_all(folder: Path) -> None:
 
 
 def rough_snr_db(entry: str, samples: tuple[Probe, ...], gate: Gate) -> float:
+    """Against the values as they are, so it is the most that the gate could find."""
     fidelity = Fidelity(gate)
     for case in (read_case(sample.path) for sample in samples):
         fidelity.add(case, gates.call(*_OPEN[entry], case.inputs))
@@ -72,14 +76,18 @@ def check_exact(entry: str, probes: tuple[Probe, ...], gate: Gate, usual: dict[s
     return gates.check_exact(*_OPEN[entry], probes, gate, usual)
 
 
-def check_lossy(
-    entry: str, holdout: tuple[Probe, ...], probes: tuple[Probe, ...], gate: Gate, keep: Path
-) -> Comparison:
-    return gates.check_lossy(*_OPEN[entry], holdout, probes, gate, keep)
+def check_lossy(entry: str, checks: LossyChecks, gate: Gate, keep: Path) -> Comparison:
+    return lossy.check_lossy(*_OPEN[entry], checks, gate, keep)
 
 
-def check_streams(entry: str, streams: Streams, gate: Gate, usual: dict[str, float] | None) -> Drift:
-    return drift.check_streams(functools.partial(gates.call, *_OPEN[entry]), entry, streams, gate, usual)
+def mixes_rows(entry: str, independent: IndependentRows) -> bool:
+    return rows.mixes_rows(functools.partial(gates.call, *_OPEN[entry]), independent)
+
+
+def check_streams(
+    entry: str, streams: Streams, gate: Gate, usual: dict[str, float] | None, meanings: dict[str, Meaning]
+) -> Drift:
+    return drift.check_streams(functools.partial(gates.call, *_OPEN[entry]), entry, streams, gate, usual, meanings)
 
 
 def load_for_timing(folder: Path, entry: str, cases: tuple[Path, ...], streams: int, calls: float) -> None:

@@ -10,6 +10,7 @@ from typing import TypeAlias, cast
 from modelport.core.errors import StepError
 from modelport.core.job import method_names
 from modelport.core.request import Artifact
+from modelport.core.rows import ROWS_APART
 from modelport.core.size_ranges import SizeRanges
 from modelport.core.table import Format, Step, records
 from modelport.reference.code import merge_code
@@ -31,6 +32,7 @@ Way: TypeAlias = tuple[Stored | None, Route]  # Where to start, and the steps fr
 
 CHAINED = "(chained)"  # What the report calls the entries together.
 _ROUTES_ONCE_MET = 3  # With an artifact in hand, a format that needs more repairs than this is not worth the wait.
+_MIXED_ROWS = "a row's answer depends on the other rows of its batch, and this model cannot be run one row at a time"
 _ROUNDING = (
     "Two routes agree with each other and miss by a hair, which points to rounding and not to a fault. "
     "If that error is acceptable, allow it with --atol."
@@ -64,12 +66,17 @@ class WorkerCandidate(CandidateState):
 
     @functools.cached_property
     def opened(self) -> Opened:
-        return Opened(self._run, dataclasses.replace(self.plan, options=self.options))
+        return Opened(self._run, dataclasses.replace(self.plan, options=self._planned_options))
+
+    @property
+    def _planned_options(self) -> dict[str, object]:
+        return self.plan.options | ({"methods": self.methods} if self.methods else {})
 
     @property
     def options(self) -> dict[str, object]:
         """The runtime's."""
-        return self.plan.options | ({"methods": self.methods} if self.methods else {})
+        apart = self.opened.rows_apart if self.stored else {}
+        return self._planned_options | ({ROWS_APART: apart} if apart else {})
 
     @property
     def size_bytes(self) -> int:
@@ -87,7 +94,7 @@ class WorkerCandidate(CandidateState):
     @property
     def complexity(self) -> int:
         steps = max((len(stored.lineage) for stored in self.stored.values()), default=0)
-        return steps + len(self.options) + bool(self.format.needs)
+        return steps + len(self._planned_options) + bool(self.format.needs)
 
     def sizes(self, entry: str) -> SizeRanges:
         """Empty for an artifact that takes all that the signature allows."""
@@ -202,9 +209,20 @@ class WorkerCandidate(CandidateState):
         except StepError as error:
             return RouteAttempt(entry, route, None, Verdict("failed", f"it does not load: {error}"))
         try:
-            return RouteAttempt(entry, route, stored, check(entry, stored))
+            mixed = None if self.plan.is_exact or draft else self._keep_rows_apart(entry, stored)
+            return RouteAttempt(entry, route, stored, mixed or check(entry, stored))
         except StepError as error:
             return RouteAttempt(entry, route, stored, Verdict("failed", str(error)))
+
+    def _keep_rows_apart(self, entry: str, stored: Stored) -> Verdict | None:
+        """It comes before the timing, which then includes what that costs. Gives a rejection if it cannot be done."""
+        verifier = self._verifiers[entry]
+        if not verifier.knows_rows_of(stored.key):
+            self.opened.keep_rows_apart(entry, None)
+        mixes = verifier.mixes_rows(self.opened.worker({entry: stored}), stored.key)
+        rows = verifier.reference.shared.rows
+        self.opened.keep_rows_apart(entry, rows.axis if rows and mixes else None)
+        return Verdict("rejected", _MIXED_ROWS) if rows and mixes and rows.axis is None else None
 
     def _check_it_runs(self, entry: str, stored: Stored) -> None:
         self.opened.warm_up(entry, stored, self._verifiers[entry].time_limit)
@@ -221,7 +239,10 @@ class WorkerCandidate(CandidateState):
         verifier, sizes = self._verifiers[entry], self.sizes(entry)
         worker = self.opened.worker({entry: stored}).limited(verifier.time_limit)
         export = stored.lineage[0].built
-        verdict = verifier.exact(worker, export, sizes) if self.plan.is_exact else verifier.lossy(worker, sizes)
+        if self.plan.is_exact:
+            verdict = verifier.exact(worker, export, sizes)
+        else:
+            verdict = verifier.lossy(worker, sizes, any(each.built.has_fixed_ranges for each in stored.lineage))
         return verifier.noting_sizes(verdict, self.name, sizes)
 
     def _explain(self, attempts: Sequence[RouteAttempt]) -> RouteAttempt:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from modelport.core.errors import InputError, StepError
 from modelport.core.request import Artifact
+from modelport.core.rows import ROWS_APART
 from modelport.core.table import Format, records
 from modelport.search import artifact_tasks
 from modelport.search.plan import Plan
@@ -26,6 +27,13 @@ class Opened:
         self._pid: int | None = None
         self._keys: dict[str, str] = {}
         self._warm: set[str] = set()
+        self.rows_apart: dict[str, str] = {}
+
+    def keep_rows_apart(self, entry: str, axis: str | None) -> None:
+        """From now on, the entry is opened to run one row of this `axis` at a time; with None, whole batches."""
+        if self.rows_apart.get(entry) != axis:
+            self._keys.pop(entry, None)
+            self.rows_apart = {name: each for name, each in (self.rows_apart | {entry: axis}).items() if each}
 
     def start(self) -> Worker:
         """The process starts up while the artifact is being built."""
@@ -49,7 +57,7 @@ class Opened:
         return worker
 
     def _open(self, worker: Worker, entry: str, stored: Stored) -> None:
-        options = self._plan.options
+        options = self._plan.options | {ROWS_APART: self.rows_apart}
         artifact = Artifact(self._format.runtime, {entry: stored.path}, options)
         threads = options.get("threads", self._run.request.threads)
         try:

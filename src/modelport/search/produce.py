@@ -81,11 +81,12 @@ def _check_metric(run: Run, verifiers: Sequence[Verifier]) -> None:
 
 
 def _warn_of_few_samples(run: Run) -> None:
-    request, least = run.request, min(run.reference.entries, key=lambda entry: entry.expected_rows)
-    if request.search and not least.can_judge_lossy and request.precisions != ("fp32",):
+    request, entries = run.request, sorted(run.reference.entries, key=lambda entry: entry.expected_rows)
+    reason = next(filter(None, (entry.why_unjudged() for entry in entries)), None)
+    if request.search and reason and request.precisions != ("fp32",):
         only_lossy = "fp32" not in (request.precisions or ("fp32",))
         then = "Lossy artifacts are unjudged" if only_lossy else "Only exact artifacts were tried"
-        run.warnings.append(f"{then}: {least.describe_holdout()}. Add samples.")
+        run.warnings.append(f"{then}: {reason}. Add samples.")
 
 
 def _time_source(run: Run, winner: WorkerCandidate, candidates: Sequence[WorkerCandidate]) -> Timing | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-from modelport.bundle.manifest import FORMAT_VERSION, ArtifactRecord, EntryRecord, Golden, Manifest, write_manifest
+from modelport.bundle.manifest import ArtifactRecord, EntryRecord, Golden, Manifest, least_version, write_manifest
 from modelport.bundle.staging import staged_bundle
 from modelport.core.report import EntryInfo, Report
 from modelport.core.runtime import WITH_METHODS
@@ -31,7 +31,7 @@ def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bo
         (folder / "report.html").write_text(render(with_time_taken(report, run.budget)), "utf-8")
         fallback = _fallback(kept)
         manifest = Manifest(
-            format_version=FORMAT_VERSION,
+            format_version=least_version(artifacts, reference.constants),
             source=reference.name,
             default=kept[0].name,
             fallback=fallback.name if fallback and fallback is not kept[0] else None,
@@ -69,7 +69,7 @@ def _write_artifact(candidate: WorkerCandidate, run: Run, folder: Path, report: 
     for entry in run.reference.entries:
         shutil.copytree(candidate.stored[entry.name].path.parent, folder / plan.name, dirs_exist_ok=True)
         if status != "not-run":
-            golden += _write_golden(candidate, entry, run.request.embed_samples, folder)
+            golden += _write_golden(candidate, entry, run, folder)
     files = {entry: f"{plan.name}/{stored.path.name}" for entry, stored in candidate.stored.items()}
     cpus = () if status == "not-run" else (report.cpu,)
     runtime = candidate.format.runtime + WITH_METHODS * bool(candidate.methods)
@@ -78,13 +78,18 @@ def _write_artifact(candidate: WorkerCandidate, run: Run, folder: Path, report: 
     )
 
 
-def _write_golden(candidate: WorkerCandidate, entry: EntryReference, with_samples: bool, folder: Path) -> list[Golden]:
-    samples = [check.path for check in entry.checks if check.kind == "sample" and with_samples]
+def _write_golden(candidate: WorkerCandidate, entry: EntryReference, run: Run, folder: Path) -> list[Golden]:
+    samples = [check.path for check in entry.checks if check.kind == "sample" and run.request.embed_samples]
     most = {axis: sizes[2] for axis, sizes in candidate.sizes(entry.name).items()}
-    golden = []
+    golden, is_exact = [], candidate.plan.is_exact
     for number, case in enumerate((*entry.golden, *samples[:_EMBEDDED_SAMPLES])):
-        golden.append(Golden(entry.name, f"golden/{candidate.name}.{entry.name}.{number}.npz"))
+        path = f"golden/{candidate.name}.{entry.name}.{number}.npz"
         (folder / "golden").mkdir(exist_ok=True)
         worker = candidate.opened.worker(candidate.stored)
-        worker.call(artifact_tasks.write_golden, entry.name, case, folder / golden[-1].path, most)
+        worker.call(artifact_tasks.write_golden, entry.name, case, folder / path, most)
+        noise = run.source.call(source_tasks.golden_noise, run.folder, entry.name, folder / path, is_exact)
+        if not is_exact:  # On one input with few outputs, the error can be small by luck.
+            usual = {each.name: each.rms_error or 0.0 for each in candidate.verdicts[entry.name].fidelity}
+            noise = {name: max(error, usual.get(name, 0.0)) for name, error in noise.items()}
+        golden.append(Golden(entry.name, path, noise))
     return golden

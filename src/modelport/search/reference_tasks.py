@@ -9,18 +9,20 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+from modelport.core.fidelity import Hint
 from modelport.core.gate import Gate
 from modelport.core.table import backends
 from modelport.core.tensors import read_case
 from modelport.core.tolerance import first_difference
 from modelport.reference.code import hash_code
 from modelport.reference.explore import AFTER_PROBES, Exploration
+from modelport.reference.hints import find_hints
 from modelport.reference.holdout import answer_samples
 from modelport.reference.parts import movements_of, share_axis_names
 from modelport.reference.probes import Probe, Prober, Probes
 from modelport.reference.reference import EntryReference, Reference
 from modelport.reference.session import Session
-from modelport.search.source_tasks import LABELS, entry_folder, session_of
+from modelport.search.source_tasks import LABELS, entry_folder, labels_of, session_of
 from modelport.sources import live
 from modelport.system.cache import digest, our_code
 from modelport.system.memory import give_back_memory
@@ -90,6 +92,9 @@ def assemble(folder: Path, found: dict[str, tuple[Path, str | None]]) -> Referen
 
 def _warnings(session: Session, entries: list[EntryReference]) -> tuple[str, ...]:
     warnings = list(session.source.warnings)
+    if clips := list(dict.fromkeys(session.source.encoder.cut_short)):
+        others = f" and of {len(clips) - 1} more" if clips[1:] else ""
+        warnings.append(f"The model's processor keeps only the start of {clips[0]}{others}. The rest was not used.")
     for entry in entries:
         warnings += entry.warnings
         if not session.has_real_samples and not session.ref.synthetic:
@@ -97,8 +102,12 @@ def _warnings(session: Session, entries: list[EntryReference]) -> tuple[str, ...
     return tuple(warnings)
 
 
-def answer_holdout(folder: Path, reference: EntryReference, target: Path) -> None:
-    save_record(target, answer_samples(session_of(folder).source.entries[reference.name], reference, target))
+def hints(folder: Path, reference: EntryReference, gate: Gate) -> dict[str, Hint]:
+    return find_hints(session_of(folder).source, reference, gate, labels_of(folder, reference.name))
+
+
+def answer_holdout(folder: Path, reference: EntryReference, hints: dict[str, Hint], target: Path) -> None:
+    save_record(target, answer_samples(session_of(folder).source.entries[reference.name], reference, hints, target))
 
 
 def aim(

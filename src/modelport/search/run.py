@@ -170,13 +170,12 @@ class Run:
         self._reference, self.has_holdout = dataclasses.replace(self.reference, entries=entries), True
 
     def _with_holdout(self, entry: EntryReference) -> EntryReference:
-        if not entry.shared.holdout:  # The samples are made up.
-            return entry
+        hints = self.source.call(reference_tasks.hints, self.folder, entry, self.request.gate)
 
         def answer(target: Path) -> None:
-            self.source.call(reference_tasks.answer_holdout, self.folder, entry, target)
+            self.source.call(reference_tasks.answer_holdout, self.folder, entry, hints, target)
 
-        shared = load_record(self._kept(entry.key, ("hold-out",), answer), SharedSamples)
+        shared = load_record(self._kept(entry.key, ("hold-out", hints), answer), SharedSamples)
         return dataclasses.replace(entry, shared=shared, expected_rows=shared.holdout_rows)
 
     def aim(self, entry: EntryReference, sizes: tuple[int, ...], known: tuple[Probe, ...]) -> tuple[Probe, ...]:

@@ -7,7 +7,6 @@ import pickle
 from collections.abc import Iterable
 from pathlib import Path
 
-from modelport.core.gate import Gate
 from modelport.core.job import Built, Job
 from modelport.core.report import TaskMetric
 from modelport.core.request import Artifact, SourceRef
@@ -17,8 +16,7 @@ from modelport.core.table import Step, records
 from modelport.core.tensors import Array, Case, read_case, write_case
 from modelport.core.tolerance import Noise
 from modelport.reference.initial_state import declare_state
-from modelport.reference.probes import Probe
-from modelport.reference.reference import EntryReference
+from modelport.reference.reference import EntryReference, SharedSamples
 from modelport.reference.session import Session
 from modelport.sources import live
 from modelport.sources.open import open_source
@@ -26,6 +24,7 @@ from modelport.sources.source import Source
 from modelport.system import stopwatch
 from modelport.system.memory import give_back_memory
 from modelport.verify import metrics
+from modelport.verify.golden_noise import measure_noise
 
 LABELS = "labels.pickle"
 
@@ -100,18 +99,27 @@ def noise(folder: Path, entry: str, case: Path, enough: dict[str, float]) -> Noi
     return source_of(folder).entries[entry].rounding_noise(read_case(case), enough)
 
 
-def score(folder: Path, entry: str, holdout: tuple[Probe, ...], gate: Gate, outputs: Path | None) -> TaskMetric | None:
+def labels_of(folder: Path, entry: str) -> dict[str, object]:
+    """By the names of the samples' files."""
+    labels: dict[str, object] = pickle.loads((entry_folder(folder, entry) / LABELS).read_bytes())  # noqa: S301
+    return labels
+
+
+def score(folder: Path, entry: str, shared: SharedSamples, outputs: Path | None) -> TaskMetric | None:
     """The task metric of the hold-out's outputs that are kept in the folder `outputs`; or else the source's own."""
-    if not holdout:
+    if not shared.holdout:
         return None
-    source, paths = source_of(folder), [probe.path for probe in holdout]
-    by_name = pickle.loads((entry_folder(folder, entry) / LABELS).read_bytes())  # noqa: S301
+    source, paths, by_name = source_of(folder), [probe.path for probe in shared.holdout], labels_of(folder, entry)
     labels = [by_name[path.name] for path in paths]
-    scorer = metrics.choose_scorer(read_case(paths[0]).outputs, labels, gate, source.encoder, source.metric)
+    scorer = metrics.choose_scorer(read_case(paths[0]).outputs, labels, shared.meanings, source.encoder, source.metric)
     if scorer is None:
         return None
     answers = (read_case(outputs / path.name if outputs else path).outputs for path in paths)
     return metrics.measure(scorer, zip(map(read_case, paths), answers, labels, strict=True))
+
+
+def golden_noise(folder: Path, entry: str, golden: Path, exact: bool) -> dict[str, float]:
+    return measure_noise(source_of(folder).entries[entry], read_case(golden), exact)
 
 
 def locate(folder: Path, entry: str, artifact: Artifact, signature: Signature, case: Path, tolerance: float) -> str:

@@ -103,7 +103,8 @@ class Steps:
 
     def _tuning(self, entry: EntryReference, step: Step) -> object:
         request = self._run.request
-        return (entry.shared.digest, request.gate, request.threads, request.budget, this_cpu()) * step.uses_samples
+        samples = entry.shared.digest, entry.shared.meanings, entry.shared.lacks
+        return (samples, request.gate, request.threads, request.budget, this_cpu()) * step.uses_samples
 
     def _job(self, entry: EntryReference, target: Path, parent: Stored | None, move: Move, draft: bool) -> Job:
         run, shared = self._run, entry.shared
@@ -122,6 +123,10 @@ class Steps:
             seconds=run.budget.step_seconds(afterwards) / len(entries),
             examples=entry.examples,
             draft=draft,
+            louder=shared.louder,
+            quieter=shared.quieter,
+            meanings=shared.meanings,
+            lack_classes=bool(shared.lacks),
         )
 
     def _from_source(self, step: Step, jobs: tuple[Job, ...]) -> Built:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from modelport.core.cpu import this_cpu
 from modelport.core.report import Candidate, EntryInfo, Report, SourceInfo
+from modelport.core.rows import ROWS_APART
 from modelport.core.table import Format, records
 from modelport.core.tensors import read_case
 from modelport.search import source_tasks
@@ -33,6 +34,7 @@ def summarise(
     warnings = [*reference.warnings, *run.warnings]
     for candidate in kept:
         warnings += [warning for verdict in _verdicts(candidate).values() for warning in verdict.warnings]
+        warnings += _cautions(candidate, run)
         if candidate.verdict and candidate.status != "verified":
             warnings.append(f"{candidate.name} is {candidate.status}: {candidate.verdict.reason}.")
     return Report(
@@ -52,6 +54,22 @@ def summarise(
         tuple(dict.fromkeys(warnings)),
         generates=generates([entry.name for entry in reference.entries], reference.constants),
     )
+
+
+def _cautions(candidate: WorkerCandidate, run: Run) -> list[str]:
+    cautions = [f"{candidate.name} {text}." for verdict in candidate.verdicts.values() for text in verdict.cautions]
+    if ROWS_APART in candidate.options:
+        cautions.append(
+            f"{candidate.name} is for one row at a time, since the rows of a batch would affect each other. "
+            "modelport.load runs them apart; do the same if you open its file yourself."
+        )
+    for entry in () if candidate.plan.is_exact or candidate.status != "verified" else run.reference.entries:
+        cautions += [
+            f"{candidate.name} was judged only on what it was shown: {lack.text}." for lack in entry.shared.lacks
+        ]
+        if entry.copies:
+            cautions.append(f"{entry.copies} of the samples are copies or near-copies of others, and were not counted.")
+    return cautions
 
 
 def with_time_taken(report: Report, budget: Budget) -> Report:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from modelport.core.errors import StepError
 from modelport.core.fidelity import MAX_SNR_DB
-from modelport.core.gate import Gate
+from modelport.core.gate import GROSS_SNR_DB, Gate
 from modelport.core.job import Built
 from modelport.core.report import Status, TaskMetric
 from modelport.core.request import Artifact
@@ -22,8 +22,8 @@ from modelport.reference.reference import EntryReference
 from modelport.search import artifact_tasks, chain_tasks, source_tasks
 from modelport.search.run import Run
 from modelport.system.worker import Executor
-from modelport.verify.gates import GROSS_SNR_DB, Mismatch, is_noise, noise_to_excuse
-from modelport.verify.metrics import relative_drop
+from modelport.verify.gates import Mismatch, is_noise, noise_to_excuse
+from modelport.verify.lossy import lossy_checks, lossy_verdict
 from modelport.verify.verdict import Verdict
 
 _EXACT_MATCH = 3e-4  # The relative error up to which two tensors count as one, when locating a divergence.
@@ -36,6 +36,7 @@ class Verifier:
         self._run, self._entry, self._gate = run, entry, run.request.gate
         self.checks = self.reference.checks
         self._aimed: set[int] = set()
+        self._mixing: dict[str, bool] = {}
         self._noise: dict[Path, Noise] = {}
         self._exhausted: set[Probe] = set()  # Where more draws of the noise have explained nothing.
 
@@ -88,36 +89,33 @@ class Verifier:
         warnings += [f"Waived: the artifact is wrong for any input that takes the other side of {b}" for b in frozen]
         return self._streamed(Verdict("verified", None, found.fidelity, warnings=tuple(warnings)), worker, exact=True)
 
-    def lossy(self, worker: Executor, sizes: SizeRanges | None = None) -> Verdict:
+    def lossy(self, worker: Executor, sizes: SizeRanges | None = None, has_fixed_ranges: bool = False) -> Verdict:
         reference, gate = self.reference, self._gate
-        judged = reference.can_judge_lossy
-        shapes = tuple(
-            check for check in self._within(sizes) if check.kind == "shape" or check.padding in ("left", "right")
-        )
-        others: tuple[Probe, ...] = shapes if judged else (*[c for c in self.checks if c.kind == "sample"], *shapes)
-        holdout = reference.shared.holdout if judged else ()
-        keep = Path(tempfile.mkdtemp(dir=self._run.folder))
-        found = worker.call(artifact_tasks.check_lossy, reference.name, holdout, others, gate, keep)
+        keep, unjudged = Path(tempfile.mkdtemp(dir=self._run.folder)), reference.why_unjudged()
+        checks = lossy_checks(reference, self._within(sizes))
+        found = worker.call(artifact_tasks.check_lossy, reference.name, checks, gate, keep)
         if found.mismatches:
             mismatch = found.mismatches[0]
             return Verdict(
                 "failed" if mismatch.raised else "rejected", mismatch.text, found.fidelity, mismatch=mismatch
             )
-        if not judged:
-            reason = f"checked for gross faults only: {reference.describe_holdout()}"
-            return self._streamed(Verdict("unjudged", reason, found.fidelity), worker, exact=False)
-        metric = self.metric(keep)
-        shortfall = found.shortfall
-        if gate.max_drop is not None and metric is not None:
-            drop = relative_drop(metric)
-            shortfall = (
-                f"{metric.name} drops by {drop:.1%}; --max-drop allows {gate.max_drop:.1%}"
-                if drop > gate.max_drop
-                else None
-            )
-        if shortfall:
-            return Verdict("rejected", shortfall, found.fidelity, metric)
-        return self._streamed(Verdict("verified", None, found.fidelity, metric), worker, exact=False)
+        if unjudged:
+            verdict = Verdict("unjudged", f"checked for gross faults only: {unjudged}", found.fidelity)
+        else:
+            narrow = reference.shared.lack("narrow") if has_fixed_ranges else None
+            verdict = lossy_verdict(found, self.metric(keep), gate, narrow)
+        return verdict if verdict.status == "rejected" else self._streamed(verdict, worker, exact=False)
+
+    def knows_rows_of(self, key: str) -> bool:
+        return key in self._mixing
+
+    def mixes_rows(self, worker: Executor, key: str) -> bool:
+        """Whether the artifact with this `key` lets rows affect each other, which the source keeps apart."""
+        self._run.run_holdout()
+        if key not in self._mixing:
+            rows = self.reference.shared.rows
+            self._mixing[key] = rows is not None and worker.call(artifact_tasks.mixes_rows, self._entry, rows)
+        return self._mixing[key]
 
     def _streamed(self, verdict: Verdict, worker: Executor, exact: bool) -> Verdict:
         """What passed call by call must also pass over whole streams, where its errors feed back."""
@@ -125,7 +123,8 @@ class Verifier:
         if reference.streams is None:
             return verdict
         usual = reference.usual if exact else None
-        drift = worker.call(artifact_tasks.check_streams, reference.name, reference.streams, gate, usual)
+        meanings = {} if exact else reference.shared.meanings
+        drift = worker.call(artifact_tasks.check_streams, reference.name, reference.streams, gate, usual, meanings)
         verdict = dataclasses.replace(verdict, stream=drift.info)
         reason = next((each.text for each in drift.mismatches if not self._is_drift_of_source(each)), None)
         if drift.info and not exact:
@@ -157,8 +156,7 @@ class Verifier:
     def metric(self, outputs: Path | None) -> TaskMetric | None:
         """The task metric of the hold-out's outputs in this folder, or with None of the source's own."""
         self._run.run_holdout()
-        holdout = self.reference.shared.holdout
-        return self._run.source.call(source_tasks.score, self._run.folder, self._entry, holdout, self._gate, outputs)
+        return self._run.source.call(source_tasks.score, self._run.folder, self._entry, self.reference.shared, outputs)
 
     def explain(self, verdict: Verdict, artifact: Artifact, way_out: str | None) -> Verdict:
         """Add to a rejection the first module whose output diverges, and the way out."""
@@ -229,7 +227,8 @@ def _verify_chain(run: Run, artifact: Artifact, exact: bool, status: Status) -> 
         if not _is_excused(mismatch, gate, noise, lambda path: source.call(chain_tasks.chain_noise, folder, path)):
             return Verdict("rejected", mismatch.text, found.fidelity)
     snr_db = min((each.snr_db for each in found.fidelity if each.snr_db is not None), default=MAX_SNR_DB)
-    if not exact and (reason := _lossy_reason(found.shortfall, snr_db, status, gate)):
+    shortfall = next((each.text for each in found.shortfalls), None)
+    if not exact and (reason := _lossy_reason(shortfall, snr_db, status, gate)):
         return Verdict("rejected", reason, found.fidelity)
     notes = [f"Chained, the source's own rounding noise sets the limit: {each.text}." for each in found.mismatches[:1]]
     return Verdict("verified", None, found.fidelity, warnings=tuple(notes))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from modelport.bundle.golden import compare, read_stored
 from modelport.bundle.open import files_of
 from modelport.core.errors import InputError, first_line
+from modelport.core.rows import ROWS_APART
 from modelport.core.runtime import open_runner
 from modelport.core.tensors import Case
 from modelport.serving.served import EntryToServe, Served
@@ -63,9 +64,11 @@ class _Unchecked(Exception):
 def _mixes_rows(subject: EntryToServe) -> str | None:
     """Axis 0 is called the batch even where it is time, and there one client's rows would change another's answer."""
     bundle, record, signature = subject.bundle, subject.record, subject.entry.signature
-    cases = (read_stored(bundle, golden.path) for golden in record.golden if golden.entry == subject.name)
-    case = next((case for case in cases if signature.sizes(case.inputs)[_AXIS] > 1), None)
-    if case is None:
+    if subject.name in record.options.get(ROWS_APART, {}):
+        return "the artifact is for one row at a time, so a request must hold only one"
+    cases = ((golden, read_stored(bundle, golden.path)) for golden in record.golden if golden.entry == subject.name)
+    golden, case = next((each for each in cases if signature.sizes(each[1].inputs)[_AXIS] > 1), (None, None))
+    if golden is None or case is None:
         raise _Unchecked("no golden vector has two rows")
     try:
         runner = open_runner(files_of(bundle, record), subject.name, signature, 1)
@@ -73,6 +76,6 @@ def _mixes_rows(subject: EntryToServe) -> str | None:
         raise _Unchecked(first_line(error, 120)) from None
     for rows in (slice(1), slice(-1, None)):
         alone = Case(*({name: array[rows] for name, array in part.items()} for part in (case.inputs, case.outputs)))
-        if compare(alone, runner, record, bundle.manifest.gate, "a row alone"):
+        if compare(alone, runner, record, bundle.manifest.gate, golden):
             return "a row's answer depends on the other rows"
     return None

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from modelport.core.errors import VerificationError
+from modelport.core.fidelity import Hint
 from modelport.core.gate import Gate
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Case, Tensors
@@ -135,6 +136,8 @@ class Source:
     warnings: list[str] = field(default_factory=list)
     state: dict[str, dict[str, str]] = field(default_factory=dict)
     whole: Whole | None = None
+    hints: dict[str, Hint] = field(default_factory=dict)  # By the names of outputs.
+    check_entry: Callable[[SourceEntry, Tensors], None] = lambda entry, inputs: None  # Raises, given a first sample.
     getters: tuple[str, ...] = ()  # The constants that are methods of the model.
 
 

@@ -17,6 +17,7 @@ class Encoder:
 
     sample_rate: int | None = None
     labels: Sequence[str] = ()
+    cut_short: Sequence[str] = ()  # The clips so far of which the model hears only the start.
 
     def encode(self, sample: Sample, parameters: Sequence[str], declared: Signature | None) -> Any:
         """`declared` is the signature, where one is known already. It decides an audio's rank and an image's size."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,11 @@ _PARTS = {
     "audio": ("feature_extractor", "SequenceFeatureExtractor"),
     "image": ("image_processor", "BaseImageProcessor"),
 }
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "spiece.model", "sentencepiece.bpe.model", "vocab.txt")
+_OTHER_FILES = ("preprocessor_config.json", "processor_config.json")
+_LOADERS = ("AutoProcessor", "AutoFeatureExtractor", "AutoImageProcessor", "AutoTokenizer")
+_NEVER_CUT_SECONDS = 5
+_ENDING_SECONDS = 0.1
 _SENTENCES = (
     "A short one.",
     "The train left the station ten minutes late, and nobody on board seemed to mind.",
@@ -27,34 +33,114 @@ _SENTENCES = (
 )
 
 
-def load_processor(name: str) -> Any:
-    """None if the model has no processor that loads here."""
+TEXT_RULES = "text_rules"  # The constant of a bundle that holds the fields of TextRules.
+
+
+@dataclass(frozen=True)
+class TextRules:
+    """What is done to a text before it is tokenised."""
+
+    prefix: str = ""
+    lower_case: bool = False
+
+    def apply(self, text: str) -> str:
+        return (self.prefix + text).lower() if self.lower_case else self.prefix + text
+
+
+def find_file(name: str, file: str) -> Path | None:
+    """A file of the model that has this name or folder."""
+    from transformers.utils import cached_file
+
+    try:
+        found = cached_file(name, file)
+    except OSError:
+        return None
+    return Path(found) if found else None
+
+
+def open_processor(name: str) -> tuple[Any, str | None]:
+    """The model's processor, or as much of it as loads here, or None; and what went wrong, if anything did."""
     import transformers
 
     transformers.logging.set_verbosity_error()
-    for kind in ("AutoProcessor", "AutoFeatureExtractor", "AutoImageProcessor"):
-        try:
-            processor = getattr(transformers, kind).from_pretrained(name, trust_remote_code=False)
-        except Exception:
-            continue
-        # For a folder with no tokenizer files, transformers makes up a tokenizer that knows only special tokens.
-        if not isinstance(processor, transformers.PreTrainedTokenizerBase) or set(processor.get_vocab()) - set(
-            processor.all_special_tokens
-        ):
-            return processor
-    return None
+    processor = next(filter(None, (_try_loading(kind, name)[0] for kind in _LOADERS)), None)
+    parts = set(_parts_of(processor))
+    for what, kinds, files, loaders in (
+        ("tokenizer", {"text"}, _TOKENIZER_FILES, _LOADERS[3:]),
+        ("processor", {"audio", "image"}, _OTHER_FILES, _LOADERS[:3]),
+    ):
+        if not parts & kinds and any(find_file(name, file) for file in files):
+            errors = [error for kind in loaders if (error := _try_loading(kind, name)[1])]
+            return processor, _failure(what, errors) if errors or not processor else None
+    return processor, None
+
+
+def _try_loading(kind: str, name: str) -> tuple[Any, Exception | None]:
+    import transformers
+
+    try:
+        processor = getattr(transformers, kind).from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        return None, error
+    # For a folder with no tokenizer files, transformers makes up a tokenizer that knows only special tokens.
+    is_tokenizer = isinstance(processor, transformers.PreTrainedTokenizerBase)
+    is_made_up = is_tokenizer and not set(processor.get_vocab()) - set(processor.all_special_tokens)
+    return None if is_made_up else processor, None
+
+
+def _failure(part: str, errors: Sequence[Exception]) -> str:
+    """A library that is missing says most."""
+    telling = min(errors, key=lambda error: not isinstance(error, ImportError), default=None)
+    cause = " ".join(str(telling).split())[:300].rstrip(".") if telling else "some of its files are missing"
+    return f"The model's {part} does not load: {cause}."
+
+
+def load_processor(name: str) -> Any:
+    processor, problem = open_processor(name)
+    if processor is None:
+        raise InputError(f"{problem or 'The model has no processor.'} Install what it needs, or give arrays.")
+    return processor
+
+
+def _parts_of(processor: Any) -> dict[str, Any]:
+    """By the kind of sample that each reads."""
+    import transformers
+
+    return {
+        kind: part
+        for kind, (attribute, base) in _PARTS.items()
+        if isinstance(part := getattr(processor, attribute, processor), getattr(transformers, base))
+    }
+
+
+class FailedProcessor(Encoder):
+    """The model's inputs cannot be made without its processor, so only arrays will do."""
+
+    def __init__(self, problem: str, labels: Sequence[str]) -> None:
+        self._problem, self.labels = problem, labels
+
+    def encode(self, sample: Sample, parameters: Sequence[str], declared: Signature | None) -> Any:
+        if sample.kind != "arrays":
+            raise InputError(f"{self._problem} {sample.name} needs it. Install what it needs, or give arrays.")
+        return sample.data
+
+    def stand_ins(self) -> list[Sample]:
+        raise InputError(f"{self._problem} Install what it needs, or give arrays with --samples.")
 
 
 class ProcessorEncoder(Encoder):
-    def __init__(self, processor: Any, labels: Sequence[str] = (), max_tokens: int | None = None) -> None:
-        import transformers
+    """`problem` says why a part of the processor is missing."""
 
-        self._processor, self.labels = processor, labels
-        self._parts = {
-            kind: part
-            for kind, (attribute, base) in _PARTS.items()
-            if isinstance(part := getattr(processor, attribute, processor), getattr(transformers, base))
-        }
+    def __init__(
+        self,
+        processor: Any,
+        labels: Sequence[str] = (),
+        max_tokens: int | None = None,
+        rules: TextRules | None = None,
+        problem: str | None = None,
+    ) -> None:
+        self._processor, self.labels, self.rules, self._problem = processor, labels, rules or TextRules(), problem
+        self._parts = _parts_of(processor)
         if "audio" in self._parts:
             self.sample_rate = self._parts["audio"].sampling_rate
         if max_tokens and "text" in self._parts:
@@ -63,21 +149,34 @@ class ProcessorEncoder(Encoder):
     def encode(self, sample: Sample, parameters: Sequence[str], declared: Signature | None) -> Any:
         if sample.kind == "arrays":
             return sample.data
+        if sample.kind not in self._parts and self._problem:
+            return FailedProcessor(self._problem, self.labels).encode(sample, parameters, declared)
         if sample.kind not in self._parts:
             raise InputError(f"{sample.name} is {sample.kind}, but this model takes {' or '.join(self._parts)}.")
         part = self._parts[sample.kind]
         try:
             if sample.kind == "text":
                 texts = sample.data if isinstance(sample.data, tuple) else (sample.data,)
-                encoded = part(*texts, truncation=True, return_tensors="np")
+                encoded = part(self.rules.apply(texts[0]), *texts[1:], truncation=True, return_tensors="np")
             elif sample.kind == "audio":
-                encoded = part(sample.data, sampling_rate=self.sample_rate, return_tensors="np")
+                encoded = self._hear(sample)
             else:
                 encoded = part(sample.data, return_tensors="np")
         except Exception as error:
             raise InputError(f"The model's processor cannot read {sample.name}: {first_line(error)}") from error
         # Some tokenizers give inputs that their model does not take.
         return {name: np.asarray(value) for name, value in encoded.items() if name in parameters}
+
+    def _hear(self, clip: Sample) -> Any:
+        """A processor that cuts a long clip says nothing, but then another ending makes no difference."""
+        part, rate = self._parts["audio"], self.sample_rate or 1
+        encoded = part(clip.data, sampling_rate=rate, return_tensors="np")
+        if len(clip.data) > _NEVER_CUT_SECONDS * rate:
+            ending = np.sin(np.arange(int(_ENDING_SECONDS * rate), dtype=np.float32))
+            other = part(np.concatenate([clip.data[: -len(ending)], ending]), sampling_rate=rate, return_tensors="np")
+            if all(np.array_equal(encoded[name], other[name]) for name in encoded):
+                self.cut_short = (*self.cut_short, f"{clip.name} ({len(clip.data) / rate:.1f} s)")
+        return encoded
 
     def stand_ins(self) -> list[Sample]:
         random = np.random.default_rng(0)

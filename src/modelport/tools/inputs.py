@@ -18,7 +18,7 @@ from modelport.samples.gather import cut_audio, from_files, split_label
 from modelport.samples.read import Sample
 from modelport.tasks.decoding import ENCODER, generates
 from modelport.tasks.encode import Encoder
-from modelport.tasks.processor import ProcessorEncoder, load_processor
+from modelport.tasks.processor import TEXT_RULES, ProcessorEncoder, TextRules, load_processor
 
 
 def main_entry(bundle: Bundle, asked: str | None) -> str:
@@ -36,7 +36,11 @@ def open_encoder(bundle: Bundle, files: SampleFiles) -> Encoder:
 
         if find_files(files.path).kind != "arrays":
             require("transformers", "hf", "Turning text, audio or images into this model's inputs")
-            encoder = ProcessorEncoder(load_processor(str(bundle.folder / "assets/processor")))
+            processor, rules = (
+                load_processor(str(bundle.folder / "assets/processor")),
+                bundle.manifest.constants.get(TEXT_RULES, {}),
+            )
+            encoder = ProcessorEncoder(processor, rules=TextRules(**rules))
     elif not files.sample_rate:
         encoder.sample_rate = bundle.manifest.constants.get("sample_rate")
     return encoder
@@ -52,6 +56,8 @@ def read_inputs(bundle: Bundle, entry: str, files: SampleFiles, encoder: Encoder
     chunk = [name for name in signature.input_names if name not in state]
     for sample in samples:
         data = encoder.encode(sample, signature.input_names, signature)
+        if encoder.cut_short:
+            raise InputError(f"The model hears only the start of {encoder.cut_short[0]}. Cut it into shorter clips.")
         data, _ = split_label(data, signature.input_names, has_processor=False)
         arrays = as_positional(data) if isinstance(data, Mapping) else (data,)
         names = chunk if arrays and len(arrays) <= len(chunk) else signature.input_names

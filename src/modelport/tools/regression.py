@@ -12,12 +12,12 @@ from modelport.bundle.load import open_checked
 from modelport.bundle.manifest import ArtifactRecord, EntryRecord, Manifest
 from modelport.bundle.open import Bundle
 from modelport.core.errors import InputError, VerificationError
-from modelport.core.fidelity import Fidelity
+from modelport.core.gate import GROSS_SNR_DB
 from modelport.core.progress import Progress
 from modelport.core.tensors import Case, Tensors, describe_shapes
 from modelport.core.tolerance import compare_exactly, compare_form
+from modelport.fidelity.tally import Fidelity
 from modelport.tools.bench import Contender, timed_rounds
-from modelport.verify.gates import GROSS_SNR_DB
 
 _BOTH_LOSSY_DB = 6.0  # Two artifacts that each meet the gate can err in opposite directions.
 _TRIALS = 3

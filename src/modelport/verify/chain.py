@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from modelport.core.errors import first_line
-from modelport.core.fidelity import Fidelity
 from modelport.core.gate import Gate
 from modelport.core.tensors import Tensors, read_case
 from modelport.core.tolerance import compare_exactly, compare_form, largest_value
+from modelport.fidelity.tally import Fidelity
+from modelport.fidelity.yardstick import yardsticks_of
 from modelport.reference.probes import Probe
 from modelport.verify.gates import Comparison, Mismatch
 
 
 def check_chain(run: Callable[[Tensors], Tensors], probes: Sequence[Probe], gate: Gate, exact: bool) -> Comparison:
     mismatches: list[Mismatch] = []
-    fidelity = Fidelity(gate)
+    fidelity = Fidelity(gate, yardsticks_of([probe.path for probe in probes], gate))
     for probe in probes:
         case = read_case(probe.path)
         try:
@@ -31,5 +32,5 @@ def check_chain(run: Callable[[Tensors], Tensors], probes: Sequence[Probe], gate
                 mismatches.append(Mismatch(probe, text, name, difference.error, largest_value(expected)))
                 if difference.error is None:
                     return Comparison((mismatches[-1],))
-        fidelity.add(case, outputs)
-    return Comparison(tuple(mismatches), fidelity.outputs(), fidelity.shortfall())
+        fidelity.add(case, outputs, probe.label)
+    return Comparison(tuple(mismatches), fidelity.outputs(), fidelity.shortfalls())

@@ -11,15 +11,19 @@ from pathlib import Path
 import numpy as np
 
 from modelport.core.errors import first_line
-from modelport.core.fidelity import Fidelity
+from modelport.core.fidelity import Meaning
 from modelport.core.gate import SCALE_TOLERANCE, Gate
 from modelport.core.report import StreamInfo
 from modelport.core.state import next_state
 from modelport.core.tensors import Case, Tensors, read_case
 from modelport.core.tolerance import compare_exactly, compare_form, largest_value
+from modelport.fidelity.tally import Fidelity
+from modelport.fidelity.yardstick import make_yardsticks
 from modelport.reference.probes import Probe
 from modelport.reference.streams import Streams
 from modelport.verify.gates import Mismatch
+
+_SPREAD = 100
 
 
 @dataclass(frozen=True)
@@ -45,12 +49,18 @@ def replay(
 
 
 def check_streams(
-    call: Callable[[Tensors], Tensors], entry: str, streams: Streams, gate: Gate, usual: dict[str, float] | None
+    call: Callable[[Tensors], Tensors],
+    entry: str,
+    streams: Streams,
+    gate: Gate,
+    usual: dict[str, float] | None,
+    meanings: dict[str, Meaning],
 ) -> Drift:
     """With `usual`, each output's largest value on the samples, every chunk is held to the exact gate."""
     longest = max(streams.recordings, key=len)
     quarter = max(1, len(longest) // 4)
-    whole, start, end = Fidelity(gate), Fidelity(gate), Fidelity(gate)
+    yardsticks = make_yardsticks(_spread_of(streams), {name: _for_chunks(each) for name, each in meanings.items()})
+    whole, start, end = (Fidelity(gate, yardsticks) for _ in range(3))
     durations: list[float] = []
     mismatches: list[Mismatch] = []
     for chunks in streams.recordings:
@@ -65,7 +75,7 @@ def check_streams(
                     worst[miss.output] = max(worst.get(miss.output, miss), miss, key=lambda each: each.error or 0)
                 ends = [start] * (number < quarter) + [end] * (number >= len(chunks) - quarter)
                 for fidelity in (whole, *(ends if chunks is longest else ())):
-                    fidelity.add(case, outputs)
+                    fidelity.add(case, outputs, _probe(chunks, number).label)
                 number += 1
         except Exception as error:
             probe = _probe(chunks, number)
@@ -79,6 +89,20 @@ def check_streams(
     if not shortfall and end.snr_db() < gate.min_snr:
         shortfall = f"it drifts from {start.snr_db():.1f} to {end.snr_db():.1f} dB SNR, under the gate"
     return Drift(tuple(mismatches), info, shortfall and f"over {len(durations)} chunks on its own state, {shortfall}")
+
+
+def _spread_of(streams: Streams) -> Iterator[Case]:
+    """Chunks from all over the streams, each with the inputs that it had from the start."""
+    for chunks in streams.recordings:
+        first = read_case(chunks[0]).inputs
+        for case in map(read_case, chunks[:: 1 + streams.chunks // _SPREAD]):
+            yield Case(first | case.inputs, case.outputs)
+
+
+def _for_chunks(meaning: Meaning) -> Meaning:
+    """A stream's chunks follow on from each other and come round again, so to rank them would be to rank ties."""
+    decisions = tuple(each for each in meaning.decisions if each not in ("order", "neighbours"))
+    return dataclasses.replace(meaning, decisions=decisions)
 
 
 def _probe(chunks: Sequence[Path], number: int) -> Probe:

@@ -2,54 +2,90 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from modelport.core.fidelity import real_positions
-from modelport.core.gate import Gate
+from modelport.core.fidelity import Meaning
 from modelport.core.report import TaskMetric
-from modelport.core.tensors import Case, Tensors, is_float
+from modelport.core.tensors import Array, Case, Tensors
+from modelport.fidelity.answers import as_rows, is_data
+from modelport.fidelity.neighbours import pooled_vectors
 from modelport.sources.source import Metric
 from modelport.tasks.encode import Encoder
+from modelport.tasks.labels import as_classes, count_hits
 
 ScoreOfCall: TypeAlias = Callable[[Case, Tensors, Any], tuple[float, float]]
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """`score(case, outputs, label)` is one sample's sum and weight: errors and words, or hits and rows."""
+    """`score(case, outputs, label)` is one sample's sum and weight: errors and words, or hits and rows.
+
+    `outputs` are those that it describes. For the user's own metric, they are known once it has read them.
+    """
 
     name: str
     score: ScoreOfCall
+    outputs: set[str]
     higher_is_better: bool = True
 
 
+class _Watched(UserDict[str, Array]):
+    """Outputs that note which of them are read."""
+
+    def __init__(self, outputs: Tensors, read: set[str]) -> None:
+        super().__init__(outputs)
+        self._read = read
+
+    def __getitem__(self, name: str) -> Array:
+        self._read.add(name)
+        return super().__getitem__(name)
+
+
 def choose_scorer(
-    outputs: Tensors, labels: Sequence[Any], gate: Gate, encoder: Encoder, hook: Metric | None
+    outputs: Tensors, labels: Sequence[Any], meanings: Mapping[str, Meaning], encoder: Encoder, hook: Metric | None
 ) -> Scorer | None:
     if hook is not None:
-        return Scorer(getattr(hook, "__name__", "metric"), lambda _, got, label: (float(hook(got, label)), 1.0))
-    floats = [name for name, array in outputs.items() if is_float(array) and array.ndim >= 2]
-    scores = [name for name in floats if gate.is_score(name)]
+        return _own_scorer(hook)
     labels = [label for label in labels if label is not None]
-    if labels and (scores or len(floats) == 1):
-        name = (scores or floats)[0]
-        if outputs[name].ndim == 3 and isinstance(labels[0], str) and encoder.transcribe([]) is not None:
-            return Scorer(
-                "word error rate", _if_labelled(lambda got, said: _word_errors(got[name], said, encoder)), False
-            )
-        classes = [_classes(label, encoder.labels) for label in labels]
-        size = outputs[name].shape[-1]
-        if outputs[name].ndim == 2 and all(each is not None and each.max() < size for each in classes) and size > 1:
-            return Scorer(
-                "accuracy", _if_labelled(lambda got, label: _hits(got[name], _classes(label, encoder.labels)))
-            )
-    if floats and not scores and outputs[floats[0]].ndim <= 3 and outputs[floats[0]].shape[-1] >= 16:
-        return Scorer("embedding cosine", lambda case, got, _: _cosine(case, got, floats[0]))
+    for name, meaning in meanings.items():
+        has_classes = meaning.is_certain and "class" in meaning.decisions and meaning.axis == outputs[name].ndim - 1
+        if labels and has_classes and (scorer := _by_labels(name, outputs[name], labels, encoder)):
+            return scorer
+    embeddings = [name for name, meaning in meanings.items() if meaning.decisions == ("neighbours",)]
+    if embeddings and not any(meaning.is_certain for meaning in meanings.values()):
+        name = embeddings[0]
+        return Scorer("embedding cosine", lambda case, got, _: _cosine(case, got, name, meanings[name]), {name})
+    return None
+
+
+def _own_scorer(hook: Metric) -> Scorer:
+    read: set[str] = set()
+
+    def score(_: Case, got: Tensors, label: Any) -> tuple[float, float]:
+        with contextlib.suppress(Exception):  # It may insist on a real dict.
+            return float(hook(cast(Tensors, _Watched(got, read)), label)), 1.0
+        read.update(got)
+        return float(hook(got, label)), 1.0
+
+    return Scorer(getattr(hook, "__name__", "metric"), score, read)
+
+
+def _by_labels(name: str, scores: Array, labels: Sequence[Any], encoder: Encoder) -> Scorer | None:
+    if scores.ndim == 3 and isinstance(labels[0], str) and encoder.transcribe([]) is not None:
+        errors = _if_labelled(lambda got, said: _word_errors(got[name], said, encoder))
+        return Scorer("word error rate", errors, {name}, higher_is_better=False)
+    classes = [as_classes(label, encoder.labels) for label in labels]
+    if scores.ndim == 2 and all(each is not None and each.max() < scores.shape[1] for each in classes):
+        hits = _if_labelled(lambda got, label: count_hits(got[name], as_classes(label, encoder.labels)))
+        return Scorer("accuracy", hits, {name})
     return None
 
 
@@ -65,32 +101,31 @@ def measure(task: Scorer, calls: Iterable[tuple[Case, Tensors, Any]]) -> TaskMet
     resampled = ours[np.random.default_rng(0).integers(len(ours), size=(2000, len(ours)))].sum(1)
     low, high = np.percentile(resampled[:, 0] / np.maximum(resampled[:, 1], 1), (2.5, 97.5))
     value, source = (float(side[:, 0].sum() / max(side[:, 1].sum(), 1)) for side in (ours, theirs))
-    return TaskMetric(
-        task.name, value, float(low), float(high), source, int(np.count_nonzero(ours[:, 1])), task.higher_is_better
-    )
+    samples, outputs = int(np.count_nonzero(ours[:, 1])), tuple(sorted(task.outputs))
+    metric = TaskMetric(task.name, value, float(low), float(high), source, samples, task.higher_is_better, outputs)
+    losses = (theirs[:, 0] - ours[:, 0]) * (1 if task.higher_is_better else -1)
+    is_count = bool((ours[:, 0] == ours[:, 0].round()).all())
+    margin = _margin(losses, is_count) / max(ours[:, 1].sum(), 1) / _base(metric)
+    return dataclasses.replace(metric, drop_at_most=relative_drop(metric) + margin)
+
+
+def _margin(losses: Array, is_count: bool) -> float:
+    """How far the sum of the losses may lie under its expected value, with 95% confidence.
+
+    Where nothing was lost, the samples' own spread is zero. But a loss that comes three times in so many samples is
+    missed altogether one time in twenty.
+    """
+    unseen = 3 * (1.0 if is_count else float(np.abs(losses).max()))
+    return float(np.sqrt(1.96**2 * losses.var() * len(losses) + unseen**2))
 
 
 def relative_drop(metric: TaskMetric) -> float:
+    return (metric.source - metric.value) * (1 if metric.higher_is_better else -1) / _base(metric)
+
+
+def _base(metric: TaskMetric) -> float:
     """An error rate counts by its complement, the share that is right: it is often zero for the source."""
-    if metric.higher_is_better:
-        return (metric.source - metric.value) / max(abs(metric.source), 1e-12)
-    return (metric.value - metric.source) / max(1 - metric.source, 1e-12)
-
-
-def _classes(label: Any, names: Sequence[str]) -> Any:
-    if isinstance(label, str):
-        folded = [name.casefold() for name in names]
-        if label.strip().casefold() in folded and not label.strip().isdigit():
-            return np.array([folded.index(label.strip().casefold())])
-        return np.array([int(float(label))]) if re.fullmatch(r"\s*\d+(\.0*)?\s*", label) else None
-    array = np.asarray(label)
-    return array.ravel() if array.dtype.kind in "iu" and array.size else None
-
-
-def _hits(scores: Any, classes: Any) -> tuple[float, float]:
-    if classes.size not in (1, len(scores)):
-        return 0.0, 0.0
-    return float((scores.argmax(-1) == classes).sum()), float(len(scores))
+    return max(abs(metric.source) if metric.higher_is_better else 1 - metric.source, 1e-12)
 
 
 def _word_errors(scores: Any, label: str, encoder: Encoder) -> tuple[float, float]:
@@ -108,10 +143,9 @@ def count_word_errors(label: str, transcript: str) -> tuple[float, float]:
     return float(distances[-1]), float(len(said))
 
 
-def _cosine(case: Case, got: Tensors, name: str) -> tuple[float, float]:
-    """Between each row's embedding and the source's; a sequence is first averaged over its real positions."""
-    pair = [np.asarray(outputs[name], np.float64) for outputs in (case.outputs, got)]
-    if pair[0].ndim == 3:
-        pair = [(array * real_positions(case.inputs, array.shape[:2])[..., None]).sum(1) for array in pair]
+def _cosine(case: Case, got: Tensors, name: str, meaning: Meaning) -> tuple[float, float]:
+    """Between each row's embedding and the source's."""
+    rows = [as_rows(outputs[name], meaning.has_rows) for outputs in (case.outputs, got)]
+    pair = [pooled_vectors(each, is_data(rows[0], case.inputs), meaning.axis) for each in rows]
     norms = np.linalg.norm(pair[0], axis=-1) * np.linalg.norm(pair[1], axis=-1)
     return float(((pair[0] * pair[1]).sum(-1) / np.maximum(norms, 1e-30)).sum()), float(len(norms))

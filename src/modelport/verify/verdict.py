@@ -15,7 +15,10 @@ WORST_FIRST: tuple[Status, ...] = ("failed", "rejected", "skipped", "not-run", "
 
 @dataclass(frozen=True)
 class Verdict:
-    """`mismatch` is what a rejection rests on. A `near_miss` is one where all else is right, and that by a hair."""
+    """`mismatch` is what a rejection rests on. A `near_miss` is one where all else is right, and that by a hair.
+
+    `cautions` are warnings that follow the candidate's name.
+    """
 
     status: Status
     reason: str | None = None
@@ -25,3 +28,4 @@ class Verdict:
     warnings: tuple[str, ...] = ()
     stream: StreamInfo | None = None
     near_miss: bool = False
+    cautions: tuple[str, ...] = ()

@@ -9,6 +9,6 @@ BACKEND = Backend(
     "huggingface",
     (SourceKind("Hugging Face model", _OPEN, _NEEDS, markers=("config.json",), prefix="hf:"),),
     rank=50,  # After TensorFlow, since a SavedModel may have a config.json beside it.
-    libraries=("transformers",),
+    libraries=("transformers", "sentence-transformers"),
     reads={"Hugging Face models": _NEEDS},
 )

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
-import itertools
+import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
+from modelport.backends.huggingface.generation import check_generation, describe_differences, read_rules
 from modelport.core.errors import InputError, first_line
 from modelport.core.model import Model
 from modelport.core.tensors import Array
@@ -18,32 +19,20 @@ from modelport.tasks.decoding import CONSTANT, DECODER, ENCODER, Decoding, decod
 
 Cache = tuple[dict[str, torch.Tensor], ...]  # A key and a value for each layer.
 
-_DEFAULT_LENGTH = 256
 _SAME = 1e-3
-# Settings that change what transformers generates, with the value at which each does nothing.
-_NOT_FOLLOWED = {
-    "num_beams": 1,
-    "do_sample": False,
-    "min_length": 0,
-    "no_repeat_ngram_size": 0,
-    "repetition_penalty": 1.0,
-    "bad_words_ids": None,
-    "return_timestamps": False,
-}
+_COMPARED_RUNS = 3
 
 
 def as_entries(model: Any) -> tuple[Model, list[str]]:
     """The model's parts, and warnings."""
-    whole = Seq2Seq(model, _read_rules(model))
-    settings = model.generation_config
-    ignored = [name for name, idle in _NOT_FOLLOWED.items() if getattr(settings, name, None) not in (None, idle)]
+    whole = Seq2Seq(model, read_rules(model))
     parts = Model(
         {ENCODER: whole.encode, DECODER: whole.decode},
-        {CONSTANT: dataclasses.asdict(whole.rules)},
+        {CONSTANT: whole.rules.as_constant()},
         state={DECODER: {"present": "past"}},
         whole=whole,
     )
-    return parts, [f"generate() decodes greedily, without the model's own {', '.join(ignored)}."] * bool(ignored)
+    return parts, describe_differences(model, whole.rules)
 
 
 class Seq2Seq(torch.nn.Module):
@@ -54,7 +43,7 @@ class Seq2Seq(torch.nn.Module):
         self.model, self.rules = model, rules
         self.train(model.training)
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-        self._is_compared = itertools.count().__next__  # False on the first run only.
+        self._is_to_be_compared = _first_few()
         self._width = model.config.get_text_config(decoder=True).hidden_size
 
     def forward(
@@ -74,9 +63,10 @@ class Seq2Seq(torch.nn.Module):
             return scores
 
         tokens = torch.from_numpy(decode_greedily(step, len(cross[0]["key"]), self.rules))
-        if last and not self._is_compared():
-            main = _given(input_ids, input_features, input_values, pixel_values)
+        main = _given(input_ids, input_features, input_values, pixel_values)
+        if last and self._is_to_be_compared(main):
             self._compare(main, attention_mask, tokens[:, :-1], last["logits"])
+            check_generation(self.model, self.rules, main, _masking(attention_mask), tokens)
         return {"tokens": tokens}
 
     def _compare(self, main: torch.Tensor, mask: torch.Tensor | None, tokens: torch.Tensor, got: torch.Tensor) -> None:
@@ -125,6 +115,19 @@ class Seq2Seq(torch.nn.Module):
         return self.model(encoder_outputs=outputs, decoder_input_ids=tokens, use_cache=True, **given).logits
 
 
+def _first_few() -> Callable[[torch.Tensor], bool]:
+    """True once for each of the first few inputs. Copies of the module share the function, and so its memory."""
+    seen: set[int] = set()
+
+    def is_new(main: torch.Tensor) -> bool:
+        if len(seen) >= _COMPARED_RUNS or (key := zlib.crc32(main.contiguous().numpy().tobytes())) in seen:
+            return False
+        seen.add(key)
+        return True
+
+    return is_new
+
+
 def _given(*inputs: torch.Tensor | None) -> torch.Tensor:
     return next(each for each in inputs if each is not None)
 
@@ -144,33 +147,3 @@ def _as_cache(tensors: Cache) -> Any:
         # Set, not appended: appending would copy them at every step.
         cache.layers[index].keys, cache.layers[index].values = pair["key"], pair["value"]
     return cache
-
-
-def _read_rules(model: Any) -> Decoding:
-    settings = getattr(model, "generation_config", None)
-
-    def setting(name: str) -> Any:
-        return getattr(settings, name, None)
-
-    start = next((each for each in map(setting, ("decoder_start_token_id", "bos_token_id")) if each is not None), None)
-    if start is None or setting("eos_token_id") is None:
-        raise InputError("The encoder-decoder model generates no text. Pick the part to export, as in --entry encoder.")
-    prompt = [[start]]
-    if languages := setting("lang_to_id"):
-        language = setting("language")
-        if language and not (chosen := languages.get(language, languages.get(f"<|{language}|>"))):
-            raise InputError(f'The generation config has the language "{language}". Write its code, such as "en".')
-        prompt.append([chosen] if language else sorted(languages.values()))
-    if tasks := setting("task_to_id"):
-        prompt.append([tasks[setting("task") or "transcribe"]])
-    prompt += [
-        [token] for token in map(setting, ("no_timestamps_token_id", "forced_bos_token_id")) if token is not None
-    ]
-    stop = stop if isinstance(stop := setting("eos_token_id"), list) else [stop]
-    # Unless the model states it, max_length is a default of 20 tokens, which would cut most answers short.
-    length = setting("max_length") if (setting("max_length") or 0) > 20 else _DEFAULT_LENGTH
-    config = model.config.get_text_config(decoder=True)
-    places = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
-    length = min(len(prompt) + setting("max_new_tokens") if setting("max_new_tokens") else length, places or 1 << 30)
-    pad = stop[0] if setting("pad_token_id") is None else setting("pad_token_id")
-    return Decoding(prompt, stop, pad, length, setting("suppress_tokens") or [], setting("begin_suppress_tokens") or [])

@@ -48,7 +48,7 @@ def build(job: Job, model: Any) -> Built:
     options = int8_or_float(len(mixer.names))
     with scratch(job) as folder:
         first = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
-        return Built(note=improve(mixer, options, first, job, clock).keep(job.target))
+        return Built(note=improve(mixer, options, first, job, clock).keep(job.target), has_fixed_ranges=True)
 
 
 def _affordable_samples(model: Any, job: Job, clock: Clock) -> Sequence[Path]:
@@ -140,7 +140,7 @@ class _Mixer:
         def compile_with_only(chosen: Sequence[int]) -> Call:
             return _compile(self._with_only(chosen), self._job.threads)
 
-        return np.asarray(measure_harm(compile_with_only, len(mix), cases, clock))
+        return np.asarray(measure_harm(compile_with_only, len(mix), self._job, cases, clock))
 
     def _with_only(self, chosen: Sequence[int]) -> Any:
         model = self._model.clone()

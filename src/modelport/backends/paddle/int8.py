@@ -13,8 +13,9 @@ from modelport.backends.paddle.legacy import legacy_files
 from modelport.backends.paddle.runtime import open_files
 from modelport.core.job import Built, Job
 from modelport.core.tensors import Case, Tensors, read_case
+from modelport.fidelity.yardstick import Yardsticks
 from modelport.quantise.cases import Clock, scratch
-from modelport.quantise.forecast import noise_shares, predict
+from modelport.quantise.forecast import noise_shares, predict, yardsticks_for
 
 _WEIGHTS = {"conv2d": "Filter", "depthwise_conv2d": "Filter", "matmul_v2": "Y", "matmul": "Y", "mul": "Y"}
 _MAX_CALIBRATION, _RANKING_CASES = 32, 2
@@ -31,13 +32,13 @@ def run(job: Job) -> Built:
     feeds = [case.inputs for case in cases]
     with scratch(job) as folder, paddle.pir_utils.OldIrGuard():
         paddle.enable_static()
-        layers = _worst_first(files, (), clock) if files.params else []
+        layers = _worst_first(files, (), {}, clock) if files.params else []
         if not layers:
             return Built(declined="the program has no convolution or matrix product with weights")
         tried: list[tuple[float, int]] = []
         for count in dict.fromkeys(min(math.ceil(share * len(layers)), len(layers) - 1) for share in _FLOAT_SHARES):
             if len(tried) == 1:  # The order matters only once a layer has to stay in float.
-                layers = _worst_first(files, cases[:_RANKING_CASES], clock)
+                layers = _worst_first(files, cases[:_RANKING_CASES], yardsticks_for(job), clock)
             target = folder / str(count)
             _quantise(files, feeds, layers[:count], target)
             if not job.calibration:
@@ -52,7 +53,7 @@ def run(job: Job) -> Built:
         count = max(tried)[1]
         shutil.move(folder / str(count), job.target)
     ranges = "" if job.calibration else ", ranges from made-up input"
-    return Built(f"{len(layers) - count} of {len(layers)} layers in int8{ranges}")
+    return Built(f"{len(layers) - count} of {len(layers)} layers in int8{ranges}", has_fixed_ranges=True)
 
 
 def _quantiser(files: PaddleFiles, feeds: Sequence[Tensors], in_float: Collection[str]) -> Any:
@@ -109,7 +110,7 @@ def _weight_of(op: Any, program: Any) -> str | None:
     return name if program.global_block().var(name).persistable else None
 
 
-def _worst_first(files: PaddleFiles, cases: Sequence[Case], clock: Clock) -> list[str]:
+def _worst_first(files: PaddleFiles, cases: Sequence[Case], yardsticks: Yardsticks, clock: Clock) -> list[str]:
     """The layers' weights, by the noise in the model's outputs when that layer alone is rounded."""
     import paddle
 
@@ -122,7 +123,9 @@ def _worst_first(files: PaddleFiles, cases: Sequence[Case], clock: Clock) -> lis
         feed = {name: case.inputs[name] for name in names}
         for name, at in layers.items():
             outputs = executor.run(_with_rounding(program, at), feed, fetched)
-            noise[name] += float(noise_shares([case], [outputs]).sum())
+            noise[name] += float(
+                noise_shares(yardsticks, [case], [dict(zip(case.outputs, outputs, strict=True))]).sum()
+            )
         if clock.left < spare:
             break
     return sorted(layers, key=lambda name: -noise[name])

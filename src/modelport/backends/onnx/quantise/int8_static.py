@@ -33,7 +33,7 @@ from modelport.backends.onnx.quantise.int8_kernels import (
     observe_patches,
     round_kernel,
 )
-from modelport.backends.onnx.quantise.ranges import METHODS, Spread, observe_spreads
+from modelport.backends.onnx.quantise.ranges import METHODS, Spread, observe_spreads, widen_spreads
 from modelport.backends.onnx.quantise.switchboard import Switchboard
 from modelport.backends.onnx.rewrites.tidy import settle
 from modelport.backends.onnx.sessions import open_call
@@ -42,7 +42,7 @@ from modelport.core.errors import InputError
 from modelport.core.job import Built, Job
 from modelport.core.tensors import Array
 from modelport.quantise.cases import Call, Clock, scratch
-from modelport.quantise.mix import Choice, attempt, improve, int8_or_float
+from modelport.quantise.mix import Choice, TriedMix, attempt, improve, int8_or_float
 
 # These lie between convolutions, and in float would cost a conversion each way.
 CONNECTING = ("Add", "Relu", "Clip", "MaxPool", "AveragePool", "Concat", "Mul", "Sigmoid", "LeakyRelu")
@@ -66,24 +66,33 @@ def run(job: Job, methods: Sequence[str] = METHODS) -> Built:
         kernels = _equalise_and_round(model, job, folder, clock.share(0.35))
         spreads = observe_spreads(model.clone(), job, folder, clock.share(0.25))
         options = int8_or_float(len(kernels))
+        everything = [choices[0] for choices in options]
         if job.draft:
-            _Mixer(job, model, kernels, spreads, methods[0]).write([choices[0] for choices in options], job.target)
+            _Mixer(job, model, kernels, spreads, methods[0]).write(everything, job.target)
             return Built(note=f"a draft with {len(kernels)} layers in int8")
-        tried = []
-        for method in methods:
-            mixer = _Mixer(job, model, kernels, spreads, method)
-            tried_mix = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
-            tried.append((tried_mix, mixer, method))
-            # Other ranges move the noise by a dB or two, which is lost in the luck of flipped labels.
-            if (
-                tried_mix.forecast.passes
-                or job.options.get("all_layers")
-                or tried_mix.forecast.snr_db > job.gate.min_snr + _AMPLE_DB
-                or clock.left < 8 * tried_mix.seconds
-            ):
-                break
-        tried_mix, mixer, method = max(tried, key=lambda entry: (entry[0].forecast.passes, entry[0].forecast.snr_db))
-        return Built(note=f"{improve(mixer, options, tried_mix, job, clock).keep(job.target)}, {method} ranges")
+
+        def try_ranges(method: str, widened: bool) -> tuple[TriedMix[bool], _Mixer, str]:
+            known = widen_spreads(spreads, model.clone(), job, folder, clock.share(0.2)) if widened else spreads
+            mixer = _Mixer(job, model, kernels, known, method)
+            return attempt(mixer, everything, job, folder, clock), mixer, "widened " * widened + method
+
+        tried = [try_ranges(methods[0], widened=job.lack_classes)]
+        if tried[0][0].forecast.is_clipped and not tried[0][0].forecast.passes and not job.lack_classes:
+            tried.append(try_ranges(methods[0], widened=True))
+        elif not job.lack_classes:  # The other methods clip rare values, which a missing class may need.
+            for method in methods[1:]:
+                if not _is_worth_other_ranges(tried[-1][0], job, clock):
+                    break
+                tried.append(try_ranges(method, widened=False))
+        tried_mix, mixer, method = max(tried, key=lambda entry: entry[0].forecast.spare_db)
+        note = improve(mixer, options, tried_mix, job, clock).keep(job.target)
+        return Built(note=f"{note}, {method} ranges", has_fixed_ranges=True)
+
+
+def _is_worth_other_ranges(tried: TriedMix[bool], job: Job, clock: Clock) -> bool:
+    """They move the noise by a dB or two, which is lost in the luck of flipped labels."""
+    is_noisy = not tried.forecast.passes and tried.forecast.snr_db <= job.gate.min_snr + _AMPLE_DB
+    return is_noisy and not job.options.get("all_layers") and clock.left >= 8 * tried.seconds
 
 
 def _equalise_and_round(model: ir.Model, job: Job, folder: Path, clock: Clock) -> list[IntegerKernel]:

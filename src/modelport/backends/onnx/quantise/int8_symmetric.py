@@ -59,7 +59,8 @@ def run(job: Job) -> Built:
                 break
         tried_mix, mixer, method = max(tried, key=lambda each: (each[0].forecast.passes, each[0].forecast.snr_db))
         return Built(
-            note=f"{improve(mixer, options, tried_mix, job, clock).keep(job.target)}, symmetric {method} ranges"
+            note=f"{improve(mixer, options, tried_mix, job, clock).keep(job.target)}, symmetric {method} ranges",
+            has_fixed_ranges=True,
         )
 
 

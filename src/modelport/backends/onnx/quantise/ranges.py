@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,6 +72,20 @@ def observe_spreads(model: ir.Model, job: Job, folder: Path, clock: Clock) -> di
         if sample.size and np.isfinite([low.min(), high.max()]).all():
             spreads[name] = Spread(float(low.min()), float(high.max()), sample)
     return spreads
+
+
+def widen_spreads(
+    spreads: dict[str, Spread], model: ir.Model, job: Job, folder: Path, clock: Clock
+) -> dict[str, Spread]:
+    """With the extremes that louder inputs reach. Consumes `model`."""
+    if not job.louder:
+        return spreads
+    louder = observe_spreads(model, dataclasses.replace(job, calibration=job.louder), folder, clock)
+    return spreads | {
+        name: Spread(min(spread.low, louder[name].low), max(spread.high, louder[name].high), spread.sample)
+        for name, spread in spreads.items()
+        if name in louder
+    }
 
 
 def _least_divergent_reach(magnitudes: Array, top: float) -> float:

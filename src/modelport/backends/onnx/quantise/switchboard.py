@@ -50,4 +50,4 @@ class Switchboard:
             def with_only(chosen: Sequence[int], inputs: Tensors) -> Sequence[Array]:
                 return call(inputs | {str(self._switches.name): np.isin(np.arange(self._count), chosen)})
 
-            return measure_harm(lambda chosen: functools.partial(with_only, chosen), self._count, cases, clock)
+            return measure_harm(lambda chosen: functools.partial(with_only, chosen), self._count, job, cases, clock)

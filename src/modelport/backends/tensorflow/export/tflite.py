@@ -38,7 +38,7 @@ def run(job: Job, entry: TensorFlowEntry) -> Built:
             function, job, precision, lambda: (case.inputs for case in cases_within(job.calibration, clock.share(0.4)))
         )
         if not is_installed("ai_edge_litert") or _passes(job, clock):
-            return Built("TensorFlow Lite, int8 weights and activations", kept_branches=("*",))
+            return Built("TensorFlow Lite, int8 weights and activations", kept_branches=("*",), has_fixed_ranges=True)
     _write(function, job, precision)
     return Built("TensorFlow Lite" + ("" if precision == "fp32" else f", {precision} weights"), kept_branches=("*",))
 

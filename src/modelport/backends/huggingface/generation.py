@@ -1,0 +1,161 @@
+"""Read a model's generation config as decoding rules, and hold those rules to the model's own `generate`."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+
+from modelport.core.errors import InputError, first_line
+from modelport.tasks.decoding import Decoding
+
+_DEFAULT_LENGTH = 256
+_TRANSFORMERS_LENGTH = 20  # New tokens, where the model states no limit.
+# Settings that change what transformers generates and are not followed, with the value at which each does nothing.
+_NOT_FOLLOWED = {
+    "num_beams": 1,
+    "num_beam_groups": 1,
+    "num_return_sequences": 1,
+    "do_sample": False,
+    "penalty_alpha": None,
+    "dola_layers": None,
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1.0,
+    "encoder_no_repeat_ngram_size": 0,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": None,
+    "constraints": None,
+    "stop_strings": None,
+    "max_time": None,
+    "watermarking_config": None,
+    "return_timestamps": False,
+    "no_speech_threshold": None,
+    "logprob_threshold": None,
+    "compression_ratio_threshold": None,
+}
+
+
+def read_rules(model: Any) -> Decoding:
+    def setting(name: str) -> Any:
+        return _setting(model, name)
+
+    start = next((each for each in map(setting, ("decoder_start_token_id", "bos_token_id")) if each is not None), None)
+    if start is None or setting("eos_token_id") is None:
+        raise InputError("The encoder-decoder model generates no text. Pick the part to export, as in --entry encoder.")
+    given = _spoken_prompt(model, start) if _transcribes(model) else [[start]]
+    # To transformers, a forced first token is a new one and no part of the prompt.
+    forced = [[first]] if (first := setting("forced_bos_token_id")) is not None and len(given) == 1 else []
+    stop, biases = _listed(setting("eos_token_id")), setting("sequence_bias") or ()
+    least = setting("min_length") if setting("min_new_tokens") is None else len(given) + setting("min_new_tokens")
+    return Decoding(
+        prompt=given + forced,
+        stop=stop,
+        pad=stop[0] if setting("pad_token_id") is None else setting("pad_token_id"),
+        max_length=_max_length(model, len(given)),
+        suppress=setting("suppress_tokens") or [],
+        suppress_first=setting("begin_suppress_tokens") or [],
+        min_length=least or 0,
+        last=tuple(_listed(setting("forced_eos_token_id"))),
+        biases=tuple((list(tokens), bias) for tokens, bias in (biases.items() if isinstance(biases, dict) else biases)),
+        banned=tuple(each for each in setting("bad_words_ids") or () if len(each) > 1 or each[0] not in stop),
+        repetition_penalty=setting("repetition_penalty") or 1.0,
+        no_repeat_ngram_size=setting("no_repeat_ngram_size") or 0,
+    )
+
+
+def describe_differences(model: Any, rules: Decoding) -> list[str]:
+    """Warnings of what the rules do otherwise than `generate` would."""
+    notes = []
+    if ignored := _ignored(model):
+        notes.append(f"generate() decodes greedily, without the model's own {', '.join(ignored)}.")
+    if not _states_length(model) and rules.max_length > len(rules.prompt) + _TRANSFORMERS_LENGTH:
+        notes.append(
+            f"The model states no max_length, so generate() goes on for up to {rules.max_length} tokens, where "
+            f"transformers stops after {_TRANSFORMERS_LENGTH} new ones. Pass max_tokens to set the limit."
+        )
+    return notes
+
+
+def check_generation(model: Any, rules: Decoding, main: torch.Tensor, masks: dict[str, Any], got: torch.Tensor) -> None:
+    """`got` are the tokens that the rules gave for these inputs. What the user was warned of is left out."""
+    options = {name: _NOT_FOLLOWED[name] for name in _ignored(model)}
+    options |= {"force_unique_generate_call": True} if _transcribes(model) else {}
+    if not _states_length(model):
+        given = len(rules.prompt) if _transcribes(model) else 1
+        options["max_new_tokens"] = rules.max_length - given
+    name = type(model).__name__
+    way_out = "Take that setting out of its generation config, or export one part, as in --entry encoder."
+    try:
+        expected = model.generate(main, **masks, **options, use_cache=True, return_dict_in_generate=True).sequences
+    except Exception as error:
+        raise InputError(f"{name}'s own generate() fails: {first_line(error, 200).rstrip('.')}. {way_out}") from error
+    for theirs, ours in zip(expected.tolist(), got.tolist(), strict=True):
+        if theirs != ours:
+            same = next((n for n, pair in enumerate(zip(theirs, ours, strict=False)) if pair[0] != pair[1]), None)
+            place = min(len(theirs), len(ours)) if same is None else same
+            raise InputError(
+                f"{name}'s own generate() gives {theirs[place : place + 4]} from token {place} on, where modelport's "
+                f"decoding gives {ours[place : place + 4]}, so it has a setting that is not followed. {way_out}"
+            )
+
+
+def _setting(model: Any, name: str) -> Any:
+    return getattr(getattr(model, "generation_config", None), name, None)
+
+
+def _listed(tokens: Any) -> list[int]:
+    return [] if tokens is None else list(tokens) if isinstance(tokens, list | tuple) else [tokens]
+
+
+def _ignored(model: Any) -> list[str]:
+    return [name for name, idle in _NOT_FOLLOWED.items() if _setting(model, name) not in (None, idle)]
+
+
+def _transcribes(model: Any) -> bool:
+    """Whether its `generate` puts a language and a task into the prompt."""
+    return hasattr(model, "generate") and "language" in inspect.signature(model.generate).parameters
+
+
+def _states_length(model: Any) -> bool:
+    return bool(_setting(model, "max_length") or _setting(model, "max_new_tokens"))
+
+
+def _max_length(model: Any, given: int) -> int:
+    """`given` is the length of what transformers takes for the prompt."""
+    if new := _setting(model, "max_new_tokens"):
+        length = given + new
+    elif stated := _setting(model, "max_length"):
+        length = stated + given * _transcribes(model)
+    else:
+        length = _DEFAULT_LENGTH
+    config = model.config.get_text_config(decoder=True)
+    places = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+    return int(min(length, places or length))
+
+
+def _spoken_prompt(model: Any, start: int) -> list[list[int]]:
+    """A language or a task that is set outranks `forced_decoder_ids`. A language that nothing sets is detected."""
+    language, task = _setting(model, "language"), _setting(model, "task")
+    languages, tasks = _setting(model, "lang_to_id"), _setting(model, "task_to_id")
+    prompt = [[start]]
+    if language is None and task is None:
+        forced = _setting(model, "forced_decoder_ids") or getattr(model.config, "forced_decoder_ids", None) or []
+        prompt += [_listed(token) for _, token in forced] if forced and forced[0][0] == 1 else []
+    if languages and not any(prompt[1:2]):
+        prompt[1:2] = [[_language_token(language, languages)] if language else sorted(languages.values())]
+    if tasks and (task or language):
+        prompt.append([tasks[task or "transcribe"]])
+    if (untimed := _setting(model, "no_timestamps_token_id")) is not None and prompt[-1] != [untimed]:
+        prompt.append([untimed])
+    return [place for place in prompt if place]
+
+
+def _language_token(language: str, languages: dict[str, int]) -> int:
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    name = str(language).lower()
+    token = languages.get(name, languages.get(f"<|{TO_LANGUAGE_CODE.get(name, name)}|>"))
+    if token is None:
+        raise InputError(f'The generation config has the language "{language}". Write its code, such as "en".')
+    return token

@@ -1,0 +1,37 @@
+"""What the user, the source and the labels say that each output is."""
+
+from __future__ import annotations
+
+from modelport.core.fidelity import Hint
+from modelport.core.gate import Gate
+from modelport.core.tensors import is_float, read_case
+from modelport.reference.reference import EntryReference
+from modelport.sources.source import Source
+from modelport.tasks.labels import as_classes, count_hits
+
+
+def find_hints(source: Source, reference: EntryReference, gate: Gate, labels: dict[str, object]) -> dict[str, Hint]:
+    """`labels` are the samples', by the names of their files."""
+    names = reference.signature.output_names
+    hints: dict[str, Hint] = dict.fromkeys(_labelled_outputs(source, reference, labels), "classes")
+    hints |= source.hints
+    hints |= dict.fromkeys(gate.scores, "scores")
+    state = [name for name in names if reference.streams and name in reference.streams.pairs]
+    if len(state) < len(names):
+        hints |= dict.fromkeys(state, "state")
+    return {name: hints[name] for name in names if name in hints}
+
+
+def _labelled_outputs(source: Source, reference: EntryReference, labels: dict[str, object]) -> list[str]:
+    """Those whose highest score is mostly the sample's label."""
+    totals: dict[str, list[tuple[float, float]]] = {}
+    for check in reference.checks:
+        label = labels.get(check.path.name) if check.kind == "sample" else None
+        if label is not None and (classes := as_classes(label, source.encoder.labels)) is not None:
+            for name, scores in read_case(check.path).outputs.items():
+                if is_float(scores) and scores.ndim == 2 and scores.shape[1] > 1:
+                    totals.setdefault(name, []).append(count_hits(scores, classes))
+    shares = {
+        name: sum(hits for hits, _ in each) / max(sum(rows for _, rows in each), 1) for name, each in totals.items()
+    }
+    return [name for name, share in shares.items() if share > 0.5]

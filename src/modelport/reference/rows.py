@@ -1,0 +1,67 @@
+"""Find the axis, if there is one, along which the source answers each row as it would that row alone."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from modelport.core.rows import places_of, take_rows
+from modelport.core.tensors import Array, Case, Tensors, is_float, read_case, write_case
+from modelport.reference.generate import Generator, ProbeDesign
+from modelport.reference.reference import EntryReference, IndependentRows
+from modelport.sources.source import SourceEntry
+
+_MOST_AXES = 3
+_SAME = 1e-3  # Kernels round differently at another batch size, but by far less than this.
+
+
+def find_independent_rows(entry: SourceEntry, reference: EntryReference, folder: Path) -> IndependentRows | None:
+    for rows, inputs in _candidates(reference, folder / "rows.npz"):
+        with contextlib.suppress(Exception):
+            if _are_independent(entry, rows, inputs):
+                write_case(rows.path, Case(inputs))
+                return rows
+    return None
+
+
+def _candidates(reference: EntryReference, path: Path) -> Iterator[tuple[IndependentRows, Tensors]]:
+    """Each with inputs whose rows all differ."""
+    state, signature = reference.prober, reference.signature
+    generator = Generator([read_case(each).inputs for each in state.patterns], state.signature)
+    generator.roles = dict(state.roles)
+    for axis in sorted(signature.axes, key=lambda axis: axis != "batch")[:_MOST_AXES]:
+        given, returned = places_of(signature.inputs, axis), places_of(signature.outputs, axis)
+        if returned and all(spec.shape.count(axis) < 2 for spec in (*signature.inputs, *signature.outputs)):
+            # The axes of a model's parts were given shared names after they were probed.
+            own = next(spec.shape[given[spec.name]] for spec in state.signature.inputs if spec.name in given)
+            sizes = state.base | {str(own): max(2, signature.axes[axis].min)}
+            can_split = len(returned) == len(signature.outputs) and signature.axes[axis].allows(1)
+            rows = IndependentRows(path, given, returned, axis if can_split else None)
+            yield rows, generator.make(ProbeDesign(sizes, private=True))
+    leading = {spec.shape[0] for spec in (*signature.inputs, *signature.outputs) if spec.shape}
+    if len(leading) == 1 and isinstance(size := leading.pop(), int) and size > 1:
+        given, returned = (
+            {spec.name: 0 for spec in specs if spec.shape} for specs in (signature.inputs, signature.outputs)
+        )
+        yield IndependentRows(path, given, returned), generator.make(ProbeDesign(state.base, private=True))
+
+
+def _are_independent(entry: SourceEntry, rows: IndependentRows, inputs: Tensors) -> bool:
+    together = entry(inputs)
+    count = 1 if rows.axis else rows.count(inputs)
+    for row in (0, -1):
+        alone = take_rows(entry(take_rows(inputs, rows.inputs, [row] * count)), rows.outputs, [0])
+        among = take_rows(together, rows.outputs, [row])
+        if not all(_is_same(alone[name], among[name]) for name in rows.outputs):
+            return False
+    return True
+
+
+def _is_same(first: Array, second: Array) -> bool:
+    if first.shape != second.shape or not is_float(first):
+        return np.array_equal(first, second)
+    largest = np.abs(first).max(where=np.isfinite(first), initial=0)
+    return bool(np.allclose(first, second, rtol=0, atol=_SAME * largest, equal_nan=True))
