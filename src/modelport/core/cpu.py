@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from modelport.core.cgroups import cpu_quota
+
 # The instruction sets that change which kernels run, and so what they compute.
 _FEATURES = (
     "avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "avx512_fp16", "amx_int8", "amx_bf16",
@@ -51,6 +53,8 @@ def this_cpu() -> Cpu:
 
 
 def default_threads() -> int:
-    """One thread for each physical core that this process may use."""
+    """One thread for each physical core that this process may use, within its container's CPU quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(allowed, psutil.cpu_count(logical=False) or allowed))
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    # Rounded down: threads that use up the quota are all stopped until its next period, in the middle of a call.
+    return max(1, int(min(cores, cpu_quota() or cores)))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
-from pathlib import Path
 
 import psutil
+
+from modelport.core.cgroups import group_folders
 
 MEMORY_SHARE = 0.85
 
@@ -15,22 +16,11 @@ MEMORY_SHARE = 0.85
 def default_memory_limit() -> int:
     """Most of the machine's memory, or of the tightest control group that this process is in."""
     limits = [psutil.virtual_memory().total]
-    for file in _cgroup_limit_files():
-        with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
-            limits.append(int(file.read_text()))
+    for folder in group_folders("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
+                limits.append(int((folder / name).read_text()))
     return int(MEMORY_SHARE * min(limits))
-
-
-def _cgroup_limit_files() -> list[Path]:
-    files: list[Path] = []
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if controllers in ("", "memory"):
-                group = Path(name.lstrip("/"))
-                limit = "memory.limit_in_bytes" if controllers else "memory.max"
-                files += [Path("/sys/fs/cgroup", controllers, level, limit) for level in (group, *group.parents)]
-    return files
 
 
 def give_back_memory() -> None:
