@@ -4,7 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from tiny_onnx import linear
 
+import modelport
 from modelport.core.errors import InputError
 from modelport.core.gate import Gate
 from modelport.system.cache import Cache, digest
@@ -28,6 +30,44 @@ def test_a_key_is_built_once_across_runs(tmp_path):
     assert Cache(tmp_path).fetch("../key", writing(b"two")) == first
     assert (first / "file").read_bytes() == b"one"
     assert first.is_relative_to(tmp_path)
+
+
+DAMAGE = {
+    "truncated": lambda file: file.write_bytes(file.read_bytes()[:-1]),
+    "emptied": lambda file: file.write_bytes(b""),
+    "zeroed": lambda file: file.write_bytes(bytes(file.stat().st_size)),
+    "missing": Path.unlink,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("name", ["record.json", "weights", "*.inventory"])
+def test_an_entry_with_a_damaged_file_is_built_again_once(tmp_path, name, damage):
+    builds = []
+
+    def build(folder):
+        builds.append(folder)
+        (folder / "record.json").write_text("{}")
+        (folder / "files").mkdir()
+        (folder / "files/weights").write_bytes(b"w" * 20_000)
+
+    Cache(tmp_path).fetch("key", build)
+    DAMAGE[damage](next(tmp_path.rglob(name)))
+    entry = Cache(tmp_path).fetch("key", build)
+    assert ((entry / "record.json").read_text(), (entry / "files/weights").read_bytes()) == ("{}", b"w" * 20_000)
+    Cache(tmp_path).fetch("key", build)
+    assert len(builds) == 2
+
+
+def test_an_export_succeeds_after_every_file_in_the_cache_was_cut_short(tmp_path, monkeypatch):
+    monkeypatch.setenv("MODELPORT_CACHE_DIR", str(tmp_path / "cache"))
+    source = linear(tmp_path / "model.onnx")
+    modelport.export(source, None, tmp_path / "first", to="onnx", budget=1)
+    files = [file for file in tmp_path.glob("cache/*/[0-9a-f]*/**/*") if file.is_file()]
+    assert {file.suffix for file in files} >= {".json", ".npz", ".onnx"}
+    for file in files:
+        os.truncate(file, file.stat().st_size // 2)
+    assert modelport.export(source, None, tmp_path / "second", to="onnx", budget=1).chosen == "onnx-fp32"
 
 
 def test_a_build_that_raises_leaves_nothing(tmp_path):
@@ -70,6 +110,7 @@ def test_clear_leaves_what_the_cache_did_not_make(tmp_path):
     cache.fetch("key", writing(b"12345"))
     assert (cache.clear(), cache.size()) == (5, 0)
     assert mine.exists()
+    assert not list(tmp_path.rglob("*.inventory"))
 
 
 def test_scratch_is_private_and_removed(tmp_path):

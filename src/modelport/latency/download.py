@@ -49,7 +49,7 @@ def open_profile(location: str | os.PathLike[str], sha256: str | None = None) ->
 def _open_url(url: str, sha256: str | None) -> DeviceProfile:
     """With a checksum, a cached copy is used. Without, it is used only when the server cannot be reached."""
     name, cache = re.sub(r"(?<=//)[^/@]*@|\?.*", "", url), Cache()  # Errors do not repeat a password or a token.
-    kept = cache.fetch(f"profile {sha256 or url}", lambda _: None) / "profile.json"
+    kept = cache.place(f"profile {sha256 or url}") / "profile.json"
     if sha256 and kept.is_file() and _sha256(kept) == sha256:
         return read_profile(kept, name)
     try:

@@ -18,6 +18,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from modelport.core.errors import InputError
+from modelport.system.inventory import matches_inventory, take_inventory
 from modelport.system.workspace import explaining_full_disk, locked, sweep, workspace
 
 DEFAULT_CACHE_GB = 10.0
@@ -79,19 +80,31 @@ class Cache:
         self._held.mkdir()
 
     def fetch(self, key: str, build: Callable[[Path], None]) -> Path:
-        """The folder for `key`. If there is none, `build` fills an empty folder, which is then moved into place."""
+        """The folder for `key`. If there is no whole one, `build` fills an empty folder, which is moved into place."""
         entry = self._store / digest(key)
         with explaining_full_disk(self.root, _FIX), self._locked():
             (self._held / entry.name).touch()
-            if entry.is_dir():
+            if _is_whole(entry):
                 os.utime(entry)
                 return entry
         with self.scratch() as folder:
             build(folder)
+            inventory = take_inventory(folder)
             with self._locked():
-                if not entry.is_dir():  # Otherwise another run was first, and may be reading its own already.
+                if not _is_whole(entry):  # Otherwise another run was first, and may be reading its own already.
+                    self._remove(entry)
+                    _inventory_of(entry).write_bytes(inventory)
                     folder.rename(entry)
                 os.utime(entry)
+        return entry
+
+    def place(self, key: str) -> Path:
+        """A folder for `key`, which the caller fills and checks."""
+        entry = self._store / digest(key)
+        with explaining_full_disk(self.root, _FIX), self._locked():
+            (self._held / entry.name).touch()
+            entry.mkdir(mode=0o700, exist_ok=True)
+            os.utime(entry)
         return entry
 
     @contextlib.contextmanager
@@ -129,16 +142,32 @@ class Cache:
             excess = sum(sizes.values()) - cap
             for entry in sorted(sizes, key=lambda entry: entry.stat().st_mtime_ns):
                 if freed < excess and entry.name not in held:
-                    # Moved away first, so a kill cannot leave half an entry under its key.
-                    shutil.rmtree(entry.replace(self._run / entry.name), ignore_errors=True)
+                    self._remove(entry)
                     freed += sizes[entry]
         return freed
+
+    def _remove(self, entry: Path) -> None:
+        _inventory_of(entry).unlink(missing_ok=True)
+        # Moved away first, so a kill cannot leave half an entry under its key.
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(entry.replace(self._run / entry.name), ignore_errors=True)
 
     def _entries(self) -> list[Path]:
         return [entry for entry in _listing(self._store) if _ENTRY.fullmatch(entry.name)]
 
     def _locked(self) -> contextlib.AbstractContextManager[int]:
         return locked(self._store / ".lock")
+
+
+def _inventory_of(entry: Path) -> Path:
+    return entry.with_suffix(".inventory")
+
+
+def _is_whole(entry: Path) -> bool:
+    try:
+        return matches_inventory(entry, _inventory_of(entry).read_bytes())
+    except OSError:
+        return False
 
 
 def _listing(folder: Path) -> list[Path]:
