@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 from driving import command
 from tiny_onnx import linear, weight
 
 import modelport
 from modelport.batch import parcel
+from modelport.batch.cluster import connected
 from modelport.batch.inputs import files_read
 from modelport.batch.jobs import read_jobs
 
@@ -64,6 +66,24 @@ def test_a_batch_finishes_while_one_of_two_nodes_is_killed(tmp_path):
         np.testing.assert_allclose(
             modelport.load(tmp_path / f"out/{n}")(np.eye(4, dtype="f"))["y"], weight(4, 4, seed=n)
         )
+
+
+def test_a_job_from_a_ray_client_takes_the_cpu_that_an_actor_leaves_free(tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, Path(__file__).with_name("shared_node.py")], **pipes) as cluster:
+        _, address = cluster.stdout.readline().split()
+        assert_private(psutil.Process(cluster.pid))
+        arguments = [sys.executable, "-m", "modelport", "batch", write_jobs(tmp_path, 1), "--ray", address, "--json"]
+        done = subprocess.run(arguments, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert "Other work held 1 of the node's 2 CPUs" in json.loads(done.stdout)["jobs"][0]["warnings"][-1]
+    assert json.loads((tmp_path / "out/0/manifest.json").read_text())["threads"] == 1
+
+
+def test_a_ray_address_without_the_client_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "grpc", None)
+    with pytest.raises(modelport.InputError, match=r"ray://.*modelport\[ray\]"), connected("ray://127.0.0.1:1"):
+        pass
 
 
 def test_a_local_cluster_reports_a_failed_job_and_does_the_rest(tmp_path):

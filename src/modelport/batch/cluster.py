@@ -45,6 +45,8 @@ def connected(address: str) -> Iterator[Any]:
 
 def _connect(address: str) -> Any:
     require("ray", "ray", "--ray")
+    if address.startswith("ray://"):
+        require("grpc", "ray", "A ray:// address")
     host = "localhost" if address == "local" else None if address == "auto" else _reachable(address)
     if host in ("localhost", "127.0.0.1", "::1"):  # Otherwise Ray swaps loopback for the machine's outward address.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
