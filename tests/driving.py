@@ -22,6 +22,13 @@ def command(*args, cwd=None, status=0):
     return done
 
 
+def fork_after_loading(bundle, inputs, formats, ways, folder):
+    np.savez(folder / "inputs.npz", **inputs)
+    arguments = [sys.executable, ROOT / "tests/forking.py", bundle, folder / "inputs.npz", formats, ways]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
 def seeded_weights(*args):
     subprocess.run([sys.executable, ROOT / "benchmarks/upstream_weights.py", *map(str, args)], check=True)
 

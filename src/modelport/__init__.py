@@ -4,6 +4,7 @@ import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from modelport.core.errors import InputError, ModelportError, VerificationError
+from modelport.core.forks import watch_forks as _watch_forks
 from modelport.core.telemetry import switch_off_telemetry as _switch_off_telemetry
 
 if _TYPE_CHECKING:
@@ -37,6 +38,7 @@ _HOMES = {
 }
 
 _switch_off_telemetry()
+_watch_forks()
 
 if not _TYPE_CHECKING:
 

@@ -1,9 +1,17 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
-from driving import command
+from driving import command, fork_after_loading
 from paddlepaddle.running import NETWORKS, exported, needs_lite, script, statuses
+
+
+def assert_forks(bundle, artifact, ways):
+    (spec,) = json.loads((bundle / "manifest.json").read_text())["entries"]["forward"]["signature"]["inputs"]
+    shape = [8, *(size if isinstance(size, int) else 32 for size in spec["shape"][1:])]
+    pictures = np.random.default_rng(0).standard_normal(shape, np.float32)
+    fork_after_loading(bundle, {spec["name"]: pictures}, artifact, ways, bundle.parent)
 
 
 @pytest.mark.parametrize("kind", ["mobilenet", "resnet", "detector"])
@@ -16,6 +24,8 @@ def test_a_network_exports_in_fp32_and_int8(kind, tmp_path):
         "model.pdiparams",
         "model.pdmodel",
     ]
+    if kind == "mobilenet":
+        assert_forks(tmp_path / "out", "paddle-fp32", "parent,call")
 
 
 def test_a_branch_on_values_survives_in_every_format_and_the_callers_layer_is_left_alone(tmp_path):
@@ -120,6 +130,8 @@ def test_an_x86_lite_build_is_run_and_verified(kind, out_type, tmp_path):
     flags = "--kind", kind, "--to", "paddle-lite", "--valid-targets", "x86", "--optimize-out-type", out_type
     assert statuses(exported(NETWORKS, tmp_path / "out", *flags)) == {"paddle-lite-fp32": "verified"}
     assert "reproduces its golden vectors" in command("verify", tmp_path / "out").stdout
+    if kind == "mobilenet":
+        assert_forks(tmp_path / "out", "paddle-lite", "parent,call,pool")
 
 
 @needs_lite

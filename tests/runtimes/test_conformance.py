@@ -13,10 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from driving import assert_same_answers, export
+from driving import assert_same_answers, export, fork_after_loading
 from torch import nn
 
 import modelport
+from modelport.core.nesting import flatten_inputs
 from modelport.core.table import Format, Step, records
 
 
@@ -104,6 +105,20 @@ def test_serves_several_threads_and_does_not_reuse_its_outputs(built, format):
     with ThreadPoolExecutor(4) as pool:
         for got, wanted in zip(list(pool.map(lambda inputs: loaded(**inputs), calls)), expected, strict=True):
             np.testing.assert_allclose(got["output_0"], wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("framework", "formats", "ways"),
+    [
+        ("torch", "onnx,openvino", "call,parent,call,load,pool,drop"),
+        ("torch", "ts-trace,ts-script,pt2", "parent,call"),
+        ("tensorflow", "tflite", "call,parent,call,load,pool"),
+        ("tensorflow", "tf-savedmodel", "call"),
+    ],
+)
+def test_works_on_both_sides_of_a_fork(built, formats, ways, tmp_path):
+    inputs = flatten_inputs(call(32, 512))  # Large enough for the runtimes to use their threads.
+    fork_after_loading(built[1], {name: np.asarray(each) for name, each in inputs.items()}, formats, ways, tmp_path)
 
 
 @pytest.mark.parametrize(("framework", "format"), FORMATS)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import copyreg
+import multiprocessing
 import os
-import posixpath
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,19 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from modelport.bundle.golden import replay
-from modelport.bundle.manifest import ArtifactRecord, check_files
-from modelport.bundle.open import Bundle, files_of, open_bundle
-from modelport.bundle.side_files import side_files
+from modelport.bundle.checks import check_artifact
+from modelport.bundle.golden import read_stored, replay
+from modelport.bundle.manifest import ArtifactRecord, Manifest
+from modelport.bundle.open import Bundle, open_bundle
+from modelport.bundle.runners import Runners
 from modelport.bundle.stream import Stream, name_arguments
 from modelport.core.admission import check_inputs, check_names
 from modelport.core.cpu import default_threads, this_cpu
 from modelport.core.errors import InputError, ModelportError, VerificationError, first_line
 from modelport.core.nesting import flatten_inputs
-from modelport.core.runtime import WITH_METHODS, Runner, open_runner
-from modelport.core.signature import Signature
-from modelport.core.table import format_of_runtime
-from modelport.core.tensors import Array, Tensors, read_case
+from modelport.core.tensors import Array, Tensors
+from modelport.system.cache import digest
 from modelport.tasks import decoding
 
 _MAX_REMEMBERED_SHAPES = 4096
@@ -32,9 +33,9 @@ _MAX_REMEMBERED_SHAPES = 4096
 class LoadedEntry:
     """Call it with the source's own arguments. It returns arrays by name, in the source's order."""
 
-    def __init__(self, runner: Runner, signature: Signature) -> None:
-        self.signature = signature
-        self._runner = runner
+    def __init__(self, runners: Runners, name: str) -> None:
+        self.signature = signature = runners.bundle.manifest.entries[name].signature
+        self._runners, self._name = runners, name
         self._names, self._outputs = signature.input_names, signature.output_names
         self._arguments = list(dict.fromkeys(name.partition(".")[0] for name in self._names))
         self._admitted: set[tuple[Any, ...]] = set()
@@ -49,12 +50,15 @@ class LoadedEntry:
             if None not in key and len(self._admitted) < _MAX_REMEMBERED_SHAPES:
                 self._admitted.add(key)
         try:
-            return dict(zip(self._outputs, self._runner(inputs), strict=False))
+            return dict(zip(self._outputs, self._runners[self._name](inputs), strict=False))
         except ModelportError:
             raise
         except Exception as error:
             shapes = ", ".join(f"{name}{list(array.shape)}" for name, array in inputs.items())
             raise InputError(f"The artifact refuses {shapes}: {first_line(error)}") from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LoadedEntry, (self._runners, self._name)
 
     def _admit(self, given: Mapping[str, Any]) -> Tensors:
         flat = {name: value for name, value in given.items() if name in self._names and value is not None}
@@ -79,29 +83,16 @@ def _as_array(name: str, value: Any, dtype: str) -> Array:
 class LoadedModel:
     """Calling it calls its only entry, `forward` or `serving_default`. `artifact` names the artifact in use."""
 
-    def __init__(self, bundle: Bundle, record: ArtifactRecord, threads: int | None) -> None:
-        manifest = bundle.manifest
-        self.artifact = record.name
+    def __init__(self, runners: Runners) -> None:
+        bundle, manifest = runners.bundle, runners.bundle.manifest
+        self.artifact = runners.record.name
         self.entries = tuple(manifest.entries)
-        self.constants: dict[str, Any] = manifest.constants
+        self.constants: dict[str, Any] = copy.deepcopy(manifest.constants)
         self.assets: dict[str, Path] = {Path(path).name: bundle.folder / path for path in manifest.assets}
         self._bundle = bundle  # An archive's files last as long as it does.
-        count = threads or default_thread_count(bundle, record)
-        self._entries: dict[str, LoadedEntry] = {}
+        self._runners = runners
+        self._entries = {name: LoadedEntry(runners, name) for name in manifest.entries}
         self._initial: dict[str, Tensors] = {}
-        for name, entry in manifest.entries.items():
-            try:
-                runner = open_runner(files_of(bundle, record), name, entry.signature, count)
-            except ModelportError:
-                raise
-            except Exception as error:
-                format = format_of_runtime(record.runtime.removesuffix(WITH_METHODS))
-                version = manifest.versions.get((format and format.distribution) or record.runtime)
-                raise VerificationError(
-                    f"{record.runtime} cannot open {record.files[name]}: {first_line(error)}. "
-                    f"Use the version that built it, {version}."
-                ) from error
-            self._entries[name] = LoadedEntry(runner, entry.signature)
         self._main = self._entries.get(default_entry(self.entries))
 
     def entry(self, name: str) -> LoadedEntry:
@@ -126,7 +117,7 @@ class LoadedModel:
             raise InputError(f'Name an entry that has state, as in model.stream("{streaming[0]}").')
         record = records[name]
         if name not in self._initial:
-            self._initial[name] = read_case(self._bundle.folder / str(record.initial_state)).inputs
+            self._initial[name] = read_stored(self._bundle, str(record.initial_state)).inputs
         return Stream(self._entries[name], record.signature, record.state, self._initial[name])
 
     def generate(self, /, *, max_tokens: int | None = None, **inputs: Any) -> Array:
@@ -143,6 +134,9 @@ class LoadedModel:
             max_tokens,
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LoadedModel, (self._runners,), {"constants": self.constants}
+
     def __repr__(self) -> str:
         return f"<modelport {self.artifact}: {', '.join(self.entries)}>"
 
@@ -156,25 +150,14 @@ def default_thread_count(bundle: Bundle, record: ArtifactRecord) -> int:
     return min(int(record.options.get("threads", bundle.manifest.threads)), default_threads())
 
 
-def check_artifact(bundle: Bundle, record: ArtifactRecord, with_golden: bool) -> None:
-    """Its whole folder is checked, and whatever else its runtime or its caller will read."""
-    manifest = bundle.manifest
-    folders = {posixpath.dirname(path) or path for path in record.files.values()}
-    states = [entry.initial_state for entry in manifest.entries.values() if entry.initial_state]
-    goldens = [golden.path for golden in record.golden if with_golden]
-    check_files(bundle.folder, manifest, [*folders, *states, *manifest.assets, *goldens])
-    sides = [name for path in dict.fromkeys(record.files.values()) for name in side_files(bundle, record, path)]
-    checked = tuple(f"{folder}/" for folder in folders)
-    check_files(bundle.folder, manifest, [name for name in sides if not name.startswith(checked)])
-
-
 def open_checked(bundle: Bundle, record: ArtifactRecord, threads: int | None, with_golden: bool) -> LoadedModel:
     """Raises VerificationError if a file is damaged or, `with_golden`, if the artifact is wrong on this machine."""
     check_artifact(bundle, record, with_golden)
-    model = LoadedModel(bundle, record, threads)
-    if with_golden and (problem := replay(bundle, record, lambda entry: model.entry(entry)._runner)):
+    runners = Runners(bundle, record, threads or default_thread_count(bundle, record))
+    runners.open()
+    if with_golden and (problem := replay(bundle, record, lambda entry: runners[entry])):
         raise VerificationError(f"{record.name} is wrong on this machine, {this_cpu()}: {problem}.")
-    return model
+    return LoadedModel(runners)
 
 
 def load(path: str | os.PathLike[str], artifact: str | None = None, threads: int | None = None) -> LoadedModel:
@@ -202,3 +185,29 @@ def load_opened(bundle: Bundle, artifact: str | None, threads: int | None) -> Lo
             raise
         warnings.warn(f"{error} Falling back to {fallback}.", stacklevel=3)
         return open_checked(bundle, bundle.artifact(fallback), threads, with_golden=True)
+
+
+def _pickled(runners: Runners) -> tuple[Any, ...]:
+    return _unpickled, (runners.bundle.path, runners.bundle.manifest, runners.record.name, runners.threads)
+
+
+def _unpickled(path: Path, manifest: Manifest, artifact: str, threads: int) -> Runners:
+    try:
+        bundle = open_bundle(path)
+        if digest(bundle.manifest) != digest(manifest):
+            raise VerificationError(
+                f"{path} is no longer the bundle that this model was pickled from. "
+                "Put that bundle back, or use the new one with modelport.load."
+            )
+        return load_opened(bundle, artifact, threads)._runners
+    except ModelportError as error:
+        if multiprocessing.parent_process() is None:
+            raise
+        # A Pool waits for ever for a task that its worker failed to unpickle, so there the call raises instead.
+        absent = Bundle(path, manifest, path)
+        runners = Runners(absent, absent.artifact(artifact), threads)
+        runners.refusal = error
+        return runners
+
+
+copyreg.pickle(Runners, _pickled)

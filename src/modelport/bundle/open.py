@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import shutil
 import tempfile
 import weakref
 from dataclasses import dataclass
@@ -21,14 +21,19 @@ from modelport.bundle.manifest import (
 from modelport.core.errors import InputError
 from modelport.core.request import Artifact
 from modelport.system.swap import recover
+from modelport.system.workspace import workspace
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """An archive's `folder` is temporary, and lasts as long as this object. Checksums are not yet compared."""
+    """An archive's `folder` is temporary, and lasts as long as this object. Checksums are not yet compared.
+
+    `path` is the folder or archive that was opened, whatever later becomes of the current directory or of a link.
+    """
 
     folder: Path
     manifest: Manifest
+    path: Path
 
     def artifact(self, name: str | None = None) -> ArtifactRecord:
         """The artifact with this name, or the only one of this format. None is the default artifact."""
@@ -55,7 +60,7 @@ def open_bundle(path: str | os.PathLike[str]) -> Bundle:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
     if is_folder:
-        return Bundle(path.absolute(), read_manifest(path))
+        return Bundle(path.resolve(), read_manifest(path), path.resolve())
     if not is_file:
         raise InputError(f"there is no bundle at {path}: no such file or folder. Give the path that -o named.")
     if path.name == MANIFEST_NAME:
@@ -79,20 +84,13 @@ def is_bundle(path: str | os.PathLike[str]) -> bool:
 
 
 def _open_archive(archive: Path) -> Bundle:
-    temporary = Path(tempfile.mkdtemp(prefix="modelport-"))
-    try:
+    with contextlib.ExitStack() as cleanup:
+        temporary = cleanup.enter_context(workspace(Path(tempfile.gettempdir()), shared_with_forks=True)) / "bundle"
+        temporary.mkdir()
         folder = unpack(archive, temporary)
         try:
-            bundle = Bundle(folder, read_manifest(folder))
+            bundle = Bundle(folder, read_manifest(folder), archive.resolve())
         except InputError as error:
             raise InputError(str(error).replace(str(folder), str(archive))) from None
-    except BaseException:
-        _remove(temporary, os.getpid())
-        raise
-    weakref.finalize(bundle, _remove, temporary, os.getpid())
+        weakref.finalize(bundle, cleanup.pop_all().close)
     return bundle
-
-
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A server's forked child must not take the files from its siblings.
-        shutil.rmtree(folder, ignore_errors=True)

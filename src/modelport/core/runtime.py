@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, Literal, Protocol, TypeAlias, cast
 
 from modelport.core.errors import InputError, require
 from modelport.core.gpu import require_gpu
@@ -20,6 +20,10 @@ from modelport.core.tensors import Array, Tensors
 WITH_METHODS = "+methods"
 
 Runner: TypeAlias = Callable[[Tensors], Sequence[Array]]
+
+# What a forked child can do with a runner that its parent opened. A runtime's module may tell it, with a function
+# `after_fork(settings)`. Without one, the child opens the artifact again.
+AfterFork: TypeAlias = Literal["works", "works on one thread", "needs reopening", "needs a new process"]
 
 
 @dataclass(frozen=True)

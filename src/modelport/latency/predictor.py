@@ -16,7 +16,8 @@ import onnx_ir as ir
 
 from modelport.api import Options, keeping_torch_settings, make_ref, make_request
 from modelport.backends.onnx.source import declared_signature, read_graph
-from modelport.bundle.load import check_artifact, default_entry
+from modelport.bundle.checks import check_artifact
+from modelport.bundle.load import default_entry
 from modelport.bundle.open import Bundle, is_bundle, open_bundle
 from modelport.core.errors import InputError, first_line
 from modelport.core.request import SampleFiles

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelport.bundle.load import check_artifact
+from modelport.bundle.checks import check_artifact
 from modelport.bundle.open import Bundle, is_bundle
 from modelport.core.errors import InputError
 from modelport.serving.config import Config, make_config

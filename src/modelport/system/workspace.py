@@ -20,8 +20,11 @@ _LOCK = ".lock"
 
 
 @contextlib.contextmanager
-def workspace(parent: Path) -> Iterator[Path]:
-    """A private folder in `parent`, removed on exit. It holds its own lock file, so work in a subfolder."""
+def workspace(parent: Path, shared_with_forks: bool = False) -> Iterator[Path]:
+    """A private folder in `parent`, removed on exit. It holds its own lock file, so work in a subfolder.
+
+    Forked children inherit the lock. A folder that is shared with them is removed by the last process to leave.
+    """
     sweep(parent)
     while True:
         parent.mkdir(parents=True, exist_ok=True)
@@ -38,9 +41,24 @@ def workspace(parent: Path) -> Iterator[Path]:
             try:
                 yield folder
             finally:
-                if os.getpid() == owner:
+                is_last = os.getpid() == owner
+                if shared_with_forks:
+                    stack.close()
+                    is_last = _is_unlocked(folder, if_unknown=is_last)
+                if is_last:
                     shutil.rmtree(folder, ignore_errors=True)
             return
+
+
+def _is_unlocked(folder: Path, if_unknown: bool) -> bool:
+    try:
+        with (folder / _LOCK).open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return if_unknown
+    return True
 
 
 def sweep(parent: Path) -> list[Path]:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelport.bundle.load import check_artifact, default_thread_count
+from modelport.bundle.checks import check_artifact
+from modelport.bundle.load import default_thread_count
 from modelport.bundle.manifest import ArtifactRecord
 from modelport.bundle.open import Bundle, files_of
 from modelport.core.errors import InputError

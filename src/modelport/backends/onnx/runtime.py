@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 
 from modelport.core.errors import InputError
-from modelport.core.runtime import Runner, Settings
+from modelport.core.runtime import AfterFork, Runner, Settings
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors
 
@@ -63,6 +63,11 @@ def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runne
         return results
 
     return run
+
+
+def after_fork(settings: Settings) -> AfterFork:
+    """The calling thread does the work that the session's missing threads leave."""
+    return "works" if settings.threads // settings.streams == 1 else "works on one thread"
 
 
 def intermediates(path: Path, signature: Signature, inputs: Tensors) -> Iterable[Array]:

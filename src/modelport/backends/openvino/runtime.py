@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,7 +12,8 @@ from typing import Any
 import numpy as np
 import openvino
 
-from modelport.core.runtime import Runner, Settings
+from modelport.core.forks import imported_before_fork, never_destroy, spared_in_forks
+from modelport.core.runtime import AfterFork, Runner, Settings
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors
 
@@ -19,7 +21,23 @@ _PROFILED_RUNS = 5
 
 
 def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runner:
+    _anchor()
     return _compile(openvino.Core().read_model(path), signature, settings)
+
+
+@functools.cache
+def _anchor() -> object:
+    """A model that a forked child keeps. With none left, OpenVINO ends its threads, and aborts on the parent's."""
+    port = openvino.op.Parameter(openvino.Type.f32, openvino.Shape([1]))
+    anchor = spared_in_forks(compile_model(openvino.Model([port], [port]), Settings(threads=1)))
+    if imported_before_fork("openvino"):
+        never_destroy(anchor)
+    return anchor
+
+
+def after_fork(settings: Settings) -> AfterFork:
+    """A single stream runs in the calling thread. Several have threads of their own."""
+    return "works" if settings.streams == 1 else "needs reopening"
 
 
 def intermediates(path: Path, signature: Signature, inputs: Tensors) -> Iterable[Array]:
@@ -72,7 +90,7 @@ def _compile(model: Any, signature: Signature, settings: Settings) -> Runner:
         try:
             request = local.request
         except AttributeError:
-            request = local.request = compiled.create_infer_request()
+            request = local.request = spared_in_forks(compiled.create_infer_request())
         tensors = {index: _as_tensor(inputs[name]) for index, name in enumerate(names)}
         outputs: tuple[Array, ...] = request.infer(tensors).to_tuple()
         return outputs

@@ -12,7 +12,8 @@ import numpy as np
 
 from modelport.backends.paddle.files import PaddleFiles, find_paddle_files, require_paddle
 from modelport.core.errors import InputError
-from modelport.core.runtime import Runner, Settings
+from modelport.core.forks import spared_in_forks
+from modelport.core.runtime import AfterFork, Runner, Settings
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors
 
@@ -46,6 +47,7 @@ class Predictor:
             config.enable_onednn_int8(_IN_INT8)
             config.delete_pass(_WRONG_IN_INT8)
         self.native: Any = inference.create_predictor(config)
+        spared_in_forks(self)
         self._inputs, self._outputs = self.native.get_input_names(), self.native.get_output_names()
 
     def __call__(self, inputs: Tensors) -> Sequence[Array]:
@@ -89,6 +91,10 @@ def open_files(files: PaddleFiles, threads: int, int8: bool = False) -> Runner:
 
     predictor()
     return run
+
+
+def after_fork(settings: Settings) -> AfterFork:
+    return "works"
 
 
 def intermediates(path: Path, signature: Signature, inputs: Tensors) -> Iterable[Array]:

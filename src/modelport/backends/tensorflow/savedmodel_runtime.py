@@ -9,7 +9,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from modelport.backends.tensorflow.call import ON_CPU, to_array
-from modelport.core.runtime import Runner, Settings
+from modelport.core.runtime import AfterFork, Runner, Settings
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors
 
@@ -27,6 +27,11 @@ def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runne
         return [to_array(outputs[name]) for name in names]
 
     return run
+
+
+def after_fork(settings: Settings) -> AfterFork:
+    """TensorFlow's thread pools belong to the whole process, and cannot be started again."""
+    return "needs a new process"
 
 
 def intermediates(path: Path, signature: Signature, inputs: Tensors) -> Iterable[Array]:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from modelport.core.runtime import Runner, Settings
+from modelport.core.forks import spared_in_forks
+from modelport.core.runtime import AfterFork, Runner, Settings
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors
 
@@ -42,7 +43,7 @@ class _Session:
 
 def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runner:
     def open_session() -> _Session:
-        return _Session(path, signature, num_threads=max(1, settings.threads // settings.streams))
+        return spared_in_forks(_Session(path, signature, num_threads=max(1, settings.threads // settings.streams)))
 
     local = threading.local()
     local.session = open_session()
@@ -54,6 +55,10 @@ def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runne
         return outputs
 
     return run
+
+
+def after_fork(settings: Settings) -> AfterFork:
+    return "works" if settings.threads // settings.streams == 1 else "needs reopening"
 
 
 def intermediates(path: Path, signature: Signature, inputs: Tensors) -> Iterable[Array]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,14 @@ from modelport.core.nesting import flatten_outputs
 from modelport.core.runtime import Runner, Settings
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors
+
+
+def _renew_threads() -> None:
+    """torch gives up the pool that it inherited only when asked for threads. Otherwise it waits for it at exit."""
+    torch.set_num_threads(torch.get_num_threads())
+
+
+os.register_at_fork(after_in_child=_renew_threads)
 
 
 def to_tensor(array: Array) -> torch.Tensor:

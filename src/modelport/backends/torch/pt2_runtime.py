@@ -8,13 +8,17 @@ from pathlib import Path
 import torch
 
 from modelport.backends.torch.call import positional_runner, to_array
-from modelport.core.runtime import Runner, Settings
+from modelport.core.runtime import AfterFork, Runner, Settings
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors
 
 
 def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runner:
     return positional_runner(torch.export.load(path).module(), signature, settings)
+
+
+def after_fork(settings: Settings) -> AfterFork:
+    return "works"
 
 
 def intermediates(path: Path, signature: Signature, inputs: Tensors) -> Iterable[Array]:

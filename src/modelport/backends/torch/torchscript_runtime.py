@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from modelport.backends.torch.call import positional_runner
-from modelport.core.runtime import Runner, Settings
+from modelport.core.runtime import AfterFork, Runner, Settings
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors
 
@@ -31,6 +31,10 @@ def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runne
         return getattr(module, name)(*[kind(t) if kind else t for kind, t in zip(kinds, tensors, strict=False)])
 
     return positional_runner(call, signature, settings)
+
+
+def after_fork(settings: Settings) -> AfterFork:
+    return "works"
 
 
 def intermediates(path: Path, signature: Signature, inputs: Tensors) -> Iterable[Array]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import subprocess
 import tempfile
 import threading
@@ -34,7 +35,7 @@ class _Server:
                 subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=self._log)
             )
             stack.callback(self._process.kill)
-            self._stop = weakref.finalize(self, _close, stack.pop_all())
+            self._stop = weakref.finalize(self, _close, stack.pop_all(), os.getpid())
         self._answer()
 
     def _answer(self) -> list[Array]:
@@ -60,9 +61,10 @@ class _Server:
         return [array.reshape(()) if not spec.shape and array.size == 1 else array for array, spec in outputs]
 
 
-def _close(stack: contextlib.ExitStack) -> None:
-    with contextlib.suppress(BrokenPipeError):
-        stack.close()
+def _close(stack: contextlib.ExitStack, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child leaves its parent's process alone.
+        with contextlib.suppress(BrokenPipeError):
+            stack.close()
 
 
 def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runner:
