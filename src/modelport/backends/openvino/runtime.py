@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import openvino
 
+from modelport.backends.openvino.kernel_cache import kernels_to_keep
 from modelport.core.forks import imported_before_fork, never_destroy, spared_in_forks
 from modelport.core.runtime import AfterFork, Runner, Settings
 from modelport.core.signature import Signature
@@ -83,7 +84,7 @@ def _compile(model: Any, signature: Signature, settings: Settings) -> Runner:
     if settings.sizes:
         shapes = [[settings.sizes.get(a, -1) if isinstance(a, str) else a for a in specs[n].shape] for n in names]
         model.reshape({index: openvino.PartialShape(shape) for index, shape in enumerate(shapes)})
-    compiled = compile_model(model, settings)
+    compiled = compile_model(model, settings, CPU_RUNTIME_CACHE_CAPACITY=str(kernels_to_keep(model)))
     local = threading.local()  # A request serves one call at a time.
 
     def run(inputs: Tensors) -> Sequence[Array]:
