@@ -66,11 +66,9 @@ def _lossy_problem(expected: Array, got: Array, gate: Gate, noise: float | None)
     if not is_float(expected) or not expected.size or not compare_exactly(expected, got, Gate()):
         return None
     error, size = rms_error(expected, got), rms_error(expected, np.zeros_like(expected))
-    if noise is None:
-        allowed = size * 10 ** (-gate.min_snr / 20)
-    else:
-        # Each of the two runs may err by that much, and few values can all be unlucky.
-        allowed = 2 * noise * (1 + 2 / math.sqrt(expected.size))
+    # Each of the two runs may err by the noise, and few values can all be unlucky.
+    factor = 2 * (1 + 2 / math.sqrt(expected.size))
+    allowed = size * 10 ** (-gate.min_snr / 20) if noise is None else factor * noise
     if error <= allowed:
         return None
     return f"{decibels(size**2, error**2):.1f} dB SNR, where {decibels(size**2, allowed**2):.1f} is asked for"

@@ -24,7 +24,8 @@ class Job:
     `parent` is the artifact to start from, or None for a route that starts from the source model. `calibration`
     and `search` are Case files of real samples, with the source's outputs; a step never sees the hold-out.
     `louder` and `quieter` are calibration samples at other levels, and `meanings` say what the outputs are. If the
-    samples `lack_classes`, ranges have to be wide. `seconds` is what a step that searches may spend. `examples` are for a route to trace, the best first.
+    samples `lack_classes`, ranges have to be wide. `seconds` is what a step that searches may spend.
+    `examples` are for a route to trace, the best first.
 
     A `draft` is only timed, never verified. It should be quick to build, and as fast as the real artifact can get.
     """

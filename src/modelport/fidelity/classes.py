@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -58,8 +59,11 @@ def find_lacks(calls: Sequence[Mapping[str, Shown]], meanings: Mapping[str, Mean
     lacks = []
     for name, meaning in meanings.items():
         if shown := [each[name] for each in calls if name in each]:
-            seen = frozenset[int]().union(*(each.classes for each in shown))
-            lack = _lack(name, meaning, seen, shown[0].possible, sum(each.rows for each in shown))
+            seen = Counter(kind for each in shown for kind in each.classes)
+            lack = _lack(name, meaning, frozenset(seen), shown[0].possible, sum(each.rows for each in shown))
+            lone = [kind for kind, count in seen.items() if count == 1 and kind >= 0]
+            if not lack and lone and shown[0].possible <= FEW_CLASSES:  # It can be calibrated on, or judged; not both.
+                lack = Lack("narrow", f'only one sample shows class {min(lone)} of "{name}"')
             lacks += [lack] if lack else []
     return tuple(lacks)
 

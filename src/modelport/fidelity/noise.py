@@ -67,7 +67,7 @@ class NoiseTally:
         """The least of the whole output and of each band, and the words for which that is."""
         found = [(decibels(self._signal.sum(), self._noise.sum()), "")]
         if len(self._yardstick.variances) > 1:
-            for band in np.flatnonzero(self._signal[:-1]):
+            for band in np.flatnonzero(self._signal[:-1]).tolist():
                 found.append((decibels(self._signal[band], self._noise[band]), self._describe(band)))
         return min(found)
 

@@ -52,7 +52,7 @@ class FloatTally:
         self.yardstick, meaning = yardstick, yardstick.meaning if with_decisions else Meaning()
         self.noise = NoiseTally(yardstick)
         after = yardstick.after_softmax if with_decisions else None
-        self._after_softmax = after and NoiseTally(after)
+        self._after_softmax = NoiseTally(after) if after else None
         self.neighbours = NeighbourTally(meaning.axis) if "neighbours" in meaning.decisions else None
         self._decisions = [
             OrderTally(yardstick) if each == "order" else DecisionTally(each, yardstick)
@@ -72,8 +72,10 @@ class FloatTally:
                 softmax(np.where(data, rows, np.nan), self.yardstick.meaning.axis) for rows in (given, wanted)
             )
             self._after_softmax.add(theirs, ours, data, name)
-        for tally in (*self._decisions, *filter(None, [self.neighbours])):
+        for tally in self._decisions:
             tally.add(wanted, given, data)
+        if self.neighbours:
+            self.neighbours.add(wanted, given, data)
 
     @property
     def rows(self) -> int:

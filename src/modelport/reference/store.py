@@ -42,7 +42,8 @@ def store_samples(
 ) -> tuple[list[Kept], list[Shapes]]:
     """Write the samples' inputs to disk, one by one, so that memory does not grow with their number.
 
-    Returns those that were kept, about the first `most`, and the shapes of all. `allow_empty` lets the axes of `declared` have size 0.
+    Returns those that were kept, about the first `most`, and the shapes of all. `allow_empty` lets the axes of
+    `declared` have size 0.
     """
     if declared and allow_empty:
         axes = {name: dataclasses.replace(axis, min=0) for name, axis in declared.axes.items()}

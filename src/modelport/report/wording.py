@@ -69,10 +69,11 @@ def agreement(candidate: Candidate) -> str:
 def worst_samples(candidate: Candidate) -> list[str]:
     """A line for each output of a lossy artifact, from the one with the worst sample."""
     outputs = [output for output in candidate.fidelity if output.worst and candidate.precision != "fp32"]
-    return [
-        f'Worst samples for "{output.name}": {"; ".join(f"{each.name}, {decibels(each.snr_db)}" for each in output.worst)}'
-        for output in sorted(outputs, key=lambda output: output.worst[0].snr_db)
-    ]
+    lines = []
+    for output in sorted(outputs, key=lambda output: output.worst[0].snr_db):
+        samples = "; ".join(f"{each.name}, {decibels(each.snr_db)}" for each in output.worst)
+        lines.append(f'Worst samples for "{output.name}": {samples}')
+    return lines
 
 
 def metric(task: TaskMetric) -> str:

@@ -59,7 +59,7 @@ class Opened:
     def _open(self, worker: Worker, entry: str, stored: Stored) -> None:
         options = self._plan.options | {ROWS_APART: self.rows_apart}
         artifact = Artifact(self._format.runtime, {entry: stored.path}, options)
-        threads = options.get("threads", self._run.request.threads)
+        threads = self._plan.options.get("threads", self._run.request.threads)
         try:
             worker.call(artifact_tasks.open_entry, artifact, entry, self._run.reference.entry(entry).signature, threads)
         except InputError as error:
