@@ -17,13 +17,17 @@ import subjects
 import modelport
 from modelport.bundle.manifest import read_manifest
 from modelport.core.cpu import this_cpu
-from modelport.core.fidelity import Fidelity
 from modelport.core.gate import Gate
 from modelport.core.tensors import Case, count_elements, describe_shapes, read_case
+from modelport.fidelity.meanings import find_meanings
+from modelport.fidelity.tally import Fidelity
+from modelport.fidelity.yardstick import make_yardsticks
 
 CONTENDERS = Path(__file__).parent / "contenders"
 EAGER, OURS, PLAIN = "eager PyTorch", "modelport", "stock ONNX Runtime fp32"
 ROUNDS, FINAL_ROUNDS = 7, 15
+# As modelport reads these models. The sentence embedding, which not every peer gives, is the mean hidden state.
+HINTS = {"logits": "classes", "pooler_output": "values"}
 
 
 @dataclass
@@ -87,6 +91,12 @@ def build_ours(subject, samples, folder, threads, reuse):
     return json.loads(record.read_text())
 
 
+def yardsticks_of(folder):
+    """What the gate measures against, for every contender alike."""
+    cases = sorted((folder / "judging").iterdir())
+    return make_yardsticks(map(read_case, cases), find_meanings(map(read_case, cases), HINTS))
+
+
 def check_other_sizes(subject, folder, case):
     """Each of the bundle's artifacts against eager PyTorch, at a batch of three and, if dynamic, a new length."""
     import torch
@@ -101,7 +111,7 @@ def check_other_sizes(subject, folder, case):
     with torch.no_grad():
         expected = {k: v.numpy() for k, v in eager(**{k: torch.from_numpy(v) for k, v in inputs.items()}).items()}
     for artifact in manifest.artifacts:
-        fidelity = Fidelity(Gate())
+        fidelity = Fidelity(Gate(), yardsticks_of(folder))
         fidelity.add(Case(inputs, expected), modelport.load(folder / "bundle", artifact.name).entry(name)(**inputs))
         worst[artifact.name] = fidelity.snr_db()
     return f"at {describe_shapes(inputs)}: " + ", ".join(f"{artifact} {snr:.1f} dB" for artifact, snr in worst.items())
@@ -126,7 +136,7 @@ class Server:
 def judge(server, cases, folder):
     """The lossy gate, on the outputs that the contender has. Returns the SNR and any shortfall."""
     server.ask(cases, save=str(folder / "outputs.npz"))
-    fidelity = Fidelity(Gate())
+    fidelity = Fidelity(Gate(), yardsticks_of(folder))
     with np.load(folder / "outputs.npz") as saved:
         for number, case in enumerate(map(read_case, cases)):
             got = {name: saved[f"{number}/{name}"] for name in case.outputs if f"{number}/{name}" in saved}
@@ -158,7 +168,7 @@ def race(subject, variants, folder, threads):
                     # A float graph gives the same answers on all inputs or on none, so a few are enough.
                     some = timed[:2]
                     result.snr_db, result.problem = judge(server, some, folder)
-                    if 12 < result.snr_db < 70:
+                    if 5 < result.snr_db < 70:
                         result.snr_db, result.problem = judge(server, cases, folder)
                 server.ask(timed, seconds=0)
                 servers[name] = server

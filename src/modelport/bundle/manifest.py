@@ -25,7 +25,7 @@ from modelport.core.cpu import Cpu
 from modelport.core.errors import InputError, VerificationError, first_line
 from modelport.core.gate import Gate
 from modelport.core.report import Status
-from modelport.core.rows import ROWS_APART
+from modelport.core.rows import ROWS_APART, RowSplit
 from modelport.core.signature import Signature
 from modelport.tasks.decoding import needs_newer_reader
 
@@ -113,7 +113,7 @@ class _Options:
     specialize: dict[str, dict[str, _Size]] = field(default_factory=dict)
     profile: dict[str, dict[str, tuple[_Size, _Size, _Size]]] = field(default_factory=dict)
     methods: dict[str, str] = field(default_factory=dict)
-    rows_apart: dict[str, str] = field(default_factory=dict)
+    rows_apart: dict[str, RowSplit] = field(default_factory=dict)
 
 
 def least_version(artifacts: Iterable[ArtifactRecord], constants: Mapping[str, Any]) -> int:
@@ -274,10 +274,9 @@ def _problems(manifest: Manifest) -> Iterator[str]:
             yield f"artifact {artifact.name!r} has no file for entry {entry!r}"
         for entry in {*artifact.files, *(golden.entry for golden in artifact.golden)} - manifest.entries.keys():
             yield f"artifact {artifact.name!r} names the unknown entry {entry!r}"
-        for entry, axis in artifact.options.get(ROWS_APART, {}).items():
-            known = manifest.entries[entry].signature if entry in manifest.entries else Signature(())
-            if not any(axis in spec.shape for spec in known.inputs) or not all(axis in s.shape for s in known.outputs):
-                yield f"artifact {artifact.name!r} keeps rows apart along {axis!r}, which entry {entry!r} lacks"
+        for entry, split in _adapter(_Options).validate_python(artifact.options).rows_apart.items():
+            if entry not in manifest.entries or not split.fits(manifest.entries[entry].signature):
+                yield f"artifact {artifact.name!r} keeps rows apart along an axis that entry {entry!r} lacks"
 
     for entry, record in manifest.entries.items():
         signature = record.signature

@@ -3,17 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
 from modelport.core.signature import Signature, TensorSpec
-from modelport.core.tensors import Array, Tensors
+from modelport.core.tensors import Array, Tensors, is_float
 
-ROWS_APART = "rows_apart"  # The runtime option: for each entry, the axis along which its rows lie.
+ROWS_APART = "rows_apart"  # The runtime option that holds the fields of RowSplit, for each entry.
 
-Places: TypeAlias = Mapping[str, int]  # For each tensor that has the rows, the index of their axis.
+Places: TypeAlias = Mapping[str, int]  # For each tensor that has an axis, its index there.
 _Call: TypeAlias = Callable[[Tensors], Sequence[Array]]
+
+
+@dataclass(frozen=True)
+class RowSplit:
+    """The rows lie along `axis`, which every output has.
+
+    With a `mask`, an input of [rows, length] that is true at the data, each row also loses the padding on its right.
+    That padding is there only for its neighbours' sake, and would change its answer just as they would.
+    """
+
+    axis: str
+    mask: str | None = None
+
+    def length_axis(self, signature: Signature) -> str | None:
+        shapes = [spec.shape for spec in signature.inputs if spec.name == self.mask and len(spec.shape) == 2]
+        return shapes[0][1] if shapes and shapes[0][0] == self.axis and isinstance(shapes[0][1], str) else None
+
+    def fits(self, signature: Signature) -> bool:
+        has_rows = places_of(signature.inputs, self.axis) and all(self.axis in each.shape for each in signature.outputs)
+        return bool(has_rows) and (self.mask is None or self.length_axis(signature) is not None)
 
 
 def places_of(specs: Iterable[TensorSpec], axis: str) -> dict[str, int]:
@@ -24,19 +45,40 @@ def take_rows(tensors: Tensors, places: Places, rows: Sequence[int]) -> Tensors:
     return {name: array.take(rows, places[name]) if name in places else array for name, array in tensors.items()}
 
 
-def one_row_at_a_time(call: _Call, signature: Signature, axis: str) -> _Call:
-    """Every output has to have the `axis`."""
-    given, returned = places_of(signature.inputs, axis), list(places_of(signature.outputs, axis).values())
+def one_row_at_a_time(call: _Call, signature: Signature, split: RowSplit) -> _Call:
+    given, returned = places_of(signature.inputs, split.axis), list(places_of(signature.outputs, split.axis).values())
     name, index = next(iter(given.items()))
+    call_row = _without_padding(call, signature, split) if split.mask else call
 
     def run(inputs: Tensors) -> Sequence[Array]:
         count = inputs[name].shape[index]
         if count <= 1:
-            return call(inputs)
-        answers = [call(take_rows(inputs, given, [row])) for row in range(count)]
+            return call_row(inputs)
+        answers = [call_row(take_rows(inputs, given, [row])) for row in range(count)]
         return [_joined(rows, place) for rows, place in zip(zip(*answers, strict=True), returned, strict=True)]
 
     return run
+
+
+def _without_padding(call: _Call, signature: Signature, split: RowSplit) -> _Call:
+    mask, axis = str(split.mask), str(split.length_axis(signature))
+    given, returned = places_of(signature.inputs, axis), places_of(signature.outputs, axis)
+
+    def run(row: Tensors) -> Sequence[Array]:
+        kept = row[mask]
+        if not kept.size or kept[0, -1] or not kept.any():
+            return call(row)
+        length = max(int(np.flatnonzero(kept)[-1]) + 1, signature.axes[axis].min)
+        outputs = zip(signature.output_names, call(take_rows(row, given, range(length))), strict=True)
+        return [_padded(array, returned[name], kept.size) if name in returned else array for name, array in outputs]
+
+    return run
+
+
+def _padded(array: Array, axis: int, size: int) -> Array:
+    """With zeros. Where each position has one score, the padding gets the lowest, so that it is never chosen."""
+    widths = [(0, size - held if index == axis else 0) for index, held in enumerate(array.shape)]
+    return np.pad(array, widths, constant_values=array.min() if array.ndim == 2 and is_float(array) else 0)
 
 
 def _joined(rows: Sequence[Array], axis: int) -> Array:

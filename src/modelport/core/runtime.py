@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol, TypeAlias, cast
 from modelport.core.errors import InputError, require
 from modelport.core.gpu import require_gpu
 from modelport.core.request import Artifact
-from modelport.core.rows import ROWS_APART, one_row_at_a_time
+from modelport.core.rows import ROWS_APART, RowSplit, one_row_at_a_time
 from modelport.core.signature import Signature
 from modelport.core.size_ranges import SizeRanges, outside
 from modelport.core.table import format_of_runtime
@@ -59,8 +59,8 @@ def find_runtime(name: str) -> Runtime:
 
 def open_runner(artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:
     runner = _open_for_sizes(artifact, entry, signature, threads)
-    axis = artifact.options.get(ROWS_APART, {}).get(entry)
-    return one_row_at_a_time(runner, signature, axis) if axis else runner
+    split = artifact.options.get(ROWS_APART, {}).get(entry)
+    return one_row_at_a_time(runner, signature, RowSplit(split["axis"], split.get("mask"))) if split else runner
 
 
 def _open_for_sizes(artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:

@@ -25,7 +25,9 @@ _FEW_SAMPLES = 0.02
 # Where the decisions are held, the scores of a close call may move more.
 _SCORES_DB = 5.0
 _NAMED_SAMPLES = 3
-_NEIGHBOURS_PER_DECISION = 4  # Neighbours are judged with their near ties, so this many times as many may be lost.
+# Neighbours are judged with their near ties, so this many times as many may be lost. By default that keeps 96.5% in
+# the hold-out, which is 95% in a collection a few times as large and as crowded.
+_NEIGHBOURS_PER_DECISION = 3.5
 _WHAT = {
     "class": "of rows",
     "position": "of the positions that score highest",

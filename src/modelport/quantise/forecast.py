@@ -24,7 +24,7 @@ _AMPLE_DB = 10.0
 _ONE_SAMPLE_DB = 6.0
 _UNKNOWN_DB = -3.0  # For a miss that says that the noise has to fall, but not by how much.
 _FLIP_SHARE = 0.6  # Of the flipped labels that the gate allows; the rest is left for bad luck.
-_NEIGHBOUR_SHARE = 0.8  # The same for neighbours. The hold-out is also more crowded than the search samples.
+_NEIGHBOUR_SHARE = 0.95  # The same for neighbours, which are counted in their thousands.
 _MOST_CONTESTS = 5000
 _SPARES_DB = np.arange(-40, 40, 0.1)
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from modelport.core.fidelity import Meaning
 from modelport.core.gate import MIN_HOLDOUT_ROWS
+from modelport.core.rows import RowSplit
 from modelport.core.signature import Signature
 from modelport.core.tensors import Tensors
 from modelport.fidelity.classes import Extent, Lack
@@ -32,13 +33,13 @@ class Stretch:
 class IndependentRows:
     """A Case with rows that the source keeps apart, and the index of their axis in its `inputs` and `outputs`.
 
-    `axis` names it, if a batch can be run one row at a time.
+    It has a `split` if a batch can be run one row at a time.
     """
 
     path: Path
     inputs: dict[str, int]
     outputs: dict[str, int]
-    axis: str | None = None
+    split: RowSplit | None = None
 
     def count(self, inputs: Tensors) -> int:
         name, index = next(iter(self.inputs.items()))

@@ -10,7 +10,6 @@ from typing import TypeAlias, cast
 from modelport.core.errors import StepError
 from modelport.core.job import method_names
 from modelport.core.request import Artifact
-from modelport.core.rows import ROWS_APART
 from modelport.core.size_ranges import SizeRanges
 from modelport.core.table import Format, Step, records
 from modelport.reference.code import merge_code
@@ -75,8 +74,7 @@ class WorkerCandidate(CandidateState):
     @property
     def options(self) -> dict[str, object]:
         """The runtime's."""
-        apart = self.opened.rows_apart if self.stored else {}
-        return self._planned_options | ({ROWS_APART: apart} if apart else {})
+        return self._planned_options | (self.opened.row_options if self.stored else {})
 
     @property
     def size_bytes(self) -> int:
@@ -221,8 +219,8 @@ class WorkerCandidate(CandidateState):
             self.opened.keep_rows_apart(entry, None)
         mixes = verifier.mixes_rows(self.opened.worker({entry: stored}), stored.key)
         rows = verifier.reference.shared.rows
-        self.opened.keep_rows_apart(entry, rows.axis if rows and mixes else None)
-        return Verdict("rejected", _MIXED_ROWS) if rows and mixes and rows.axis is None else None
+        self.opened.keep_rows_apart(entry, rows.split if rows and mixes else None)
+        return Verdict("rejected", _MIXED_ROWS) if rows and mixes and rows.split is None else None
 
     def _check_it_runs(self, entry: str, stored: Stored) -> None:
         self.opened.warm_up(entry, stored, self._verifiers[entry].time_limit)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 
 from modelport.core.errors import InputError, StepError
 from modelport.core.request import Artifact
-from modelport.core.rows import ROWS_APART
+from modelport.core.rows import ROWS_APART, RowSplit
 from modelport.core.table import Format, records
 from modelport.search import artifact_tasks
 from modelport.search.plan import Plan
@@ -27,13 +28,18 @@ class Opened:
         self._pid: int | None = None
         self._keys: dict[str, str] = {}
         self._warm: set[str] = set()
-        self.rows_apart: dict[str, str] = {}
+        self._splits: dict[str, RowSplit | None] = {}
 
-    def keep_rows_apart(self, entry: str, axis: str | None) -> None:
-        """From now on, the entry is opened to run one row of this `axis` at a time; with None, whole batches."""
-        if self.rows_apart.get(entry) != axis:
+    @property
+    def row_options(self) -> dict[str, object]:
+        splits = {entry: dataclasses.asdict(split) for entry, split in self._splits.items() if split}
+        return {ROWS_APART: splits} if splits else {}
+
+    def keep_rows_apart(self, entry: str, split: RowSplit | None) -> None:
+        """From now on, the entry is opened to run one row at a time; with None, whole batches."""
+        if self._splits.get(entry) != split:
             self._keys.pop(entry, None)
-            self.rows_apart = {name: each for name, each in (self.rows_apart | {entry: axis}).items() if each}
+            self._splits[entry] = split
 
     def start(self) -> Worker:
         """The process starts up while the artifact is being built."""
@@ -57,7 +63,7 @@ class Opened:
         return worker
 
     def _open(self, worker: Worker, entry: str, stored: Stored) -> None:
-        options = self._plan.options | {ROWS_APART: self.rows_apart}
+        options = self._plan.options | self.row_options
         artifact = Artifact(self._format.runtime, {entry: stored.path}, options)
         threads = self._plan.options.get("threads", self._run.request.threads)
         try:

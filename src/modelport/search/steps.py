@@ -126,7 +126,7 @@ class Steps:
             louder=shared.louder,
             quieter=shared.quieter,
             meanings=shared.meanings,
-            lack_classes=bool(shared.lacks),
+            lack_classes=shared.lack("narrow") is not None,
         )
 
     def _from_source(self, step: Step, jobs: tuple[Job, ...]) -> Built:

@@ -94,6 +94,8 @@ def check_lossy(runner: Runner, signature: Signature, checks: LossyChecks, gate:
             judged.add(case, outputs, probe.label)
         if probe in checks.holdout:
             write_case(keep / probe.path.name, Case({}, outputs))
+            if probe == checks.holdout[-1] and gate.max_drop is None and judged.shortfalls():
+                return Comparison((), judged.outputs(), judged.shortfalls())
         elif probe.path in known:
             plain.add(case, outputs)
         if probe.path in beyond:
