@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 
-from modelport.core.fidelity import Fidelity
 from modelport.core.gate import Gate
 from modelport.core.nesting import flatten_outputs, nest
 from modelport.core.tensors import Case
 from modelport.core.tolerance import compare_exactly
+from modelport.fidelity.meanings import find_meanings
+from modelport.fidelity.tally import Fidelity
+from modelport.fidelity.yardstick import make_yardsticks
 
 
 def f32(*values):
@@ -48,8 +50,14 @@ def test_rtol_and_atol_override():
 
 
 def judged(expected, got, inputs=None, name="logits", **gate):
-    fidelity = Fidelity(Gate(**gate))
-    fidelity.add(Case(inputs or {}, {name: expected}), {name: got})
+    return judged_together([(Case(inputs or {}, {name: expected}), {name: got})], Gate(**gate))
+
+
+def judged_together(calls, gate):
+    cases = [case for case, _ in calls]
+    fidelity = Fidelity(gate, make_yardsticks(cases, find_meanings(cases, dict.fromkeys(gate.scores, "scores"))))
+    for case, got in calls:
+        fidelity.add(case, got)
     return fidelity
 
 
@@ -59,23 +67,23 @@ def test_snr_is_in_decibels():
 
 
 def test_a_flipped_label_counts_unless_it_was_a_near_tie_or_padding():
-    expected = np.tile(f32(5, -5), (1, 10, 1))
-    flipped = expected.copy()
-    flipped[0, -1] = -5, 5
-    assert "90.0%" in judged(expected, flipped, min_snr=0).shortfall()
-    assert judged(expected, flipped, name="hidden", min_snr=0).shortfall() is None
-    assert judged(expected, flipped, name="hidden", min_snr=0, scores=("hidden",)).shortfall()
-    mask = {"attention_mask": np.array([[1] * 9 + [0]])}
-    assert judged(expected, flipped, mask, min_snr=0).shortfall() is None
+    expected = np.tile(f32(5, -5, -5, 5).reshape(2, 2), (1, 5, 1))
+    flipped, gate = expected.copy(), {"min_snr": -30}
+    flipped[0, -1] = 5, -5
+    ids = {"input_ids": np.zeros((1, 10), int)}
+    assert judged(expected, flipped, ids, scores=("logits",), **gate).outputs()[0].agreement == 0.9
+    assert judged(expected, flipped, ids, **gate).shortfall()
+    assert judged(expected, flipped, ids, name="hidden", **gate).shortfall() is None
+    assert judged(expected, flipped, ids, name="hidden", scores=("hidden",), **gate).shortfall()
+    assert judged(expected, flipped, {"attention_mask": np.array([[1] * 9 + [0]])}, **gate).shortfall() is None
     expected[0, -1], flipped[0, -1] = (0.1, 0), (0, 0.1)
-    assert judged(expected, flipped).shortfall() is None
+    assert judged(expected, flipped, ids).shortfall() is None
 
 
 def test_near_ties_are_measured_against_all_calls():
-    fidelity = Fidelity(Gate(min_snr=0))
-    for scores, got in [((4, -4), (4, -4))] * 9 + [((0.1, -0.1), (-0.1, 0.1))]:
-        fidelity.add(Case({}, {"logits": f32(*scores)[None]}), {"logits": f32(*got)[None]})
-    assert fidelity.outputs()[0].agreement == 1
+    pairs = [((4, -4), (4, -4)), ((-4, 4), (-4, 4))] * 5 + [((0.1, -0.1), (-0.1, 0.1))]
+    calls = [(Case({}, {"logits": f32(*scores)}), {"logits": f32(*got)}) for scores, got in pairs]
+    assert judged_together(calls, Gate(min_snr=0)).outputs()[0].agreement == 1
 
 
 def test_nested_values_get_stable_names():

@@ -12,11 +12,11 @@ import numpy as np
 import onnx
 
 from modelport.backends.onnx.sessions import open_call
-from modelport.core.fidelity import Fidelity
 from modelport.core.gate import Gate
 from modelport.core.job import Built, Job
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Case, Tensors, write_case
+from modelport.fidelity.tally import Fidelity
 
 
 def noise(*shape: int, seed: int = 0, scale: float = 1.0) -> Array:

@@ -1,5 +1,6 @@
 """Encoder-decoder models, small and with random weights, against transformers' own generate."""
 
+import json
 import subprocess
 import sys
 
@@ -84,3 +85,68 @@ def test_the_prompt_is_forced_suppressed_tokens_are_skipped_and_finished_rows_ar
         return scores
 
     assert decode_greedily(step, 2, rules).tolist() == [[9, 4, 6, 1, 0], [9, 3, 5, 6, 1]]
+
+
+def generated(source, call):
+    """Through the rules as a bundle stores them, and with the warnings."""
+    parts, warnings = as_entries(source.eval())
+    parts.whole.rules = Decoding(**json.loads(json.dumps(parts.constants["decoding"])))
+    tensors = {name: torch.from_numpy(array) for name, array in call.items()}
+    with torch.no_grad():
+        return parts.whole(**tensors)["tokens"].tolist(), warnings, tensors
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"max_length": 6},
+        {"max_new_tokens": 5, "forced_bos_token_id": 7},
+        {"forced_eos_token_id": 1, "max_length": 9},
+        {"sequence_bias": [[[9], 30.0], [[9, 9, 5], 60.0]]},
+        {"sequence_bias": [[[1], 30.0]], "min_new_tokens": 4},
+        {"sequence_bias": [[[1], 30.0]], "min_length": 4, "forced_bos_token_id": 7},
+        {"sequence_bias": [[[9], 30.0]], "bad_words_ids": [[9, 9]]},
+        {"no_repeat_ngram_size": 2},
+        {"repetition_penalty": 3.0},
+    ],
+    ids=str,
+)
+def test_generation_follows_the_models_own_settings(settings):
+    torch.manual_seed(0)
+    source, calls = bart()
+    source.generation_config = transformers.GenerationConfig(max_length=14, **TOKENS)
+    plain = generated(source, calls[-1])[0]
+    source.generation_config.update(**settings)
+    tokens, warnings, tensors = generated(source, calls[-1])
+    assert tokens == source.generate(**tensors).tolist() != plain and not warnings
+
+
+@pytest.mark.parametrize(
+    ("settings", "prompt"),
+    [
+        ({"forced_decoder_ids": [[1, 31], [2, 33]]}, [2, 31, 33, 39]),
+        ({"forced_decoder_ids": [[1, 31], [2, 33], [3, 39]], "max_length": 5}, [2, 31, 33, 39]),
+        ({"forced_decoder_ids": [[1, 31], [2, 33]], "language": "English"}, [2, 30, 32, 39]),
+        ({"language": "de", "task": "translate"}, [2, 31, 33, 39]),
+    ],
+)
+def test_whisper_is_prompted_with_its_own_language_and_task(settings, prompt):
+    torch.manual_seed(0)
+    source, calls = whisper()
+    ids = {"lang_to_id": {"<|en|>": 30, "<|de|>": 31}, "task_to_id": {"transcribe": 32, "translate": 33}}
+    source.generation_config = transformers.GenerationConfig(no_timestamps_token_id=39, **TOKENS | ids | settings)
+    tokens, _, tensors = generated(source, calls[0])
+    assert tokens[0][:4] == prompt
+    assert tokens == source.generate(**tensors, return_dict_in_generate=True).sequences.tolist()
+
+
+def test_what_is_not_followed_is_named_or_refused():
+    torch.manual_seed(0)
+    source, calls = bart()
+    source.generation_config = transformers.GenerationConfig(num_beams=3, encoder_no_repeat_ngram_size=2, **TOKENS)
+    first, second = generated(source, calls[0])[1]
+    assert "num_beams, encoder_no_repeat_ngram_size" in first and "states no max_length" in second
+    own = source.generate
+    source.generate = lambda *args, **kwargs: own(*args, **kwargs, sequence_bias=[[[9], 99.0]])
+    with pytest.raises(modelport.InputError, match=r"own generate\(\) gives \[9, 9, 9, 9\] from token 1 on"):
+        generated(source, calls[0])

@@ -116,6 +116,8 @@ def test_an_error_that_passes_each_call_is_caught_once_it_feeds_on_itself(tmp_pa
     for path in chunks:
         write_case(path, Case({"before": one} if path is chunks[0] else {}, {"after": one}))
     streams = Streams({"after": "before"}, chunks[0], (tuple(chunks),))
-    drift = check_streams(lambda inputs: {"after": inputs["before"] * np.float32(gain)}, "step", streams, Gate(), usual)
+    drift = check_streams(
+        lambda inputs: {"after": inputs["before"] * np.float32(gain)}, "step", streams, Gate(), usual, {}
+    )
     assert bool(drift.mismatches if usual else drift.shortfall) != passes
     assert (drift.info.end_snr_db < drift.info.start_snr_db) != passes

@@ -3,8 +3,12 @@ import pytest
 
 from modelport.core.gate import Gate
 from modelport.core.tensors import Case
+from modelport.fidelity.meanings import find_meanings
+from modelport.fidelity.tally import Shortfall
 from modelport.tasks.encode import Encoder
 from modelport.verify import metrics
+from modelport.verify.gates import Comparison
+from modelport.verify.lossy import lossy_verdict
 
 
 class Letters(Encoder):
@@ -14,10 +18,10 @@ class Letters(Encoder):
         return " ".join("abcd"[index] for index in ids)
 
 
-def measured(source, artifact, labels, name="logits"):
-    task = metrics.choose_scorer({name: source[0]}, labels, Gate(), Letters(), None)
-    calls = [(Case({}, {name: s}), {name: a}, label) for s, a, label in zip(source, artifact, labels, strict=True)]
-    return metrics.measure(task, calls)
+def measured(source, artifact, labels, name="logits", hook=None):
+    cases = [Case({"x": np.zeros(1)}, {name: each}) for each in source]
+    task = metrics.choose_scorer(cases[0].outputs, labels, find_meanings(cases, {}), Letters(), hook)
+    return task and metrics.measure(task, zip(cases, ({name: each} for each in artifact), labels, strict=True))
 
 
 def one_hot(*classes):
@@ -41,3 +45,38 @@ def test_embeddings_are_compared_by_cosine():
     source = np.eye(16, dtype=np.float32)[:1]
     metric = measured([source], [source + np.roll(source, 1)], [None], name="embedding")
     assert (metric.name, metric.value) == ("embedding cosine", pytest.approx(0.5**0.5))
+
+
+def test_transcripts_and_classes_say_nothing_of_hidden_states():
+    states = list(np.random.default_rng(0).standard_normal((10, 1, 5, 32), np.float32))
+    assert measured(states, states, ["a b"] * 10, name="last_hidden_state").name == "embedding cosine"
+    vectors = [each[:, 0] for each in states]
+    assert measured(vectors, vectors, [0, 1] * 5, name="output_0") is None
+
+
+def test_the_users_metric_describes_the_outputs_that_it_reads():
+    scorer = metrics.choose_scorer({}, [], {}, Letters(), lambda outputs, label: outputs["b"].sum())
+    outputs = {"a": np.zeros(1), "b": np.ones(1)}
+    assert metrics.measure(scorer, [(Case({}, outputs), outputs, None)]).outputs == ("b",)
+
+
+@pytest.mark.parametrize(
+    ("count", "lost", "status"),
+    [(100, 0, "unjudged"), (400, 0, "verified"), (400, 3, "unjudged"), (400, 5, "rejected")],
+)
+def test_max_drop_passes_only_where_the_samples_show_it(count, lost, status):
+    metric = measured([one_hot(1)] * count, [one_hot(0)] * lost + [one_hot(1)] * (count - lost), [1] * count)
+    assert lossy_verdict(Comparison(), metric, Gate(max_drop=0.01), None).status == status
+
+
+@pytest.mark.parametrize(
+    ("shortfall", "status"),
+    [
+        (Shortfall("logits", "noisy"), "verified"),
+        (Shortfall("boxes", "noisy"), "rejected"),
+        (Shortfall("logits", "loses a class", overrides_metric=True), "rejected"),
+    ],
+)
+def test_max_drop_excuses_only_the_outputs_that_its_metric_describes(shortfall, status):
+    metric = measured([one_hot(1)] * 100, [one_hot(1)] * 100, [1] * 100)
+    assert lossy_verdict(Comparison(shortfalls=(shortfall,)), metric, Gate(max_drop=0.1), None).status == status

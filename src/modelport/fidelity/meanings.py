@@ -178,9 +178,9 @@ def _unnamed(answers: Answers, axis: int) -> Meaning:
 
 
 def _winner_stands_out(values: Array) -> bool:
-    """As a trained classifier's does, and not always in the same place, as an embedding's one large channel is."""
+    """As a trained classifier's does, and in many places. An embedding's large channels are few."""
     values = values[~np.isnan(values).any(1)]
-    if len(np.unique(values.argmax(1))) < 3:
+    if len(np.unique(values.argmax(1))) <= min(values.shape) / 3:
         return False
     top = np.partition(values, -2, axis=1)
     leads = (top[:, -1] - top[:, -2]) / np.maximum(values.std(1), 1e-30)
