@@ -19,12 +19,13 @@ def quantised(folder, gate):
     graph = Graph.parse(folder, TEXT, k=noise(8, 3, 3, 3), w=noise(288, 32), g=noise(16, 32))
     result = graph.through(int8_symmetric, SAMPLES[:16], gate=gate)
     run = open_artifact(result.path, Signature(()), Settings(1, options={"literal": True}))
-    return result.operators["QuantizeLinear"], snr_db(graph, lambda **inputs: run(inputs), SAMPLES[16:])
+    figures = (snr_db(graph, lambda **inputs: run(inputs), SAMPLES[16:], as_the_gate) for as_the_gate in (False, True))
+    return result.operators["QuantizeLinear"], *figures
 
 
 def test_symmetric_int8_passes_the_gate_and_backs_off_under_a_stricter_one(tmp_path):
-    pairs, snr = quantised(tmp_path, Gate())
-    assert pairs == 6 and 25 < snr < 60
+    pairs, plain, snr = quantised(tmp_path, Gate())
+    assert pairs == 6 and 25 < plain < 60
     (tmp_path / "strict").mkdir()
-    fewer, better = quantised(tmp_path / "strict", dataclasses.replace(Gate(), min_snr=snr + 3))
+    fewer, _, better = quantised(tmp_path / "strict", dataclasses.replace(Gate(), min_snr=snr + 3))
     assert 0 < fewer < pairs and better > snr + 3

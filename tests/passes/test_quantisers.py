@@ -8,6 +8,7 @@ from modelport.backends.onnx.quantise import fp16, int8_blockwise, int8_dynamic,
 from modelport.backends.onnx.rewrites import fuse
 from modelport.core.cpu import this_cpu
 from modelport.core.errors import InputError
+from modelport.core.fidelity import Meaning
 from modelport.core.gate import Gate
 from modelport.quantise.cases import Clock
 from modelport.quantise.forecast import predict
@@ -94,13 +95,17 @@ def test_stricter_gate_is_met_by_a_slower_mix(tmp_path):
     assert snr_db(source, result, unseen) > stricter
 
 
+def close_calls(folder, calls, rows, error):
+    """The forecast for two classes that lead by 1 in turn, where `error` is added to the first one's score."""
+    source = Graph.parse(folder, "(float[b, 2] x) => (float[b, 2] logits) { logits = Identity(x) }")
+    samples = [{"x": np.tile(np.float32([100 - number % 2, 99 + number % 2]), (rows, 1))} for number in range(calls)]
+    job = source.job("unused", samples, gate=Gate(min_snr=0), meanings={"logits": Meaning(("class",), 1, True)})
+    return predict(lambda inputs: [inputs["x"] + np.float32([error, 0])], job, Clock(10))
+
+
 def test_verdict_on_few_labels_is_doubtful(tmp_path):
-    source = Graph.parse(tmp_path, "(float[b, 2] x) => (float[b, 2] logits) { logits = Identity(x) }")
     for rows, doubtful in ((1, True), (10, False)):
-        scores = np.tile(np.float32([100, 99]), (rows, 1))
-        forecast = predict(
-            lambda inputs: [inputs["x"] + np.float32([0.3, 0])], source.job("_", [{"x": scores}] * 64), Clock(10)
-        )
+        forecast = close_calls(tmp_path, 64, rows, 0.3)
         assert (forecast.passes, forecast.doubtful) == (True, doubtful)
 
 
@@ -126,13 +131,9 @@ def test_the_harmful_layer_alone_is_kept_in_float():
 
 
 def test_error_that_could_flip_a_label_fails_the_search_at_any_snr(tmp_path):
-    source = Graph.parse(tmp_path, "(float[b, 2] x) => (float[b, 2] logits) { logits = Identity(x) }")
-    scores = np.array([[100.0, 99.0]], np.float32)
-    job = source.job("unused", [{"x": scores}] * 64)
-    few = source.job("few", [{"x": scores}] * 2)
-    assert not predict(lambda inputs: [scores + np.float32([0.42, 0])], few, Clock(10)).passes  # Few need more margin.
-    assert predict(lambda inputs: [scores + np.float32([0.42, 0])], job, Clock(10)).passes
-    assert not predict(lambda inputs: [scores + np.float32([2, 0])], job, Clock(10)).passes
+    assert not close_calls(tmp_path, 2, 1, 0.42).passes  # Few need more margin.
+    assert close_calls(tmp_path, 64, 1, 0.42).passes
+    assert not close_calls(tmp_path, 64, 1, 0.8).passes
 
 
 @pytest.mark.parametrize("step", [int8_dynamic, int8_blockwise, int8_static, fp16])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +42,7 @@ class Forecast:
     spare_db: float
     noisiest: tuple[Path, ...]
     doubtful: bool = False
-    spares: dict[str, float] = field(default_factory=dict)
+    spares: tuple[float, ...] = ()
     is_clipped: bool = False
 
     @property
@@ -86,7 +86,8 @@ def predict(call: Call, job: Job, clock: Clock) -> Forecast:
     spare = min(spares.values(), default=MAX_SNR_DB) - float(job.options.get("margin_db", MARGIN_DB))
     has_flips = any(each.total for tally in decided.floats.values() for each in tally.decisions())
     doubtful = has_flips and _count_decided(decided) < _ENOUGH_ROWS and spare < _AMPLE_DB
-    return Forecast(searched.snr_db(), spare, noisiest, doubtful, spares, is_clipped)
+    by_output = tuple(spares.get(name, math.inf) for name in case.outputs)
+    return Forecast(searched.snr_db(), spare, noisiest, doubtful, by_output, is_clipped)
 
 
 def _answer(call: Call, case: Case) -> Tensors | None:

@@ -93,13 +93,12 @@ def improve(
     if will_do or clock.left < 2 * first.seconds:
         return first
     started, folder = time.monotonic(), first.path.parent.parent
-    outputs = job.signature.output_names
-    gains = _gains(mixer, first, outputs, Clock(min(0.4 * clock.left, clock.left - 1.5 * first.seconds)))
+    gains = _gains(mixer, first, Clock(min(0.4 * clock.left, clock.left - 1.5 * first.seconds)))
     measuring, tried, best = time.monotonic() - started, [first], first
     while not _is_settled(best, tried) and clock.left > 1.2 * tried[-1].seconds:
         if len(tried) == 3 and not best.forecast.passes and clock.left > measuring + 4 * first.seconds:
             # The estimates of what the other choices gain were off; measure them where the search has got to.
-            again = _gains(mixer, tried[-1], outputs, Clock(measuring))
+            again = _gains(mixer, tried[-1], Clock(measuring))
             gains = np.where(again > 0, again, gains)
         mix = _quietest_mix(options, gains, _next_allowance(tried, gains), _NEGLIGIBLE)
         if any(mix == tried_mix.mix for tried_mix in tried) or all(choice.how is None for choice in mix):
@@ -141,11 +140,11 @@ def _quietest_mix(
     return mix
 
 
-def _gains(mixer: Mixer[How], tried_mix: TriedMix[How], outputs: Sequence[str], clock: Clock) -> Array:
+def _gains(mixer: Mixer[How], tried_mix: TriedMix[How], clock: Clock) -> Array:
     """Scaled so that each output's noise is 1 where it has nothing to spare, since some bear more than others."""
     own = np.array([choice.noise or np.inf for choice in tried_mix.mix])
     harm = mixer.harm(tried_mix.mix, tried_mix.forecast.noisiest, clock)
-    spares = np.array([tried_mix.forecast.spares.get(name, np.inf) for name in outputs])
+    spares = np.array(tried_mix.forecast.spares or np.inf)
     scales = 10 ** (-np.maximum(spares, -MAX_SNR_DB) / 10) / np.maximum(harm.sum(0), 1e-100)
     return np.asarray(harm * (scales if scales.any() else 1) / own[:, None])
 

@@ -13,6 +13,7 @@ import numpy as np
 from modelport.core.progress import tell
 from modelport.core.signature import Axis, Signature
 from modelport.core.tensors import Case, Tensors, count_elements, describe_shapes, is_float, read_case, write_case
+from modelport.reference.endless import limited_lines
 from modelport.reference.generate import Generator, Integers, Missing, Padding, ProbeDesign, Role
 from modelport.reference.limits import WORK_PER_ELEMENT, Limits, Observe
 from modelport.reference.observation import History, turn
@@ -153,8 +154,6 @@ class Prober:
         if all(is_float(array) and array.size and np.isnan(array).all() for array in outputs.values()):
             return False
         finite = all(np.isfinite(array).all() for array in outputs.values())
-        if design.gap and not (finite and any(map(is_float, outputs.values()))):  # The model does not handle them.
-            return False
         if design == self.base:
             self._usually_finite = finite
         elif self._usually_finite and not finite and design.scale > 1:  # It overflowed.
@@ -191,7 +190,7 @@ class Prober:
                 self._limits.widen_integers(name)
         for design, what in self._values(extremes):
             self.add(design, what)
-        for design in self._gaps():
+        for design in filter(self._is_handled, self._gaps()):
             self.add(design, _describe(design), kind="gap")
         for _ in range(4):
             stuck = list(self.history.one_sided(self.base, self.axes))[:8]
@@ -285,9 +284,21 @@ class Prober:
         """A model may handle them in only one of its inputs, and then has no finite answer if all have them."""
         names = [name for name, role in self._generator.roles.items() if role.kind == "float"]
         is_quick = self._call_work < _QUICK_WORK
+        if names and self._entry.has_native_loop(self._generator.signature):
+            return
         for only in names[: 4 if is_quick else 2] if len(names) > 1 else [None] * len(names):
             for gap in _MISSING if is_quick else _MISSING[:2]:
                 yield dataclasses.replace(self.base, gap=gap, only=only)
+
+    def _is_handled(self, design: ProbeDesign) -> bool:
+        """Whether the source has a finite answer. Integers alone would not show it if it had none."""
+        inputs = self._generator.make(design)
+        try:
+            with limited_lines():
+                floats = list(filter(is_float, self._entry(inputs).values()))
+        except Exception:
+            return False
+        return bool(floats) and all(np.isfinite(array).all() for array in floats)
 
     def example(self) -> Tensors:
         """What exporters see. They treat sizes 0 and 1 specially, and may confuse axes of equal size."""

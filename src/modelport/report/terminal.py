@@ -107,7 +107,7 @@ def _print_row(console: Console, row: list[str], widths: list[int], style: str) 
 def _print_details(console: Console, candidate: Candidate) -> None:
     if candidate.metric:
         _say(console, wording.metric(candidate.metric), "dim", indent=4)
-    for line in wording.worst_samples(candidate)[:1]:
+    for line in (*wording.neighbours(candidate), *wording.worst_samples(candidate)[:1]):
         _say(console, line, "dim", indent=4)
     for stream in candidate.streams:
         _say(console, wording.stream(stream), "dim", indent=4)

@@ -66,6 +66,13 @@ def agreement(candidate: Candidate) -> str:
     return percent(min((o.agreement for o in candidate.fidelity if o.agreement is not None), default=None))
 
 
+def neighbours(candidate: Candidate) -> list[str]:
+    outputs = [
+        output for output in candidate.fidelity if output.neighbours is not None and candidate.precision != "fp32"
+    ]
+    return [f'"{output.name}" keeps {percent(output.neighbours)} of the nearest neighbours' for output in outputs]
+
+
 def worst_samples(candidate: Candidate) -> list[str]:
     """A line for each output of a lossy artifact, from the one with the worst sample."""
     outputs = [output for output in candidate.fidelity if output.worst and candidate.precision != "fp32"]

@@ -70,6 +70,10 @@ class SourceEntry(Protocol):
         """Make a `call` that runs this entry on `inputs`. Gives its result, and its work in nominal seconds."""
         return call(inputs), estimate_work(self.size_bytes(), inputs)
 
+    def has_native_loop(self, signature: Signature) -> bool:
+        """Whether it runs a loop outside Python. That could not be stopped, if a NaN or an infinity kept it going."""
+        return False
+
     def checking_sizes(self) -> contextlib.AbstractContextManager[object]:
         """While this lasts, inputs whose sizes do not fit each other raise, where a fast kernel might let them pass."""
         return contextlib.nullcontext()

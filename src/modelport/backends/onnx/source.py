@@ -55,6 +55,7 @@ class OnnxEntry(SourceEntry):
         self.declared: Signature | None = self._signature
         weights = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
         self._files = [path, *sorted({Path(w.path) for w in weights if isinstance(w, ir.ExternalTensor)})]
+        self._has_loop = any(node.op_type == "Loop" for node in ir.traversal.RecursiveGraphIterator(model.graph))
         try:
             self._session = open_session(path, Settings(threads))
         except Exception as error:
@@ -70,6 +71,9 @@ class OnnxEntry(SourceEntry):
 
     def __call__(self, inputs: Tensors) -> Tensors:
         return dict(zip(self._signature.output_names, self._session.run(None, inputs), strict=True))
+
+    def has_native_loop(self, signature: Signature) -> bool:
+        return self._has_loop
 
     def weigh(self, inputs: Tensors, call: Callable[[Tensors], T]) -> tuple[T, float]:
         return call(inputs), count_work(self.path, inputs, self._threads)

@@ -45,6 +45,9 @@ class SavedEntry(SourceEntry):
         """The program's own names for its outputs are generated ones, such as linear_0.tmp_1."""
         return {f"output_{index}": array for index, array in enumerate(self._predictor(inputs))}
 
+    def has_native_loop(self, signature: Signature) -> bool:
+        return b"while" in self.files.program.read_bytes()
+
     def as_served(self) -> Callable[[Tensors], object]:
         return open_files(self.files, self._threads)
 

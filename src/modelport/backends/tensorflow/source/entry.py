@@ -158,6 +158,14 @@ class TensorFlowEntry(SourceEntry):
         is_eager = self._has_code or self.declared is None or self._graph_differs
         return result, seconds + (self._eager_overhead(inputs) if is_eager else 0)
 
+    def has_native_loop(self, signature: Signature) -> bool:
+        try:
+            graph = self.trace(signature).graph.as_graph_def()
+        except Exception:
+            return False  # Then it only ever runs eagerly.
+        nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+        return any(node.op in ("While", "StatelessWhile", "LoopCond") for node in nodes)
+
     def _eager_overhead(self, inputs: Tensors) -> float:
         """Python's share of an eager call. A recurrent layer pays it at every step."""
         steps = max((array.shape[1] for array in inputs.values() if array.ndim > 1), default=1)

@@ -26,7 +26,8 @@ _REAL_TYPES = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 def atan2(input: Tensor, other: Tensor) -> Tensor:
     """Exporters divide first, which gives NaN at the origin. 1 / x tells the two zeros apart, as torch does."""
     left, below = ((part < 0) | (1 / part < 0) for part in (other, input))
-    slope = torch.where(input == 0, torch.zeros_like(input), (input / other).atan())
+    ratio = torch.where(input.abs() == other.abs(), input.sign() * other.sign(), input / other)  # Also if infinite.
+    slope = torch.where(input == 0, torch.zeros_like(input), ratio.atan())
     return slope + left.to(slope.dtype) * math.pi * (1 - 2 * below.to(slope.dtype))
 
 

@@ -161,6 +161,12 @@ class TorchEntry(SourceEntry):
         with Counting() as counting:
             return call(inputs), counting.tally.seconds
 
+    def has_native_loop(self, signature: Signature) -> bool:
+        if isinstance(method := getattr(self.module, self.method), torch.ScriptMethod):
+            return "prim::Loop" in str(method.inlined_graph)
+        scripted = [part for part in self.module.modules() if isinstance(part, torch.jit.ScriptModule)]
+        return any("prim::Loop" in str(getattr(getattr(part, "forward", None), "graph", "")) for part in scripted)
+
     def checking_sizes(self) -> contextlib.AbstractContextManager[object]:
         """torch's fused attention takes keys and values of different lengths, and reads past the shorter."""
         plain: contextlib.AbstractContextManager[object] = sdpa_kernel(SDPBackend.MATH)
