@@ -1,6 +1,7 @@
 """The graphs that a GPU is given, run on the CPU."""
 
 import dataclasses
+import re
 
 from passes.graphs import Graph, noise, snr_db
 
@@ -19,13 +20,13 @@ def quantised(folder, gate):
     graph = Graph.parse(folder, TEXT, k=noise(8, 3, 3, 3), w=noise(288, 32), g=noise(16, 32))
     result = graph.through(int8_symmetric, SAMPLES[:16], gate=gate)
     run = open_artifact(result.path, Signature(()), Settings(1, options={"literal": True}))
-    figures = (snr_db(graph, lambda **inputs: run(inputs), SAMPLES[16:], as_the_gate) for as_the_gate in (False, True))
-    return result.operators["QuantizeLinear"], *figures
+    searched = float(re.search(r"([\d.]+) dB in the search", result.built.note)[1])
+    return result.operators["QuantizeLinear"], searched, snr_db(graph, lambda **inputs: run(inputs), SAMPLES[16:])
 
 
 def test_symmetric_int8_passes_the_gate_and_backs_off_under_a_stricter_one(tmp_path):
-    pairs, plain, snr = quantised(tmp_path, Gate())
-    assert pairs == 6 and 25 < plain < 60
+    pairs, searched, snr = quantised(tmp_path, Gate())
+    assert pairs == 6 and 25 < snr < 60
     (tmp_path / "strict").mkdir()
-    fewer, _, better = quantised(tmp_path / "strict", dataclasses.replace(Gate(), min_snr=snr + 3))
+    fewer, _, better = quantised(tmp_path / "strict", dataclasses.replace(Gate(), min_snr=searched + 3))
     assert 0 < fewer < pairs and better > snr + 3

@@ -87,20 +87,43 @@ class Noisy(nn.Layer):
         return x + paddle.rand(x.shape)
 
 
-def get_model(kind="mobilenet"):
-    if kind == "mobilenet":
-        return paddle.vision.models.mobilenet_v1(scale=0.25, num_classes=10)
-    if kind == "resnet":
-        return paddle.vision.models.resnet18(num_classes=10)
+def coloured(count, seed=0):
+    """Each batch has a red, a green and a blue picture, twice."""
+    colours = np.tile(3 * np.eye(3, dtype="float32") - 1, (2, 1))[:, :, None, None]
+    return [colours + each / 4 for each in pictures(count, batch=6, seed=seed)]
+
+
+def telling_colours(network):
+    """Random weights decide nothing, and so cannot be judged in int8. This head picks the nearest colour's features."""
+    network.eval()
+    head, network.fc = network.fc, nn.Identity()
+    centres = network(paddle.to_tensor(np.concatenate(coloured(4, seed=1)))).numpy().reshape(8, 3, -1).mean(0)
+    directions = np.linalg.pinv((centres - centres.mean(0)).astype("float64"), rcond=1e-3).astype("float32")
+    head.weight.set_value(8 * directions)
+    head.bias.set_value(-8 * centres.mean(0) @ directions)
+    network.fc = nn.Sequential(head, nn.Softmax())
+    return network
+
+
+def get_model(kind="mobilenet", colours: bool = False):
+    if kind in ("mobilenet", "resnet"):
+        paddle.seed(0)
+        models, classes = paddle.vision.models, 3 if colours else 10
+        network = (
+            models.resnet18(num_classes=classes)
+            if kind == "resnet"
+            else models.mobilenet_v1(scale=0.25, num_classes=classes)
+        )
+        return telling_colours(network) if colours else network
     return {"detector": Detector, "assorted": Assorted, "limiter": Limiter, "noisy": Noisy, "touchy": Touchy}[kind]()
 
 
-def get_samples(kind="mobilenet"):
+def get_samples(kind="mobilenet", colours: bool = False):
     if kind in ("limiter", "noisy"):
         return [np.random.randn(2, length, 8).astype("float32") for length in (5, 9)]
     if kind == "assorted":
         return [(each, np.random.randint(0, 10, (2, 5 + n))) for n, each in enumerate(pictures(2, 8, 2))]
     if kind != "detector":
-        return pictures(24)
+        return coloured(24) if colours else pictures(24)
     sizes = np.full((8, 2), 32, "float32")
     return [{"image": each, "im_shape": sizes, "scale_factor": sizes / (20 + n)} for n, each in enumerate(pictures(24))]

@@ -16,7 +16,8 @@ def assert_forks(bundle, artifact, ways):
 
 @pytest.mark.parametrize("kind", ["mobilenet", "resnet", "detector"])
 def test_a_network_exports_in_fp32_and_int8(kind, tmp_path):
-    found = exported(NETWORKS, tmp_path / "out", "--kind", kind, "--to", "paddle", "--precision", "fp32,int8")
+    flags = "--kind", kind, "--colours", "--to", "paddle", "--precision", "fp32,int8"
+    found = exported(NETWORKS, tmp_path / "out", *flags)
     assert statuses(found) == {"paddle-fp32": "verified", "paddle-int8": "verified"}
     assert 20 < min(each["snr_db"] for each in found["paddle-int8"]["fidelity"]) < 100
     assert kind == "detector" or found["paddle-int8"]["size_bytes"] < 0.5 * found["paddle-fp32"]["size_bytes"]

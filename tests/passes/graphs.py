@@ -17,7 +17,6 @@ from modelport.core.job import Built, Job
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Case, Tensors, write_case
 from modelport.fidelity.tally import Fidelity
-from modelport.fidelity.yardstick import make_yardsticks
 
 
 def noise(*shape: int, seed: int = 0, scale: float = 1.0) -> Array:
@@ -82,9 +81,8 @@ def assert_close(got: Array, want: Array) -> None:
     np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5 * np.abs(np.nan_to_num(want)).max(initial=0))
 
 
-def snr_db(before: Graph, after: Any, samples: Sequence[Tensors], as_the_gate: bool = False) -> float:
-    """Against the values as they are, or else against what varies."""
-    fidelity = Fidelity(Gate(), make_yardsticks(map(before.case, samples), {}) if as_the_gate else None)
+def snr_db(before: Graph, after: Any, samples: Sequence[Tensors]) -> float:
+    fidelity = Fidelity(Gate())
     for case in map(before.case, samples):
         fidelity.add(case, dict(zip(case.outputs, after(**case.inputs), strict=True)))
     return fidelity.snr_db()

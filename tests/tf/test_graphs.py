@@ -9,7 +9,7 @@ import onnx_ir as ir
 import pytest
 import tensorflow as tf
 from keras import layers
-from keras_models import assert_close, classifier, export_here, images, trained
+from keras_models import assert_close, export_here, images, trained
 
 import modelport
 from modelport.backends.openvino import convert as openvino
@@ -164,7 +164,13 @@ def test_large_weights_bypass_the_converter(tmp_path, monkeypatch):
 
 
 def test_tflite_is_judged_at_each_precision(tmp_path):
-    model, samples = classifier(), images(*[4] * 60)
+    """The model measures brightness. A classifier with random weights would show only one class."""
+    keras.utils.set_random_seed(0)
+    parts = [layers.Conv2D(8, 3, activation="relu"), layers.GlobalAveragePooling2D(), layers.Dense(1)]
+    model = keras.Sequential([keras.Input((8, 8, 3)), *parts])
+    model.set_weights([np.abs(each) for each in trained(model).get_weights()])
+    brightness = np.random.default_rng(0).uniform(0.1, 2, (60, 4, 1, 1, 1))
+    samples = list(np.minimum(images(*[4] * 60) * brightness, 1, dtype=np.float32))
     report = export_here(model, samples, tmp_path / "out", to="tflite", precision="fp16,int8", budget=20)
     assert [(each.name, each.status) for each in report.candidates] == [
         ("tflite-fp16", "verified"),

@@ -42,7 +42,7 @@ def names(report):
 
 def test_a_live_keras_model_is_searched_in_a_worker(tmp_path):
     model = classifier()
-    report = modelport.optimize(model, images(1, 2), tmp_path / "out", to="onnx,tflite", exact=True, budget=60)
+    report = modelport.optimize(model, images(1, 2), tmp_path / "out", to="onnx,tflite", exact=True, thorough=True)
     assert not any("this process" in warning for warning in report.warnings)
     assert report.source.framework == "TensorFlow" and report.source.latency_ms > 0
     assert {each.format for each in report.candidates if each.status == "verified"} == {"onnx", "tflite"}

@@ -47,7 +47,9 @@ def _shared(
         float | None, Option(help="Exact gate: absolute tolerance. Default: 1e-4 of the largest value.")
     ] = None,
     min_snr: Annotated[float | None, Option(metavar="DB", help="Lossy gate: least SNR. Default: 20.")] = None,
-    min_agreement: Annotated[float | None, Option(help="Lossy gate: least share of decisions kept. Default: 0.99.")] = None,
+    min_agreement: Annotated[
+        float | None, Option(help="Lossy gate: least share of decisions kept. Default: 0.99.")
+    ] = None,
     max_drop: Annotated[
         float | None, Option(help="Judge by the task metric instead: its largest relative drop.")
     ] = None,

@@ -51,6 +51,8 @@ def classes_shown(case: Case, meanings: Mapping[str, Meaning]) -> dict[str, Show
                 else:
                     kinds = thresholds(rows, rows, data, meaning).kinds
                     possible = 1 + (len(meaning.channels) or (rows.shape[meaning.axis] if meaning.axis else 1))
+            if rows.ndim > 2 and not meaning.is_certain:  # Most such outputs are features, where any channel may lead.
+                possible = min(possible, 2)
             found[name] = Shown(frozenset(np.unique(kinds).tolist()), possible, len(kinds))
     return found
 
@@ -62,7 +64,8 @@ def find_lacks(calls: Sequence[Mapping[str, Shown]], meanings: Mapping[str, Mean
             seen = Counter(kind for each in shown for kind in each.classes)
             lack = _lack(name, meaning, frozenset(seen), shown[0].possible, sum(each.rows for each in shown))
             lone = [kind for kind, count in seen.items() if count == 1 and kind >= 0]
-            if not lack and lone and shown[0].possible <= FEW_CLASSES:  # It can be calibrated on, or judged; not both.
+            if not lack and lone and len(seen) <= shown[0].possible <= FEW_CLASSES:
+                # That sample can be calibrated on, or judged, but not both.
                 lack = Lack("narrow", f'only one sample shows class {min(lone)} of "{name}"')
             lacks += [lack] if lack else []
     return tuple(lacks)

@@ -123,7 +123,10 @@ def _share_out_distinct(
 
 def _few_classes(shown: Mapping[str, Shown]) -> frozenset[tuple[str, int]]:
     return frozenset(
-        (name, kind) for name, each in shown.items() if each.possible <= FEW_CLASSES for kind in each.classes
+        (name, kind)
+        for name, each in shown.items()
+        if len(each.classes) <= each.possible <= FEW_CLASSES
+        for kind in each.classes
     )
 
 

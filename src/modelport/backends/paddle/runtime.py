@@ -94,7 +94,8 @@ def open_files(files: PaddleFiles, threads: int, int8: bool = False) -> Runner:
 
 
 def after_fork(settings: Settings) -> AfterFork:
-    return "works"
+    """A child that goes on with its parent's predictor works most times, but now and then it hangs."""
+    return "needs a new process"
 
 
 def intermediates(path: Path, signature: Signature, inputs: Tensors) -> Iterable[Array]:
