@@ -16,6 +16,8 @@ import numpy as np
 
 import modelport
 
+os.environ["KMP_INIT_AT_FORK"] = "FALSE"  # As importing scikit-learn leaves it.
+
 PATIENCE = 90
 bundle, formats, ways = sys.argv[1], sys.argv[3].split(","), sys.argv[4].split(",")
 inputs = dict(np.load(sys.argv[2]))

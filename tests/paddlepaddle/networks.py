@@ -68,7 +68,7 @@ class Touchy(nn.Layer):
         self.layers[2].weight.set_value(self.layers[2].weight.numpy() * (np.arange(16) > 0)[:, None, None])
 
     def forward(self, x):
-        return self.layers(x)
+        return {"features": self.layers(x)}
 
 
 class Limiter(nn.Layer):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from dataclasses import dataclass
@@ -73,6 +74,8 @@ def list_paddle_files(path: Path) -> list[Path]:
 
 def require_paddle(purpose: str) -> None:
     require("paddle", "paddle", purpose)
+    # scikit-learn switches this off, and then the Intel OpenMP that Paddle brings hangs in a forked child.
+    os.environ["KMP_INIT_AT_FORK"] = "TRUE"
     warnings.filterwarnings("ignore", "No ccache found")  # Paddle says so on import, and we compile nothing.
     if "tensorflow" in sys.modules and "paddle" not in sys.modules:
         raise InputError(

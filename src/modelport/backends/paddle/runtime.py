@@ -94,8 +94,7 @@ def open_files(files: PaddleFiles, threads: int, int8: bool = False) -> Runner:
 
 
 def after_fork(settings: Settings) -> AfterFork:
-    """A child that goes on with its parent's predictor works most times, but now and then it hangs."""
-    return "needs a new process"
+    return "works"
 
 
 def intermediates(path: Path, signature: Signature, inputs: Tensors) -> Iterable[Array]:
