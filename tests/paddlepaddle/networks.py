@@ -63,7 +63,8 @@ class Touchy(nn.Layer):
 
     def __init__(self):
         super().__init__()
-        self.layers = nn.Sequential(*(nn.Conv2D(inputs, 16, 1) for inputs in (3, 16, 16, 16, 16)))
+        paddle.seed(0)
+        self.layers = nn.Sequential(*(nn.Conv2D(inputs, 16, 1) for inputs in (3, 16, 16, 16)), nn.Conv2D(16, 32, 1))
         self.layers[1].bias.set_value(3000 * np.eye(16, dtype="float32")[0])
         self.layers[2].weight.set_value(self.layers[2].weight.numpy() * (np.arange(16) > 0)[:, None, None])
 
