@@ -25,7 +25,8 @@ class Job:
     and `search` are Case files of real samples, with the source's outputs; a step never sees the hold-out.
     `louder` and `quieter` are calibration samples at other levels, and `meanings` say what the outputs are. If the
     samples `lack_classes`, ranges have to be wide. `seconds` is what a step that searches may spend.
-    `examples` are for a route to trace, the best first.
+    `examples` are for a route to trace, the best first. The source answers the same without the padding on the right
+    that the input `padding_mask` hides.
 
     A `draft` is only timed, never verified. It should be quick to build, and as fast as the real artifact can get.
     """
@@ -46,6 +47,7 @@ class Job:
     quieter: tuple[Path, ...] = ()
     meanings: dict[str, Meaning] = field(default_factory=dict)
     lack_classes: bool = False
+    padding_mask: str | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Built:
     """`note` says in a few words what the step did. A step with nothing to do sets `declined` and writes no file.
 
     An artifact `has_fixed_ranges` if it clips its activations to what it saw on the calibration samples.
+    `skipped_padding` names the mask whose padding it does not compute.
 
     The rest is for routes. `kept_branches` names the places (`file:line`) whose control flow is still in the
     artifact; "*" is all of them. `frozen` quotes the lines where the tracer stored a value as a constant, and
@@ -65,6 +68,7 @@ class Built:
     frozen: tuple[str, ...] = ()
     suspect_sizes: tuple[int, ...] = ()
     has_fixed_ranges: bool = False
+    skipped_padding: str | None = None
 
 
 def method_names(entries: Sequence[str]) -> dict[str, str]:

@@ -20,6 +20,9 @@ from modelport.core.tensors import Array, Tensors
 # Ends the runtime's name in a manifest, so that a reader which knows nothing of methods refuses the artifact.
 WITH_METHODS = "+methods"
 
+# The runtime option of an artifact that has modelport's own operators. It also runs without them, more slowly.
+KERNELS = "kernels"
+
 Runner: TypeAlias = Callable[[Tensors], Sequence[Array]]
 
 # What a forked child can do with a runner that its parent opened. A runtime's module may tell it, with a function

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,7 @@ class Choice(Generic[How]):
     how: How | None
     time: float
     noise: float = 0.0
+    precision: str = "int8"
 
 
 class Mixer(Protocol[How]):
@@ -65,8 +67,22 @@ class TriedMix(Generic[How]):
         """Move the artifact to `target`, and describe it."""
         for file in self.path.parent.iterdir():
             shutil.move(file, target.parent / file.name)
-        integer = sum(choice.how is not None for choice in self.mix)
-        return f"{integer} of {len(self.mix)} layers in int8, {self.forecast.snr_db:.1f} dB in the search"
+        return f"{_describe(self.mix)}, {self.forecast.snr_db:.1f} dB in the search"
+
+
+def _describe(mix: Sequence[Choice[How]]) -> str:
+    counts = Counter(choice.precision for choice in mix if choice.how is not None)
+    in_int8 = f"{counts.pop('int8', 0)} of {len(mix)} layers in int8"
+    return ", ".join([in_int8, *(f"{count} in {precision}" for precision, count in counts.items())])
+
+
+def pareto_front(choices: Sequence[Choice[How]]) -> list[Choice[How]]:
+    """From the fastest on, those that are clearly quieter than the one before."""
+    front: list[Choice[How]] = []
+    for choice in sorted(choices, key=lambda choice: (choice.time, choice.noise)):
+        if np.isfinite(choice.noise) and (not front or choice.noise < 0.9 * front[-1].noise):
+            front.append(choice)
+    return front
 
 
 def int8_or_float(count: int) -> list[list[Choice[bool]]]:
@@ -75,7 +91,7 @@ def int8_or_float(count: int) -> list[list[Choice[bool]]]:
 
 
 def attempt(mixer: Mixer[How], mix: Sequence[Choice[How]], job: Job, folder: Path, clock: Clock) -> TriedMix[How]:
-    tell(f"trying {sum(choice.how is not None for choice in mix)} of {len(mix)} layers in int8")
+    tell(f"trying {_describe(mix)}")
     started, path = time.monotonic(), Path(tempfile.mkdtemp(dir=folder)) / job.target.name
     call = mixer.build(mix, path)
     forecast = predict(call, job, clock.share(0.4))

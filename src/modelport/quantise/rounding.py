@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Protocol
+
 import numpy as np
 
 from modelport.core.tensors import Array
@@ -11,7 +13,7 @@ from modelport.core.tensors import Array
 PAIR_LIMIT = 128
 _SPAN = 1024  # Inputs whose errors offset each other. Bounding it keeps the time in step with the model's size.
 _BLOCK = 128
-_RUN = 16
+RUN = 16
 
 
 def steps(weight: Array, saturates: bool) -> Array:
@@ -30,9 +32,38 @@ def round_weights(weight: Array, saturates: bool, sample: Array | None = None) -
     if sample is None or len(sample) < 2:
         # Two roundings add at most 1 to a pair, which `steps` left room for.
         return np.rint(exact).astype(np.int8), step
-    spans = range(0, len(weight), _SPAN)
-    parts = [_round_span(exact[at : at + _SPAN], _feedback(sample[:, at : at + _SPAN]), saturates) for at in spans]
-    return np.concatenate(parts), step
+    return round_with_feedback(exact, sample, _Integers(saturates)).astype(np.int8), step
+
+
+class Grid(Protocol):
+    """The values that weights may take. It is shown the inputs' weights in order."""
+
+    def begin_run(self, rows: Array) -> None:
+        """The next RUN rows, as they stand before any of them is rounded."""
+
+    def snap(self, index: int, row: Array) -> Array:
+        """It may overwrite `row`."""
+
+
+class _Integers:
+    def __init__(self, saturates: bool) -> None:
+        self._saturates, self._last = saturates, np.zeros(1, np.float32)
+
+    def begin_run(self, rows: Array) -> None:
+        pass
+
+    def snap(self, index: int, row: Array) -> Array:
+        np.rint(row, out=row)
+        if self._saturates and index % 2:
+            np.minimum(row, PAIR_LIMIT - self._last, out=row)
+            np.maximum(row, -PAIR_LIMIT - self._last, out=row)
+        self._last = np.minimum(np.maximum(row, -127, out=row), 127, out=row)
+        return row
+
+
+def round_with_feedback(exact: Array, sample: Array, grid: Grid) -> Array:
+    spans = range(0, len(exact), _SPAN)
+    return np.concatenate([_round_span(exact[at : at + _SPAN], _feedback(sample[:, at : at + _SPAN]), grid) for at in spans])
 
 
 def _feedback(sample: Array) -> Array:
@@ -47,22 +78,19 @@ def _feedback(sample: Array) -> Array:
     return np.ascontiguousarray((upper / upper.diagonal()).T, np.float32)
 
 
-def _round_span(exact: Array, feedback: Array, saturates: bool) -> Array:
+def _round_span(exact: Array, feedback: Array, grid: Grid) -> Array:
     """Errors are passed on by matrix products, between blocks and then between runs. Only a run goes row by row."""
     rounded, error = np.empty_like(exact), np.empty_like(exact)
     for start in range(0, len(exact), _BLOCK):
         block = slice(start, start + _BLOCK)
         wanted = exact[block] + feedback[block, :start] @ error[:start]
-        for first in range(start, start + len(wanted), _RUN):
-            rows = wanted[first - start : first - start + _RUN]
+        for first in range(start, start + len(wanted), RUN):
+            rows = wanted[first - start : first - start + RUN]
             rows += feedback[first : first + len(rows), start:first] @ error[start:first]
+            grid.begin_run(rows)
             for index, row in enumerate(rows, first):
                 # Not `@`: BLAS would wake its threads for each row, which on a busy machine is many times slower.
                 row += np.einsum("i,ij->j", feedback[index, first:index], error[first:index])
-                np.rint(row, out=row)
-                if saturates and index % 2:
-                    np.minimum(row, PAIR_LIMIT - rounded[index - 1], out=row)
-                    np.maximum(row, -PAIR_LIMIT - rounded[index - 1], out=row)
-                np.minimum(np.maximum(row, -127, out=row), 127, out=rounded[index])
+                rounded[index] = grid.snap(index, row)
                 np.subtract(exact[index], rounded[index], out=error[index])
-    return rounded.astype(np.int8)
+    return rounded

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from modelport.backends.onnx.kernels.library import LIBRARY, chosen_path, why_no_kernels
 from modelport.core.errors import InputError
-from modelport.core.runtime import AfterFork, Runner, Settings
+from modelport.core.runtime import KERNELS, AfterFork, Runner, Settings
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors
 
@@ -38,9 +40,19 @@ def open_session(model: Path | bytes, settings: Settings, entries: Mapping[str, 
         options.add_free_dimension_override_by_name(axis, size)
     if settings.options.get("literal"):  # Quantisation that is meant for a GPU would saturate in fused CPU kernels.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if settings.options.get(KERNELS):
+        _add_kernels(options)
     if settings.options.get("device") == "cuda":
         return _open_on_gpu(source, options)
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def _add_kernels(options: Any) -> None:
+    if reason := why_no_kernels():
+        warnings.warn(f"This artifact runs several times more slowly than it could: {reason}.", stacklevel=1)
+        return
+    chosen_path()  # The library's own refusal of a wrong name could not say what to use.
+    options.register_custom_ops_library(str(LIBRARY))
 
 
 def _open_on_gpu(source: str | bytes, options: Any) -> Any:

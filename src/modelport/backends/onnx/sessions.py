@@ -9,14 +9,15 @@ from typing import Any
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.files import save_model
+from modelport.backends.onnx.kernels.library import DOMAIN
 from modelport.backends.onnx.runtime import open_session
-from modelport.core.runtime import Settings
+from modelport.core.runtime import KERNELS, Settings
 from modelport.quantise.cases import Call
 
 
-def open_call(path: Path, threads: int, **more: Any) -> Call:
+def open_call(path: Path, threads: int, kernels: bool = False, **more: Any) -> Call:
     # Threads that spin on after a call would slow whatever is timed or computed next.
-    session = open_session(path, Settings(threads), {"session.force_spinning_stop": "1"}, **more)
+    session = open_session(path, Settings(threads, options={KERNELS: kernels}), {"session.force_spinning_stop": "1"}, **more)
     names = {value.name for value in session.get_inputs()}
     return lambda inputs: session.run(None, {name: array for name, array in inputs.items() if name in names})
 
@@ -24,4 +25,4 @@ def open_call(path: Path, threads: int, **more: Any) -> Call:
 def open_model(model: ir.Model, folder: Path, threads: int, **more: Any) -> Call:
     path = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
     save_model(model, path)
-    return open_call(path, threads, **more)
+    return open_call(path, threads, DOMAIN in model.opset_imports, **more)

@@ -98,6 +98,12 @@ def dims(value: ir.Value | None) -> list[Dim] | None:
     return [dim if isinstance(dim, int) else dim.value or f"?{next(_serial)}" for dim in value.shape]
 
 
+def with_dims(value: ir.Value, sizes: Sequence[Dim]) -> ir.Value:
+    """Note the sizes of a new value, for the rules that come before the next inference. It is a float unless typed."""
+    value.dtype, value.shape = value.dtype or FLOAT, ir.Shape(sizes)
+    return value
+
+
 def rank(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 
@@ -119,7 +125,7 @@ class Writer:
     def __call__(self, operator: str, *inputs: NodeInput, **attributes: Any) -> ir.Value:
         return self.several(1, operator, *inputs, **attributes)[0]
 
-    def several(self, outputs: int, operator: str, *inputs: NodeInput, **attributes: Any) -> Sequence[ir.Value]:
+    def several(self, outputs: int, operator: str, /, *inputs: NodeInput, **attributes: Any) -> Sequence[ir.Value]:
         """An `operator` that is not standard is named with its domain, as in "com.microsoft.Gelu"."""
         domain, _, op_type = operator.rpartition(".")
         values = [item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs]

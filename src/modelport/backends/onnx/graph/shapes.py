@@ -148,9 +148,25 @@ class ShapeInference:
             return [end.item()] if from_zero else None
         if is_op(node, "Slice") and any(value is not None and not is_constant(value) for value in node.inputs[1:3]):
             return self._sliced(node)
+        if is_op(node, "Conv") and attribute(node, "auto_pad", "NOTSET") == "NOTSET":
+            return self._convolved(node)
         if is_op(node, *_BROADCASTING) and "broadcast" not in node.attributes:
             return self._broadcast([dims(value) for value in node.inputs])
         return None
+
+    def _convolved(self, node: ir.Node) -> list[Dim] | None:
+        """Convolutions that change a size alike give it the same name, so a residual sum is known not to broadcast."""
+        source, weight, result = dims(node.inputs[0]), dims(node.inputs[1]), dims(node.outputs[0])
+        if not (source and weight and result and len(source) == len(weight) == len(result)):
+            return None
+        count = len(source) - 2
+        strides, dilations = (attribute(node, name, [1] * count) for name in ("strides", "dilations"))
+        pads = attribute(node, "pads", [0] * 2 * count)
+        for axis, (size, taps) in enumerate(zip(source[2:], weight[2:], strict=True)):
+            if isinstance(size, str) and isinstance(taps, int):
+                change = (pads[axis] + pads[count + axis] - dilations[axis] * (taps - 1), strides[axis])
+                result[2 + axis] = size if change == (0, 1) else self._fresh(("convolved", size, change))
+        return [self._fresh() if str(size).startswith(("?", "unk__")) else size for size in result]
 
     def _sliced(self, node: ir.Node) -> list[Dim] | None:
         shape, axes, ends = dims(node.inputs[0]), integers(node, 3), sizes(node.inputs[2])

@@ -20,7 +20,7 @@ from modelport.backends.onnx.quantise.int8_products import (
 )
 from modelport.backends.onnx.quantise.layers import Layer, find_layers
 from modelport.backends.onnx.quantise.schemes import Scheme, Smoothing, first_choice, list_choices, plainest_choice
-from modelport.backends.onnx.quantise.statistics import Activations, observe
+from modelport.backends.onnx.quantise.statistics import Activations, Watched, observe
 from modelport.backends.onnx.quantise.switchboard import Side, Switchboard
 from modelport.backends.onnx.rewrites.activations import fold_affine_into_norm
 from modelport.backends.onnx.sessions import open_call
@@ -48,7 +48,9 @@ def run(job: Job) -> Built:
         return Built(note=f"{len(layers)} layers in int8, without calibration")
     saturates = this_cpu().saturates_int8
     with scratch(job) as folder:
-        seen = observe(model.clone(), job, folder, clock.share(0.2))
+        copy = model.clone()
+        watched = [Watched(layer.source, layer.inputs, layer.products[0].node) for layer in find_layers(copy.graph)]
+        seen = observe(copy, watched, job, folder, clock.share(0.2))
         if job.draft:
             return _draft(job, model, [plainest_choice(*pair, saturates) for pair in zip(layers, seen, strict=True)])
         with ThreadPoolExecutor(job.threads) as pool:

@@ -37,9 +37,7 @@ def quantise(
     if seen is None:
         values, steps = round_weights(smoothed, saturates)
     else:
-        sample = smoothing.apply(seen.sample)
-        mean = seen.importance @ sample
-        weighted = (sample - mean) * np.sqrt(seen.importance)[:, None]
+        mean, weighted = seen.centred(smoothing.apply)
         values, steps = round_weights(smoothed, saturates, weighted if compensate else None)
         bias = bias + mean @ (smoothed - values * steps)
     return IntegerWeights(smoothing, values, steps, bias.astype(np.float32), weight[outliers])

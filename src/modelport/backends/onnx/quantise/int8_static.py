@@ -26,7 +26,7 @@ from modelport.backends.onnx.graph.nodes import (
     replace,
 )
 from modelport.backends.onnx.quantise.equalise import equalise_channels
-from modelport.backends.onnx.quantise.int8_kernels import (
+from modelport.backends.onnx.quantise.int8_convolutions import (
     IntegerKernel,
     find_convolutions,
     install_kernel,

@@ -80,12 +80,12 @@ def find_layers(graph: ir.Graph) -> list[Layer]:
     """In the order of the graph, without those of its subgraphs."""
     groups: dict[ir.Value, list[Product]] = {}
     for node in graph:
-        if (product := _product(node)) is not None:
+        if (product := read_product(node)) is not None:
             groups.setdefault(operand(node, 0), []).append(product)
     return [_layer(source, tuple(products)) for source, products in groups.items()]
 
 
-def _product(node: ir.Node) -> Product | None:
+def read_product(node: ir.Node) -> Product | None:
     if not is_op(node, "MatMul", "Gemm") or not is_constant(node.inputs[1]):
         return None
     weight = operand(node, 1).const_value

@@ -11,7 +11,7 @@ from modelport.backends.onnx.graph.nodes import producer
 from modelport.backends.onnx.quantise.layers import Layer
 from modelport.backends.onnx.quantise.statistics import Activations
 from modelport.core.tensors import Array
-from modelport.quantise.mix import Choice
+from modelport.quantise.mix import Choice, pareto_front
 from modelport.quantise.rounding import steps
 
 # Times are in float multiply-adds. They only rank schemes, so rough figures serve.
@@ -69,11 +69,7 @@ def list_choices(layer: Layer, seen: Activations | None, saturates: bool) -> lis
         for per_row in (False, True) if rows > 1 else (False,):
             time = _time(layer, rows, smoothing, per_row, saturates)
             choices.append(Choice(Scheme(smoothing, per_row), time, estimate.noise(smoothing, per_row)))
-    front: list[Choice[Scheme]] = []
-    for choice in sorted(choices, key=lambda choice: (choice.time, choice.noise)):
-        if np.isfinite(choice.noise) and (not front or choice.noise < 0.9 * front[-1].noise):
-            front.append(choice)
-    return front
+    return pareto_front(choices)
 
 
 def plainest_choice(layer: Layer, seen: Activations | None, saturates: bool) -> Choice[Scheme]:
@@ -128,9 +124,9 @@ class _Estimate:
         yield Smoothing()
         low, high = self._by_channel(self._seen.low.min(0), np.min), self._by_channel(self._seen.high.max(0), np.max)
         centre = self._by_channel((self._seen.low + self._seen.high).mean(0) / 2, np.mean)
-        norm = _floored(np.sqrt(self._by_channel(self._energy[:, 0], np.mean)))
+        norm = floored(np.sqrt(self._by_channel(self._energy[:, 0], np.mean)))
         for shift in (None, centre):
-            reach = _floored(np.maximum(high, -low) if shift is None else np.maximum(high - shift, shift - low))
+            reach = floored(np.maximum(high, -low) if shift is None else np.maximum(high - shift, shift - low))
             masks = [np.ones_like(reach)]
             if (channels := len(reach) // self._taps) >= 8 * _OUTLIERS:
                 worst = np.argsort((reach * norm)[:channels], kind="stable")[-_OUTLIERS:]
@@ -163,8 +159,8 @@ class _Estimate:
         return np.tile(pool(values.reshape(self._taps, -1), axis=0), self._taps)
 
 
-def _floored(values: Array) -> Array:
+def floored(values: Array) -> Array:
     """Relative to the median. A channel that was quiet in calibration may not stay so, and must not be blown up."""
     typical = float(np.median(values)) or float(values.max()) or 1.0
-    floored: Array = np.maximum(values / typical, 0.5)
-    return floored
+    relative: Array = np.maximum(values / typical, 0.5)
+    return relative

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,6 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from modelport.backends.onnx.graph.nodes import Writer, clean
-from modelport.backends.onnx.quantise.layers import find_layers
 from modelport.backends.onnx.sessions import open_model
 from modelport.core.job import Job
 from modelport.core.tensors import Array
@@ -38,15 +38,31 @@ class Activations:
         inverse = 1 / (energy + _QUIETEST * np.median(energy) + 1e-30)
         return np.asarray(inverse / inverse.sum(), np.float32)
 
+    def centred(self, smooth: Callable[[Array], Array]) -> tuple[Array, Array]:
+        """The mean of the smoothed rows, and their weighted differences from it."""
+        sample = smooth(self.sample)
+        mean = self.importance @ sample
+        return mean, (sample - mean) * np.sqrt(self.importance)[:, None]
 
-def observe(model: ir.Model, job: Job, folder: Path, clock: Clock) -> list[Activations | None]:
-    """One for each of the model's layers, or None where the input was empty or not finite. Consumes `model`."""
-    layers = find_layers(model.graph)
+
+@dataclass(frozen=True)
+class Watched:
+    """A value whose rows have this many `inputs`, and a node that comes after it."""
+
+    source: ir.Value
+    inputs: int
+    anchor: ir.Node
+
+
+def observe(
+    model: ir.Model, layers: Sequence[Watched], job: Job, folder: Path, clock: Clock
+) -> list[Activations | None]:
+    """One for each layer, or None where its input was empty or not finite. Consumes `model`."""
     rows = min(_MAX_ROWS, _SAMPLE_BYTES // (4 * sum(layer.inputs for layer in layers)))
     quota = max(1, rows // len(job.calibration))
     outputs = []
     for layer in layers:
-        write = Writer(layer.products[0].node)
+        write = Writer(layer.anchor)
         flat = write("Reshape", layer.source, [-1, layer.inputs])
         count = write.size(flat, 0)
         step = write("Div", write("Add", count, [quota]), [quota])

@@ -52,8 +52,8 @@ def fuse_layer_norm(node: ir.Node) -> ir.Value | None:
     if centre is None or padded is None or (epsilon := scalar(padded.inputs[1])) is None:
         return None
     source, centred = operand(centre, 0), centre.outputs[0]
-    square = producer(_averaged(padded.inputs[0]), "Pow", "Mul")
-    if square is None or square.inputs[0] is not centred or _averaged(centre.inputs[1]) is not source:
+    square = producer(averaged(padded.inputs[0]), "Pow", "Mul")
+    if square is None or square.inputs[0] is not centred or averaged(centre.inputs[1]) is not source:
         return None
     is_square = scalar(square.inputs[1]) == 2 if square.op_type == "Pow" else square.inputs[1] is centred
     shape = dims(source)
@@ -104,7 +104,8 @@ def _without(value: ir.Value | None, op_type: str, number: float) -> ir.Value | 
     return node.inputs[1] if op_type != "Div" and _is_near(node.inputs[0], number) else None
 
 
-def _averaged(value: ir.Value | None) -> ir.Value | None:
+def averaged(value: ir.Value | None) -> ir.Value | None:
+    """x, where `value` is its mean over the last axis."""
     mean = producer(value, "ReduceMean")
     if mean is None or not attribute(mean, "keepdims", 1) or (axes := rank(mean.inputs[0])) is None:
         return None

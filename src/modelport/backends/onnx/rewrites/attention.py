@@ -23,7 +23,7 @@ from modelport.backends.onnx.graph.nodes import (
 
 
 @dataclass(frozen=True)
-class _Attention:
+class FoundAttention:
     """`query` and `value` are [batch, heads, length, size]; `key` has its last two axes swapped.
 
     `guarded` says that a row with every key masked gives zeros, where a plain softmax gives NaN.
@@ -38,7 +38,7 @@ class _Attention:
 
 
 def fuse_attention(node: ir.Node) -> ir.Value | None:
-    found = _match(node) if is_op(node, "MatMul") and node.outputs[0].dtype == FLOAT and opset(node) >= 13 else None
+    found = match_attention(node) if is_op(node, "MatMul") and node.outputs[0].dtype == FLOAT and opset(node) >= 13 else None
     if found is None:
         return None
     query, key, value = dims(found.query), dims(found.key), dims(found.value)
@@ -91,7 +91,7 @@ def _length(write: Writer, flat: ir.Value, split: ir.Value, axis: int) -> ir.Val
     return write.size(flat, 1)
 
 
-def _match(node: ir.Node) -> _Attention | None:
+def match_attention(node: ir.Node) -> FoundAttention | None:
     weights = _unguarded(operand(node, 0))
     softmax = producer(weights, "Softmax")
     if softmax is None or attribute(softmax, "axis", -1) not in (-1, 3) or not _is_private(operand(node, 0)):
@@ -103,7 +103,7 @@ def _match(node: ir.Node) -> _Attention | None:
     product, scale, biases = scores
     (query, query_scale), (key, key_scale) = _unscaled(operand(product, 0)), _unscaled(operand(product, 1))
     scale *= query_scale * key_scale
-    return _Attention(query, key, operand(node, 1), biases, scale, weights is not node.inputs[0]) if scale > 0 else None
+    return FoundAttention(query, key, operand(node, 1), biases, scale, weights is not node.inputs[0]) if scale > 0 else None
 
 
 def _split_scores(scores: ir.Value) -> tuple[ir.Node, float, list[ir.Value]] | None:

@@ -5,10 +5,14 @@ Each transpose that follows one is carried down the graph until it meets the one
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import (
+    CONTRIB,
     Writer,
     attribute,
     constant,
@@ -36,6 +40,8 @@ _ELEMENTWISE = (
 )  # fmt: skip
 _REDUCTIONS = ("ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum")
 
+Carried: TypeAlias = Callable[[ir.Value | None], ir.Node | None]
+
 
 def restore_channels_first(model: ir.Model) -> None:
     """The shapes must be settled. Rules see nodes in order, so one sweep carries a transpose as far as it can go."""
@@ -53,17 +59,23 @@ def _trailing(value: ir.Value | None) -> ir.Node | None:
 
 
 def _sink(node: ir.Node) -> ir.Value | None:
-    anywhere = is_op(node, *_ELEMENTWISE, "Concat")
-    swap = next(filter(None, map(_trailing, node.inputs if anywhere else node.inputs[:1])), None)
-    if swap is None or node.domain != "":
+    return sink_past(node, _trailing)
+
+
+def sink_past(node: ir.Node, carried: Carried) -> ir.Value | None:
+    """The node done before a transpose, where it was done after it. `carried` finds the transposes to be moved."""
+    is_gelu = node.op_type == "Gelu" and node.domain in ("", CONTRIB)
+    anywhere = is_gelu or is_op(node, *_ELEMENTWISE, "Concat")
+    swap = next(filter(None, map(carried, node.inputs if anywhere else node.inputs[:1])), None)
+    if swap is None or (node.domain != "" and not is_gelu):
         return None
     order, write, source = attribute(swap, "perm"), Writer(node), operand(swap, 0)
     if anywhere:
         if not all(value is None or _can_move(value, len(order)) for value in node.inputs):
             return None
-        moved = [None if value is None else _channels_first(write, value, order) for value in node.inputs]
+        moved = [None if value is None else _moved_back(write, value, order, carried) for value in node.inputs]
         settings = {"axis": order[attribute(node, "axis")]} if node.op_type == "Concat" else dict(node.attributes)
-        return write("Transpose", write(node.op_type, *moved, **settings), perm=order)
+        return write("Transpose", write(f"{node.domain}.{node.op_type}", *moved, **settings), perm=order)
     if node.op_type == "Pad" and (pads := integers(node, 1)) and optional(node, 3) is None:
         pads = np.reshape(pads, (2, -1))[:, np.argsort(order)].ravel().tolist()
         return write("Transpose", write("Pad", source, pads, *node.inputs[2:], **node.attributes), perm=order)
@@ -82,7 +94,7 @@ def _sink(node: ir.Node) -> ir.Value | None:
         reduced = write.along(node.op_type, source, gone, **({} if node.op_type == "Squeeze" else {"keepdims": keeps}))
         rest = order if keeps else np.argsort(np.argsort([axis for axis in order if axis not in gone])).tolist()
         return reduced if rest == sorted(rest) else write("Transpose", reduced, perm=rest)
-    if node.op_type == "Unsqueeze" and (axes := integers(node, 1, "axes")) and len(axes) == 1:
+    if node.op_type == "Unsqueeze" and order[-1] == 1 and (axes := integers(node, 1, "axes")) and len(axes) == 1:
         axis = axes[0] % (len(order) + 1)  # A 1-D convolution is written as a 2-D one, with a new axis of space.
         if 0 < axis < len(order):
             wider = write.along("Unsqueeze", source, [axis + 1])
@@ -95,13 +107,13 @@ def _can_move(value: ir.Value, count: int) -> bool:
     return size is not None and (size in (0, count) or (size < count and constant(value) is not None))
 
 
-def _channels_first(write: Writer, value: ir.Value, order: list[int]) -> ir.Value | Array:
+def _moved_back(write: Writer, value: ir.Value, order: list[int], carried: Carried) -> ir.Value | Array:
     back = np.argsort(order).tolist()
     if rank(value) == 0:
         return value
     if (array := constant(value)) is not None:
         return np.ascontiguousarray(array.reshape([1] * (len(order) - array.ndim) + list(array.shape)).transpose(back))
-    swap = _trailing(value)
+    swap = carried(value)
     return operand(swap, 0) if swap else write("Transpose", value, perm=back)
 
 

@@ -1,0 +1,29 @@
+#include "cpu.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace modelport {
+
+Features read_features() {
+  Features has{};
+#if defined(__x86_64__)
+  // Older compilers have no names for the two features in this leaf.
+  unsigned newest = 0, ignored = 0;
+  __get_cpuid_count(7, 1, &newest, &ignored, &ignored, &ignored);
+  has.avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  has.avx_vnni = has.avx2 && (newest & (1u << 4));
+  has.avx512 = has.avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+               __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  has.avx512_vnni = has.avx512 && __builtin_cpu_supports("avx512vnni");
+  has.avx512_bf16 = has.avx512_vnni && (newest & (1u << 5));
+#elif defined(__aarch64__) && defined(__linux__)
+  has.neon_dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#endif
+  return has;
+}
+
+}  // namespace modelport

@@ -1,0 +1,25 @@
+// The operators. src/modelport/backends/onnx/kernels/functions says in standard ONNX what each of them computes.
+#pragma once
+
+#include "call.h"
+#include "path.h"
+
+namespace modelport {
+
+Kernel* make_product(const Attributes& attributes, Precision precision);
+Kernel* make_convolution(const Attributes& attributes, Precision precision);
+Kernel* make_attention(const Attributes& attributes, Precision precision);
+Kernel* make_spectrum(const Attributes& attributes, Precision precision);
+Kernel* make_pooling(const Attributes& attributes, Precision precision);
+Kernel* make_depthwise(const Attributes& attributes, Precision precision);
+Kernel* make_clear_padding(const Attributes& attributes, Precision precision);
+
+Finish read_finish(const Attributes& attributes, Precision precision);
+
+constexpr Element weight_type(Precision precision) {
+  if (is_int8(precision)) return Element::kInt8;
+  if (precision == Precision::kInt16) return Element::kInt16;
+  return precision == Precision::kBf16 ? Element::kBfloat16 : Element::kFloat;
+}
+
+}  // namespace modelport

@@ -1,0 +1,149 @@
+// A path is the arithmetic of all the operators, compiled for one instruction set. The operators check their inputs and
+// share out the work; a path is handed plain pointers and sizes, and trusts them.
+#pragma once
+
+#include <cstdint>
+
+namespace modelport {
+
+constexpr int64_t kLine = 64;
+
+// Weights are packed alike for every path: [panels, steps, kPanel columns, 4 bytes]. The four bytes are one column's
+// weights for one, two or four neighbouring inputs, by the precision, so a step of a panel is one cache line.
+constexpr int64_t kPanel = 16;
+constexpr int64_t kBlockSteps = 4;  // The steps come in whole blocks.
+constexpr int64_t kTileRows = 6;
+constexpr int64_t kStrip = 4 * kPanel;  // The most columns that are multiplied before their sums are finished.
+constexpr int64_t kRowPadding = 64;     // Rows in working memory have room for a multiple of this many numbers.
+
+// kInt8Blocks is for x86 without VNNI, which sums products of bytes in 16 bits. In each block, a column's weights for
+// the first two and the last two inputs of every step are two sets of eight. Each set has a multiplier of its own, and
+// neither its positive nor its negative weights add up to more than 128. So a set's sum always fits in 16 bits, and
+// is widened once where it would be widened four times.
+enum class Precision { kFp32, kBf16, kInt16, kInt8, kInt8Blocks };
+enum class Norm { kNone, kLayer, kRms };
+enum class Activation { kNone, kGelu, kSwish };
+
+// These have internal linkage, or the linker might keep the copy that was compiled for AVX-512.
+namespace {
+constexpr int64_t divide_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
+constexpr int64_t round_up(int64_t size, int64_t unit) { return divide_up(size, unit) * unit; }
+constexpr int64_t least(int64_t one, int64_t other) { return one < other ? one : other; }
+constexpr int64_t most(int64_t one, int64_t other) { return one > other ? one : other; }
+constexpr bool is_int8(Precision precision) { return precision >= Precision::kInt8; }
+constexpr int64_t item_bytes(Precision precision) { return precision == Precision::kFp32 ? 4 : is_int8(precision) ? 1 : 2; }
+constexpr int64_t count_steps(int64_t inputs, Precision precision) {
+  return round_up(divide_up(inputs * item_bytes(precision), 4), kBlockSteps);
+}
+// An odd number of cache lines, so that the rows of a tile do not compete for the same places in the cache.
+constexpr int64_t row_bytes(int64_t inputs, Precision precision) {
+  return (round_up(inputs, kRowPadding) * item_bytes(precision)) | kLine;
+}
+}  // namespace
+
+// A quantised row stands for low + step * its integers.
+struct RowScale {
+  float step, low;
+};
+
+// How a row of floats is made ready to be multiplied.
+struct Preparation {
+  Precision precision;
+  int64_t inputs;
+  Norm norm;
+  float epsilon;
+  const float *norm_scale, *norm_shift;
+  const float *gain, *offset;  // They even out the channels, in int8 only.
+};
+
+// Sums, which are floats or 32-bit integers by the precision, of `rows` by `panels` * kPanel.
+struct Multiplication {
+  Precision precision;
+  const uint8_t* left;
+  int64_t rows, left_stride;  // In bytes.
+  const uint8_t* weights;
+  const uint8_t* multipliers;
+  int64_t panels, panel_steps, steps;  // Only the first `steps` of each panel are read.
+  void* sums;
+  int64_t sums_stride;
+};
+
+// What follows the sums: scales, bias, the activation, a gate, the residual and last the clipping.
+struct Finish {
+  Precision precision;
+  Activation activation;
+  float slope, cubic;  // kSwish is x * sigmoid(x * (slope + cubic * x * x)).
+  float low, high;
+};
+
+// The sums of a strip, kStrip apart, and for each of its columns the weights' step, their total and the bias.
+struct Strip {
+  const void* sums;
+  const float *steps, *totals, *bias;
+};
+
+// Where a strip's rows go. Row r is row `places[r]` of the result, and row `places[r] % residual_rows` of the residual.
+struct Destination {
+  float* result;
+  const float* residual;
+  const int64_t* places;
+  int64_t rows, columns, stride, residual_rows;
+};
+
+// One head's keys and values, packed as weights.
+struct PackedHead {
+  Precision precision;
+  int64_t length, size, value_size;
+  uint8_t *keys, *values;
+  float *key_steps, *value_steps;
+};
+
+// At most kQueryRows queries of one head, which attend to the first `keys` keys.
+constexpr int64_t kQueryRows = 4 * kTileRows;
+struct Queries {
+  const float* first;
+  int64_t rows, stride, keys;
+  float scale;
+  const float* bias;  // Null, or a number for each key.
+  int64_t bias_stride;
+  bool is_guarded;  // Weights that are NaN, as those of a fully masked row are, become zeros.
+  float* result;
+  int64_t result_stride;
+};
+
+// A complex transform of `points`, which are the product of the `radices`. An even length takes half as many points.
+constexpr int64_t kLargestRadix = 31;
+struct FourierPlan {
+  int64_t length, points, bins, hop;
+  bool is_power;
+  const int64_t* radices;
+  const float *cosines, *sines;  // Of -2 pi k / length.
+};
+
+// The pixels under a window that lie inside the picture, and the number of the tap that each is under.
+struct Taps {
+  const float* const* pixels;
+  const int64_t* numbers;
+  int64_t count, channels;
+};
+
+struct Path {
+  int64_t lanes, tile_panels;
+  // `work` has room for a padded row of floats. `normed` may be null.
+  RowScale (*prepare)(const Preparation&, const float* row, float* normed, float* work, uint8_t* prepared);
+  void (*multiply)(const Multiplication&);
+  // With a `gated` strip, the first strip's activation is multiplied by it.
+  void (*finish)(const Finish&, const Strip&, const Strip* gated, const RowScale*, const Destination&);
+  void (*pack_head)(const PackedHead&, const float* keys, int64_t key_stride, const float* values, int64_t value_stride);
+  void (*attend)(const PackedHead&, const Queries&);
+  // Up to `lanes` frames, which become columns of `result`.
+  void (*transform)(const FourierPlan&, const float* signal, const float* window, int64_t frames, float* result,
+                    int64_t stride);
+  void (*pool)(const Taps&, float* result);
+  void (*filter)(const Taps&, const float* weights, const float* bias, const Finish&, float* result);
+};
+
+// The fastest that this CPU runs, unless MODELPORT_KERNELS names another.
+const Path& choose_path();
+
+}  // namespace modelport

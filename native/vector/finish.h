@@ -1,0 +1,53 @@
+// From sums to results, while the sums are still in the first-level cache.
+#pragma once
+
+#include "curves.h"
+
+namespace modelport {
+namespace {
+
+template <bool IsInteger>
+INLINE Floats scaled(const Strip& strip, int64_t row, int64_t column, RowScale scale) {
+  const Words sums = load<Words>(static_cast<const uint32_t*>(strip.sums) + row * kStrip + column);
+  if constexpr (!IsInteger) return Floats(sums) + load(strip.bias + column);
+  const Floats whole = to_floats(sums) * scale.step + scale.low * load(strip.totals + column);
+  return whole * load(strip.steps + column) + load(strip.bias + column);
+}
+
+INLINE Floats clipped(Floats x, const Finish& how) { return at_most(at_least(x, all(how.low)), all(how.high)); }
+
+// The arguments are copies, so the compiler knows that writing a result cannot change them.
+template <Activation Kind, bool IsInteger, bool Rough>
+void finish_as(const Finish how, const Strip strip, const Strip* gated, const RowScale* scales, const Destination to) {
+  for (int64_t row = 0; row < to.rows; row++) {
+    const int64_t place = to.places[row];
+    const RowScale scale = scales[row];
+    float* result = to.result + place * to.stride;
+    const float* residual = to.residual;
+    if (residual) residual += (place < to.residual_rows ? place : place % to.residual_rows) * to.stride;
+    for (int64_t column = 0; column < to.columns; column += kLanes) {
+      const int64_t left = to.columns - column;
+      Floats x = activate<Kind, Rough>(scaled<IsInteger>(strip, row, column, scale), how);
+      if (gated) x *= scaled<IsInteger>(*gated, row, column, scale);
+      if (residual) x += load_some(residual + column, left);
+      store_some(result + column, left, clipped(x, how));
+    }
+  }
+}
+
+template <Activation Kind>
+void finish_with(const Finish& how, const Strip& strip, const Strip* gated, const RowScale* scales,
+                 const Destination& to) {
+  if (is_int8(how.precision)) return finish_as<Kind, true, true>(how, strip, gated, scales, to);
+  if (how.precision == Precision::kInt16) return finish_as<Kind, true, false>(how, strip, gated, scales, to);
+  finish_as<Kind, false, false>(how, strip, gated, scales, to);
+}
+
+void finish(const Finish& how, const Strip& strip, const Strip* gated, const RowScale* scales, const Destination& to) {
+  if (how.activation == Activation::kGelu) return finish_with<Activation::kGelu>(how, strip, gated, scales, to);
+  if (how.activation == Activation::kSwish) return finish_with<Activation::kSwish>(how, strip, gated, scales, to);
+  finish_with<Activation::kNone>(how, strip, gated, scales, to);
+}
+
+}  // namespace
+}  // namespace modelport

@@ -1,0 +1,14 @@
+// Compiled once for each instruction set, with PATH_SYMBOL as the name of the result.
+#include "channels.h"
+#include "finish.h"
+#include "fourier.h"
+#include "heads.h"
+#include "rows.h"
+#include "tiles.h"
+
+namespace modelport {
+
+extern const Path PATH_SYMBOL;
+const Path PATH_SYMBOL{kLanes, kTilePanels, prepare, multiply, finish, pack_head, attend, transform, pool, filter};
+
+}  // namespace modelport

@@ -1,0 +1,112 @@
+"""The ways to run one layer on this CPU, each with an estimate of its time and of the noise that it adds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from modelport.backends.onnx.kernels.fused import FusedLayer
+from modelport.backends.onnx.kernels.operators import Arithmetic
+from modelport.backends.onnx.kernels.packing import INT16_LENGTH
+from modelport.backends.onnx.quantise.schemes import Smoothing, floored
+from modelport.backends.onnx.quantise.statistics import Activations
+from modelport.core.tensors import Array
+from modelport.quantise.blocks import set_steps
+from modelport.quantise.mix import Choice, pareto_front
+from modelport.quantise.rounding import RUN, steps
+
+# For each path, the time of a multiply-add over that of one in fp32, with int8 first. They follow from how many
+# instructions each takes, and only rank the choices.
+_VNNI = {Arithmetic.INT8: 0.25, Arithmetic.INT16: 0.5}
+_TIMES = {
+    "avx512-bf16": _VNNI | {Arithmetic.BF16: 0.5},
+    "avx512-vnni": _VNNI,
+    "avx-vnni": _VNNI,
+    "avx512": {Arithmetic.INT8_BLOCKS: 0.56, Arithmetic.INT16: 0.95},
+    "avx2": {Arithmetic.INT8_BLOCKS: 0.38, Arithmetic.INT16: 0.55},
+    "neon-dot": {Arithmetic.INT8: 0.25},
+    "portable": {Arithmetic.INT8_BLOCKS: 0.8},
+}
+_BYTE = 3.0  # The time to read a byte of weights from memory, in multiply-adds.
+_COMPENSATED = 0.5  # The share of the weights' rounding noise that compensation leaves.
+_BF16_NOISE = 2 * 2.0**-16 / 5  # Of a product's power, from rounding both sides to eight bits.
+_EXPONENTS = ((0.25, 0.25), (0.5, 0.5), (0.5, 0.0), (0.75, 0.25))
+_ROWS, _COLUMNS = 64, 96
+
+
+@dataclass(frozen=True, eq=False)
+class Way:
+    arithmetic: Arithmetic
+    smoothing: Smoothing | None = None
+
+
+def int8_on(path: str) -> Arithmetic:
+    return next(iter(_TIMES[path]))
+
+
+def fastest_wide_on(path: str) -> Arithmetic:
+    """The fastest arithmetic whose noise hardly counts."""
+    return Arithmetic.INT16 if Arithmetic.INT16 in _TIMES[path] else Arithmetic.FP32
+
+
+def list_ways(layer: FusedLayer, seen: Activations | None, path: str) -> list[Choice[Way]]:
+    """From the fastest to fp32, each quieter than the one before."""
+
+    def time(share: float, item_bytes: int) -> float:
+        arithmetic, reading = share * (seen.rows_per_call if seen else 1), _BYTE * item_bytes
+        return float(np.hypot(arithmetic, reading)) * layer.inputs * layer.columns
+
+    choices: list[Choice[Way]] = [Choice(None, time(1, 4))]
+    if seen is not None:
+        estimate = _Noise(layer, seen)
+        for arithmetic, share in _TIMES[path].items():
+            way, noise = estimate.best_way(arithmetic)
+            choices.append(Choice(way, time(share, arithmetic.item_bytes), noise, arithmetic.precision))
+    return pareto_front(choices)
+
+
+class _Noise:
+    """The mean squared error of an output. Errors are taken as independent, so it follows from their sizes alone."""
+
+    def __init__(self, layer: FusedLayer, seen: Activations) -> None:
+        weight = layer.weight()
+        self._weight = np.ascontiguousarray(weight[:, :: max(1, layer.columns // _COLUMNS)])
+        self._energy = np.einsum("ij,ij->i", weight, weight) / layer.columns
+        self._seen, every = seen, max(1, len(seen.sample) // _ROWS)
+        self._rows, self._importance = seen.sample[::every], seen.importance[::every] / seen.importance[::every].sum()
+        self._mean = seen.importance @ seen.sample
+        self._variance = seen.importance @ np.square(seen.sample - self._mean)
+
+    def best_way(self, arithmetic: Arithmetic) -> tuple[Way, float]:
+        power = self._importance @ np.square(self._rows)
+        if arithmetic is Arithmetic.BF16:
+            return Way(arithmetic), float(_BF16_NOISE * power @ self._energy)
+        if arithmetic is Arithmetic.INT16:
+            return Way(arithmetic), float(2 * power.sum() * self._energy.sum() / INT16_LENGTH**2 / 12)
+        noises = {smoothing: self._in_int8(smoothing, arithmetic) for smoothing in self._smoothings()}
+        best = min(noises, key=noises.__getitem__)
+        return Way(arithmetic, best), noises[best]
+
+    def _smoothings(self) -> Iterator[Smoothing]:
+        yield Smoothing()
+        low, high, norm = self._seen.low.min(0), self._seen.high.max(0), floored(np.sqrt(self._energy))
+        for shift in (None, self._mean):
+            reach = floored(np.maximum(high, -low) if shift is None else np.maximum(high - shift, shift - low))
+            yield from (Smoothing((reach**-a * norm**b).astype(np.float32), shift) for a, b in _EXPONENTS)
+
+    def _in_int8(self, smoothing: Smoothing, arithmetic: Arithmetic) -> float:
+        """The rows are really rounded: the zeros after a ReLU lose nothing, unless they are shifted."""
+        rows = smoothing.apply(self._rows)
+        above = rows - rows.min(1, keepdims=True)
+        step = above.max(1, keepdims=True) / 255 + np.float32(1e-30)
+        errors = self._importance @ np.square(np.rint(above / step) * step - above)
+        gain: Array | float = 1.0 if smoothing.gain is None else smoothing.gain
+        weight = smoothing.offset(self._weight)
+        if arithmetic is Arithmetic.INT8:
+            squared_steps = np.square(steps(weight, False)).mean()
+        else:
+            squared_steps = np.square(set_steps(weight)).mean((1, 2)).repeat(RUN)[: len(weight)]
+        of_weights = (self._variance * gain**2 * squared_steps).sum() / 12
+        return float(errors @ (self._energy / gain**2) + _COMPENSATED * of_weights)

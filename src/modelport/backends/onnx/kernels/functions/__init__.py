@@ -1,0 +1,1 @@
+"""Each operator again in standard operators, which a runtime without the library runs in its place."""

@@ -1,0 +1,97 @@
+"""Product and Convolution. Their weights are unpacked to floats, and their rows are rounded as the kernels round them.
+
+Rounding a row to int16 is left out: it changes less than the order of the additions does in int8.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from modelport.backends.onnx.graph.nodes import FLOAT
+from modelport.backends.onnx.kernels.functions.body import Body, joined, reshaped, row_of
+from modelport.backends.onnx.kernels.functions.finish import activated, clipped
+from modelport.backends.onnx.kernels.functions.padding import without_padding
+from modelport.backends.onnx.kernels.functions.windows import like_source, window_of, write_patches
+from modelport.backends.onnx.kernels.operators import BLOCK_STEPS, PANEL, Arithmetic, NormKind
+
+
+class _Operands:
+    def __init__(self, body: Body, arithmetic: Arithmetic) -> None:
+        self._body, self._arithmetic = body, arithmetic
+        self.source, self._weights, self._columns = body.inputs("source", "weights", "columns")
+        self.channels, self.residual, self.mask = body.inputs("channels", "residual", "mask")
+        self._multipliers = body.inputs("multipliers")[0] if arithmetic is Arithmetic.INT8_BLOCKS else None
+        self.inputs, self.outputs = body.size(self.channels, 1), body.size_in("outputs")
+
+    def multiplied(self, rows: ir.Value) -> ir.Value:
+        """[parts or 1, rows, inputs] to [parts, rows, outputs]."""
+        return self._body("Add", self._body("MatMul", self._rounded(rows), self._weight()), self._by_column(2))
+
+    def _by_column(self, number: int) -> ir.Value:
+        write = self._body
+        return write("Unsqueeze", write("Slice", row_of(write, self._columns, number), [0], self.outputs, [1]), [1])
+
+    def _weight(self) -> ir.Value:
+        write = self._body
+        weight = write("Cast", self._weights, to=int(FLOAT))
+        if self._multipliers is not None:
+            in_sets = write("Reshape", weight, [0, 0, -1, BLOCK_STEPS, PANEL, 2, 2])
+            multipliers = write("Unsqueeze", write("Cast", self._multipliers, to=int(FLOAT)), [3, 6])
+            weight = write("Reshape", write("Mul", in_sets, multipliers), write("Shape", weight))
+        weight = write("Transpose", weight, perm=[0, 2, 4, 1, 3])
+        weight = write("Reshape", weight, joined(write, [0, -1], write.size(self._columns, 2)))
+        weight = write("Slice", weight, [0, 0], joined(write, self.inputs, self.outputs), [1, 2])
+        return write("Mul", weight, self._by_column(0)) if "int" in self._arithmetic.precision else weight
+
+    def _rounded(self, rows: ir.Value) -> ir.Value:
+        write = self._body
+        if self._arithmetic is Arithmetic.BF16:
+            return write("Cast", write("Cast", rows, to=int(ir.DataType.BFLOAT16)), to=int(FLOAT))
+        if self._arithmetic.precision != "int8":
+            return rows
+        rows = write("Add", write("Mul", rows, row_of(write, self.channels, 2)), row_of(write, self.channels, 3))
+        low, high = write("ReduceMin", rows, [2]), write("ReduceMax", rows, [2])
+        step = write("Add", write("Div", write("Sub", high, low), np.float32(255)), np.float32(1e-30))
+        integers = write("Round", write("Mul", write("Sub", rows, low), write("Reciprocal", step)))
+        return write("Add", write("Mul", integers, step), low)
+
+
+def _normalised(body: Body, x: ir.Value, channels: ir.Value) -> ir.Value:
+    kind, epsilon = body.attribute("norm"), body.attribute("epsilon", "value_float")
+    last = body("Sub", body("Shape", body("Shape", x)), [1])  # A reduction of an empty tensor ignores a negative axis.
+
+    def centre(write: Body) -> ir.Value:
+        return write("Sub", x, write("ReduceMean", x, last))
+
+    centred = body.when(body("Equal", kind, np.int64(NormKind.LAYER)), centre, x)
+
+    def scale(write: Body) -> ir.Value:
+        variance = write("ReduceMean", write("Mul", centred, centred), last)
+        unit = write("Mul", centred, write("Reciprocal", write("Sqrt", write("Add", variance, epsilon))))
+        return write("Add", write("Mul", unit, row_of(write, channels, 0)), row_of(write, channels, 1))
+
+    return body.when(body("Greater", kind, np.int64(NormKind.NONE)), scale, x)
+
+
+def product(body: Body, arithmetic: Arithmetic, gives_norm: bool = False) -> list[ir.Value]:
+    operands = _Operands(body, arithmetic)
+    normed = _normalised(body, operands.source, operands.channels)
+    parts = operands.multiplied(body("Reshape", normed, joined(body, [1, -1], operands.inputs)))
+    first = activated(body, row_of(body, parts, 0))
+    is_gated = body("Equal", body.attribute("gated"), np.int64(1))
+    result = body.when(is_gated, lambda write: write("Mul", first, row_of(write, parts, -1)), first)
+    result = reshaped(body, result, body("Shape", operands.source, end=-1), operands.outputs)
+    result = clipped(body, body("Add", result, operands.residual))
+    return [without_padding(body, each, operands.mask) for each in (result, normed)[: 1 + gives_norm]]
+
+
+def convolution(body: Body, arithmetic: Arithmetic) -> list[ir.Value]:
+    operands, groups = _Operands(body, arithmetic), body.size_in("groups")
+    patches = write_patches(body, operands.source, window_of(body))
+    taps, width = body("Shape", patches, start=3, end=5), body("Div", body.size(patches, 5), groups)
+    in_groups = body("Transpose", body("Reshape", patches, joined(body, [-1], taps, groups, width)), perm=[3, 0, 1, 2, 4])
+    parts = operands.multiplied(body("Reshape", in_groups, joined(body, groups, [-1], operands.inputs)))
+    result = activated(body, body("Transpose", parts, perm=[1, 0, 2]))
+    result = like_source(body, result, patches, operands.source, body("Mul", groups, operands.outputs))
+    return [clipped(body, body("Add", result, operands.residual))]

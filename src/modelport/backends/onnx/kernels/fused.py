@@ -1,0 +1,92 @@
+"""A layer while its neighbours are being fused into it, and before its arithmetic is chosen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from modelport.backends.onnx.graph.nodes import Writer, operand, optional
+from modelport.backends.onnx.kernels.library import DOMAIN
+from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Finish, NormKind, SlidingWindow
+from modelport.core.tensors import Array
+
+SOURCE, RESIDUAL, MASK = range(3)  # The inputs of a layer's node.
+_PENDING = "Layer"
+
+
+@dataclass(frozen=True, eq=False)
+class RowNorm:
+    kind: NormKind
+    epsilon: float
+    scale: Array
+    shift: Array
+
+
+@dataclass(frozen=True, eq=False)
+class FusedLayer:
+    """With a `window` it is a convolution with channels last, whose inputs are [taps, channels of a group].
+
+    Its weights are in `pieces` of [inputs, outputs], side by side, which stay mapped from the file until they are
+    packed. Their columns fall into equal parts: one for each group, or two if the first gates the second.
+    """
+
+    pieces: tuple[Array, ...]
+    scale: Array  # For each column of the weights.
+    bias: Array
+    window: SlidingWindow | None = None
+    groups: int = 1
+    is_gated: bool = False
+    norm: RowNorm | None = None
+    finish: Finish = field(default_factory=Finish)
+
+    @property
+    def inputs(self) -> int:
+        return len(self.pieces[0])
+
+    @property
+    def columns(self) -> int:
+        return len(self.bias)
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.is_gated else self.groups
+
+    @property
+    def is_linear(self) -> bool:
+        return not self.is_gated and self.finish == Finish()
+
+    def weight(self) -> Array:
+        joined: Array = np.concatenate(self.pieces, 1)
+        joined *= self.scale
+        return joined
+
+
+def new_layer(weight: Array, bias: Array | None, window: SlidingWindow | None = None, groups: int = 1) -> FusedLayer:
+    ones = np.ones(weight.shape[1], np.float32)
+    return FusedLayer((weight,), ones, 0 * ones if bias is None else bias, window, groups)
+
+
+def write_pending(write: Writer, layer: FusedLayer, source: ir.Value, residual: ir.Value | None = None) -> ir.Value:
+    """No runtime knows this node. With a norm, its second output is the normalised input."""
+    results = write.several(1 + (layer.norm is not None), f"{DOMAIN}.{_PENDING}", source, residual)
+    node = results[0].producer()
+    assert node is not None
+    node.meta[_PENDING] = layer
+    return results[0]
+
+
+def layer_of(node: ir.Node | None) -> FusedLayer | None:
+    layer: FusedLayer | None = None if node is None else node.meta.get(_PENDING)
+    return layer
+
+
+def pending_layers(graph: ir.Graph) -> list[tuple[ir.Node, FusedLayer]]:
+    return [(node, layer) for node in graph.all_nodes() if (layer := layer_of(node))]
+
+
+def variable_operands(node: ir.Node) -> Sequence[ir.Value | np.generic]:
+    residual, mask = optional(node, RESIDUAL), optional(node, MASK)
+    return operand(node, SOURCE), NO_TERM if residual is None else residual, NO_MASK if mask is None else mask

@@ -1,0 +1,84 @@
+"""Rewrite a graph of standard operators for the kernels. Its layers are left pending: their arithmetic is still open."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from modelport.backends.onnx.graph.files import load_model, save_model
+from modelport.backends.onnx.graph.nodes import clean, is_op, rewrite
+from modelport.backends.onnx.kernels.functions.define import LEAST_OPSET, define_functions
+from modelport.backends.onnx.kernels.fused import pending_layers
+from modelport.backends.onnx.kernels.library import DOMAIN
+from modelport.backends.onnx.kernels.patterns import attention, convolutions, spectra
+from modelport.backends.onnx.kernels.patterns.neighbours import fuse_neighbours
+from modelport.backends.onnx.kernels.patterns.products import product_as_layer
+from modelport.backends.onnx.quantise.layers import MIN_WEIGHTS
+from modelport.backends.onnx.rewrites import activations, simplify
+from modelport.backends.onnx.rewrites.convolutions import normalised_conv_as_product
+from modelport.backends.onnx.rewrites.tidy import settle
+from modelport.core.errors import StepError, first_line
+
+NOTHING_TO_DO = "the graph has no large matrix product or convolution, no attention and no Fourier transform"
+
+
+def lower(path: Path) -> ir.Model | None:
+    """None if the kernels have nothing to do. Shapes cannot be inferred through them, so it is not settled again."""
+    model = _at_least_opset(path)
+    settle(model)
+    changed = rewrite(model, activations.fuse_layer_norm, activations.fuse_gelu)
+    if changed:
+        settle(model)
+    changed = rewrite(model, activations.fold_affine_into_norm)
+    if changed + rewrite(model, normalised_conv_as_product):
+        settle(model)
+    rewrite(model, spectra.convolution_as_spectrum, spectra.stages_as_spectrum, spectra.fuse_power)
+    rewrite(model, attention.attention_as_kernel, product_as_layer)
+    if any(is_op(node, "Conv") and _count_weights(node) >= MIN_WEIGHTS for node in model.graph.all_nodes()):
+        rewrite(model, convolutions.convolution_as_layer)
+        rewrite(model, convolutions.keep_channels_last, simplify.merge_transposes, simplify.drop_no_op)
+    for _ in range(2):
+        rewrite(model, simplify.merge_transposes, simplify.drop_no_op, simplify.merge_reshapes)
+    convolutions.finish_depthwise(model.graph)
+    clean(model)
+    fuse_neighbours(model.graph)
+    rewrite(model, attention.read_in_place, activations.keep_residual_apart)
+    clean(model)
+    return model if any(node.domain == DOMAIN for node in model.graph.all_nodes()) else None
+
+
+def _count_weights(conv: ir.Node) -> int:
+    weight = conv.inputs[1]
+    return weight.const_value.size if weight is not None and weight.const_value is not None else 0
+
+
+def _at_least_opset(path: Path) -> ir.Model:
+    model = load_model(path)
+    if (opset := model.opset_imports.get("", LEAST_OPSET)) >= LEAST_OPSET:
+        return model
+    try:
+        converted = onnx.version_converter.convert_version(ir.to_proto(model), LEAST_OPSET)
+    except Exception as error:  # The converter's errors share no base class.
+        raise StepError(f"the kernels need opset {LEAST_OPSET}, and opset {opset} does not convert: {first_line(error)}") from error
+    model = ir.from_proto(converted)
+    ir.external_data.set_base_dir(model.graph, path.parent)
+    return model
+
+
+def describe_fusions(model: ir.Model) -> str:
+    layers = [layer for _, layer in pending_layers(model.graph)]
+    counts = Counter("convolution" if layer.window else "product" for layer in layers)
+    counts["norm"] = sum(layer.norm is not None for layer in layers)
+    names = {"AttentionFp32": "attention", "AttentionInt16": "attention", "Spectrum": "FFT", "Depthwise": "convolution"}
+    counts.update(names[node.op_type] for node in model.graph.all_nodes() if node.domain == DOMAIN and node.op_type in names)
+    return "kernels for " + ", ".join(f"{name} ×{count}" for name, count in counts.items() if count)
+
+
+def save_lowered(model: ir.Model, path: Path) -> None:
+    """No layer may be pending."""
+    clean(model)
+    define_functions(model)
+    save_model(model, path)

@@ -1,0 +1,138 @@
+"""The kernels with the fastest mix of int8, 16-bit and fp32 layers that passes the gate."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import onnx_ir as ir
+
+from modelport.backends.onnx.graph.nodes import Writer, operand
+from modelport.backends.onnx.kernels.choices import Way, fastest_wide_on, int8_on, list_ways
+from modelport.backends.onnx.kernels.functions.windows import write_patches
+from modelport.backends.onnx.kernels.fused import SOURCE, FusedLayer, pending_layers
+from modelport.backends.onnx.kernels.library import DOMAIN, VERSION, chosen_path
+from modelport.backends.onnx.kernels.lower import NOTHING_TO_DO, describe_fusions, lower, save_lowered
+from modelport.backends.onnx.kernels.operators import Arithmetic
+from modelport.backends.onnx.kernels.packing import PackedWeights, install, pack, replace_pending, write_packed
+from modelport.backends.onnx.kernels.patterns.attention import is_attention
+from modelport.backends.onnx.kernels.patterns.padding import skip_padding
+from modelport.backends.onnx.quantise.layers import MIN_WEIGHTS
+from modelport.backends.onnx.quantise.statistics import Activations, Watched, observe
+from modelport.backends.onnx.quantise.switchboard import Switchboard
+from modelport.backends.onnx.sessions import open_call
+from modelport.core.job import Built, Job
+from modelport.core.progress import tell
+from modelport.core.tensors import Array
+from modelport.quantise.cases import Call, Clock, scratch
+from modelport.quantise.mix import Choice, attempt, improve
+
+_MOST_INPUTS = 1 << 16  # More could overflow a sum of 32 bits in int8.
+_TOO_LITTLE = "no layer does enough work to gain from int8"
+
+
+def run(job: Job) -> Built:
+    """`options["margin_db"]` is how far above the gate the search aims. With `keep_padding`, that is computed too."""
+    assert job.parent is not None
+    clock, path = Clock(job.seconds), chosen_path()
+    if (model := lower(job.parent)) is None:
+        return Built(declined=NOTHING_TO_DO)
+    fusions, wide = describe_fusions(model), fastest_wide_on(path)
+    mask = None if job.options.get("keep_padding") else job.padding_mask
+    if mask and not skip_padding(model.graph, mask, job.signature):
+        mask = None
+    _settle_the_rest(model, wide)
+    if not (layers := [layer for _, layer in pending_layers(model.graph)]):
+        return Built(declined=_TOO_LITTLE)
+    mixer = _Mixer(job, model, wide, clock)
+    if job.draft or not job.calibration:
+        mixer.write([Choice(Way(int8_on(path)), 0.0)] * len(layers), job.target)
+        return Built(f"{fusions}; {len(layers)} layers in int8, without calibration", skipped_padding=mask)
+    with scratch(job) as folder:
+        seen = mixer.observe(folder)
+        with ThreadPoolExecutor(job.threads) as pool:
+            options = list(pool.map(functools.partial(list_ways, path=path), layers, seen))
+        mix = [choices[0] for choices in options]
+        if all(choice.how is None for choice in mix):
+            return Built(declined=_TOO_LITTLE)
+        mixer.prepare(mix)
+        best = improve(mixer, options, attempt(mixer, mix, job, folder, clock), job, clock)
+        return Built(f"{fusions}; {best.keep(job.target)}", skipped_padding=mask)
+
+
+def _settle_the_rest(model: ir.Model, wide: Arithmetic) -> None:
+    """What the search leaves alone: attention, and the layers that are small, grouped or inside a loop or a branch."""
+    model.opset_imports[DOMAIN] = VERSION
+    for node in filter(is_attention, model.graph.all_nodes()):
+        node.op_type = f"Attention{wide.value}"
+    for node, layer in pending_layers(model.graph):
+        if layer.inputs * layer.columns < MIN_WEIGHTS:
+            install(node, layer, pack(layer, Arithmetic.FP32))
+        elif layer.groups > 1 or layer.inputs > _MOST_INPUTS or node.graph is not model.graph:
+            install(node, layer, pack(layer, wide))
+
+
+class _Mixer:
+    """Packed weights are kept from one mix to the next. The others are measured against the `wide` arithmetic."""
+
+    def __init__(self, job: Job, model: ir.Model, wide: Arithmetic, clock: Clock) -> None:
+        self._job, self._model, self._wide, self._clock = job, model, Way(wide), clock
+        self._layers = [layer for _, layer in pending_layers(model.graph)]
+        self._seen: Sequence[Activations | None] = [None] * len(self._layers)
+        self._packed: dict[tuple[int, Arithmetic], PackedWeights] = {}
+
+    def _pack(self, number: int, way: Way | None) -> PackedWeights:
+        layer = self._layers[number]
+        if way is None or way.arithmetic is Arithmetic.FP32:
+            return pack(layer, Arithmetic.FP32)  # As large as the model, and quick to make again.
+        if (number, way.arithmetic) not in self._packed:
+            seen = self._seen[number] if self._clock.left > 0.25 * self._job.seconds else None
+            self._packed[number, way.arithmetic] = pack(layer, way.arithmetic, way.smoothing, seen)
+        return self._packed[number, way.arithmetic]
+
+    def _copy(self) -> tuple[ir.Model, list[tuple[int, ir.Node, FusedLayer]]]:
+        model = self._model.clone()
+        return model, [(number, *pair) for number, pair in enumerate(pending_layers(model.graph))]
+
+    def observe(self, folder: Path) -> Sequence[Activations | None]:
+        model, pending = self._copy()
+        watches = []
+        for number, node, layer in pending:
+            rows, after = node.outputs[1] if layer.norm else operand(node, SOURCE), ir.node("Identity", [node.outputs[0]])
+            model.graph.insert_after(node, after)
+            if layer.window:
+                rows = write_patches(Writer(after), rows, vars(layer.window))
+            watches.append(Writer(after)("Identity", rows).producer())
+            install(node, layer, self._pack(number, self._wide))
+        watched = [Watched(operand(node, 0), layer.inputs, node) for node, layer in zip(watches, self._layers, strict=True) if node]
+        self._seen = observe(model, watched, self._job, folder, self._clock.share(0.2))
+        return self._seen
+
+    def prepare(self, mix: Sequence[Choice[Way]]) -> None:
+        """Round ahead, so that the first trial takes as long as later ones, which are budgeted by it."""
+        with ThreadPoolExecutor(self._job.threads) as pool:
+            for done, _ in enumerate(pool.map(self._pack, range(len(mix)), (choice.how for choice in mix)), 1):
+                tell(f"rounding the weights of layer {done} of {len(mix)}")
+
+    def build(self, mix: Sequence[Choice[Way]], path: Path) -> Call:
+        self.write(mix, path)
+        return open_call(path, self._job.threads, kernels=True)
+
+    def write(self, mix: Sequence[Choice[Way]], path: Path) -> None:
+        model, pending = self._copy()
+        for number, node, layer in pending:
+            install(node, layer, self._pack(number, mix[number].how))
+        save_lowered(model, path)
+
+    def harm(self, mix: Sequence[Choice[Way]], cases: Sequence[Path], clock: Clock) -> Array:
+        model, pending = self._copy()
+        board = Switchboard(model, len(mix))
+        for number, node, layer in pending:
+            chosen, wide = (
+                functools.partial(write_packed, pending=node, layer=layer, packed=self._pack(number, way))
+                for way in (mix[number].how or self._wide, self._wide)
+            )
+            replace_pending(node, board.switch(number, node, chosen, wide))
+        return board.measure(self._job, cases, clock)

@@ -1,0 +1,78 @@
+"""What the operators' attributes and operands mean. `native/path.h` has the same numbers."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+PANEL = 16  # Columns of weights.
+BLOCK_STEPS = 4
+
+# Every input of an operator is required, since a function cannot test for a missing one. These stand for none.
+NO_TERM = np.float32(0)
+NO_MASK = np.int64(1)
+
+
+class Arithmetic(enum.Enum):
+    """The value ends an operator's name."""
+
+    FP32 = "Fp32"
+    BF16 = "Bf16"
+    INT16 = "Int16"
+    INT8 = "Int8"
+    INT8_BLOCKS = "Int8Blocks"
+
+    @property
+    def precision(self) -> str:
+        return self.name.lower().removesuffix("_blocks")
+
+    @property
+    def item_bytes(self) -> int:
+        return {"fp32": 4, "int8": 1}.get(self.precision, 2)
+
+
+class NormKind(enum.IntEnum):
+    NONE = 0
+    LAYER = 1
+    RMS = 2
+
+
+class Curve(enum.IntEnum):
+    NONE = 0
+    GELU = 1
+    SWISH = 2
+
+
+@dataclass(frozen=True)
+class Finish:
+    """The `activation` comes before a gate and a residual, and the clipping to `low` and `high` after them.
+
+    A swish is x · sigmoid(x · (slope + cubic · x²)), which covers SiLU and both approximations of GELU.
+    """
+
+    activation: Curve = Curve.NONE
+    slope: float = 1.0
+    cubic: float = 0.0
+    low: float = -math.inf
+    high: float = math.inf
+
+    @property
+    def clips(self) -> bool:
+        return (self.low, self.high) != (-math.inf, math.inf)
+
+    @property
+    def attributes(self) -> dict[str, int | float]:
+        return vars(self) | {"activation": int(self.activation)}
+
+
+@dataclass(frozen=True)
+class SlidingWindow:
+    """Each has a number for the height and one for the width. The pads are those before, and then those after."""
+
+    taps: list[int]
+    strides: list[int]
+    dilations: list[int]
+    pads: list[int]

@@ -1,0 +1,128 @@
+"""A layer's weights in the layout that the kernels read, and the node that holds them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from modelport.backends.onnx.graph.nodes import Writer, discard, replace
+from modelport.backends.onnx.kernels.fused import FusedLayer, variable_operands
+from modelport.backends.onnx.kernels.library import DOMAIN
+from modelport.backends.onnx.kernels.operators import BLOCK_STEPS, PANEL, Arithmetic, NormKind
+from modelport.backends.onnx.quantise.schemes import Smoothing
+from modelport.backends.onnx.quantise.statistics import Activations
+from modelport.core.tensors import Array
+from modelport.quantise.blocks import round_in_blocks
+from modelport.quantise.rounding import round_weights
+
+INT16_LENGTH = 32000  # Rows and columns are scaled to this Euclidean length, so no sum can leave 32 bits.
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeights:
+    """`columns` has each column's step, the total of its integers, and its bias."""
+
+    arithmetic: Arithmetic
+    weights: Array
+    columns: Array
+    smoothing: Smoothing = Smoothing()  # noqa: RUF009 - it is frozen
+    multipliers: Array | None = None
+
+
+def pack(
+    layer: FusedLayer, arithmetic: Arithmetic, smoothing: Smoothing | None = None, seen: Activations | None = None
+) -> PackedWeights:
+    """Int8 weights are rounded against what was `seen`, and their bias cancels the mean error."""
+    if arithmetic.precision == "int8":
+        return _pack_int8(layer, arithmetic, smoothing or Smoothing(), seen)
+    weight, steps = layer.weight(), np.ones(layer.columns, np.float32)
+    if arithmetic is Arithmetic.INT16:
+        lengths = np.sqrt(np.einsum("ij,ij->j", weight, weight, dtype=np.float64))
+        steps = np.maximum(lengths / INT16_LENGTH, 1e-30).astype(np.float32)
+        weight = np.rint(weight / steps).astype(np.int16)
+    elif arithmetic is Arithmetic.BF16:
+        weight = weight.astype(ir.DataType.BFLOAT16.numpy())
+    return PackedWeights(arithmetic, _in_panels(weight, layer.parts), _columns(layer, steps, 0 * steps, layer.bias))
+
+
+def _pack_int8(layer: FusedLayer, arithmetic: Arithmetic, smoothing: Smoothing, seen: Activations | None) -> PackedWeights:
+    weight = layer.weight()
+    smoothed = smoothing.offset(weight)
+    bias = layer.bias if smoothing.shift is None else layer.bias + smoothing.shift @ weight
+    mean, centred = seen.centred(smoothing.apply) if seen else (None, None)
+    if arithmetic is Arithmetic.INT8:
+        values, steps = round_weights(smoothed, False, centred)
+        whole, multipliers = values.astype(np.float32), None
+    else:
+        blocks = round_in_blocks(smoothed, centred)
+        values, steps, whole = blocks.values, blocks.steps, blocks.whole()
+        in_parts = _in_parts(blocks.multipliers, layer.parts)
+        multipliers = np.ascontiguousarray(in_parts.transpose(2, 3, 0, 4, 1))
+    if mean is not None:
+        bias = bias + mean @ smoothed - (mean @ whole) * steps
+    columns = _columns(layer, steps, whole.sum(0, np.float64), bias)
+    return PackedWeights(arithmetic, _in_panels(values, layer.parts), columns, smoothing, multipliers)
+
+
+def _in_parts(array: Array, parts: int) -> Array:
+    """[..., columns] to [..., parts, panels, PANEL], padded with zeros."""
+    split = array.reshape(*array.shape[:-1], parts, -1)
+    if missing := -split.shape[-1] % PANEL:
+        split = np.pad(split, [(0, 0)] * array.ndim + [(0, missing)])
+    return split.reshape(*split.shape[:-1], -1, PANEL)
+
+
+def _in_panels(weight: Array, parts: int) -> Array:
+    """[inputs, columns] to [parts, panels, steps, PANEL, the inputs that fit in four bytes]."""
+    depth = 4 // weight.itemsize
+    if missing := -len(weight) % (depth * BLOCK_STEPS):
+        weight = np.pad(weight, [(0, missing), (0, 0)])
+    in_steps = _in_parts(weight.reshape(-1, depth, weight.shape[1]), parts)
+    return np.ascontiguousarray(in_steps.transpose(2, 3, 0, 4, 1))
+
+
+def _columns(layer: FusedLayer, steps: Array, totals: Array, bias: Array) -> Array:
+    return _in_parts(np.stack([steps, totals, bias]).astype(np.float32), layer.parts).reshape(3, layer.parts, -1)
+
+
+def _channels(layer: FusedLayer, smoothing: Smoothing) -> Array:
+    """For each input, the norm's scale and shift, and then the gain and the offset that int8 applies."""
+    channels = np.zeros((4, layer.inputs), np.float32)
+    channels[0], channels[1] = (layer.norm.scale, layer.norm.shift) if layer.norm else (1, 0)
+    channels[2] = 1 if smoothing.gain is None else smoothing.gain
+    channels[3] = 0 if smoothing.shift is None else -smoothing.shift * channels[2]
+    return channels
+
+
+def used_outputs(pending: ir.Node) -> Sequence[ir.Value]:
+    first, *normed = pending.outputs
+    return [first, *(value for value in normed if value.uses() or value.is_graph_output())]
+
+
+def write_packed(write: Writer, pending: ir.Node, layer: FusedLayer, packed: PackedWeights) -> Sequence[ir.Value]:
+    """One result for each of the pending node's used outputs."""
+    source, residual, mask = variable_operands(pending)
+    operands = [source, packed.weights, packed.columns, _channels(layer, packed.smoothing), residual, mask]
+    operands += [] if packed.multipliers is None else [packed.multipliers]
+    attributes = layer.finish.attributes | {"outputs": layer.columns // layer.parts}
+    if layer.window:
+        kind, own = "Convolution", vars(layer.window) | {"groups": layer.groups}
+    else:
+        norm, epsilon = (layer.norm.kind, layer.norm.epsilon) if layer.norm else (NormKind.NONE, 0.0)
+        kind = "ProductAndNorm" if len(used_outputs(pending)) > 1 else "Product"
+        own = {"norm": int(norm), "epsilon": epsilon, "gated": int(layer.is_gated)}
+    name = f"{DOMAIN}.{kind}{packed.arithmetic.value}"
+    return write.several(len(used_outputs(pending)), name, *operands, **attributes, **own)
+
+
+def replace_pending(pending: ir.Node, results: Sequence[ir.Value]) -> None:
+    for old, new in zip(used_outputs(pending), results, strict=True):
+        replace(old, new)
+    discard(pending)
+
+
+def install(pending: ir.Node, layer: FusedLayer, packed: PackedWeights) -> None:
+    replace_pending(pending, write_packed(Writer(pending), pending, layer, packed))

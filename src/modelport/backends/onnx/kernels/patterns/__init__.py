@@ -1,0 +1,1 @@
+"""Rules that find in a graph what the kernels can take over."""

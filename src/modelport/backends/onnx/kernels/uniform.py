@@ -1,0 +1,20 @@
+"""The kernels with every layer in fp32, or with the option `precision` in bf16."""
+
+from __future__ import annotations
+
+from modelport.backends.onnx.kernels.fused import pending_layers
+from modelport.backends.onnx.kernels.lower import NOTHING_TO_DO, describe_fusions, lower, save_lowered
+from modelport.backends.onnx.kernels.operators import Arithmetic
+from modelport.backends.onnx.kernels.packing import install, pack
+from modelport.core.job import Built, Job
+
+
+def run(job: Job) -> Built:
+    assert job.parent is not None
+    if (model := lower(job.parent)) is None:
+        return Built(declined=NOTHING_TO_DO)
+    note, arithmetic = describe_fusions(model), Arithmetic[job.options.get("precision", "fp32").upper()]
+    for node, layer in pending_layers(model.graph):
+        install(node, layer, pack(layer, arithmetic))
+    save_lowered(model, job.target)
+    return Built(note)
