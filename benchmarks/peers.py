@@ -1,4 +1,6 @@
-"""The five real models and the spectrogram classifier against Optimum and Olive, each in its own environment.
+"""The five real models and the spectrogram classifier against Optimum, Olive and CTranslate2.
+
+Each peer has an environment of its own.
 
 python benchmarks/peers.py DATA [--models NAME ...]
 """
@@ -20,6 +22,7 @@ PEERS = {
         "olive_cli.py",
         ["olive-ai==0.13.0", "requests", "opentelemetry-sdk==1.39.1", "onnxruntime", "transformers"],
     ),
+    "CTranslate2": ("ctranslate.py", ["ctranslate2==4.9.4", "transformers"]),
 }
 
 

@@ -17,6 +17,9 @@ LIBRARY = HERE.parent / "src" / "modelport" / "backends" / "onnx" / "kernels" / 
 FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno", "-pthread")
 WARNINGS = ("-Wall", "-Wextra", "-Wshadow", "-Wconversion", "-Wno-sign-conversion")
 
+# GCC interleaves independent chains of arithmetic only when it is told to. Clang always does, and has no such flags.
+_SCHEDULING = "-fschedule-insns -fsched-pressure"
+
 _AVX2 = "-DWITH_AVX2 -mavx2 -mfma"
 _AVX512 = "-DWITH_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma"
 PATHS = {
@@ -41,7 +44,8 @@ def known_paths(compiler: Sequence[str]) -> dict[str, str]:
         command = [*compiler, *flags.split(), "-Werror", "-fsyntax-only", "-x", "c++", os.devnull]
         return subprocess.run(command, capture_output=True).returncode == 0
 
-    return {name: flags for name, flags in PATHS.items() if not flags or takes(flags)}
+    more = _SCHEDULING if takes(_SCHEDULING) else ""
+    return {name: f"{flags} {more}" if flags else "" for name, flags in PATHS.items() if not flags or takes(flags)}
 
 
 def compile_all(

@@ -11,6 +11,14 @@ constexpr int64_t kSumsBytes = kBlockRows * kStrip * 4;
 // The runtime does not say how many threads it has. This many tasks keep a few of them evenly busy.
 constexpr int64_t kEnoughTasks = 16;
 
+// Whole tiles are fastest. But where each block is one of a few tasks, they are made equal and even in number, or a
+// thread would wait for the last.
+int64_t size_of_blocks(int64_t rows) {
+  const int64_t blocks = divide_up(rows, kBlockRows);
+  if (blocks < kEnoughTasks / 2) return round_up(divide_up(rows, blocks), kTileRows);
+  return blocks > 2 * kEnoughTasks ? kBlockRows : divide_up(rows, round_up(blocks, 2));
+}
+
 // Rows that are ready to be multiplied, and the row of the result that each of them makes.
 struct Prepared {
   uint8_t* numbers;
@@ -28,12 +36,12 @@ class LayerWork {
         floats_bytes_(round_up(layer.preparation.inputs, kRowPadding) * 4),
         steps_(count_steps(layer.preparation.inputs, precision_)),
         panels_(divide_up(layer.outputs, kPanel)),
-        block_rows_(round_up(divide_up(layer.rows, divide_up(layer.rows, kBlockRows)), kTileRows)),
+        block_rows_(size_of_blocks(layer.rows)),
         blocks_(divide_up(layer.rows, block_rows_)) {}
 
   void run(const Call& call) const {
     const double work = static_cast<double>(layer_.rows * layer_.groups) * static_cast<double>(steps_ * panels_) * 2;
-    if (blocks_ * layer_.groups >= kEnoughTasks || layer_.groups > 1) {
+    if (blocks_ >= kEnoughTasks / 2 || layer_.groups > 1) {
       share_blocks(call, work);
     } else {
       share_strips(call, work);
@@ -65,7 +73,7 @@ class LayerWork {
       prepare(0, first, least(some, layer_.rows - first), scratch(Use::kInner, task_bytes()), from(all, first));
     });
     int64_t width = kStrip / kPanel;
-    while (width > path_.tile_panels && blocks_ * divide_up(panels_, width) < kEnoughTasks) width /= 2;
+    while (width > most(2, path_.tile_panels) && blocks_ * divide_up(panels_, width) < kEnoughTasks) width /= 2;
     call.share(divide_up(panels_, width) * blocks_, work, [&](int64_t task) {
       const int64_t first = task % blocks_ * block_rows_, rows = least(block_rows_, layer_.rows - first);
       multiply(from(all, first), rows, 0, task / blocks_ * width, width, scratch(Use::kInner, task_bytes()));

@@ -46,6 +46,10 @@ def open_contender():
             }
 
         return infer, [port.any_name for port in model.inputs]
+    if target.endswith(".ct2"):
+        from ctranslate_calls import open_converted
+
+        return open_converted(Path(target), threads), None
     if not target.startswith("{"):
         import modelport
 

@@ -14,8 +14,15 @@ model = subjects.load_eager(subjects.Subject(**builder.subject))
 calls = builder.calibration()
 example = {name: torch.from_numpy(array) for name, array in calls[0].items()}
 outputs = list(model(**example))
+
+
+def varies(name, axis):
+    is_batch = axis == 0 and builder.subject["hub"] is not None
+    return is_batch or len({call[name].shape[axis] for call in calls}) > 1
+
+
 axes = {
-    name: {axis: f"axis_{axis}" for axis in range(array.ndim) if len({c[name].shape[axis] for c in calls}) > 1}
+    name: {axis: f"axis_{axis}" for axis in range(array.ndim) if varies(name, axis)}
     for name, array in example.items()
 }
 

@@ -16,6 +16,8 @@ INLINE Floats scaled(const Strip& strip, int64_t row, int64_t column, RowScale s
 
 INLINE Floats clipped(Floats x, const Finish& how) { return at_most(at_least(x, all(how.low)), all(how.high)); }
 
+constexpr int kSideBySide = 4;
+
 // The arguments are copies, so the compiler knows that writing a result cannot change them.
 template <Activation Kind, bool IsInteger, bool Rough>
 void finish_as(const Finish how, const Strip strip, const Strip* gated, const RowScale* scales, const Destination to) {
@@ -25,7 +27,22 @@ void finish_as(const Finish how, const Strip strip, const Strip* gated, const Ro
     float* result = to.result + place * to.stride;
     const float* residual = to.residual;
     if (residual) residual += (place < to.residual_rows ? place : place % to.residual_rows) * to.stride;
-    for (int64_t column = 0; column < to.columns; column += kLanes) {
+    int64_t column = 0;
+    // An activation is a long chain, so several are computed side by side.
+    for (; column + kSideBySide * kLanes <= to.columns; column += kSideBySide * kLanes) {
+      Floats x[kSideBySide];
+      UNROLL for (int part = 0; part < kSideBySide; part++) {
+        x[part] = activate<Kind, Rough>(scaled<IsInteger>(strip, row, column + part * kLanes, scale), how);
+      }
+      if (gated) {
+        UNROLL for (int part = 0; part < kSideBySide; part++) x[part] *= scaled<IsInteger>(*gated, row, column + part * kLanes, scale);
+      }
+      if (residual) {
+        UNROLL for (int part = 0; part < kSideBySide; part++) x[part] += load(residual + column + part * kLanes);
+      }
+      UNROLL for (int part = 0; part < kSideBySide; part++) store(result + column + part * kLanes, clipped(x[part], how));
+    }
+    for (; column < to.columns; column += kLanes) {
       const int64_t left = to.columns - column;
       Floats x = activate<Kind, Rough>(scaled<IsInteger>(strip, row, column, scale), how);
       if (gated) x *= scaled<IsInteger>(*gated, row, column, scale);

@@ -1,0 +1,24 @@
+"""CTranslate2, in fp32 and int8. It converts transformers only, and leaves a text classifier's head to its user."""
+
+import json
+
+import numpy as np
+import transformers
+from common import Builder
+from ctranslate2.converters import TransformersConverter
+
+builder = Builder()
+subject = builder.subject
+for name, quantisation in (("fp32", "float32"), ("int8", "int8")):
+    with builder.variant(name) as built:
+        if subject["hub"] is None:
+            raise ValueError("it is not a Hugging Face model")
+        folder = builder.out / f"{name}.ct2"
+        TransformersConverter(subject["hub"]).convert(str(folder), quantization=quantisation, force=True)
+        (folder / "subject.json").write_text(json.dumps(subject))
+        if subject["task"] == "text-classification":
+            model = transformers.AutoModelForSequenceClassification.from_pretrained(subject["hub"])
+            head = {key: value.numpy() for key, value in model.state_dict().items() if "classifier" in key}
+            np.savez(folder / "head.npz", **head)
+        built(folder)
+builder.finish()
