@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := torch,hf,openvino,tensorflow,audio,vision,parquet,ray,dev
 READY := .venv/.installed
+NATIVE := $(wildcard native/*.h native/*.cpp native/vector/*)
+CPP := $(NATIVE) $(wildcard tests/operators/*.cpp tests/operators/*.h benchmarks/*.cpp)
 
 .PHONY: demo test lint format
 
@@ -17,12 +19,16 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+# Installing compiles the kernels quietly, and only if it can. Here a warning is an error.
+	$(BIN)/python native/build.py
 
 format: $(READY)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP)
 
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml constraints.txt $(NATIVE)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
 # Keras 2, whose own dependencies would bring a second TensorFlow.

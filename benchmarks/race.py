@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
-import math
 import os
 import subprocess
 import sys
@@ -18,14 +18,16 @@ import modelport
 from modelport.bundle.manifest import read_manifest
 from modelport.core.cpu import this_cpu
 from modelport.core.gate import Gate
-from modelport.core.tensors import Case, count_elements, describe_shapes, read_case
+from modelport.core.tensors import Case, describe_shapes, read_case
 from modelport.fidelity.meanings import find_meanings
 from modelport.fidelity.tally import Fidelity
 from modelport.fidelity.yardstick import make_yardsticks
 
 CONTENDERS = Path(__file__).parent / "contenders"
 EAGER, OURS, PLAIN = "eager PyTorch", "modelport", "stock ONNX Runtime fp32"
-ROUNDS, FINAL_ROUNDS = 7, 15
+BEFORE, WITHOUT_LIBRARY = "the earlier release's winner", "modelport's file in stock ONNX Runtime"
+ROUNDS, FINAL_ROUNDS = 5, 15
+SLOW_SECONDS = 0.3  # A baseline that takes longer is timed in three of the final rounds.
 # As modelport reads these models. The sentence embedding, which not every peer gives, is the mean hidden state.
 HINTS = {"logits": "classes", "pooler_output": "values"}
 
@@ -91,6 +93,7 @@ def build_ours(subject, samples, folder, threads, reuse):
     return json.loads(record.read_text())
 
 
+@functools.cache
 def yardsticks_of(folder):
     """What the gate measures against, for every contender alike."""
     cases = sorted((folder / "judging").iterdir())
@@ -133,30 +136,49 @@ class Server:
         self.process.wait()
 
 
-def judge(server, cases, folder):
+def judge(server, calls, folder):
     """The lossy gate, on the outputs that the contender has. Returns the SNR and any shortfall."""
-    server.ask(cases, save=str(folder / "outputs.npz"))
+    server.ask([call.path for call in calls], save=str(folder / "outputs.npz"))
     fidelity = Fidelity(Gate(), yardsticks_of(folder))
     with np.load(folder / "outputs.npz") as saved:
-        for number, case in enumerate(map(read_case, cases)):
-            got = {name: saved[f"{number}/{name}"] for name in case.outputs if f"{number}/{name}" in saved}
+        for number, call in enumerate(calls):
+            cases = [read_case(path) for path in call.cases]
+            got = {name: saved[f"{number}/{name}"] for name in cases[0].outputs if f"{number}/{name}" in saved}
             if not got:
                 raise ValueError("it has none of the source's outputs")
-            fidelity.add(Case(case.inputs, {name: case.outputs[name] for name in got}), got)
+            for row, case in enumerate(cases):
+                own = {name: array[row : row + 1, : case.outputs[name].shape[1]] for name, array in got.items()}
+                fidelity.add(Case(case.inputs, {name: case.outputs[name] for name in got}), own)
     return fidelity.snr_db(), fidelity.shortfall()
 
 
-def race(subject, variants, folder, threads):
-    cases = sorted((folder / "judging").iterdir())
-    by_size = sorted(cases, key=lambda path: count_elements(read_case(path).inputs))
-    count = 1 if subject.data in ("images", "speech") else 8
-    timed = [by_size[(2 * n + 1) * (len(cases) - 1) // (2 * count)] for n in range(count)]
+def group_of(result):
+    """The fastest of each group is quoted. Those that are in none are quoted whatever they do."""
+    if result.name in (EAGER, OURS, PLAIN, BEFORE):
+        return result.name
+    if result.name == WITHOUT_LIBRARY:
+        return None
+    if result.name.startswith("stock"):
+        return None if result.problem else "stock"
+    return "rejected peers" if result.problem else "peers"
+
+
+def race(subject, variants, folder, threads, calls, timed):
     targets = {
         EAGER: (sys.executable, {"path": json.dumps(dataclasses.asdict(subject))}),
         OURS: (sys.executable, {"path": folder / "bundle"}),
         **variants,
     }
-    results, servers = {}, {}
+    results, servers, rounds, paths = {}, {}, {}, [call.path for call in timed]
+
+    def drop_the_slow(behind):
+        """The later rounds are spent on those that the table quotes, and memory holds only so many."""
+        for name in list(servers):
+            group = group_of(results[name])
+            fastest = min(min(times) for other, times in rounds.items() if group_of(results[other]) == group)
+            if group is None or min(rounds[name]) > behind * fastest:
+                servers.pop(name).close()
+
     with contextlib.ExitStack() as stack:
         for name, (python, variant) in targets.items():
             results[name] = result = Result(name, problem=variant.get("failed"))
@@ -166,36 +188,25 @@ def race(subject, variants, folder, threads):
             try:
                 if name != EAGER:
                     # A float graph gives the same answers on all inputs or on none, so a few are enough.
-                    some = timed[:2]
-                    result.snr_db, result.problem = judge(server, some, folder)
+                    result.snr_db, result.problem = judge(server, timed[:2], folder)
                     if 5 < result.snr_db < 70:
-                        result.snr_db, result.problem = judge(server, cases, folder)
-                server.ask(timed, seconds=0)
-                servers[name] = server
+                        result.snr_db, result.problem = judge(server, calls, folder)
+                rounds[name], servers[name] = [min(server.ask(paths, seconds=0) for _ in range(2))], server
             except (ValueError, BrokenPipeError):
                 result.problem = "it does not run"
-        rounds = {name: [] for name in servers}
+            drop_the_slow(1.6)
         for number in range(ROUNDS):
             for name in list(servers)[:: -1 if number % 2 else 1]:
-                rounds[name].append(servers[name].ask(timed, seconds=0.1))
-            # The later rounds are spent on those that the table quotes.
-            for name in list(servers):
-                group = [n for n in rounds if n.startswith("stock") == name.startswith("stock") and n in variants]
-                group = [n for n in group if n != PLAIN]
-                fastest = min((min(rounds[n]) for n in group if not results[n].problem), default=math.inf)
-                behind = min(rounds[name]) > fastest * (2 if number < 2 else 1.3)
-                if name not in (EAGER, OURS, PLAIN) and (results[name].problem or behind):
-                    servers.pop(name).close()
+                if group_of(results[name]) != name:
+                    rounds[name].append(servers[name].ask(paths, seconds=0.1))
+            drop_the_slow(1.3)
         # The luckiest of many like contenders would look fastest, so the best of each group starts afresh.
-        finalists = {
-            name.startswith("stock"): name
-            for name in sorted(servers, key=lambda n: -min(rounds[n]))
-            if name in variants and name != PLAIN
-        }
-        final = {name: [] for name in dict.fromkeys([EAGER, OURS, PLAIN, *finalists.values()]) if name in servers}
+        drop_the_slow(1)
+        final = {name: [] for name in servers}
         for number in range(FINAL_ROUNDS):
             for name in list(final)[:: -1 if number % 2 else 1]:
-                final[name].append(servers[name].ask(timed, seconds=0.1))
+                if number < 3 or name not in (EAGER, PLAIN) or min(final[name]) < SLOW_SECONDS:
+                    final[name].append(servers[name].ask(paths, seconds=0.1))
     for name, times in (rounds | final).items():
         results[name].latency_ms = 1000 * min(times)  # Other work on the machine only ever adds time.
         results[name].is_finalist = name in final

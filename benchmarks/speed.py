@@ -5,14 +5,26 @@ python benchmarks/speed.py DATA [--models NAME ...]
 
 import argparse
 import statistics
+import sys
 from pathlib import Path
 
+import calls
+import limit
 import race
 import subjects
-from race import EAGER, OURS, PLAIN
+from race import BEFORE, EAGER, OURS, PLAIN, WITHOUT_LIBRARY
 
 from modelport.core.cpu import default_threads, this_cpu
 from modelport.search.artifact_tasks import time_operators
+
+RIVALS = {
+    "eager": [EAGER],
+    "plain ORT": [PLAIN],
+    "best stock": [EAGER, "stock"],
+    "earlier winner": [BEFORE],
+    "best peer": ["peers"],
+    "fastest rejected peer": ["rejected peers"],
+}
 
 
 def parse_arguments(doc, models):
@@ -24,67 +36,86 @@ def parse_arguments(doc, models):
     parser.add_argument("--reuse", action="store_true", help="time the last run's bundles, without searching again")
     parser.add_argument("--build-only", action="store_true", help="build the rivals' files, and stop")
     parser.add_argument("--search-only", action="store_true", help="also run modelport's search, and stop")
+    parser.add_argument("--batches", action="store_true", help="call with 32 sentences or 16 pictures at a time")
+    parser.add_argument("--before", type=Path, help="the work folder of another release, to time its winners too")
     return parser.parse_args()
 
 
-def best(results, names):
-    passing = [results[name] for name in names if results[name].is_finalist and not results[name].problem]
-    return min(passing, key=lambda result: result.latency_ms, default=None)
+def best(results, groups):
+    finalists = [each for each in results.values() if each.is_finalist and race.group_of(each) in groups]
+    return min(finalists, key=lambda result: result.latency_ms, default=None)
 
 
-def print_profile(report, folder, threads):
-    chosen = next(each for each in report["candidates"] if each["name"] == report["chosen"])
+def chosen_in(report):
+    return next(each for each in report["candidates"] if each["name"] == report["chosen"])
+
+
+def print_profile(report, folder, call, threads):
+    chosen = chosen_in(report)
     print(f"  {'; '.join(chosen['steps'])}")
     if chosen["format"] == "onnx":
-        case = min((folder / "judging").iterdir())
-        times = time_operators("onnx", folder / "bundle" / chosen["path"], case, threads, {})
-        print("  " + ", ".join(f"{name} {ms / sum(times.values()):.0%}" for name, ms in list(times.items())[:5]))
+        times = time_operators("onnx", folder / "bundle" / chosen["path"], call.path, threads, chosen["options"])
+        print("  " + ", ".join(f"{name} {ms / sum(times.values()):.0%}" for name, ms in list(times.items())[:6]))
+
+
+def own_variants(report, folder, arguments):
+    variants, chosen = {}, chosen_in(report)
+    if arguments.before:
+        variants[BEFORE] = sys.executable, {"path": arguments.before.resolve() / folder.name / "bundle"}
+    if chosen["options"].get("kernels") and not arguments.batches:
+        variants[WITHOUT_LIBRARY] = sys.executable, {"path": folder / "bundle" / chosen["path"]}
+    return variants
 
 
 def run(arguments, peers=()):
     rows = []
     for name in arguments.models:
         subject, folder = subjects.ALL[name], arguments.work.resolve() / name
+        if arguments.batches and subject.data not in calls.BATCH_SIZES:
+            continue
         folder.mkdir(parents=True, exist_ok=True)
         samples = subjects.write_cases(subject, arguments.data.resolve(), folder)
         variants = race.build_tools(subject, (race.STOCK, *peers), folder)
         if arguments.build_only:
             continue
         report = race.build_ours(subject, samples, folder, arguments.threads, arguments.reuse)
-        if arguments.search_only:
-            continue
-        results = race.race(subject, variants, folder, arguments.threads)
-        print(f"\n{name}: {report['chosen']}, found in {report['wall_seconds']:.0f} s")
-        print(f"  {race.check_other_sizes(subject, folder, min((folder / 'judging').iterdir()))}")
-        for each in results.values():
-            latency = "" if each.latency_ms is None else f"{each.latency_ms:.3g} ms"
-            snr = "" if each.snr_db is None else f"{each.snr_db:.1f} dB"
-            print(f"  {each.name:45}{latency:>12}{snr:>10}  {each.problem or ''}", flush=True)
-        print_profile(report, folder, arguments.threads)
-        rivals = {
-            "eager": results[EAGER],
-            "plain ORT": results[PLAIN],
-            "best stock": best(results, [EAGER, *(n for n in results if n.startswith("stock") and n != PLAIN)]),
-        }
-        if peers:
-            rivals["best peer"] = best(results, [n for n in variants if not n.startswith("stock")])
-        ratios = {label: rival.latency_ms / results[OURS].latency_ms for label, rival in rivals.items()}
-        rows.append((name, report, results[OURS], ratios, list(rivals.values())[-1].name))
+        if not arguments.search_only:
+            rows.append(compare(subject, report, variants | own_variants(report, folder, arguments), folder, arguments))
     if rows:
         summarise(rows, arguments.threads)
 
 
+def compare(subject, report, variants, folder, arguments):
+    """Prints every contender. Returns a row of the summary."""
+    judged, timed = (calls.batched_calls if arguments.batches else calls.single_calls)(subject, folder)
+    results = race.race(subject, variants, folder, arguments.threads, judged, timed)
+    print(f"\n{subject.name}: {report['chosen']}, found in {report['wall_seconds']:.0f} s")
+    print(f"  {race.check_other_sizes(subject, folder, judged[0].cases[0])}")
+    for each in results.values():
+        latency = "" if each.latency_ms is None else f"{each.latency_ms:.3g} ms"
+        snr = "" if each.snr_db is None else f"{each.snr_db:.1f} dB"
+        print(f"  {each.name:45}{latency:>12}{snr:>10}  {each.problem or ''}", flush=True)
+    print_profile(report, folder, timed[0], arguments.threads)
+    ours, share = results[OURS], limit.least_ms(subject, timed, arguments.threads) / results[OURS].latency_ms
+    gate = f"{ours.snr_db:.1f} dB" + (f" (misses the gate: {ours.problem})" if ours.problem else "")
+    rivals = {label: best(results, groups) for label, groups in RIVALS.items()}
+    ratios = {label: (rival.latency_ms / ours.latency_ms, rival.name) for label, rival in rivals.items() if rival}
+    return [subject.name, report["chosen"], f"{ours.latency_ms:.3g} ms", gate, f"{share:.0%}"], ratios
+
+
 def summarise(rows, threads):
-    labels = list(rows[0][3])
-    print(f"\nmodelport's speed as a multiple of each rival's, on {this_cpu()}, {threads} threads:\n")
-    print(f"| model | artifact | latency | SNR | {' | '.join(labels)} | which is |")
+    labels = [label for label in RIVALS if any(label in ratios for _, ratios in rows)]
+    print(f"\nmodelport's speed as a multiple of each rival's, on {this_cpu()}, {threads} threads.")
+    print(f"The limit is {limit.int8_rate(threads) / 1e9:.0f} G multiply-adds a second.\n")
+    print(f"| model | artifact | latency | SNR | of the limit | {' | '.join(labels)} |")
     print("|---" * (5 + len(labels)) + "|")
-    for name, report, ours, ratios, last in rows:
-        gate = f"{ours.snr_db:.1f} dB" + (f" (misses the gate: {ours.problem})" if ours.problem else "")
-        cells = [report["chosen"], f"{ours.latency_ms:.3g} ms", gate]
-        print(f"| {' | '.join([name, *cells, *(f'{ratio:.2f}' for ratio in ratios.values()), last])} |")
-    means = [statistics.geometric_mean(row[3][label] for row in rows) for label in labels]
-    print(f"| geometric mean | | | | {' | '.join(f'{mean:.2f}' for mean in means)} | |")
+    for cells, ratios in rows:
+        for label in labels:
+            ratio, name = ratios.get(label, (None, None))
+            cells.append("" if ratio is None else f"{ratio:.2f}" + f", {name}" * ("peer" in label))
+        print(f"| {' | '.join(cells)} |")
+    means = [statistics.geometric_mean(row[label][0] for _, row in rows if label in row) for label in labels]
+    print(f"| geometric mean | | | | | {' | '.join(f'{mean:.2f}' for mean in means)} |")
 
 
 if __name__ == "__main__":

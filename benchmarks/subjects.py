@@ -42,10 +42,12 @@ FIVE = (
     Subject("whisper-encoder", "openai/whisper-tiny", "speech", "automatic-speech-recognition", "encoder"),
 )
 SPECTROGRAM = Subject("spectrogram", None, None, None)
-# Of the same families, but never used to tune modelport.
+# Never used to tune modelport.
 UNSEEN = (
     Subject("e5-small", "intfloat/e5-small-v2", "sst2/dev.tsv", "feature-extraction"),
     Subject("dinov2-small", "facebook/dinov2-small", "images", "feature-extraction"),
+    Subject("vit-base", "google/vit-base-patch16-224", "images", "image-classification"),
+    Subject("bert-ner", "dslim/bert-base-NER", "sst2/dev.tsv", "token-classification"),
     Subject("whisper-base-encoder", "openai/whisper-base", "speech", "automatic-speech-recognition", "encoder"),
 )
 ALL = {subject.name: subject for subject in (*FIVE, SPECTROGRAM, *UNSEEN)}

@@ -163,12 +163,13 @@ class Attention : public Kernel {
     const int64_t rows = least(kQueryRows, length - first);
     const int64_t live = most(0, least(rows, operands.lengths[static_cast<size_t>(sequence)] - first));
     float* result = operands.result + (sequence * length + first) * width + head * value_size_;
-    for (int64_t row = live; row < rows; row++) std::memset(result + row * width, 0, static_cast<size_t>(value_size_) * 4);
+    for (int64_t row = live; row < rows; row++)
+      std::memset(result + row * width, 0, static_cast<size_t>(value_size_) * 4);
     if (!live) return;
     const float* bias = operands.bias.at(sequence, head, first);
     const int64_t keys = count_seen(bias, operands.bias.row_stride, live, packed.length);
-    path_.attend(packed, {operands.queries.at(sequence, first, head * size_), live, operands.queries.stride, keys, scale_,
-                          bias, operands.bias.row_stride, is_guarded_, result, width});
+    path_.attend(packed, {operands.queries.at(sequence, first, head * size_), live, operands.queries.stride, keys,
+                          scale_, bias, operands.bias.row_stride, is_guarded_, result, width});
   }
 
   const Path& path_ = choose_path();

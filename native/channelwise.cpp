@@ -1,5 +1,5 @@
-// Max pooling and depthwise convolution, in which each channel stays by itself. They are here so that a network need not
-// leave the channels-last layout between its other convolutions.
+// Max pooling and depthwise convolution, in which each channel stays by itself. They are here so that a network need
+// not leave the channels-last layout between its other convolutions.
 #include "operators.h"
 #include "scratch.h"
 #include "window.h"

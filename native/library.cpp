@@ -61,7 +61,8 @@ OrtStatus* compute(void* made, OrtKernelContext* context) {
   return status_of(node.table, node.op.title.c_str(), [&] { node.kernel->run(Call(node.table, context)); });
 }
 
-Operator declare(const std::string& title, Make make, Precision precision, std::vector<Element> inputs, size_t outputs = 1) {
+Operator declare(const std::string& title, Make make, Precision precision, std::vector<Element> inputs,
+                 size_t outputs = 1) {
   using Self = const OperatorTable*;
   Operator op{{}, title, make, precision, std::move(inputs), outputs};
   op.version = kApiVersion;

@@ -9,7 +9,8 @@
 namespace modelport {
 
 // Weak, since a build has only the paths of its architecture that its compiler knows.
-[[gnu::weak]] extern const Path avx512_bf16_path, avx512_vnni_path, avx_vnni_path, avx512_path, avx2_path, neon_dot_path;
+[[gnu::weak]] extern const Path avx512_bf16_path, avx512_vnni_path, avx_vnni_path, avx512_path, avx2_path,
+    neon_dot_path;
 extern const Path portable_path;
 
 namespace {

@@ -31,7 +31,9 @@ constexpr int64_t round_up(int64_t size, int64_t unit) { return divide_up(size, 
 constexpr int64_t least(int64_t one, int64_t other) { return one < other ? one : other; }
 constexpr int64_t most(int64_t one, int64_t other) { return one > other ? one : other; }
 constexpr bool is_int8(Precision precision) { return precision >= Precision::kInt8; }
-constexpr int64_t item_bytes(Precision precision) { return precision == Precision::kFp32 ? 4 : is_int8(precision) ? 1 : 2; }
+constexpr int64_t item_bytes(Precision precision) {
+  return precision == Precision::kFp32 ? 4 : is_int8(precision) ? 1 : 2;
+}
 constexpr int64_t count_steps(int64_t inputs, Precision precision) {
   return round_up(divide_up(inputs * item_bytes(precision), 4), kBlockSteps);
 }
@@ -134,7 +136,8 @@ struct Path {
   void (*multiply)(const Multiplication&);
   // With a `gated` strip, the first strip's activation is multiplied by it.
   void (*finish)(const Finish&, const Strip&, const Strip* gated, const RowScale*, const Destination&);
-  void (*pack_head)(const PackedHead&, const float* keys, int64_t key_stride, const float* values, int64_t value_stride);
+  void (*pack_head)(const PackedHead&, const float* keys, int64_t key_stride, const float* values,
+                    int64_t value_stride);
   void (*attend)(const PackedHead&, const Queries&);
   // Up to `lanes` frames, which become columns of `result`.
   void (*transform)(const FourierPlan&, const float* signal, const float* window, int64_t frames, float* result,

@@ -44,7 +44,8 @@ void read_residual(const Call& call, const Sizes& result, Layer& layer) {
     return;
   }
   const auto first = std::find_if(shape.begin(), shape.end() - 1, [](int64_t size) { return size != 1; });
-  const bool fits = shape.size() <= result.size() && std::equal(first, shape.end(), result.end() - (shape.end() - first));
+  const bool fits =
+      shape.size() <= result.size() && std::equal(first, shape.end(), result.end() - (shape.end() - first));
   require(fits, "the residual does not have the shape of the result");
   layer.residual = residual.as<float>();
   layer.residual_rows = residual.size / result.back();
@@ -104,7 +105,8 @@ class Product : public Kernel {
     });
     Sizes rows;
     for (int64_t sequence = 0; sequence < batch; sequence++) {
-      for (int64_t row = 0; row < lengths[static_cast<size_t>(sequence)]; row++) rows.push_back(sequence * length + row);
+      for (int64_t row = 0; row < lengths[static_cast<size_t>(sequence)]; row++)
+        rows.push_back(sequence * length + row);
     }
     return rows;
   }

@@ -16,8 +16,9 @@ for name, quantisation in (("fp32", "float32"), ("int8", "int8")):
         folder = builder.out / f"{name}.ct2"
         TransformersConverter(subject["hub"]).convert(str(folder), quantization=quantisation, force=True)
         (folder / "subject.json").write_text(json.dumps(subject))
-        if subject["task"] == "text-classification":
-            model = transformers.AutoModelForSequenceClassification.from_pretrained(subject["hub"])
+        if subject["task"] in ("text-classification", "token-classification"):
+            kind = transformers.AutoConfig.from_pretrained(subject["hub"]).architectures[0]
+            model = getattr(transformers, kind).from_pretrained(subject["hub"])
             head = {key: value.numpy() for key, value in model.state_dict().items() if "classifier" in key}
             np.savez(folder / "head.npz", **head)
         built(folder)

@@ -25,8 +25,12 @@ def open_converted(folder, threads):
         hidden = np.array(output.last_hidden_state)
         if head is None:
             return {"last_hidden_state": hidden}
+        if subject["task"] == "token-classification":
+            return {"logits": np.einsum("bti,oi->bto", hidden, head["classifier.weight"]) + head["classifier.bias"]}
         if "pre_classifier.weight" in head:
-            pooled = np.maximum(np.einsum("bi,oi->bo", hidden[:, 0], head["pre_classifier.weight"]) + head["pre_classifier.bias"], 0)
+            pooled = np.maximum(
+                np.einsum("bi,oi->bo", hidden[:, 0], head["pre_classifier.weight"]) + head["pre_classifier.bias"], 0
+            )
         else:
             pooled = np.array(output.pooler_output)
         return {"logits": np.einsum("bi,oi->bo", pooled, head["classifier.weight"]) + head["classifier.bias"]}

@@ -11,7 +11,10 @@ builder = Builder()
 subject, olive = builder.subject, Path(sys.executable).with_name("olive")
 # Olive exports Hugging Face text models itself. For the others, and where that fails, it is given the plain export.
 sources = [["-m", str(builder.plain)]]
-if subject["task"] in ("text-classification", "feature-extraction"):
+if (
+    subject["task"] in ("text-classification", "token-classification", "feature-extraction")
+    and subject["data"] != "images"
+):
     sources.insert(0, ["-m", subject["hub"], "-t", subject["task"], "--use_dynamo_exporter"])
 for precision in ("fp32", "int8"):
     with builder.variant(precision) as built:

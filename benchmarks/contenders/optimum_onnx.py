@@ -36,7 +36,10 @@ for_cpu = AutoQuantizationConfig.avx512_vnni if has_vnni else AutoQuantizationCo
 signed = {} if has_vnni else {"reduce_range": True}
 fast = AutoQuantizationConfig.avx512_vnni if has_vnni else AutoQuantizationConfig.avx512
 products = {"operators_to_quantize": ["MatMul", "Attention"], "per_channel": True}
-if subject["task"] != "image-classification":
+is_convolutional = (
+    "fp32" in floats and sum(node.op_type == "Conv" for node in onnx.load(floats["fp32"]).graph.node) > 10
+)
+if not is_convolutional:
     for base, path in floats.items():
         for label, config in (("int8", for_cpu(False, **products)), ("int8 signed", fast(False, **products, **signed))):
             with builder.variant(f"{base} {label}") as built:

@@ -22,8 +22,7 @@ def varies(name, axis):
 
 
 axes = {
-    name: {axis: f"axis_{axis}" for axis in range(array.ndim) if varies(name, axis)}
-    for name, array in example.items()
+    name: {axis: f"axis_{axis}" for axis in range(array.ndim) if varies(name, axis)} for name, array in example.items()
 }
 
 

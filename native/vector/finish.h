@@ -35,12 +35,14 @@ void finish_as(const Finish how, const Strip strip, const Strip* gated, const Ro
         x[part] = activate<Kind, Rough>(scaled<IsInteger>(strip, row, column + part * kLanes, scale), how);
       }
       if (gated) {
-        UNROLL for (int part = 0; part < kSideBySide; part++) x[part] *= scaled<IsInteger>(*gated, row, column + part * kLanes, scale);
+        UNROLL for (int part = 0; part < kSideBySide; part++) x[part] *=
+            scaled<IsInteger>(*gated, row, column + part * kLanes, scale);
       }
       if (residual) {
         UNROLL for (int part = 0; part < kSideBySide; part++) x[part] += load(residual + column + part * kLanes);
       }
-      UNROLL for (int part = 0; part < kSideBySide; part++) store(result + column + part * kLanes, clipped(x[part], how));
+      UNROLL for (int part = 0; part < kSideBySide; part++)
+          store(result + column + part * kLanes, clipped(x[part], how));
     }
     for (; column < to.columns; column += kLanes) {
       const int64_t left = to.columns - column;

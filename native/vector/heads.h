@@ -21,7 +21,8 @@ void pack_keys(const PackedHead& head, const float* keys, int64_t stride) {
   uint8_t* row = scratch(Use::kInner, bytes);
   for (int64_t key = 0; key < round_up(head.length, kPanel); key++) {
     if (key == 0 || key == head.length) std::memset(row, 0, static_cast<size_t>(bytes));
-    head.key_steps[key] = key < head.length ? prepare_vector(head.precision, keys + key * stride, head.size, row).step : 0;
+    head.key_steps[key] =
+        key < head.length ? prepare_vector(head.precision, keys + key * stride, head.size, row).step : 0;
     uint8_t* column = head.keys + key / kPanel * steps * kLine + key % kPanel * 4;
     for (int64_t step = 0; step < steps; step++) store(column + step * kLine, load<uint32_t>(row + 4 * step));
   }

@@ -31,9 +31,9 @@ void normalise(const Preparation& how, const float* row, float* result) {
   const float share = 1 / static_cast<float>(size);
   const float mean = how.norm == Norm::kRms ? 0 : share * sum_over(row, size, [](Floats x, int64_t) { return x; });
   const float variance = share * sum_over(row, size, [=](Floats x, int64_t left) {
-    const Floats centred = keep_some(x - mean, left, Floats{});
-    return centred * centred;
-  });
+                           const Floats centred = keep_some(x - mean, left, Floats{});
+                           return centred * centred;
+                         });
   const float inverse = 1 / __builtin_sqrtf(variance + how.epsilon);
   const float *scale = how.norm_scale, *shift = how.norm_shift;
   for (int64_t at = 0; at < size; at += kLanes) {

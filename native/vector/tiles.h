@@ -60,7 +60,8 @@ INLINE void take_step(Words (&sums)[Rows][Vectors], bool starts_block, const uin
                       const uint8_t* packed, int64_t panel_bytes) {
   Words weights[Vectors];
   UNROLL for (int vector = 0; vector < Vectors; vector++) {
-    weights[vector] = load<Words>(packed + vector / kPanelVectors * panel_bytes + vector % kPanelVectors * sizeof(Words));
+    weights[vector] =
+        load<Words>(packed + vector / kPanelVectors * panel_bytes + vector % kPanelVectors * sizeof(Words));
     pin(weights[vector]);
   }
   UNROLL for (int row = 0; row < Rows; row++) {
@@ -96,7 +97,8 @@ template <Precision P, int Rows, int Panels>
   }
   for (const uint8_t* end = packed + slab.steps * kLine; packed < end; ahead.address += ahead.advance) {
     UNROLL for (int panel = 0; panel < Panels; panel++) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead.address + static_cast<uintptr_t>(panel * panel_bytes)), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead.address + static_cast<uintptr_t>(panel * panel_bytes)), 0,
+                         2);
     }
     Words narrow[Rows][kVectors];
     UNROLL for (int step = 0; step < kBlockSteps; step++, left += 4, packed += kLine) {
@@ -135,14 +137,19 @@ void multiply_in(const Multiplication& job, int64_t panel = 0) {
     for (int64_t step = 0; step < job.steps; step += slab_steps) {
       const int64_t place = panel * job.panel_steps + step, steps = least(slab_steps, job.steps - step);
       const uint8_t* multipliers = job.multipliers ? job.multipliers + place / kBlockSteps * 2 * kPanel : nullptr;
-      const Slab slab{job.weights + place * kLine, multipliers,     steps,    job.panel_steps,
-                      job.left_stride,             job.sums_stride, step == 0};
+      const Slab slab{job.weights + place * kLine,
+                      multipliers,
+                      steps,
+                      job.panel_steps,
+                      job.left_stride,
+                      job.sums_stride,
+                      step == 0};
       const int64_t next = step + steps < job.steps ? place + steps : (panel + Panels) * job.panel_steps;
       Ahead ahead{reinterpret_cast<uintptr_t>(job.weights) + static_cast<uintptr_t>(next * kLine), advance};
       for (int64_t row = 0, tile = 0; tile < tiles; tile++) {
         const int64_t rows = divide_up(job.rows - row, tiles - tile);  // Evenly, since a thin tile is slow.
         uint32_t* sums = static_cast<uint32_t*>(job.sums) + row * job.sums_stride + panel * kPanel;
-        kTiles<P, Panels>[rows - 1](slab, job.left + row * job.left_stride + 4 * step, sums, ahead);
+        kTiles<P, Panels>[rows - 1](slab, job.left + row* job.left_stride + 4 * step, sums, ahead);
         ahead.address += advance * static_cast<uintptr_t>(steps / kBlockSteps);
         row += rows;
       }

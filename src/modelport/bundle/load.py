@@ -23,6 +23,7 @@ from modelport.core.admission import check_inputs, check_names
 from modelport.core.cpu import default_threads, this_cpu
 from modelport.core.errors import InputError, ModelportError, VerificationError, first_line
 from modelport.core.nesting import flatten_inputs
+from modelport.core.runtime import KERNELS, lacks_kernels
 from modelport.core.tensors import Array, Tensors
 from modelport.system.cache import digest
 from modelport.tasks import decoding
@@ -164,7 +165,8 @@ def load(path: str | os.PathLike[str], artifact: str | None = None, threads: int
     """Open a bundle's default artifact, or the one with this name or format.
 
     Its checksums are compared first. On a GPU, or a CPU type that it was not verified on, its golden vectors are
-    replayed; if the default artifact fails them or lacks its GPU, the exact one is loaded instead, with a warning.
+    replayed; if the default artifact fails them, or lacks its GPU or modelport's kernels, the exact one is loaded
+    instead, with a warning.
     """
     if threads is not None and threads < 1:
         raise InputError(f"threads is {threads}. Give 1 or more.")
@@ -173,6 +175,9 @@ def load(path: str | os.PathLike[str], artifact: str | None = None, threads: int
 
 def load_opened(bundle: Bundle, artifact: str | None, threads: int | None) -> LoadedModel:
     record, fallback = bundle.artifact(artifact), bundle.manifest.fallback
+    if artifact is None and fallback and record.options.get(KERNELS) and (reason := lacks_kernels(record.runtime)):
+        warnings.warn(f"{record.name} would be slow: {reason}. Falling back to {fallback}.", stacklevel=3)
+        record, fallback = bundle.artifact(fallback), None
     if record.status != "verified":
         warnings.warn(f"{record.name} is {record.status}, not verified against its source.", stacklevel=3)
     on_gpu = record.options.get("device") == "cuda"

@@ -48,6 +48,13 @@ def _base_need(format: Format) -> tuple[Need, ...]:
     )
 
 
+def _kernels(format: Format) -> dict[str, str | None]:
+    module = resolve(format.kernels)
+    if missing := module.why_no_kernels():
+        return {"path": None, "library": None, "missing": missing}
+    return {"path": module.chosen_path(), "library": str(module.LIBRARY), "missing": None}
+
+
 def doctor(as_json: flags.Json = False) -> None:
     """Which formats can be written and run here, and what is missing."""
     from modelport.core.cpu import default_threads, this_cpu
@@ -97,6 +104,7 @@ def doctor(as_json: flags.Json = False) -> None:
     report["reads"] = {
         name: {"available": not missing(wanted), "missing": missing(wanted)} for name, wanted in readers.items()
     }
+    report["kernels"] = kernels = _kernels(next(format for format in formats.values() if format.kernels))
     if as_json:
         print_json(report)
         return
@@ -111,7 +119,11 @@ def doctor(as_json: flags.Json = False) -> None:
     print_table(
         [["reads", "", ""], *([n, word[r["available"]], r["missing"] or ""] for n, r in report["reads"].items())]
     )
+    if kernels["missing"]:
+        say(f"\n{kernels['missing']}. Without them, the fastest artifacts take about half as long again.")
+    else:
+        say(f"\nmodelport's kernels use {kernels['path']}. Their library is {kernels['library']}")
     if this_cpu().saturates_int8:
-        say("\nThis CPU has no VNNI, so int8 weights get a narrower range, against saturation.")
+        say("This CPU has no VNNI, so int8 weights get a narrower range, against saturation.")
     if not this_cpu().has_bf16:
         say("This CPU has no bf16 instructions, so OpenVINO bf16 artifacts are written as not-run.")

@@ -22,6 +22,9 @@ def package(
         int | None, Option(metavar="N", min=0, max=2**31 - 1, help="The largest batch; 0 for no batching.")
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace a config that does not fit the new version.")] = False,
+    kernels: Annotated[
+        bool, Option("--kernels", help="Put the library of modelport's kernels beside the model, and use it.")
+    ] = False,
     as_json: flags.Json = False,
 ) -> None:
     """Write a bundle into a Triton model repository, as a new model or a new version."""
@@ -32,7 +35,7 @@ def package(
 
     if server.lower() != "triton":
         raise InputError(f'--for "{server}" is unknown. Use --for triton.')
-    order = repository.Order(artifact, entry or (), name, version, max_batch_size, force)
+    order = repository.Order(artifact, entry or (), name, version, max_batch_size, force, kernels)
     models = repository.package(open_bundle(bundle), output.expanduser(), order)
     if as_json:
         print_json({"repository": str(output), "models": [dataclasses.asdict(model) for model in models]})

@@ -14,7 +14,7 @@ from modelport.core.request import Artifact
 from modelport.core.rows import ROWS_APART, RowSplit, one_row_at_a_time
 from modelport.core.signature import Signature
 from modelport.core.size_ranges import SizeRanges, outside
-from modelport.core.table import format_of_runtime
+from modelport.core.table import format_of_runtime, resolve
 from modelport.core.tensors import Array, Tensors
 
 # Ends the runtime's name in a manifest, so that a reader which knows nothing of methods refuses the artifact.
@@ -22,6 +22,7 @@ WITH_METHODS = "+methods"
 
 # The runtime option of an artifact that has modelport's own operators. It also runs without them, more slowly.
 KERNELS = "kernels"
+SKIPPED_PADDING = "skipped_padding"  # For each entry, the mask whose padding on the right is not computed.
 
 Runner: TypeAlias = Callable[[Tensors], Sequence[Array]]
 
@@ -58,6 +59,12 @@ def find_runtime(name: str) -> Runtime:
     for need in format.needs:
         require(need.module, need.extra, f"Running a {name} artifact")
     return cast(Runtime, format.load())
+
+
+def lacks_kernels(runtime: str) -> str | None:
+    """Why this installation cannot run modelport's own operators in that runtime, if it has any."""
+    format = format_of_runtime(runtime)
+    return resolve(format.kernels).why_no_kernels() if format and format.kernels else None
 
 
 def open_runner(artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:

@@ -109,6 +109,7 @@ class Format(Record):
     check: str = ""  # () raises InputError if something other than a module is missing.
     operator_times: str = ""  # (path, inputs, settings) -> milliseconds by type of operator.
     convolution_share: str = ""  # (path) -> the share of the weights that are in convolutions.
+    kernels: str = ""  # The module of modelport's own operators for it: `LIBRARY`, `why_no_kernels` and `chosen_path`.
 
 
 @dataclass(frozen=True)

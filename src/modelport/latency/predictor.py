@@ -21,6 +21,7 @@ from modelport.bundle.load import default_entry
 from modelport.bundle.open import Bundle, is_bundle, open_bundle
 from modelport.core.errors import InputError, first_line
 from modelport.core.request import SampleFiles
+from modelport.core.runtime import KERNELS
 from modelport.latency import int8
 from modelport.latency.download import open_profile
 from modelport.latency.evaluate import present_pace
@@ -144,9 +145,12 @@ def prepared(
 
 
 def _graph_in(bundle: Bundle, entry: str | None) -> Path:
-    record = next((each for each in bundle.manifest.artifacts if each.format == "onnx"), None)
-    if record is None:
-        raise InputError("The bundle has no ONNX artifact, and a profile is of ONNX Runtime. Give the source model.")
+    standard = (each for each in bundle.manifest.artifacts if each.format == "onnx" and not each.options.get(KERNELS))
+    if (record := next(standard, None)) is None:
+        raise InputError(
+            "The bundle has no ONNX artifact in ONNX Runtime's own operators, which are all that a profile knows. "
+            "Give the source model."
+        )
     if (entry := entry or default_entry(list(record.files))) not in record.files:
         raise InputError(f"Pick an entry with --entry. The bundle has {', '.join(record.files)}.")
     check_artifact(bundle, record, with_golden=False)

@@ -63,7 +63,9 @@ class _Integers:
 
 def round_with_feedback(exact: Array, sample: Array, grid: Grid) -> Array:
     spans = range(0, len(exact), _SPAN)
-    return np.concatenate([_round_span(exact[at : at + _SPAN], _feedback(sample[:, at : at + _SPAN]), grid) for at in spans])
+    return np.concatenate(
+        [_round_span(exact[at : at + _SPAN], _feedback(sample[:, at : at + _SPAN]), grid) for at in spans]
+    )
 
 
 def _feedback(sample: Array) -> Array:

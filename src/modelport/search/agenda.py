@@ -73,11 +73,12 @@ class Agenda:
         return next(iter(self.exact_finalists()), None)
 
     def to_keep(self) -> list[CandidateState]:
-        """The winner, and then the exact artifact to fall back on, which should need no GPU."""
-        winner, exact = self.leader, self.exact_finalists()
+        """The winner, and then the exact artifact to fall back on, which should need no GPU and no kernels."""
+        winner = self.leader
+        exact = [each for each in self.exact_finalists() if not each.plan.has_kernels]
         if winner is None:
             return []
         on_cpu = [each for each in exact if not each.plan.on_gpu]
         if winner.plan.on_gpu and on_cpu:
             return [winner, on_cpu[0]]
-        return [winner] if winner.plan.is_exact else [winner, *exact[:1]]
+        return [winner] if winner in exact else [winner, *exact[:1]]

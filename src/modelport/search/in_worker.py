@@ -10,6 +10,7 @@ from typing import TypeAlias, cast
 from modelport.core.errors import StepError
 from modelport.core.job import method_names
 from modelport.core.request import Artifact
+from modelport.core.runtime import KERNELS, SKIPPED_PADDING
 from modelport.core.size_ranges import SizeRanges
 from modelport.core.table import Format, Step, records
 from modelport.reference.code import merge_code
@@ -24,6 +25,7 @@ from modelport.search.run import Run
 from modelport.search.steps import Steps, Stored
 from modelport.search.verifier import Verifier, verify_chain
 from modelport.system.timing import Timing
+from modelport.system.worker import Worker
 from modelport.verify.verdict import USABLE, WORST_FIRST, Verdict
 
 Check: TypeAlias = Callable[[str, Stored], Verdict | None]
@@ -74,7 +76,9 @@ class WorkerCandidate(CandidateState):
     @property
     def options(self) -> dict[str, object]:
         """The runtime's."""
-        return self._planned_options | (self.opened.row_options if self.stored else {})
+        masks = {entry: each.built.skipped_padding for entry, each in self.stored.items() if each.built.skipped_padding}
+        rows = self.opened.row_options if self.stored else {}
+        return self._planned_options | rows | ({SKIPPED_PADDING: masks} if masks else {})
 
     @property
     def size_bytes(self) -> int:
@@ -234,14 +238,36 @@ class WorkerCandidate(CandidateState):
         self.draft_snr_db = snr_db if self.draft_snr_db is None else min(snr_db, self.draft_snr_db)
 
     def _check_gate(self, entry: str, stored: Stored) -> Verdict:
-        verifier, sizes = self._verifiers[entry], self.sizes(entry)
+        verifier = self._verifiers[entry]
         worker = self.opened.worker({entry: stored}).limited(verifier.time_limit)
-        export = stored.lineage[0].built
+        verdict = self._gate_on(worker, entry, stored)
+        is_tuning = self.plan.endings == ((),)
+        if self.plan.has_kernels and not is_tuning and verdict.status in USABLE:
+            verdict = self._without_kernels(worker, entry, stored) or verdict
+        return verifier.noting_sizes(verdict, self.name, self.sizes(entry))
+
+    def _gate_on(self, worker: Worker, entry: str, stored: Stored) -> Verdict:
+        verifier, sizes = self._verifiers[entry], self.sizes(entry)
         if self.plan.is_exact:
-            verdict = verifier.exact(worker, export, sizes)
-        else:
-            verdict = verifier.lossy(worker, sizes, any(each.built.has_fixed_ranges for each in stored.lineage))
-        return verifier.noting_sizes(verdict, self.name, sizes)
+            return verifier.exact(worker, stored.lineage[0].built, sizes)
+        return verifier.lossy(worker, sizes, any(each.built.has_fixed_ranges for each in stored.lineage))
+
+    def _without_kernels(self, with_kernels: Worker, entry: str, stored: Stored) -> Verdict | None:
+        """A rejection, if the file is wrong in a runtime that runs the operators' functions in their place."""
+        verifier = self._verifiers[entry]
+        plain = Opened(self._run, dataclasses.replace(self.plan, options=self._planned_options | {KERNELS: False}))
+        try:
+            worker = plain.worker({entry: stored}).limited(verifier.time_limit)
+            if self._run.request.thorough:
+                verdict = self._gate_on(worker, entry, stored)
+                reason = None if verdict.status in USABLE else verdict.reason
+            else:
+                reason = verifier.spot_check(worker, None if self.plan.is_exact else with_kernels)
+        except StepError as error:
+            reason = str(error)
+        finally:
+            plain.release()
+        return Verdict("rejected", f"without modelport's kernels, {reason}") if reason else None
 
     def _explain(self, attempts: Sequence[RouteAttempt]) -> RouteAttempt:
         told = most_telling(attempts)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from modelport.core.runtime import KERNELS
+
 
 @dataclass(frozen=True)
 class Move:
@@ -47,6 +49,10 @@ class Plan:
     @property
     def is_exact(self) -> bool:
         return self.precision == "fp32"
+
+    @property
+    def has_kernels(self) -> bool:
+        return bool(self.options.get(KERNELS))
 
     @property
     def on_gpu(self) -> bool:

@@ -49,7 +49,7 @@ def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bo
 
 
 def _fallback(kept: Sequence[WorkerCandidate]) -> WorkerCandidate | None:
-    exact = [each for each in kept if each.plan.is_exact and each.timing]
+    exact = [each for each in kept if each.plan.is_exact and each.timing and not each.plan.has_kernels]
     on_cpu = [each for each in exact if not each.plan.on_gpu]
     return min(on_cpu or exact, key=lambda each: each.timing.latency if each.timing else 0, default=None)
 

@@ -127,6 +127,7 @@ class Steps:
             quieter=shared.quieter,
             meanings=shared.meanings,
             lack_classes=shared.lack("narrow") is not None,
+            padding_mask=shared.rows.split.mask if shared.rows and shared.rows.split else None,
         )
 
     def _from_source(self, step: Step, jobs: tuple[Job, ...]) -> Built:

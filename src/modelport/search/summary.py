@@ -10,11 +10,13 @@ from pathlib import Path
 from modelport.core.cpu import this_cpu
 from modelport.core.report import Candidate, EntryInfo, Report, SourceInfo
 from modelport.core.rows import ROWS_APART
+from modelport.core.runtime import SKIPPED_PADDING
 from modelport.core.table import Format, records
 from modelport.core.tensors import read_case
 from modelport.search import source_tasks
 from modelport.search.budget import Budget
 from modelport.search.in_worker import CHAINED, WorkerCandidate
+from modelport.search.loop import LEAST_GAIN
 from modelport.search.run import Run
 from modelport.search.verifier import Verifier
 from modelport.system.timing import Timing
@@ -37,6 +39,8 @@ def summarise(
         warnings += _cautions(candidate, run)
         if candidate.verdict and candidate.status != "verified":
             warnings.append(f"{candidate.name} is {candidate.status}: {candidate.verdict.reason}.")
+    if request.search and kept:
+        warnings += _if_slower(kept[0], source, run)
     return Report(
         kept[0].name if kept else None,
         SourceInfo(
@@ -56,12 +60,28 @@ def summarise(
     )
 
 
+def _if_slower(winner: WorkerCandidate, source: Timing | None, run: Run) -> list[str]:
+    if source is None or winner.timing is None or run.request.objective == "size":
+        return []
+    key = operator.attrgetter("interval" if run.request.objective == "throughput" else "latency")
+    if (speed := key(source) / key(winner.timing)) * LEAST_GAIN >= 1:
+        return []
+    return [
+        f"{winner.name} is slower than its source: it runs at {speed:.2f}× the speed, and nothing tried was faster."
+    ]
+
+
 def _cautions(candidate: WorkerCandidate, run: Run) -> list[str]:
     cautions = [f"{candidate.name} {text}." for verdict in candidate.verdicts.values() for text in verdict.cautions]
     if ROWS_APART in candidate.options:
         cautions.append(
             f"{candidate.name} is for one row at a time, since the rows of a batch would affect each other. "
             "modelport.load runs them apart; do the same if you open its file yourself."
+        )
+    if SKIPPED_PADDING in candidate.options and _has_padded_outputs(candidate, run):
+        cautions.append(
+            f"{candidate.name} does not compute the padding on the right of a sequence. Its outputs there are zeros, "
+            "or the row's lowest score where each position has one."
         )
     for entry in () if candidate.plan.is_exact or candidate.status != "verified" else run.reference.entries:
         cautions += [
@@ -70,6 +90,15 @@ def _cautions(candidate: WorkerCandidate, run: Run) -> list[str]:
         if entry.copies:
             cautions.append(f"{entry.copies} of the samples are copies or near-copies of others, and were not counted.")
     return cautions
+
+
+def _has_padded_outputs(candidate: WorkerCandidate, run: Run) -> bool:
+    for entry, stored in candidate.stored.items():
+        signature = run.reference.entry(entry).signature
+        lengths = {spec.shape[1] for spec in signature.inputs if spec.name == stored.built.skipped_padding}
+        if any(lengths.intersection(spec.shape) for spec in signature.outputs):
+            return True
+    return False
 
 
 def with_time_taken(report: Report, budget: Budget) -> Report:

@@ -27,6 +27,8 @@ from modelport.verify.lossy import lossy_checks, lossy_verdict
 from modelport.verify.verdict import Verdict
 
 _EXACT_MATCH = 3e-4  # The relative error up to which two tensors count as one, when locating a divergence.
+_SPOT_CHECKS = 3
+_LUCK_DB = 6.0  # How far two roundings of one artifact may differ on so few inputs.
 
 
 class Verifier:
@@ -105,6 +107,26 @@ class Verifier:
             narrow = reference.shared.lack("narrow") if has_fixed_ranges else None
             verdict = lossy_verdict(found, self.metric(keep), gate, narrow)
         return verdict if verdict.status == "rejected" else self._streamed(verdict, worker, exact=False)
+
+    def spot_check(self, worker: Executor, lossy_twin: Executor | None) -> str | None:
+        """What is wrong on a few samples and probes. A lossy artifact is held to the gate's SNR, or to its twin's there."""
+        reference, gate = self.reference, self._gate
+        samples = tuple(check for check in self.checks if check.kind == "sample")[:_SPOT_CHECKS]
+        by_size = sorted(self.checks, key=lambda check: check.path.stat().st_size)
+        probes = (
+            *[check for check in by_size if check.kind == "shape"][:_SPOT_CHECKS],
+            *[check for check in by_size if check.padding == "right"][:1],
+        )
+        if lossy_twin is None:
+            found = worker.call(artifact_tasks.check_exact, reference.name, samples + probes, gate, reference.usual)
+            return next((each.text for each in found.mismatches if not self._is_noise(each, found.mismatches)), None)
+        for checks in filter(None, (samples, probes)):
+            snr_db, twin_db = (
+                each.call(artifact_tasks.rough_snr_db, self._entry, checks, gate) for each in (worker, lossy_twin)
+            )
+            if not snr_db >= min(gate.min_snr, twin_db - _LUCK_DB):
+                return f"it has {snr_db:.1f} dB SNR where it has {twin_db:.1f} with them"
+        return None
 
     def knows_rows_of(self, key: str) -> bool:
         return key in self._mixing

@@ -26,11 +26,14 @@ _IDLE_MICROSECONDS = 60_000_000  # Triton's own default drops a sequence that pa
 
 @dataclass(frozen=True)
 class Config:
-    """`stamp`, the first line of `text`, is the same for two versions that one config can serve."""
+    """`stamp`, the first line of `text`, is the same for two versions that one config can serve.
+
+    `files` are those that it names, by their paths in the model's folder.
+    """
 
     stamp: str
     text: str
-    state_files: dict[str, bytes]
+    files: dict[str, bytes]
     max_batch_size: int
     keeps_state: bool
     notes: tuple[str, ...]
@@ -61,7 +64,7 @@ def make_config(name: str, subject: EntryToServe, served: Served, asked_batch: i
         "instance_group": {"kind": Symbol("KIND_GPU" if subject.on_gpu else "KIND_CPU")},
         **served.settings,
     }
-    files: dict[str, bytes] = {}
+    files = dict(served.files)
     if state:
         first = _initial_state(subject)
         message["sequence_batching"] = {
@@ -124,7 +127,7 @@ def _state(
     if first.any():
         # Named by its content, so that another initial state makes another config.
         start["data_file"] = f"{hashlib.sha256(first.tobytes()).hexdigest()[:16]}.bin"
-        files[start["data_file"]] = first.tobytes()
+        files[f"initial_state/{start['data_file']}"] = first.tobytes()
     else:
         start["zero_data"] = True
     return {

@@ -14,6 +14,7 @@ from modelport.bundle.checks import check_artifact
 from modelport.bundle.open import Bundle, is_bundle
 from modelport.core.errors import InputError
 from modelport.serving.config import Config, make_config
+from modelport.serving.kernels import choose_artifact, with_library
 from modelport.serving.served import EntryToServe
 from modelport.serving.triton_backends import lay_out
 from modelport.system.staging import flush, staged_beside
@@ -33,6 +34,7 @@ class Order:
     version: int | None = None
     max_batch_size: int | None = None
     force: bool = False
+    kernels: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Packaged:
 
 def package(bundle: Bundle, repository: Path, order: Order) -> list[Packaged]:
     """Every model is staged before the first is moved in, and each arrives in one rename."""
-    record, names = bundle.artifact(order.artifact), _model_names(bundle, order)
+    (record, about_kernels), names = choose_artifact(bundle, order.artifact, order.kernels), _model_names(bundle, order)
     _check_repository(repository, bundle)
     check_artifact(bundle, record, with_golden=True)
     target = Path(os.path.realpath(repository))
@@ -67,6 +69,7 @@ def package(bundle: Bundle, repository: Path, order: Order) -> list[Packaged]:
             recover(there)
             version = _version(there, order.version)
             served = lay_out(subject, model / str(version))
+            served = with_library(served, there) if order.kernels else served
             config = make_config(name, subject, served, order.max_batch_size)
             moves.append(_finish(model, there, str(version), config, order.force))
             caution = [f"{record.name} is {record.status}, not verified."] if record.status != "verified" else []
@@ -74,7 +77,7 @@ def package(bundle: Bundle, repository: Path, order: Order) -> list[Packaged]:
             results.append(
                 Packaged(
                     name, version, entry, record.name, served.backend, config.max_batch_size, config.keeps_state,
-                    next(ports), next(ports), (*caution, *config.notes),
+                    next(ports), next(ports), (*caution, *about_kernels, *config.notes),
                 )
             )  # fmt: skip
         flush(staged, *staged.rglob("*"))
@@ -137,7 +140,7 @@ def _finish(model: Path, there: Path, version: str, config: Config, force: bool)
         if any(int(each.name) > int(version) for each in there.glob("*") if re.fullmatch("[0-9]+", each.name)):
             raise InputError(f"Triton would serve a later version of {there} with the new config. Drop --version.")
         shutil.copytree(there, model, symlinks=True, copy_function=_link, dirs_exist_ok=True)
-    files = {model / "initial_state" / name: data for name, data in config.state_files.items()}
+    files = {model / name: data for name, data in config.files.items()}
     for path, data in {model / _CONFIG: config.text.encode(), **files}.items():
         path.parent.mkdir(exist_ok=True)
         path.unlink(missing_ok=True)  # It may be a hard link to the file in use.

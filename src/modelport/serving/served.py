@@ -47,7 +47,7 @@ class ServedTensor:
 class Served:
     """`inputs` and `outputs` are keyed by the signature's names. `settings` are further fields of the config.
 
-    `no_batching` and `no_state` say why the backend cannot do that for this artifact.
+    `files` go beside the config. `no_batching` and `no_state` say why the backend cannot do that for this artifact.
     """
 
     backend: str
@@ -58,6 +58,7 @@ class Served:
     no_batching: str | None = None
     no_state: str | None = None
     notes: tuple[str, ...] = ()
+    files: dict[str, bytes] = field(default_factory=dict)
 
 
 def dims_of(shape: Iterable[object]) -> tuple[int, ...]:

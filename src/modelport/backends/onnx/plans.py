@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
+from modelport.backends.onnx.kernels.library import chosen_path, why_no_kernels
+from modelport.core.runtime import KERNELS
 from modelport.reference.code import Code
 from modelport.search.plan import Move, Plan, Route, ending, exact_plan
-from modelport.search.planner import Planner
+from modelport.search.planner import Planner, Situation
 
 PLAIN = exact_plan("onnx", rank=0)
 FUSED = Plan("onnx-fp32-fused", "onnx", bases=(PLAIN,), endings=ending("fuse"), rank=5)
@@ -16,6 +19,16 @@ _STATIC = Plan("onnx-int8-static", "onnx", "int8", (PLAIN,), ending("int8-static
 _STOCK = Plan("onnx-int8-stock", "onnx", "int8", (PLAIN,), ending("int8-stock"), rank=40)
 _BLOCKWISE = Plan("onnx-int8-blockwise", "onnx", "int8", (FUSED, PLAIN), ending("int8-blockwise"), rank=45)
 
+_WITH_KERNELS = {KERNELS: True}
+_FP32_KERNELS = Plan("onnx-fp32-kernels", "onnx", "fp32", (PLAIN,), ending("kernels"), _WITH_KERNELS, rank=4)
+_BF16_KERNELS = Plan("onnx-bf16-kernels", "onnx", "bf16", (PLAIN,), ending("kernels", precision="bf16"), _WITH_KERNELS)
+MIXED = Plan("onnx-int8-kernels", "onnx", "int8", (PLAIN,), options=_WITH_KERNELS, rank=2)
+
+# The most that each is expected to gain over the plain export: any exact graph, and the runtime's own int8 on a CPU with
+# and without instructions for it. They count only once the kernels have been timed, and so show what there is to beat.
+_EXACT_GAIN = 1.8
+_INT8_GAIN = 3.3
+_INT8_GAIN_SATURATING = 2.1
 _HOPELESS_DB = 5.0  # How far below the gate a draft has to be, since it is measured on few samples.
 _CAREFUL_DB = 4.0  # How far above the gate a second search aims.
 # The least time that each takes, as a multiple of the dynamic quantiser's draft. The stock recipe uses the same
@@ -34,11 +47,17 @@ class OnnxPlanner(Planner):
     def search_plans(self) -> Iterator[Plan]:
         situation = self.situation
         request, for_size = situation.request, situation.request.objective == "size"
-        yield from (PLAIN, FUSED)
-        yield from self._with_variants(_STATIC if situation.is_convolutional else DYNAMIC)
-        draft = situation.draft_measure(DYNAMIC.name)
+        to_beat = situation.measure(PLAIN.name) if has_timed_kernels(situation) else 0.0
+        exact, int8 = to_beat / _EXACT_GAIN, to_beat / int8_gain(situation)
+        yield PLAIN
+        yield from self._kernel_plans(exact)
+        yield dataclasses.replace(FUSED, best_case=exact)
+        yield from self._with_variants(
+            dataclasses.replace(_STATIC if situation.is_convolutional else DYNAMIC, best_case=int8)
+        )
+        draft = situation.draft_measure(DYNAMIC.name) or int8
         if situation.is_convolutional:
-            yield dataclasses.replace(DYNAMIC, rank=40)
+            yield dataclasses.replace(DYNAMIC, rank=40, best_case=int8)
         elif not for_size:
             yield dataclasses.replace(_STOCK, best_case=_STOCK_AT_BEST * draft, obstacle=self._why_not_stock())
             yield dataclasses.replace(_BLOCKWISE, best_case=_BLOCKWISE_AT_BEST * draft)
@@ -47,6 +66,19 @@ class OnnxPlanner(Planner):
         for precision in ("fp16", "bf16"):  # On a CPU these seldom win on speed.
             if precision in request.precisions or (for_size and precision == "fp16"):
                 yield self.export_plan("onnx", precision)
+
+    def _kernel_plans(self, exact_at_best: float) -> Iterator[Plan]:
+        """They make no file smaller, so they are not for the objective `size`."""
+        request, obstacle = self.situation.request, why_no_kernels()
+        if request.objective == "size":
+            return
+        if obstacle:
+            yield from (dataclasses.replace(plan, obstacle=obstacle) for plan in (MIXED, _FP32_KERNELS))
+            return
+        yield from self._with_variants(dataclasses.replace(MIXED, endings=ending("int8-kernels", path=chosen_path())))
+        yield dataclasses.replace(_FP32_KERNELS, best_case=exact_at_best)
+        if "bf16" in request.precisions:
+            yield _BF16_KERNELS
 
     def _why_not_stock(self) -> str | None:
         """The stock recipe rounds as the draft does, and so is as noisy."""
@@ -57,14 +89,13 @@ class OnnxPlanner(Planner):
         return None
 
     def _with_variants(self, plan: Plan) -> Iterator[Plan]:
-        situation, step = self.situation, plan.endings[0][0].step
+        situation = self.situation
         yield plan
         if situation.request.gate.max_drop is not None:
             yield all_layers(plan)
         if situation.status(plan.name) == "rejected":
-            careful = ending(step, margin_db=_CAREFUL_DB)
-            best_case = situation.measure(plan.name)
-            yield Plan(f"{plan.name}-careful", "onnx", "int8", plan.bases, careful, best_case=best_case)
+            careful, best_case = _amended(plan, margin_db=_CAREFUL_DB), situation.measure(plan.name)
+            yield Plan(f"{plan.name}-careful", "onnx", "int8", plan.bases, careful, plan.options, best_case=best_case)
 
     def export_plan(self, format: str, precision: str) -> Plan:
         if precision == "fp32":
@@ -76,7 +107,21 @@ class OnnxPlanner(Planner):
         return Plan(f"onnx-{precision}", "onnx", precision, (PLAIN,), tuple((Move(step),) for step in steps))
 
 
+def has_timed_kernels(situation: Situation) -> bool:
+    """Once they are rejected, they are nothing to beat."""
+    return bool(situation.measure(MIXED.name)) and situation.status(MIXED.name) in (None, "verified")
+
+
+def int8_gain(situation: Situation) -> float:
+    return _INT8_GAIN_SATURATING if situation.cpu.saturates_int8 else _INT8_GAIN
+
+
+def _amended(plan: Plan, **options: Any) -> tuple[Route, ...]:
+    last = plan.endings[0][0]
+    return ending(last.step, **last.options, **options)
+
+
 def all_layers(plan: Plan) -> Plan:
     """Where the task metric decides, no layer need stay in float for the sake of the SNR."""
-    whole = ending(plan.endings[0][0].step, all_layers=True)
+    whole = _amended(plan, all_layers=True)
     return dataclasses.replace(plan, name=f"{plan.name}-full", endings=whole, rank=plan.rank - 1)

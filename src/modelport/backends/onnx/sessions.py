@@ -17,7 +17,9 @@ from modelport.quantise.cases import Call
 
 def open_call(path: Path, threads: int, kernels: bool = False, **more: Any) -> Call:
     # Threads that spin on after a call would slow whatever is timed or computed next.
-    session = open_session(path, Settings(threads, options={KERNELS: kernels}), {"session.force_spinning_stop": "1"}, **more)
+    session = open_session(
+        path, Settings(threads, options={KERNELS: kernels}), {"session.force_spinning_stop": "1"}, **more
+    )
     names = {value.name for value in session.get_inputs()}
     return lambda inputs: session.run(None, {name: array for name, array in inputs.items() if name in names})
 

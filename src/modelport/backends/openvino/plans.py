@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from modelport.backends.onnx.plans import DYNAMIC, FUSED, PLAIN, all_layers
+from modelport.backends.onnx.plans import DYNAMIC, FUSED, PLAIN, all_layers, has_timed_kernels, int8_gain
 from modelport.search.plan import Plan, ending, exact_plan
 from modelport.search.planner import Planner
 
@@ -50,6 +50,8 @@ class OpenVinoPlanner(Planner):
             return in_fp32 / 4
         if in_bf16:
             return min(in_bf16, in_fp32) / _OVER_BF16[situation.is_convolutional]
+        if has_timed_kernels(situation):
+            return in_fp32 / int8_gain(situation)
         # OpenVINO has fused its graph already, and has to leave in float whichever layers ONNX Runtime does.
         in_onnx = situation.measure(FUSED.name) or situation.measure(PLAIN.name)
         in_onnx_int8 = situation.measure(DYNAMIC.name)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes import common
 
 from modelport.backends.onnx.graph.files import load_model, save_model
 from modelport.backends.onnx.graph.nodes import clean, is_op, rewrite
@@ -62,9 +63,12 @@ def _at_least_opset(path: Path) -> ir.Model:
     try:
         converted = onnx.version_converter.convert_version(ir.to_proto(model), LEAST_OPSET)
     except Exception as error:  # The converter's errors share no base class.
-        raise StepError(f"the kernels need opset {LEAST_OPSET}, and opset {opset} does not convert: {first_line(error)}") from error
+        raise StepError(
+            f"the kernels need opset {LEAST_OPSET}, and opset {opset} does not convert: {first_line(error)}"
+        ) from error
     model = ir.from_proto(converted)
     ir.external_data.set_base_dir(model.graph, path.parent)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)  # Attributes became inputs.
     return model
 
 
@@ -73,7 +77,9 @@ def describe_fusions(model: ir.Model) -> str:
     counts = Counter("convolution" if layer.window else "product" for layer in layers)
     counts["norm"] = sum(layer.norm is not None for layer in layers)
     names = {"AttentionFp32": "attention", "AttentionInt16": "attention", "Spectrum": "FFT", "Depthwise": "convolution"}
-    counts.update(names[node.op_type] for node in model.graph.all_nodes() if node.domain == DOMAIN and node.op_type in names)
+    counts.update(
+        names[node.op_type] for node in model.graph.all_nodes() if node.domain == DOMAIN and node.op_type in names
+    )
     return "kernels for " + ", ".join(f"{name} ×{count}" for name, count in counts.items() if count)
 
 

@@ -34,20 +34,20 @@ _TOO_LITTLE = "no layer does enough work to gain from int8"
 
 
 def run(job: Job) -> Built:
-    """`options["margin_db"]` is how far above the gate the search aims. With `keep_padding`, that is computed too."""
+    """`options["path"]` is the instruction set to choose for, and `margin_db` how far above the gate the search aims."""
     assert job.parent is not None
-    clock, path = Clock(job.seconds), chosen_path()
+    clock, path = Clock(job.seconds), job.options.get("path") or chosen_path()
     if (model := lower(job.parent)) is None:
         return Built(declined=NOTHING_TO_DO)
     fusions, wide = describe_fusions(model), fastest_wide_on(path)
-    mask = None if job.options.get("keep_padding") else job.padding_mask
+    mask = job.padding_mask
     if mask and not skip_padding(model.graph, mask, job.signature):
         mask = None
     _settle_the_rest(model, wide)
     if not (layers := [layer for _, layer in pending_layers(model.graph)]):
         return Built(declined=_TOO_LITTLE)
     mixer = _Mixer(job, model, wide, clock)
-    if job.draft or not job.calibration:
+    if not job.calibration:
         mixer.write([Choice(Way(int8_on(path)), 0.0)] * len(layers), job.target)
         return Built(f"{fusions}; {len(layers)} layers in int8, without calibration", skipped_padding=mask)
     with scratch(job) as folder:
@@ -100,13 +100,20 @@ class _Mixer:
         model, pending = self._copy()
         watches = []
         for number, node, layer in pending:
-            rows, after = node.outputs[1] if layer.norm else operand(node, SOURCE), ir.node("Identity", [node.outputs[0]])
+            rows, after = (
+                node.outputs[1] if layer.norm else operand(node, SOURCE),
+                ir.node("Identity", [node.outputs[0]]),
+            )
             model.graph.insert_after(node, after)
             if layer.window:
                 rows = write_patches(Writer(after), rows, vars(layer.window))
             watches.append(Writer(after)("Identity", rows).producer())
             install(node, layer, self._pack(number, self._wide))
-        watched = [Watched(operand(node, 0), layer.inputs, node) for node, layer in zip(watches, self._layers, strict=True) if node]
+        watched = [
+            Watched(operand(node, 0), layer.inputs, node)
+            for node, layer in zip(watches, self._layers, strict=True)
+            if node
+        ]
         self._seen = observe(model, watched, self._job, folder, self._clock.share(0.2))
         return self._seen
 

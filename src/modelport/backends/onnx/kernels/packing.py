@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -48,7 +49,9 @@ def pack(
     return PackedWeights(arithmetic, _in_panels(weight, layer.parts), _columns(layer, steps, 0 * steps, layer.bias))
 
 
-def _pack_int8(layer: FusedLayer, arithmetic: Arithmetic, smoothing: Smoothing, seen: Activations | None) -> PackedWeights:
+def _pack_int8(
+    layer: FusedLayer, arithmetic: Arithmetic, smoothing: Smoothing, seen: Activations | None
+) -> PackedWeights:
     weight = layer.weight()
     smoothed = smoothing.offset(weight)
     bias = layer.bias if smoothing.shift is None else layer.bias + smoothing.shift @ weight
@@ -88,38 +91,44 @@ def _columns(layer: FusedLayer, steps: Array, totals: Array, bias: Array) -> Arr
     return _in_parts(np.stack([steps, totals, bias]).astype(np.float32), layer.parts).reshape(3, layer.parts, -1)
 
 
-def _channels(layer: FusedLayer, smoothing: Smoothing) -> Array:
-    """For each input, the norm's scale and shift, and then the gain and the offset that int8 applies."""
-    channels = np.zeros((4, layer.inputs), np.float32)
+def constant_operands(layer: FusedLayer, packed: PackedWeights) -> list[Array]:
+    """The weights, the columns, the channels and, in blocks, the multipliers.
+
+    The channels have for each input the norm's scale and shift, and then the gain and the offset that int8 applies.
+    """
+    channels, smoothing = np.zeros((4, layer.inputs), np.float32), packed.smoothing
     channels[0], channels[1] = (layer.norm.scale, layer.norm.shift) if layer.norm else (1, 0)
     channels[2] = 1 if smoothing.gain is None else smoothing.gain
     channels[3] = 0 if smoothing.shift is None else -smoothing.shift * channels[2]
-    return channels
+    return [packed.weights, packed.columns, channels, *([] if packed.multipliers is None else [packed.multipliers])]
 
 
-def used_outputs(pending: ir.Node) -> Sequence[ir.Value]:
+def operator_of(layer: FusedLayer, arithmetic: Arithmetic, gives_norm: bool) -> tuple[str, dict[str, Any]]:
+    """Its name and its attributes."""
+    attributes: dict[str, Any] = layer.finish.attributes | {"outputs": layer.columns // layer.parts}
+    if layer.window:
+        return f"Convolution{arithmetic.value}", attributes | vars(layer.window) | {"groups": layer.groups}
+    norm, epsilon = (layer.norm.kind, layer.norm.epsilon) if layer.norm else (NormKind.NONE, 0.0)
+    attributes |= {"norm": int(norm), "epsilon": epsilon, "gated": int(layer.is_gated)}
+    return ("ProductAndNorm" if gives_norm else "Product") + arithmetic.value, attributes
+
+
+def _used_outputs(pending: ir.Node) -> Sequence[ir.Value]:
     first, *normed = pending.outputs
     return [first, *(value for value in normed if value.uses() or value.is_graph_output())]
 
 
 def write_packed(write: Writer, pending: ir.Node, layer: FusedLayer, packed: PackedWeights) -> Sequence[ir.Value]:
-    """One result for each of the pending node's used outputs."""
+    """One result for each of the pending node's outputs that is read."""
     source, residual, mask = variable_operands(pending)
-    operands = [source, packed.weights, packed.columns, _channels(layer, packed.smoothing), residual, mask]
-    operands += [] if packed.multipliers is None else [packed.multipliers]
-    attributes = layer.finish.attributes | {"outputs": layer.columns // layer.parts}
-    if layer.window:
-        kind, own = "Convolution", vars(layer.window) | {"groups": layer.groups}
-    else:
-        norm, epsilon = (layer.norm.kind, layer.norm.epsilon) if layer.norm else (NormKind.NONE, 0.0)
-        kind = "ProductAndNorm" if len(used_outputs(pending)) > 1 else "Product"
-        own = {"norm": int(norm), "epsilon": epsilon, "gated": int(layer.is_gated)}
-    name = f"{DOMAIN}.{kind}{packed.arithmetic.value}"
-    return write.several(len(used_outputs(pending)), name, *operands, **attributes, **own)
+    constants, outputs = constant_operands(layer, packed), len(_used_outputs(pending))
+    name, attributes = operator_of(layer, packed.arithmetic, gives_norm=outputs > 1)
+    operands = [source, *constants[:3], residual, mask, *constants[3:]]
+    return write.several(outputs, f"{DOMAIN}.{name}", *operands, **attributes)
 
 
 def replace_pending(pending: ir.Node, results: Sequence[ir.Value]) -> None:
-    for old, new in zip(used_outputs(pending), results, strict=True):
+    for old, new in zip(_used_outputs(pending), results, strict=True):
         replace(old, new)
     discard(pending)
 

@@ -26,7 +26,9 @@ def attention(body: Body) -> list[ir.Value]:
     scores = reshaped(body, grouped, body.size(queries, 0), heads, body("Shape", grouped, start=3))
     weights = body("Softmax", body("Add", body("Mul", scores, scale), bias), axis=3)
     is_guarded = body("Equal", body.attribute("guarded"), np.int64(1))
-    guarded = body.when(is_guarded, lambda write: write("Where", write("IsNaN", weights), np.float32(0), weights), weights)
+    guarded = body.when(
+        is_guarded, lambda write: write("Where", write("IsNaN", weights), np.float32(0), weights), weights
+    )
     mixed = body("MatMul", reshaped(body, guarded, body("Shape", grouped)), by_head(values, 2, [1], value_size))
     mixed = body("Transpose", mixed, perm=[0, 3, 1, 2, 4])
     result = reshaped(body, mixed, body("Shape", queries, end=2), body("Mul", heads, value_size))

@@ -20,7 +20,11 @@ _LAYERS: dict[str, Callable[..., list[ir.Value]]] = {
     "Convolution": layers.convolution,
 }
 BODIES: dict[str, Callable[[Body], list[ir.Value]]] = {
-    **{kind + each.value: functools.partial(body, arithmetic=each) for kind, body in _LAYERS.items() for each in Arithmetic},
+    **{
+        kind + each.value: functools.partial(body, arithmetic=each)
+        for kind, body in _LAYERS.items()
+        for each in Arithmetic
+    },
     "AttentionFp32": attention.attention,
     "AttentionInt16": attention.attention,
     "Spectrum": spectrum.spectrum,

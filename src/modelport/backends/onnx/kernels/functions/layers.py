@@ -90,7 +90,9 @@ def convolution(body: Body, arithmetic: Arithmetic) -> list[ir.Value]:
     operands, groups = _Operands(body, arithmetic), body.size_in("groups")
     patches = write_patches(body, operands.source, window_of(body))
     taps, width = body("Shape", patches, start=3, end=5), body("Div", body.size(patches, 5), groups)
-    in_groups = body("Transpose", body("Reshape", patches, joined(body, [-1], taps, groups, width)), perm=[3, 0, 1, 2, 4])
+    in_groups = body(
+        "Transpose", body("Reshape", patches, joined(body, [-1], taps, groups, width)), perm=[3, 0, 1, 2, 4]
+    )
     parts = operands.multiplied(body("Reshape", in_groups, joined(body, groups, [-1], operands.inputs)))
     result = activated(body, body("Transpose", parts, perm=[1, 0, 2]))
     result = like_source(body, result, patches, operands.source, body("Mul", groups, operands.outputs))

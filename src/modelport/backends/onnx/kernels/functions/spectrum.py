@@ -29,7 +29,9 @@ def spectrum(body: Body) -> list[ir.Value]:
 
     # Both sides go through a reshaping to sizes that are not known ahead, or the runtime would find them at odds.
     flat = body("Reshape", parts, [-1])
-    result = body.when(body("Equal", body.attribute("power"), _ONE), lambda write: write("Reshape", power(write), [-1]), flat)
+    result = body.when(
+        body("Equal", body.attribute("power"), _ONE), lambda write: write("Reshape", power(write), [-1]), flat
+    )
     rows = body("Mul", bins, body("Sub", [2], body.size_in("power")))
     return [body("Reshape", result, joined(body, body.size(signal, 0), rows, body.size(index, 1)), allowzero=1)]
 

@@ -24,8 +24,12 @@ def write_patches(write: Writer, source: ir.Value, window: Mapping[str, NodeInpu
     result = reshaped(write, source, write("Shape", source, end=1), picture)
     result = write("Pad", result, window["pads"], np.float32(fill), [1, 2])
     for axis in (1, 0):
-        taps, stride, dilation = (write("Gather", window[name], np.int64(axis)) for name in ("taps", "strides", "dilations"))
-        limit = write("Sub", row_of(write, write("Shape", result), 1 + axis), write("Mul", write("Sub", taps, _ONE), dilation))
+        taps, stride, dilation = (
+            write("Gather", window[name], np.int64(axis)) for name in ("taps", "strides", "dilations")
+        )
+        limit = write(
+            "Sub", row_of(write, write("Shape", result), 1 + axis), write("Mul", write("Sub", taps, _ONE), dilation)
+        )
         starts = write("Unsqueeze", write("Range", _ZERO, limit, stride), [1])
         index = write("Add", starts, write("Mul", write("Range", _ZERO, taps, _ONE), dilation))
         result = write("Gather", result, index, axis=1 + axis)

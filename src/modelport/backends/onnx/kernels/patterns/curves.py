@@ -65,7 +65,9 @@ def _extend(curves: dict[ir.Value, Array]) -> bool:
         function = _function_of(node)
         if function is None or node.outputs[0] in curves or node.graph is not next(iter(curves)).graph:
             continue
-        terms = {value: curves.get(value, scalar(value) if rank(value) in (0, 1) else None) for value in node.inputs if value}
+        terms = {
+            value: curves.get(value, scalar(value) if rank(value) in (0, 1) else None) for value in node.inputs if value
+        }
         if all(term is not None for term in terms.values()):
             curves[node.outputs[0]] = function(*(terms[value] if value else None for value in node.inputs))
             return True
@@ -78,7 +80,9 @@ def _is_only_exit(source: ir.Value, end: ir.Value, curves: dict[ir.Value, Array]
         if value in needed and value is not source and (node := value.producer()):
             needed.update(each for each in node.inputs if each in curves)
     inner = needed - {end}
-    return not any(value.is_graph_output() or any(n.outputs[0] not in needed for n in value.consumers()) for value in inner)
+    return not any(
+        value.is_graph_output() or any(n.outputs[0] not in needed for n in value.consumers()) for value in inner
+    )
 
 
 def _recognise(curve: Array) -> Finish | None:

@@ -25,7 +25,9 @@ from modelport.backends.onnx.kernels.library import DOMAIN
 from modelport.core.tensors import Array
 
 _LARGEST_RADIX = 31
-_LENGTHS = range(32, 4097)  # Shorter ones are as fast as products. Longer ones have too large a basis for their function.
+_LENGTHS = range(
+    32, 4097
+)  # Shorter ones are as fast as products. Longer ones have too large a basis for their function.
 _CLOSE = 2e-6
 
 
@@ -68,7 +70,14 @@ def stages_as_spectrum(node: ir.Node) -> ir.Value | None:
     if not is_op(node, "Gather") or attribute(node, "axis") != 1 or (order := constant(node.inputs[1])) is None:
         return None
     chain, value = [], operand(node, 0)
-    for op_type, index in (("Reshape", 0), ("MatMul", 1), ("Reshape", 0), ("MatMul", 1), ("Reshape", 0), ("Transpose", 0)):
+    for op_type, index in (
+        ("Reshape", 0),
+        ("MatMul", 1),
+        ("Reshape", 0),
+        ("MatMul", 1),
+        ("Reshape", 0),
+        ("Transpose", 0),
+    ):
         if (link := producer(value, op_type)) is None:
             return None
         chain.append(link)
@@ -109,26 +118,51 @@ def _before_framing(frames: ir.Value, length: int) -> tuple[ir.Value, int] | Non
     starts = producer(column.inputs[0], "Range") if column else None
     if starts is None or scalar(starts.inputs[0]) != 0 or (stride := scalar(starts.inputs[2])) is None:
         return None
-    limit = producer(starts.inputs[1], "Squeeze")
-    last = producer(limit.inputs[0], "Sub") if limit else None
-    whole = producer(last.inputs[0], "Div") if last and scalar(last.inputs[1]) == count - 1 else None
-    cut = producer(blocks.inputs[0], "Slice")
-    end = producer(cut.inputs[2], "Mul") if cut else None
-    if whole is None or end is None or end.inputs[0] is not whole.outputs[0] or scalar(end.inputs[1]) != target[2]:
+    limit, cut = producer(starts.inputs[1], "Squeeze"), producer(blocks.inputs[0], "Slice")
+    if limit is None or cut is None or (integers(cut, 1), integers(cut, 3)) != ([0], [1]):
         return None
-    return blocks.inputs[0], int(stride) * target[2]  # type: ignore[return-value]
+    whole_blocks = _before(cut.inputs[2], "Mul", target[2])
+    size = producer(_before(whole_blocks, "Div", target[2]), "Gather")
+    shape = producer(size.inputs[0], "Shape") if size and integers(size, 1) == [1] else None
+    if (
+        shape is None
+        or shape.inputs[0] is not cut.inputs[0]
+        or _before(limit.inputs[0], "Sub", count - 1) is not whole_blocks
+    ):
+        return None
+    return operand(cut, 0), int(stride) * target[2]
+
+
+def _before(value: ir.Value | None, op_type: str, number: int) -> ir.Value | None:
+    """x, where `value` is x with this operator and number. A factor of 1 has been dropped."""
+    if number == 1 and op_type != "Sub":
+        return value
+    node = producer(value, op_type)
+    return node.inputs[0] if node and scalar(node.inputs[1]) == number else None
 
 
 def fuse_power(node: ir.Node) -> ir.Value | None:
-    """The sum of the squares of the two parts, in either spelling."""
-    planes = _summed_squares(node)
+    """The sum of the squares of the two parts, and the square of its root."""
+    if (root := producer(_root_of(node.outputs[0]), "Sqrt")) and _spectrum_of(root.inputs[0], power=1):
+        return root.inputs[0]
+    planes, order = _summed_squares(node), None
+    if is_op(node, "ReduceSum") and integers(node, 1) in ([-1], [3]) and not attribute(node, "keepdims", 1):
+        move = producer(_root_of(node.inputs[0]), "Transpose")
+        if move and attribute(move, "perm", [0])[-1] == 1:
+            planes, order = move.inputs[0], [max(axis - 1, 0) for axis in attribute(move, "perm")[:-1]]
     split = producer(planes, "Reshape")
-    spectrum = operand(split, 0).producer() if split else None
-    if split is None or spectrum is None or (spectrum.domain, spectrum.op_type) != (DOMAIN, "Spectrum"):
+    spectrum = _spectrum_of(split.inputs[0], power=0) if split else None
+    if split is None or spectrum is None or integers(split, 1) != [0, 2, attribute(spectrum, "bins"), -1]:
         return None
-    if attribute(spectrum, "power") or integers(split, 1) != [0, 2, attribute(spectrum, "bins"), -1]:
-        return None
-    return Writer(node)(f"{DOMAIN}.Spectrum", *spectrum.inputs, **dict(spectrum.attributes) | {"power": 1})
+    write = Writer(node)
+    power = write(f"{DOMAIN}.Spectrum", *spectrum.inputs, **dict(spectrum.attributes) | {"power": 1})
+    return write("Transpose", power, perm=order) if order else power
+
+
+def _spectrum_of(value: ir.Value | None, power: int) -> ir.Node | None:
+    node = value.producer() if value else None
+    is_spectrum = node is not None and (node.domain, node.op_type) == (DOMAIN, "Spectrum")
+    return node if node and is_spectrum and attribute(node, "power") == power else None
 
 
 def _summed_squares(node: ir.Node) -> ir.Value | None:

@@ -1,0 +1,30 @@
+// Prints one core's int8 multiply-adds a second, with nothing to load, widen or store.
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+
+#include "../native/vector/lanes.h"
+
+int main() {
+  using namespace modelport;
+  constexpr int kChains = 12, kTurns = 1 << 20;
+  double best = 0;
+  for (int round = 0; round < 100; round++) {
+    Words sums[kChains] = {}, inputs{}, weights{};
+    const auto start = std::chrono::steady_clock::now();
+    for (int turn = 0; turn < kTurns; turn++) {
+      UNROLL for (Words& sum : sums) {
+        pin(inputs);
+#if defined(WITH_VNNI) || defined(WITH_NEON_DOT)
+        sum = dot_int8(sum, inputs, weights);
+#else
+        sum = Words(Halves(sum) + pair_sums(inputs, weights));
+#endif
+        pin(sum);
+      }
+    }
+    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+    best = std::max(best, 4.0 * kLanes * kChains * kTurns / took.count());
+  }
+  std::printf("%f\n", best);
+}
