@@ -36,9 +36,8 @@ SHAPES = (
 
 
 def write_product(path, inputs, outputs):
-    model = onnx.parser.parse_model(
-        f'<ir_version: 9, opset_import: ["": 18]> g (float[n,{inputs}] x) => (float[n,{outputs}] y) {{ y = MatMul(x, w) }}'
-    )
+    graph = f"product (float[n,{inputs}] x) => (float[n,{outputs}] y) {{ y = MatMul(x, w) }}"
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> {graph}')
     weight = np.random.default_rng(0).standard_normal((inputs, outputs), np.float32)
     model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
     onnx.save(model, path)

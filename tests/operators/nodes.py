@@ -234,7 +234,8 @@ def assert_agrees(node, outputs, expected):
     share = next((share for ending, share in TOLERANCES.items() if node.operator.endswith(ending)), IN_FP32)
     for got, want in zip(outputs, expected, strict=True):
         assert got.shape == want.shape, str(node)
-        assert np.array_equal(np.isfinite(got), is_finite := np.isfinite(want)), str(node)
+        is_finite = np.isfinite(want)
+        assert np.array_equal(np.isfinite(got), is_finite), str(node)
         allowed = share * np.abs(want[is_finite]).max(initial=0)
         np.testing.assert_allclose(got[is_finite], want[is_finite], rtol=0, atol=allowed, err_msg=str(node))
 

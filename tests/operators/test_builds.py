@@ -87,7 +87,7 @@ def misshapen(node, rng):
         return dataclasses.replace(node, attributes=attributes)
     shape = list(np.shape(inputs[at]))
     axis = rng.integers(len(shape) + 1)
-    before, size, after = shape[:axis], (shape + [1])[axis], shape[axis + 1 :]
+    before, size, after = shape[:axis], [*shape, 1][axis], shape[axis + 1 :]
     sizes = one_of(rng, [], [0], [size + 1], [max(size - 1, 0)], [1, size], [size, 2])
     inputs[at] = np.resize(inputs[at], [*before, *sizes, *after]).astype(one_of(rng, *[inputs[at].dtype] * 9, np.uint8))
     return dataclasses.replace(node, inputs=inputs)

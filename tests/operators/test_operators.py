@@ -1,4 +1,4 @@
-"""Single operators in the real ONNX Runtime: every path that this CPU runs, and the functions, against the portable one."""
+"""Single operators in the real ONNX Runtime: this CPU's paths and the functions, against the portable path."""
 
 import dataclasses
 from pathlib import Path

@@ -238,11 +238,11 @@ def test_padding_is_skipped_and_a_sentence_gets_the_same_answer_in_any_batch(tmp
 
 
 def test_only_the_layer_that_int8_would_ruin_gets_wider_arithmetic(tmp_path):
-    """The second layer reads a small difference of large numbers."""
-    offsets = np.repeat(noise(64, 1, seed=1, scale=300) * np.float32([[1]]), 2, 1)
-    spread = noise(64, 128, seed=2) + np.tile(offsets[:, :1], 128) * np.repeat(np.sign(noise(64, seed=5)), 2)
+    """The third layer reads small differences of large numbers."""
+    spread = noise(64, 128, seed=2) + noise(64, 1, seed=1, scale=300) * np.repeat(np.sign(noise(64, seed=5)), 2)
     difference = np.repeat(noise(64, 64, seed=3), 2, 0) * np.tile(np.float32([[1], [-1]]), (64, 1))
-    text = "(float[n,64] x) => (float[n,64] y) { a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) c = MatMul(b, w) y = MatMul(c, u) }"
+    text = """(float[n,64] x) => (float[n,64] y) {
+        a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) c = MatMul(b, w) y = MatMul(c, u) }"""
     graph = Graph.parse(tmp_path, text, u=noise(64, 64) / 8, v=spread, w=difference)
     result = graph.through(mixed, [{"x": noise(64, 64, seed=seed)} for seed in range(8)], gate=Gate(min_snr=22))
     kinds = [node.op_type for node in result.proto.graph.node]

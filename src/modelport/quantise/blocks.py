@@ -22,10 +22,10 @@ _HEADROOM = 0.9  # Offsetting errors makes some sets a little larger.
 
 @dataclass(frozen=True)
 class BlockWeights:
-    """A weight is its value, times its set's multiplier, times its column's step. `multipliers` is [blocks, 2, columns]."""
+    """A weight is its value, times its set's multiplier, times its column's step."""
 
     values: Array
-    multipliers: Array
+    multipliers: Array  # [blocks, 2, columns]
     steps: Array
 
     def whole(self) -> Array:
@@ -80,4 +80,5 @@ class _Sets:
         above -= positive
         below -= value - positive
         self.values.append(value.astype(np.int8))
-        return np.multiply(value, multiplier, out=row)
+        np.multiply(value, multiplier, out=row)
+        return row

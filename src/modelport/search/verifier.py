@@ -109,7 +109,7 @@ class Verifier:
         return verdict if verdict.status == "rejected" else self._streamed(verdict, worker, exact=False)
 
     def spot_check(self, worker: Executor, lossy_twin: Executor | None) -> str | None:
-        """What is wrong on a few samples and probes. A lossy artifact is held to the gate's SNR, or to its twin's there."""
+        """What is wrong on a few samples and probes. A lossy artifact needs the gate's SNR, or nearly its twin's."""
         reference, gate = self.reference, self._gate
         samples = tuple(check for check in self.checks if check.kind == "sample")[:_SPOT_CHECKS]
         by_size = sorted(self.checks, key=lambda check: check.path.stat().st_size)

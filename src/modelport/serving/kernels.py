@@ -15,7 +15,7 @@ from modelport.serving.served import Served
 
 
 def choose_artifact(bundle: Bundle, named: str | None, with_kernels: bool) -> tuple[ArtifactRecord, list[str]]:
-    """With what the user should know of the choice. Without its library, such an artifact is slower than the exact one."""
+    """With notes on the choice. Without its library, such an artifact is slower than the exact one."""
     record, fallback = bundle.artifact(named), bundle.manifest.fallback
     if not record.options.get(KERNELS):
         if with_kernels:
@@ -31,7 +31,7 @@ def choose_artifact(bundle: Bundle, named: str | None, with_kernels: bool) -> tu
 
 
 def with_library(served: Served, model: Path) -> Served:
-    """`model` is the folder that Triton will see. The library is named by its content, so another makes another config."""
+    """`model` is the folder that Triton will see. The library is named by its content, and so stamps the config."""
     library = LIBRARY.read_bytes()
     name = f"{LIBRARY.stem}-{hashlib.sha256(library).hexdigest()[:12]}{LIBRARY.suffix}"
     note = f"The config names {model / name}. Correct op_library_filename if Triton sees that file at another path."

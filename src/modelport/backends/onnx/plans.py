@@ -24,11 +24,11 @@ _FP32_KERNELS = Plan("onnx-fp32-kernels", "onnx", "fp32", (PLAIN,), ending("kern
 _BF16_KERNELS = Plan("onnx-bf16-kernels", "onnx", "bf16", (PLAIN,), ending("kernels", precision="bf16"), _WITH_KERNELS)
 MIXED = Plan("onnx-int8-kernels", "onnx", "int8", (PLAIN,), options=_WITH_KERNELS, rank=2)
 
-# The most that each is expected to gain over the plain export: any exact graph, and the runtime's own int8 on a CPU with
-# and without instructions for it. They count only once the kernels have been timed, and so show what there is to beat.
+# The most that each is expected to gain over the plain export: any exact graph, and the runtime's own int8 on a CPU
+# with and without instructions for it. They count only once the kernels have been timed, and so are there to beat.
 _EXACT_GAIN = 1.8
 _INT8_GAIN = 3.3
-_INT8_GAIN_SATURATING = 2.1
+_INT8_GAIN_SATURATING = 2.0
 _HOPELESS_DB = 5.0  # How far below the gate a draft has to be, since it is measured on few samples.
 _CAREFUL_DB = 4.0  # How far above the gate a second search aims.
 # The least time that each takes, as a multiple of the dynamic quantiser's draft. The stock recipe uses the same

@@ -1,4 +1,4 @@
-"""Rewrite a graph of standard operators for the kernels. Its layers are left pending: their arithmetic is still open."""
+"""Rewrite a graph of standard operators for the kernels. Its layers are left pending, with no arithmetic yet."""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ _TOO_LITTLE = "no layer does enough work to gain from int8"
 
 
 def run(job: Job) -> Built:
-    """`options["path"]` is the instruction set to choose for, and `margin_db` how far above the gate the search aims."""
+    """`options["path"]` is the instruction set to choose for, and `margin_db` how far above the gate to aim."""
     assert job.parent is not None
     clock, path = Clock(job.seconds), job.options.get("path") or chosen_path()
     if (model := lower(job.parent)) is None:

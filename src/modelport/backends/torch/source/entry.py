@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -163,7 +163,7 @@ class TorchEntry(SourceEntry):
 
     def has_native_loop(self, signature: Signature) -> bool:
         if isinstance(method := getattr(self.module, self.method), torch.ScriptMethod):
-            return "prim::Loop" in str(method.inlined_graph)
+            return "prim::Loop" in str(cast(Any, method).inlined_graph)
         scripted = [part for part in self.module.modules() if isinstance(part, torch.jit.ScriptModule)]
         return any("prim::Loop" in str(getattr(getattr(part, "forward", None), "graph", "")) for part in scripted)
 

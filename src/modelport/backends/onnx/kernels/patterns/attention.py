@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import (
@@ -140,7 +138,7 @@ def _whole_of(part: ir.Value) -> tuple[ir.Value, int]:
         if all(isinstance(width, int) for width in widths):
             return operand(node, 0), sum(map(int, widths))
     if node and node.op_type == "Slice" and integers(node, 3) in ([-1], [2]):
-        start = (integers(node, 1) or [-math.inf])[0]
+        start = (integers(node, 1) or [-1])[0]
         if start >= 0 and (optional(node, 4) is None or integers(node, 4) == [1]):
-            return operand(node, 0), int(start)
+            return operand(node, 0), start
     return part, 0

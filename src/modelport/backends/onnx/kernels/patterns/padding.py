@@ -12,7 +12,7 @@ from modelport.core.signature import Signature
 
 
 def skip_padding(graph: ir.Graph, name: str, signature: Signature) -> bool:
-    """The source must be known to answer the same with and without what the mask `name` hides. False if it is no use."""
+    """The source has to answer the same with and without what the mask `name` hides. False if it is no use."""
     mask = next(value for value in graph.inputs if value.name == name)
     sizes = dims(mask) or []
     outputs = {index: spec for index, spec in enumerate(signature.outputs) if sizes[1] in spec.shape}
