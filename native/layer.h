@@ -28,5 +28,7 @@ struct Layer {
 };
 
 void run_layer(const Call& call, const Path& path, const Layer& layer);
+// For a 3 x 3 convolution whose weights have a part for each point of Winograd's method. The first part has the bias.
+void run_squares(const Call& call, const Path& path, const Layer& layer);
 
 }  // namespace modelport

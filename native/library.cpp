@@ -91,6 +91,7 @@ std::vector<Operator> declare_all() {
     // It also gives out its normalised input. A function cannot have an optional output.
     all.push_back(declare("ProductAndNorm" + ending, make_product, precision, inputs, 2));
     all.push_back(declare("Convolution" + ending, make_convolution, precision, inputs));
+    if (precision == Precision::kInt16) all.push_back(declare("Winograd" + ending, make_winograd, precision, inputs));
   };
   add_layers(Precision::kFp32, "Fp32");
   add_layers(Precision::kBf16, "Bf16");

@@ -8,6 +8,7 @@ namespace modelport {
 
 Kernel* make_product(const Attributes& attributes, Precision precision);
 Kernel* make_convolution(const Attributes& attributes, Precision precision);
+Kernel* make_winograd(const Attributes& attributes, Precision precision);
 Kernel* make_attention(const Attributes& attributes, Precision precision);
 Kernel* make_spectrum(const Attributes& attributes, Precision precision);
 Kernel* make_pooling(const Attributes& attributes, Precision precision);

@@ -68,6 +68,7 @@ struct Multiplication {
   int64_t panels, panel_steps, steps;  // Only the first `steps` of each panel are read.
   void* sums;
   int64_t sums_stride;
+  int64_t next_weights = 0;  // Where those of the next call begin, in bytes from these, if they do not follow them.
 };
 
 // What follows the sums: scales, bias, the activation, a gate, the residual and last the clipping.
@@ -129,6 +130,18 @@ struct Taps {
   int64_t count, channels;
 };
 
+// Winograd's method makes a square of results from as many points as it reads pixels.
+constexpr int64_t kSquare = 4, kPoints = 36;
+
+// One square's sums, `stride` apart from point to point, with the scale of each point's row and its columns' steps.
+struct PointSums {
+  const uint32_t* first;
+  int64_t stride;
+  const RowScale* scales;
+  const float* steps;
+  int64_t steps_stride;
+};
+
 struct Path {
   int64_t lanes, tile_panels;
   // `work` has room for a padded row of floats. `normed` may be null.
@@ -144,6 +157,9 @@ struct Path {
                     int64_t stride);
   void (*pool)(const Taps&, float* result);
   void (*filter)(const Taps&, const float* weights, const float* bias, const Finish&, float* result);
+  // A null pixel lies outside the picture. The results' pixels are kStrip apart.
+  void (*spread_square)(const float* const* pixels, int64_t channels, float* points, int64_t stride);
+  void (*gather_square)(const PointSums&, int64_t columns, float* pixels);
 };
 
 // The fastest that this CPU runs, unless MODELPORT_KERNELS names another.

@@ -1,4 +1,4 @@
-// The operators Product and Convolution, which check their operands and describe them as a Layer.
+// The operators Product, Convolution and Winograd, which check their operands and describe them as a Layer.
 #include <algorithm>
 #include <cstring>
 
@@ -12,11 +12,11 @@ namespace {
 enum Input : size_t { kInput, kWeights, kColumns, kChannels, kResidual, kMask, kMultipliers };
 
 // All but the rows. `layer` must have its precision, its inputs and its outputs.
-void read_weights(const Call& call, Layer& layer) {
+void read_weights(const Call& call, int64_t parts, Layer& layer) {
   Preparation& preparation = layer.preparation;
   const Precision precision = preparation.precision;
   const int64_t inputs = preparation.inputs, steps = count_steps(inputs, precision);
-  const int64_t parts = layer.is_gated ? 2 : layer.groups, panels = divide_up(layer.outputs, kPanel);
+  const int64_t panels = divide_up(layer.outputs, kPanel);
   const Tensor weights = call.input(kWeights, weight_type(precision));
   const Tensor columns = call.input(kColumns), channels = call.input(kChannels);
   require(inputs && channels.shape == Sizes{4, inputs}, "the input does not have as many channels as the weights");
@@ -69,7 +69,7 @@ class Product : public Kernel {
     require(mask.shape.empty() || input.shape.size() == 3, "with a mask, the input must have three axes");
     Layer layer = layer_;
     layer.preparation.inputs = input.shape.back();
-    read_weights(call, layer);
+    read_weights(call, layer.is_gated ? 2 : 1, layer);
     Sizes shape = input.shape;
     shape.back() = layer.outputs;
     read_residual(call, shape, layer);
@@ -117,11 +117,14 @@ class Product : public Kernel {
 
 class Convolution : public Kernel {
  public:
-  Convolution(const Attributes& attributes, Precision precision) : window_(attributes) {
+  Convolution(const Attributes& attributes, Precision precision, bool in_squares)
+      : window_(attributes), in_squares_(in_squares) {
     layer_.preparation.precision = precision;
     layer_.finish = read_finish(attributes, precision);
     layer_.outputs = attributes.integer("outputs", 1);
     layer_.groups = attributes.integer("groups", 1);
+    const bool is_plain = window_.strides == Sizes{1, 1} && window_.dilations == Sizes{1, 1} && layer_.groups == 1;
+    require(!in_squares || (is_plain && window_.taps == Sizes{3, 3}), "the window must be a plain one of 3 x 3");
   }
 
   void run(const Call& call) const override {
@@ -129,20 +132,22 @@ class Convolution : public Kernel {
     const Sliding sliding(window_, call.input(kInput));
     Layer layer = layer_;
     require(sliding.channels() % layer.groups == 0, "the groups do not divide the channels");
-    layer.preparation.inputs = window_.taps[0] * window_.taps[1] * (sliding.channels() / layer.groups);
-    read_weights(call, layer);
+    const int64_t taps = in_squares_ ? 1 : window_.taps[0] * window_.taps[1];
+    layer.preparation.inputs = taps * (sliding.channels() / layer.groups);
+    read_weights(call, in_squares_ ? kPoints : layer.groups, layer);
     const Sizes shape = sliding.result_shape(layer.groups * layer.outputs);
     read_residual(call, shape, layer);
 
     layer.result = call.output(0, shape);
     layer.sliding = &sliding;
     layer.rows = sliding.positions();
-    run_layer(call, path_, layer);
+    (in_squares_ ? run_squares : run_layer)(call, path_, layer);
   }
 
  private:
   const Path& path_ = choose_path();
   Window window_;
+  bool in_squares_;
   Layer layer_{};
 };
 
@@ -161,7 +166,11 @@ Finish read_finish(const Attributes& attributes, Precision precision) {
 Kernel* make_product(const Attributes& attributes, Precision precision) { return new Product(attributes, precision); }
 
 Kernel* make_convolution(const Attributes& attributes, Precision precision) {
-  return new Convolution(attributes, precision);
+  return new Convolution(attributes, precision, false);
+}
+
+Kernel* make_winograd(const Attributes& attributes, Precision precision) {
+  return new Convolution(attributes, precision, true);
 }
 
 }  // namespace modelport

@@ -73,6 +73,24 @@ const float* Sliding::patch(int64_t position, int64_t first, int64_t count, floa
   return spare;
 }
 
+Sliding::Square Sliding::place_of(int64_t square) const {
+  const int64_t across = divide_up(columns_, kSquare), down = divide_up(rows_, kSquare);
+  const int64_t picture = square / (across * down), top = square / across % down * kSquare,
+                left = square % across * kSquare;
+  return {(picture * rows_ + top) * columns_ + left, columns_, least(kSquare, rows_ - top),
+          least(kSquare, columns_ - left)};
+}
+
+void Sliding::list_square(int64_t square, const float** pixels) const {
+  const auto [picture, top, left] = corner(place_of(square).first);
+  for (int64_t y = top; y < top + kSquare + 2; y++) {
+    for (int64_t x = left; x < left + kSquare + 2; x++) {
+      const bool is_inside = y >= 0 && y < height_ && x >= 0 && x < width_;
+      *pixels++ = is_inside ? picture + (y * width_ + x) * channels_ : nullptr;
+    }
+  }
+}
+
 int64_t Sliding::list_taps(int64_t position, const float** pixels, int64_t* numbers) const {
   const auto [picture, top, left] = corner(position);
   int64_t count = 0;

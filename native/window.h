@@ -2,6 +2,7 @@
 #pragma once
 
 #include "call.h"
+#include "path.h"
 
 namespace modelport {
 
@@ -26,6 +27,15 @@ class Sliding {
   const float* patch(int64_t position, int64_t first, int64_t count, float* spare) const;
   // Lists the pixels inside the picture and their taps, and returns how many there are.
   int64_t list_taps(int64_t position, const float** pixels, int64_t* numbers) const;
+
+  // The positions again, in squares of kSquare by kSquare, for a window of 3 x 3 that moves by one.
+  struct Square {
+    int64_t first, stride, lines, columns;
+  };
+  int64_t squares() const { return batch_ * divide_up(rows_, kSquare) * divide_up(columns_, kSquare); }
+  Square place_of(int64_t square) const;
+  // The kPoints pixels that it reads, with null for those outside the picture.
+  void list_square(int64_t square, const float** pixels) const;
 
  private:
   struct Corner {

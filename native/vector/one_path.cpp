@@ -5,10 +5,12 @@
 #include "heads.h"
 #include "rows.h"
 #include "tiles.h"
+#include "winograd.h"
 
 namespace modelport {
 
 extern const Path PATH_SYMBOL;
-const Path PATH_SYMBOL{kLanes, kTilePanels, prepare, multiply, finish, pack_head, attend, transform, pool, filter};
+const Path PATH_SYMBOL{kLanes, kTilePanels, prepare, multiply, finish,        pack_head,
+                       attend, transform,   pool,    filter,   spread_square, gather_square};
 
 }  // namespace modelport

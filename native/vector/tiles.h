@@ -145,7 +145,9 @@ void multiply_in(const Multiplication& job, int64_t panel = 0) {
                       job.sums_stride,
                       step == 0};
       const int64_t next = step + steps < job.steps ? place + steps : (panel + Panels) * job.panel_steps;
-      Ahead ahead{reinterpret_cast<uintptr_t>(job.weights) + static_cast<uintptr_t>(next * kLine), advance};
+      const bool leaps = job.next_weights && next == job.panels * job.panel_steps;
+      const auto offset = static_cast<uintptr_t>(leaps ? job.next_weights : next * kLine);
+      Ahead ahead{reinterpret_cast<uintptr_t>(job.weights) + offset, advance};
       for (int64_t row = 0, tile = 0; tile < tiles; tile++) {
         const int64_t rows = divide_up(job.rows - row, tiles - tile);  // Evenly, since a thin tile is slow.
         uint32_t* sums = static_cast<uint32_t*>(job.sums) + row * job.sums_stride + panel * kPanel;

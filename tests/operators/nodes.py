@@ -23,13 +23,13 @@ from modelport.backends.onnx.kernels.operators import (
     NormKind,
     SlidingWindow,
 )
-from modelport.backends.onnx.kernels.packing import constant_operands, operator_of, pack
+from modelport.backends.onnx.kernels.packing import constant_operands, operator_of, pack, pack_winograd
 from modelport.backends.onnx.quantise.schemes import Smoothing
 from modelport.backends.onnx.runtime import open_session
 from modelport.core.runtime import KERNELS, Settings
 
 # Of an output's largest value. Two paths add in another order, which can tip the rounding of an input by one step.
-TOLERANCES = {"Bf16": 4e-3, "Int16": 1e-3, "Int8": 1e-2, "Int8Blocks": 1e-2}
+TOLERANCES = {"Bf16": 4e-3, "WinogradInt16": 4e-3, "Int16": 1e-3, "Int8": 1e-2, "Int8Blocks": 1e-2}
 IN_FP32 = 2e-5
 
 
@@ -94,14 +94,15 @@ def any_finish(rng):
     return Finish(*activation, low=low, high=high)
 
 
-def layer_node(rng, layer, source, shape, mask=NO_MASK, gives_norm=False):
+def layer_node(rng, layer, source, shape, mask=NO_MASK, gives_norm=False, is_winograd=False):
     arithmetic = one_of(rng, *Arithmetic)
     gains = Smoothing(np.exp(normal(rng, layer.inputs) / 2), normal(rng, layer.inputs) * np.float32(1e-3))
     layer = dataclasses.replace(layer, finish=any_finish(rng))
     packed = pack(layer, arithmetic, one_of(rng, None, gains))
+    packed = pack_winograd(layer) if is_winograd else packed
     residual = one_of(rng, NO_TERM, normal(rng, *shape), normal(rng, 1, *shape[1:]) if shape[1:] else NO_TERM)
     constants = constant_operands(layer, packed)
-    operator, attributes = operator_of(layer, arithmetic, gives_norm)
+    operator, attributes = operator_of(layer, packed, gives_norm)
     return Node(operator, [source, *constants[:3], residual, mask, *constants[3:]], attributes)
 
 
@@ -138,6 +139,14 @@ def convolution(rng):
     window, source, leading = sliding(rng, groups * width)
     layer = new_layer(*weights(rng, int(np.prod(window.taps)) * width, groups * outputs), window, groups)
     return layer_node(rng, layer, source, (*leading, groups * outputs))
+
+
+def winograd(rng):
+    channels, outputs, pads = size(rng, 70), size(rng, 90), [int(each) for each in rng.integers(0, 3, 4)]
+    source = activations(rng, batch_size(rng), 2 + size(rng, 36), 2 + size(rng, 36), channels)
+    counts = [source.shape[1 + axis] + pads[axis] + pads[axis + 2] - 2 for axis in (0, 1)]
+    layer = new_layer(*weights(rng, 9 * channels, outputs), SlidingWindow([3, 3], [1, 1], [1, 1], pads))
+    return layer_node(rng, layer, source, (len(source), *counts, outputs), is_winograd=True)
 
 
 def depthwise(rng):
@@ -188,7 +197,16 @@ def clear_padding(rng):
     return Node("ClearPadding", [normal(rng, batch, length, *one_of(rng, (), (3,), (2, 70))), mask], {})
 
 
-COUNTS = {product: 110, convolution: 70, attention: 70, spectrum: 30, depthwise: 15, pooling: 15, clear_padding: 10}
+COUNTS = {
+    product: 110,
+    convolution: 70,
+    winograd: 24,
+    attention: 70,
+    spectrum: 30,
+    depthwise: 15,
+    pooling: 15,
+    clear_padding: 10,
+}
 
 
 @functools.cache

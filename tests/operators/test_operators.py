@@ -18,8 +18,8 @@ from modelport.quantise.blocks import round_in_blocks
 
 def plain_product(source, weight, arithmetic, finish=None):
     layer = dataclasses.replace(new_layer(weight, None), finish=finish or Finish())
-    constants = constant_operands(layer, pack(layer, arithmetic))
-    operator, attributes = operator_of(layer, arithmetic, gives_norm=False)
+    constants = constant_operands(layer, packed := pack(layer, arithmetic))
+    operator, attributes = operator_of(layer, packed, gives_norm=False)
     return Node(operator, [source, *constants[:3], NO_TERM, NO_MASK, *constants[3:]], attributes)
 
 

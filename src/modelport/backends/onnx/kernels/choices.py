@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelport.backends.onnx.kernels.fused import FusedLayer
-from modelport.backends.onnx.kernels.operators import Arithmetic
+from modelport.backends.onnx.kernels.operators import SQUARE, Arithmetic
 from modelport.backends.onnx.kernels.packing import INT16_LENGTH
 from modelport.backends.onnx.quantise.schemes import Smoothing, floored
 from modelport.backends.onnx.quantise.statistics import Activations
@@ -30,6 +30,8 @@ _TIMES = {
     "portable": {Arithmetic.INT8_BLOCKS: 0.8},
 }
 _BYTE = 3.0  # The time to read a byte of weights from memory, in multiply-adds.
+_TRANSFORM = 12.0  # What Winograd's method costs more than patches do, for each channel of a position.
+_WINOGRAD_NOISE = 13.0  # Over that of patches: 117 times as much, but of rows that are a ninth as long.
 _COMPENSATED = 0.5  # The share of the weights' rounding noise that compensation leaves.
 _BF16_NOISE = 2 * 2.0**-16 / 5  # Of a product's power, from rounding both sides to eight bits.
 _EXPONENTS = ((0.25, 0.25), (0.5, 0.5), (0.5, 0.0), (0.75, 0.25))
@@ -40,6 +42,7 @@ _ROWS, _COLUMNS = 64, 96
 class Way:
     arithmetic: Arithmetic
     smoothing: Smoothing | None = None
+    is_winograd: bool = False
 
 
 def int8_on(path: str) -> Arithmetic:
@@ -64,6 +67,12 @@ def list_ways(layer: FusedLayer, seen: Activations | None, path: str) -> list[Ch
         for arithmetic, share in _TIMES[path].items():
             way, noise = estimate.best_way(arithmetic)
             choices.append(Choice(way, time(share, arithmetic.item_bytes), noise, arithmetic.precision))
+            if arithmetic is Arithmetic.INT16 and layer.suits_winograd:
+                side = seen.rows_per_call**0.5
+                points = 36 * np.ceil(side / SQUARE) ** 2 / (9 * seen.rows_per_call)  # For each tap of a position.
+                transforms = _TRANSFORM * (layer.inputs / 9 + layer.columns) / (layer.inputs * layer.columns)
+                in_squares = time(share * points + transforms, 4 * arithmetic.item_bytes)
+                choices.append(Choice(Way(arithmetic, is_winograd=True), in_squares, _WINOGRAD_NOISE * noise, "int16"))
     return pareto_front(choices)
 
 

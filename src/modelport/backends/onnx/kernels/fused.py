@@ -58,6 +58,16 @@ class FusedLayer:
     def is_linear(self) -> bool:
         return not self.is_gated and self.finish == Finish()
 
+    @property
+    def suits_winograd(self) -> bool:
+        window = self.window
+        return window is not None and (window.taps, window.strides, window.dilations, self.groups) == (
+            [3, 3],
+            [1, 1],
+            [1, 1],
+            1,
+        )
+
     def weight(self) -> Array:
         joined: Array = np.concatenate(self.pieces, 1)
         joined *= self.scale

@@ -16,7 +16,14 @@ from modelport.backends.onnx.kernels.fused import SOURCE, FusedLayer, pending_la
 from modelport.backends.onnx.kernels.library import DOMAIN, VERSION, chosen_path
 from modelport.backends.onnx.kernels.lower import NOTHING_TO_DO, describe_fusions, lower, save_lowered
 from modelport.backends.onnx.kernels.operators import Arithmetic
-from modelport.backends.onnx.kernels.packing import PackedWeights, install, pack, replace_pending, write_packed
+from modelport.backends.onnx.kernels.packing import (
+    PackedWeights,
+    install,
+    pack,
+    pack_winograd,
+    replace_pending,
+    write_packed,
+)
 from modelport.backends.onnx.kernels.patterns.attention import is_attention
 from modelport.backends.onnx.kernels.patterns.padding import skip_padding
 from modelport.backends.onnx.quantise.layers import MIN_WEIGHTS
@@ -81,16 +88,18 @@ class _Mixer:
         self._job, self._model, self._wide, self._clock = job, model, Way(wide), clock
         self._layers = [layer for _, layer in pending_layers(model.graph)]
         self._seen: Sequence[Activations | None] = [None] * len(self._layers)
-        self._packed: dict[tuple[int, Arithmetic], PackedWeights] = {}
+        self._packed: dict[tuple[int, Arithmetic, bool], PackedWeights] = {}
 
     def _pack(self, number: int, way: Way | None) -> PackedWeights:
         layer = self._layers[number]
         if way is None or way.arithmetic is Arithmetic.FP32:
             return pack(layer, Arithmetic.FP32)  # As large as the model, and quick to make again.
-        if (number, way.arithmetic) not in self._packed:
+        if (key := (number, way.arithmetic, way.is_winograd)) not in self._packed:
             seen = self._seen[number] if self._clock.left > 0.25 * self._job.seconds else None
-            self._packed[number, way.arithmetic] = pack(layer, way.arithmetic, way.smoothing, seen)
-        return self._packed[number, way.arithmetic]
+            self._packed[key] = (
+                pack_winograd(layer) if way.is_winograd else pack(layer, way.arithmetic, way.smoothing, seen)
+            )
+        return self._packed[key]
 
     def _copy(self) -> tuple[ir.Model, list[tuple[int, ir.Node, FusedLayer]]]:
         model = self._model.clone()

@@ -11,6 +11,11 @@ import numpy as np
 PANEL = 16  # Columns of weights.
 BLOCK_STEPS = 4
 
+# Winograd's method for 3 × 3 windows: from a line of three weights to their six points, and then the same for a square.
+_TO_POINTS = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+TAPS_TO_POINTS = np.kron(_TO_POINTS, _TO_POINTS).astype(np.float32)
+SQUARE = 4  # The side of the results that 36 points give.
+
 # Every input of an operator is required, since a function cannot test for a missing one. These stand for none.
 NO_TERM = np.float32(0)
 NO_MASK = np.int64(1)

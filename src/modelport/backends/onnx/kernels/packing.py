@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import Writer, discard, replace
-from modelport.backends.onnx.kernels.fused import FusedLayer, variable_operands
+from modelport.backends.onnx.kernels.fused import FusedLayer, new_layer, variable_operands
 from modelport.backends.onnx.kernels.library import DOMAIN
-from modelport.backends.onnx.kernels.operators import BLOCK_STEPS, PANEL, Arithmetic, NormKind
+from modelport.backends.onnx.kernels.operators import BLOCK_STEPS, PANEL, TAPS_TO_POINTS, Arithmetic, NormKind
 from modelport.backends.onnx.quantise.schemes import Smoothing
 from modelport.backends.onnx.quantise.statistics import Activations
 from modelport.core.tensors import Array
@@ -31,6 +32,7 @@ class PackedWeights:
     columns: Array
     smoothing: Smoothing = Smoothing()  # noqa: RUF009 - it is frozen
     multipliers: Array | None = None
+    is_winograd: bool = False
 
 
 def pack(
@@ -47,6 +49,14 @@ def pack(
     elif arithmetic is Arithmetic.BF16:
         weight = weight.astype(ir.DataType.BFLOAT16.numpy())
     return PackedWeights(arithmetic, _in_panels(weight, layer.parts), _columns(layer, steps, 0 * steps, layer.bias))
+
+
+def pack_winograd(layer: FusedLayer) -> PackedWeights:
+    """In int16, with a part for each point. The first part has the bias."""
+    points = np.einsum("pt,tio->ipo", TAPS_TO_POINTS, layer.weight().reshape(9, -1, layer.columns), optimize=True)
+    weight = points.reshape(len(points), -1)
+    parts = new_layer(weight, np.pad(layer.bias, (0, weight.shape[1] - layer.columns)), groups=len(TAPS_TO_POINTS))
+    return dataclasses.replace(pack(parts, Arithmetic.INT16), is_winograd=True)
 
 
 def _pack_int8(
@@ -96,18 +106,20 @@ def constant_operands(layer: FusedLayer, packed: PackedWeights) -> list[Array]:
 
     The channels have for each input the norm's scale and shift, and then the gain and the offset that int8 applies.
     """
-    channels, smoothing = np.zeros((4, layer.inputs), np.float32), packed.smoothing
+    channels, smoothing = np.zeros((4, layer.inputs // (9 if packed.is_winograd else 1)), np.float32), packed.smoothing
     channels[0], channels[1] = (layer.norm.scale, layer.norm.shift) if layer.norm else (1, 0)
     channels[2] = 1 if smoothing.gain is None else smoothing.gain
     channels[3] = 0 if smoothing.shift is None else -smoothing.shift * channels[2]
     return [packed.weights, packed.columns, channels, *([] if packed.multipliers is None else [packed.multipliers])]
 
 
-def operator_of(layer: FusedLayer, arithmetic: Arithmetic, gives_norm: bool) -> tuple[str, dict[str, Any]]:
+def operator_of(layer: FusedLayer, packed: PackedWeights, gives_norm: bool) -> tuple[str, dict[str, Any]]:
     """Its name and its attributes."""
+    arithmetic = packed.arithmetic
     attributes: dict[str, Any] = layer.finish.attributes | {"outputs": layer.columns // layer.parts}
     if layer.window:
-        return f"Convolution{arithmetic.value}", attributes | vars(layer.window) | {"groups": layer.groups}
+        kind = "Winograd" if packed.is_winograd else "Convolution"
+        return kind + arithmetic.value, attributes | vars(layer.window) | {"groups": layer.groups}
     norm, epsilon = (layer.norm.kind, layer.norm.epsilon) if layer.norm else (NormKind.NONE, 0.0)
     attributes |= {"norm": int(norm), "epsilon": epsilon, "gated": int(layer.is_gated)}
     return ("ProductAndNorm" if gives_norm else "Product") + arithmetic.value, attributes
@@ -122,7 +134,7 @@ def write_packed(write: Writer, pending: ir.Node, layer: FusedLayer, packed: Pac
     """One result for each of the pending node's outputs that is read."""
     source, residual, mask = variable_operands(pending)
     constants, outputs = constant_operands(layer, packed), len(_used_outputs(pending))
-    name, attributes = operator_of(layer, packed.arithmetic, gives_norm=outputs > 1)
+    name, attributes = operator_of(layer, packed, gives_norm=outputs > 1)
     operands = [source, *constants[:3], residual, mask, *constants[3:]]
     return write.several(outputs, f"{DOMAIN}.{name}", *operands, **attributes)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from modelport.backends.onnx.kernels.functions.body import Body, reshaped
+from modelport.backends.onnx.kernels.functions.body import FunctionBody, reshaped
 from modelport.backends.onnx.kernels.functions.padding import without_padding
 
 
-def attention(body: Body) -> list[ir.Value]:
+def attention(body: FunctionBody) -> list[ir.Value]:
     queries, keys, values, bias, mask = body.inputs("queries", "keys", "values", "bias", "mask")
     heads, key_heads, size, value_size = map(body.size_in, ("heads", "key_heads", "size", "value_size"))
     offsets, scale = body.attribute("offsets", "value_ints"), body.attribute("scale", "value_float")

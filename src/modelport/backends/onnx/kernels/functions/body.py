@@ -19,7 +19,7 @@ END = 2**62  # Of a slice that runs to the end.
 _KINDS = {"value_int": ir.AttributeType.INT, "value_ints": ir.AttributeType.INTS, "value_float": ir.AttributeType.FLOAT}
 
 
-class Body(Writer):
+class FunctionBody(Writer):
     """`inputs` and `attributes` are those that have been asked for, in that order."""
 
     def __init__(self, opset: int) -> None:
@@ -47,10 +47,10 @@ class Body(Writer):
         array = np.asarray(data) if isinstance(data, np.ndarray | np.generic) else np.array(data, np.int64)
         return self("Constant", value=ir.tensor(array))
 
-    def when(self, test: ir.Value, then: Callable[[Body], ir.Value], otherwise: ir.Value) -> ir.Value:
+    def when(self, test: ir.Value, then: Callable[[FunctionBody], ir.Value], otherwise: ir.Value) -> ir.Value:
         branches: dict[str, Any] = {}
         for name, write in (("then_branch", then), ("else_branch", lambda body: body("Identity", otherwise))):
-            body = Body(self.graph.opset_imports[""])
+            body = FunctionBody(self.graph.opset_imports[""])
             branches[name] = body.close(write(body))
         return self("If", test, **branches)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from modelport.backends.onnx.kernels.functions import attention, layers, padding, spectrum, windows
-from modelport.backends.onnx.kernels.functions.body import Body
+from modelport.backends.onnx.kernels.functions.body import FunctionBody
 from modelport.backends.onnx.kernels.library import DOMAIN, VERSION
 from modelport.backends.onnx.kernels.operators import Arithmetic
 
@@ -19,12 +19,13 @@ _LAYERS: dict[str, Callable[..., list[ir.Value]]] = {
     "ProductAndNorm": functools.partial(layers.product, gives_norm=True),
     "Convolution": layers.convolution,
 }
-BODIES: dict[str, Callable[[Body], list[ir.Value]]] = {
+BODIES: dict[str, Callable[[FunctionBody], list[ir.Value]]] = {
     **{
         kind + each.value: functools.partial(body, arithmetic=each)
         for kind, body in _LAYERS.items()
         for each in Arithmetic
     },
+    "WinogradInt16": functools.partial(layers.convolution, arithmetic=Arithmetic.INT16, is_winograd=True),
     "AttentionFp32": attention.attention,
     "AttentionInt16": attention.attention,
     "Spectrum": spectrum.spectrum,
@@ -38,7 +39,7 @@ def define_functions(model: ir.Model) -> None:
     model.opset_imports[DOMAIN] = VERSION
     model.ir_version = max(model.ir_version, 8)
     for name in sorted({node.op_type for node in model.graph.all_nodes() if node.domain == DOMAIN}):
-        body = Body(model.opset_imports[""])
+        body = FunctionBody(model.opset_imports[""])
         graph = body.close(*BODIES[name](body))
         for number, node in enumerate(graph.all_nodes()):
             node.name = f"{node.op_type}_{number}"

@@ -7,19 +7,19 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from modelport.backends.onnx.kernels.functions.body import Body
+from modelport.backends.onnx.kernels.functions.body import FunctionBody
 from modelport.backends.onnx.kernels.operators import Curve
 
 
-def activated(body: Body, x: ir.Value) -> ir.Value:
+def activated(body: FunctionBody, x: ir.Value) -> ir.Value:
     kind = body.attribute("activation")
     slope, cubic = body.attribute("slope", "value_float"), body.attribute("cubic", "value_float")
 
-    def gelu(write: Body) -> ir.Value:
+    def gelu(write: FunctionBody) -> ir.Value:
         share = write("Add", write("Erf", write("Mul", x, np.float32(math.sqrt(0.5)))), np.float32(1))
         return write("Mul", write("Mul", x, share), np.float32(0.5))
 
-    def swish(write: Body) -> ir.Value:
+    def swish(write: FunctionBody) -> ir.Value:
         square = write("Min", write("Mul", x, x), np.float32(1e30))
         return write("Mul", x, write("Sigmoid", write("Mul", x, write("Add", write("Mul", square, cubic), slope))))
 
@@ -27,5 +27,5 @@ def activated(body: Body, x: ir.Value) -> ir.Value:
     return body.when(body("Equal", kind, np.int64(Curve.SWISH)), swish, result)
 
 
-def clipped(body: Body, x: ir.Value) -> ir.Value:
+def clipped(body: FunctionBody, x: ir.Value) -> ir.Value:
     return body("Clip", x, body.attribute("low", "value_float"), body.attribute("high", "value_float"))

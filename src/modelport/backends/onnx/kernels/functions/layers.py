@@ -9,15 +9,15 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import FLOAT
-from modelport.backends.onnx.kernels.functions.body import Body, joined, reshaped, row_of
+from modelport.backends.onnx.kernels.functions.body import FunctionBody, joined, reshaped, row_of
 from modelport.backends.onnx.kernels.functions.finish import activated, clipped
 from modelport.backends.onnx.kernels.functions.padding import without_padding
 from modelport.backends.onnx.kernels.functions.windows import like_source, window_of, write_patches
-from modelport.backends.onnx.kernels.operators import BLOCK_STEPS, PANEL, Arithmetic, NormKind
+from modelport.backends.onnx.kernels.operators import BLOCK_STEPS, PANEL, TAPS_TO_POINTS, Arithmetic, NormKind
 
 
 class _Operands:
-    def __init__(self, body: Body, arithmetic: Arithmetic) -> None:
+    def __init__(self, body: FunctionBody, arithmetic: Arithmetic) -> None:
         self._body, self._arithmetic = body, arithmetic
         self.source, self._weights, self._columns = body.inputs("source", "weights", "columns")
         self.channels, self.residual, self.mask = body.inputs("channels", "residual", "mask")
@@ -57,16 +57,26 @@ class _Operands:
         return write("Add", write("Mul", integers, step), low)
 
 
-def _normalised(body: Body, x: ir.Value, channels: ir.Value) -> ir.Value:
+class _WinogradOperands(_Operands):
+    """The window's own weights are fitted to the points', and then it is a convolution like any other."""
+
+    def multiplied(self, rows: ir.Value) -> ir.Value:
+        write = self._body
+        taps = write("MatMul", np.linalg.pinv(TAPS_TO_POINTS), write("Reshape", self._weight(), [0, -1]))
+        weight = write("Reshape", taps, joined(write, [-1], self.outputs))
+        return write("Add", write("MatMul", rows, weight), row_of(write, self._by_column(2), 0))
+
+
+def _normalised(body: FunctionBody, x: ir.Value, channels: ir.Value) -> ir.Value:
     kind, epsilon = body.attribute("norm"), body.attribute("epsilon", "value_float")
     last = body("Sub", body("Shape", body("Shape", x)), [1])  # A reduction of an empty tensor ignores a negative axis.
 
-    def centre(write: Body) -> ir.Value:
+    def centre(write: FunctionBody) -> ir.Value:
         return write("Sub", x, write("ReduceMean", x, last))
 
     centred = body.when(body("Equal", kind, np.int64(NormKind.LAYER)), centre, x)
 
-    def scale(write: Body) -> ir.Value:
+    def scale(write: FunctionBody) -> ir.Value:
         variance = write("ReduceMean", write("Mul", centred, centred), last)
         unit = write("Mul", centred, write("Reciprocal", write("Sqrt", write("Add", variance, epsilon))))
         return write("Add", write("Mul", unit, row_of(write, channels, 0)), row_of(write, channels, 1))
@@ -74,7 +84,7 @@ def _normalised(body: Body, x: ir.Value, channels: ir.Value) -> ir.Value:
     return body.when(body("Greater", kind, np.int64(NormKind.NONE)), scale, x)
 
 
-def product(body: Body, arithmetic: Arithmetic, gives_norm: bool = False) -> list[ir.Value]:
+def product(body: FunctionBody, arithmetic: Arithmetic, gives_norm: bool = False) -> list[ir.Value]:
     operands = _Operands(body, arithmetic)
     normed = _normalised(body, operands.source, operands.channels)
     parts = operands.multiplied(body("Reshape", normed, joined(body, [1, -1], operands.inputs)))
@@ -86,14 +96,16 @@ def product(body: Body, arithmetic: Arithmetic, gives_norm: bool = False) -> lis
     return [without_padding(body, each, operands.mask) for each in (result, normed)[: 1 + gives_norm]]
 
 
-def convolution(body: Body, arithmetic: Arithmetic) -> list[ir.Value]:
-    operands, groups = _Operands(body, arithmetic), body.size_in("groups")
+def convolution(body: FunctionBody, arithmetic: Arithmetic, is_winograd: bool = False) -> list[ir.Value]:
+    operands, groups = (_WinogradOperands if is_winograd else _Operands)(body, arithmetic), body.size_in("groups")
     patches = write_patches(body, operands.source, window_of(body))
     taps, width = body("Shape", patches, start=3, end=5), body("Div", body.size(patches, 5), groups)
     in_groups = body(
         "Transpose", body("Reshape", patches, joined(body, [-1], taps, groups, width)), perm=[3, 0, 1, 2, 4]
     )
-    parts = operands.multiplied(body("Reshape", in_groups, joined(body, groups, [-1], operands.inputs)))
+    parts = operands.multiplied(
+        body("Reshape", in_groups, joined(body, groups, [-1], body("Mul", body("ReduceProd", taps), width)))
+    )
     result = activated(body, body("Transpose", parts, perm=[1, 0, 2]))
     result = like_source(body, result, patches, operands.source, body("Mul", groups, operands.outputs))
     return [clipped(body, body("Add", result, operands.residual))]

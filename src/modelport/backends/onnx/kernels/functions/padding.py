@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import Writer
-from modelport.backends.onnx.kernels.functions.body import Body, joined, reshaped
+from modelport.backends.onnx.kernels.functions.body import FunctionBody, joined, reshaped
 
 _INT64 = int(ir.DataType.INT64)
 
@@ -26,13 +26,13 @@ def _filled(write: Writer, value: ir.Value, live: ir.Value, fill: ir.Value | np.
     return reshaped(write, write("Where", live, value, fill), write("Shape", value))
 
 
-def without_padding(body: Body, value: ir.Value, mask: ir.Value) -> ir.Value:
+def without_padding(body: FunctionBody, value: ir.Value, mask: ir.Value) -> ir.Value:
     """With zeros there, unless the mask is a scalar."""
     has_mask = body("Greater", body("Size", body("Shape", mask)), np.int64(0))
     return body.when(has_mask, lambda write: _filled(write, value, _is_live(write, mask), np.float32(0)), value)
 
 
-def clear_padding(body: Body) -> list[ir.Value]:
+def clear_padding(body: FunctionBody) -> list[ir.Value]:
     """Where each position has one score, the padding gets its sequence's lowest, so that it is never chosen."""
     value, mask = body.inputs("value", "mask")
     live = _is_live(body, mask)

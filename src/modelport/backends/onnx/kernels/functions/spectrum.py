@@ -8,13 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import FLOAT
-from modelport.backends.onnx.kernels.functions.body import END, Body, joined, row_of
+from modelport.backends.onnx.kernels.functions.body import END, FunctionBody, joined, row_of
 
 _ZERO, _ONE = np.int64(0), np.int64(1)
 _DOUBLE = int(ir.DataType.DOUBLE)
 
 
-def spectrum(body: Body) -> list[ir.Value]:
+def spectrum(body: FunctionBody) -> list[ir.Value]:
     signal, window = body.inputs("signal", "window")
     length, bins = body.attribute("length"), body.size_in("bins")
     points = body("Range", _ZERO, length, _ONE)
@@ -23,7 +23,7 @@ def spectrum(body: Body) -> list[ir.Value]:
     frames = body("Mul", body("Gather", signal, index, axis=1), body("Unsqueeze", window, [1]))
     parts = body("MatMul", _basis(body, points, length, bins), frames)
 
-    def power(write: Body) -> ir.Value:
+    def power(write: FunctionBody) -> ir.Value:
         squares = write("Mul", parts, parts)
         return write("Add", write("Slice", squares, [0], bins, [1]), write("Slice", squares, bins, [END], [1]))
 
@@ -36,7 +36,7 @@ def spectrum(body: Body) -> list[ir.Value]:
     return [body("Reshape", result, joined(body, body.size(signal, 0), rows, body.size(index, 1)), allowzero=1)]
 
 
-def _basis(body: Body, points: ir.Value, length: ir.Value, bins: ir.Value) -> ir.Value:
+def _basis(body: FunctionBody, points: ir.Value, length: ir.Value, bins: ir.Value) -> ir.Value:
     """[2 · bins, length], with exact zeros: the phase of a real bin hangs on them."""
     share = body("Div", body("Cast", points, to=_DOUBLE), body("Cast", length, to=_DOUBLE))
     angles = body("Mul", share, np.float64(-2 * math.pi))

@@ -8,13 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import NodeInput, Writer
-from modelport.backends.onnx.kernels.functions.body import END, Body, joined, reshaped, row_of
+from modelport.backends.onnx.kernels.functions.body import END, FunctionBody, joined, reshaped, row_of
 from modelport.backends.onnx.kernels.functions.finish import activated, clipped
 
 _ZERO, _ONE = np.int64(0), np.int64(1)
 
 
-def window_of(body: Body) -> dict[str, ir.Value]:
+def window_of(body: FunctionBody) -> dict[str, ir.Value]:
     return {name: body.attribute(name, "value_ints") for name in ("taps", "strides", "dilations", "pads")}
 
 
@@ -43,7 +43,7 @@ def like_source(write: Writer, result: ir.Value, patches: ir.Value, source: ir.V
     return reshaped(write, result, write("Shape", source, end=1), positions, channels)
 
 
-def pooling(body: Body) -> list[ir.Value]:
+def pooling(body: FunctionBody) -> list[ir.Value]:
     (source,) = body.inputs("source")
     patches = write_patches(body, source, window_of(body), -np.inf)
     # The largest may pass over a NaN.
@@ -52,7 +52,7 @@ def pooling(body: Body) -> list[ir.Value]:
     return [like_source(body, result, patches, source, body("Shape", source, start=-1))]
 
 
-def depthwise(body: Body) -> list[ir.Value]:
+def depthwise(body: FunctionBody) -> list[ir.Value]:
     source, weights, bias = body.inputs("source", "weights", "bias")
     patches = write_patches(body, source, window_of(body))
     products = body("Mul", patches, reshaped(body, weights, body("Shape", patches, start=3)))
