@@ -1,7 +1,7 @@
 # Every target sets up .venv first, at the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := torch,hf,openvino,tensorflow,audio,vision,parquet,ray,dev
+EXTRAS := torch,hf,openvino,tensorflow,audio,vision,parquet,ray,serve,dev
 READY := .venv/.installed
 NATIVE := $(wildcard native/*.h native/*.cpp native/vector/*)
 CPP := $(NATIVE) $(wildcard tests/operators/*.cpp tests/operators/*.h benchmarks/*.cpp)

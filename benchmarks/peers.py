@@ -28,12 +28,12 @@ PEERS = {
 
 def environment(folder, packages):
     python, ready = folder / "bin" / "python", folder / "ready"
-    if not ready.exists():
+    if not ready.exists() or not set(packages) <= set(ready.read_text().split()):
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", "torch==2.13.0", *packages], check=True)
         # Nothing here needs it, and its wheel may be built for another torch.
         subprocess.run([python, "-m", "pip", "uninstall", "--quiet", "--yes", "torchvision"], check=True)
-        ready.touch()
+        ready.write_text(" ".join(packages))
     return str(python)
 
 

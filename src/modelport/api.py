@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import os
 import sys
@@ -44,6 +45,8 @@ class Options(TypedDict, total=False):
     valid_targets: str | None
     optimize_out_type: str | None
     force: bool
+    task: str | Mapping[str, Any] | None
+    tokenizer: str | os.PathLike[str] | None
     entry: str | Sequence[str]
     dynamic: str | Sequence[str]
     static: str | Sequence[str]
@@ -143,7 +146,10 @@ def make_ref(model: Any, samples: Any, options: Options, flags: Sequence[str]) -
     pairs = _listed([f"{output}={target}" for output, target in state.items()] if isinstance(state, Mapping) else state)
     seconds = _within("chunk_seconds", options.get("chunk_seconds"), 1e-6)
     synthetic = options.get("synthetic", False)
-    return SourceRef(location, tuple(flags), entries, files, dynamic, static, pairs, seconds, synthetic)
+    given, tokenizer = options.get("task"), options.get("tokenizer")
+    task = dict(given) if isinstance(given, Mapping) else given
+    ref = SourceRef(location, tuple(flags), entries, files, dynamic, static, pairs, seconds, synthetic)
+    return dataclasses.replace(ref, task=task, tokenizer=os.fspath(tokenizer) if tokenizer else None)
 
 
 def make_request(to: str | Sequence[str] | None, objective: Objective | None, options: Options) -> Request:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import copyreg
+import functools
 import multiprocessing
 import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -28,6 +29,9 @@ from modelport.core.tensors import Array, Tensors
 from modelport.system.cache import digest
 from modelport.tasks import decoding
 
+if TYPE_CHECKING:
+    from modelport.tasks.predictor import TaskPredictor
+
 _MAX_REMEMBERED_SHAPES = 4096
 
 
@@ -39,11 +43,15 @@ class LoadedEntry:
         self._runners, self._name = runners, name
         self._names, self._outputs = signature.input_names, signature.output_names
         self._arguments = list(dict.fromkeys(name.partition(".")[0] for name in self._names))
+        self._ignored = set(runners.bundle.manifest.ignored_inputs) - set(self._names)
+        self._takes_tokens = "input_ids" in self._names
         self._admitted: set[tuple[Any, ...]] = set()
 
     def __call__(self, /, *args: Any, **inputs: Any) -> dict[str, Array]:
         if args:
             inputs = name_arguments(self._arguments, args, inputs)
+        if self._ignored:
+            inputs = {name: value for name, value in inputs.items() if name not in self._ignored}
         # Checking costs more than a small model's whole call, so each combination of shapes is checked once.
         key = tuple([(name, a.shape, a.dtype) if type(a) is np.ndarray else None for name, a in inputs.items()])
         if key not in self._admitted:
@@ -66,6 +74,13 @@ class LoadedEntry:
         flat |= flatten_inputs({name: value for name, value in given.items() if name not in flat})
         check_names(flat, self.signature)
         inputs = {spec.name: _as_array(spec.name, flat[spec.name], spec.dtype) for spec in self.signature.inputs}
+        if self._takes_tokens:  # For one text, a tokenizer gives plain lists, with no batch axis.
+            lists = [
+                spec.name
+                for spec in self.signature.inputs
+                if len(spec.shape) == 2 and isinstance(flat[spec.name], list)
+            ]
+            inputs |= {name: np.atleast_2d(inputs[name]) for name in lists}
         check_inputs(inputs, self.signature)
         return inputs
 
@@ -82,11 +97,15 @@ def _as_array(name: str, value: Any, dtype: str) -> Array:
 
 
 class LoadedModel:
-    """Calling it calls its only entry, `forward` or `serving_default`. `artifact` names the artifact in use."""
+    """Calling it calls its only entry, `forward` or `serving_default`. `artifact` names the artifact in use.
+
+    `task` names what `predict` does, or is None for a model that takes only tensors.
+    """
 
     def __init__(self, runners: Runners) -> None:
         bundle, manifest = runners.bundle, runners.bundle.manifest
         self.artifact = runners.record.name
+        self.task = manifest.task and manifest.task.name
         self.entries = tuple(manifest.entries)
         self.constants: dict[str, Any] = copy.deepcopy(manifest.constants)
         self.assets: dict[str, Path] = {Path(path).name: bundle.folder / path for path in manifest.assets}
@@ -105,6 +124,23 @@ class LoadedModel:
         if self._main is None:
             raise InputError(f'The bundle has several entries. Call one, as in model.entry("{self.entries[0]}")(...).')
         return self._main(*args, **inputs)
+
+    def predict(self, inputs: Any = None, /, **options: Any) -> Any:
+        """The answer for a text, a pair, a picture or a clip, or a list of answers for a list of them.
+
+        A picture or a clip is a path or an array. The answers, and the options, are those of transformers' pipelines.
+        """
+        if inputs is None and options.keys() >= {"question", "context"}:
+            inputs = options.pop("question"), options.pop("context")
+        predictor = self._predictor
+        answers = predictor.answers(list(inputs) if predictor.is_several(inputs) else [inputs], options)
+        if note := predictor.describe_notes(answers):
+            warnings.warn(note, stacklevel=2)
+        return predictor.as_pipeline_gives([each.value for each in answers], inputs, options)
+
+    @functools.cached_property
+    def _predictor(self) -> TaskPredictor:
+        return open_predictor(self, self._bundle)
 
     def stream(self, name: str | None = None) -> Stream:
         """A new stream of this entry, or of the only one that has state."""
@@ -140,6 +176,23 @@ class LoadedModel:
 
     def __repr__(self) -> str:
         return f"<modelport {self.artifact}: {', '.join(self.entries)}>"
+
+
+def open_predictor(model: LoadedModel, bundle: Bundle) -> TaskPredictor:
+    from modelport.tasks.predictor import TaskPredictor
+
+    record = bundle.manifest.task
+    if record is None:
+        raise InputError(
+            "The bundle has no task, so it takes only tensors. Build it with --task, or get_task() in a model file."
+        )
+    generates = decoding.generates(model.entries, model.constants)
+    entry = model.entry(decoding.ENCODER if generates else default_entry(model.entries))
+
+    def call(inputs: Tensors, max_tokens: int | None = None) -> Tensors:
+        return {decoding.TOKENS: model.generate(max_tokens=max_tokens, **inputs)} if generates else entry(**inputs)
+
+    return TaskPredictor(record, bundle.folder / "assets", entry.signature, call)
 
 
 def default_entry(entries: Sequence[str]) -> str:

@@ -27,7 +27,8 @@ from modelport.core.gate import Gate
 from modelport.core.report import Status
 from modelport.core.rows import ROWS_APART, RowSplit
 from modelport.core.signature import Signature
-from modelport.tasks.decoding import needs_newer_reader
+from modelport.tasks.decoding import TOKENS, needs_newer_reader
+from modelport.tasks.record import TaskRecord
 
 FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
@@ -98,6 +99,8 @@ class Manifest:
     constants: dict[str, Any]
     assets: tuple[str, ...]
     files: dict[str, str] = field(default_factory=dict)
+    task: TaskRecord | None = None
+    ignored_inputs: tuple[str, ...] = ()  # What a tokenizer may give, and the source has no use for.
 
 
 _Count: TypeAlias = Annotated[int, Field(ge=1, le=_MAX_THREADS, strict=True)]
@@ -267,6 +270,9 @@ def _problems(manifest: Manifest) -> Iterator[str]:
             yield f"the {role} artifact {name!r} is not among its artifacts"
     if not manifest.entries:
         yield "it has no entries"
+    outputs = {TOKENS, *(name for entry in manifest.entries.values() for name in entry.signature.output_names)}
+    if manifest.task and not (manifest.task.outputs and outputs.issuperset(manifest.task.outputs)):
+        yield "its task reads an output that it does not have"
     if not 1 <= manifest.threads <= _MAX_THREADS:
         yield "threads is out of range"
     for artifact in manifest.artifacts:

@@ -9,7 +9,22 @@ from typing import Annotated
 import typer
 
 import modelport
-from modelport.cli import batch, bench, build, cache, diff, doctor, env, inspect, latency, package, recipe, run, verify
+from modelport.cli import (
+    batch,
+    bench,
+    build,
+    cache,
+    diff,
+    doctor,
+    env,
+    inspect,
+    latency,
+    package,
+    recipe,
+    run,
+    serve,
+    verify,
+)
 from modelport.cli.output import print_error
 from modelport.core.errors import ModelportError
 
@@ -24,7 +39,7 @@ app = typer.Typer(
 _WITH_MODEL_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 for _command in (build.optimize, build.export):
     app.command(context_settings=_WITH_MODEL_FLAGS)(_command)
-for _other in (verify.verify, run.run, bench.bench, inspect.inspect, package.package, batch.batch):
+for _other in (verify.verify, run.run, serve.serve, bench.bench, inspect.inspect, package.package, batch.batch):
     app.command()(_other)
 app.command(context_settings=_WITH_MODEL_FLAGS)(diff.diff)
 app.command(context_settings=_WITH_MODEL_FLAGS | {"allow_interspersed_args": False})(recipe.recipe)

@@ -33,6 +33,12 @@ def _shared(
     optimize_out_type: Annotated[
         str | None, Option(metavar="naive_buffer|protobuf", help="Paddle-Lite: the kind of file.")
     ] = None,
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="What predict does, such as embed or classify. Default: the source's.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, Option(metavar="PATH", help="A tokenizer's folder, its tokenizer.json, or hf:ORG/NAME.")
+    ] = None,
     entry: flags.Entries = None,
     dynamic: flags.Dynamic = None,
     static: Annotated[Names, Option(metavar="NAME[:AXIS]", help='Fix an axis, an input, or "all".')] = None,

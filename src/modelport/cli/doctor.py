@@ -12,6 +12,7 @@ from modelport.core.table import Format, Need, Step, backends, records, resolve
 _SAMPLE_READERS = {
     "audio samples": (Need("soundfile", "audio"), Need("soxr", "audio")),
     "image samples": (Need("PIL", "vision"),),
+    "text for predict": (Need("tokenizers", "text"),),
     "Parquet samples": (Need("pyarrow", "parquet"),),
 }
 

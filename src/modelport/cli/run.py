@@ -3,18 +3,28 @@
 import contextlib
 import itertools
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from modelport.cli import flags
 from modelport.cli.output import plain_warnings, print_json, say
 from modelport.core.errors import InputError
 
+if TYPE_CHECKING:
+    from modelport.core.request import SampleFiles
+
 
 def run(
     bundle: flags.Bundle,
-    samples: Annotated[Path, Option(help="A file or folder of arrays, audio, images or text.")],
+    given: Annotated[
+        list[str] | None, Argument(metavar="[INPUT]...", help='Texts, or files of pictures or sound. "-" reads lines.')
+    ] = None,
+    samples: flags.Samples = None,
+    labels: Annotated[
+        str | None, Option(metavar="A,B", help="For a model of entailment: labels to choose from.")
+    ] = None,
+    top_k: Annotated[int | None, Option(metavar="N", min=1, help="How many labels or answers to print.")] = None,
     output: Annotated[Path | None, Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")] = None,
     entry: Annotated[str | None, Option(metavar="NAME", help="The entry to call, if there are several.")] = None,
     artifact: flags.ArtifactName = None,
@@ -24,16 +34,49 @@ def run(
     force: Annotated[bool, Option("--force", help="Replace an existing output.")] = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Run a bundle on samples.
+    """Print a bundle's answer to each INPUT, or run it on --samples.
+
+    A reranker takes a query and then passages, and a model that answers takes a question and then contexts.
 
     For one sample, OUT.npz is keyed by output name; for several, by "N/NAME", counting from 0.
     A streaming entry carries its state from each sample to the next. An encoder-decoder model generates "tokens".
     """
+    from modelport.bundle.load import load_opened
+    from modelport.bundle.open import open_bundle
+    from modelport.core.request import SampleFiles
+
+    if bool(given) == (samples is not None):
+        raise InputError('Give either inputs, as in: run BUNDLE "a sentence", or --samples PATH.')
+    if samples is not None:
+        if labels or top_k:
+            raise InputError("--labels and --top-k are for inputs, and not for --samples. Drop them.")
+        files = SampleFiles(samples, sample_rate, tuple(text_column or ()))
+        _run_samples(bundle, files, output, entry, artifact, threads, force, as_json)
+        return
+    if output or entry or sample_rate or text_column:
+        raise InputError("--output, --entry, --sample-rate and --text-column are for --samples. Drop them.")
+    from modelport.cli.answers import print_answers
+
+    opened, options = open_bundle(bundle), {"candidate_labels": labels, "top_k": top_k}
+    with plain_warnings():
+        model = load_opened(opened, artifact, threads)
+    print_answers(opened, model, given or (), {name: value for name, value in options.items() if value}, as_json)
+
+
+def _run_samples(
+    bundle: Path,
+    files: "SampleFiles",
+    output: Path | None,
+    entry: str | None,
+    artifact: str | None,
+    threads: int | None,
+    force: bool,
+    as_json: bool,
+) -> None:
     import json
 
     from modelport.bundle.load import load_opened
     from modelport.bundle.open import open_bundle
-    from modelport.core.request import SampleFiles
     from modelport.core.tensors import npz_writer
     from modelport.system.staging import staged_file
     from modelport.tasks import decoding
@@ -44,7 +87,6 @@ def run(
     opened = open_bundle(bundle)
     generates = entry is None and decoding.generates(opened.manifest.entries, opened.manifest.constants)
     name = decoding.ENCODER if generates else main_entry(opened, entry)
-    files = SampleFiles(samples, sample_rate, tuple(text_column or ()))
     encoder = open_encoder(opened, files)
     calls = read_inputs(opened, name, files, encoder)
     first = list(itertools.islice(calls, 2))

@@ -31,6 +31,7 @@ class TaskMetric:
     higher_is_better: bool = True
     outputs: tuple[str, ...] = ()
     drop_at_most: float | None = None
+    is_agreement: bool = False  # It counts the source's own answers that are kept, and needs no labels.
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,8 @@ class Report:
     generates: bool = False
     phases: dict[str, float] = field(default_factory=dict)
     over_budget: str | None = None
+    task: str | None = None
+    takes: str | None = None  # What `predict` takes: "text", "image" or "audio".
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2, ensure_ascii=False)

@@ -39,6 +39,8 @@ class SourceRef:
     state: tuple[str, ...] = ()
     chunk_seconds: float | None = None
     synthetic: bool = False
+    task: str | dict[str, Any] | None = None
+    tokenizer: str | None = None
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ class SourceKind(FileKind):
     """
 
     prefix: str = ""
+    is_read: bool = True  # Or else it is only recognised, so that its target can say what to do.
     files: str = ""
 
 

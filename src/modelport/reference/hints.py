@@ -8,18 +8,29 @@ from modelport.core.tensors import is_float, read_case
 from modelport.reference.reference import EntryReference
 from modelport.sources.source import Source
 from modelport.tasks.labels import as_classes, count_hits
+from modelport.tasks.record import TaskRecord
 
 
-def find_hints(source: Source, reference: EntryReference, gate: Gate, labels: dict[str, object]) -> dict[str, Hint]:
+def find_hints(
+    source: Source, reference: EntryReference, gate: Gate, labels: dict[str, object], task: TaskRecord | None = None
+) -> dict[str, Hint]:
     """`labels` are the samples', by the names of their files."""
     names = reference.signature.output_names
     hints: dict[str, Hint] = dict.fromkeys(_labelled_outputs(source, reference, labels), "classes")
+    hints |= _read_by(task) if task else {}
     hints |= source.hints
     hints |= dict.fromkeys(gate.scores, "scores")
     state = [name for name in names if reference.streams and name in reference.streams.pairs]
     if len(state) < len(names):
         hints |= dict.fromkeys(state, "state")
     return {name: hints[name] for name in names if name in hints}
+
+
+def _read_by(task: TaskRecord) -> dict[str, Hint]:
+    if task.name in ("classify", "detect") and task.squash != "softmax":
+        return {task.outputs[0]: "labels"} if task.squash == "sigmoid" else {}
+    usual: dict[str, Hint] = {"embed": "embedding", "rerank": "ranking", "answer": "scores"}
+    return dict.fromkeys(task.outputs[: 2 if task.name == "answer" else 1], usual.get(task.name, "classes"))
 
 
 def _labelled_outputs(source: Source, reference: EntryReference, labels: dict[str, object]) -> list[str]:

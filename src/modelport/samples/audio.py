@@ -37,15 +37,29 @@ def read_audio(path: Path, sample_rate: int | None = None) -> Array:
             raise damaged(path, _WHAT, f"it has {len(frames):,} of its {expected:,} frames")
     if not np.isfinite(frames).all():
         raise damaged(path, _WHAT, "it holds NaN or infinity")
-    mono: Array = frames.mean(axis=1, dtype=np.float32)
-    if sample_rate not in (None, rate):
-        require("soxr", "audio", "Resampling audio")
-        import soxr
-
-        mono = soxr.resample(mono, rate, sample_rate)
+    mono = resampled(frames.mean(axis=1, dtype=np.float32), rate, sample_rate or rate)
     if not mono.size:
         raise InputError(f"{path} holds no sound. Replace it or remove it.")
     return mono
+
+
+def count_seconds(path: Path) -> float:
+    """By its header, or as stereo at 48 kHz if that is longer. 0 for what `read_audio` will refuse."""
+    try:
+        with _open(path) as file:
+            frames = file.frames * (file.frames != _UNKNOWN_FRAMES)
+            return float(max(frames / file.samplerate, frames * file.channels / (2 * 48000)))
+    except InputError:
+        return 0.0
+
+
+def resampled(mono: Array, rate: int, wanted: int) -> Array:
+    if rate == wanted:
+        return mono
+    require("soxr", "audio", "Resampling audio")
+    import soxr
+
+    return np.asarray(soxr.resample(mono, rate, wanted))
 
 
 def check_same_rate(paths: Sequence[Path]) -> None:

@@ -34,13 +34,27 @@ def read_image(path: Path) -> Image:
                 pixels = image.width * image.height
                 if pixels > MAX_PIXELS:
                     raise too_large
-                return _as_rgb(ImageOps.exif_transpose(image))
+                return as_rgb(ImageOps.exif_transpose(image))
         except Image.DecompressionBombError:
             raise too_large from None
         except (OSError, RuntimeError) as error:
             # WebP allocates before it tells its size.
             _check_memory(MAX_PIXELS if "could not create decoder" in str(error) else pixels)
             raise
+
+
+def count_pixels(path: Path) -> int:
+    """By its header. 0 for what is no picture, which `read_image` will refuse."""
+    require("PIL", "vision", "Reading images")
+    from PIL import Image
+
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_formats(path)) as image:
+            return image.width * image.height
+    except Image.DecompressionBombError:
+        return MAX_PIXELS
+    except Exception:
+        return 0
 
 
 def _check_memory(pixels: int) -> None:
@@ -63,7 +77,7 @@ def _white(mode: str, values: Array) -> int:
     return 65535 if mode.startswith("I;16") or largest > 255 else 255
 
 
-def _as_rgb(image: Image) -> Image:
+def as_rgb(image: Image) -> Image:
     from PIL import Image
 
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255 instead of scaling.

@@ -72,6 +72,7 @@ def _prepare(run: Run, objects: Live) -> None:
     if unknown := set(request.gate.scores) - known:
         outputs = ", ".join(sorted(known))
         raise InputError(f"--scores {min(unknown)}: there is no such output. The outputs are {outputs}.")
+    run.settle_task()
     run.budget.closing = 8 + 30 * run.call_seconds
 
 

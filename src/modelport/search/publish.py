@@ -27,7 +27,7 @@ def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bo
     reference = run.reference
     with staged_bundle(Path(report.output), force) as folder:
         artifacts = tuple(_write_artifact(candidate, run, folder, report) for candidate in kept)
-        assets = run.source.call(source_tasks.save_assets, run.folder, folder / "assets")
+        assets = run.source.call(source_tasks.save_assets, run.folder, folder / "assets", run.task.record)
         (folder / "report.html").write_text(render(with_time_taken(report, run.budget)), "utf-8")
         fallback = _fallback(kept)
         manifest = Manifest(
@@ -43,6 +43,8 @@ def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bo
             versions=reference.versions,
             constants=reference.constants,
             assets=tuple(f"assets/{name}" for name in assets),
+            task=run.task.record,
+            ignored_inputs=run.task.ignored,
         )
         write_manifest(folder, manifest)
     return with_time_taken(report, run.budget)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from modelport.core.fidelity import Hint
 from modelport.core.gate import Gate
+from modelport.core.signature import Signature
 from modelport.core.table import backends
 from modelport.core.tensors import read_case
 from modelport.core.tolerance import first_difference
@@ -22,11 +23,13 @@ from modelport.reference.parts import movements_of, share_axis_names
 from modelport.reference.probes import Probe, Prober, Probes
 from modelport.reference.reference import EntryReference, Reference
 from modelport.reference.session import Session
+from modelport.reference.task import SettledTask, settle_task
 from modelport.search.source_tasks import LABELS, entry_folder, labels_of, session_of
 from modelport.sources import live
 from modelport.system.cache import digest, our_code
 from modelport.system.memory import give_back_memory
 from modelport.system.records import load_record, save_record
+from modelport.tasks.record import TaskRecord
 
 
 def prepare(folder: Path, gate: Gate, lossy: bool) -> dict[str, str | None]:
@@ -102,8 +105,12 @@ def _warnings(session: Session, entries: list[EntryReference]) -> tuple[str, ...
     return tuple(warnings)
 
 
-def hints(folder: Path, reference: EntryReference, gate: Gate) -> dict[str, Hint]:
-    return find_hints(session_of(folder).source, reference, gate, labels_of(folder, reference.name))
+def settle(folder: Path, signatures: dict[str, Signature]) -> SettledTask:
+    return settle_task(session_of(folder), signatures, folder)
+
+
+def hints(folder: Path, reference: EntryReference, gate: Gate, task: TaskRecord | None) -> dict[str, Hint]:
+    return find_hints(session_of(folder).source, reference, gate, labels_of(folder, reference.name), task)
 
 
 def answer_holdout(folder: Path, reference: EntryReference, hints: dict[str, Hint], target: Path) -> None:

@@ -16,6 +16,7 @@ from modelport.core.tensors import read_case
 from modelport.core.tolerance import first_difference
 from modelport.reference.probes import Probe, Probes
 from modelport.reference.reference import EntryReference, Reference, SharedSamples
+from modelport.reference.task import SettledTask
 from modelport.search import artifact_tasks, reference_tasks, source_tasks
 from modelport.search.budget import Budget, Phase
 from modelport.sources import live
@@ -36,6 +37,7 @@ class Run:
         self.pool = Pool(request.python, request.verbose, self.budget.patience)
         self.warnings: list[str] = []
         self.has_holdout = False
+        self.task = SettledTask()
         self._reference: Reference | None = None
         self._libraries: dict[str, str | InputError] = {}
         self._source: Executor = self.pool.new("source", self._open_source)
@@ -138,6 +140,15 @@ class Run:
             raise InputError(f"The model could not be run on its samples and on probes: {error}") from error
         return self._reference
 
+    def settle_task(self) -> None:
+        signatures = {entry.name: entry.signature for entry in self.reference.entries}
+        with self.budget.phase("probing"):
+            try:
+                self.task = self.source.call(reference_tasks.settle, self.folder, signatures)
+            except StepError as error:
+                raise InputError(f"The model's task could not be tried: {error}") from error
+        self.warnings += self.task.warnings
+
     def _probe(self, entry: str, key: str | None) -> tuple[Path, str | None]:
         """The folder with the entry's probes, and the key that it is kept under."""
         is_fresh = False
@@ -170,7 +181,7 @@ class Run:
         self._reference, self.has_holdout = dataclasses.replace(self.reference, entries=entries), True
 
     def _with_holdout(self, entry: EntryReference) -> EntryReference:
-        hints = self.source.call(reference_tasks.hints, self.folder, entry, self.request.gate)
+        hints = self.source.call(reference_tasks.hints, self.folder, entry, self.request.gate, self.task.record)
 
         def answer(target: Path) -> None:
             self.source.call(reference_tasks.answer_holdout, self.folder, entry, hints, target)

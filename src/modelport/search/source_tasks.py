@@ -18,11 +18,13 @@ from modelport.core.tolerance import Noise
 from modelport.reference.initial_state import declare_state
 from modelport.reference.reference import EntryReference, SharedSamples
 from modelport.reference.session import Session
+from modelport.reference.task import write_task_assets
 from modelport.sources import live
 from modelport.sources.open import open_source
 from modelport.sources.source import Source
 from modelport.system import stopwatch
 from modelport.system.memory import give_back_memory
+from modelport.tasks.record import TaskRecord
 from modelport.verify import metrics
 from modelport.verify.golden_noise import measure_noise
 
@@ -105,13 +107,17 @@ def labels_of(folder: Path, entry: str) -> dict[str, object]:
     return labels
 
 
-def score(folder: Path, entry: str, shared: SharedSamples, outputs: Path | None) -> TaskMetric | None:
+def score(
+    folder: Path, entry: str, shared: SharedSamples, outputs: Path | None, task: TaskRecord | None
+) -> TaskMetric | None:
     """The task metric of the hold-out's outputs that are kept in the folder `outputs`; or else the source's own."""
     if not shared.holdout:
         return None
     source, paths, by_name = source_of(folder), [probe.path for probe in shared.holdout], labels_of(folder, entry)
     labels = [by_name[path.name] for path in paths]
-    scorer = metrics.choose_scorer(read_case(paths[0]).outputs, labels, shared.meanings, source.encoder, source.metric)
+    scorer = metrics.choose_scorer(
+        read_case(paths[0]).outputs, labels, shared.meanings, source.encoder, source.metric, task
+    )
     if scorer is None:
         return None
     answers = (read_case(outputs / path.name if outputs else path).outputs for path in paths)
@@ -137,9 +143,9 @@ def load_for_timing(folder: Path, entries: tuple[EntryReference, ...]) -> None:
         stopwatch.load(folder, each.name, source_of(folder).entries[each.name].as_served(), each.timing, 1, each.calls)
 
 
-def save_assets(folder: Path, target: Path) -> tuple[str, ...]:
-    assets = _SESSIONS[folder].source.assets
-    for name, write in assets.items():
+def save_assets(folder: Path, target: Path, task: TaskRecord | None) -> tuple[str, ...]:
+    source = source_of(folder)
+    for name, write in source.assets.items():
         target.mkdir(exist_ok=True)
         write(target / name)
-    return tuple(assets)
+    return (*source.assets, *(write_task_assets(source, task, target) if task else ()))

@@ -57,6 +57,8 @@ def summarise(
         request.objective,
         tuple(dict.fromkeys(warnings)),
         generates=generates([entry.name for entry in reference.entries], reference.constants),
+        task=run.task.record.name if run.task.record else None,
+        takes=run.task.record.medium if run.task.record else None,
     )
 
 

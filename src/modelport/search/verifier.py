@@ -178,7 +178,10 @@ class Verifier:
     def metric(self, outputs: Path | None) -> TaskMetric | None:
         """The task metric of the hold-out's outputs in this folder, or with None of the source's own."""
         self._run.run_holdout()
-        return self._run.source.call(source_tasks.score, self._run.folder, self._entry, self.reference.shared, outputs)
+        run = self._run
+        return run.source.call(
+            source_tasks.score, run.folder, self._entry, self.reference.shared, outputs, run.task.record
+        )
 
     def explain(self, verdict: Verdict, artifact: Artifact, way_out: str | None) -> Verdict:
         """Add to a rejection the first module whose output diverges, and the way out."""

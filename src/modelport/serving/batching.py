@@ -1,14 +1,19 @@
-"""Whether Triton may join several requests into one call."""
+"""Whether a server may join several requests into one call."""
 
 from __future__ import annotations
+
+import sys
+from collections.abc import Callable
 
 from modelport.bundle.golden import compare, read_stored
 from modelport.bundle.open import files_of
 from modelport.core.errors import InputError, first_line
 from modelport.core.rows import ROWS_APART
 from modelport.core.runtime import open_runner
-from modelport.core.tensors import Case
-from modelport.serving.served import EntryToServe, Served
+from modelport.core.tensors import Case, Tensors, read_case
+from modelport.reference.reference import IndependentRows
+from modelport.serving.served import EntryToServe, Served, ServedTensor, dims_of
+from modelport.verify.rows import mixes_rows
 
 DEFAULT_MAX_BATCH_SIZE = 32
 _AXIS = "batch"
@@ -23,7 +28,7 @@ def choose_batching(
     reason = served.no_batching or _shape_obstacle(subject, served, keeps_state)
     if reason is None:
         try:
-            reason = _mixes_rows(subject)
+            reason = _why_not_alone(subject)
         except _Unchecked as why:
             if asked is None:
                 return 0, f"whether its rows are independent cannot be checked ({why}); --max-batch-size says they are"
@@ -36,6 +41,22 @@ def choose_batching(
     if asked is not None and most is not None and asked > most:
         raise InputError(f"--max-batch-size is {asked}, but {subject.record.name} takes at most {most}. Lower it.")
     return asked or (most if built and most else min(DEFAULT_MAX_BATCH_SIZE, most or DEFAULT_MAX_BATCH_SIZE)), None
+
+
+def most_joined_rows(subject: EntryToServe, call: Callable[..., Tensors]) -> int:
+    """For modelport's own server, where 0 keeps requests apart. `call` runs the entry."""
+    signature = subject.entry.signature
+    inputs, outputs = (
+        {spec.name: ServedTensor(spec.name, spec.dtype, dims_of(spec.shape)) for spec in specs}
+        for specs in (signature.inputs, signature.outputs)
+    )
+    if not choose_batching(subject, Served("", None, inputs, outputs), keeps_state=False, asked=None)[0]:
+        return 0
+    # Requests come from strangers, so not even a row of infinities may move another's answer.
+    paths = (subject.bundle.folder / golden.path for golden in subject.record.golden if golden.entry == subject.name)
+    path = next(path for path in paths if signature.sizes(read_case(path).inputs)[_AXIS] > 1)
+    rows = IndependentRows(path, dict.fromkeys(inputs, 0), dict.fromkeys(outputs, 0))
+    return 0 if mixes_rows(lambda batch: call(**batch), rows) else signature.axes[_AXIS].max or sys.maxsize
 
 
 def _shape_obstacle(subject: EntryToServe, served: Served, keeps_state: bool) -> str | None:
@@ -61,7 +82,7 @@ class _Unchecked(Exception):
     pass
 
 
-def _mixes_rows(subject: EntryToServe) -> str | None:
+def _why_not_alone(subject: EntryToServe) -> str | None:
     """Axis 0 is called the batch even where it is time, and there one client's rows would change another's answer."""
     bundle, record, signature = subject.bundle, subject.record, subject.entry.signature
     if subject.name in record.options.get(ROWS_APART, {}):

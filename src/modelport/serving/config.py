@@ -15,7 +15,7 @@ from modelport.serving.batching import choose_batching
 from modelport.serving.pbtxt import Symbol, to_text
 from modelport.serving.served import EntryToServe, Served, ServedTensor
 
-_TYPES = {
+TYPES = {
     "bool": "BOOL",
     **{f"{kind}{bits}": f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
     **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
@@ -83,9 +83,9 @@ def make_config(name: str, subject: EntryToServe, served: Served, asked_batch: i
 
 
 def _data_type(tensor: ServedTensor) -> Symbol:
-    if tensor.dtype not in _TYPES:
+    if tensor.dtype not in TYPES:
         raise InputError(f'"{tensor.name}" is {tensor.dtype}, which Triton has no type for. Return real numbers.')
-    return Symbol(f"TYPE_{_TYPES[tensor.dtype]}")
+    return Symbol(f"TYPE_{TYPES[tensor.dtype]}")
 
 
 def _port(tensor: ServedTensor, batch: int) -> dict[str, Any]:

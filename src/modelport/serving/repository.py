@@ -55,7 +55,7 @@ class Packaged:
 
 def package(bundle: Bundle, repository: Path, order: Order) -> list[Packaged]:
     """Every model is staged before the first is moved in, and each arrives in one rename."""
-    (record, about_kernels), names = choose_artifact(bundle, order.artifact, order.kernels), _model_names(bundle, order)
+    (record, about_kernels), names = choose_artifact(bundle, order.artifact, order.kernels), model_names(bundle, order)
     _check_repository(repository, bundle)
     check_artifact(bundle, record, with_golden=True)
     target = Path(os.path.realpath(repository))
@@ -85,7 +85,7 @@ def package(bundle: Bundle, repository: Path, order: Order) -> list[Packaged]:
     return results
 
 
-def _model_names(bundle: Bundle, order: Order) -> dict[str, str]:
+def model_names(bundle: Bundle, order: Order) -> dict[str, str]:
     """Names go into URLs and paths, so they are kept plain."""
     entries = list(bundle.manifest.entries)
     for entry in order.entries:

@@ -53,7 +53,7 @@ class ModelFile:
         """The values of the parameters, from `--name value` flags and from Python."""
         known: dict[str, inspect.Parameter] = {}
         open_ended = False
-        for name in filter(self.has, (self.function, "get_samples", "get_metric", RECEIVER)):
+        for name in filter(self.has, (self.function, "get_samples", "get_metric", "get_task", RECEIVER)):
             for parameter in self.parameters(name):
                 open_ended |= parameter.kind is parameter.VAR_KEYWORD
                 if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):

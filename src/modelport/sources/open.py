@@ -16,6 +16,7 @@ from modelport.sources.frameworks import framework_of, parts_of
 from modelport.sources.live import Live
 from modelport.sources.model_file import ModelFile
 from modelport.sources.source import Context, Source
+from modelport.sources.task import add_task, add_tokenizer
 
 
 def split_function(location: str) -> tuple[Path, str]:
@@ -41,6 +42,14 @@ def check_location(location: str) -> None:
 
 
 def open_source(ref: SourceRef, live: Live, threads: int, borrowed: bool) -> Source:
+    source = _open_model(ref, live, threads, borrowed)
+    if ref.tokenizer:
+        add_tokenizer(source, ref.tokenizer)
+    add_task(source, ref.task)
+    return source
+
+
+def _open_model(ref: SourceRef, live: Live, threads: int, borrowed: bool) -> Source:
     context = Context(ref.entries, threads, borrowed and ref.location is None)
     if ref.location is None:
         return _open_object(live.model, type(live.model).__name__, context)
@@ -52,7 +61,7 @@ def open_source(ref: SourceRef, live: Live, threads: int, borrowed: bool) -> Sou
         raise InputError(f"Unknown option {[*ref.flags, *live.params][0]}. Only a model file (.py) adds its own.")
     kind = prefixed or _kind_of(path)
     for need in kind.needs:
-        require(need.module, need.extra, f"A {kind.name}" if kind.markers else f"Reading {path.name}")
+        require(need.module, need.extra, f"A {kind.name}" if kind.markers or prefixed else f"Reading {path.name}")
     source: Source = kind.load()(name if prefixed else path, context)
     return source
 
@@ -67,7 +76,7 @@ def _kind_of(path: Path) -> SourceKind:
 def _why_unknown(path: Path) -> str:
     kinds = list(records(SourceKind).values())
     in_folders = [kind for kind in kinds if kind.markers]
-    prefixed = [kind for kind in kinds if kind.prefix]
+    prefixed = [kind for kind in kinds if kind.prefix and kind.markers]
     if not path.exists():
         is_name = re.fullmatch(r"[\w-]+/[\w-]+", str(path))
         hints = [f" For a {kind.name}, write {kind.prefix}{path}." for kind in prefixed if is_name]
@@ -82,7 +91,7 @@ def _why_unknown(path: Path) -> str:
     for kind in in_folders:
         if path.name in kind.markers:
             return f"{path} is only a part of a {kind.name}. Name its folder, {path.parent}."
-    choices = [".py", *(suffix for kind in kinds for suffix in kind.suffixes)]
+    choices = [".py", *(suffix for kind in kinds if kind.is_read for suffix in kind.suffixes)]
     choices += [f"{kind.prefix}ORG/NAME" if kind.prefix else f"a {kind.name}" for kind in in_folders]
     return f"{path} is not a kind of model that modelport reads. Use {', '.join(choices[:-1])} or {choices[-1]}."
 
@@ -93,7 +102,7 @@ def _open_model_file(file: ModelFile, flags: tuple[str, ...], params: Mapping[st
     source = _open_object(file.call(file.function, values), file.path.name, context)
     if file.has("get_samples"):
         source.samples = lambda: file.samples(values)
-    source.metric = context.from_file("get_metric")
+    source.metric, source.described_task = context.from_file("get_metric"), context.from_file("get_task")
     return source
 
 

@@ -17,6 +17,7 @@ from modelport.core.tolerance import Noise, first_difference
 from modelport.sources.watch import Watcher
 from modelport.sources.work import estimate_work
 from modelport.tasks.encode import Encoder
+from modelport.tasks.record import TaskRecord
 
 T = TypeVar("T")
 Metric: TypeAlias = Callable[[Tensors, Any], float]
@@ -126,9 +127,25 @@ class Whole(Protocol):
         """Its answer with these in place of the entries."""
 
 
+@dataclass(frozen=True)
+class TaskOffer:
+    """A `record` whose outputs, input and steps may still be open. If it `is_asked` for, a failure is an error.
+
+    `reference(inputs, **options)` is what the user calls today, where there is such a thing, and `title` its name.
+    """
+
+    record: TaskRecord
+    reference: Callable[..., Any] | None = None
+    title: str = ""
+    is_asked: bool = False
+
+
 @dataclass
 class Source:
-    """`samples` come from a model file's `get_samples`. `assets` write one file or folder each at the path given."""
+    """`samples` come from a model file's `get_samples`. `assets` write one file or folder each at the path given.
+
+    Its `task` follows from `offer_task`, which is given the name that the user asked for, or from `described_task`.
+    """
 
     name: str
     entries: dict[str, SourceEntry]
@@ -143,6 +160,10 @@ class Source:
     hints: dict[str, Hint] = field(default_factory=dict)  # By the names of outputs.
     check_entry: Callable[[SourceEntry, Tensors], None] = lambda entry, inputs: None  # Raises, given a first sample.
     getters: tuple[str, ...] = ()  # The constants that are methods of the model.
+    token_limit: int | None = None
+    offer_task: Callable[[str | None], TaskOffer | None] | None = None
+    described_task: Any = None
+    task: TaskOffer | None = None
 
 
 @dataclass(frozen=True)

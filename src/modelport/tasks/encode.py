@@ -16,6 +16,7 @@ class Encoder:
     """Audio becomes float32 `[1, samples]`; an image, float32 `[1, 3, height, width]` in 0..1."""
 
     sample_rate: int | None = None
+    token_limit: int | None = None
     labels: Sequence[str] = ()
     cut_short: Sequence[str] = ()  # The clips so far of which the model hears only the start.
 

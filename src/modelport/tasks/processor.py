@@ -25,6 +25,7 @@ _OTHER_FILES = ("preprocessor_config.json", "processor_config.json")
 _LOADERS = ("AutoProcessor", "AutoFeatureExtractor", "AutoImageProcessor", "AutoTokenizer")
 _NEVER_CUT_SECONDS = 5
 _ENDING_SECONDS = 0.1
+_NO_LIMIT = 1 << 30  # A tokenizer without one says 1e30.
 _SENTENCES = (
     "A short one.",
     "The train left the station ten minutes late, and nobody on board seemed to mind.",
@@ -140,28 +141,32 @@ class ProcessorEncoder(Encoder):
         problem: str | None = None,
     ) -> None:
         self._processor, self.labels, self.rules, self._problem = processor, labels, rules or TextRules(), problem
-        self._parts = _parts_of(processor)
-        if "audio" in self._parts:
-            self.sample_rate = self._parts["audio"].sampling_rate
-        if max_tokens and "text" in self._parts:
-            self._parts["text"].model_max_length = min(self._parts["text"].model_max_length, max_tokens)
+        self.parts = _parts_of(processor)
+        if "audio" in self.parts:
+            self.sample_rate = self.parts["audio"].sampling_rate
+        if max_tokens and "text" in self.parts:
+            self.parts["text"].model_max_length = min(self.parts["text"].model_max_length, max_tokens)
+        if "text" in self.parts and self.parts["text"].model_max_length < _NO_LIMIT:
+            self.token_limit = self.parts["text"].model_max_length
 
     def encode(self, sample: Sample, parameters: Sequence[str], declared: Signature | None) -> Any:
         if sample.kind == "arrays":
             return sample.data
-        if sample.kind not in self._parts and self._problem:
+        if sample.kind not in self.parts and self._problem:
             return FailedProcessor(self._problem, self.labels).encode(sample, parameters, declared)
-        if sample.kind not in self._parts:
-            raise InputError(f"{sample.name} is {sample.kind}, but this model takes {' or '.join(self._parts)}.")
-        part = self._parts[sample.kind]
+        if sample.kind not in self.parts:
+            raise InputError(f"{sample.name} is {sample.kind}, but this model takes {' or '.join(self.parts)}.")
+        part = self.parts[sample.kind]
         try:
             if sample.kind == "text":
                 texts = sample.data if isinstance(sample.data, tuple) else (sample.data,)
-                encoded = part(self.rules.apply(texts[0]), *texts[1:], truncation=True, return_tensors="np")
+                # A graph may insist on an input that its tokenizer leaves out.
+                more = {"return_token_type_ids": True} if declared and "token_type_ids" in declared.input_names else {}
+                encoded = part(self.rules.apply(texts[0]), *texts[1:], truncation=True, return_tensors="np", **more)
             elif sample.kind == "audio":
                 encoded = self._hear(sample)
             else:
-                encoded = part(sample.data, return_tensors="np")
+                encoded = part(sample.data, return_tensors="pt" if hasattr(part, "data_config") else "np")  # timm's.
         except Exception as error:
             raise InputError(f"The model's processor cannot read {sample.name}: {first_line(error)}") from error
         # Some tokenizers give inputs that their model does not take.
@@ -169,7 +174,7 @@ class ProcessorEncoder(Encoder):
 
     def _hear(self, clip: Sample) -> Any:
         """A processor that cuts a long clip says nothing, but then another ending makes no difference."""
-        part, rate = self._parts["audio"], self.sample_rate or 1
+        part, rate = self.parts["audio"], self.sample_rate or 1
         encoded = part(clip.data, sampling_rate=rate, return_tensors="np")
         if len(clip.data) > _NEVER_CUT_SECONDS * rate:
             ending = np.sin(np.arange(int(_ENDING_SECONDS * rate), dtype=np.float32))
@@ -183,7 +188,7 @@ class ProcessorEncoder(Encoder):
         if self.sample_rate:
             lengths = [int(seconds * self.sample_rate) for seconds in (1.0, 1.7, 2.3)]
             return [Sample("noise", "audio", random.normal(0, 0.1, n).astype(np.float32)) for n in lengths]
-        if "image" in self._parts:
+        if "image" in self.parts:
             require("PIL", "vision", "An image model")
             from PIL import Image
 
@@ -192,10 +197,10 @@ class ProcessorEncoder(Encoder):
         return [Sample("a built-in sentence", "text", sentence) for sentence in _SENTENCES]
 
     def transcribe(self, ids: Sequence[int]) -> str | None:
-        return str(self._parts["text"].decode(ids)) if {"audio", "text"} <= set(self._parts) else None
+        return str(self.parts["text"].decode(ids)) if {"audio", "text"} <= set(self.parts) else None
 
     def decode(self, ids: Sequence[int]) -> str | None:
-        return str(self._parts["text"].decode(ids, skip_special_tokens=True)).strip() if "text" in self._parts else None
+        return str(self.parts["text"].decode(ids, skip_special_tokens=True)).strip() if "text" in self.parts else None
 
     def save(self, folder: Path) -> None:
         self._processor.save_pretrained(folder)

@@ -14,11 +14,13 @@ from modelport.core.nesting import as_positional
 from modelport.core.request import SampleFiles
 from modelport.core.state import fit_state
 from modelport.core.tensors import Tensors, read_case
+from modelport.samples.files import find_files
 from modelport.samples.gather import cut_audio, from_files, split_label
 from modelport.samples.read import Sample
 from modelport.tasks.decoding import ENCODER, generates
 from modelport.tasks.encode import Encoder
 from modelport.tasks.processor import TEXT_RULES, ProcessorEncoder, TextRules, load_processor
+from modelport.tasks.steps_encoder import StepsEncoder
 
 
 def main_entry(bundle: Bundle, asked: str | None) -> str:
@@ -30,11 +32,12 @@ def main_entry(bundle: Bundle, asked: str | None) -> str:
 
 
 def open_encoder(bundle: Bundle, files: SampleFiles) -> Encoder:
-    encoder = Encoder()
-    if "assets/processor" in bundle.manifest.assets:
-        from modelport.samples.files import find_files
-
-        if find_files(files.path).kind != "arrays":
+    encoder, task = Encoder(), bundle.manifest.task
+    kind = find_files(files.path).kind
+    if task and task.steps and kind == task.medium:
+        encoder = StepsEncoder(task, bundle.folder / "assets")
+    elif "assets/processor" in bundle.manifest.assets:
+        if kind != "arrays":
             require("transformers", "hf", "Turning text, audio or images into this model's inputs")
             processor, rules = (
                 load_processor(str(bundle.folder / "assets/processor")),

@@ -67,6 +67,8 @@ def lossy_verdict(found: Comparison, metric: TaskMetric | None, gate: Gate, narr
                 f"{metric.samples} held-out samples show only that {metric.name} drops by at most "
                 f"{metric.drop_at_most:.1%}, and {allowed}. Add labelled samples"
             )
+    elif metric is not None and metric.is_agreement and metric.value < gate.min_agreement * metric.source:
+        reasons.append(f"it has {metric.value:.1%} {metric.name}; the gate asks for {gate.min_agreement:.1%}")
     if reasons:
         return Verdict("rejected", reasons[0], found.fidelity, metric)
     if narrow:

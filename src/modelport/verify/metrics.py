@@ -18,8 +18,10 @@ from modelport.core.tensors import Array, Case, Tensors
 from modelport.fidelity.answers import as_rows, is_data
 from modelport.fidelity.neighbours import pooled_vectors
 from modelport.sources.source import Metric
+from modelport.tasks.agreement import COUNTS, count_kept
 from modelport.tasks.encode import Encoder
 from modelport.tasks.labels import as_classes, count_hits
+from modelport.tasks.record import TaskRecord
 
 ScoreOfCall: TypeAlias = Callable[[Case, Tensors, Any], tuple[float, float]]
 
@@ -35,6 +37,7 @@ class Scorer:
     score: ScoreOfCall
     outputs: set[str]
     higher_is_better: bool = True
+    is_agreement: bool = False
 
 
 class _Watched(UserDict[str, Array]):
@@ -50,10 +53,19 @@ class _Watched(UserDict[str, Array]):
 
 
 def choose_scorer(
-    outputs: Tensors, labels: Sequence[Any], meanings: Mapping[str, Meaning], encoder: Encoder, hook: Metric | None
+    outputs: Tensors,
+    labels: Sequence[Any],
+    meanings: Mapping[str, Meaning],
+    encoder: Encoder,
+    hook: Metric | None,
+    task: TaskRecord | None = None,
 ) -> Scorer | None:
     if hook is not None:
         return _own_scorer(hook)
+    if task is not None and task.name in COUNTS:
+        return Scorer(
+            COUNTS[task.name][0], lambda case, got, _: count_kept(task, case, got), set(task.outputs), is_agreement=True
+        )
     labels = [label for label in labels if label is not None]
     for name, meaning in meanings.items():
         has_classes = meaning.is_certain and "class" in meaning.decisions and meaning.axis == outputs[name].ndim - 1
@@ -106,7 +118,7 @@ def measure(task: Scorer, calls: Iterable[tuple[Case, Tensors, Any]]) -> TaskMet
     losses = (theirs[:, 0] - ours[:, 0]) * (1 if task.higher_is_better else -1)
     is_count = bool((ours[:, 0] == ours[:, 0].round()).all())
     margin = _margin(losses, is_count) / max(ours[:, 1].sum(), 1) / _base(metric)
-    return dataclasses.replace(metric, drop_at_most=relative_drop(metric) + margin)
+    return dataclasses.replace(metric, drop_at_most=relative_drop(metric) + margin, is_agreement=task.is_agreement)
 
 
 def _margin(losses: Array, is_count: bool) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -11,19 +12,52 @@ from typing import Any
 import torch
 import transformers
 
-from modelport.backends.huggingface import sentences
+from modelport.backends.huggingface import locations, sentences
+from modelport.backends.huggingface.adapters import load_merged
+from modelport.backends.huggingface.tasks import offer_task
 from modelport.backends.huggingface.weights import check_fresh_weights, check_head
 from modelport.backends.torch.source.module import open_module
-from modelport.core.errors import InputError, first_line
+from modelport.core.errors import InputError, first_line, require
 from modelport.core.fidelity import Hint
 from modelport.core.model import Model
 from modelport.sources.source import Context, Source
-from modelport.tasks.processor import TEXT_RULES, FailedProcessor, ProcessorEncoder, TextRules, open_processor
+from modelport.tasks.processor import (
+    TEXT_RULES,
+    FailedProcessor,
+    ProcessorEncoder,
+    TextRules,
+    find_file,
+    open_processor,
+)
+from modelport.tasks.record import PROCESSOR
+
+
+def open_timm(name: str, context: Context) -> Source:
+    return open_pretrained(locations.timm_repository(name), context)
 
 
 def open_pretrained(location: str | Path, context: Context) -> Source:
-    name = str(location)
-    model, loading = _load(name)
+    given = str(location)
+    name, title = locations.at_revision(given), Path(given).resolve().name if Path(given).is_dir() else f"hf:{given}"
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if Path(name).is_dir() and (graph := locations.graph_in(Path(name))):
+        return _open_graph(graph, name, title, context)
+    if find_file(name, "adapter_config.json"):
+        model, loading, base = load_merged(name, _load)
+        has_processor = any(find_file(name, file) for file in ("tokenizer_config.json", "preprocessor_config.json"))
+        return _open_model(model, loading, name, name if has_processor else base, title, context)
+    try:
+        model, loading = _load(name)
+    except InputError as error:
+        lacks_weights = "does not appear to have a file named" in str(error.__cause__)
+        if not lacks_weights or Path(name).is_dir() or not (graph := locations.graph_on_hub(name)):
+            raise
+        return _open_graph(graph, name, title, context)
+    return _open_model(model, loading, name, name, title, context)
+
+
+def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, title: str, context: Context) -> Source:
     config, missing = model.config, loading["missing_keys"]
     modules, kind = ([], "") if context.entries else sentences.read_modules(name)
     embeds = bool(modules) and kind == "SentenceTransformer"
@@ -35,35 +69,71 @@ def open_pretrained(location: str | Path, context: Context) -> Source:
         notes += more
     elif modules:
         notes.append(f"This {kind} was exported without the modules that follow its transformer: {', '.join(modules)}.")
-    if config.is_encoder_decoder and not context.entries and not embeds:
+    # Detectors and classifiers have an encoder and a decoder too, and are called like any other model.
+    if config.is_encoder_decoder and model.can_generate() and not context.entries and not embeds:
         from modelport.backends.huggingface.seq2seq import as_entries
 
         whole, more = as_entries(model)
         notes += more
-    source = open_module(whole, Path(name).resolve().name if Path(name).is_dir() else f"hf:{name}", context)
+    source = open_module(whole, title, context)
     source.warnings += notes
     source.state = {name: dict(pairs) for name, pairs in whole.state.items()} if isinstance(whole, Model) else {}
     source.check_entry = functools.partial(check_fresh_weights, model, missing)
-    source.hints = _hints(model, embeds)
-    _add_encoder(source, encoder, name, config)
+    source.hints = _hints(type(model).__name__, config, embeds)
+    source.token_limit = _token_limit(config, model)
+    _add_encoder(source, encoder, processor, config)
+    if not context.entries:
+        source.offer_task = functools.partial(offer_task, source, config, type(model).__name__, model, name)
     return source
 
 
-def _load(name: str) -> tuple[Any, dict[str, Any]]:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+def _open_graph(graph: Path, name: str, title: str, context: Context) -> Source:
+    """A model that was exported already, with its processor beside it."""
+    from modelport.backends.onnx.source import open_onnx
+
+    source = open_onnx(graph, context)
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError):
+        config = transformers.PreTrainedConfig()
+    declared = source.entries["forward"].declared
+    has_states = declared is not None and "last_hidden_state" in declared.output_names
+    head = "Model" if has_states else (config.architectures or [""])[0]
+    source.name, source.hints, source.token_limit = title, _hints(head, config, False), _token_limit(config, None)
+    _add_encoder(source, None, name, config)
+    source.offer_task = functools.partial(offer_task, source, config, head, None, name)
+    return source
+
+
+def _load(name: str, kind: Any = None, labels: int | None = None) -> tuple[Any, dict[str, Any]]:
+    """`kind` and `labels` are for the base of an adapter, which brings a head of its own."""
+    name = locations.at_revision(name)
     torch.manual_seed(0)  # Weights that a checkpoint lacks are drawn at random.
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+        if config.model_type == "timm_wrapper":  # Its config names no class, and it has a head if it has classes.
+            require("timm", "timm", "A timm model")
+            config.architectures = ["TimmWrapperForImageClassification" if config.num_labels else "TimmWrapperModel"]
+        kind = kind or getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+        if labels not in (None, config.num_labels):
+            config.num_labels = labels
         # An entry that returned its cache would return an object, and nothing here would feed it back.
         for part in (config, config.get_text_config()):
             if hasattr(part, "use_cache"):
                 part.use_cache = False
         loaded: tuple[Any, dict[str, Any]] = kind.from_pretrained(
-            name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            name,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=labels is not None,
         )
+    except InputError:
+        raise
     except Exception as error:
+        if isinstance(error, ImportError) and "timm" in str(error):
+            require("timm", "timm", name)
         raise InputError(
             f"Cannot load the Hugging Face model {name}: {first_line(error).rstrip('.')}. "
             "Check its name, and that its files are whole and can be reached."
@@ -71,12 +141,24 @@ def _load(name: str) -> tuple[Any, dict[str, Any]]:
     return loaded
 
 
-def _hints(model: Any, embeds: bool) -> dict[str, Hint]:
+def _token_limit(config: Any, model: Any) -> int | None:
+    """Where a table of positions has a row for padding, as RoBERTa's has, the positions start after that row."""
+    positions: int | None = getattr(config, "max_position_embeddings", None)
+    if model is None and positions:
+        with torch.device("meta"), contextlib.suppress(Exception):
+            model = transformers.AutoModel.from_config(config, trust_remote_code=False)
+    for path, table in model.named_modules() if model is not None and positions else ():
+        if path.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            return int(table.num_embeddings - table.padding_idx - 1)
+    return positions
+
+
+def _hints(head: str, config: Any, embeds: bool) -> dict[str, Hint]:
     """What the model's pipeline takes its outputs for."""
     if embeds:
         return {sentences.EMBEDDING: "embedding", "last_hidden_state": "values", "pooler_output": "values"}
-    head, problem = type(model).__name__, getattr(model.config, "problem_type", None)
-    if "Classification" in head and getattr(model.config, "num_labels", 0) == 1:
+    problem = getattr(config, "problem_type", None)
+    if "Classification" in head and getattr(config, "num_labels", 0) == 1:
         return {"logits": "ranking"}
     if problem in ("multi_label_classification", "regression"):
         return {"logits": "labels" if problem != "regression" else "values"}
@@ -89,10 +171,10 @@ def _add_encoder(source: Source, encoder: ProcessorEncoder | None, name: str, co
     labels = [config.id2label[index] for index in sorted(config.id2label or ())]
     processor, problem = (None, None) if encoder else open_processor(name)
     if processor:
-        encoder = ProcessorEncoder(processor, labels, getattr(config, "max_position_embeddings", None), problem=problem)
+        encoder = ProcessorEncoder(processor, labels, source.token_limit, problem=problem)
     assets: dict[str, Any] = {}
     if encoder:
-        source.encoder, assets["processor"] = encoder, encoder.save
+        source.encoder, assets[PROCESSOR] = encoder, encoder.save
         source.constants |= {TEXT_RULES: dataclasses.asdict(encoder.rules)} if encoder.rules != TextRules() else {}
     elif problem:
         source.encoder = FailedProcessor(problem, labels)

@@ -33,6 +33,9 @@ BACKEND = Backend(
             pickler=f"{_HERE}.source.pickler",
         ),
         SourceKind("TorchScript", f"{_HERE}.source.files:open_script", (TORCH,), _SCRIPT_SUFFIXES),
+        SourceKind(
+            "checkpoint", f"{_HERE}.source.files:refuse_checkpoint", (TORCH,), (".ckpt", ".safetensors"), is_read=False
+        ),
         SourceKind("torch.export", f"{_HERE}.source.files:open_program", (TORCH,), (".pt2",)),
         Inspector("TorchScript", f"{_HERE}.describe:read_script", (TORCH,), _SCRIPT_SUFFIXES),
         Inspector("torch.export", f"{_HERE}.describe:read_program", (TORCH,), (".pt2",)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import zipfile
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 
@@ -15,6 +16,8 @@ from modelport.core.nesting import flatten_inputs
 from modelport.core.signature import Axis, Signature, TensorSpec
 from modelport.sources.source import Context, Source
 
+_MOST_SEARCHED = 16 << 20
+
 
 def _members(path: Path) -> list[str]:
     try:
@@ -24,12 +27,44 @@ def _members(path: Path) -> list[str]:
         raise InputError(f"{path} is truncated or not a file that torch saved. Save or copy it again.") from None
 
 
+def refuse_checkpoint(path: Path, context: Context) -> NoReturn:
+    """Its pickle is searched as bytes, and never loaded."""
+    steps = [
+        "model = MyModel()  # with the sizes that it was trained with",
+        f"weights = torch.load({str(path)!r}, weights_only=True)",
+    ]
+    if path.suffix.lower() == ".safetensors":
+        steps[1] = f"weights = safetensors.torch.load_file({str(path)!r})"
+    steps += ["model.load_state_dict(weights)"]
+    if path.suffix.lower() != ".safetensors":
+        pickles = [name for name in _members(path) if name.endswith("/data.pkl")]
+        with zipfile.ZipFile(path) as archive:
+            text = b"".join(archive.open(name).read(_MOST_SEARCHED) for name in pickles[:1])
+        if b"pytorch-lightning_version" in text:
+            steps = [f"model = MyModel.load_from_checkpoint({str(path)!r}, map_location='cpu')"]
+        elif key := next((key for key in ("model_state_dict", "state_dict") if _pickled(key) in text), None):
+            steps[2] = f"model.load_state_dict(weights[{key!r}])"
+    imports = "import safetensors.torch" if "safetensors" in steps[min(1, len(steps) - 1)] else "import torch"
+    lines = [
+        imports,
+        "from my_project import MyModel",
+        "",
+        "def get_model():",
+        *(f"    {step}" for step in (*steps, "return model.eval()")),
+    ]
+    raise InputError(
+        f"{path} is a checkpoint, not TorchScript: it has weights but no code. "
+        "Write a model file like this one, and name that as the source:\n" + "\n".join(f"  {line}" for line in lines)
+    )
+
+
+def _pickled(text: str) -> bytes:
+    return len(text).to_bytes(4, "little") + text.encode()
+
+
 def open_script(path: Path, context: Context) -> Source:
     if not any(name.endswith("/constants.pkl") for name in _members(path)):
-        raise InputError(
-            f"{path} is a checkpoint, not TorchScript: it has weights but no code. "
-            "Write a model file whose get_model() builds the model and loads them."
-        )
+        refuse_checkpoint(path, context)
     try:
         module = torch.jit.load(path, map_location="cpu")
     except Exception as error:

@@ -1,0 +1,63 @@
+"""`modelport run` with inputs of its own: print each one's answer."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from pydantic_core import to_json
+
+from modelport.bundle.load import LoadedModel, open_predictor
+from modelport.bundle.open import Bundle
+from modelport.cli.output import say, warn
+from modelport.core.errors import InputError
+from modelport.tasks.plain import as_plain
+
+_AT_A_TIME = 256
+_FIRST_OF_PAIR = {"rerank": "a query and then passages", "answer": "a question and then contexts"}
+
+
+def print_answers(
+    bundle: Bundle, model: LoadedModel, given: Sequence[str], options: dict[str, Any], as_json: bool
+) -> None:
+    predictor = open_predictor(model, bundle)
+    task, words = predictor.record.name, _with_stdin(given)
+    if task in _FIRST_OF_PAIR and len(given) < 2 and "-" not in given:
+        raise InputError(f"This model takes {_FIRST_OF_PAIR[task]}. Give at least two inputs.")
+    first = next(words, "") if task in _FIRST_OF_PAIR else None
+    while some := list(itertools.islice(words, _AT_A_TIME)):
+        items = [word if first is None else (first, word) for word in some]
+        for word, item, answer in zip(some, items, predictor.answers(items, options), strict=True):
+            shown = word if len(word) <= 60 else word[:57] + "..."
+            if answer.note:
+                warn(f'"{shown}" {answer.note}.')
+            if as_json:
+                print(to_json({"input": item, "answer": answer.value}, fallback=as_plain, inf_nan_mode="null").decode())
+            else:
+                say(f"{shown}: {_describe(answer.value)}")
+
+
+def _with_stdin(given: Sequence[str]) -> Iterator[str]:
+    for word in given:
+        yield from (line.rstrip("\r\n") for line in sys.stdin if line.strip()) if word == "-" else [word]
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"[{', '.join(f'{each:.4f}' for each in value[:4])}, ...] ({value.size} numbers)"
+    if isinstance(value, list):
+        return "; ".join(map(_describe, value)) or "nothing"
+    if not isinstance(value, dict):
+        return f"{value:.4g}"
+    if "labels" in value:
+        return "; ".join(f"{label} {score:.3f}" for label, score in zip(value["labels"], value["scores"], strict=True))
+    if "mask" in value:
+        return f"{value['label']} {np.mean(np.asarray(value['mask']) > 0):.0%}"
+    if "score" not in value:
+        return str(next(iter(value.values()))).strip()
+    name = f"{value['word']} ({value['entity_group']})" if "word" in value else value.get("label", value.get("answer"))
+    box = " at {xmin},{ymin} to {xmax},{ymax}".format(**value["box"]) if "box" in value else ""
+    return f"{name} {value['score']:.3f}{box}"

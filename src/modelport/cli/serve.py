@@ -1,0 +1,54 @@
+"""`modelport serve`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from modelport.cli import flags
+from modelport.cli.output import plain_warnings, say, warn
+from modelport.core.errors import InputError, require
+
+
+def serve(
+    bundle: flags.Bundle,
+    host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", min=0, max=65535, help="With 0, any free port.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(metavar="KEY", envvar="MODELPORT_API_KEY", help="Clients must send it as a bearer token.")
+    ] = None,
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="Default: the source's name.")] = None,
+    artifact: flags.ArtifactName = None,
+    threads: flags.Threads = None,
+    max_body_mb: Annotated[float, Option(metavar="MB", min=0.001, help="The largest request.")] = 32,
+    max_inputs: Annotated[int, Option(metavar="N", min=1, help="The most texts, files or rows in a request.")] = 2048,
+    max_queue: Annotated[int, Option(metavar="N", min=1, help="The most requests in hand at once.")] = 256,
+) -> None:
+    """Serve a bundle over HTTP: /predict, OpenAI's /v1/embeddings, and the KServe v2 protocol for tensors."""
+    for module in ("starlette", "uvicorn", "prometheus_client"):
+        require(module, "serve", "Serving")
+    if api_key == "":
+        raise InputError("--api-key is empty. Give a key, or leave the flag out.")
+    import sys
+
+    from modelport.bundle.load import load_opened
+    from modelport.bundle.open import open_bundle
+    from modelport.server.app import listen, make_app, run_app
+    from modelport.server.door import is_loopback
+    from modelport.server.limits import ServerLimits
+    from modelport.serving.repository import Order, model_names
+
+    opened = open_bundle(bundle)
+    names = model_names(opened, Order(name=name))
+    with plain_warnings():
+        model = load_opened(opened, artifact, threads)
+    app = make_app(opened, model, names, ServerLimits(int(max_body_mb * 1e6), max_inputs, max_queue), api_key, host)
+    with listen(host, port) as listening:
+        if api_key is None and not is_loopback(host):
+            warn(f"Anyone who can reach {host} can use this model. Add --api-key.")
+        address = f"http://{f'[{host}]' if ':' in host else host}:{listening.getsockname()[1]}"
+
+        def announce() -> None:
+            say(f"Serving {', '.join(names.values())} ({model.artifact}, {model.task or 'tensors only'}) at {address}")
+            sys.stdout.flush()
+
+        run_app(app, listening, announce)

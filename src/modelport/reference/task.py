@@ -1,0 +1,253 @@
+"""Settle a source's task: find steps that equal its processor, and hold the answers to what its user calls today."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelport.core.errors import InputError, first_line
+from modelport.core.signature import Signature
+from modelport.reference.session import Session
+from modelport.reference.task_inputs import awkward_inputs, inputs_to_answer
+from modelport.sources.source import Source, TaskOffer
+from modelport.tasks.decoding import ENCODER, TOKENS, generates
+from modelport.tasks.kinds.transcribe import spell
+from modelport.tasks.outputs import outputs_for
+from modelport.tasks.predictor import TaskPredictor
+from modelport.tasks.processor import ProcessorEncoder
+from modelport.tasks.proposals import letters_of, with_steps
+from modelport.tasks.readers import ProcessorReader, Reader, open_reader
+from modelport.tasks.record import MEL_FILTERS, TOKENIZER, PictureSteps, SoundSteps, TaskRecord, TextSteps
+from modelport.tasks.texts import TextReader
+
+_SAMPLES = 4
+_SAME_SCORE = 1e-3
+# Pillow and torchvision round a resized pixel differently, by a level or two.
+_MOST_LEVELS, _USUAL_LEVELS = 3.0, 0.3
+
+
+@dataclass(frozen=True)
+class SettledTask:
+    """`ignored` are the inputs that a tokenizer may give, and that the model has no use for."""
+
+    record: TaskRecord | None = None
+    warnings: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+
+
+def settle_task(session: Session, signatures: dict[str, Signature], folder: Path) -> SettledTask:
+    """A task that the user did not ask for never stops a run."""
+    source, offer = session.source, session.source.task
+    ignored = _ignored_inputs(source)
+    if offer is None:
+        return SettledTask(ignored=ignored)
+    try:
+        with tempfile.TemporaryDirectory(dir=folder) as assets, warnings.catch_warnings(action="ignore"):
+            record, notes = _settle(session, offer, signatures, Path(assets))
+    except Exception as error:
+        reason = f'The task "{offer.record.name}" cannot be set up: {first_line(error).rstrip(".")}.'
+        if offer.is_asked:
+            raise InputError(reason) from error
+        return SettledTask(None, (f"{reason} The bundle takes and gives tensors only.",), ignored)
+    return SettledTask(record, tuple(notes), ignored)
+
+
+def _ignored_inputs(source: Source) -> tuple[str, ...]:
+    if not isinstance(source.encoder, ProcessorEncoder) or "text" not in source.encoder.parts:
+        return ()
+    taken = {name for entry in source.entries.values() for name in entry.whole_parameters()}
+    return tuple(name for name in ("token_type_ids", "special_tokens_mask", "offset_mapping") if name not in taken)
+
+
+def write_task_assets(source: Source, record: TaskRecord, assets: Path) -> list[str]:
+    if record.sound and record.sound.frame and isinstance(source.encoder, ProcessorEncoder):
+        np.save(assets / MEL_FILTERS, np.ascontiguousarray(source.encoder.parts["audio"].mel_filters.T, np.float32))
+        return [MEL_FILTERS]
+    return []
+
+
+def _settle(
+    session: Session, offer: TaskOffer, signatures: dict[str, Signature], assets: Path
+) -> tuple[TaskRecord, list[str]]:
+    source, record = session.source, offer.record
+    is_generated = generates(signatures, source.constants)
+    if len(signatures) > 1 and not is_generated:
+        raise InputError("the model has several entries. Pick one with --entry")
+    if is_generated and record.name not in ("generate", "transcribe"):
+        raise InputError('the model generates text. Use the task "generate"')
+    entry = ENCODER if is_generated else next(iter(signatures))
+    signature, outputs = signatures[entry], (TOKENS,) if is_generated else outputs_for(record, signatures[entry])
+    samples = list(itertools.islice(session.samples(None if is_generated else entry), _SAMPLES))
+    record = _with_medium(dataclasses.replace(record, outputs=outputs), source, signature, samples[0].kind)
+    own = [sample.data for sample in samples if sample.kind == record.medium]
+    for name, write in source.assets.items():
+        write(assets / name)
+
+    notes, theirs = [], ProcessorReader(source.encoder, record.medium, signature)
+    items = [*own, *awkward_inputs(record.medium, source.encoder.sample_rate)]
+    matching = (each for each in _variants(record, source) if _reads_alike(each, source, assets, theirs, items))
+    if matched := next(matching, None):
+        record = matched
+    elif isinstance(source.encoder, ProcessorEncoder):
+        kind = type(source.encoder.parts[record.medium]).__name__
+        notes.append(f"modelport cannot do what {kind} does by itself, so predict needs transformers, and uses that.")
+    else:
+        raise InputError("its preprocessing is unknown. Describe it in the model file's get_task()")
+    if isinstance(source.encoder, ProcessorEncoder) and record.name in ("transcribe", "generate"):
+        record = _with_decoding(record, source.encoder.parts["text"], assets)
+    if is_generated:
+        return record, notes
+    # A picture's pixels may be a level apart, which would hide a small fault in what follows.
+    reader = theirs if record.medium == "image" else None
+    record, more = _check_answers(offer, record, source, entry, signature, assets, reader, own)
+    return record, notes + more
+
+
+def _with_medium(record: TaskRecord, source: Source, signature: Signature, sampled: str) -> TaskRecord:
+    """With the input that it makes."""
+    names = signature.input_names
+    if record.steps:
+        return record
+    if isinstance(source.encoder, ProcessorEncoder):
+        medium: Any = next(each for each in ("audio", "image", "text") if each in source.encoder.parts)
+        feeds = next((name for name in names if name in source.encoder.parts[medium].model_input_names[:1]), names[0])
+        return dataclasses.replace(record, medium=medium, feeds=feeds)
+    rate = source.constants.get("sample_rate")
+    if sampled == "audio" and not rate:
+        raise InputError("the model's sample rate is unknown. Give --sample-rate")
+    if sampled not in ("audio", "image"):
+        raise InputError("its preprocessing is unknown. Give --tokenizer, pictures or sound as samples, or get_task()")
+    sound = SoundSteps(rate) if rate and sampled == "audio" else None
+    return dataclasses.replace(record, medium="audio" if sound else "image", feeds=names[0], sound=sound)
+
+
+def _variants(record: TaskRecord, source: Source) -> Iterator[TaskRecord]:
+    if record.steps:
+        yield record
+    elif isinstance(source.encoder, ProcessorEncoder):
+        yield from with_steps(record, source.encoder)
+    else:
+        # As samples are read for a model that brings no processor.
+        declared = next(iter(source.entries.values())).declared
+        shape: Sequence[Any] = declared.inputs[0].shape if declared else (1, 3, "height", "width")
+        is_last = shape[1] not in (1, 3)
+        channels, *size = (shape[3], *shape[1:3]) if is_last else shape[1:]
+        fixed: Any = tuple(size) if all(isinstance(each, int) for each in size) else None
+        steps = PictureSteps(fixed, resample=3, channels="L" if channels == 1 else "RGB", channels_last=is_last)
+        yield dataclasses.replace(record, picture=steps)
+
+
+def _reads_alike(record: TaskRecord, source: Source, assets: Path, theirs: Reader, items: Sequence[Any]) -> bool:
+    if not isinstance(source.encoder, ProcessorEncoder):
+        return True  # The samples were read by these very steps.
+    if record.text and not (assets / TOKENIZER).is_file():
+        return False
+    write_task_assets(source, record, assets)
+    ours = open_reader(record, assets, Signature(()))
+    level = record.picture.scale / min(record.picture.std) if record.picture else None
+    most, usual = (_MOST_LEVELS * level, _USUAL_LEVELS * level) if level else (_SAME_SCORE, _SAME_SCORE / 10)
+    for item in items:
+        got, wanted = ours.read([item])[0].inputs, theirs.read([item])[0].inputs
+        for name, array in wanted.items():
+            if name not in got or got[name].shape != array.shape:
+                return False
+            error = np.abs(got[name].astype(np.float64) - array)
+            if not (error.max() <= most and error.mean() <= usual):
+                return False
+    return True
+
+
+def _with_decoding(record: TaskRecord, tokenizer: Any, assets: Path) -> TaskRecord:
+    """Tried on made-up tokens, since a model may say nothing of its samples."""
+    if record.outputs == (TOKENS,):
+        ids = tokenizer("Well, isn't  that naïve? 3.5 of them .")["input_ids"]
+        ours = TextReader(TextSteps(), assets / TOKENIZER, "").tokenizer.decode(ids, skip_special_tokens=True)
+        theirs = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    else:
+        record = dataclasses.replace(record, labels=letters_of(tokenizer))
+        ids = np.random.default_rng(0).permutation(len(record.labels)).repeat(2).tolist()
+        ours, theirs = spell(record.labels, ids), tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    if ours != theirs:
+        raise InputError(f"modelport does not turn tokens into text as {type(tokenizer).__name__} does")
+    return record
+
+
+def _check_answers(
+    offer: TaskOffer,
+    record: TaskRecord,
+    source: Source,
+    entry: str,
+    signature: Signature,
+    assets: Path,
+    reader: Reader | None,
+    samples: Sequence[Any],
+) -> tuple[TaskRecord, list[str]]:
+    """Also finds how inputs may be joined into batches without changing their answers."""
+    items, options = inputs_to_answer(record, samples, source.encoder.sample_rate)
+
+    def predict(variant: TaskRecord) -> list[Any]:
+        predictor = TaskPredictor(variant, assets, signature, source.entries[entry], reader)
+        return [each.value for each in predictor.answers(items, options)]
+
+    alone, notes = dataclasses.replace(record, joins="never"), []
+    ours = predict(alone)
+    if offer.reference:
+        try:
+            wanted = offer.reference(items, **options)
+        except Exception as error:
+            notes.append(f"predict was not compared with {offer.title}, which fails: {first_line(error)}")
+        else:
+            # Libraries decide between these by rules of their own.
+            others = (dataclasses.replace(alone, squash=each) for each in ("sigmoid", "none") if each != record.squash)
+            if not is_same_answer(ours, wanted):
+                fitting = next((each for each in others if is_same_answer(predict(each), wanted)), None)
+                if fitting is None:
+                    raise InputError(f"modelport's answers are not those of {offer.title}")
+                alone, ours = fitting, wanted
+    padded, batched = dataclasses.replace(alone, joins="padded"), dataclasses.replace(alone, joins="batched")
+    for joined in (padded, batched) if record.medium == "text" else (batched,):
+        try:
+            if is_same_answer(predict(joined), ours):
+                return joined, notes
+        except Exception:  # The model takes no such batch.
+            continue
+    return alone, notes
+
+
+def is_same_answer(ours: Any, theirs: Any) -> bool:
+    """Near ties may change places in a ranking, and the edge of a box or a mask may move by a pixel."""
+    if isinstance(ours, dict):
+        if "box" in ours and isinstance(theirs, dict) and "box" in theirs:
+            if any(abs(ours["box"][edge] - theirs["box"][edge]) > 1 for edge in ours["box"]):
+                return False
+            ours = ours | {"box": theirs["box"]}
+        return (
+            isinstance(theirs, dict)
+            and ours.keys() == theirs.keys()
+            and all(is_same_answer(ours[k], theirs[k]) for k in ours)
+        )
+    if isinstance(ours, list):
+        if not isinstance(theirs, list | np.ndarray) or len(ours) != len(theirs):
+            return False
+        is_ranking = all(isinstance(each, dict) and "label" in each for each in ours) and len(ours) > 1
+        if is_ranking and not isinstance(theirs[0], list):
+            return all(any(is_same_answer(each, other) for other in theirs) for each in ours)
+        return all(map(is_same_answer, ours, theirs))
+    if isinstance(ours, np.ndarray | np.floating | float):
+        scale = float(np.abs(ours).max())
+        return np.shape(ours) == np.shape(theirs) and np.allclose(
+            ours, theirs, rtol=0, atol=_SAME_SCORE * max(scale, 1e-2)
+        )
+    if hasattr(ours, "getpixel"):
+        moved = np.count_nonzero(np.asarray(ours) != np.asarray(theirs)) if ours.size == theirs.size else math.inf
+        return bool(moved <= math.sqrt(math.prod(ours.size)))
+    return bool(ours == theirs)

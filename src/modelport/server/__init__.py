@@ -1,0 +1,1 @@
+"""`modelport serve`: a bundle behind HTTP."""

@@ -1,0 +1,95 @@
+"""The server's routes, and running it."""
+
+from __future__ import annotations
+
+import signal
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from modelport.bundle.load import LoadedModel, open_predictor
+from modelport.bundle.open import Bundle
+from modelport.core.errors import InputError
+from modelport.server.answers import TaskRoutes
+from modelport.server.batcher import Batcher
+from modelport.server.bodies import reply
+from modelport.server.door import Door, is_loopback, refusal
+from modelport.server.kserve import ServedEntry, TensorRoutes
+from modelport.server.limits import ServerLimits
+from modelport.serving.batching import most_joined_rows
+from modelport.serving.served import EntryToServe
+
+_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
+
+
+def make_app(
+    bundle: Bundle, model: LoadedModel, names: dict[str, str], limits: ServerLimits, key: str | None, host: str
+) -> Starlette:
+    """`names` has each entry's name as a model."""
+    record, registry = bundle.artifact(model.artifact), CollectorRegistry()
+    ProcessCollector(registry=registry)
+    sizes = Histogram("modelport_batch_size", "Inputs in a call of the model.", buckets=_BATCH_SIZES, registry=registry)
+    batcher, door = (
+        Batcher(record.options.get("streams", 1), sizes.observe),
+        Door(limits, key, is_loopback(host), registry),
+    )
+    entries = {
+        name: ServedEntry(model.entry(entry), most_joined_rows(EntryToServe(bundle, record, entry), model.entry(entry)))
+        for entry, name in names.items()
+    }
+    tensors = TensorRoutes(entries, batcher, limits)
+    task = TaskRoutes(open_predictor(model, bundle) if model.task else None, next(iter(entries)), batcher, limits)
+
+    async def health(request: Request, body: bytes) -> Response:
+        return reply({"live": True, "ready": True})
+
+    async def metrics(request: Request, body: bytes) -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    def not_routed(request: Request, error: Any) -> Response:
+        known = "POST /predict, /v1/embeddings or /v2/models/NAME/infer, or GET /health or /metrics"
+        return refusal(request, error.status_code, f"{error.detail}. Use {known}.")
+
+    gets = {"/metrics": metrics, "/v1/models": task.models, "/v2": tensors.server}
+    posts = {"/predict": task.predict, "/v1/embeddings": task.embeddings}
+    for start in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+        gets |= {start: tensors.metadata, f"{start}/ready": tensors.ready}
+        posts[f"{start}/infer"] = tensors.infer
+    routes = [Route(path, door.guard(path, handler), methods=["POST"]) for path, handler in posts.items()]
+    routes += [Route(path, door.guard(path, handler)) for path, handler in gets.items()]
+    # A load balancer's probe has no key.
+    routes += [
+        Route(path, door.guard(path, health, needs_key=False))
+        for path in ("/health", "/v2/health/live", "/v2/health/ready")
+    ]
+    return Starlette(routes=routes, exception_handlers={HTTPException: not_routed})
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --host or --port."
+        ) from None
+
+
+def run_app(app: Starlette, listening: socket.socket, on_start: Callable[[], None]) -> None:
+    """Until SIGTERM or SIGINT, after which it takes no new request and finishes those in hand."""
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error", access_log=False, lifespan="off", ws="none"))
+    for number in (signal.SIGTERM, signal.SIGINT):  # Uvicorn raises the signal again once it is done.
+        signal.signal(number, server.handle_exit)
+    # A reply's header and body are written apart, and the body would otherwise wait 40 ms for an acknowledgement.
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    on_start()
+    server.run([listening])

@@ -1,0 +1,32 @@
+"""JSON in and out."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
+from starlette.responses import Response
+
+from modelport.core.errors import InputError
+from modelport.tasks.plain import as_plain
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def parse(kind: type[M], body: bytes) -> M:
+    try:
+        return kind.model_validate_json(body)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        place = ".".join(map(str, first["loc"]))[:80] or "the body"
+        raise InputError(f"The request is not valid: {place}: {first['msg']}.") from None
+
+
+def encode(data: Any) -> bytes:
+    """JSON has no NaN or infinity, which become null."""
+    return to_json(data, fallback=as_plain, inf_nan_mode="null")
+
+
+def reply(data: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(encode(data), status, headers, "application/json")

@@ -1,0 +1,67 @@
+"""What every task works with."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelport.core.errors import InputError
+from modelport.core.tensors import Array
+from modelport.tasks.readers import Reader
+from modelport.tasks.record import TOKENIZER, Squash, TaskRecord, TextSteps
+from modelport.tasks.rows import Batches, Row
+from modelport.tasks.texts import TextReader
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`note` says what was lost of the input, and `tokens` how many it had, if it is text."""
+
+    value: Any
+    note: str | None = None
+    tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Means:
+    record: TaskRecord
+    reader: Reader
+    batches: Batches
+    assets: Path
+
+    @functools.cached_property
+    def texts(self) -> TextReader:
+        """For a task that needs the places of tokens, or turns tokens into text."""
+        if isinstance(self.reader, TextReader):
+            return self.reader
+        if not (self.assets / TOKENIZER).is_file():
+            raise InputError(f'The task "{self.record.name}" needs a tokenizer.json, and this model has none.')
+        return TextReader(TextSteps(), self.assets / TOKENIZER, self.record.feeds)
+
+    def label(self, number: int) -> str:
+        return self.record.labels[number] if number < len(self.record.labels) else f"LABEL_{number}"
+
+
+def answers_of(rows: Sequence[Row], values: Sequence[Any]) -> list[Answer]:
+    return [Answer(value, row.note) for row, value in zip(rows, values, strict=True)]
+
+
+def squashed(logits: Array, squash: Squash) -> Array:
+    """Along the last axis."""
+    if squash == "none":
+        return logits
+    with np.errstate(over="ignore"):
+        if squash == "sigmoid":
+            return np.asarray(1 / (1 + np.exp(-logits)))
+    powers = np.exp(logits - logits.max(-1, keepdims=True))
+    return np.asarray(powers / powers.sum(-1, keepdims=True))
+
+
+def check_count(name: str, value: Any) -> None:
+    if value is not None and (not isinstance(value, int | np.integer) or isinstance(value, bool) or value < 1):
+        raise InputError(f"{name} is {value!r}. Give a whole number of 1 or more.")
