@@ -4,6 +4,7 @@ import importlib.util
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import tomllib
@@ -36,6 +37,7 @@ MODEL = """
     def get_samples(count: int = 2):
         return [torch.randn(2, 4) for _ in range(count)]
 """
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BUDGETS = {"modelport optimize": 1, "modelport latency calibrate": 2, "modelport latency evaluate": 0.1}
 
 
@@ -44,7 +46,7 @@ def blocks(page, language):
 
 
 def commands(page):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").replace("&\n", "& ").splitlines()
     return [re.sub(r"\s+#.*", "", line) for line in lines if line.strip()]
 
 
@@ -61,7 +63,19 @@ def prepare(folder, page):
     for path in ("clip.wav", "clips/a.wav", "clips/b.wav"):
         soundfile.write(folder / path, np.random.default_rng(len(path)).normal(0, 0.1, 8000), 16000)
     linear(folder / "model.onnx")
-    globals().get(f"for_{page.stem}", lambda *_: None)(folder, page)
+    globals().get(f"for_{page.stem.replace('README', 'tasks')}", lambda *_: None)(folder, page)
+
+
+def for_tasks(folder, _):
+    """A folder of that name takes the place of the download."""
+    import transformers
+    from tasks.tiny_models import bert
+
+    return bert(folder / SENTIMENT, transformers.BertForSequenceClassification)
+
+
+def for_http(folder, page):
+    modelport.export(for_tasks(folder, page), None, folder / "out/moods", budget=1)
 
 
 def for_batch(folder, page):
@@ -119,6 +133,10 @@ def as_run_here(line):
         return f"bash -n <<'END'\n{line}\nEND", None
     if line.startswith("make "):  # One of them runs this test, and another test runs the demo.
         return f"{line} --dry-run -C '{ROOT}'", None
+    if line.startswith("modelport serve"):  # With the line that calls it.
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        return f"trap 'kill $!' EXIT; {line.replace('&', f'--port {port} &').replace(':8000', f':{port}')}", None
     if "-m pytest" in line:  # It exits 5 where every test of a folder is skipped.
         return f"{line} --collect-only -q -c '{ROOT / 'pyproject.toml'}' -p no:cacheprovider || [ $? = 5 ]", None
     if line.startswith("python benchmarks/"):

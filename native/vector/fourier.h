@@ -5,11 +5,19 @@
 #include "../scratch.h"
 #include "lanes.h"
 
+#define UNROLL_FEW _Pragma("GCC unroll 5")
+
 namespace modelport {
 namespace {
 
 struct Complex {
   Floats real, imaginary;
+
+  Complex() = default;
+  INLINE Complex(Floats first, Floats second) : real(first), imaginary(second) {}
+  // GCC's own copy goes in 16-byte pieces, and reading a whole vector back from those stalls.
+  INLINE Complex(const Complex& other) : real(other.real), imaginary(other.imaginary) {}
+  INLINE void operator=(const Complex& other) { real = other.real, imaginary = other.imaginary; }
 };
 
 INLINE Complex operator+(Complex a, Complex b) { return {a.real + b.real, a.imaginary + b.imaginary}; }
@@ -38,12 +46,12 @@ INLINE void butterfly(const FourierPlan& plan, int64_t radix, Complex* x) {
     const int64_t half = radix / 2, unit = plan.length / radix;
     const Complex first = x[0];
     Complex sums[kLargestRadix / 2 + 1], differences[kLargestRadix / 2 + 1];
-    for (int64_t point = 1; point <= half; point++) {
+    UNROLL_FEW for (int64_t point = 1; point <= half; point++) {
       sums[point] = x[point] + x[radix - point];
       differences[point] = x[point] - x[radix - point];
       x[0] = x[0] + sums[point];
     }
-    for (int64_t bin = 1; bin <= half; bin++) {
+    UNROLL_FEW for (int64_t bin = 1; bin <= half; bin++) {
       Complex even = first, odd{};
       for (int64_t point = 1, turn = bin; point <= half; point++, turn += turn + bin < radix ? bin : bin - radix) {
         even = even + sums[point] * plan.cosines[turn * unit];
@@ -61,17 +69,20 @@ INLINE void split(const FourierPlan& plan, int64_t radix, int64_t done, const Co
   for (int64_t place = 0; place < rest; place++) {
     for (int64_t which = 0; which < done; which++) {
       Complex x[kLargestRadix];
-      for (int64_t point = 0; point < radix; point++) x[point] = source[which + done * (place + rest * point)];
+      x[0] = source[which + done * place];
+      UNROLL_FEW for (int64_t point = 1; point < radix; point++) x[point] =
+          source[which + done * (place + rest * point)];
       butterfly(plan, radix, x);
       Complex* first = target + which + done * radix * place;
       first[0] = x[0];
-      for (int64_t bin = 1; bin < radix; bin++) first[done * bin] = turned(x[bin], plan, bin * place * unit);
+      UNROLL_FEW for (int64_t bin = 1; bin < radix; bin++) first[done * bin] = turned(x[bin], plan, bin * place * unit);
     }
   }
 }
 
 // An even length puts its even samples in the real parts, and its odd ones in the imaginary parts.
-void read_frames(const FourierPlan& plan, const float* signal, const float* window, int64_t frames, Complex* points) {
+INLINE void read_frames(const FourierPlan& plan, const float* signal, const float* window, int64_t frames,
+                        Complex* points) {
   const float* starts[kLanes];
   for (int lane = 0; lane < kLanes; lane++) starts[lane] = signal + least(lane, frames - 1) * plan.hop;
   auto read = [&](int64_t sample) {
@@ -80,7 +91,7 @@ void read_frames(const FourierPlan& plan, const float* signal, const float* wind
     return x * window[sample];
   };
   for (int64_t point = 0; point < plan.points; point++) {
-    points[point] = plan.length % 2 ? Complex{read(point), {}} : Complex{read(2 * point), read(2 * point + 1)};
+    points[point] = plan.length % 2 ? Complex{read(point), Floats{}} : Complex{read(2 * point), read(2 * point + 1)};
   }
 }
 
@@ -92,8 +103,9 @@ INLINE Complex read_bin(const FourierPlan& plan, const Complex* points, int64_t 
   return (own + mirrored - turned(times_i(own - mirrored), plan, bin)) * 0.5f;
 }
 
-void transform(const FourierPlan& plan, const float* signal, const float* window, int64_t frames, float* result,
+void transform(const FourierPlan& given, const float* signal, const float* window, int64_t frames, float* result,
                int64_t stride) {
+  const FourierPlan plan = given;  // No store can change a copy, so its fields stay in registers.
   auto* source = reinterpret_cast<Complex*>(scratch(Use::kInner, 2 * plan.points * int64_t{sizeof(Complex)}));
   Complex* target = source + plan.points;
   read_frames(plan, signal, window, frames, source);

@@ -66,6 +66,16 @@ def test_a_sentence_transformer_keeps_its_modules_its_prompt_and_its_length_limi
     assert json.loads((tmp_path / "out/manifest.json").read_text())["format_version"] == 1
 
 
+def test_a_sentence_transformer_needs_no_weights_for_the_head_that_its_config_names(tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    steps = [modules.Transformer(str(bert(tmp_path / "bert"))), modules.Pooling(16)]
+    SentenceTransformer(modules=steps).save(str(folder := tmp_path / "model"))
+    edit_config(folder, architectures=["BertForMaskedLM"])
+    assert list(prepared(folder).first.outputs) == ["last_hidden_state", "pooler_output", "sentence_embedding"]
+
+
 def test_a_head_whose_class_is_unknown_is_refused_by_name(tmp_path):
     folder = bert(tmp_path / "model", transformers.BertForSequenceClassification)
     edit_config(folder, architectures=["MyClassifier"])

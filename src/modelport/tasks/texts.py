@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import reprlib
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -37,6 +38,8 @@ def as_text(item: Any) -> Text:
 class TextReader:
     def __init__(self, steps: TextSteps, file: Path, feeds: str) -> None:
         require("tokenizers", "text", "Reading text")
+        if not (installed := version("tokenizers")).startswith("0."):
+            raise InputError(f'tokenizers {installed} has another API than 0.x. Run: pip install "tokenizers<1"')
         self.steps, self._feeds = steps, feeds
         self._source = file.read_text("utf-8")
         # A tokenizer keeps its limit as state, so each way of cutting has its own, and any thread may use it.

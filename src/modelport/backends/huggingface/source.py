@@ -62,6 +62,10 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
     modules, kind = ([], "") if context.entries else sentences.read_modules(name)
     embeds = bool(modules) and kind == "SentenceTransformer"
     named = (config.architectures or [None])[0]
+    if embeds and model.base_model is not model and any(not key.startswith(model.base_model_prefix) for key in missing):
+        # The config names the class that it was trained from. `encode` never loads that head, so none was saved.
+        model, loading = _load(name, type(model.base_model))
+        config, missing = model.config, loading["missing_keys"]
     notes = check_head(model, named, loading["unexpected_keys"], is_whole=not context.entries and not embeds)
     encoder, whole = None, model
     if embeds:
