@@ -20,6 +20,7 @@ _TRIED_APART = 8
 
 def check_head(model: Any, named: str | None, unused: Collection[str], is_whole: bool) -> list[str]:
     """Gives warnings. `named` is the config's class, and `unused` the checkpoint's weights that were not loaded."""
+    unused = [name for name in unused if not name.endswith("num_batches_tracked")]  # Only training reads it.
     loaded, weights = type(model).__name__, _some(sorted(unused))
     if named and hasattr(transformers, named):
         return [f"{loaded} does not use these weights of its checkpoint: {weights}."] * bool(unused)
