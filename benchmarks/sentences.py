@@ -18,7 +18,7 @@ from peers import PEERS, environment
 
 from modelport.core.gate import Gate
 
-COUNT, ROUNDS, TARGET = 2000, 3, 1.5
+COUNT, ROUNDS, TARGET = 2000, 2, 1.5
 SCRIPT = Path(__file__).parent / "contenders/embedders.py"
 LIBRARY = "sentence-transformers==5.1.2"  # The last that works with Optimum's transformers.
 ENVIRONMENTS = {
@@ -83,7 +83,7 @@ def main(arguments):
             running[way] = start(way, arguments, work, stack)
             times[way] = seconds_of(running[way])
         ran = [way for way in WAYS if not np.isnan(times[way])]
-        for way in sorted(ran, key=times.get)[:6] * ROUNDS:
+        for way in sorted(ran, key=times.get)[:5] * ROUNDS:
             times[way] = min(times[way], seconds_of(running[way]))
     print(f"| way | seconds | SNR | neighbours kept | passes |\n{'|---' * 5}|")
     passing = []

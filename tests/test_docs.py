@@ -52,7 +52,7 @@ def commands(page):
 
 def prepare(folder, page):
     """The files that the page's commands name."""
-    for name in ("examples", "benchmarks", "tests"):
+    for name in ("examples", "benchmarks", "tests", "native"):
         (folder / name).symlink_to(ROOT / name)
     (folder / ".venv").symlink_to(sys.prefix)
     for name in ("samples", "clips", "models"):

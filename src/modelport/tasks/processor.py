@@ -206,7 +206,7 @@ class ProcessorEncoder(Encoder):
         self._processor.save_pretrained(folder)
         if settings := getattr(self._processor, "data_config", None):  # timm's saves nothing, and reads this file.
             folder.mkdir(exist_ok=True)
-            (folder / "config.json").write_text(json.dumps({"pretrained_cfg": settings}), "utf-8")
+            (folder / "config.json").write_text(json.dumps({"pretrained_cfg": settings, "num_classes": 0}), "utf-8")
         for file in folder.glob("*config.json"):  # These record the folder that the processor was read from.
             config = json.loads(file.read_text("utf-8"))
             kept = {key: v for key, v in config.items() if not (isinstance(v, str) and Path(v).is_absolute())}
