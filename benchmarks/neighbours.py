@@ -31,6 +31,16 @@ def nearest(vectors):
     return np.argsort(-cosines, axis=1)[:, :NEAREST]
 
 
+def share_kept(expected, got):
+    pairs = zip(nearest(expected), nearest(got), strict=True)
+    return np.mean([len({*theirs} & {*ours}) for theirs, ours in pairs]) / NEAREST
+
+
+def read_sentences(data):
+    with (data / "sst2/dev.tsv").open(newline="") as file:
+        return [row["sentence"] for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)]
+
+
 def embed(model, tokenizer, texts, batch):
     names, found = model.entry("forward").signature.input_names, []
     for start in range(0, len(texts), batch):
@@ -43,8 +53,7 @@ def main(arguments):
     from sentence_transformers import SentenceTransformer
     from transformers import AutoTokenizer
 
-    with (arguments.data / "sst2/dev.tsv").open(newline="") as file:
-        texts = [row["sentence"] for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)]
+    texts = read_sentences(arguments.data)
     expected = SentenceTransformer(arguments.model, device="cpu").encode(texts)
     print(f"| artifact | batch | largest error | neighbours kept; target {TARGET:.0%} | seconds |\n{'|---' * 5}|")
     winner = modelport.load(arguments.bundle)
@@ -54,8 +63,7 @@ def main(arguments):
             model, started = modelport.load(arguments.bundle, name), time.perf_counter()
             got = embed(model, tokenizer, texts, batch)
             seconds = time.perf_counter() - started
-            pairs = zip(nearest(expected), nearest(got), strict=True)
-            kept = np.mean([len({*theirs} & {*ours}) for theirs, ours in pairs]) / NEAREST
+            kept = share_kept(expected, got)
             print(f"| {name} | {batch} | {np.abs(got - expected).max():.1e} | {kept:.1%} | {seconds:.1f} |")
 
 

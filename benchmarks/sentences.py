@@ -5,15 +5,14 @@ python benchmarks/sentences.py DATA BUNDLE [--model NAME]
 
 import argparse
 import contextlib
-import csv
 import json
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-from neighbours import NEAREST, nearest
 from neighbours import TARGET as LEAST_KEPT
+from neighbours import read_sentences, share_kept
 from peers import PEERS, environment
 
 from modelport.core.gate import Gate
@@ -41,8 +40,7 @@ def parse_arguments():
 
 def sentences_of(data):
     """The table has too few, so the halves of its sentences make up the number."""
-    with (data / "sst2/dev.tsv").open(newline="") as file:
-        whole = [row["sentence"].split() for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)]
+    whole = [sentence.split() for sentence in read_sentences(data)]
     halves = [half for words in whole for half in (words[: len(words) // 2], words[len(words) // 2 :])]
     texts = list(dict.fromkeys(" ".join(words) for words in whole + halves if words))[:COUNT]
     return np.random.default_rng(0).permutation(texts).tolist()
@@ -68,8 +66,7 @@ def seconds_of(process):
 
 def fidelity(vectors, wanted):
     snr = 10 * np.log10(np.square(wanted).sum() / max(np.square(vectors - wanted).sum(), 1e-17))
-    pairs = zip(nearest(wanted), nearest(vectors), strict=True)
-    return snr, np.mean([len({*theirs} & {*ours}) for theirs, ours in pairs]) / NEAREST
+    return snr, share_kept(wanted, vectors)
 
 
 def main(arguments):

@@ -8,13 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from pydantic_core import to_json
 
 from modelport.bundle.load import LoadedModel, open_predictor
 from modelport.bundle.open import Bundle
 from modelport.cli.output import say, warn
 from modelport.core.errors import InputError
-from modelport.tasks.plain import as_plain
+from modelport.tasks.plain import json_bytes
 
 _AT_A_TIME = 256
 _FIRST_OF_PAIR = {"rerank": "a query and then passages", "answer": "a question and then contexts"}
@@ -35,7 +34,7 @@ def print_answers(
             if answer.note:
                 warn(f'"{shown}" {answer.note}.')
             if as_json:
-                print(to_json({"input": item, "answer": answer.value}, fallback=as_plain, inf_nan_mode="null").decode())
+                print(json_bytes({"input": item, "answer": answer.value}).decode())
             else:
                 say(f"{shown}: {_describe(answer.value)}")
 

@@ -118,7 +118,7 @@ def _with_medium(record: TaskRecord, source: Source, signature: Signature, sampl
     if record.steps:
         return record
     if isinstance(source.encoder, ProcessorEncoder):
-        medium: Any = next(each for each in ("audio", "image", "text") if each in source.encoder.parts)
+        medium = source.encoder.medium
         feeds = next((name for name in names if name in source.encoder.parts[medium].model_input_names[:1]), names[0])
         return dataclasses.replace(record, medium=medium, feeds=feeds)
     rate = source.constants.get("sample_rate")

@@ -17,9 +17,10 @@ from starlette.responses import Response
 
 from modelport.core.errors import InputError
 from modelport.server.batcher import Batcher, Waiting
-from modelport.server.bodies import encode, parse, reply
+from modelport.server.bodies import parse, reply
 from modelport.server.limits import MOST_CHARACTERS, MOST_PIXELS, MOST_SECONDS, Refused, ServerLimits, check_size
 from modelport.tasks.kinds.means import Answer
+from modelport.tasks.plain import json_bytes
 from modelport.tasks.predictor import TaskPredictor
 from modelport.tasks.texts import as_text
 
@@ -91,7 +92,7 @@ class TaskRoutes:
         each = labels.count(",") + 1 if isinstance(labels, str) else len(labels) if isinstance(labels, list) else 1
         check_size(len(items) * each, self._limits.inputs, "inputs")
         check_size(tokens if isinstance(tokens, int) else 0, _MOST_NEW_TOKENS, "new tokens to generate")
-        key = encode(options)
+        key = json_bytes(options)
         check_size(len(key), MOST_CHARACTERS, "characters of parameters")
         if self._predictor.record.medium == "text":
             items = [as_text(item) for item in items]

@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import to_json
 from starlette.responses import Response
 
 from modelport.core.errors import InputError
-from modelport.tasks.plain import as_plain
+from modelport.tasks.plain import json_bytes
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -23,10 +22,5 @@ def parse(kind: type[M], body: bytes) -> M:
         raise InputError(f"The request is not valid: {place}: {first['msg']}.") from None
 
 
-def encode(data: Any) -> bytes:
-    """JSON has no NaN or infinity, which become null."""
-    return to_json(data, fallback=as_plain, inf_nan_mode="null")
-
-
 def reply(data: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(encode(data), status, headers, "application/json")
+    return Response(json_bytes(data), status, headers, "application/json")

@@ -20,10 +20,11 @@ from modelport.core.errors import InputError
 from modelport.core.signature import TensorSpec
 from modelport.core.tensors import Array, Tensors
 from modelport.server.batcher import Batcher, Waiting
-from modelport.server.bodies import encode, parse, reply
+from modelport.server.bodies import parse, reply
 from modelport.server.limits import Refused, ServerLimits, check_size
 from modelport.serving.config import TYPES
 from modelport.serving.served import dims_of
+from modelport.tasks.plain import json_bytes
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 _DTYPES = {name: np.dtype(dtype).newbyteorder("<") for dtype, name in TYPES.items()}
@@ -175,5 +176,5 @@ def _write_outputs(
             described[-1]["data"] = array.ravel()
     if not blocks:
         return reply(head | {"outputs": described})
-    header = encode(head | {"outputs": described})
+    header = json_bytes(head | {"outputs": described})
     return Response(b"".join([header, *blocks]), 200, {_HEADER_LENGTH: str(len(header))}, "application/octet-stream")

@@ -1,4 +1,4 @@
-"""The parts of an answer that JSON has no form for."""
+"""Answers as JSON."""
 
 from __future__ import annotations
 
@@ -6,8 +6,15 @@ import base64
 import io
 from typing import Any
 
+from pydantic_core import to_json
 
-def as_plain(part: Any) -> Any:
+
+def json_bytes(data: Any) -> bytes:
+    """JSON has no NaN or infinity, which become null."""
+    return to_json(data, fallback=_as_plain, inf_nan_mode="null")
+
+
+def _as_plain(part: Any) -> Any:
     """An array becomes lists, and a mask a PNG file in base64."""
     if hasattr(part, "tolist"):
         return part.tolist()

@@ -14,6 +14,7 @@ from modelport.core.errors import InputError, first_line, require
 from modelport.core.signature import Signature
 from modelport.samples.read import Sample
 from modelport.tasks.encode import Encoder
+from modelport.tasks.record import Medium
 
 _PARTS = {
     "text": ("tokenizer", "PreTrainedTokenizerBase"),
@@ -201,6 +202,12 @@ class ProcessorEncoder(Encoder):
 
     def decode(self, ids: Sequence[int]) -> str | None:
         return str(self.parts["text"].decode(ids, skip_special_tokens=True)).strip() if "text" in self.parts else None
+
+    @property
+    def medium(self) -> Medium:
+        """What the model takes. One that hears or sees may have a tokenizer too, for what it writes."""
+        media: tuple[Medium, ...] = ("audio", "image", "text")
+        return next(each for each in media if each in self.parts)
 
     def save(self, folder: Path) -> None:
         self._processor.save_pretrained(folder)

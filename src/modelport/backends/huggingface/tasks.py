@@ -45,7 +45,7 @@ def offer_task(
     encoder = source.encoder
     if not isinstance(encoder, ProcessorEncoder):
         return TaskOffer(TaskRecord(asked, "text"), is_asked=True) if asked else None
-    medium: Any = next(each for each in ("audio", "image", "text") if each in encoder.parts)
+    medium = encoder.medium
     name = asked or _usual_task(source, config, head, medium)
     if name is None:
         return None

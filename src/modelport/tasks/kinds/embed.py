@@ -16,13 +16,12 @@ def embed(means: Means, items: Sequence[Any], normalize_embeddings: bool = False
     record = means.record
 
     def finish(row: Row, outputs: Tensors) -> Answer:
-        vector, length = (
-            outputs[record.outputs[0]].squeeze(),
-            len(row.inputs[record.feeds]) if record.medium == "text" else 0,
-        )
-        if outputs[record.outputs[0]].ndim == 2:
-            states = outputs[record.outputs[0]][: length or None]
-            vector = states[0] if record.pooled == "first" else states.mean(0)
+        output = outputs[record.outputs[0]]
+        length = len(row.inputs[record.feeds]) if record.medium == "text" else 0
+        if output.ndim == 2:
+            vector = output[0] if record.pooled == "first" else output[: length or None].mean(0)
+        else:
+            vector = output.squeeze()
         if normalize_embeddings:
             vector = vector / max(np.linalg.norm(vector), 1e-12)
         return Answer(np.array(vector, np.float32), row.note, length)
