@@ -32,20 +32,15 @@ def main_entry(bundle: Bundle, asked: str | None) -> str:
 
 
 def open_encoder(bundle: Bundle, files: SampleFiles) -> Encoder:
-    encoder, task = Encoder(), bundle.manifest.task
-    kind = find_files(files.path).kind
-    if task and task.steps and kind == task.medium:
-        encoder = StepsEncoder(task, bundle.folder / "assets")
-    elif "assets/processor" in bundle.manifest.assets:
-        if kind != "arrays":
-            require("transformers", "hf", "Turning text, audio or images into this model's inputs")
-            processor, rules = (
-                load_processor(str(bundle.folder / "assets/processor")),
-                bundle.manifest.constants.get(TEXT_RULES, {}),
-            )
-            encoder = ProcessorEncoder(processor, rules=TextRules(**rules))
-    elif not files.sample_rate:
-        encoder.sample_rate = bundle.manifest.constants.get("sample_rate")
+    manifest, task, encoder = bundle.manifest, bundle.manifest.task, Encoder()
+    if task and task.steps and find_files(files.path).kind == task.medium:
+        return StepsEncoder(task, bundle.folder / "assets")
+    if "assets/processor" not in manifest.assets:
+        encoder.sample_rate = None if files.sample_rate else manifest.constants.get("sample_rate")
+    elif find_files(files.path).kind != "arrays":
+        require("transformers", "hf", "Turning text, audio or images into this model's inputs")
+        processor = load_processor(str(bundle.folder / "assets/processor"))
+        return ProcessorEncoder(processor, rules=TextRules(**manifest.constants.get(TEXT_RULES, {})))
     return encoder
 
 
