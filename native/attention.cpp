@@ -1,4 +1,6 @@
 // The operator Attention: it checks its operands, finds the keys that masks hide, and shares out the heads.
+#include "attention.h"
+
 #include <cstring>
 
 #include "operators.h"
@@ -8,30 +10,8 @@
 namespace modelport {
 namespace {
 
-constexpr float kHidden = -1e30f;  // Masks add minus infinity, or the lowest float.
-constexpr int64_t kLargestHead = 1 << 14;
 constexpr int64_t kEnoughHeads = 24;
 constexpr int64_t kFewQueries = 4 * kQueryRows;
-
-// [batch, length, channels], of which the heads take those from `first`. So one tensor can hold all three operands.
-struct Operand {
-  const float* first;
-  int64_t length, stride;
-
-  const float* at(int64_t sequence, int64_t row, int64_t channel) const {
-    return first + (sequence * length + row) * stride + channel;
-  }
-};
-
-// [batch, heads, queries, keys], in which each of the first three sizes may be 1.
-struct Bias {
-  const float* first = nullptr;
-  int64_t batch_stride = 0, head_stride = 0, row_stride = 0;
-
-  const float* at(int64_t sequence, int64_t head, int64_t row) const {
-    return first ? first + sequence * batch_stride + head * head_stride + row * row_stride : nullptr;
-  }
-};
 
 struct Operands {
   Operand queries, keys, values;
@@ -39,18 +19,6 @@ struct Operands {
   Sizes lengths;  // Of each sequence's queries, without their padding.
   float* result;
 };
-
-// Padding and causal masks hide the last keys. A row that sees none at all needs them all, to come out as it would.
-int64_t count_seen(const float* bias, int64_t stride, int64_t rows, int64_t keys) {
-  if (!bias) return keys;
-  int64_t seen = 1;
-  for (int64_t row = 0; row < (stride ? rows : 1) && seen < keys; row++, bias += stride) {
-    int64_t end = keys;
-    while (end && bias[end - 1] <= kHidden) end--;
-    seen = most(seen, end ? end : keys);
-  }
-  return seen;
-}
 
 class Attention : public Kernel {
  public:
@@ -77,7 +45,8 @@ class Attention : public Kernel {
     }
     const double work = static_cast<double>(batch * heads_ * (size_ + value_size_)) *
                         static_cast<double>((queries + kQueryRows) * keys) / 8;
-    const int64_t bytes = packed_bytes(keys), blocks = divide_up(queries, kQueryRows), group = heads_ / key_heads_;
+    const int64_t bytes = packed_bytes(precision_, keys, size_, value_size_);
+    const int64_t blocks = divide_up(queries, kQueryRows), group = heads_ / key_heads_;
     if (packs >= kEnoughHeads || queries <= kFewQueries) {
       call.share(packs, work, [&](int64_t number) {
         const PackedHead head = pack(operands, number, scratch(Use::kOuter, bytes));
@@ -98,45 +67,17 @@ class Attention : public Kernel {
  private:
   Operands read_operands(const Call& call) const {
     const Tensor queries = call.input(0), keys = call.input(1), values = call.input(2);
-    auto read = [&](const Tensor& tensor, int64_t offset, int64_t channels) {
-      require(tensor.shape.size() == 3, "queries, keys and values must have three axes");
-      require(tensor.shape[0] == queries.shape[0], "queries, keys and values must have the same batch size");
-      require(offset + channels <= tensor.shape[2], "an operand has too few channels for its heads");
-      return Operand{tensor.size ? tensor.as<float>() + offset : nullptr, tensor.shape[1], tensor.shape[2]};
-    };
+    const int64_t batch = queries.shape.empty() ? 0 : queries.shape[0];
     Operands operands{};
-    operands.queries = read(queries, offsets_[0], heads_ * size_);
-    operands.keys = read(keys, offsets_[1], key_heads_ * size_);
-    operands.values = read(values, offsets_[2], key_heads_ * value_size_);
+    operands.queries = read_operand(queries, batch, offsets_[0], heads_ * size_);
+    operands.keys = read_operand(keys, batch, offsets_[1], key_heads_ * size_);
+    operands.values = read_operand(values, batch, offsets_[2], key_heads_ * value_size_);
     require(operands.keys.length == operands.values.length, "there must be a value for each key");
-    const int64_t batch = queries.shape[0], length = queries.shape[1];
+    const int64_t length = queries.shape[1];
     operands.bias = read_bias(call.input(3), {batch, heads_, length, operands.keys.length});
     operands.lengths = live_lengths(call.input(4, Element::kInt64), batch, length);
     operands.result = call.output(0, {batch, length, heads_ * value_size_});
     return operands;
-  }
-
-  // A scalar stands for none.
-  static Bias read_bias(const Tensor& bias, const Sizes& scores) {
-    if (bias.shape.empty()) {
-      require(*bias.as<float>() == 0, "a scalar bias must be zero");
-      return {};
-    }
-    require(bias.shape.size() == 4 && bias.shape[3] == scores[3], "the bias must have four axes, and the keys' last");
-    int64_t strides[3], stride = scores[3];
-    for (size_t axis = 3; axis--; stride *= bias.shape[axis]) {
-      require(bias.shape[axis] == 1 || bias.shape[axis] == scores[axis], "the bias does not fit the scores");
-      strides[axis] = bias.shape[axis] == 1 ? 0 : stride;
-    }
-    return {bias.as<float>(), strides[0], strides[1], strides[2]};
-  }
-
-  int64_t key_bytes(int64_t keys) const { return divide_up(keys, kPanel) * count_steps(size_, precision_) * kLine; }
-  int64_t value_bytes(int64_t keys) const {
-    return divide_up(value_size_, kPanel) * count_steps(keys, precision_) * kLine;
-  }
-  int64_t packed_bytes(int64_t keys) const {
-    return key_bytes(keys) + value_bytes(keys) + 4 * (round_up(keys, kPanel) + round_up(value_size_, kPanel));
   }
 
   // `number` counts the keys' heads through the batch.
@@ -148,9 +89,7 @@ class Attention : public Kernel {
       const float* bias = operands.bias.at(sequence, head, 0);
       keys = most(keys, count_seen(bias, operands.bias.row_stride, rows, operands.keys.length));
     }
-    uint8_t* values = memory + key_bytes(keys);
-    auto* steps = reinterpret_cast<float*>(values + value_bytes(keys));
-    const PackedHead head{precision_, keys, size_, value_size_, memory, values, steps, steps + round_up(keys, kPanel)};
+    const PackedHead head = lay_out_head(precision_, keys, size_, value_size_, memory);
     path_.pack_head(head, operands.keys.at(sequence, 0, key_head * size_), operands.keys.stride,
                     operands.values.at(sequence, 0, key_head * value_size_), operands.values.stride);
     return head;
@@ -180,7 +119,58 @@ class Attention : public Kernel {
   const bool is_guarded_;
 };
 
+int64_t key_bytes(Precision precision, int64_t keys, int64_t size) {
+  return divide_up(keys, kPanel) * count_steps(size, precision) * kLine;
+}
+
+int64_t value_bytes(Precision precision, int64_t keys, int64_t size) {
+  return divide_up(size, kPanel) * count_steps(keys, precision) * kLine;
+}
+
 }  // namespace
+
+Operand read_operand(const Tensor& tensor, int64_t batch, int64_t offset, int64_t channels) {
+  require(tensor.shape.size() == 3, "queries, keys and values must have three axes");
+  require(tensor.shape[0] == batch, "queries, keys and values must have the same batch size");
+  require(offset + channels <= tensor.shape[2], "an operand has too few channels for its heads");
+  return {tensor.size ? tensor.as<float>() + offset : nullptr, tensor.shape[1], tensor.shape[2]};
+}
+
+Bias read_bias(const Tensor& bias, const Sizes& scores) {
+  if (bias.shape.empty()) {
+    require(*bias.as<float>() == 0, "a scalar bias must be zero");
+    return {};
+  }
+  require(bias.shape.size() == 4 && bias.shape[3] == scores[3], "the bias must have four axes, and the keys' last");
+  int64_t strides[3], stride = scores[3];
+  for (size_t axis = 3; axis--; stride *= bias.shape[axis]) {
+    require(bias.shape[axis] == 1 || bias.shape[axis] == scores[axis], "the bias does not fit the scores");
+    strides[axis] = bias.shape[axis] == 1 ? 0 : stride;
+  }
+  return {bias.as<float>(), strides[0], strides[1], strides[2]};
+}
+
+int64_t count_seen(const float* bias, int64_t stride, int64_t rows, int64_t keys) {
+  if (!bias) return keys;
+  int64_t seen = 1;
+  for (int64_t row = 0; row < (stride ? rows : 1) && seen < keys; row++, bias += stride) {
+    int64_t end = keys;
+    while (end && bias[end - 1] <= kHidden) end--;
+    seen = most(seen, end ? end : keys);
+  }
+  return seen;
+}
+
+int64_t packed_bytes(Precision precision, int64_t keys, int64_t size, int64_t value_size) {
+  const int64_t steps = round_up(keys, kPanel) + round_up(value_size, kPanel);
+  return key_bytes(precision, keys, size) + value_bytes(precision, keys, value_size) + 4 * steps;
+}
+
+PackedHead lay_out_head(Precision precision, int64_t keys, int64_t size, int64_t value_size, uint8_t* memory) {
+  uint8_t* values = memory + key_bytes(precision, keys, size);
+  auto* steps = reinterpret_cast<float*>(values + value_bytes(precision, keys, value_size));
+  return {precision, keys, size, value_size, memory, values, steps, steps + round_up(keys, kPanel)};
+}
 
 Kernel* make_attention(const Attributes& attributes, Precision precision) {
   return new Attention(attributes, precision);

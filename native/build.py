@@ -20,7 +20,7 @@ WARNINGS = ("-Wall", "-Wextra", "-Wshadow", "-Wconversion", "-Wno-sign-conversio
 # GCC interleaves independent chains of arithmetic only when it is told to. Clang always does, and has no such flags.
 _SCHEDULING = "-fschedule-insns -fsched-pressure"
 
-_AVX2 = "-DWITH_AVX2 -mavx2 -mfma"
+_AVX2 = "-DWITH_AVX2 -mavx2 -mfma -mf16c"
 _AVX512 = "-DWITH_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma"
 PATHS = {
     "avx512-bf16": f"{_AVX512} -DWITH_VNNI -mavx512vnni -DWITH_BF16 -mavx512bf16",

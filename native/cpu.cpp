@@ -14,7 +14,9 @@ Features read_features() {
   // Older compilers have no names for the two features in this leaf.
   unsigned newest = 0, ignored = 0;
   __get_cpuid_count(7, 1, &newest, &ignored, &ignored, &ignored);
-  has.avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  unsigned basic = 0;
+  __get_cpuid(1, &ignored, &ignored, &basic, &ignored);
+  has.avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (basic & bit_F16C);
   has.avx_vnni = has.avx2 && (newest & (1u << 4));
   has.avx512 = has.avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");

@@ -31,7 +31,7 @@ class LayerWork {
   LayerWork(const Path& path, const Layer& layer)
       : path_(path),
         layer_(layer),
-        precision_(layer.preparation.precision),
+        precision_(layer.precision),
         row_bytes_(row_bytes(layer.preparation.inputs, precision_)),
         floats_bytes_(round_up(layer.preparation.inputs, kRowPadding) * 4),
         steps_(count_steps(layer.preparation.inputs, precision_)),
@@ -129,10 +129,11 @@ class LayerWork {
 
   // `panel` counts through all the parts.
   Strip sum(const Prepared& block, int64_t rows, int64_t panel, int64_t panels, uint8_t* sums) const {
-    const uint8_t* weights = layer_.weights + panel * steps_ * kLine;
+    const uint8_t* weights = layer_.weights + panel * steps_ / steps_in_line(precision_) * kLine;
     const uint8_t* multipliers = layer_.multipliers;
-    if (multipliers) multipliers += panel * (steps_ / kBlockSteps) * kPanel * 2;
-    path_.multiply(
+    const int64_t in_column = has_groups(precision_) ? 2 * steps_ / kGroupInputs : steps_ / kBlockSteps * 2;
+    if (multipliers) multipliers += panel * in_column * kPanel;
+    (has_groups(precision_) ? path_.multiply_groups : path_.multiply)(
         {precision_, block.numbers, rows, row_bytes_, weights, multipliers, panels, steps_, steps_, sums, kStrip});
     const int64_t columns = (layer_.is_gated ? 2 : layer_.groups) * panels_ * kPanel;
     const float* first = layer_.columns + panel * kPanel;

@@ -10,6 +10,7 @@ namespace modelport {
 
 // The weights come in parts of `outputs` columns: one for each group, or two if the first gates the second.
 struct Layer {
+  Precision precision;  // Of the weights.
   Preparation preparation;
   Finish finish;
   int64_t outputs, groups;

@@ -20,6 +20,7 @@ struct Operator : OperatorTable {
   Precision precision;
   std::vector<Element> inputs;
   size_t outputs;
+  Element result;
 };
 
 struct Node {
@@ -62,15 +63,15 @@ OrtStatus* compute(void* made, OrtKernelContext* context) {
 }
 
 Operator declare(const std::string& title, Make make, Precision precision, std::vector<Element> inputs,
-                 size_t outputs = 1) {
+                 size_t outputs = 1, Element result = Element::kFloat) {
   using Self = const OperatorTable*;
-  Operator op{{}, title, make, precision, std::move(inputs), outputs};
+  Operator op{{}, title, make, precision, std::move(inputs), outputs, result};
   op.version = kApiVersion;
   op.name = [](Self self) { return whole(self).title.c_str(); };
   op.provider = [](Self) { return "CPUExecutionProvider"; };
   op.input_type = [](Self self, size_t index) { return whole(self).inputs[index]; };
   op.input_count = [](Self self) { return whole(self).inputs.size(); };
-  op.output_type = [](Self, size_t) { return Element::kFloat; };
+  op.output_type = [](Self self, size_t) { return whole(self).result; };
   op.output_count = [](Self self) { return whole(self).outputs; };
   op.input_presence = op.output_presence = [](Self, size_t) { return Presence::kRequired; };
   op.input_memory = [](Self, size_t) { return Memory::kDefault; };
@@ -87,10 +88,11 @@ std::vector<Operator> declare_all() {
   auto add_layers = [&](Precision precision, const std::string& ending) {
     std::vector<Element> inputs = {kFloat, weight_type(precision), kFloat, kFloat, kFloat, kMask};
     if (precision == Precision::kInt8Blocks) inputs.push_back(Element::kUint8);
+    if (has_groups(precision)) inputs.push_back(Element::kInt8);
     all.push_back(declare("Product" + ending, make_product, precision, inputs));
     // It also gives out its normalised input. A function cannot have an optional output.
     all.push_back(declare("ProductAndNorm" + ending, make_product, precision, inputs, 2));
-    all.push_back(declare("Convolution" + ending, make_convolution, precision, inputs));
+    if (!has_groups(precision)) all.push_back(declare("Convolution" + ending, make_convolution, precision, inputs));
     if (precision == Precision::kInt16) all.push_back(declare("Winograd" + ending, make_winograd, precision, inputs));
   };
   add_layers(Precision::kFp32, "Fp32");
@@ -98,6 +100,17 @@ std::vector<Operator> declare_all() {
   add_layers(Precision::kInt16, "Int16");
   add_layers(Precision::kInt8, "Int8");
   add_layers(Precision::kInt8Blocks, "Int8Blocks");
+  add_layers(Precision::kInt8Groups, "Int8Groups");
+  add_layers(Precision::kInt4Groups, "Int4Groups");
+  auto add_cache = [&](Precision precision, const std::string& ending) {
+    const Element held = cache_type(precision), count = Element::kInt64;
+    all.push_back(declare("CacheWrite" + ending, make_cache_write, precision,
+                          {kFloat, kFloat, kFloat, kFloat, held, held, count}, 2, held));
+    all.push_back(declare("CacheAttention" + ending, make_cache_attention, precision,
+                          {kFloat, kFloat, kFloat, held, held, count, kFloat}));
+  };
+  add_cache(Precision::kFp32, "Fp32");
+  add_cache(Precision::kInt16, "Fp16");
   all.push_back(declare("AttentionFp32", make_attention, Precision::kFp32, {kFloat, kFloat, kFloat, kFloat, kMask}));
   all.push_back(declare("AttentionInt16", make_attention, Precision::kInt16, {kFloat, kFloat, kFloat, kFloat, kMask}));
   all.push_back(declare("Spectrum", make_spectrum, Precision::kFp32, {kFloat, kFloat}));

@@ -10,6 +10,9 @@ Kernel* make_product(const Attributes& attributes, Precision precision);
 Kernel* make_convolution(const Attributes& attributes, Precision precision);
 Kernel* make_winograd(const Attributes& attributes, Precision precision);
 Kernel* make_attention(const Attributes& attributes, Precision precision);
+// With any precision but kFp32, the cache is in fp16.
+Kernel* make_cache_write(const Attributes& attributes, Precision precision);
+Kernel* make_cache_attention(const Attributes& attributes, Precision precision);
 Kernel* make_spectrum(const Attributes& attributes, Precision precision);
 Kernel* make_pooling(const Attributes& attributes, Precision precision);
 Kernel* make_depthwise(const Attributes& attributes, Precision precision);
@@ -19,8 +22,12 @@ Finish read_finish(const Attributes& attributes, Precision precision);
 
 constexpr Element weight_type(Precision precision) {
   if (is_int8(precision)) return Element::kInt8;
-  if (precision == Precision::kInt16) return Element::kInt16;
+  if (for_rows(precision) == Precision::kInt16) return Element::kInt16;
   return precision == Precision::kBf16 ? Element::kBfloat16 : Element::kFloat;
+}
+
+constexpr Element cache_type(Precision precision) {
+  return precision == Precision::kFp32 ? Element::kFloat : Element::kFloat16;
 }
 
 }  // namespace modelport

@@ -20,7 +20,11 @@ constexpr int64_t kRowPadding = 64;     // Rows in working memory have room for 
 // the first two and the last two inputs of every step are two sets of eight. Each set has a multiplier of its own, and
 // neither its positive nor its negative weights add up to more than 128. So a set's sum always fits in 16 bits, and
 // is widened once where it would be widened four times.
-enum class Precision { kFp32, kBf16, kInt16, kInt8, kInt8Blocks };
+//
+// kInt8Groups and kInt4Groups store weights for rows in int16. Each group of a column's inputs has a multiplier, a byte
+// with a sign. A line holds two or four steps, as fields of its 16-bit numbers.
+enum class Precision { kFp32, kBf16, kInt16, kInt8, kInt8Blocks, kInt8Groups, kInt4Groups };
+constexpr int64_t kGroupInputs = 32;
 enum class Norm { kNone, kLayer, kRms };
 enum class Activation { kNone, kGelu, kSwish };
 
@@ -30,12 +34,19 @@ constexpr int64_t divide_up(int64_t size, int64_t unit) { return (size + unit - 
 constexpr int64_t round_up(int64_t size, int64_t unit) { return divide_up(size, unit) * unit; }
 constexpr int64_t least(int64_t one, int64_t other) { return one < other ? one : other; }
 constexpr int64_t most(int64_t one, int64_t other) { return one > other ? one : other; }
-constexpr bool is_int8(Precision precision) { return precision >= Precision::kInt8; }
+constexpr bool is_int8(Precision precision) {
+  return precision == Precision::kInt8 || precision == Precision::kInt8Blocks;
+}
+constexpr bool has_groups(Precision precision) { return precision >= Precision::kInt8Groups; }
+constexpr Precision for_rows(Precision precision) { return has_groups(precision) ? Precision::kInt16 : precision; }
+constexpr int64_t steps_in_line(Precision precision) {
+  return precision == Precision::kInt4Groups ? 4 : precision == Precision::kInt8Groups ? 2 : 1;
+}
 constexpr int64_t item_bytes(Precision precision) {
   return precision == Precision::kFp32 ? 4 : is_int8(precision) ? 1 : 2;
 }
 constexpr int64_t count_steps(int64_t inputs, Precision precision) {
-  return round_up(divide_up(inputs * item_bytes(precision), 4), kBlockSteps);
+  return round_up(divide_up(inputs * item_bytes(precision), 4), has_groups(precision) ? kGroupInputs / 2 : kBlockSteps);
 }
 // An odd number of cache lines, so that the rows of a tile do not compete for the same places in the cache.
 constexpr int64_t row_bytes(int64_t inputs, Precision precision) {
@@ -114,6 +125,19 @@ struct Queries {
   int64_t result_stride;
 };
 
+// One head's keys and values where they lie in a cache.
+struct CachedHead {
+  const void *keys, *values;
+  int64_t size, value_size;
+  bool is_fp16;
+};
+
+// Rotary positions: channel k of the first `count` is turned together with channel k + count / 2.
+struct Angles {
+  const float *cosines, *sines;
+  int64_t count;
+};
+
 // A complex transform of `points`, which are the product of the `radices`. An even length takes half as many points.
 constexpr int64_t kLargestRadix = 31;
 struct FourierPlan {
@@ -160,6 +184,12 @@ struct Path {
   // A null pixel lies outside the picture. The results' pixels are kStrip apart.
   void (*spread_square)(const float* const* pixels, int64_t channels, float* points, int64_t stride);
   void (*gather_square)(const PointSums&, int64_t columns, float* pixels);
+  void (*multiply_groups)(const Multiplication&);
+  // For one query. `scores` has room for a padded row of floats.
+  void (*attend_one)(const CachedHead&, const Queries&, float* scores);
+  void (*rotate)(const float* row, int64_t size, const Angles&, float* result);
+  void (*narrow_row)(const float* row, int64_t size, uint16_t* result);
+  void (*widen_row)(const uint16_t* row, int64_t size, float* result);
 };
 
 // The fastest that this CPU runs, unless MODELPORT_KERNELS names another.

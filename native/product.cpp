@@ -14,17 +14,23 @@ enum Input : size_t { kInput, kWeights, kColumns, kChannels, kResidual, kMask, k
 // All but the rows. `layer` must have its precision, its inputs and its outputs.
 void read_weights(const Call& call, int64_t parts, Layer& layer) {
   Preparation& preparation = layer.preparation;
-  const Precision precision = preparation.precision;
+  const Precision precision = layer.precision;
   const int64_t inputs = preparation.inputs, steps = count_steps(inputs, precision);
   const int64_t panels = divide_up(layer.outputs, kPanel);
   const Tensor weights = call.input(kWeights, weight_type(precision));
   const Tensor columns = call.input(kColumns), channels = call.input(kChannels);
   require(inputs && channels.shape == Sizes{4, inputs}, "the input does not have as many channels as the weights");
-  require(weights.shape == Sizes{parts, panels, steps, kPanel, 4 / item_bytes(precision)}, "the weights are misshapen");
+  const int64_t lines = steps / steps_in_line(precision);
+  require(weights.shape == Sizes{parts, panels, lines, kPanel, 4 / item_bytes(precision)}, "the weights are misshapen");
   require(columns.shape == Sizes{3, parts, panels * kPanel}, "the columns' scales are misshapen");
   if (precision == Precision::kInt8Blocks) {
     const Tensor multipliers = call.input(kMultipliers, Element::kUint8);
     require(multipliers.shape == Sizes{parts, panels, steps / kBlockSteps, kPanel, 2}, "the multipliers are misshapen");
+    layer.multipliers = multipliers.as<uint8_t>();
+  } else if (has_groups(precision)) {
+    const Tensor multipliers = call.input(kMultipliers, Element::kInt8);
+    require(multipliers.shape == Sizes{parts, panels, 2 * steps / kGroupInputs, kPanel},
+            "the multipliers are misshapen");
     layer.multipliers = multipliers.as<uint8_t>();
   }
   layer.weights = weights.as<uint8_t>();
@@ -54,7 +60,8 @@ void read_residual(const Call& call, const Sizes& result, Layer& layer) {
 class Product : public Kernel {
  public:
   Product(const Attributes& attributes, Precision precision) {
-    layer_.preparation.precision = precision;
+    layer_.precision = precision;
+    layer_.preparation.precision = for_rows(precision);
     layer_.preparation.norm = static_cast<Norm>(attributes.integer("norm", 0, static_cast<int64_t>(Norm::kRms)));
     layer_.preparation.epsilon = attributes.number("epsilon");
     layer_.finish = read_finish(attributes, precision);
@@ -119,7 +126,7 @@ class Convolution : public Kernel {
  public:
   Convolution(const Attributes& attributes, Precision precision, bool in_squares)
       : window_(attributes), in_squares_(in_squares) {
-    layer_.preparation.precision = precision;
+    layer_.precision = layer_.preparation.precision = precision;
     layer_.finish = read_finish(attributes, precision);
     layer_.outputs = attributes.integer("outputs", 1);
     layer_.groups = attributes.integer("groups", 1);
@@ -155,12 +162,9 @@ class Convolution : public Kernel {
 
 Finish read_finish(const Attributes& attributes, Precision precision) {
   const int64_t activation = attributes.integer("activation", 0, static_cast<int64_t>(Activation::kSwish));
-  return {precision,
-          static_cast<Activation>(activation),
-          attributes.number("slope"),
-          attributes.number("cubic"),
-          attributes.number("low"),
-          attributes.number("high")};
+  return {for_rows(precision),        static_cast<Activation>(activation),
+          attributes.number("slope"), attributes.number("cubic"),
+          attributes.number("low"),   attributes.number("high")};
 }
 
 Kernel* make_product(const Attributes& attributes, Precision precision) { return new Product(attributes, precision); }

@@ -22,7 +22,7 @@ namespace modelport {
 constexpr uint32_t kApiVersion = 17;  // The first that lends its threads to an operator.
 
 enum class ErrorCode : int { kInvalidArgument = 2 };
-enum class Element : int { kFloat = 1, kUint8 = 2, kInt8 = 3, kInt16 = 5, kInt64 = 7, kBfloat16 = 16 };
+enum class Element : int { kFloat = 1, kUint8 = 2, kInt8 = 3, kInt16 = 5, kInt64 = 7, kFloat16 = 10, kBfloat16 = 16 };
 enum class Presence : int { kRequired = 0 };
 enum class Memory : int { kDefault = 0 };
 

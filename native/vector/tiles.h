@@ -172,7 +172,7 @@ void multiply(const Multiplication& job) {
       return multiply_in<Precision::kInt16>(job);
     case Precision::kInt8:
       return multiply_in<Precision::kInt8>(job);
-    case Precision::kInt8Blocks:
+    default:
       return multiply_in<Precision::kInt8Blocks>(job);
   }
 }

@@ -63,6 +63,7 @@ class Options(TypedDict, total=False):
     min_snr: float
     min_agreement: float
     max_drop: float | None
+    max_kl: float | None
     scores: str | Sequence[str]
     exact: bool
     allow_untaken_branches: bool
@@ -183,6 +184,7 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         _within("min_agreement", options.get("min_agreement", Gate.min_agreement), 0, 1),
         _within("max_drop", options.get("max_drop"), 0, 1),
         _listed(options.get("scores")),
+        _within("max_kl", options.get("max_kl"), 0),
     )
     python = options.get("python")
     request = Request(

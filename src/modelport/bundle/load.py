@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from modelport.bundle.checks import check_artifact
+from modelport.bundle.generating import open_generator, open_stop_test
 from modelport.bundle.golden import read_stored, replay
 from modelport.bundle.manifest import ArtifactRecord, Manifest
 from modelport.bundle.open import Bundle, open_bundle
@@ -26,8 +27,10 @@ from modelport.core.errors import InputError, ModelportError, VerificationError,
 from modelport.core.nesting import flatten_inputs
 from modelport.core.runtime import KERNELS, lacks_kernels
 from modelport.core.tensors import Array, Tensors
+from modelport.generation.generator import TokenGenerator
+from modelport.generation.options import OPTION_NAMES
+from modelport.generation.rules import ENCODER, IDS, MASK, TOKENS, is_encoder_decoder
 from modelport.system.cache import digest
-from modelport.tasks import decoding
 
 if TYPE_CHECKING:
     from modelport.tasks.predictor import TaskPredictor
@@ -133,6 +136,8 @@ class LoadedModel:
         if inputs is None and options.keys() >= {"question", "context"}:
             inputs = options.pop("question"), options.pop("context")
         predictor = self._predictor
+        if self.task == "generate" and options.pop("stream", False):
+            return filter(None, predictor.reply(inputs, options))
         answers = predictor.answers(list(inputs) if predictor.is_several(inputs) else [inputs], options)
         if note := predictor.describe_notes(answers):
             warnings.warn(note, stacklevel=2)
@@ -157,19 +162,36 @@ class LoadedModel:
             self._initial[name] = read_stored(self._bundle, str(record.initial_state)).inputs
         return Stream(self._entries[name], record.signature, record.state, self._initial[name])
 
-    def generate(self, /, *, max_tokens: int | None = None, **inputs: Any) -> Array:
-        """Decode greedily with an encoder-decoder model. Takes the encoder's inputs, and gives `[rows, length]` ids."""
-        if not decoding.generates(self.entries, self.constants):
-            raise InputError("The bundle was not built from an encoder-decoder model. Call it, or one of its entries.")
-        known = inputs | self.entry(decoding.ENCODER)(**inputs)
-        fixed = {name: known[name] for name in self.entry(decoding.DECODER).signature.input_names if name in known}
-        stream = self.stream(decoding.DECODER)
-        return decoding.decode_greedily(
-            lambda tokens: stream(**fixed, **{decoding.TOKENS: tokens})[decoding.LOGITS],
-            len(next(iter(fixed.values()))),
-            decoding.Decoding(**self.constants[decoding.CONSTANT]),
-            max_tokens,
+    def generate(self, input_ids: Any = None, /, *, stream: bool = False, **given: Any) -> Any:
+        """`[rows, length]` token ids, with the prompt. It takes a prompt or an encoder's inputs, and options.
+
+        With `stream`, it gives the new `[rows, count]` ids of each step as they are written.
+        """
+        generator = self._generator
+        if input_ids is not None:
+            given[IDS if generator.continues_prompt else self._entries[ENCODER].signature.input_names[0]] = input_ids
+        known = (
+            {IDS, MASK, *self._bundle.manifest.ignored_inputs}
+            if generator.continues_prompt
+            else given.keys() - OPTION_NAMES
         )
+        options = generator.options({name: value for name, value in given.items() if name not in known})
+        is_finished = open_stop_test(self._bundle, options.stops) if options.stops else None
+        begun = generator.begin({name: given[name] for name in given if name in known}, options, False, is_finished)
+        return begun.new_tokens() if stream else begun.finish()
+
+    def chat(self, messages: Any, /, *, stream: bool = False, **options: Any) -> Any:
+        """The assistant's answer to these messages: a text, or with `stream` its pieces as they are written."""
+        from modelport.tasks.chat import as_messages
+
+        if not self._predictor.continues_prompt:
+            raise InputError("The bundle was not built from a language model, so it cannot chat. Use predict.")
+        pieces = filter(None, self._predictor.reply(as_messages(messages), options))
+        return pieces if stream else "".join(pieces)
+
+    @functools.cached_property
+    def _generator(self) -> TokenGenerator:
+        return open_generator(self._runners, self._entries, self.constants)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LoadedModel, (self._runners,), {"constants": self.constants}
@@ -186,13 +208,11 @@ def open_predictor(model: LoadedModel, bundle: Bundle) -> TaskPredictor:
         raise InputError(
             "The bundle has no task, so it takes only tensors. Build it with --task, or get_task() in a model file."
         )
-    generates = decoding.generates(model.entries, model.constants)
-    entry = model.entry(decoding.ENCODER if generates else default_entry(model.entries))
-
-    def call(inputs: Tensors, max_tokens: int | None = None) -> Tensors:
-        return {decoding.TOKENS: model.generate(max_tokens=max_tokens, **inputs)} if generates else entry(**inputs)
-
-    return TaskPredictor(record, bundle.folder / "assets", entry.signature, call)
+    entry = model.entry(ENCODER if is_encoder_decoder(model.entries, model.constants) else default_entry(model.entries))
+    generator = model._generator if record.outputs == (TOKENS,) else None
+    return TaskPredictor(
+        record, bundle.folder / "assets", entry.signature, lambda inputs: entry(**inputs), None, generator
+    )
 
 
 def default_entry(entries: Sequence[str]) -> str:

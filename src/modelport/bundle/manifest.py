@@ -13,7 +13,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
@@ -27,10 +27,10 @@ from modelport.core.gate import Gate
 from modelport.core.report import Status
 from modelport.core.rows import ROWS_APART, RowSplit
 from modelport.core.signature import Signature
-from modelport.tasks.decoding import TOKENS, needs_newer_reader
+from modelport.generation.rules import TOKENS, least_reader
 from modelport.tasks.record import TaskRecord
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_NAME = "manifest.json"
 MAX_MANIFEST_BYTES = 16 << 20
 MAX_NESTING = 64
@@ -119,9 +119,9 @@ class _Options:
     rows_apart: dict[str, RowSplit] = field(default_factory=dict)
 
 
-def least_version(artifacts: Iterable[ArtifactRecord], constants: Mapping[str, Any]) -> int:
+def least_version(artifacts: Iterable[ArtifactRecord], entries: Container[str], constants: Mapping[str, Any]) -> int:
     """A bundle is written in the oldest format whose readers would get it right."""
-    return 2 if any(ROWS_APART in artifact.options for artifact in artifacts) or needs_newer_reader(constants) else 1
+    return max(least_reader(entries, constants), *(2 if ROWS_APART in each.options else 1 for each in artifacts))
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> Manifest:

@@ -32,9 +32,9 @@ def _named_by(folder: Path, runtime: str, path: str) -> list[str]:
     if format is None:
         return []
     names = _referred_to(folder, path, format.side_files) if format.side_files else []
-    beside = format.beside.format(name=inner.name, stem=inner.stem)
-    if beside and os.path.lexists(folder / inner.parent / beside):
-        names.append(beside)
+    for beside in (each.format(name=inner.name, stem=inner.stem) for each in (format.beside, format.cached)):
+        if beside and os.path.lexists(folder / inner.parent / beside):
+            names.append(beside)
     return [posixpath.join(posixpath.dirname(path), name) for name in names]
 
 

@@ -14,16 +14,23 @@ from modelport.bundle.open import Bundle
 from modelport.cli.output import say, warn
 from modelport.core.errors import InputError
 from modelport.tasks.plain import json_bytes
+from modelport.tasks.predictor import TaskPredictor
 
 _AT_A_TIME = 256
 _FIRST_OF_PAIR = {"rerank": "a query and then passages", "answer": "a question and then contexts"}
 
 
 def print_answers(
-    bundle: Bundle, model: LoadedModel, given: Sequence[str], options: dict[str, Any], as_json: bool
+    bundle: Bundle, model: LoadedModel, given: Sequence[str], options: dict[str, Any], as_json: bool, chat: bool
 ) -> None:
     predictor = open_predictor(model, bundle)
     task, words = predictor.record.name, _with_stdin(given)
+    if chat and not predictor.continues_prompt:
+        raise InputError("--chat is for a language model. Drop it.")
+    if predictor.continues_prompt:
+        for word in words:
+            _print_reply(predictor, word, options, as_json, chat)
+        return
     if task in _FIRST_OF_PAIR and len(given) < 2 and "-" not in given:
         raise InputError(f"This model takes {_FIRST_OF_PAIR[task]}. Give at least two inputs.")
     first = next(words, "") if task in _FIRST_OF_PAIR else None
@@ -35,8 +42,23 @@ def print_answers(
                 warn(f'"{shown}" {answer.note}.')
             if as_json:
                 print(json_bytes({"input": item, "answer": answer.value}).decode())
+            elif isinstance(answer.value, dict) and "chunks" in answer.value:
+                for chunk in answer.value["chunks"]:
+                    say("{}: [{:.2f} to {:.2f} s] {}".format(shown, *chunk["timestamp"], chunk["text"].strip()))
             else:
                 say(f"{shown}: {_describe(answer.value)}")
+
+
+def _print_reply(predictor: TaskPredictor, text: str, options: dict[str, Any], as_json: bool, chat: bool) -> None:
+    item = [{"role": "user", "content": text}] if chat else text
+    if as_json:
+        print(json_bytes({"input": text, "answer": predictor.answers([item], options)[0].value}).decode(), flush=True)
+        return
+    reply = predictor.reply(item, options)
+    for piece in itertools.chain([] if chat else [text], reply, "\n"):
+        say(piece, end="")
+    if reply.is_cut and "max_new_tokens" not in options:
+        warn(f"The text was cut after {reply.new_tokens} tokens. --max-new-tokens sets the limit.")
 
 
 def _with_stdin(given: Sequence[str]) -> Iterator[str]:

@@ -21,7 +21,9 @@ def _shared(
     source: flags.Source,
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="The bundle to write: a folder or .tar.gz.")],
     samples: flags.Samples = None,
-    precision: Annotated[Names, Option(metavar="P[,P]", help="fp32, fp16, bf16, int8 or, on a GPU, tf32.")] = None,
+    precision: Annotated[
+        Names, Option(metavar="P[,P]", help="fp32, fp16, bf16, int8, int4 or, on a GPU, tf32.")
+    ] = None,
     threads: flags.Threads = None,
     budget: Annotated[float | None, Option(metavar="SECONDS", help="Time for the search. Default: 220.")] = None,
     opset: Annotated[int | None, Option(metavar="N", help="The ONNX opset to export. Default: 18.")] = None,
@@ -58,6 +60,9 @@ def _shared(
     ] = None,
     max_drop: Annotated[
         float | None, Option(help="Judge by the task metric instead: its largest relative drop.")
+    ] = None,
+    max_kl: Annotated[
+        float | None, Option(help="Generation: largest KL divergence. Default: 0.005; for int4, 0.1.")
     ] = None,
     scores: Annotated[Names, Option(metavar="OUTPUT", help="This output holds class scores.")] = None,
     allow_untaken_branches: Annotated[

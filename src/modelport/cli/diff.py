@@ -29,7 +29,7 @@ def diff(
 
     from modelport.api import make_ref, make_request
     from modelport.bundle.open import open_bundle
-    from modelport.tasks.decoding import generates
+    from modelport.generation.rules import generates
     from modelport.tools.diff import diff
 
     opened = open_bundle(bundle)

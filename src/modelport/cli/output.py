@@ -20,8 +20,8 @@ def _plain(text: str) -> str:
     return visible(text)
 
 
-def say(text: str = "") -> None:
-    print(_plain(text))
+def say(text: str = "", end: str = "\n") -> None:
+    print(_plain(text), end=end, flush=end != "\n")
 
 
 def print_error(text: str) -> None:

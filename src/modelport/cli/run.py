@@ -25,6 +25,16 @@ def run(
         str | None, Option(metavar="A,B", help="For a model of entailment: labels to choose from.")
     ] = None,
     top_k: Annotated[int | None, Option(metavar="N", min=1, help="How many labels or answers to print.")] = None,
+    max_new_tokens: Annotated[int | None, Option(metavar="N", min=1, help="The most tokens to write.")] = None,
+    temperature: Annotated[float | None, Option(min=0, help="Sample at this temperature. 0 is greedy.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="For sampling.")] = None,
+    chat: Annotated[
+        bool, Option("--chat", help="Answer each input as a user's message, by the chat template.")
+    ] = False,
+    language: Annotated[
+        str | None, Option(metavar="CODE", help="The language that is spoken. Default: detect it.")
+    ] = None,
+    timestamps: Annotated[bool, Option("--timestamps", help="Print when each part of a transcript is spoken.")] = False,
     output: Annotated[Path | None, Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")] = None,
     entry: Annotated[str | None, Option(metavar="NAME", help="The entry to call, if there are several.")] = None,
     artifact: flags.ArtifactName = None,
@@ -36,7 +46,7 @@ def run(
 ) -> None:
     """Print a bundle's answer to each INPUT, or run it on --samples.
 
-    A reranker takes a query and then passages, and a model that answers takes a question and then contexts.
+    A language model's text is printed as it is written. A reranker takes a query and then passages, and a model that answers takes a question and then contexts.
 
     For one sample, OUT.npz is keyed by output name; for several, by "N/NAME", counting from 0.
     A streaming entry carries its state from each sample to the next. An encoder-decoder model generates "tokens".
@@ -47,9 +57,14 @@ def run(
 
     if bool(given) == (samples is not None):
         raise InputError('Give either inputs, as in: run BUNDLE "a sentence", or --samples PATH.')
+    asked = {"candidate_labels": labels or None, "top_k": top_k, "max_new_tokens": max_new_tokens, "seed": seed}
+    asked |= {"temperature": temperature, "language": language, "timestamps": timestamps or None}  # type: ignore[dict-item]
+    options = {name: value for name, value in asked.items() if value is not None}
     if samples is not None:
-        if labels or top_k:
-            raise InputError("--labels and --top-k are for inputs, and not for --samples. Drop them.")
+        if options or chat:
+            raise InputError(
+                "--labels and --top-k, like the flags for generation, are for inputs, and not for --samples. Drop them."
+            )
         files = SampleFiles(samples, sample_rate, tuple(text_column or ()))
         _run_samples(bundle, files, output, entry, artifact, threads, force, as_json)
         return
@@ -57,10 +72,10 @@ def run(
         raise InputError("--output, --entry, --sample-rate and --text-column are for --samples. Drop them.")
     from modelport.cli.answers import print_answers
 
-    opened, options = open_bundle(bundle), {"candidate_labels": labels, "top_k": top_k}
+    opened = open_bundle(bundle)
     with plain_warnings():
         model = load_opened(opened, artifact, threads)
-    print_answers(opened, model, given or (), {name: value for name, value in options.items() if value}, as_json)
+    print_answers(opened, model, given or (), options, as_json, chat)
 
 
 def _run_samples(
@@ -78,15 +93,15 @@ def _run_samples(
     from modelport.bundle.load import load_opened
     from modelport.bundle.open import open_bundle
     from modelport.core.tensors import npz_writer
+    from modelport.generation.rules import ENCODER, TOKENS, is_encoder_decoder
     from modelport.system.staging import staged_file
-    from modelport.tasks import decoding
     from modelport.tools.inputs import main_entry, open_encoder, read_inputs
 
     if output and output.exists() and not force:
         raise InputError(f"{output} already exists. Add --force to replace it, or choose another output.")
     opened = open_bundle(bundle)
-    generates = entry is None and decoding.generates(opened.manifest.entries, opened.manifest.constants)
-    name = decoding.ENCODER if generates else main_entry(opened, entry)
+    generates = entry is None and is_encoder_decoder(opened.manifest.entries, opened.manifest.constants)
+    name = ENCODER if generates else main_entry(opened, entry)
     encoder = open_encoder(opened, files)
     calls = read_inputs(opened, name, files, encoder)
     first = list(itertools.islice(calls, 2))
@@ -98,13 +113,13 @@ def _run_samples(
         save = stack.enter_context(npz_writer(stack.enter_context(staged_file(output)))) if output else None
         for number, (sample, inputs) in enumerate(itertools.chain(first, calls)):
             if generates:
-                outputs = {decoding.TOKENS: model.generate(max_tokens=None, **inputs)}
+                outputs = {TOKENS: model.generate(**inputs)}
             elif opened.manifest.entries[name].state:
                 streams = {sample.group: streams.get(sample.group) or model.stream(name)}
                 outputs = streams[sample.group](**inputs)
             else:
                 outputs = model.entry(name)(**inputs)
-            text = encoder.decode(outputs[decoding.TOKENS][0].tolist()) if generates else _transcript(outputs, encoder)
+            text = encoder.decode(outputs[TOKENS][0].tolist()) if generates else _transcript(outputs, encoder)
             if save:
                 save({f"{number}/{key}" if first[1:] else key: array for key, array in outputs.items()})
             if as_json:

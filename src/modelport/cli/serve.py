@@ -23,7 +23,7 @@ def serve(
     max_inputs: Annotated[int, Option(metavar="N", min=1, help="The most texts, files or rows in a request.")] = 2048,
     max_queue: Annotated[int, Option(metavar="N", min=1, help="The most requests in hand at once.")] = 256,
 ) -> None:
-    """Serve a bundle over HTTP: /predict, OpenAI's /v1/embeddings, and the KServe v2 protocol for tensors."""
+    """Serve a bundle over HTTP: /predict, OpenAI's routes under /v1, and the KServe v2 protocol for tensors."""
     for module in ("starlette", "uvicorn", "prometheus_client"):
         require(module, "serve", "Serving")
     if api_key == "":

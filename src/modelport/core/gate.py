@@ -7,6 +7,7 @@ SCALE_TOLERANCE = 1e-4
 MIN_HOLDOUT_ROWS = 50
 GROSS_SNR_DB = 3.0  # Below this the error is as large as the answer: a fault, not rounding.
 _STRETCHED_DB = 10.0
+_USUAL_KL, _INT4_KL = 0.005, 0.1  # docs/generation.md says why.
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,11 @@ class Gate:
     min_agreement: float = 0.99
     max_drop: float | None = None
     scores: tuple[str, ...] = ()
+    max_kl: float | None = None
+
+    def kl_limit(self, precision: str) -> float:
+        """For a model that generates. Four bits are tried only when they are asked for, and then may lose more."""
+        return self.max_kl if self.max_kl is not None else _INT4_KL if precision == "int4" else _USUAL_KL
 
     @property
     def min_stretched_snr(self) -> float:

@@ -26,7 +26,7 @@ class Job:
     `louder` and `quieter` are calibration samples at other levels, and `meanings` say what the outputs are. If the
     samples `lack_classes`, ranges have to be wide. `seconds` is what a step that searches may spend.
     `examples` are for a route to trace, the best first. The source answers the same without the padding on the right
-    that the input `padding_mask` hides.
+    that the input `padding_mask` hides. `cache_pairs` are the state of a decoder that generates, from output to input.
 
     A `draft` is only timed, never verified. It should be quick to build, and as fast as the real artifact can get.
     """
@@ -48,6 +48,7 @@ class Job:
     meanings: dict[str, Meaning] = field(default_factory=dict)
     lack_classes: bool = False
     padding_mask: str | None = None
+    cache_pairs: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

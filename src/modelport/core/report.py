@@ -54,6 +54,21 @@ class StreamInfo:
 
 
 @dataclass(frozen=True)
+class GenerationFidelity:
+    """On held-out text: the mean KL divergence and its limit, and the share of `positions` with the source's top token.
+
+    Left to itself, it typically writes the first `same_tokens` of the source's `free_tokens`.
+    """
+
+    kl: float
+    max_kl: float
+    top_tokens: float
+    positions: int
+    same_tokens: int
+    free_tokens: int
+
+
+@dataclass(frozen=True)
 class Candidate:
     """One artifact that was planned. `reason` says why it is not verified, or why a verified one lost.
 
@@ -76,6 +91,9 @@ class Candidate:
     steps: tuple[str, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
     streams: tuple[StreamInfo, ...] = ()
+    generation: GenerationFidelity | None = None
+    first_token_ms: float | None = None
+    tokens_per_second: float | None = None
 
     @property
     def snr_db(self) -> float | None:
@@ -90,6 +108,8 @@ class SourceInfo:
     latency_ms: float | None = None
     throughput: float | None = None
     size_bytes: int | None = None
+    first_token_ms: float | None = None
+    tokens_per_second: float | None = None
 
 
 @dataclass(frozen=True)
@@ -127,7 +147,7 @@ class EntryInfo:
 class Report:
     """`chosen` names the default artifact, or is None if nothing passed. `output` is the path as the user gave it.
 
-    With `generates`, the entries are an encoder and a decoder, for a loaded model's `generate`. `phases` has the
+    With `generates`, a loaded model has `generate`, and a latency is a whole generation's. `phases` has the
     seconds that each part of the run took. `over_budget` says what a run that overran could not do without.
     """
 

@@ -9,7 +9,7 @@ from typing import Any
 from modelport.core.gate import Gate
 from modelport.core.report import Objective
 
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "int4")
 DEFAULT_BUDGET_SECONDS = 220.0
 DEFAULT_OPSET = 18
 

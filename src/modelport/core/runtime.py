@@ -23,8 +23,37 @@ WITH_METHODS = "+methods"
 # The runtime option of an artifact that has modelport's own operators. It also runs without them, more slowly.
 KERNELS = "kernels"
 SKIPPED_PADDING = "skipped_padding"  # For each entry, the mask whose padding on the right is not computed.
+GENERATES = "generates"  # Its entries are called in turn, a token at a time.
 
 Runner: TypeAlias = Callable[[Tensors], Sequence[Array]]
+
+
+class CacheRun(Protocol):
+    """One generation's calls of the entry that gives the scores, with the cache that they share."""
+
+    def __call__(self, inputs: Tensors, count: int, kept: int) -> Array:
+        """Takes `count` more positions, and gives the scores of the last `kept`."""
+
+    def reorder(self, rows: Array) -> None: ...
+
+
+StartCache: TypeAlias = Callable[[Tensors, int], CacheRun]  # From the inputs that never change, and the rows.
+
+
+@dataclass(frozen=True)
+class CachingRunner:
+    """A runner whose runtime can also keep the cache of a generation."""
+
+    run: Runner
+    start_cache: StartCache
+
+    def __call__(self, inputs: Tensors) -> Sequence[Array]:
+        return self.run(inputs)
+
+
+def cache_of(runner: Runner) -> StartCache | None:
+    return runner.start_cache if isinstance(runner, CachingRunner) else None
+
 
 # What a forked child can do with a runner that its parent opened. A runtime's module may tell it, with a function
 # `after_fork(settings)`. Without one, the child opens the artifact again.

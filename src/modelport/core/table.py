@@ -111,6 +111,8 @@ class Format(Record):
     operator_times: str = ""  # (path, inputs, settings) -> milliseconds by type of operator.
     convolution_share: str = ""  # (path) -> the share of the weights that are in convolutions.
     kernels: str = ""  # The module of modelport's own operators for it: `LIBRARY`, `why_no_kernels` and `chosen_path`.
+    cached: str = ""  # Like `beside`: the form of an entry that generates with a cache of the runtime's, if it has one.
+    add_cache: str = ""  # (job) writes that form for a decoder that has just been exported, if it can.
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,7 @@ class Step(Record):
     precision: str = "fp32"  # What a pass makes of an exact artifact.
     reads: tuple[str, ...] = ()  # The fields of the request that it gets as options.
     way_out: str = ""  # What the user can try when its artifact is wrong, besides narrowing an axis.
+    uses_passages: bool = False  # For a language model, its samples are the texts that are meant for tuning.
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,13 @@ def softmax(scores: Array, axis: int) -> Array:
     return np.asarray(powers / np.nansum(powers, axis, keepdims=True))
 
 
+def log_softmax(scores: Array) -> Array:
+    """Along the last axis."""
+    below = scores - scores.max(-1, keepdims=True)
+    below -= np.log(np.exp(below).sum(-1, keepdims=True))
+    return np.asarray(below)
+
+
 def _with_softmax(answers: Answers, meaning: Meaning) -> Yardstick:
     yardstick = _yardstick(answers, meaning)
     if meaning.decisions not in (("class",), ("position",)) or not meaning.is_certain or meaning.is_probability:

@@ -12,6 +12,7 @@ from modelport.core.rows import RowSplit
 from modelport.core.signature import Signature
 from modelport.core.tensors import Tensors
 from modelport.fidelity.classes import Extent, Lack
+from modelport.generation.rules import is_language_model
 from modelport.reference.code import Code
 from modelport.reference.probes import Probe, ProberState
 from modelport.reference.store import Kept
@@ -138,8 +139,37 @@ class EntryReference:
 
 
 @dataclass(frozen=True)
+class Passage:
+    """The source has `written` up to so many tokens by itself, after the prompt."""
+
+    path: Path
+    label: str
+    written: int
+
+
+@dataclass(frozen=True)
+class Passages:
+    """For one of the gates. `timed` has the inputs of a typical generation, and `problem` says why there can be none.
+
+    `calibration` and `search` are calls of a language model, which `digest` hashes. Of all the text, the model wrote
+    `own_share` itself.
+    """
+
+    passages: tuple[Passage, ...] = ()
+    timed: Path | None = None
+    calibration: tuple[Path, ...] = ()
+    search: tuple[Path, ...] = ()
+    digest: str = ""
+    own_share: float = 0.0
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
 class Reference:
-    """`runs` are those of the whole model. Its inputs to the entries in `chained` were captured."""
+    """`runs` are those of the whole model. Its inputs to the entries in `chained` were captured.
+
+    It has `passages`, the exact gate's, if the source itself can generate.
+    """
 
     name: str
     entries: tuple[EntryReference, ...]
@@ -148,6 +178,11 @@ class Reference:
     versions: dict[str, str]
     runs: tuple[WholeRun, ...] = ()
     chained: tuple[str, ...] = ()
+    passages: Passages | None = None
+
+    @property
+    def is_language_model(self) -> bool:
+        return is_language_model([entry.name for entry in self.entries], self.constants)
 
     def entry(self, name: str) -> EntryReference:
         return next(each for each in self.entries if each.name == name)

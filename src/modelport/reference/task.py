@@ -16,17 +16,18 @@ import numpy as np
 
 from modelport.core.errors import InputError, first_line
 from modelport.core.signature import Signature
+from modelport.generation.rules import ENCODER, TOKENS, is_encoder_decoder, is_language_model
 from modelport.reference.session import Session
 from modelport.reference.task_inputs import awkward_inputs, inputs_to_answer
 from modelport.sources.source import Source, TaskOffer
-from modelport.tasks.decoding import ENCODER, TOKENS, generates
+from modelport.tasks.chat import ChatTemplate
 from modelport.tasks.kinds.transcribe import spell
 from modelport.tasks.outputs import outputs_for
 from modelport.tasks.predictor import TaskPredictor
 from modelport.tasks.processor import ProcessorEncoder
 from modelport.tasks.proposals import letters_of, with_steps
 from modelport.tasks.readers import ProcessorReader, Reader, open_reader
-from modelport.tasks.record import MEL_FILTERS, TOKENIZER, PictureSteps, SoundSteps, TaskRecord, TextSteps
+from modelport.tasks.record import MEL_FILTERS, PROCESSOR, TOKENIZER, PictureSteps, SoundSteps, TaskRecord, TextSteps
 from modelport.tasks.texts import TextReader
 
 _SAMPLES = 4
@@ -79,14 +80,15 @@ def _settle(
     session: Session, offer: TaskOffer, signatures: dict[str, Signature], assets: Path
 ) -> tuple[TaskRecord, list[str]]:
     source, record = session.source, offer.record
-    is_generated = generates(signatures, source.constants)
+    is_prompted = is_language_model(signatures, source.constants) and record.name == "generate"
+    is_generated = is_prompted or is_encoder_decoder(signatures, source.constants)
     if len(signatures) > 1 and not is_generated:
         raise InputError("the model has several entries. Pick one with --entry")
     if is_generated and record.name not in ("generate", "transcribe"):
         raise InputError('the model generates text. Use the task "generate"')
-    entry = ENCODER if is_generated else next(iter(signatures))
+    entry = ENCODER if is_generated and not is_prompted else next(iter(signatures))
     signature, outputs = signatures[entry], (TOKENS,) if is_generated else outputs_for(record, signatures[entry])
-    samples = list(itertools.islice(session.samples(None if is_generated else entry), _SAMPLES))
+    samples = list(itertools.islice(session.samples(None if entry == ENCODER and is_generated else entry), _SAMPLES))
     record = _with_medium(dataclasses.replace(record, outputs=outputs), source, signature, samples[0].kind)
     own = [sample.data for sample in samples if sample.kind == record.medium]
     for name, write in source.assets.items():
@@ -104,6 +106,10 @@ def _settle(
         raise InputError("its preprocessing is unknown. Describe it in the model file's get_task()")
     if isinstance(source.encoder, ProcessorEncoder) and record.name in ("transcribe", "generate"):
         record = _with_decoding(record, source.encoder.parts["text"], assets)
+    if is_prompted and isinstance(source.encoder, ProcessorEncoder):
+        if record.text is None:
+            raise InputError("its tokenizer is not one that the tokenizers library runs")
+        return _with_chat(record, source.encoder.parts["text"], assets)
     if is_generated:
         return record, notes
     # A picture's pixels may be a level apart, which would hide a small fault in what follows.
@@ -179,6 +185,21 @@ def _with_decoding(record: TaskRecord, tokenizer: Any, assets: Path) -> TaskReco
     if ours != theirs:
         raise InputError(f"modelport does not turn tokens into text as {type(tokenizer).__name__} does")
     return record
+
+
+def _with_chat(record: TaskRecord, tokenizer: Any, assets: Path) -> tuple[TaskRecord, list[str]]:
+    if not tokenizer.chat_template or record.text is None:
+        return record, []
+    said = (("user", "Is 2 < 3? Sag's mir."), ("assistant", "Yes."), ("user", " Why?\n"))
+    messages = [{"role": role, "content": content} for role, content in said]
+    try:
+        prompt = ChatTemplate(assets / PROCESSOR).prompt(messages, {})
+        ours = TextReader(record.text, assets / TOKENIZER, "").whole_ids(prompt, adds_special=False)
+        if ours != tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]:
+            raise InputError("it gives other tokens than in transformers")
+    except Exception as error:
+        return record, [f"The bundle cannot chat, since its template fails: {first_line(error, 150)}"]
+    return dataclasses.replace(record, chats=True), []
 
 
 def _check_answers(

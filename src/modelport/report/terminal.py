@@ -78,6 +78,8 @@ def _print_table(report: Report, console: Console) -> list[Candidate]:
             cut.append(candidate)
         if is_chosen:
             _print_row(console, source_row, widths, "")
+            for line in wording.generation(source):
+                _say(console, line, "dim", indent=4)
     return cut
 
 
@@ -107,7 +109,7 @@ def _print_row(console: Console, row: list[str], widths: list[int], style: str) 
 def _print_details(console: Console, candidate: Candidate) -> None:
     if candidate.metric:
         _say(console, wording.metric(candidate.metric), "dim", indent=4)
-    for line in (*wording.neighbours(candidate), *wording.worst_samples(candidate)[:1]):
+    for line in (*wording.generation(candidate), *wording.neighbours(candidate), *wording.worst_samples(candidate)[:1]):
         _say(console, line, "dim", indent=4)
     for stream in candidate.streams:
         _say(console, wording.stream(stream), "dim", indent=4)

@@ -98,6 +98,20 @@ def stream(info: StreamInfo) -> str:
     )
 
 
+def generation(measured: Candidate | SourceInfo) -> list[str]:
+    lines = []
+    if measured.first_token_ms and measured.tokens_per_second:
+        lines.append(
+            f"first token after {number(measured.first_token_ms)} ms, then {number(measured.tokens_per_second)} tokens a second"
+        )
+    if isinstance(measured, Candidate) and (found := measured.generation):
+        lines.append(
+            f"KL divergence {found.kl:.2g} (limit {found.max_kl:g}); the source's top token at {percent(found.top_tokens)} "
+            f"of {found.positions:,} positions; left to itself, typically the first {found.same_tokens} of its {found.free_tokens} tokens"
+        )
+    return lines
+
+
 def operator_shares(times: dict[str, float]) -> list[tuple[str, float, float]]:
     """The name, milliseconds and share of the slowest operators, and then of all others together."""
     rows = sorted(times.items(), key=lambda row: -row[1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,30 +17,61 @@ from modelport.samples.files import check_size, damaged, decoding
 
 _WHAT = "audio that libsndfile reads"
 _UNKNOWN_FRAMES = 2**63 - 1
+_BLOCK = 1 << 18  # Frames.
 
 
 def read_audio(path: Path, sample_rate: int | None = None) -> Array:
     if sample_rate is not None and sample_rate <= 0:
         raise InputError(f"--sample-rate is {sample_rate}. Give the model's rate in Hz, such as 16000.")
-    with decoding(path, _WHAT), _open(path) as file:
-        if evidence := sign_of_truncation(path, file.extra_info):
-            raise damaged(path, _WHAT, evidence)
-        rate, expected = file.samplerate, file.frames
-        if expected == _UNKNOWN_FRAMES:
-            raise _length_unknown(path)
-        check_size(path, 4 * expected * max(file.channels, (sample_rate or rate) / rate))
-        # Some codecs, such as GSM, cannot seek, and are read only when they are told how much.
-        frames = file.read(expected, dtype="float32", always_2d=True)
-        if file.format == "MP3" and not mp3_states_length(path):
-            _check_estimate_reaches_end(path)
-        elif len(frames) < expected:
-            raise damaged(path, _WHAT, f"it has {len(frames):,} of its {expected:,} frames")
-    if not np.isfinite(frames).all():
-        raise damaged(path, _WHAT, "it holds NaN or infinity")
-    mono = resampled(frames.mean(axis=1, dtype=np.float32), rate, sample_rate or rate)
+    with decoding(path, _WHAT), _open_whole(path) as file:
+        rate = file.samplerate
+        check_size(path, 4 * file.frames * max(file.channels, (sample_rate or rate) / rate))
+        mono = resampled(np.concatenate(list(_mono_blocks(path, file))), rate, sample_rate or rate)
     if not mono.size:
-        raise InputError(f"{path} holds no sound. Replace it or remove it.")
+        raise _silent(path)
     return mono
+
+
+def read_audio_blocks(path: Path, sample_rate: int) -> Iterator[Array]:
+    """For a recording of any length. Damage near its end shows only when that is reached."""
+    with decoding(path, _WHAT), _open_whole(path) as file:
+        if file.samplerate == sample_rate:
+            yield from _mono_blocks(path, file)
+            return
+        require("soxr", "audio", "Resampling audio")
+        import soxr
+
+        stream = soxr.ResampleStream(file.samplerate, sample_rate, 1)
+        size = max(1, _BLOCK * file.samplerate // max(sample_rate, file.samplerate))
+        yield from map(stream.resample_chunk, _mono_blocks(path, file, size))
+        yield stream.resample_chunk(np.empty(0, np.float32), last=True)
+
+
+def _open_whole(path: Path) -> Any:
+    file = _open(path)
+    evidence = sign_of_truncation(path, file.extra_info)
+    if evidence or file.frames in (0, _UNKNOWN_FRAMES):
+        file.close()
+        raise damaged(path, _WHAT, evidence) if evidence else _length_unknown(path) if file.frames else _silent(path)
+    return file
+
+
+def _mono_blocks(path: Path, file: Any, size: int = _BLOCK) -> Iterator[Array]:
+    count = 0
+    # Some codecs, such as GSM, cannot seek, and are read only when they are told how much.
+    while len(frames := file.read(min(size, file.frames - count), dtype="float32", always_2d=True)):
+        if not np.isfinite(frames).all():
+            raise damaged(path, _WHAT, "it holds NaN or infinity")
+        count += len(frames)
+        yield frames.mean(axis=1, dtype=np.float32)
+    if file.format == "MP3" and not mp3_states_length(path):
+        _check_estimate_reaches_end(path)
+    elif count < file.frames:
+        raise damaged(path, _WHAT, f"it has {count:,} of its {file.frames:,} frames")
+
+
+def _silent(path: Path) -> InputError:
+    return InputError(f"{path} holds no sound. Replace it or remove it.")
 
 
 def count_seconds(path: Path) -> float:

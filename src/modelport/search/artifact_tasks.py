@@ -10,7 +10,7 @@ from modelport.core.fidelity import Meaning
 from modelport.core.gate import Gate
 from modelport.core.job import Built, Job
 from modelport.core.request import Artifact
-from modelport.core.runtime import Runner, Settings, find_runtime, open_runner
+from modelport.core.runtime import Runner, Settings, cache_of, find_runtime, open_runner
 from modelport.core.signature import Signature
 from modelport.core.size_ranges import resized
 from modelport.core.table import Format, Step, records, resolve
@@ -55,6 +55,14 @@ def gpu_library(runtime: str) -> str:
 def open_entry(artifact: Artifact, entry: str, signature: Signature, threads: int) -> None:
     _OPEN.pop(entry, None)
     _OPEN[entry] = open_runner(artifact, entry, signature, threads), signature
+
+
+def opened(entry: str) -> tuple[Runner, Signature]:
+    return _OPEN[entry]
+
+
+def keeps_cache(entry: str) -> bool:
+    return cache_of(_OPEN[entry][0]) is not None
 
 
 def close_all(folder: Path) -> None:

@@ -10,7 +10,7 @@ from typing import TypeAlias, cast
 from modelport.core.errors import StepError
 from modelport.core.job import method_names
 from modelport.core.request import Artifact
-from modelport.core.runtime import KERNELS, SKIPPED_PADDING
+from modelport.core.runtime import GENERATES, KERNELS, SKIPPED_PADDING
 from modelport.core.size_ranges import SizeRanges
 from modelport.core.table import Format, Step, records
 from modelport.reference.code import merge_code
@@ -20,10 +20,10 @@ from modelport.search.candidate import CandidateState, Stage
 from modelport.search.opened import Opened
 from modelport.search.plan import Plan, Route
 from modelport.search.race import time_against
-from modelport.search.routes import find_routes
+from modelport.search.routes import LANGUAGE_MODEL, find_routes
 from modelport.search.run import Run
 from modelport.search.steps import Steps, Stored
-from modelport.search.verifier import Verifier, verify_chain
+from modelport.search.verifier import Verifier, verify_chain, verify_generation
 from modelport.system.timing import Timing
 from modelport.system.worker import Worker
 from modelport.verify.verdict import USABLE, WORST_FIRST, Verdict
@@ -71,7 +71,12 @@ class WorkerCandidate(CandidateState):
 
     @property
     def _planned_options(self) -> dict[str, object]:
-        return self.plan.options | ({"methods": self.methods} if self.methods else {})
+        options = self.plan.options | ({"methods": self.methods} if self.methods else {})
+        return options | ({GENERATES: True} if self._run.reference.passages else {})
+
+    @property
+    def has_cache(self) -> bool:
+        return any(stored.has_cache for stored in self.stored.values())
 
     @property
     def options(self) -> dict[str, object]:
@@ -118,7 +123,7 @@ class WorkerCandidate(CandidateState):
             self._walk(cast(WorkerCandidate | None, base), self._check_draft if draft else self._check_it_runs, draft)
 
     def verify(self, base: CandidateState | None) -> None:
-        if not self.plan.is_exact:
+        if not self.plan.is_exact and not self._run.reference.is_language_model:
             self._run.run_holdout()
         title = "Verifying" if self.stage is Stage.BUILT else "Building and verifying"
         with self._run.doing("verifying", f"{title} {self.name}"):
@@ -186,6 +191,8 @@ class WorkerCandidate(CandidateState):
         # Where the entries share a file, one route has to repair the code of them all.
         code = merge_code([each.code for each in run.reference.entries]) if self.methods else reference.code
         routes = find_routes(reference.framework, plan.format, code, run.request)
+        if run.reference.is_language_model:
+            routes = find_routes(LANGUAGE_MODEL, plan.format, code, run.request) + routes
         # What passed in one format is the likeliest to pass when it is converted onward.
         passed = [other.stored[entry] for other in self._others.values() if other.status == "verified"]
         proven = [tuple(each.move for each in stored.lineage) for stored in passed]
@@ -211,7 +218,7 @@ class WorkerCandidate(CandidateState):
         except StepError as error:
             return RouteAttempt(entry, route, None, Verdict("failed", f"it does not load: {error}"))
         try:
-            mixed = None if self.plan.is_exact or draft else self._keep_rows_apart(entry, stored)
+            mixed = None if self.plan.is_exact or draft or stored.has_cache else self._keep_rows_apart(entry, stored)
             return RouteAttempt(entry, route, stored, mixed or check(entry, stored))
         except StepError as error:
             return RouteAttempt(entry, route, stored, Verdict("failed", str(error)))
@@ -241,21 +248,32 @@ class WorkerCandidate(CandidateState):
         verifier = self._verifiers[entry]
         worker = self.opened.worker({entry: stored}).limited(verifier.time_limit)
         verdict = self._gate_on(worker, entry, stored)
+        if stored.has_cache and self._run.reference.is_language_model and verdict.status in USABLE:
+            verdict = self._with_generation(verdict, {entry: stored})
         is_tuning = self.plan.endings == ((),)
         if self.plan.has_kernels and not is_tuning and verdict.status in USABLE:
             verdict = self._without_kernels(worker, entry, stored) or verdict
         return verifier.noting_sizes(verdict, self.name, self.sizes(entry))
 
+    def _with_generation(self, verdict: Verdict, stored: Mapping[str, Stored]) -> Verdict:
+        found = verify_generation(self._run, self.opened.worker(stored), self.plan.precision)
+        return verdict if self.plan.is_exact and found.status in USABLE else found
+
     def _gate_on(self, worker: Worker, entry: str, stored: Stored) -> Verdict:
         verifier, sizes = self._verifiers[entry], self.sizes(entry)
         if self.plan.is_exact:
             return verifier.exact(worker, stored.lineage[0].built, sizes)
+        if stored.has_cache:
+            return verifier.gross_faults(worker)
         return verifier.lossy(worker, sizes, any(each.built.has_fixed_ranges for each in stored.lineage))
 
     def _without_kernels(self, with_kernels: Worker, entry: str, stored: Stored) -> Verdict | None:
         """A rejection, if the file is wrong in a runtime that runs the operators' functions in their place."""
         verifier = self._verifiers[entry]
-        plain = Opened(self._run, dataclasses.replace(self.plan, options=self._planned_options | {KERNELS: False}))
+        plain = Opened(
+            self._run,
+            dataclasses.replace(self.plan, options=self._planned_options | {KERNELS: False, GENERATES: False}),
+        )
         try:
             worker = plain.worker({entry: stored}).limited(verifier.time_limit)
             if self._run.request.thorough:
@@ -298,7 +316,10 @@ class WorkerCandidate(CandidateState):
         worst, place = self.verdicts[entry], entry if len(self._verifiers) > 1 else None
         if self._run.reference.chain and worst.status in USABLE and worst.status != "not-run":
             artifact = Artifact(self.format.runtime, {name: each.path for name, each in stored.items()}, self.options)
-            self.chained = verify_chain(self._run, artifact, self.plan.is_exact, worst.status)
-            if self.chained.status not in USABLE:
+            if self.has_cache:
+                self.chained = self._with_generation(Verdict("verified"), stored)
+            else:
+                self.chained = verify_chain(self._run, artifact, self.plan.is_exact, worst.status)
+            if WORST_FIRST.index(self.chained.status) < WORST_FIRST.index(worst.status):
                 worst, place = self.chained, CHAINED
         self.settle(dataclasses.replace(worst, reason=f"{place}: {worst.reason}") if place and worst.reason else worst)

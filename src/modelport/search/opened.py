@@ -10,7 +10,7 @@ from modelport.core.errors import InputError, StepError
 from modelport.core.request import Artifact
 from modelport.core.rows import ROWS_APART, RowSplit
 from modelport.core.table import Format, records
-from modelport.search import artifact_tasks
+from modelport.search import artifact_tasks, generation_tasks
 from modelport.search.plan import Plan
 from modelport.search.run import Run
 from modelport.search.steps import Stored
@@ -75,7 +75,7 @@ class Opened:
 
     def warm_up(self, entry: str, stored: Stored, limit: float) -> None:
         worker, reference = self.worker({entry: stored}).limited(limit), self._run.reference.entry(entry)
-        if entry not in self._warm:
+        if entry not in self._warm and not self._run.reference.passages:
             streams, task = self._plan.options.get("streams", 1), artifact_tasks.load_for_timing
             worker.call(task, self._run.folder, entry, reference.timing, streams, reference.calls)
             self._warm.add(entry)
@@ -83,6 +83,10 @@ class Opened:
     def run_round(self, stored: Mapping[str, Stored], seconds: float) -> Timing:
         for entry, each in stored.items():
             self.warm_up(entry, each, self._run.budget.patience)
+        if self._run.reference.passages and self._warm != stored.keys():
+            streams = self._plan.options.get("streams", 1)
+            self.worker(stored).call(generation_tasks.load_for_timing, self._run.folder, self._run.reference, streams)
+            self._warm = set(stored)
         return self.worker(stored).call(stopwatch.run_round, self._run.folder, seconds)
 
     def release(self) -> None:

@@ -28,6 +28,13 @@ class Situation(Protocol):
     def entries(self) -> tuple[EntryReference, ...]: ...
 
     @property
+    def is_language_model(self) -> bool: ...
+
+    @property
+    def has_cache(self) -> bool:
+        """Whether a verified artifact generates with a cache that its runtime keeps."""
+
+    @property
     def is_convolutional(self) -> bool: ...
 
     @property

@@ -46,7 +46,8 @@ def produce(
         loop = SearchLoop(agenda, Proposals(run, candidates), run.budget, progress)
         _check_metric(run, list(verifiers.values()))
         kept = [candidates[each.name] for each in (loop.optimize() if request.search else loop.export())]
-        _warn_of_few_samples(run)
+        if not (run.reference.is_language_model and kept and kept[0].has_cache):
+            _warn_of_few_samples(run)
         listed = [each for each in candidates.values() if agenda.is_wanted(each.plan) or each in kept or not kept]
         source = _time_source(run, kept[0], listed) if kept else None
         report = summarise(run, list(verifiers.values()), listed, kept, source)
@@ -72,6 +73,8 @@ def _prepare(run: Run, objects: Live) -> None:
     if unknown := set(request.gate.scores) - known:
         outputs = ", ".join(sorted(known))
         raise InputError(f"--scores {min(unknown)}: there is no such output. The outputs are {outputs}.")
+    if "int4" in request.precisions and not reference.passages:
+        raise InputError("--precision int4 is for Hugging Face models that generate text. Use int8.")
     run.settle_task()
     run.budget.closing = 8 + 30 * run.call_seconds
 

@@ -41,11 +41,17 @@ class Proposals:
         return [name for name in records(Format) if find_routes(entry.framework, name, entry.code, self.request)]
 
     def search_plans(self) -> list[Plan]:
-        can_judge = all(entry.can_judge_lossy for entry in self.entries)
+        is_cached_text = self.is_language_model and self.has_cache
+        can_judge = is_cached_text or all(entry.can_judge_lossy for entry in self.entries)
         plans: dict[str, Plan] = {}
         for plan in (plan for planner in self._planners for plan in planner.search_plans()):
             if plan.format in self._reachable and (plan.is_exact or can_judge or self._is_named(plan.precision)):
                 plans.setdefault(plan.name, self._as_things_stand(plan))
+        if (
+            is_cached_text and not self.request.thorough
+        ):  # Without a cache, each token would take a whole prompt's time.
+            wanted = self.request.formats or [name for name, format in records(Format).items() if format.cached]
+            plans = {name: plan for name, plan in plans.items() if plan.format in wanted}
         return sorted(plans.values(), key=lambda plan: plan.rank)
 
     def _is_named(self, precision: str) -> bool:
@@ -79,13 +85,18 @@ class Proposals:
         """A suffix for the name, and the options to add."""
         threads = self.request.threads
         fixed = {entry.name: entry.fixed_sizes for entry in self.entries if entry.fixed_sizes}
-        if fixed and records(Format)[leader.format].specialises and "specialize" not in leader.options:
+        if (
+            fixed
+            and not self._run.reference.passages
+            and records(Format)[leader.format].specialises
+            and "specialize" not in leader.options
+        ):
             yield "shaped", {"specialize": fixed}
         fewer = [count for count in dict.fromkeys((threads // 2, 1)) if 0 < count < threads]
         if self.request.objective == "throughput":
             if leader.options.get("streams") == threads:
                 yield from ((f"{count}s", {"streams": count}) for count in fewer)
-        elif "threads" not in leader.options and self._run.call_seconds < _FEWER_THREADS_BELOW:
+        elif "threads" not in leader.options and self._run.call_seconds < _FEWER_THREADS_BELOW and not self.has_cache:
             yield from ((f"{count}t", {"threads": count}) for count in fewer)
 
     @property
@@ -99,6 +110,14 @@ class Proposals:
     @property
     def entries(self) -> tuple[EntryReference, ...]:
         return self._run.reference.entries
+
+    @property
+    def is_language_model(self) -> bool:
+        return self._run.reference.is_language_model
+
+    @property
+    def has_cache(self) -> bool:
+        return any(each.has_cache and each.status == "verified" for each in self._candidates.values())
 
     @property
     def is_convolutional(self) -> bool:

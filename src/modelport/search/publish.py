@@ -31,7 +31,7 @@ def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bo
         (folder / "report.html").write_text(render(with_time_taken(report, run.budget)), "utf-8")
         fallback = _fallback(kept)
         manifest = Manifest(
-            format_version=least_version(artifacts, reference.constants),
+            format_version=least_version(artifacts, [each.name for each in reference.entries], reference.constants),
             source=reference.name,
             default=kept[0].name,
             fallback=fallback.name if fallback and fallback is not kept[0] else None,

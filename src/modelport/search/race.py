@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
-from modelport.search import source_tasks
+from modelport.search import generation_tasks, source_tasks
 from modelport.search.run import Run
 from modelport.system import stopwatch
 from modelport.system.timing import Timing, interleave, relative, typical
@@ -40,7 +40,10 @@ def time_against(run: Run, ours: Round, pace: tuple[Round, Timing] | None, remat
 
 def time_source(run: Run, winner: Round) -> tuple[Timing, Timing]:
     """The winner's timing and the source's, side by side. Raises StepError."""
-    run.source.call(source_tasks.load_for_timing, run.folder, run.reference.entries)
+    if run.reference.passages:
+        run.source.call(generation_tasks.load_source_for_timing, run.folder, run.reference)
+    else:
+        run.source.call(source_tasks.load_for_timing, run.folder, run.reference.entries)
 
     def source(seconds: float) -> Timing:
         return run.source.call(stopwatch.run_round, run.folder, seconds)

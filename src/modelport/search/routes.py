@@ -10,6 +10,8 @@ from modelport.reference.code import Code
 from modelport.search.plan import Move, Route
 from modelport.search.planner import Planner
 
+LANGUAGE_MODEL = "language-model"  # What a step takes, in place of a framework, if it exports the model with a cache.
+
 
 def planner_of(backend: Backend) -> type[Planner]:
     planner: type[Planner] = resolve(backend.planner) if backend.planner else Planner

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,10 +15,11 @@ from modelport.core.request import Request, SourceRef
 from modelport.core.table import Format, records
 from modelport.core.tensors import read_case
 from modelport.core.tolerance import first_difference
+from modelport.generation.rules import HABITS, RULES
 from modelport.reference.probes import Probe, Probes
-from modelport.reference.reference import EntryReference, Reference, SharedSamples
+from modelport.reference.reference import EntryReference, Passages, Reference, SharedSamples
 from modelport.reference.task import SettledTask
-from modelport.search import artifact_tasks, reference_tasks, source_tasks
+from modelport.search import artifact_tasks, generation_tasks, reference_tasks, source_tasks
 from modelport.search.budget import Budget, Phase
 from modelport.sources import live
 from modelport.sources.live import Live
@@ -136,9 +138,39 @@ class Run:
                 keys = self.source.call(reference_tasks.prepare, self.folder, self.request.gate, lossy)
                 found = {entry: self._probe(entry, key) for entry, key in keys.items()}
                 self._reference = self.source.call(reference_tasks.assemble, self.folder, found)
+                if self.source.call(generation_tasks.has_author, self.folder):
+                    self._reference = self._with_passages(self._reference)
         except StepError as error:
             raise InputError(f"The model could not be run on its samples and on probes: {error}") from error
         return self._reference
+
+    def _with_passages(self, reference: Reference) -> Reference:
+        passages = self._passages(lossy=False)
+        if passages.problem is None:
+            return dataclasses.replace(reference, passages=passages)
+        self.source.call(generation_tasks.stop_generating, self.folder)
+        self.warnings.append(f"The bundle cannot generate, since {passages.problem}. It gives the logits only.")
+        constants = {name: value for name, value in reference.constants.items() if name not in (RULES, HABITS)}
+        return dataclasses.replace(reference, constants=constants)
+
+    @functools.cached_property
+    def held_passages(self) -> Passages:
+        """For the lossy gate."""
+        if not self.reference.is_language_model:
+            self.run_holdout()  # It tells which runs were tuned on.
+        try:
+            with self.doing("hold-out", "Running the model on held-out text"):
+                return self._passages(lossy=True)
+        except StepError as error:
+            raise InputError(f"The model could not be run on its samples: {error}") from error
+
+    def _passages(self, lossy: bool) -> Passages:
+        def write(target: Path) -> None:
+            self.source.call(generation_tasks.write_passages, self.folder, self.reference, lossy, target)
+
+        keys = [entry.key for entry in self.reference.entries]
+        details = "passages", lossy, keys, self.reference.constants
+        return load_record(self._kept(keys[0] if all(keys) else None, details, write), Passages)
 
     def settle_task(self) -> None:
         signatures = {entry.name: entry.signature for entry in self.reference.entries}

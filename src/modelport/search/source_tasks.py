@@ -12,7 +12,7 @@ from modelport.core.report import TaskMetric
 from modelport.core.request import Artifact, SourceRef
 from modelport.core.runtime import find_runtime
 from modelport.core.signature import Signature
-from modelport.core.table import Step, records
+from modelport.core.table import Format, Step, records, resolve
 from modelport.core.tensors import Array, Case, read_case, write_case
 from modelport.core.tolerance import Noise
 from modelport.reference.initial_state import declare_state
@@ -92,6 +92,8 @@ def build(folder: Path, step: str, jobs: tuple[Job, ...]) -> Built:
     source, record = _SESSIONS[folder].source, records(Step)[step]
     try:
         built: Built = record.load()(*((jobs, source) if record.joint else (jobs[0], source.entries[jobs[0].entry])))
+        if jobs[0].cache_pairs and not built.declined and (offer := records(Format)[record.gives].add_cache):
+            resolve(offer)(jobs[0])
     finally:
         give_back_memory()
     return built

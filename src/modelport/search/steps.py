@@ -11,7 +11,7 @@ from modelport.core.errors import StepError, install_hint, is_installed
 from modelport.core.job import Built, Job
 from modelport.core.signature import Signature
 from modelport.core.table import Format, Step, records
-from modelport.reference.reference import EntryReference
+from modelport.reference.reference import EntryReference, SharedSamples
 from modelport.search import artifact_tasks, source_tasks
 from modelport.search.plan import Move, Route
 from modelport.search.run import Run
@@ -36,6 +36,11 @@ class Stored:
     def lineage(self) -> tuple[Stored, ...]:
         """From the first step to this one."""
         return (*self.parent.lineage, self) if self.parent else (self,)
+
+    @property
+    def has_cache(self) -> bool:
+        name = self.format.cached.format(name=self.path.name, stem=self.path.stem)
+        return bool(name) and self.path.with_name(name).exists()
 
     @property
     def size_bytes(self) -> int:
@@ -66,7 +71,12 @@ class Steps:
 
     def _entry_for(self, move: Move, name: str, is_tuned: bool) -> EntryReference:
         """Only a step that is tuned on the samples needs them all. The others always get the checked ones."""
-        if is_tuned and records(Step)[move.step].uses_samples:
+        step = records(Step)[move.step]
+        if is_tuned and step.uses_passages and self._run.reference.is_language_model:
+            held = self._run.held_passages
+            shared = SharedSamples(held.calibration, held.search, digest=held.digest)
+            return dataclasses.replace(self._run.reference.entry(name), shared=shared)
+        if is_tuned and step.uses_samples:
             self._run.run_holdout()
             return self._run.reference.entry(name)
         return dataclasses.replace(self._run.reference.entry(name), shared=self._checked[name])
@@ -128,6 +138,7 @@ class Steps:
             meanings=shared.meanings,
             lack_classes=shared.lack("narrow") is not None,
             padding_mask=shared.rows.split.mask if shared.rows and shared.rows.split else None,
+            cache_pairs=entry.streams.pairs if entry.streams and run.reference.passages else {},
         )
 
     def _from_source(self, step: Step, jobs: tuple[Job, ...]) -> Built:

@@ -6,6 +6,7 @@ import dataclasses
 import operator
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from modelport.core.cpu import this_cpu
 from modelport.core.report import Candidate, EntryInfo, Report, SourceInfo
@@ -13,14 +14,15 @@ from modelport.core.rows import ROWS_APART
 from modelport.core.runtime import SKIPPED_PADDING
 from modelport.core.table import Format, records
 from modelport.core.tensors import read_case
+from modelport.generation.rules import generates
 from modelport.search import source_tasks
 from modelport.search.budget import Budget
+from modelport.search.generation_tasks import count_timed_tokens
 from modelport.search.in_worker import CHAINED, WorkerCandidate
 from modelport.search.loop import LEAST_GAIN
 from modelport.search.run import Run
 from modelport.search.verifier import Verifier
 from modelport.system.timing import Timing
-from modelport.tasks.decoding import generates
 from modelport.verify.verdict import Verdict
 
 
@@ -49,6 +51,7 @@ def summarise(
             1000 * source.latency if source else None,
             1 / source.interval if source else None,
             sum(entry.size_bytes for entry in reference.entries),
+            **_token_speeds(source, run),
         ),
         tuple(_with_standing(_describe(each, len(verifiers)), each, kept, source, run) for each in listed),
         tuple(map(_describe_entry, verifiers)),
@@ -60,6 +63,13 @@ def summarise(
         task=run.task.record.name if run.task.record else None,
         takes=run.task.record.medium if run.task.record else None,
     )
+
+
+def _token_speeds(timing: Timing | None, run: Run) -> dict[str, Any]:
+    if timing is None or not timing.first_share:
+        return {}
+    first, later = timing.latency * timing.first_share, count_timed_tokens(run.reference) - 1
+    return {"first_token_ms": 1000 * first, "tokens_per_second": later / (timing.latency - first)}
 
 
 def _if_slower(winner: WorkerCandidate, source: Timing | None, run: Run) -> list[str]:
@@ -80,12 +90,18 @@ def _cautions(candidate: WorkerCandidate, run: Run) -> list[str]:
             f"{candidate.name} is for one row at a time, since the rows of a batch would affect each other. "
             "modelport.load runs them apart; do the same if you open its file yourself."
         )
+    if run.reference.is_language_model and not candidate.has_cache:
+        cautions.append(
+            f"{candidate.name} has no cache, so it generates slowly: it reads the whole text for each token."
+        )
     if SKIPPED_PADDING in candidate.options and _has_padded_outputs(candidate, run):
         cautions.append(
             f"{candidate.name} does not compute the padding on the right of a sequence. Its outputs there are zeros, "
             "or the row's lowest score where each position has one."
         )
     for entry in () if candidate.plan.is_exact or candidate.status != "verified" else run.reference.entries:
+        if candidate.stored[entry.name].has_cache:
+            continue
         cautions += [
             f"{candidate.name} was judged only on what it was shown: {lack.text}." for lack in entry.shared.lacks
         ]
@@ -147,6 +163,7 @@ def _describe(candidate: WorkerCandidate, entries: int) -> Candidate:
         steps=tuple(steps),
         options=candidate.options,
         streams=tuple(each.stream for each in verdicts.values() if each.stream),
+        generation=next((each.generation for each in verdicts.values() if each.generation), None),
     )
 
 
@@ -159,7 +176,11 @@ def _with_standing(
         key = operator.attrgetter("interval" if objective == "throughput" else "latency")
         ratio = key(source) / key(timing) if source else None
         described = dataclasses.replace(
-            described, latency_ms=1000 * timing.latency, throughput=1 / timing.interval, speedup=ratio
+            described,
+            latency_ms=1000 * timing.latency,
+            throughput=1 / timing.interval,
+            speedup=ratio,
+            **_token_speeds(timing, run),
         )
     if candidate in kept:
         path = f"{candidate.name}/{next(iter(candidate.stored.values())).path.name}"

@@ -19,7 +19,7 @@ from modelport.core.tensors import read_case
 from modelport.core.tolerance import Noise
 from modelport.reference.probes import Probe
 from modelport.reference.reference import EntryReference
-from modelport.search import artifact_tasks, chain_tasks, source_tasks
+from modelport.search import artifact_tasks, chain_tasks, generation_tasks, source_tasks
 from modelport.search.run import Run
 from modelport.system.worker import Executor
 from modelport.verify.gates import Mismatch, is_noise, noise_to_excuse
@@ -128,6 +128,19 @@ class Verifier:
                 return f"it has {snr_db:.1f} dB SNR where it has {twin_db:.1f} with them"
         return None
 
+    def gross_faults(self, worker: Executor) -> Verdict:
+        """For a lossy entry that the gate for generation judges, and whose callers may use it in other ways too."""
+        for kind in ("sample", "shape"):
+            checks = sorted(
+                (each for each in self.checks if each.kind == kind), key=lambda each: each.path.stat().st_size
+            )
+            padded = [each for each in checks if each.padding][:2]
+            for check in dict.fromkeys((*checks[:_SPOT_CHECKS], *padded)):
+                snr_db = worker.call(artifact_tasks.rough_snr_db, self._entry, (check,), self._gate)
+                if not snr_db >= GROSS_SNR_DB:
+                    return Verdict("rejected", f"at {check.label}, it is as much error as signal ({snr_db:.1f} dB SNR)")
+        return Verdict("verified")
+
     def knows_rows_of(self, key: str) -> bool:
         return key in self._mixing
 
@@ -234,6 +247,24 @@ def _lossy_reason(shortfall: str | None, snr_db: float, status: Status, gate: Ga
     if status == "verified" and gate.max_drop is None:
         return shortfall
     return f"over many calls, it is as much error as signal ({snr_db:.1f} dB SNR)" if snr_db < GROSS_SNR_DB else None
+
+
+def verify_generation(run: Run, worker: Executor, precision: str) -> Verdict:
+    """The `worker` has all the entries open."""
+    reference, gate = run.reference, run.request.gate
+    try:
+        if precision == "fp32":
+            return worker.call(generation_tasks.check_exact, reference, gate)
+        held = run.held_passages
+        verdict = worker.call(generation_tasks.check_lossy, reference, held, gate, precision)
+    except StepError as error:
+        return Verdict("failed", str(error))
+    if not held.own_share:
+        return verdict
+    lack = "No samples were given" if held.own_share == 1 else "The samples have too little text"
+    share = "" if held.own_share == 1 else f"{held.own_share:.0%} of "
+    note = f"{lack}, so the model itself wrote {share}the text that lossy artifacts were tuned and judged on."
+    return dataclasses.replace(verdict, warnings=(note,))
 
 
 def verify_chain(run: Run, artifact: Artifact, exact: bool, status: Status) -> Verdict:

@@ -19,6 +19,7 @@ from modelport.core.errors import InputError
 from modelport.server.batcher import Batcher, Waiting
 from modelport.server.bodies import parse, reply
 from modelport.server.limits import MOST_CHARACTERS, MOST_PIXELS, MOST_SECONDS, Refused, ServerLimits, check_size
+from modelport.tasks.chat import is_chat
 from modelport.tasks.kinds.means import Answer
 from modelport.tasks.plain import json_bytes
 from modelport.tasks.predictor import TaskPredictor
@@ -45,39 +46,39 @@ class TaskRoutes:
         self._known, self._name, self._batcher, self._limits = predictor, name, batcher, limits
 
     @property
-    def _predictor(self) -> TaskPredictor:
+    def predictor(self) -> TaskPredictor:
         if self._known is None:
             raise Refused(404, f"This model has no task, so it takes only tensors, at /v2/models/{self._name}/infer.")
         return self._known
 
     async def predict(self, request: Request, body: bytes) -> Response:
         """The body is JSON, or for a model of pictures or sound the file itself."""
-        predictor, options = self._predictor, dict[str, Any]()
+        predictor, options = self.predictor, dict[str, Any]()
         if predictor.record.medium != "text" and not body.lstrip().startswith(b"{"):
             inputs: Any = body
         else:
             given = parse(PredictBody, body)
             inputs, options = given.inputs, given.parameters
-        answers = await self._answer(inputs if isinstance(inputs, list) else [inputs], options)
+        answers = await self.answer(inputs if isinstance(inputs, list) and not is_chat(inputs) else [inputs], options)
         note = predictor.describe_notes(answers)
         outputs = predictor.as_pipeline_gives([each.value for each in answers], inputs, options)
         return reply({"outputs": outputs, "warnings": [note] if note else []})
 
     async def embeddings(self, request: Request, body: bytes) -> Response:
-        if (self._predictor.record.name, self._predictor.record.medium) != ("embed", "text"):
+        if (self.predictor.record.name, self.predictor.record.medium) != ("embed", "text"):
             raise Refused(404, "This model does not embed text. Use /predict.")
         given = parse(EmbeddingsBody, body)
         texts = given.input if isinstance(given.input, list) else [given.input]
         if not texts or not all(isinstance(text, str) for text in texts):
             raise InputError("input must be a text or a list of texts. Token numbers would be another tokenizer's.")
-        answers = await self._answer(texts, {})
+        answers = await self.answer(texts, {})
         if given.dimensions not in (None, width := len(answers[0].value)):
             raise InputError(f"dimensions is {given.dimensions}, and this model's vectors have {width}. Leave it out.")
         vectors = [each.value for each in answers]
         if given.encoding_format == "base64":
             vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
         data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
-        tokens, note = sum(each.tokens for each in answers), self._predictor.describe_notes(answers)
+        tokens, note = sum(each.tokens for each in answers), self.predictor.describe_notes(answers)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return reply(
             {"object": "list", "model": self._name, "data": data, "usage": usage}
@@ -87,28 +88,32 @@ class TaskRoutes:
     async def models(self, request: Request, body: bytes) -> Response:
         return reply({"object": "list", "data": [{"id": self._name, "object": "model", "created": 0, "owned_by": ""}]})
 
-    async def _answer(self, items: Sequence[Any], options: dict[str, Any]) -> list[Answer]:
-        labels, tokens = options.get("candidate_labels"), options.get("max_new_tokens")
+    async def answer(self, items: Sequence[Any], options: dict[str, Any]) -> list[Answer]:
+        labels = options.get("candidate_labels")
         each = labels.count(",") + 1 if isinstance(labels, str) else len(labels) if isinstance(labels, list) else 1
+        each *= _largest(options, "num_beams", "num_return_sequences")
         check_size(len(items) * each, self._limits.inputs, "inputs")
-        check_size(tokens if isinstance(tokens, int) else 0, _MOST_NEW_TOKENS, "new tokens to generate")
+        check_size(
+            _largest(options, "max_new_tokens", "max_tokens", "max_length"), _MOST_NEW_TOKENS, "new tokens to generate"
+        )
         key = json_bytes(options)
         check_size(len(key), MOST_CHARACTERS, "characters of parameters")
-        if self._predictor.record.medium == "text":
-            items = [as_text(item) for item in items]
-            check_size(
-                max((len("".join(item)) for item in items), default=0), MOST_CHARACTERS, "characters in one text"
-            )
+        if self.predictor.record.medium == "text":
+            items = [item if is_chat(item) else as_text(item) for item in items]
+            sizes = (len(json_bytes(item) if is_chat(item) else "".join(item)) for item in items)
+            check_size(max(sizes, default=0), MOST_CHARACTERS, "characters in one text")
         else:
             items = [_content(item) for item in items]
+        # With company, what a seed draws would depend on it, and a recording could not be dropped by itself.
+        joins = "seed" not in options and not self.predictor.tells_times
         answers: list[Answer] = await self._batcher.submit(
-            Waiting(functools.partial(self._run, options), key, items, len(items) * each)
+            Waiting(functools.partial(self._run, options), key if joins else None, items, len(items) * each)
         )
         return answers
 
     def _run(self, options: dict[str, Any], requests: Sequence[Sequence[Any]]) -> list[list[Answer]]:
-        if self._predictor.record.medium == "text":
-            answers = iter(self._predictor.answers([item for items in requests for item in items], options))
+        if self.predictor.record.medium == "text":
+            answers = iter(self.predictor.answers([item for items in requests for item in items], options))
         else:
             answers = iter(self._from_files(options, requests))
         return [list(itertools.islice(answers, len(items))) for items in requests]
@@ -121,12 +126,18 @@ class TaskRoutes:
                 own = [Path(folder, f"input {len(paths) + number}") for number in range(1, len(contents) + 1)]
                 for path, content in zip(own, contents, strict=True):
                     path.write_bytes(content)
-                (_check_pictures if self._predictor.record.medium == "image" else _check_sounds)(own)
+                (_check_pictures if self.predictor.record.medium == "image" else _check_sounds)(own)
                 paths += own
             try:
-                return self._predictor.answers(paths, options)
+                return self.predictor.answers(paths, options)
             except InputError as error:
                 raise InputError(str(error).replace(f"{folder}/", "")) from None
+
+
+def _largest(options: dict[str, Any], *names: str) -> int:
+    more = options.get("generate_kwargs")
+    places = (options, more) if isinstance(more, dict) else (options,)
+    return max([1, *(value for place in places for name in names if isinstance(value := place.get(name), int))])
 
 
 def _content(item: Any) -> bytes:

@@ -24,6 +24,8 @@ from modelport.server.bodies import reply
 from modelport.server.door import Door, is_loopback, refusal
 from modelport.server.kserve import ServedEntry, TensorRoutes
 from modelport.server.limits import ServerLimits
+from modelport.server.transcripts import TranscriptRoute
+from modelport.server.writing import WritingRoutes
 from modelport.serving.batching import most_joined_rows
 from modelport.serving.served import EntryToServe
 
@@ -46,7 +48,9 @@ def make_app(
         for entry, name in names.items()
     }
     tensors = TensorRoutes(entries, batcher, limits)
-    task = TaskRoutes(open_predictor(model, bundle) if model.task else None, next(iter(entries)), batcher, limits)
+    predictor = open_predictor(model, bundle) if model.task else None
+    task = TaskRoutes(predictor, next(iter(entries)), batcher, limits)
+    writing = WritingRoutes(predictor, next(iter(entries)), batcher, limits)
 
     async def health(request: Request, body: bytes) -> Response:
         return reply({"live": True, "ready": True})
@@ -55,11 +59,14 @@ def make_app(
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     def not_routed(request: Request, error: Any) -> Response:
-        known = "POST /predict, /v1/embeddings or /v2/models/NAME/infer, or GET /health or /metrics"
+        openai = ", ".join(path for path in posts if path.startswith("/v1/"))
+        known = f"POST /predict, {openai} or /v2/models/NAME/infer, or GET /health or /metrics"
         return refusal(request, error.status_code, f"{error.detail}. Use {known}.")
 
     gets = {"/metrics": metrics, "/v1/models": task.models, "/v2": tensors.server}
     posts = {"/predict": task.predict, "/v1/embeddings": task.embeddings}
+    posts |= {"/v1/chat/completions": writing.chat, "/v1/completions": writing.completions}
+    posts["/v1/audio/transcriptions"] = TranscriptRoute(task).transcriptions
     for start in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         gets |= {start: tensors.metadata, f"{start}/ready": tensors.ready}
         posts[f"{start}/infer"] = tensors.infer

@@ -9,6 +9,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from modelport.core.interruption import until
+
 _MOST_JOINED = 64  # Inputs. More would gain nothing, and keep the first request waiting.
 
 
@@ -21,6 +23,7 @@ class Waiting:
     payload: Any
     size: int
     result: Future[Any] = field(default_factory=Future)
+    abandoned: threading.Event = field(default_factory=threading.Event)
 
 
 class Batcher:
@@ -34,7 +37,11 @@ class Batcher:
         with self._changed:
             self._waiting.append(work)
             self._changed.notify()
-        return await asyncio.wrap_future(work.result)
+        try:
+            return await asyncio.wrap_future(work.result)
+        except asyncio.CancelledError:
+            work.abandoned.set()
+            raise
 
     def _serve(self) -> None:
         while True:
@@ -55,7 +62,8 @@ class Batcher:
 
     def _run(self, batch: Sequence[Waiting]) -> None:
         try:
-            results = batch[0].run([work.payload for work in batch])
+            with until(lambda: all(work.abandoned.is_set() for work in batch)):
+                results = batch[0].run([work.payload for work in batch])
         except Exception as error:
             if len(batch) == 1:
                 batch[0].result.set_exception(error)

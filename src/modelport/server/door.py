@@ -7,12 +7,12 @@ import hmac
 import ipaddress
 import sys
 import time
-from collections.abc import Awaitable, Callable
-from typing import TypeAlias
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from typing import Any, TypeAlias
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from modelport.core.errors import InputError, first_line
 from modelport.server.bodies import reply
@@ -92,9 +92,33 @@ class Door:
             raise Refused(429, f"The server has its limit of {self._limits.queue} requests in hand. Try again soon.")
         self._in_hand += 1
         try:
-            return await handler(request, await _read_body(request, most))
+            response = await _while_awaited(request, handler(request, await _read_body(request, most)))
         finally:
             self._in_hand -= 1
+        if isinstance(response, StreamingResponse):
+            response.body_iterator = self._holding_place(response.body_iterator)
+        return response
+
+    async def _holding_place(self, parts: AsyncIterable[Any]) -> AsyncIterator[Any]:
+        self._in_hand += 1
+        try:
+            async for part in parts:
+                yield part
+        finally:
+            self._in_hand -= 1
+
+
+async def _while_awaited(request: Request, answer: Awaitable[Response]) -> Response:
+    """Once the body has been read, all that can come is the news that the client has left."""
+    work, leaving = asyncio.ensure_future(answer), asyncio.ensure_future(request.receive())
+    try:
+        done, _ = await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        work.cancel()
+        leaving.cancel()
+    if work not in done:
+        raise Refused(499, "The client left before its answer was ready.")
+    return work.result()
 
 
 async def _read_body(request: Request, most: int) -> bytes:

@@ -127,6 +127,28 @@ class Whole(Protocol):
         """Its answer with these in place of the entries."""
 
 
+class Author(Protocol):
+    """The source's own ways to generate. Its attention sees at most `window` positions in some layer, unless that is 0."""
+
+    window: int
+
+    def generate(
+        self,
+        inputs: Tensors,
+        count: int,
+        is_full: bool = False,
+        seed: int | None = None,
+        on_token: Callable[[], None] | None = None,
+    ) -> Array:
+        """Up to `count` new tokens after the prompt, or if `is_full` exactly so many. With a `seed` it samples."""
+
+    def scores(self, inputs: Tensors, tokens: Array, kept: int) -> Array:
+        """Those that follow the last `kept` tokens, computed without a cache."""
+
+    def openings(self) -> list[list[int]]:
+        """Beginnings of many kinds of text, if it has a tokenizer."""
+
+
 @dataclass(frozen=True)
 class TaskOffer:
     """A `record` whose outputs, input and steps may still be open. If it `is_asked` for, a failure is an error.
@@ -164,6 +186,7 @@ class Source:
     offer_task: Callable[[str | None], TaskOffer | None] | None = None
     described_task: Any = None
     task: TaskOffer | None = None
+    author: Author | None = None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import TypeAlias
 
 from modelport.core.tensors import Tensors
@@ -20,10 +20,14 @@ _MIN_ROUNDS = 3
 
 @dataclass(frozen=True)
 class Timing:
-    """`latency` is one call's seconds; `interval`, the seconds between answers when calls overlap."""
+    """`latency` is one call's seconds; `interval`, the seconds between answers when calls overlap.
+
+    Where a call is a whole generation, `first_share` of it has passed when the first token is there.
+    """
 
     latency: float
     interval: float
+    first_share: float = 0.0
 
 
 def warm_up(call: TimedCall, cases: Sequence[Tensors]) -> None:
@@ -91,7 +95,7 @@ def _is_clear(first: Sequence[Timing], second: Sequence[Timing], factor: float) 
 
 
 def typical(rounds: Sequence[Timing]) -> Timing:
-    return Timing(statistics.median(r.latency for r in rounds), statistics.median(r.interval for r in rounds))
+    return Timing(*map(statistics.median, zip(*map(astuple, rounds), strict=True)))
 
 
 def relative(rounds: Sequence[Timing], rival: Sequence[Timing], anchor: Timing) -> Timing:
@@ -102,4 +106,4 @@ def relative(rounds: Sequence[Timing], rival: Sequence[Timing], anchor: Timing) 
     pairs = sorted(zip(rounds, rival, strict=True), key=lambda pair: pair[0].interval * pair[1].interval)
     pairs = pairs[: (len(pairs) + 1) // 2]
     ratio = typical([Timing(ours.latency / theirs.latency, ours.interval / theirs.interval) for ours, theirs in pairs])
-    return Timing(anchor.latency * ratio.latency, anchor.interval * ratio.interval)
+    return Timing(anchor.latency * ratio.latency, anchor.interval * ratio.interval, typical(rounds).first_share)

@@ -23,7 +23,7 @@ _USUAL = {
 def outputs_for(record: TaskRecord, signature: Signature) -> tuple[str, ...]:
     """Those that the record names; or those of the usual names; or else the first."""
     if record.name == "generate":
-        raise InputError("only a Hugging Face encoder-decoder model generates text")
+        raise InputError("only a Hugging Face language model or encoder-decoder model generates text")
     specs = {spec.name: spec for spec in signature.outputs}
     if record.name == "embed":
         # A text model's pooler is trained for something else, if at all.

@@ -13,10 +13,13 @@ import numpy as np
 from modelport.core.errors import InputError
 from modelport.core.signature import Signature
 from modelport.core.tensors import Tensors
+from modelport.generation.generator import TokenGenerator
+from modelport.tasks.chat import is_chat
 from modelport.tasks.kinds import answer, classify, detect, embed, entities, generate, rerank, segment, transcribe
 from modelport.tasks.kinds.means import Answer, Means
 from modelport.tasks.readers import Reader, open_reader
 from modelport.tasks.record import TaskRecord
+from modelport.tasks.replies import Reply
 from modelport.tasks.rows import Batches
 
 _KINDS: dict[str, Callable[..., list[Answer]]] = {
@@ -34,27 +37,43 @@ _AT_A_TIME = {"text": 8192, "image": 32, "audio": 8}  # So many inputs are read,
 
 
 class TaskPredictor:
-    """`call` takes a batch as `signature` describes it, and for a model that generates also `max_tokens`."""
+    """`call` takes a batch as `signature` describes it."""
 
     def __init__(
         self,
         record: TaskRecord,
         assets: Path,
         signature: Signature,
-        call: Callable[..., Tensors],
+        call: Callable[[Tensors], Tensors],
         reader: Reader | None = None,
+        generator: TokenGenerator | None = None,
     ) -> None:
         if record.name not in _KINDS:
             raise InputError(f'The task "{record.name}" is unknown here. Upgrade modelport.')
         self.record, self._kind = record, _KINDS[record.name]
         self._means = Means(
-            record, reader or open_reader(record, assets, signature), Batches(record, signature, call), assets
+            record,
+            reader or open_reader(record, assets, signature),
+            Batches(record, signature, call),
+            assets,
+            generator,
         )
         parameters = list(inspect.signature(self._kind).parameters.values())[2:]
         self._options = [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY]
+        self._checks_own_options = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self.continues_prompt = generator is not None and generator.continues_prompt
+
+    @property
+    def tells_times(self) -> bool:
+        return transcribe.tells_times(self._means)
+
+    def reply(self, item: Any, options: Mapping[str, Any]) -> Reply:
+        if self.record.name != "generate":
+            raise InputError(f'Only the task "generate" writes text piece by piece, and this is "{self.record.name}".')
+        return generate.reply_to(self._means, item, options)
 
     def answers(self, items: Sequence[Any], options: Mapping[str, Any]) -> list[Answer]:
-        if unknown := options.keys() - self._options:
+        if not self._checks_own_options and (unknown := options.keys() - self._options):
             taken = ", ".join(self._options) or "none"
             raise InputError(f'The task "{self.record.name}" has no option "{min(unknown)}". It takes {taken}.')
         step = _AT_A_TIME[self.record.medium]
@@ -67,12 +86,15 @@ class TaskPredictor:
         if self.is_several(inputs):
             return np.array(values, np.float32) if name in ("embed", "rerank") else values
         is_plain_text = name == "classify" and isinstance(inputs, str) and self.record.medium == "text"
-        is_wrapped = name == "generate" or (is_plain_text and not options.keys() & {"top_k", "candidate_labels"})
+        is_text = name == "generate" and isinstance(values[0], dict)
+        is_wrapped = is_text or (is_plain_text and not options.keys() & {"top_k", "candidate_labels"})
         return values if is_wrapped else values[0]
 
     @staticmethod
     def is_several(inputs: Any) -> bool:
-        """A tuple of two is a pair, and an array of numbers is one picture or sound."""
+        """A tuple of two is a pair, a list of messages is one chat, and an array of numbers is one picture or sound."""
+        if is_chat(inputs):
+            return False
         if isinstance(inputs, np.ndarray):
             return inputs.dtype.kind in "UO" or inputs.ndim == 4
         if isinstance(inputs, tuple):

@@ -30,7 +30,7 @@ TASKS = {
     "detect": ("object-detection",),
     "segment": ("image-segmentation",),
     "transcribe": ("automatic-speech-recognition",),
-    "generate": ("text2text-generation", "summarization", "translation", "image-to-text"),
+    "generate": ("text-generation", "text2text-generation", "summarization", "translation", "image-to-text"),
 }
 
 
@@ -97,7 +97,8 @@ class TaskRecord:
 
     `outputs` are those that the task reads, and `squash` makes scores of them. An embedding is `pooled` over a
     sequence, if its output has one. `labels` name the classes; for a transcript they are its letters, with "" for the
-    blank. Inputs may be `batched` if they have one shape, or if `padded` too, or else go one at a time.
+    blank. Inputs may be `batched` if they have one shape, or if `padded` too, or else go one at a time. A model `chats` if
+    its saved tokenizer has a chat template that modelport follows.
     """
 
     name: str
@@ -111,6 +112,7 @@ class TaskRecord:
     picture: PictureSteps | None = None
     sound: SoundSteps | None = None
     joins: Literal["padded", "batched", "never"] = "padded"
+    chats: bool = False
 
     @property
     def steps(self) -> TextSteps | PictureSteps | SoundSteps | None:

@@ -12,11 +12,11 @@ import numpy as np
 from modelport.core.errors import InputError
 from modelport.core.signature import Signature, TensorSpec
 from modelport.core.tensors import Array, Tensors
+from modelport.generation.rules import IDS, MASK
 from modelport.tasks.record import TaskRecord
 
 T = TypeVar("T")
 
-MASK = "attention_mask"
 _MOST_ROWS = {"text": 64, "image": 8, "audio": 4}
 # A batch of more positions than this is no faster on a CPU, and its activations leave the cache.
 _MOST_TOKENS = 1536
@@ -32,8 +32,17 @@ class Row:
     note: str | None = None  # What was lost of the input.
 
 
+def left_padded(texts: Sequence[Sequence[int] | Array], pad: int) -> Tensors:
+    """As a language model takes its prompts."""
+    lengths = np.array([len(text) for text in texts])
+    mask = (np.arange(lengths.max(), 0, -1) <= lengths[:, None]).astype(np.int64)
+    ids = np.full(mask.shape, pad, np.int64)
+    ids[mask > 0] = np.concatenate(texts)
+    return {IDS: ids, MASK: mask}
+
+
 class Batches:
-    def __init__(self, record: TaskRecord, signature: Signature, call: Callable[..., Tensors]) -> None:
+    def __init__(self, record: TaskRecord, signature: Signature, call: Callable[[Tensors], Tensors]) -> None:
         self._record, self._signature, self._call = record, signature, call
         first = signature.inputs[0].shape
         self._pads = record.joins == "padded" and record.medium == "text" and MASK in signature.input_names
@@ -46,17 +55,21 @@ class Batches:
             (size, size) if isinstance(size, int) else (self._signature.axes[size].min, self._signature.axes[size].max)
         )
 
-    def run(self, rows: Sequence[Row], finish: Callable[[Row, Tensors], T], **options: Any) -> list[T]:
+    def run(
+        self, rows: Sequence[Row], finish: Callable[[Row, Tensors], T], call: Callable[[Tensors], Tensors] | None = None
+    ) -> list[T]:
         """Each row's outputs go to `finish` at once, so that a large batch's are not kept. They keep its padding."""
         results: dict[int, T] = {}
         for numbers in self._share_out(rows):
-            batch = [rows[number] for number in numbers]
-            batch += batch[-1:] * (self._least_rows - len(batch))
-            outputs = self._call({spec.name: self._stacked(batch, spec) for spec in self._signature.inputs}, **options)
+            outputs = (call or self._call)(self.stacked([rows[number] for number in numbers]))
             wanted = {name: outputs[name] for name in self._record.outputs}
             for place, number in enumerate(numbers):
                 results[number] = finish(rows[number], {name: array[place] for name, array in wanted.items()})
         return [results[number] for number in range(len(rows))]
+
+    def stacked(self, rows: Sequence[Row]) -> Tensors:
+        batch = [*rows, *[rows[-1]] * (self._least_rows - len(rows))]
+        return {spec.name: self._stacked(batch, spec) for spec in self._signature.inputs}
 
     def _share_out(self, rows: Sequence[Row]) -> Iterator[list[int]]:
         """The longest first, so that a lack of memory shows at once."""

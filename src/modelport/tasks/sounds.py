@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,12 @@ import numpy as np
 
 from modelport.core.errors import InputError
 from modelport.core.tensors import Array
-from modelport.samples.audio import read_audio, resampled
+from modelport.generation.rules import MASK
+from modelport.samples.audio import read_audio, read_audio_blocks, resampled
+from modelport.tasks.mel import Mel, Windows
 from modelport.tasks.pictures import existing_file
 from modelport.tasks.record import SoundSteps
-from modelport.tasks.rows import MASK, Row
-
-_MEL_RANGE = 8.0  # In powers of ten below the loudest value.
+from modelport.tasks.rows import Row
 
 
 def as_sound(item: Any, rate: int) -> Array:
@@ -38,31 +38,45 @@ def as_sound(item: Any, rate: int) -> Array:
 
 class SoundReader:
     def __init__(self, steps: SoundSteps, filters: Path, feeds: str) -> None:
-        self._steps, self._feeds = steps, feeds
-        self._filters = np.load(filters, allow_pickle=False) if steps.frame else np.empty(0)
+        self.steps, self.feeds = steps, feeds
+        self._mel = (
+            Mel(np.load(filters, allow_pickle=False), steps.frame, steps.hop, steps.samples) if steps.frame else None
+        )
 
     def read(self, items: Sequence[Any]) -> list[Row]:
-        return [self._row(as_sound(item, self._steps.rate)) for item in items]
+        return [self._row(as_sound(item, self.steps.rate)) for item in items]
 
     def _row(self, sound: Array) -> Row:
-        steps, note = self._steps, None
+        steps, note = self.steps, None
         if steps.frame and len(sound) > steps.samples:
             note = f"was cut to the first {steps.samples / steps.rate:g} s, which is all that the model hears"
             sound = sound[: steps.samples]
         if steps.normalise:
             sound = (sound - sound.mean()) / np.sqrt(sound.var() + np.float32(1e-7))
-        if steps.frame:
+        if self._mel:
             heard = np.arange(0, steps.samples, steps.hop) < len(sound)
-            return Row({self._feeds: self._log_mel(sound, steps.frame), MASK: heard}, note=note)
-        return Row({self._feeds: sound, MASK: np.broadcast_to(np.int64(1), sound.shape)})
+            return Row({self.feeds: self._mel.of_clip(sound), MASK: heard}, note=note)
+        return Row({self.feeds: sound, MASK: np.broadcast_to(np.int64(1), sound.shape)})
 
-    def _log_mel(self, sound: Array, frame: int) -> Array:
-        steps = self._steps
-        padded = np.pad(np.pad(sound, (0, steps.samples - len(sound))), frame // 2, "reflect")
-        frames = np.lib.stride_tricks.sliding_window_view(padded, frame)[:: steps.hop][:-1]
-        spectra = np.fft.rfft(frames * np.hanning(frame + 1)[:-1].astype(np.float32))
-        # Not `@`: BLAS's threads would go on spinning while the model runs.
-        bands = np.einsum("bk,tk->bt", self._filters, np.square(spectra.real) + np.square(spectra.imag))
-        levels = np.log10(np.maximum(bands, 1e-10))
-        scaled: Array = np.maximum(levels, levels.max() - _MEL_RANGE) / 4 + 1
-        return scaled.astype(np.float32)
+    @property
+    def has_windows(self) -> bool:
+        return self._mel is not None and not self.steps.normalise
+
+    def clip(self, item: Any) -> Array | None:
+        """The whole sound, or None if it is longer than a window. No more than that is read."""
+        blocks, length = [], 0
+        for block in self._blocks(item):
+            blocks.append(block)
+            if (length := length + len(block)) > self.steps.samples:
+                return None
+        return np.concatenate(blocks)
+
+    def windows(self, item: Any) -> Windows:
+        assert self._mel is not None
+        return Windows(self._mel, lambda: self._blocks(item), self.clip(item))
+
+    def _blocks(self, item: Any) -> Iterator[Array]:
+        if isinstance(item, str | os.PathLike):
+            return filter(len, read_audio_blocks(existing_file(item, "sound"), self.steps.rate))
+        sound = as_sound(item, self.steps.rate)
+        return (sound[start : start + self.steps.samples] for start in range(0, len(sound), self.steps.samples))

@@ -8,8 +8,8 @@ from typing import Any
 
 from modelport.core.errors import InputError
 from modelport.core.signature import Signature
+from modelport.generation.rules import TOKENS
 from modelport.samples.read import Sample
-from modelport.tasks.decoding import TOKENS
 from modelport.tasks.encode import Encoder
 from modelport.tasks.kinds.transcribe import spell
 from modelport.tasks.readers import open_reader

@@ -12,8 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from modelport.core.errors import InputError, first_line, require
+from modelport.generation.rules import MASK
 from modelport.tasks.record import TextSteps
-from modelport.tasks.rows import MASK, Row
+from modelport.tasks.rows import Row
 
 Text: TypeAlias = str | tuple[str, str]
 _PAIR_KEYS = (("text", "text_pair"), ("question", "context"))
@@ -71,7 +72,11 @@ class TextReader:
         return [[self._row(window) for window in (each, *each.overflowing)] for each in encodings]
 
     def count_tokens(self, text: str) -> int:
-        return len(self._cutting(None, 0, "").encode(text, add_special_tokens=False))
+        return len(self.whole_ids(text, adds_special=False))
+
+    def whole_ids(self, text: str, adds_special: bool) -> list[int]:
+        """Nothing is cut."""
+        return list(self._cutting(None, 0, "").encode(text, add_special_tokens=adds_special).ids)
 
     def _prepared(self, text: Text) -> Text:
         first = self.steps.prefix + (text if isinstance(text, str) else text[0])

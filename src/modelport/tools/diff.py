@@ -9,15 +9,16 @@ from modelport.core.admission import check_inputs
 from modelport.core.errors import InputError, StepError
 from modelport.core.job import Built
 from modelport.core.progress import Progress
-from modelport.core.request import Request, SourceRef
+from modelport.core.request import Artifact, Request, SourceRef
 from modelport.core.signature import Signature
 from modelport.core.tensors import read_case
 from modelport.reference.probes import Probe
 from modelport.search import artifact_tasks
-from modelport.search.run import open_run
-from modelport.search.verifier import Verifier
+from modelport.search.run import Run, open_run
+from modelport.search.verifier import Verifier, verify_generation
 from modelport.sources.live import Live
-from modelport.verify.verdict import PASSED
+from modelport.system.worker import Executor
+from modelport.verify.verdict import PASSED, Verdict
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,6 @@ def diff(ref: SourceRef, bundle: Bundle, name: str | None, request: Request, pro
     results = []
     with open_run(ref, request, progress) as run:
         run.make_reference(Live(), lossy=not exact)
-        if not exact:
-            run.run_holdout()
         for entry in run.reference.entries:
             if entry.name not in bundle.manifest.entries:
                 raise InputError(
@@ -56,17 +55,32 @@ def diff(ref: SourceRef, bundle: Bundle, name: str | None, request: Request, pro
             worker = run.pool.new(record.name)
             try:
                 worker.call(artifact_tasks.open_entry, artifact, entry.name, signature, request.threads)
-                verdict = verifier.exact(worker, Built(kept_branches=("*",))) if exact else verifier.lossy(worker)
+                verdict = _verdict(run, verifier, worker, artifact, record.precision)
             except StepError as error:
                 results.append(EntryDiff(entry.name, record.name, False, 0, f"It does not run: {error}"))
                 continue
             agrees, detail = verdict.status in PASSED, verdict.reason or ""
             if exact or verdict.mismatch:
                 detail = verifier.explain(verdict, artifact, None).reason or ""
-            elif not agrees:
+            elif not agrees and not verdict.generation:
                 detail += "\n  " + verifier.locate(artifact, verifier.checks[0], 10 ** (-request.gate.min_snr / 20))
             results.append(EntryDiff(entry.name, record.name, agrees, len(verifier.checks), detail))
     return results
+
+
+def _verdict(run: Run, verifier: Verifier, worker: Executor, artifact: Artifact, precision: str) -> Verdict:
+    """An entry with a cache is also, or if it is lossy only, held to the gate for generation."""
+    is_exact, entry = precision == "fp32", verifier.reference.name
+    has_cache = run.reference.passages is not None and worker.call(artifact_tasks.keeps_cache, entry)
+    if not is_exact and not has_cache:
+        run.run_holdout()
+        return verifier.lossy(worker)
+    verdict = verifier.exact(worker, Built(kept_branches=("*",))) if is_exact else verifier.gross_faults(worker)
+    if not has_cache or verdict.status not in PASSED:
+        return verdict
+    for other in (each for each in run.reference.entries if each.name != entry):
+        worker.call(artifact_tasks.open_entry, artifact, other.name, other.signature, run.request.threads)
+    return verify_generation(run, worker, precision)
 
 
 def _fits(probe: Probe, signature: Signature) -> bool:

@@ -14,10 +14,10 @@ from modelport.core.nesting import as_positional
 from modelport.core.request import SampleFiles
 from modelport.core.state import fit_state
 from modelport.core.tensors import Tensors, read_case
+from modelport.generation.rules import ENCODER, is_encoder_decoder
 from modelport.samples.files import find_files
 from modelport.samples.gather import cut_audio, from_files, split_label
 from modelport.samples.read import Sample
-from modelport.tasks.decoding import ENCODER, generates
 from modelport.tasks.encode import Encoder
 from modelport.tasks.processor import TEXT_RULES, ProcessorEncoder, TextRules, load_processor
 from modelport.tasks.steps_encoder import StepsEncoder
@@ -71,7 +71,7 @@ def read_inputs(bundle: Bundle, entry: str, files: SampleFiles, encoder: Encoder
 def timing_inputs(bundle: Bundle, files: SampleFiles, count: int = 8) -> dict[str, list[Tensors]]:
     """Each entry's first few. A decoder's come from the encoder, not from a file, so it keeps its golden inputs."""
     manifest, encoder, found = bundle.manifest, open_encoder(bundle, files), {}
-    for name in [ENCODER] if generates(manifest.entries, manifest.constants) else manifest.entries:
+    for name in [ENCODER] if is_encoder_decoder(manifest.entries, manifest.constants) else manifest.entries:
         record = manifest.entries[name]
         initial = read_case(bundle.folder / record.initial_state).inputs if record.initial_state else {}
         calls = itertools.islice(read_inputs(bundle, name, files, encoder), count)

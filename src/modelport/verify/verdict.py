@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from modelport.core.fidelity import OutputFidelity
-from modelport.core.report import Status, StreamInfo, TaskMetric
+from modelport.core.report import GenerationFidelity, Status, StreamInfo, TaskMetric
 from modelport.verify.gates import Mismatch
 
 PASSED: tuple[Status, ...] = ("verified", "unjudged")
@@ -29,3 +29,4 @@ class Verdict:
     stream: StreamInfo | None = None
     near_miss: bool = False
     cautions: tuple[str, ...] = ()
+    generation: GenerationFidelity | None = None

@@ -1,9 +1,10 @@
 """Hugging Face models, by name or from a folder. They are exported as PyTorch modules."""
 
-from modelport.core.table import Backend, Need, SourceKind
+from modelport.core.table import Backend, Need, SourceKind, Step
 
 _NEEDS = (Need("torch", "hf"), Need("transformers", "hf"))
-_SOURCE = "modelport.backends.huggingface.source"
+_HERE = "modelport.backends.huggingface"
+_SOURCE = f"{_HERE}.source"
 _MARKERS = ("config.json", "adapter_config.json", "tokenizer.json")
 
 BACKEND = Backend(
@@ -11,8 +12,10 @@ BACKEND = Backend(
     (
         SourceKind("Hugging Face model", f"{_SOURCE}:open_pretrained", _NEEDS, markers=_MARKERS, prefix="hf:"),
         SourceKind("timm model", f"{_SOURCE}:open_timm", (*_NEEDS, Need("timm", "timm")), prefix="timm:"),
+        Step("onnx-decoder", f"{_HERE}.decoder_export:run", _NEEDS, "language-model", "onnx", reads=("opset",)),
     ),
     rank=50,  # After TensorFlow, since a SavedModel may have a config.json beside it.
+    planner=f"{_HERE}.plans:PretrainedPlanner",
     libraries=("transformers", "sentence-transformers", "peft", "timm"),
     reads={"Hugging Face models": _NEEDS},
 )

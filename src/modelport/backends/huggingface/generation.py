@@ -8,16 +8,17 @@ from typing import Any
 import torch
 
 from modelport.core.errors import InputError, first_line
-from modelport.tasks.decoding import Decoding
+from modelport.generation.rules import Decoding, Habits, Speech
 
 _DEFAULT_LENGTH = 256
 _TRANSFORMERS_LENGTH = 20  # New tokens, where the model states no limit.
 # Settings that change what transformers generates and are not followed, with the value at which each does nothing.
 _NOT_FOLLOWED = {
-    "num_beams": 1,
     "num_beam_groups": 1,
-    "num_return_sequences": 1,
-    "do_sample": False,
+    "typical_p": 1.0,
+    "top_h": None,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
     "penalty_alpha": None,
     "dola_layers": None,
     "guidance_scale": 1,
@@ -26,32 +27,33 @@ _NOT_FOLLOWED = {
     "exponential_decay_length_penalty": None,
     "force_words_ids": None,
     "constraints": None,
-    "stop_strings": None,
     "max_time": None,
     "watermarking_config": None,
     "return_timestamps": False,
+    "condition_on_prev_tokens": False,
     "no_speech_threshold": None,
     "logprob_threshold": None,
     "compression_ratio_threshold": None,
 }
+# Settings that are the defaults of the options with their names.
+_PLAIN_SEARCH = {"num_beams": 1, "num_return_sequences": 1, "do_sample": False, "stop_strings": None}
+_OPTIONS = (*_PLAIN_SEARCH, "temperature", "top_k", "top_p", "min_p", "length_penalty", "early_stopping")
+_LENGTHS = ("max_new_tokens", "max_length", "min_new_tokens")
+_SECONDS_HEARD = 30  # By a model that is told a language and a task.
 
 
-def read_rules(model: Any) -> Decoding:
+def rules_of(model: Any) -> Decoding:
     def setting(name: str) -> Any:
         return _setting(model, name)
 
-    start = next((each for each in map(setting, ("decoder_start_token_id", "bos_token_id")) if each is not None), None)
-    if start is None or setting("eos_token_id") is None:
-        raise InputError("The encoder-decoder model generates no text. Pick the part to export, as in --entry encoder.")
-    given = _spoken_prompt(model, start) if _transcribes(model) else [[start]]
-    # To transformers, a forced first token is a new one and no part of the prompt.
-    forced = [[first]] if (first := setting("forced_bos_token_id")) is not None and len(given) == 1 else []
+    given, forced = _prompt(model) if model.config.is_encoder_decoder else ([], [])
     stop, biases = _listed(setting("eos_token_id")), setting("sequence_bias") or ()
     least = setting("min_length") if setting("min_new_tokens") is None else len(given) + setting("min_new_tokens")
+    pads = (setting("pad_token_id"), *stop, 0)
     return Decoding(
         prompt=given + forced,
         stop=stop,
-        pad=stop[0] if setting("pad_token_id") is None else setting("pad_token_id"),
+        pad=next(each for each in pads if each is not None and each >= 0),
         max_length=_max_length(model, len(given)),
         suppress=setting("suppress_tokens") or [],
         suppress_first=setting("begin_suppress_tokens") or [],
@@ -64,25 +66,66 @@ def read_rules(model: Any) -> Decoding:
     )
 
 
+def _prompt(model: Any) -> tuple[list[list[int]], list[list[int]]]:
+    """To transformers, a forced first token is a new one and no part of the prompt, so it is given apart."""
+    starts = (_setting(model, name) for name in ("decoder_start_token_id", "bos_token_id"))
+    start = next((each for each in starts if each is not None), None)
+    if start is None or _setting(model, "eos_token_id") is None:
+        raise InputError("The encoder-decoder model generates no text. Pick the part to export, as in --entry encoder.")
+    given, first = (
+        _spoken_prompt(model, start) if transcribes(model) else [[start]],
+        _setting(model, "forced_bos_token_id"),
+    )
+    return given, [[first]] if first is not None and len(given) == 1 else []
+
+
+def habits_of(model: Any) -> Habits:
+    is_prompted = not model.config.is_encoder_decoder
+    names = (*_OPTIONS, *(_LENGTHS if is_prompted else ()))
+    defaults = {name: value for name in names if (value := _setting(model, name)) is not None}
+    head = model.get_output_embeddings()
+    vocabulary = getattr(head, "out_features", None)
+    return Habits(defaults, _context(model), vocabulary, 0 if is_prompted else len(_prompt(model)[1]), _speech(model))
+
+
+def _speech(model: Any) -> Speech | None:
+    if not transcribes(model) or (untimed := _setting(model, "no_timestamps_token_id")) is None:
+        return None
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    codes = {name[2:-2]: token for name, token in (_setting(model, "lang_to_id") or {}).items()}
+    languages = codes | {name: codes[code] for name, code in TO_LANGUAGE_CODE.items() if code in codes}
+    tick = _SECONDS_HEARD / model.config.max_source_positions
+    return Speech(
+        languages, _setting(model, "task_to_id") or {}, untimed, tick, _setting(model, "max_initial_timestamp_index")
+    )
+
+
+def plain_search(model: Any) -> dict[str, Any]:
+    """The options with which the model's own `generate` decodes greedily, and only by what the rules follow."""
+    changed = {name: idle for name, idle in _PLAIN_SEARCH.items() if _setting(model, name) not in (None, idle)}
+    return changed | {name: _NOT_FOLLOWED[name] for name in _ignored(model)}
+
+
 def describe_differences(model: Any, rules: Decoding) -> list[str]:
     """Warnings of what the rules do otherwise than `generate` would."""
     notes = []
     if ignored := _ignored(model):
-        notes.append(f"generate() decodes greedily, without the model's own {', '.join(ignored)}.")
-    if not _states_length(model) and rules.max_length > len(rules.prompt) + _TRANSFORMERS_LENGTH:
+        notes.append(f"The bundle generates without the model's own {', '.join(ignored)}.")
+    if rules.prompt and not _states_length(model) and rules.max_length > len(rules.prompt) + _TRANSFORMERS_LENGTH:
         notes.append(
             f"The model states no max_length, so generate() goes on for up to {rules.max_length} tokens, where "
-            f"transformers stops after {_TRANSFORMERS_LENGTH} new ones. Pass max_tokens to set the limit."
+            f"transformers stops after {_TRANSFORMERS_LENGTH} new ones. Pass max_new_tokens to set the limit."
         )
     return notes
 
 
 def check_generation(model: Any, rules: Decoding, main: torch.Tensor, masks: dict[str, Any], got: torch.Tensor) -> None:
     """`got` are the tokens that the rules gave for these inputs. What the user was warned of is left out."""
-    options = {name: _NOT_FOLLOWED[name] for name in _ignored(model)}
-    options |= {"force_unique_generate_call": True} if _transcribes(model) else {}
+    options = plain_search(model)
+    options |= {"force_unique_generate_call": True} if transcribes(model) else {}
     if not _states_length(model):
-        given = len(rules.prompt) if _transcribes(model) else 1
+        given = len(rules.prompt) if transcribes(model) else 1
         options["max_new_tokens"] = rules.max_length - given
     name = type(model).__name__
     way_out = "Take that setting out of its generation config, or export one part, as in --entry encoder."
@@ -112,7 +155,7 @@ def _ignored(model: Any) -> list[str]:
     return [name for name, idle in _NOT_FOLLOWED.items() if _setting(model, name) not in (None, idle)]
 
 
-def _transcribes(model: Any) -> bool:
+def transcribes(model: Any) -> bool:
     """Whether its `generate` puts a language and a task into the prompt."""
     return hasattr(model, "generate") and "language" in inspect.signature(model.generate).parameters
 
@@ -126,12 +169,18 @@ def _max_length(model: Any, given: int) -> int:
     if new := _setting(model, "max_new_tokens"):
         length = given + new
     elif stated := _setting(model, "max_length"):
-        length = stated + given * _transcribes(model)
+        length = stated + given * transcribes(model)
     else:
         length = _DEFAULT_LENGTH
+    return int(min(length, _context(model) or length))
+
+
+def _context(model: Any) -> int | None:
     config = model.config.get_text_config(decoder=True)
-    places = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
-    return int(min(length, places or length))
+    places = (
+        getattr(config, name, None) for name in ("max_target_positions", "max_position_embeddings", "max_seq_len")
+    )
+    return next((each for each in places if isinstance(each, int) and each > 0), None)
 
 
 def _spoken_prompt(model: Any, start: int) -> list[list[int]]:

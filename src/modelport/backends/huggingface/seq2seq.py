@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import zlib
 from collections.abc import Callable
@@ -11,11 +12,12 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from modelport.backends.huggingface.generation import check_generation, describe_differences, read_rules
+from modelport.backends.huggingface.generation import check_generation, describe_differences, habits_of, rules_of
 from modelport.core.errors import InputError, first_line
 from modelport.core.model import Model
 from modelport.core.tensors import Array
-from modelport.tasks.decoding import CONSTANT, DECODER, ENCODER, Decoding, decode_greedily
+from modelport.generation.loop import decode_greedily
+from modelport.generation.rules import DECODER, ENCODER, HABITS, RULES, Decoding
 
 Cache = tuple[dict[str, torch.Tensor], ...]  # A key and a value for each layer.
 
@@ -25,10 +27,10 @@ _COMPARED_RUNS = 3
 
 def as_entries(model: Any) -> tuple[Model, list[str]]:
     """The model's parts, and warnings."""
-    whole = Seq2Seq(model, read_rules(model))
+    whole = Seq2Seq(model, rules_of(model))
     parts = Model(
         {ENCODER: whole.encode, DECODER: whole.decode},
-        {CONSTANT: whole.rules.as_constant()},
+        {RULES: whole.rules.as_constant(), HABITS: dataclasses.asdict(habits_of(model))},
         state={DECODER: {"present": "past"}},
         whole=whole,
     )
@@ -98,16 +100,16 @@ class Seq2Seq(torch.nn.Module):
             self._step(start, encoded, cache, attention_mask)
         except (AttributeError, TypeError) as error:  # Its decoder wants more of the encoder than its last states.
             raise self._unsplittable(f"fails ({first_line(error, 120)})") from error
-        return {"cross": _as_tensors(cache.cross_attention_cache)}
+        return {"cross": as_tensors(cache.cross_attention_cache)}
 
     def decode(
         self, tokens: torch.Tensor, cross: Cache, past: Cache | None = None, attention_mask: torch.Tensor | None = None
     ) -> dict[str, Any]:
-        cache = EncoderDecoderCache(_as_cache(past or ()), _as_cache(cross))
+        cache = EncoderDecoderCache(as_cache(past or ()), as_cache(cross))
         # With that cache filled, only the shape of the encoder's output is read.
         encoded = cross[0]["key"][:, 0, :, :1].expand(-1, -1, self._width)
         logits = self._step(tokens, encoded, cache, attention_mask)
-        return {"logits": logits[:, -1], "present": _as_tensors(cache.self_attention_cache)}
+        return {"logits": logits[:, -1], "present": as_tensors(cache.self_attention_cache)}
 
     def _step(self, tokens: torch.Tensor, encoded: torch.Tensor, cache: Any, mask: torch.Tensor | None) -> Any:
         given = {self._cache_name: cache} | _masking(mask)
@@ -136,11 +138,11 @@ def _masking(mask: torch.Tensor | None) -> dict[str, Any]:
     return {} if mask is None else {"attention_mask": mask}
 
 
-def _as_tensors(cache: Any) -> Cache:
+def as_tensors(cache: Any) -> Cache:
     return tuple({"key": layer.keys, "value": layer.values} for layer in cache.layers)
 
 
-def _as_cache(tensors: Cache) -> Any:
+def as_cache(tensors: Cache) -> Any:
     cache = DynamicCache()
     for index, pair in enumerate(tensors):
         cache.update(pair["key"][:, :, :0], pair["value"][:, :, :0], index)

@@ -14,12 +14,15 @@ import transformers
 
 from modelport.backends.huggingface import locations, sentences
 from modelport.backends.huggingface.adapters import load_merged
+from modelport.backends.huggingface.author import PretrainedAuthor
+from modelport.backends.huggingface.generation import describe_differences, habits_of, rules_of
 from modelport.backends.huggingface.tasks import offer_task
 from modelport.backends.huggingface.weights import check_fresh_weights, check_head
 from modelport.backends.torch.source.module import open_module
 from modelport.core.errors import InputError, first_line, require
 from modelport.core.fidelity import Hint
 from modelport.core.model import Model
+from modelport.generation.rules import HABITS, RULES
 from modelport.sources.source import Context, Source
 from modelport.tasks.processor import (
     TEXT_RULES,
@@ -74,7 +77,8 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
     elif modules:
         notes.append(f"This {kind} was exported without the modules that follow its transformer: {', '.join(modules)}.")
     # Detectors and classifiers have an encoder and a decoder too, and are called like any other model.
-    if config.is_encoder_decoder and model.can_generate() and not context.entries and not embeds:
+    generates = model.can_generate() and not context.entries and not embeds
+    if generates and config.is_encoder_decoder:
         from modelport.backends.huggingface.seq2seq import as_entries
 
         whole, more = as_entries(model)
@@ -86,9 +90,20 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
     source.hints = _hints(type(model).__name__, config, embeds)
     source.token_limit = _token_limit(config, model)
     _add_encoder(source, encoder, processor, config)
+    if generates and (config.is_encoder_decoder or model.main_input_name == "input_ids"):
+        _add_author(source, model)
     if not context.entries:
         source.offer_task = functools.partial(offer_task, source, config, type(model).__name__, model, name)
     return source
+
+
+def _add_author(source: Source, model: Any) -> None:
+    tokenizer = source.encoder.parts.get("text") if isinstance(source.encoder, ProcessorEncoder) else None
+    source.author = PretrainedAuthor(model, tokenizer)
+    if not model.config.is_encoder_decoder:
+        rules = rules_of(model)
+        source.constants |= {RULES: rules.as_constant(), HABITS: dataclasses.asdict(habits_of(model))}
+        source.warnings += describe_differences(model, rules)
 
 
 def _open_graph(graph: Path, name: str, title: str, context: Context) -> Source:

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from modelport.generation.rules import generates
 from modelport.sources.source import Source, TaskOffer
-from modelport.tasks.decoding import generates
 from modelport.tasks.processor import ProcessorEncoder
 from modelport.tasks.record import Squash, TaskRecord
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from modelport.backends.onnx.graph.files import save_model
+from modelport.backends.onnx.graph.nodes import forget_inner_axes
 from modelport.backends.onnx.rewrites.tidy import tidy
 from modelport.core.errors import StepError
 from modelport.core.job import Job
@@ -19,6 +20,11 @@ def output_names(signature: Signature) -> list[str]:
 
 
 def finish(model: ir.Model, job: Job) -> None:
+    conform(model, job)
+    save_model(model, job.target, is_shared=bool(job.cache_pairs))
+
+
+def conform(model: ir.Model, job: Job) -> None:
     signature, graph = job.signature, model.graph
     if len(graph.outputs) != len(signature.outputs):
         raise StepError(f"the exporter gave {len(graph.outputs)} outputs; the source gives {len(signature.outputs)}")
@@ -36,17 +42,7 @@ def finish(model: ir.Model, job: Job) -> None:
         if value.shape is None or len(value.shape) == len(spec.shape):
             value.shape = ir.Shape(spec.shape)
     common.NameFixPass()(model)
-    _forget_inner_axes(model)
-    save_model(model, job.target)
-
-
-def _forget_inner_axes(model: ir.Model) -> None:
-    """tract takes two names for two sizes, and refuses a graph in which it finds that they are one."""
-    named = {dim for value in model.graph.inputs for dim in value.shape or ()}
-    for node in model.graph.all_nodes():
-        for value in node.outputs:
-            if value.shape is not None and not (value.is_graph_output() and value.graph is model.graph):
-                value.shape = ir.Shape([dim if isinstance(dim, int) or dim in named else None for dim in value.shape])
+    forget_inner_axes(model)
 
 
 def declare_inputs(model: ir.Model, signature: Signature) -> None:

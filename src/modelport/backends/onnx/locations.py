@@ -9,6 +9,8 @@ import mmap
 from collections.abc import Iterator
 from pathlib import Path
 
+from modelport.backends.onnx.cache.names import cached_path
+
 # For each message, the numbers of the fields through which it can hold a tensor.
 _PARTS: dict[str, dict[int, str]] = {
     "model": {7: "graph", 20: "training", 25: "function"},
@@ -74,7 +76,8 @@ def _varint(data: mmap.mmap, start: int, end: int) -> tuple[int, int]:
 
 def side_files(path: Path) -> list[str]:
     try:
-        return sorted({name.removeprefix("./") for name in external_locations(path)})
+        graphs = [path, *filter(Path.is_file, [cached_path(path)])]
+        return sorted({name.removeprefix("./") for graph in graphs for name in external_locations(graph)})
     except ValueError as error:
         raise ValueError(f"not an ONNX file: {error}") from None
 

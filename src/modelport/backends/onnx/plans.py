@@ -51,6 +51,11 @@ class OnnxPlanner(Planner):
         exact, int8 = to_beat / _EXACT_GAIN, to_beat / int8_gain(situation)
         yield PLAIN
         yield from self._kernel_plans(exact)
+        for precision in ("fp16", "bf16"):  # On a CPU these seldom win on speed.
+            if precision in request.precisions or (for_size and precision == "fp16"):
+                yield self.export_plan("onnx", precision)
+        if situation.is_language_model and situation.has_cache and not (request.thorough or why_no_kernels()):
+            return  # The others would lose the cache.
         yield dataclasses.replace(FUSED, best_case=exact)
         yield from self._with_variants(
             dataclasses.replace(_STATIC if situation.is_convolutional else DYNAMIC, best_case=int8)
@@ -63,22 +68,29 @@ class OnnxPlanner(Planner):
             yield dataclasses.replace(_BLOCKWISE, best_case=_BLOCKWISE_AT_BEST * draft)
         if for_size:
             yield dataclasses.replace(_BLOCKWISE, bases=(PLAIN,), endings=ending("int8-blockwise", embeddings=True))
-        for precision in ("fp16", "bf16"):  # On a CPU these seldom win on speed.
-            if precision in request.precisions or (for_size and precision == "fp16"):
-                yield self.export_plan("onnx", precision)
 
     def _kernel_plans(self, exact_at_best: float) -> Iterator[Plan]:
-        """They make no file smaller, so they are not for the objective `size`."""
-        request, obstacle = self.situation.request, why_no_kernels()
+        """Only in groups do they make a file smaller, so the others are not for the objective `size`."""
+        request, obstacle, has_cache = self.situation.request, why_no_kernels(), self.situation.has_cache
+        for precision in ("int8",) * has_cache + ("int4",) * ("int4" in request.precisions):
+            yield from self._with_variants(self._in_groups(f"onnx-{precision}-kernels", precision))
         if request.objective == "size":
             return
         if obstacle:
             yield from (dataclasses.replace(plan, obstacle=obstacle) for plan in (MIXED, _FP32_KERNELS))
             return
-        yield from self._with_variants(dataclasses.replace(MIXED, endings=ending("int8-kernels", path=chosen_path())))
+        if not has_cache:
+            yield from self._with_variants(
+                dataclasses.replace(MIXED, endings=ending("int8-kernels", path=chosen_path()))
+            )
         yield dataclasses.replace(_FP32_KERNELS, best_case=exact_at_best)
         if "bf16" in request.precisions:
             yield _BF16_KERNELS
+
+    def _in_groups(self, name: str, precision: str) -> Plan:
+        obstacle = why_no_kernels() or (None if self.situation.has_cache else "the model's export has no cache")
+        steps = ending("groups", precision=precision, path=None if obstacle else chosen_path())
+        return Plan(name, "onnx", precision, (PLAIN,), steps, _WITH_KERNELS, rank=MIXED.rank, obstacle=obstacle)
 
     def _why_not_stock(self) -> str | None:
         """The stock recipe rounds as the draft does, and so is as noisy."""
@@ -95,7 +107,9 @@ class OnnxPlanner(Planner):
             yield all_layers(plan)
         if situation.status(plan.name) == "rejected":
             careful, best_case = _amended(plan, margin_db=_CAREFUL_DB), situation.measure(plan.name)
-            yield Plan(f"{plan.name}-careful", "onnx", "int8", plan.bases, careful, plan.options, best_case=best_case)
+            yield Plan(
+                f"{plan.name}-careful", "onnx", plan.precision, plan.bases, careful, plan.options, best_case=best_case
+            )
 
     def export_plan(self, format: str, precision: str) -> Plan:
         if precision == "fp32":
@@ -104,7 +118,13 @@ class OnnxPlanner(Planner):
         if precision == "int8":
             steps = ["int8-dynamic", "int8-blockwise"]
             steps = ["int8-static", *steps] if self.situation.is_convolutional else [*steps, "int8-static"]
-        return Plan(f"onnx-{precision}", "onnx", precision, (PLAIN,), tuple((Move(step),) for step in steps))
+        plan = Plan(f"onnx-{precision}", "onnx", precision, (PLAIN,), tuple((Move(step),) for step in steps))
+        if precision == "int4":
+            return self._in_groups(plan.name, precision)
+        if precision == "int8" and self.situation.is_language_model:
+            grouped = self._in_groups(plan.name, precision)
+            return plan if grouped.obstacle else dataclasses.replace(grouped, endings=grouped.endings + plan.endings)
+        return plan
 
 
 def has_timed_kernels(situation: Situation) -> bool:

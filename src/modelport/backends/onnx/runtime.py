@@ -11,14 +11,18 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from modelport.backends.onnx.cache.names import cached_path
+from modelport.backends.onnx.cache.run import CachedSession
 from modelport.backends.onnx.kernels.library import LIBRARY, chosen_path, why_no_kernels
 from modelport.core.errors import InputError
-from modelport.core.runtime import KERNELS, AfterFork, Runner, Settings
+from modelport.core.runtime import GENERATES, KERNELS, AfterFork, CachingRunner, Runner, Settings
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors
 
 AS_WRITTEN = Settings(threads=1, options={"literal": True})  # With none of the runtime's own rewrites.
 _CUDA = "CUDAExecutionProvider"
+_TAKING_TURNS = {"session.force_spinning_stop": "1"}  # One session's idle threads would slow the next.
+_SHARING_WEIGHTS = {"session.disable_prepacking": "1"}  # Both sessions then read them from the mapped file.
 
 
 def gpu_library() -> str:
@@ -67,14 +71,21 @@ def _open_on_gpu(source: str | bytes, options: Any) -> Any:
 
 
 def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runner:
-    session = open_session(path, settings)
+    generates = settings.options.get(GENERATES)
+    has_cache = generates and cached_path(path).exists()
+    entries = (_TAKING_TURNS if generates else {}) | (_SHARING_WEIGHTS if has_cache else {})
+    session = open_session(path, settings, entries)
     outputs = [output.name for output in session.get_outputs()]
 
     def run(inputs: Tensors) -> Sequence[Array]:
         results: list[Array] = session.run(outputs, inputs)
         return results
 
-    return run
+    if not has_cache:
+        return run
+    # The mask grows at each step, so a plan of the memory would never be used twice.
+    cached = open_session(cached_path(path), settings, entries, enable_mem_pattern=False)
+    return CachingRunner(run, CachedSession(cached).start)
 
 
 def after_fork(settings: Settings) -> AfterFork:

@@ -24,7 +24,7 @@ def open_call(path: Path, threads: int, kernels: bool = False, **more: Any) -> C
     return lambda inputs: session.run(None, {name: array for name, array in inputs.items() if name in names})
 
 
-def open_model(model: ir.Model, folder: Path, threads: int, **more: Any) -> Call:
+def open_model(model: ir.Model, folder: Path, threads: int, kernels: bool = True, **more: Any) -> Call:
     path = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
     save_model(model, path)
-    return open_call(path, threads, DOMAIN in model.opset_imports, **more)
+    return open_call(path, threads, kernels and DOMAIN in model.opset_imports, **more)

@@ -12,19 +12,25 @@ import numpy as np
 
 from modelport.core.errors import InputError
 from modelport.core.tensors import Array
+from modelport.generation.generator import TokenGenerator
+from modelport.tasks.chat import ChatTemplate
 from modelport.tasks.readers import Reader
-from modelport.tasks.record import TOKENIZER, Squash, TaskRecord, TextSteps
+from modelport.tasks.record import PROCESSOR, TOKENIZER, Squash, TaskRecord, TextSteps
 from modelport.tasks.rows import Batches, Row
 from modelport.tasks.texts import TextReader
 
 
 @dataclass(frozen=True)
 class Answer:
-    """`note` says what was lost of the input, and `tokens` how many it had, if it is text."""
+    """`note` says what was lost of the input, and `tokens` how many it had, if it is text.
+
+    A transcript with times says how many `seconds` the recording has.
+    """
 
     value: Any
     note: str | None = None
     tokens: int = 0
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,19 @@ class Means:
     reader: Reader
     batches: Batches
     assets: Path
+    offered_generator: TokenGenerator | None = None
+
+    @property
+    def generator(self) -> TokenGenerator:
+        if self.offered_generator is None:
+            raise InputError(f'The task "{self.record.name}" needs a model that generates. Build the bundle again.')
+        return self.offered_generator
+
+    @functools.cached_property
+    def chat_template(self) -> ChatTemplate:
+        if not self.record.chats:
+            raise InputError("This model has no chat template. Give it plain text to continue, as with predict.")
+        return ChatTemplate(self.assets / PROCESSOR)
 
     @functools.cached_property
     def texts(self) -> TextReader:

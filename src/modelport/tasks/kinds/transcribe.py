@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from modelport.core.errors import InputError
 from modelport.core.tensors import Array
-from modelport.tasks.decoding import TOKENS
-from modelport.tasks.kinds.generate import generate
+from modelport.generation.options import GenerationOptions
+from modelport.generation.rules import TOKENS
+from modelport.tasks.kinds.generate import written_for
 from modelport.tasks.kinds.means import Answer, Means
-from modelport.tasks.sounds import as_sound
+from modelport.tasks.long_form import hear_whole
+from modelport.tasks.sounds import SoundReader, as_sound
 
 # Attention's time grows with the square of the length, so a recording over the first of these is heard in windows.
 _WHOLE_SECONDS, _WINDOW_SECONDS, _MARGIN_SECONDS = 60, 30, 5
@@ -20,16 +23,59 @@ def spell(letters: Sequence[str], numbers: Iterable[int]) -> str:
     return "".join(letters[number] for number, _ in itertools.groupby(numbers) if number < len(letters)).strip()
 
 
-def transcribe(means: Means, items: Sequence[Any]) -> list[Answer]:
+def transcribe(means: Means, items: Sequence[Any], **options: Any) -> list[Answer]:
     record = means.record
     if record.outputs == (TOKENS,):
-        return generate(means, items, key="text")
+        return _generated(means, items, options)
+    if options:
+        raise InputError(f'The task "{record.name}" has no option "{min(options)}". It takes none.')
     if record.sound is None:
         rows = means.reader.read(items)
         heard = means.batches.run(rows, lambda _, outputs: outputs[record.outputs[0]].argmax(-1).tolist())
         return [Answer({"text": spell(record.labels, each)}, row.note) for row, each in zip(rows, heard, strict=True)]
     rate = record.sound.rate
     return [Answer({"text": spell(record.labels, _letters(means, as_sound(item, rate), rate))}) for item in items]
+
+
+def tells_times(means: Means) -> bool:
+    """And so can hear a recording of any length."""
+    has_windows = isinstance(means.reader, SoundReader) and means.reader.has_windows
+    return has_windows and means.record.outputs == (TOKENS,) and means.generator.habits.speech is not None
+
+
+def _generated(means: Means, items: Sequence[Any], given: dict[str, Any]) -> list[Answer]:
+    """Transformers' pipeline takes some options in a dict of their own."""
+    if not isinstance(more := given.pop("generate_kwargs", {}), Mapping):
+        raise InputError("generate_kwargs must be a dict of options.")
+    options, reader = {**more, **given}, means.reader
+    options["return_timestamps"] = options.pop("timestamps", options.get("return_timestamps"))
+    has_language = options.pop("return_language", False)
+    settled = means.generator.options(options, is_answer=True)
+    if not tells_times(means) or not isinstance(reader, SoundReader):
+        if settled.return_timestamps:
+            raise InputError(
+                "This bundle's processor is one that modelport cannot take timestamps from. Leave them out."
+            )
+        return written_for(means, items, options, "text")
+    clips = [None if settled.return_timestamps else reader.clip(item) for item in items]
+    short = iter(written_for(means, [clip for clip in clips if clip is not None], options, "text"))
+    return [
+        _whole(means, reader, item, settled, has_language) if clip is None else next(short)
+        for item, clip in zip(items, clips, strict=True)
+    ]
+
+
+def _whole(means: Means, reader: SoundReader, item: Any, options: GenerationOptions, has_language: bool) -> Answer:
+    windows, chunks = reader.windows(item), []
+    for each in hear_whole(windows, reader, means.generator, options):
+        if text := means.texts.tokenizer.decode(each.tokens):
+            chunks.append(
+                {"timestamp": (each.start, each.end), "text": text}
+                | ({"language": each.language} if has_language else {})
+            )
+    whole = {"text": "".join(str(chunk["text"]) for chunk in chunks)}
+    seconds = windows.frames_heard * reader.steps.hop / reader.steps.rate
+    return Answer(whole | ({"chunks": chunks} if options.return_timestamps else {}), seconds=seconds)
 
 
 def _letters(means: Means, sound: Array, rate: int) -> list[int]:

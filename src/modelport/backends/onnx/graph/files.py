@@ -21,14 +21,19 @@ def weight_bytes(model: ir.Model) -> int:
     return sum(value.const_value.nbytes for value in _initializers(model) if value.const_value is not None)
 
 
-def save_model(model: ir.Model, path: Path) -> None:
-    """One file when the model is small; otherwise its weights go to `<name>.data` beside it."""
-    if weight_bytes(model) > SINGLE_FILE_BYTES:
+def save_model(model: ir.Model, path: Path, is_shared: bool = False) -> None:
+    """One file when the model is small. Otherwise, or for another graph to share, its weights go to `<name>.data`."""
+    if is_shared or weight_bytes(model) > SINGLE_FILE_BYTES:
         ir.save(model, path, "protobuf", f"{path.name}.data", _INLINE_BYTES, alignment=4096, convert_attributes=True)
         return
     for value in _initializers(model):
         if isinstance(value.const_value, ir.ExternalTensor):
             value.const_value = ir.external_data.convert_tensors_from_external([value.const_value])[0]
+    ir.save(model, path, "protobuf")
+
+
+def save_beside(model: ir.Model, path: Path) -> None:
+    """A model that was loaded from this folder, with its weights left where they are."""
     ir.save(model, path, "protobuf")
 
 

@@ -104,6 +104,15 @@ def with_dims(value: ir.Value, sizes: Sequence[Dim]) -> ir.Value:
     return value
 
 
+def forget_inner_axes(model: ir.Model) -> None:
+    """tract takes two names for two sizes, and refuses a graph in which it finds that they are one."""
+    named = {dim for value in model.graph.inputs for dim in value.shape or ()}
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            if value.shape is not None and not (value.is_graph_output() and value.graph is model.graph):
+                value.shape = ir.Shape([dim if isinstance(dim, int) or dim in named else None for dim in value.shape])
+
+
 def rank(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 

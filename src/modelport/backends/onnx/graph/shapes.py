@@ -26,7 +26,9 @@ from modelport.backends.onnx.graph.nodes import (
     operand,
     optional,
     subgraphs,
+    with_dims,
 )
+from modelport.backends.onnx.kernels.library import DOMAIN
 from modelport.core.tensors import Array
 
 _MAX_SIZES = 16
@@ -111,6 +113,12 @@ class ShapeInference:
         inputs = [value for value in node.inputs if value is not None]
         if node.domain == CONTRIB and node.op_type in _CONTRIB_KEEPING_SHAPE:
             node.outputs[0].type, node.outputs[0].shape = inputs[0].type, inputs[0].shape
+        if node.domain == DOMAIN and node.op_type.startswith("CacheWrite"):
+            for output, cache in zip(node.outputs, inputs[4:6], strict=True):
+                output.type, output.shape = cache.type, cache.shape
+        if node.domain == DOMAIN and node.op_type.startswith("CacheAttention"):
+            width = attribute(node, "heads") * (dims(inputs[4]) or [])[3]
+            with_dims(node.outputs[0], [*(dims(inputs[0]) or ["?", "?"])[:2], width])
         if node.domain != "" or any(value.type is None for value in inputs):
             return
         types = {value.name or "": ir.serde.serialize_value(value).type for value in inputs}

@@ -9,8 +9,10 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from modelport.backends.onnx.cache.entries import save_both
+from modelport.backends.onnx.cache.names import FILLED, cached_path
 from modelport.backends.onnx.graph.files import load_model, save_model
-from modelport.backends.onnx.graph.nodes import clean, is_op, rewrite
+from modelport.backends.onnx.graph.nodes import Writer, attribute, clean, constant, forget_inner_axes, is_op, rewrite
 from modelport.backends.onnx.kernels.functions.define import LEAST_OPSET, define_functions
 from modelport.backends.onnx.kernels.fused import pending_layers
 from modelport.backends.onnx.kernels.library import DOMAIN
@@ -22,14 +24,21 @@ from modelport.backends.onnx.rewrites import activations, simplify
 from modelport.backends.onnx.rewrites.convolutions import normalised_conv_as_product
 from modelport.backends.onnx.rewrites.tidy import settle
 from modelport.core.errors import StepError, first_line
+from modelport.core.signature import Signature
 
 NOTHING_TO_DO = "the graph has no large matrix product or convolution, no attention and no Fourier transform"
 
 
 def lower(path: Path) -> ir.Model | None:
-    """None if the kernels have nothing to do. Shapes cannot be inferred through them, so it is not settled again."""
-    model = _at_least_opset(path)
+    """None if the kernels have nothing to do. Shapes cannot be inferred through them, so it is not settled again.
+
+    Of an entry that has a cached form, that form is lowered.
+    """
+    has_cache = cached_path(path).exists()
+    model = _at_least_opset(cached_path(path) if has_cache else path)
     settle(model)
+    if has_cache:
+        rewrite(model, _view_tied_weights)
     changed = rewrite(model, activations.fuse_layer_norm, activations.fuse_gelu)
     if changed:
         settle(model)
@@ -49,6 +58,12 @@ def lower(path: Path) -> ir.Model | None:
     rewrite(model, attention.read_in_place, activations.keep_residual_apart)
     clean(model)
     return model if any(node.domain == DOMAIN for node in model.graph.all_nodes()) else None
+
+
+def _view_tied_weights(node: ir.Node) -> ir.Value | None:
+    """Folding leaves these alone, since the file would hold them twice. Once they are packed, it holds them once."""
+    table = constant(node.inputs[0]) if is_op(node, "Transpose") else None
+    return None if table is None else Writer(node).constant(table.transpose(attribute(node, "perm")))
 
 
 def _count_weights(conv: ir.Node) -> int:
@@ -77,14 +92,19 @@ def describe_fusions(model: ir.Model) -> str:
     counts = Counter("convolution" if layer.window else "product" for layer in layers)
     counts["norm"] = sum(layer.norm is not None for layer in layers)
     names = {"AttentionFp32": "attention", "AttentionInt16": "attention", "Spectrum": "FFT", "Depthwise": "convolution"}
+    names["CacheAttentionFp32"] = "attention"
     counts.update(
         names[node.op_type] for node in model.graph.all_nodes() if node.domain == DOMAIN and node.op_type in names
     )
     return "kernels for " + ", ".join(f"{name} ×{count}" for name, count in counts.items() if count)
 
 
-def save_lowered(model: ir.Model, path: Path) -> None:
+def save_lowered(model: ir.Model, path: Path, signature: Signature) -> None:
     """No layer may be pending."""
     clean(model)
     define_functions(model)
-    save_model(model, path)
+    if any(value.name == FILLED for value in model.graph.inputs):
+        forget_inner_axes(model)
+        save_both(model, path, signature)
+    else:
+        save_model(model, path)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,7 +27,7 @@ from modelport.backends.onnx.kernels.packing import (
 from modelport.backends.onnx.kernels.patterns.attention import is_attention
 from modelport.backends.onnx.kernels.patterns.padding import skip_padding
 from modelport.backends.onnx.quantise.layers import MIN_WEIGHTS
-from modelport.backends.onnx.quantise.statistics import Activations, Watched, observe
+from modelport.backends.onnx.quantise.statistics import SAMPLE_BYTES, Activations, Watched, observe
 from modelport.backends.onnx.quantise.switchboard import Switchboard
 from modelport.backends.onnx.sessions import open_call
 from modelport.core.job import Built, Job
@@ -81,6 +81,27 @@ def _settle_the_rest(model: ir.Model, wide: Arithmetic) -> None:
             install(node, layer, pack(layer, wide))
 
 
+def observe_layers(
+    model: ir.Model,
+    packed_of: Callable[[int], PackedWeights],
+    job: Job,
+    folder: Path,
+    clock: Clock,
+    sample_bytes: int = SAMPLE_BYTES,
+) -> list[Activations | None]:
+    """What each pending layer multiplies. Consumes `model`."""
+    watches = []
+    for number, (node, layer) in enumerate(pending_layers(model.graph)):
+        rows, after = node.outputs[1] if layer.norm else operand(node, SOURCE), ir.node("Identity", [node.outputs[0]])
+        model.graph.insert_after(node, after)
+        if layer.window:
+            rows = write_patches(Writer(after), rows, vars(layer.window))
+        watches.append((Writer(after)("Identity", rows).producer(), layer.inputs))
+        install(node, layer, packed_of(number))
+    watched = [Watched(operand(node, 0), inputs, node) for node, inputs in watches if node]
+    return observe(model, watched, job, folder, clock, sample_bytes)
+
+
 class _Mixer:
     """Packed weights are kept from one mix to the next. The others are measured against the `wide` arithmetic."""
 
@@ -106,24 +127,8 @@ class _Mixer:
         return model, [(number, *pair) for number, pair in enumerate(pending_layers(model.graph))]
 
     def observe(self, folder: Path) -> Sequence[Activations | None]:
-        model, pending = self._copy()
-        watches = []
-        for number, node, layer in pending:
-            rows, after = (
-                node.outputs[1] if layer.norm else operand(node, SOURCE),
-                ir.node("Identity", [node.outputs[0]]),
-            )
-            model.graph.insert_after(node, after)
-            if layer.window:
-                rows = write_patches(Writer(after), rows, vars(layer.window))
-            watches.append(Writer(after)("Identity", rows).producer())
-            install(node, layer, self._pack(number, self._wide))
-        watched = [
-            Watched(operand(node, 0), layer.inputs, node)
-            for node, layer in zip(watches, self._layers, strict=True)
-            if node
-        ]
-        self._seen = observe(model, watched, self._job, folder, self._clock.share(0.2))
+        wide = functools.partial(self._pack, way=self._wide)
+        self._seen = observe_layers(self._model.clone(), wide, self._job, folder, self._clock.share(0.2))
         return self._seen
 
     def prepare(self, mix: Sequence[Choice[Way]]) -> None:
@@ -140,7 +145,7 @@ class _Mixer:
         model, pending = self._copy()
         for number, node, layer in pending:
             install(node, layer, self._pack(number, mix[number].how))
-        save_lowered(model, path)
+        save_lowered(model, path, self._job.signature)
 
     def harm(self, mix: Sequence[Choice[Way]], cases: Sequence[Path], clock: Clock) -> Array:
         model, pending = self._copy()

@@ -29,10 +29,20 @@ class Arithmetic(enum.Enum):
     INT16 = "Int16"
     INT8 = "Int8"
     INT8_BLOCKS = "Int8Blocks"
+    INT8_GROUPS = "Int8Groups"  # These two multiply rows in int16, and are for products alone.
+    INT4_GROUPS = "Int4Groups"
 
     @property
     def precision(self) -> str:
-        return self.name.lower().removesuffix("_blocks")
+        return self.name.lower().partition("_")[0]
+
+    @property
+    def group_bits(self) -> int | None:
+        return {"INT8_GROUPS": 8, "INT4_GROUPS": 4}.get(self.name)
+
+    @property
+    def rounds_rows_to_bytes(self) -> bool:
+        return self.precision == "int8" and not self.group_bits
 
     @property
     def item_bytes(self) -> int:

@@ -18,6 +18,7 @@ from modelport.backends.onnx.quantise.schemes import Smoothing
 from modelport.backends.onnx.quantise.statistics import Activations
 from modelport.core.tensors import Array
 from modelport.quantise.blocks import round_in_blocks
+from modelport.quantise.groups import round_in_groups
 from modelport.quantise.rounding import round_weights
 
 INT16_LENGTH = 32000  # Rows and columns are scaled to this Euclidean length, so no sum can leave 32 bits.
@@ -39,7 +40,9 @@ def pack(
     layer: FusedLayer, arithmetic: Arithmetic, smoothing: Smoothing | None = None, seen: Activations | None = None
 ) -> PackedWeights:
     """Int8 weights are rounded against what was `seen`, and their bias cancels the mean error."""
-    if arithmetic.precision == "int8":
+    if arithmetic.group_bits:
+        return _pack_groups(layer, arithmetic, arithmetic.group_bits, seen)
+    if arithmetic.rounds_rows_to_bytes:
         return _pack_int8(layer, arithmetic, smoothing or Smoothing(), seen)
     weight, steps = layer.weight(), np.ones(layer.columns, np.float32)
     if arithmetic is Arithmetic.INT16:
@@ -80,6 +83,20 @@ def _pack_int8(
     return PackedWeights(arithmetic, _in_panels(values, layer.parts), columns, smoothing, multipliers)
 
 
+def _pack_groups(layer: FusedLayer, arithmetic: Arithmetic, bits: int, seen: Activations | None) -> PackedWeights:
+    weight, bias, count = layer.weight(), layer.bias, 16 // bits
+    mean, centred = seen.centred(lambda rows: rows) if seen else (None, None)
+    groups = round_in_groups(weight, bits, centred)
+    if mean is not None:
+        bias = bias + mean @ weight - (mean @ groups.whole()[: len(weight)]) * groups.steps
+    fields = groups.values.view(np.uint8).reshape(-1, count, 2, layer.columns) & (1 << bits) - 1
+    lines = sum(fields[:, number].astype(np.uint16) << bits * number for number in range(count))
+    weights = _in_panels(np.reshape(lines, (-1, layer.columns)).view(np.int16), layer.parts)
+    multipliers = np.ascontiguousarray(_in_parts(groups.multipliers, layer.parts).transpose(1, 2, 0, 3))
+    columns = _columns(layer, groups.steps, 0 * groups.steps, bias)
+    return PackedWeights(arithmetic, weights, columns, multipliers=multipliers)
+
+
 def _in_parts(array: Array, parts: int) -> Array:
     """[..., columns] to [..., parts, panels, PANEL], padded with zeros."""
     split = array.reshape(*array.shape[:-1], parts, -1)
@@ -102,7 +119,7 @@ def _columns(layer: FusedLayer, steps: Array, totals: Array, bias: Array) -> Arr
 
 
 def constant_operands(layer: FusedLayer, packed: PackedWeights) -> list[Array]:
-    """The weights, the columns, the channels and, in blocks, the multipliers.
+    """The weights, the columns, the channels and, in blocks or groups, the multipliers.
 
     The channels have for each input the norm's scale and shift, and then the gain and the offset that int8 applies.
     """

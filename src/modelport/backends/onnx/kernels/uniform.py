@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from modelport.backends.onnx.kernels.fused import pending_layers
+from modelport.backends.onnx.kernels.lookup import install_with_lookups
 from modelport.backends.onnx.kernels.lower import NOTHING_TO_DO, describe_fusions, lower, save_lowered
 from modelport.backends.onnx.kernels.operators import Arithmetic
-from modelport.backends.onnx.kernels.packing import install, pack
+from modelport.backends.onnx.kernels.packing import pack
 from modelport.core.job import Built, Job
 
 
@@ -14,7 +14,6 @@ def run(job: Job) -> Built:
     if (model := lower(job.parent)) is None:
         return Built(declined=NOTHING_TO_DO)
     note, arithmetic = describe_fusions(model), Arithmetic[job.options.get("precision", "fp32").upper()]
-    for node, layer in pending_layers(model.graph):
-        install(node, layer, pack(layer, arithmetic))
-    save_lowered(model, job.target)
+    install_with_lookups(model.graph, lambda layer: pack(layer, arithmetic))
+    save_lowered(model, job.target, job.signature)
     return Built(note)

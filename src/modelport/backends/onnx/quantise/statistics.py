@@ -17,7 +17,7 @@ from modelport.core.job import Job
 from modelport.core.tensors import Array
 from modelport.quantise.cases import Clock, cases_within
 
-_SAMPLE_BYTES = 200 << 20
+SAMPLE_BYTES = 200 << 20
 _MAX_ROWS = 4096
 _QUIETEST = 0.05
 
@@ -55,10 +55,10 @@ class Watched:
 
 
 def observe(
-    model: ir.Model, layers: Sequence[Watched], job: Job, folder: Path, clock: Clock
+    model: ir.Model, layers: Sequence[Watched], job: Job, folder: Path, clock: Clock, sample_bytes: int = SAMPLE_BYTES
 ) -> list[Activations | None]:
     """One for each layer, or None where its input was empty or not finite. Consumes `model`."""
-    rows = min(_MAX_ROWS, _SAMPLE_BYTES // (4 * sum(layer.inputs for layer in layers)))
+    rows = min(_MAX_ROWS, sample_bytes // (4 * sum(layer.inputs for layer in layers)))
     quota = max(1, rows // len(job.calibration))
     outputs = []
     for layer in layers:

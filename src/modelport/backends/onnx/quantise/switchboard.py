@@ -13,7 +13,8 @@ import onnx_ir as ir
 from modelport.backends.onnx.graph.nodes import FLOAT, Writer, clean, opset
 from modelport.backends.onnx.sessions import open_model
 from modelport.core.job import Job
-from modelport.core.tensors import Array, Tensors
+from modelport.core.tensors import Array
+from modelport.quantise.by_divergence import WithOnly
 from modelport.quantise.cases import Clock, scratch
 from modelport.quantise.sensitivity import measure_harm
 
@@ -42,12 +43,12 @@ class Switchboard:
         write = Writer(anchor)
         return write.several(len(graph.outputs), "If", write("Gather", self._switches, np.int64(number)), **branches)
 
-    def measure(self, job: Job, cases: Sequence[Path], clock: Clock) -> Array:
+    def open(self, folder: Path, threads: int) -> WithOnly:
         clean(self._model)
+        call = open_model(self._model, folder, threads)
+        return lambda chosen, inputs: call(inputs | {str(self._switches.name): np.isin(np.arange(self._count), chosen)})
+
+    def measure(self, job: Job, cases: Sequence[Path], clock: Clock) -> Array:
         with scratch(job) as folder:
-            call = open_model(self._model, folder, job.threads)
-
-            def with_only(chosen: Sequence[int], inputs: Tensors) -> Sequence[Array]:
-                return call(inputs | {str(self._switches.name): np.isin(np.arange(self._count), chosen)})
-
+            with_only = self.open(folder, job.threads)
             return measure_harm(lambda chosen: functools.partial(with_only, chosen), self._count, job, cases, clock)

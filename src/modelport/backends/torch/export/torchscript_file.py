@@ -17,6 +17,7 @@ from modelport.backends.torch.call import to_array
 from modelport.backends.torch.source.copies import light_copy
 from modelport.core.errors import StepError
 from modelport.core.nesting import flatten_outputs
+from modelport.generation.rules import HABITS, RULES, is_language_model
 from modelport.sources.source import Source
 
 
@@ -46,6 +47,7 @@ def write(
         name: _storable(value)
         for name, value in source.constants.items()
         if name.isidentifier() and not keyword.iskeyword(name) and name not in (*methods, *dir(torch.nn.Module()))
+        if name != HABITS and (name != RULES or not is_language_model(entries, source.constants))
     }
     for name, value in constants.items():
         _add_constant(module, name, value, name in source.getters)

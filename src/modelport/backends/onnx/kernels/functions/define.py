@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from modelport.backends.onnx.kernels.functions import attention, layers, padding, spectrum, windows
+from modelport.backends.onnx.kernels.functions import attention, cache, layers, padding, spectrum, windows
 from modelport.backends.onnx.kernels.functions.body import FunctionBody
 from modelport.backends.onnx.kernels.library import DOMAIN, VERSION
 from modelport.backends.onnx.kernels.operators import Arithmetic
@@ -24,10 +24,15 @@ BODIES: dict[str, Callable[[FunctionBody], list[ir.Value]]] = {
         kind + each.value: functools.partial(body, arithmetic=each)
         for kind, body in _LAYERS.items()
         for each in Arithmetic
+        if not (each.group_bits and body is layers.convolution)
     },
     "WinogradInt16": functools.partial(layers.convolution, arithmetic=Arithmetic.INT16, is_winograd=True),
     "AttentionFp32": attention.attention,
     "AttentionInt16": attention.attention,
+    "CacheWriteFp32": functools.partial(cache.cache_write, held=ir.DataType.FLOAT),
+    "CacheWriteFp16": functools.partial(cache.cache_write, held=ir.DataType.FLOAT16),
+    "CacheAttentionFp32": cache.cache_attention,
+    "CacheAttentionFp16": cache.cache_attention,
     "Spectrum": spectrum.spectrum,
     "Pooling": windows.pooling,
     "Depthwise": windows.depthwise,
@@ -38,6 +43,8 @@ BODIES: dict[str, Callable[[FunctionBody], list[ir.Value]]] = {
 def define_functions(model: ir.Model) -> None:
     model.opset_imports[DOMAIN] = VERSION
     model.ir_version = max(model.ir_version, 8)
+    for known in [name for name in model.functions if name[0] == DOMAIN]:
+        del model.functions[known]
     for name in sorted({node.op_type for node in model.graph.all_nodes() if node.domain == DOMAIN}):
         body = FunctionBody(model.opset_imports[""])
         graph = body.close(*BODIES[name](body))

@@ -8,12 +8,24 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from modelport.backends.onnx.graph.nodes import FLOAT
+from modelport.backends.onnx.graph.nodes import FLOAT, Writer
 from modelport.backends.onnx.kernels.functions.body import FunctionBody, joined, reshaped, row_of
 from modelport.backends.onnx.kernels.functions.finish import activated, clipped
 from modelport.backends.onnx.kernels.functions.padding import without_padding
 from modelport.backends.onnx.kernels.functions.windows import like_source, window_of, write_patches
 from modelport.backends.onnx.kernels.operators import BLOCK_STEPS, PANEL, TAPS_TO_POINTS, Arithmetic, NormKind
+from modelport.quantise.groups import GROUP
+
+
+def write_fields(write: Writer, numbers: ir.Value, arithmetic: Arithmetic) -> ir.Value:
+    """The signed fields of 16-bit numbers that are held as floats, along a new last axis."""
+    assert arithmetic.group_bits
+    base = np.float32(1 << arithmetic.group_bits)
+    places = base ** -np.arange(16 // arithmetic.group_bits, dtype=np.float32)
+    shifted = write("Floor", write("Mul", write("Unsqueeze", numbers, [-1]), places))
+    return write(
+        "Sub", shifted, write("Mul", write("Floor", write("Add", write("Div", shifted, base), np.float32(0.5))), base)
+    )
 
 
 class _Operands:
@@ -21,7 +33,8 @@ class _Operands:
         self._body, self._arithmetic = body, arithmetic
         self.source, self._weights, self._columns = body.inputs("source", "weights", "columns")
         self.channels, self.residual, self.mask = body.inputs("channels", "residual", "mask")
-        self._multipliers = body.inputs("multipliers")[0] if arithmetic is Arithmetic.INT8_BLOCKS else None
+        has_multipliers = arithmetic is Arithmetic.INT8_BLOCKS or arithmetic.group_bits
+        self._multipliers = body.inputs("multipliers")[0] if has_multipliers else None
         self.inputs, self.outputs = body.size(self.channels, 1), body.size_in("outputs")
 
     def multiplied(self, rows: ir.Value) -> ir.Value:
@@ -35,7 +48,12 @@ class _Operands:
     def _weight(self) -> ir.Value:
         write = self._body
         weight = write("Cast", self._weights, to=int(FLOAT))
-        if self._multipliers is not None:
+        if self._arithmetic.group_bits:
+            in_steps = write("Transpose", write_fields(write, weight, self._arithmetic), perm=[0, 1, 2, 5, 3, 4])
+            multipliers = write("Unsqueeze", write("Cast", self._multipliers, to=int(FLOAT)), [3, 5])
+            in_groups = write("Mul", write("Reshape", in_steps, [0, 0, -1, GROUP // 2, PANEL, 2]), multipliers)
+            weight = write("Reshape", in_groups, [0, 0, -1, PANEL, 2])
+        elif self._multipliers is not None:
             in_sets = write("Reshape", weight, [0, 0, -1, BLOCK_STEPS, PANEL, 2, 2])
             multipliers = write("Unsqueeze", write("Cast", self._multipliers, to=int(FLOAT)), [3, 6])
             weight = write("Reshape", write("Mul", in_sets, multipliers), write("Shape", weight))
@@ -48,7 +66,7 @@ class _Operands:
         write = self._body
         if self._arithmetic is Arithmetic.BF16:
             return write("Cast", write("Cast", rows, to=int(ir.DataType.BFLOAT16)), to=int(FLOAT))
-        if self._arithmetic.precision != "int8":
+        if not self._arithmetic.rounds_rows_to_bytes:
             return rows
         rows = write("Add", write("Mul", rows, row_of(write, self.channels, 2)), row_of(write, self.channels, 3))
         low, high = write("ReduceMin", rows, [2]), write("ReduceMax", rows, [2])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import (
@@ -23,7 +25,7 @@ from modelport.backends.onnx.rewrites.attention import match_attention
 
 ATTENTION_MASK = 4  # Which of the operator's inputs it is.
 _LARGEST_HEAD = 1 << 14
-_BY_POSITION, _KEYS_BY_POSITION = [0, 2, 1, 3], [0, 3, 1, 2]
+BY_POSITION, KEYS_BY_POSITION = [0, 2, 1, 3], [0, 3, 1, 2]
 
 
 def is_attention(node: ir.Node) -> bool:
@@ -42,7 +44,7 @@ def attention_as_kernel(node: ir.Node) -> ir.Value | None:
     if not (isinstance(heads, int) and isinstance(size, int) and isinstance(value_size, int)):
         return None
     scores = [*query[:-1], key[-1]]
-    if not query[:-2] == key[:-2] == value[:-2] or not all(_only_repeats(dims(each), scores) for each in found.biases):
+    if not query[:-2] == key[:-2] == value[:-2] or not all(only_repeats(dims(each), scores) for each in found.biases):
         return None
     if not 0 < min(heads, size, value_size) <= max(heads, size, value_size) <= _LARGEST_HEAD:
         return None
@@ -50,17 +52,17 @@ def attention_as_kernel(node: ir.Node) -> ir.Value | None:
     if len(query) == 3:
         operands = [found.query, write("Transpose", found.key, perm=[0, 2, 1]), found.value]
     else:
-        keys, values = _as_made(found.key, _KEYS_BY_POSITION), _as_made(found.value, _BY_POSITION)
-        shared = [_before_repeating(*each) for each in (keys, values)]
+        keys, values = as_made(found.key, KEYS_BY_POSITION), as_made(found.value, BY_POSITION)
+        shared = [before_repeating(*each) for each in (keys, values)]
         if shared[0] and shared[1] and shared[0][1] == shared[1][1]:
             key_heads = shared[0][1]
-            keys, values = (_as_made(each[0], _BY_POSITION) for each in shared if each)
+            keys, values = (as_made(each[0], BY_POSITION) for each in shared if each)
         operands = [
-            _flat(write, *_as_made(found.query, _BY_POSITION), heads * size),
-            _flat(write, *keys, key_heads * size),
-            _flat(write, *values, key_heads * value_size),
+            flatten_heads(write, *as_made(found.query, BY_POSITION), heads * size),
+            flatten_heads(write, *keys, key_heads * size),
+            flatten_heads(write, *values, key_heads * value_size),
         ]
-    bias = _bias(write, found.biases, scores, operands[1]) if found.biases else NO_TERM
+    bias = write_bias(write, found.biases, scores, lambda: write.size(operands[1], 1)) if found.biases else NO_TERM
     sizes = {"heads": heads, "key_heads": key_heads, "size": size, "value_size": value_size, "offsets": [0, 0, 0]}
     name = f"{DOMAIN}.Attention{Arithmetic.FP32.value}"
     result = write(name, *operands, bias, NO_MASK, scale=float(found.scale), guarded=int(found.guarded), **sizes)
@@ -68,26 +70,26 @@ def attention_as_kernel(node: ir.Node) -> ir.Value | None:
     if len(query) == 3:
         return result
     split = with_dims(write("Reshape", result, [0, 0, heads, value_size]), [query[0], query[2], heads, value_size])
-    return write("Transpose", split, perm=_BY_POSITION)
+    return write("Transpose", split, perm=BY_POSITION)
 
 
-def _only_repeats(bias: list[Dim] | None, scores: list[Dim]) -> bool:
+def only_repeats(bias: list[Dim] | None, scores: list[Dim]) -> bool:
     """False for a bias that would add axes to the scores or stretch them."""
     if bias is None or len(bias) > len(scores):
         return False
     return all(size != 1 or own == 1 for own, size in zip(bias[::-1], scores[::-1], strict=False))
 
 
-def _as_made(value: ir.Value, order: list[int]) -> tuple[ir.Value, list[int]]:
+def as_made(value: ir.Value, order: list[int]) -> tuple[ir.Value, list[int]]:
     """The value before its transposes, and the order that gives [batch, length, heads, size] of that."""
     while (swap := producer(value, "Transpose")) and (inner := attribute(swap, "perm")):
         value, order = operand(swap, 0), [inner[axis] for axis in order]
     return value, order
 
 
-def _before_repeating(value: ir.Value, order: list[int]) -> tuple[ir.Value, int] | None:
+def before_repeating(value: ir.Value, order: list[int]) -> tuple[ir.Value, int] | None:
     """Where each of a few heads is repeated for a group of queries' heads: those few, and their number."""
-    merge = producer(value, "Reshape") if order == _BY_POSITION else None
+    merge = producer(value, "Reshape") if order == BY_POSITION else None
     repeat = producer(merge.inputs[0], "Expand") if merge else None
     widen = producer(repeat.inputs[0], "Unsqueeze", "Reshape") if repeat else None
     if repeat is None or widen is None:
@@ -100,7 +102,7 @@ def _before_repeating(value: ir.Value, order: list[int]) -> tuple[ir.Value, int]
     return (operand(widen, 0), few[1]) if is_grouped and many == [few[0], few[1] * group, *few[2:]] else None
 
 
-def _flat(write: Writer, value: ir.Value, order: list[int], width: int) -> ir.Value:
+def flatten_heads(write: Writer, value: ir.Value, order: list[int], width: int) -> ir.Value:
     """[batch, length, heads × size]."""
     sizes = [(dims(value) or [])[axis] for axis in order]
     if order != sorted(order):
@@ -110,25 +112,25 @@ def _flat(write: Writer, value: ir.Value, order: list[int], width: int) -> ir.Va
     return with_dims(write("Reshape", value, [0, 0, width]), [*sizes[:2], width])
 
 
-def _bias(write: Writer, terms: list[ir.Value], scores: list[Dim], keys: ir.Value) -> ir.Value:
+def write_bias(write: Writer, terms: list[ir.Value], scores: list[Dim], count_keys: Callable[[], ir.Value]) -> ir.Value:
     """With four axes, and a number for each key."""
     shapes = [dims(term) or [] for term in terms]
     bias = write("Sum", *terms) if len(terms) > 1 else terms[0]
     axes = max(map(len, shapes))
     if missing := ([1] if axes == len(scores) == 3 else list(range(4 - axes))):
         bias = write("Unsqueeze", bias, missing)
-    return bias if any(shape[-1:] == scores[-1:] for shape in shapes) else write("Expand", bias, write.size(keys, 1))
+    return bias if any(shape[-1:] == scores[-1:] for shape in shapes) else write("Expand", bias, count_keys())
 
 
-def read_in_place(node: ir.Node) -> ir.Value | None:
+def read_in_place(node: ir.Node) -> None:
     """Take queries, keys and values out of a wider tensor by their offsets, where they were copied out of it."""
-    if not is_attention(node):
-        return None
-    wholes, offsets = zip(*(_whole_of(operand(node, index)) for index in range(3)), strict=True)
-    if wholes == tuple(node.inputs[:3]):
-        return None
-    attributes = dict(node.attributes) | {"offsets": list(offsets)}
-    return Writer(node)(f"{DOMAIN}.{node.op_type}", *wholes, *node.inputs[3:], **attributes)
+    offsets = attribute(node, "offsets", []) if node.domain == DOMAIN else []
+    for index in range(len(offsets)):
+        whole, start = _whole_of(operand(node, index))
+        node.replace_input_with(index, whole)
+        offsets[index] += start
+    if offsets:
+        node.attributes["offsets"] = ir.AttrInt64s("offsets", offsets)
 
 
 def _whole_of(part: ir.Value) -> tuple[ir.Value, int]:

@@ -1,0 +1,245 @@
+// The operators CacheWrite and CacheAttention. A cache is [batch, heads, capacity, size], and is filled from its start.
+#include <cstring>
+
+#include "attention.h"
+#include "operators.h"
+#include "scratch.h"
+
+namespace modelport {
+namespace {
+
+constexpr int64_t kFewQueries = 4;  // More pay for packing the keys and values.
+
+struct Caches {
+  Tensor keys, values;
+  int64_t batch, heads, capacity, size, value_size, item_bytes;
+
+  int64_t offset(int64_t head, int64_t row, int64_t width) const {
+    return (head * capacity + row) * width * item_bytes;
+  }
+};
+
+Caches read_caches(const Call& call, size_t index, Precision precision) {
+  Tensor keys = call.input(index, cache_type(precision)), values = call.input(index + 1, cache_type(precision));
+  const Sizes shape = keys.shape;
+  require(shape.size() == 4 && values.shape.size() == 4, "a cache must have four axes");
+  const int64_t value_size = values.shape[3];
+  require(values.shape == Sizes{shape[0], shape[1], shape[2], value_size}, "the cache must have a value for each key");
+  require(shape[1] && shape[3] && value_size && most(shape[3], value_size) <= kLargestHead, "a head is misshapen");
+  return {std::move(keys), std::move(values), shape[0],   shape[1],
+          shape[2],        shape[3],          value_size, item_bytes(precision)};
+}
+
+int64_t read_count(const Call& call, size_t index, int64_t largest) {
+  const Tensor count = call.input(index, Element::kInt64);
+  require(count.size == 1 && *count.as<int64_t>() >= 0 && *count.as<int64_t>() <= largest, "the cache is too small");
+  return *count.as<int64_t>();
+}
+
+// Cosines and sines, each [batch or 1, length, channels that are turned]. With no channels, nothing is.
+class Rotary {
+ public:
+  Rotary(const Call& call, size_t index, int64_t batch, int64_t length, int64_t size)
+      : cosines_(call.input(index)), sines_(call.input(index + 1)) {
+    const Sizes& shape = cosines_.shape;
+    require(shape.size() == 3 && shape == sines_.shape, "cosines and sines must have the same three axes");
+    const bool fits = (shape[0] == 1 || shape[0] == batch) && shape[1] == length && shape[2] <= size;
+    require(!shape[2] || (fits && shape[2] % 2 == 0), "the cosines do not fit the heads");
+  }
+
+  Angles at(int64_t sequence, int64_t row) const {
+    const Sizes& shape = cosines_.shape;
+    if (!shape[2]) return {};
+    const int64_t place = ((shape[0] == 1 ? 0 : sequence) * shape[1] + row) * shape[2];
+    return {cosines_.as<float>() + place, sines_.as<float>() + place, shape[2]};
+  }
+
+ private:
+  const Tensor cosines_, sines_;
+};
+
+class CacheWrite : public Kernel {
+ public:
+  CacheWrite(const Attributes& attributes, Precision precision)
+      : precision_(precision), offsets_(attributes.integers("offsets", 2, 0)) {}
+
+  void run(const Call& call) const override {
+    const Caches caches = read_caches(call, 4, precision_);
+    const Operand keys = read_operand(call.input(0), caches.batch, offsets_[0], caches.heads * caches.size);
+    const Operand values = read_operand(call.input(1), caches.batch, offsets_[1], caches.heads * caches.value_size);
+    require(keys.length == values.length, "there must be a value for each key");
+    const Rotary rotary(call, 2, caches.batch, keys.length, caches.size);
+    const int64_t filled = read_count(call, 6, caches.capacity - keys.length);
+    uint8_t *key_cache = in_place(call, 0, caches.keys), *value_cache = in_place(call, 1, caches.values);
+
+    const double work =
+        static_cast<double>(caches.batch * caches.heads) * static_cast<double>(keys.length * caches.size);
+    call.share(caches.batch * caches.heads, work / 4, [&](int64_t number) {
+      const int64_t sequence = number / caches.heads, head = number % caches.heads;
+      auto* turned = reinterpret_cast<float*>(scratch(Use::kInner, 4 * caches.size));
+      for (int64_t row = 0; row < keys.length; row++) {
+        path_.rotate(keys.at(sequence, row, head * caches.size), caches.size, rotary.at(sequence, row), turned);
+        write(turned, caches.size, key_cache + caches.offset(number, filled + row, caches.size));
+        write(values.at(sequence, row, head * caches.value_size), caches.value_size,
+              value_cache + caches.offset(number, filled + row, caches.value_size));
+      }
+    });
+  }
+
+ private:
+  // A caller who binds an output to its input's memory is spared the copy.
+  uint8_t* in_place(const Call& call, size_t index, const Tensor& cache) const {
+    auto* result = reinterpret_cast<uint8_t*>(call.output(index, cache.shape));
+    if (cache.size && result != cache.data) {
+      std::memmove(result, cache.data, static_cast<size_t>(cache.size * item_bytes(precision_)));
+    }
+    return result;
+  }
+
+  void write(const float* row, int64_t size, uint8_t* target) const {
+    if (precision_ != Precision::kFp32) return path_.narrow_row(row, size, reinterpret_cast<uint16_t*>(target));
+    std::memcpy(target, row, static_cast<size_t>(size) * 4);
+  }
+
+  const Path& path_ = choose_path();
+  const Precision precision_;
+  const Sizes offsets_;
+};
+
+// One call of CacheAttention, whose operands have been checked.
+struct Attending {
+  const Path& path;
+  const Caches& caches;
+  const Rotary& rotary;
+  Precision precision;
+  Operand queries;
+  Bias bias;
+  int64_t heads, keys;
+  float scale;
+  bool is_guarded;
+  float* result;
+
+  // `number` counts the keys' heads through the batch.
+  CachedHead cached(int64_t number, int64_t first) const {
+    return {caches.keys.as<uint8_t>() + caches.offset(number, first, caches.size),
+            caches.values.as<uint8_t>() + caches.offset(number, first, caches.value_size), caches.size,
+            caches.value_size, precision != Precision::kFp32};
+  }
+
+  float* result_at(int64_t sequence, int64_t row, int64_t head) const {
+    return result + ((sequence * queries.length + row) * heads + head) * caches.value_size;
+  }
+
+  // A window and padding on the left hide the first keys, which are then not read either.
+  void one_by_one(const Call& call, double work) const {
+    call.share(caches.batch * heads, work, [&](int64_t task) {
+      const int64_t sequence = task / heads, head = task % heads,
+                    query_bytes = row_bytes(caches.size, Precision::kFp32);
+      uint8_t* memory = scratch(Use::kInner, query_bytes + row_bytes(keys, Precision::kFp32));
+      auto *turned = reinterpret_cast<float*>(memory), *scores = reinterpret_cast<float*>(memory + query_bytes);
+      for (int64_t row = 0; row < queries.length; row++) {
+        path.rotate(queries.at(sequence, row, head * caches.size), caches.size, rotary.at(sequence, row), turned);
+        const float* own = bias.at(sequence, head, row);
+        const int64_t end = count_seen(own, 0, 1, keys);
+        int64_t first = 0;
+        while (own && own[end - 1] > kHidden && own[first] <= kHidden) first++;
+        const Queries query{turned,
+                            1,
+                            0,
+                            end - first,
+                            scale,
+                            own ? own + first : nullptr,
+                            0,
+                            is_guarded,
+                            result_at(sequence, row, head),
+                            0};
+        path.attend_one(cached(task / (heads / caches.heads), first), query, scores);
+      }
+    });
+  }
+
+  void in_blocks(const Call& call, double work) const {
+    const int64_t packs = caches.batch * caches.heads, blocks = divide_up(queries.length, kQueryRows);
+    const int64_t bytes = packed_bytes(precision, keys, caches.size, caches.value_size);
+    const int64_t turned_bytes = round_up(4 * queries.length * caches.size, kLine), group = heads / caches.heads;
+    const int64_t wide_bytes = round_up(4 * keys * (caches.size + caches.value_size), kLine);
+    const int64_t each = bytes + group * turned_bytes + (precision == Precision::kFp32 ? 0 : wide_bytes);
+    uint8_t* memory = scratch(Use::kOuter, packs * each);
+    auto packed = [&](int64_t number) {
+      return lay_out_head(precision, keys, caches.size, caches.value_size, memory + number * each);
+    };
+    auto floats_at = [&](int64_t number, int64_t member) {
+      return reinterpret_cast<float*>(memory + number * each + bytes + member * turned_bytes);
+    };
+    call.share(packs, work, [&](int64_t number) { pack(cached(number, 0), packed(number), floats_at(number, group)); });
+    call.share(packs * group * blocks, work, [&](int64_t task) {
+      const int64_t sequence = task / blocks / heads, head = task / blocks % heads, number = task / blocks / group;
+      const int64_t first = task % blocks * kQueryRows, rows = least(kQueryRows, queries.length - first);
+      float* turned = floats_at(number, head % group) + first * caches.size;
+      for (int64_t row = 0; row < rows; row++) {
+        path.rotate(queries.at(sequence, first + row, head * caches.size), caches.size,
+                    rotary.at(sequence, first + row), turned + row * caches.size);
+      }
+      const float* own = bias.at(sequence, head, first);
+      path.attend(packed(number),
+                  {turned, rows, caches.size, count_seen(own, bias.row_stride, rows, keys), scale, own, bias.row_stride,
+                   is_guarded, result_at(sequence, first, head), heads * caches.value_size});
+    });
+  }
+
+  void pack(const CachedHead& head, const PackedHead& target, float* wide) const {
+    const auto *own_keys = static_cast<const float*>(head.keys), *own_values = static_cast<const float*>(head.values);
+    if (head.is_fp16) {
+      own_keys = wide, own_values = wide + keys * head.size;
+      path.widen_row(static_cast<const uint16_t*>(head.keys), keys * head.size, wide);
+      path.widen_row(static_cast<const uint16_t*>(head.values), keys * head.value_size, wide + keys * head.size);
+    }
+    path.pack_head(target, own_keys, head.size, own_values, head.value_size);
+  }
+};
+
+class CacheAttention : public Kernel {
+ public:
+  CacheAttention(const Attributes& attributes, Precision precision)
+      : precision_(precision),
+        heads_(attributes.integer("heads", 1, kLargestHead)),
+        offset_(attributes.integers("offsets", 1, 0)[0]),
+        scale_(attributes.number("scale")),
+        is_guarded_(attributes.integer("guarded", 0, 1)) {}
+
+  void run(const Call& call) const override {
+    const Caches caches = read_caches(call, 3, precision_);
+    require(heads_ % caches.heads == 0, "the keys' heads do not divide the queries' heads");
+    const Operand queries = read_operand(call.input(0), caches.batch, offset_, heads_ * caches.size);
+    const Rotary rotary(call, 1, caches.batch, queries.length, caches.size);
+    const int64_t keys = read_count(call, 5, caches.capacity);
+    require(keys, "there are no keys to attend to");
+    const Bias bias = read_bias(call.input(6), {caches.batch, heads_, queries.length, keys});
+    float* result = call.output(0, {caches.batch, queries.length, heads_ * caches.value_size});
+    if (!caches.batch || !queries.length) return;
+
+    const Attending job{path_, caches, rotary, precision_, queries, bias, heads_, keys, scale_, is_guarded_, result};
+    const double work = static_cast<double>(caches.batch * heads_ * (caches.size + caches.value_size)) *
+                        static_cast<double>(queries.length * keys) / 8;
+    queries.length <= kFewQueries ? job.one_by_one(call, work) : job.in_blocks(call, work);
+  }
+
+ private:
+  const Path& path_ = choose_path();
+  const Precision precision_;
+  const int64_t heads_, offset_;
+  const float scale_;
+  const bool is_guarded_;
+};
+
+}  // namespace
+
+Kernel* make_cache_write(const Attributes& attributes, Precision precision) {
+  return new CacheWrite(attributes, precision);
+}
+
+Kernel* make_cache_attention(const Attributes& attributes, Precision precision) {
+  return new CacheAttention(attributes, precision);
+}
+
+}  // namespace modelport

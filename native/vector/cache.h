@@ -1,0 +1,153 @@
+// Keys and values as they lie in a cache, a row for each position, in floats of 32 or 16 bits.
+#pragma once
+
+#include "../scratch.h"
+#include "heads.h"
+
+namespace modelport {
+namespace {
+
+using Fp16s = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+INLINE Floats from_fp16(Fp16s narrow) {
+#if defined(WITH_AVX2) && defined(__F16C__)
+  return Floats(_mm256_cvtph_ps(__m128i(narrow)));
+#elif defined(WITH_AVX512) && defined(__AVX512F__)
+  return Floats(_mm512_cvtph_ps(__m256i(narrow)));
+#elif defined(WITH_NEON_DOT)
+  return Floats(vcvt_f32_f16(vreinterpret_f16_u16(uint16x4_t(narrow))));
+#else
+  const Words bits = __builtin_convertvector(narrow, Words), size = (bits & 0x7fffu) << 13;
+  const Words finite = Words(Floats(size) * 0x1p112f);
+  return Floats((size >= 0x0f800000u ? size | 0x7f800000u : finite) | (bits & 0x8000u) << 16);
+#endif
+}
+
+// To the nearest, and ties to even. Adding a power of two that is 13 bits larger makes the CPU do that rounding.
+INLINE Fp16s to_fp16(Floats x) {
+  const Words bits = Words(x);
+  const Floats size = Floats(bits & 0x7fffffffu);
+  const Floats rounder = Floats(Words(at_least(size, all(0x1p-14f))) & 0x7f800000u) * 0x1p13f;
+  const Floats rounded = (size + rounder) - rounder;
+  const Words tiny = nearest(rounded * 0x1p24f), normal = (Words(rounded) >> 13) - (112u << 10);
+  Words narrow = rounded < 0x1p-14f ? tiny : normal;
+  narrow = size < 65520.0f ? narrow : Words{} + 0x7c00u;
+  narrow = x == x ? narrow : Words{} + 0x7e00u;
+  return __builtin_convertvector(narrow | ((bits >> 16) & 0x8000u), Fp16s);
+}
+
+INLINE Floats load_items(const float* source, int64_t left) { return load_some(source, left); }
+
+INLINE Floats load_items(const uint16_t* source, int64_t left) {
+  if (__builtin_expect(left >= kLanes, 1)) return from_fp16(load<Fp16s>(source));
+  Fp16s narrow{};
+  for (int lane = 0; lane < left; lane++) narrow[lane] = source[lane];
+  return from_fp16(narrow);
+}
+
+void narrow_row(const float* row, int64_t size, uint16_t* result) {
+  for (int64_t at = 0; at < size; at += kLanes) {
+    const Fp16s narrow = to_fp16(load_some(row + at, size - at));
+    if (size - at >= kLanes) {
+      store(result + at, narrow);
+    } else {
+      for (int lane = 0; lane < size - at; lane++) result[at + lane] = narrow[lane];
+    }
+  }
+}
+
+void widen_row(const uint16_t* row, int64_t size, float* result) {
+  for (int64_t at = 0; at < size; at += kLanes) store_some(result + at, size - at, load_items(row + at, size - at));
+}
+
+void rotate(const float* row, int64_t size, const Angles& angles, float* result) {
+  const int64_t half = angles.count / 2;
+  for (int64_t at = 0; at < half; at += kLanes) {
+    const int64_t left = half - at, other = half + at;
+    const Floats x = load_some(row + at, left), y = load_some(row + other, left);
+    store_some(result + at, left, x * load_some(angles.cosines + at, left) - y * load_some(angles.sines + at, left));
+    store_some(result + other, left,
+               y * load_some(angles.cosines + other, left) + x * load_some(angles.sines + other, left));
+  }
+  std::memcpy(result + 2 * half, row + 2 * half, static_cast<size_t>(size - 2 * half) * 4);
+}
+
+// Lane k of the result is the total of vector k.
+INLINE Floats totals(Floats (&vectors)[kLanes]) {
+  Ints numbers{};
+  UNROLL for (int lane = 0; lane < kLanes; lane++) numbers[lane] = lane;
+  UNROLL for (int half = kLanes / 2; half; half /= 2) {
+    UNROLL for (int at = 0; at < half; at++) {
+      const Floats one = vectors[at], other = vectors[at + half];
+      const Floats kept = (numbers & half) == 0 ? one : other, passed = (numbers & half) == 0 ? other : one;
+      Floats swapped{};
+      UNROLL for (int lane = 0; lane < kLanes; lane++) swapped[lane] = passed[lane ^ half];
+      vectors[at] = kept + swapped;
+    }
+  }
+  return vectors[0];
+}
+
+INLINE void fetch_rows_ahead(const void* rows, int64_t bytes) {
+  const uintptr_t next = reinterpret_cast<uintptr_t>(rows) + 2048;
+  for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(reinterpret_cast<const void*>(next + at), 0, 3);
+}
+
+template <typename Item>
+void score_keys(const float* query, const Item* keys, int64_t count, int64_t size, float* scores) {
+  int64_t key = 0;
+  for (; size % kLanes == 0 && key + kLanes <= count; key += kLanes) {
+    const Item* rows = keys + key * size;
+    fetch_rows_ahead(rows, kLanes * size * static_cast<int64_t>(sizeof(Item)));
+    Floats sums[kLanes] = {};
+    for (int64_t at = 0; at < size; at += kLanes) {
+      const Floats part = load(query + at);
+      UNROLL for (int row = 0; row < kLanes; row++) sums[row] += part * load_items(rows + row * size + at, kLanes);
+    }
+    store(scores + key, totals(sums));
+  }
+  for (; key < count; key++) {
+    Floats sum{};
+    for (int64_t at = 0; at < size; at += kLanes) {
+      sum += load_some(query + at, size - at) * load_items(keys + key * size + at, size - at);
+    }
+    scores[key] = total(sum);
+  }
+}
+
+// Takes the channels from `at` on, as many at a time as it can.
+template <typename Item, int Vectors = 8>
+void mix_values(const float* weights, const Item* values, int64_t count, int64_t size, float scale, float* result,
+                int64_t at = 0) {
+  for (; Vectors == 1 ? at < size : at + Vectors * kLanes <= size; at += Vectors * kLanes) {
+    const int64_t left = Vectors == 1 ? size - at : kLanes;
+    Floats sums[Vectors] = {};
+    for (int64_t key = 0; key < count; key++) {
+      const Item* row = values + key * size + at;
+      fetch_rows_ahead(row, Vectors * kLanes * sizeof(Item));
+      UNROLL for (int part = 0; part < Vectors; part++) {
+        sums[part] += weights[key] * load_items(row + part * kLanes, left);
+      }
+    }
+    UNROLL for (int part = 0; part < Vectors; part++) store_some(result + at + part * kLanes, left, sums[part] * scale);
+  }
+  if constexpr (Vectors > 1) mix_values<Item, Vectors / 2>(weights, values, count, size, scale, result, at);
+}
+
+template <typename Item>
+void attend_one_in(const CachedHead& head, const Queries& query, float* scores) {
+  score_keys(query.first, static_cast<const Item*>(head.keys), query.keys, head.size, scores);
+  const float sum = exponentiate<false>(scores, query.keys, query.scale, nullptr, query.bias).sum;
+  if (query.is_guarded && sum != sum) {
+    std::memset(query.result, 0, static_cast<size_t>(head.value_size) * 4);
+    return;
+  }
+  mix_values(scores, static_cast<const Item*>(head.values), query.keys, head.value_size, 1 / sum, query.result);
+}
+
+void attend_one(const CachedHead& head, const Queries& query, float* scores) {
+  head.is_fp16 ? attend_one_in<uint16_t>(head, query, scores) : attend_one_in<float>(head, query, scores);
+}
+
+}  // namespace
+}  // namespace modelport

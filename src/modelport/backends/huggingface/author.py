@@ -1,0 +1,114 @@
+"""A Hugging Face model's own `generate` and `forward`, which its artifacts' generations are held to."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from modelport.backends.huggingface.generation import plain_search, transcribes
+from modelport.backends.torch.source.entry import reference_mode
+from modelport.core.tensors import Array, Tensors
+from modelport.generation.rules import IDS, MASK, POSITIONS
+
+_REQUESTS = (
+    "Explain how a bicycle's gears work.",
+    "Write a short story about a lighthouse keeper.",
+    "What should I cook tonight? I have eggs, rice and onions.",
+    "Write a Python function that merges two sorted lists.",
+    "Summarise the causes of the French Revolution.",
+    "A train covers 180 km in 2.5 hours. What is its speed? Show each step.",
+    "Write an email that asks my landlord to mend the heating.",
+    "Why is the sky blue?",
+    "Give me a plan for three days in Lisbon.",
+    "Compare renting a flat with buying one.",
+    "Translate into French and German: The museum opens at nine.",
+    "Review a film that you found disappointing.",
+)
+_BEGINNINGS = (
+    "The city council voted on Tuesday to",
+    "Once the storm had passed, she opened the door and",
+    "In cell biology, a membrane is",
+    "import json\n\ndef load_settings(path):",
+    "The film is neither funny nor",
+    "Shares fell by 4.2% after the company",
+    "i tried restarting it twice but",
+    "The Roman army was organised into",
+    "Ingredients:\n- 200 g flour",
+    "Theorem 2. Every bounded sequence",
+    "The home side scored twice in the second half, and",
+    '"Where were you last night?" he asked.',
+    "Patients who took the drug for six weeks",
+    "This agreement is made between",
+    "Am Abend fuhren wir mit dem Zug nach",
+    "How to prune an apple tree\n\n",
+    "The album, released in 1974,",
+    "Dear colleagues,",
+    "Most people think that happiness",
+    "A database index speeds up",
+)
+
+
+class PretrainedAuthor:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.model, self._tokenizer = model, tokenizer
+        config = model.config.get_text_config(decoder=True)
+        windows = (getattr(config, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size"))
+        self.window = max((each for each in windows if isinstance(each, int)), default=0)
+
+    def generate(
+        self,
+        inputs: Tensors,
+        count: int,
+        is_full: bool = False,
+        seed: int | None = None,
+        on_token: Callable[[], None] | None = None,
+    ) -> Array:
+        options = plain_search(self.model) | {"max_new_tokens": count, "use_cache": True}
+        options |= {"min_new_tokens": count} if is_full else {}
+        if seed is not None:
+            torch.manual_seed(seed)
+            options |= {"do_sample": True, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
+        if on_token:
+            options["logits_processor"] = transformers.LogitsProcessorList([_Noting(on_token)])
+        options |= {"force_unique_generate_call": True} if transcribes(self.model) else {}
+        tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
+        with torch.no_grad():
+            tokens: Array = self.model.generate(**tensors, **options, return_dict_in_generate=True).sequences.numpy()
+        return tokens
+
+    def scores(self, inputs: Tensors, tokens: Array, kept: int) -> Array:
+        tensors, ids = {name: torch.from_numpy(array) for name, array in inputs.items()}, torch.from_numpy(tokens)
+        taken = inspect.signature(self.model.forward).parameters
+        if self.model.config.is_encoder_decoder:
+            tensors["decoder_input_ids"] = ids
+        else:
+            mask = torch.ones_like(ids)
+            mask[:, : inputs[MASK].shape[1]] = tensors[MASK][:, : ids.shape[1]]
+            tensors = {IDS: ids, MASK: mask} | ({POSITIONS: (mask.cumsum(1) - 1) * mask} if POSITIONS in taken else {})
+        last = {"logits_to_keep": kept} if "logits_to_keep" in taken else {}
+        with reference_mode():
+            return np.array(self.model(**tensors, **last, use_cache=False).logits[:, -kept:].numpy())
+
+    def openings(self) -> list[list[int]]:
+        if (tokenizer := self._tokenizer) is None:
+            return []
+        plain = [tokenizer(text)[IDS] for text in (*_BEGINNINGS, *_REQUESTS)]
+        if not tokenizer.chat_template:
+            return plain
+        chats = ([{"role": "user", "content": text}] for text in _REQUESTS)
+        asked = [tokenizer.apply_chat_template(each, add_generation_prompt=True, return_dict=True) for each in chats]
+        return [*plain[: len(_BEGINNINGS)], *(each[IDS] for each in asked)]
+
+
+class _Noting(transformers.LogitsProcessor):  # type: ignore[misc, unused-ignore]
+    def __init__(self, note: Callable[[], None]) -> None:
+        self._note = note
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        self._note()
+        return scores

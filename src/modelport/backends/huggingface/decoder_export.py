@@ -1,0 +1,116 @@
+"""A language model to ONNX, traced once with its cache. Its plain `forward` is that graph with the cache left out."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+from modelport.backends.huggingface.seq2seq import Cache, as_cache, as_tensors
+from modelport.backends.onnx.cache.entries import drop_cache
+from modelport.backends.onnx.cache.names import FIRST_KEPT
+from modelport.backends.onnx.cache.pair import add_cached_form
+from modelport.backends.onnx.finish import conform
+from modelport.backends.onnx.graph.files import load_model, save_beside
+from modelport.backends.torch.export import onnx_legacy
+from modelport.backends.torch.source.entry import TorchEntry, reference_mode
+from modelport.core.errors import first_line
+from modelport.core.job import Built, Job
+from modelport.core.signature import Axis, Signature, TensorSpec
+from modelport.core.tensors import Case, Tensors, write_case
+from modelport.generation.rules import IDS, LOGITS, MASK, POSITIONS
+from modelport.quantise.cases import scratch
+
+_SEEN = 2  # Of the example's positions.
+_EXAMPLE_MASK = np.array([[1, 1, 1, 1, 1], [0, 1, 1, 1, 1]])
+
+
+class WithCache(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.training = model, False
+        taken = inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if "cache" in taken else "past_key_values"
+        self._takes_positions = POSITIONS in taken
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        position_ids: torch.Tensor,
+        first_kept: torch.Tensor,
+        past: Cache,
+    ) -> dict[str, Any]:
+        cache = as_cache(past)
+        return {
+            LOGITS: self.step(input_ids, attention_mask, position_ids, first_kept[0], cache),
+            "present": as_tensors(cache),
+        }
+
+    def step(self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, first: Any, cache: Any) -> Any:
+        """The head is given only the positions from the `first` on."""
+        given = {self._cache_name: cache} | ({POSITIONS: positions} if self._takes_positions else {})
+        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, states: states[0][:, first:]):
+            return self.model(input_ids=ids, attention_mask=mask, use_cache=True, **given).logits
+
+
+def run(job: Job, entry: TorchEntry) -> Built:
+    if job.signature.output_names != [LOGITS]:
+        return Built(declined="the model gives more than its logits")
+    module = WithCache(entry.fresh())
+    try:
+        with reference_mode():
+            example, is_masked = _example(module, job.signature.outputs[0].shape[-1])
+    except Exception as error:
+        return Built(declined=f"its cache is not a plain one of keys and values ({first_line(error, 120)})")
+    cached = TorchEntry(module)
+    (inputs,) = cached.bind([("", example)])
+    pairs = {name.replace("past", "present"): name for name in inputs if name.startswith("past")}
+    with scratch(job) as folder:
+        write_case(folder / "example.npz", Case(inputs))
+        changes = {"signature": _signature(inputs, pairs, job.signature), "examples": (folder / "example.npz",)}
+        built = onnx_legacy.run(dataclasses.replace(job, cache_pairs=pairs, **changes), cached)  # type: ignore[arg-type]
+    if built.declined:
+        return built
+    notes = {POSITIONS: MASK} if is_masked else {}
+    add_cached_form(job.target, pairs, notes)
+    plain = load_model(job.target)
+    plain.metadata_props.update(notes)
+    drop_cache(plain, pairs, job.signature)
+    conform(plain, job)
+    save_beside(plain, job.target)
+    return dataclasses.replace(built, note=f"{built.note}, with a cache")
+
+
+def _example(module: WithCache, vocabulary: Any) -> tuple[dict[str, Any], bool]:
+    """A call in the middle of a text, and whether the model by itself numbers positions by the mask."""
+    mask, cache = torch.from_numpy(_EXAMPLE_MASK), DynamicCache()
+    ids, positions = torch.arange(mask.numel()).reshape(mask.shape) * 7 % vocabulary, (mask.cumsum(1) - 1) * mask
+    module.step(ids[:, :_SEEN], mask[:, :_SEEN], positions[:, :_SEEN], 0, cache)
+    if not cache.layers or any(
+        type(each) is not DynamicLayer or each.keys.shape[2:-1] != (_SEEN,) for each in cache.layers
+    ):  # type: ignore[union-attr, unused-ignore]
+        raise ValueError("it keeps other state")
+    example = {IDS: ids[:, _SEEN:], MASK: mask, POSITIONS: positions[:, _SEEN:], FIRST_KEPT: torch.tensor([1])}
+    example["past"] = as_tensors(cache)  # type: ignore[assignment]
+    own = module.model(input_ids=ids, attention_mask=mask, use_cache=False).logits[1, 1:]
+    counted = module.step(ids, mask, torch.ones_like(mask).cumsum(1) - 1, 0, DynamicCache())[1, 1:]
+    by_mask = module.step(ids, mask, positions, 0, DynamicCache())[1, 1:]
+    return example, bool((by_mask - own).norm() < 1e-3 * (counted - own).norm())
+
+
+def _signature(inputs: Tensors, pairs: dict[str, str], plain: Signature) -> Signature:
+    lengths = {IDS: "new", MASK: "length", POSITIONS: "new"}
+    specs = [TensorSpec(name, "int64", ("batch", length)) for name, length in lengths.items()]
+    specs.append(TensorSpec(FIRST_KEPT, "int64", (1,)))
+    outputs = [TensorSpec(LOGITS, "float32", ("batch", "kept", plain.outputs[0].shape[-1]))]
+    for present, past in pairs.items():
+        _, heads, _, size = inputs[past].shape
+        specs.append(TensorSpec(past, "float32", ("batch", heads, "seen", size)))
+        outputs.append(TensorSpec(present, "float32", ("batch", heads, "grown", size)))
+    return Signature(tuple(specs), tuple(outputs), dict.fromkeys(("batch", "new", "length", "seen"), Axis()))

@@ -1,0 +1,17 @@
+"""The routes that give a language model a cache."""
+
+from __future__ import annotations
+
+from modelport.reference.code import Code
+from modelport.search.plan import Move, Route
+from modelport.search.planner import Planner
+from modelport.search.routes import LANGUAGE_MODEL
+
+
+class PretrainedPlanner(Planner):
+    @staticmethod
+    def routes(framework: str, format: str, code: Code) -> list[Route]:
+        if (framework, format) != (LANGUAGE_MODEL, "onnx"):
+            return []
+        python = {"repair": "python", "files": code.files, "settled": code.settled}
+        return [(Move("onnx-decoder", options),) for options in ({"repair": None}, python)]

@@ -1,0 +1,14 @@
+"""What the cached form calls its file, its inputs and its outputs."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+FILE = "{stem}.cached.onnx"
+FILLED = "cache_length"  # [1]: the positions of each cache that are filled already.
+FIRST_KEPT = "first_kept"  # [1]: of a language model's new positions, the first whose scores are wanted.
+WRITTEN = ".written"  # Ends the name of the output for each cache. The first output is the scores.
+
+
+def cached_path(entry: Path) -> Path:
+    return entry.with_name(FILE.format(stem=entry.stem))

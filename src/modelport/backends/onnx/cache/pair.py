@@ -1,0 +1,41 @@
+"""Give a freshly exported entry that generates its cached form."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from modelport.backends.onnx.cache.derive import derive_cached
+from modelport.backends.onnx.cache.entries import as_entry
+from modelport.backends.onnx.cache.names import cached_path
+from modelport.backends.onnx.graph.files import load_model, save_beside
+from modelport.backends.onnx.graph.nodes import forget_inner_axes
+from modelport.backends.onnx.sessions import open_model
+from modelport.core.job import Job
+from modelport.core.tensors import read_case
+from modelport.core.tolerance import first_difference
+from modelport.quantise.cases import scratch
+
+
+def add_cached_form(path: Path, pairs: Mapping[str, str], metadata: Mapping[str, str]) -> None:
+    """The file at `path` has its weights in a side file. Raises StepError."""
+    model = load_model(path)
+    scores = model.graph.outputs[0].shape
+    derive_cached(model, pairs)
+    model.graph.outputs[0].shape = scores
+    model.metadata_props.update(metadata)
+    forget_inner_axes(model)
+    save_beside(model, cached_path(path))
+
+
+def offer_cached_form(job: Job) -> None:
+    """For the decoder of an encoder-decoder model, which generates without that form too, only more slowly."""
+    with contextlib.suppress(Exception), scratch(job) as folder:
+        add_cached_form(job.target, job.cache_pairs, {})
+        entry, case = load_model(cached_path(job.target)), read_case(job.examples[0])
+        as_entry(entry, job.signature)
+        outputs = open_model(entry, folder, job.threads, kernels=False)(case.inputs)
+        if not first_difference(case.outputs, dict(zip(case.outputs, outputs, strict=True)), job.gate):
+            return
+    cached_path(job.target).unlink(missing_ok=True)

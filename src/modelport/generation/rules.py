@@ -1,0 +1,92 @@
+"""What a bundle knows of how its model generates. It is all data, kept among the bundle's constants."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+ENCODER, DECODER, FORWARD = "encoder", "decoder", "forward"
+TOKENS, LOGITS, IDS, MASK, POSITIONS = "tokens", "logits", "input_ids", "attention_mask", "position_ids"
+RULES = "decoding"  # The constant that holds the fields of Decoding.
+HABITS = "decoding_habits"  # And the one for Habits, which older bundles lack.
+
+_IN_FORMAT_1 = {"prompt", "stop", "pad", "max_length", "suppress", "suppress_first"}
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Each place of `prompt` lists the tokens allowed there: one, or several to choose among, such as languages.
+
+    A language model has none, since its caller gives the prompt. Both lengths count the prompt. `suppress_first` holds
+    for the first token after it, and `last` are the tokens allowed at the length limit. Each of `biases` is added to
+    the score of its sequence's last token, where the others came just before; `banned` sequences are never completed.
+    The other fields are transformers' own.
+    """
+
+    prompt: Sequence[Sequence[int]]
+    stop: Sequence[int]
+    pad: int
+    max_length: int
+    suppress: Sequence[int] = ()
+    suppress_first: Sequence[int] = ()
+    min_length: int = 0
+    last: Sequence[int] = ()
+    biases: Sequence[tuple[Sequence[int], float]] = ()
+    banned: Sequence[Sequence[int]] = ()
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+
+    def as_constant(self) -> dict[str, Any]:
+        """A later rule is written only if it does something, so that older readers can still read most bundles."""
+        idle = {field.name: field.default for field in dataclasses.fields(self) if field.name not in _IN_FORMAT_1}
+        return {name: value for name, value in dataclasses.asdict(self).items() if value != idle.get(name)}
+
+
+@dataclass(frozen=True)
+class Speech:
+    """The tokens of a model that is told a language and a task. Those after `untimed` are times, `tick` seconds apart.
+
+    `languages` has each one's code and its name. A window's first time is at most `latest_start` ticks.
+    """
+
+    languages: dict[str, int]
+    tasks: dict[str, int]
+    untimed: int
+    tick: float
+    latest_start: int | None = None
+
+
+@dataclass(frozen=True)
+class Habits:
+    """`defaults` are the options that the model's generation config states. `context` is the most tokens that it takes.
+
+    The last `forced` places of the rules' prompt count as new tokens, as they do in transformers.
+    """
+
+    defaults: dict[str, Any] = field(default_factory=dict)
+    context: int | None = None
+    vocabulary: int | None = None
+    forced: int = 0
+    speech: Speech | None = None
+
+
+def least_reader(entries: Container[str], constants: Mapping[str, Any]) -> int:
+    """The oldest bundle format whose readers follow these rules."""
+    if is_language_model(entries, constants):
+        return 3
+    rules = constants.get(RULES)
+    return 2 if isinstance(rules, Mapping) and rules.keys() > _IN_FORMAT_1 else 1
+
+
+def is_encoder_decoder(entries: Container[str], constants: Container[str]) -> bool:
+    return ENCODER in entries and DECODER in entries and RULES in constants
+
+
+def is_language_model(entries: Container[str], constants: Container[str]) -> bool:
+    return FORWARD in entries and RULES in constants and HABITS in constants
+
+
+def generates(entries: Container[str], constants: Container[str]) -> bool:
+    return is_encoder_decoder(entries, constants) or is_language_model(entries, constants)

@@ -1,0 +1,157 @@
+"""Texts with the source's own continuations and scores, on which a model that generates is tuned and judged.
+
+A passage is a Case. Its inputs are what `generate` takes. Its outputs are all the tokens, with the prompt, and the
+scores from which the last of those tokens followed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from modelport.core.errors import first_line
+from modelport.core.progress import tell
+from modelport.core.tensors import Array, Case, Tensors, read_case, write_case
+from modelport.generation.generator import read_rules
+from modelport.generation.rules import IDS, LOGITS, MASK, POSITIONS, TOKENS, is_language_model
+from modelport.generation.steppers import forward_inputs
+from modelport.reference.probes import Probe
+from modelport.reference.reference import Passage, Passages, Reference
+from modelport.reference.store import hash_cases
+from modelport.sources.source import Author
+from modelport.tasks.rows import left_padded
+
+_CHECKED_TOKENS, _JUDGED_TOKENS = 12, 32  # Written after a prompt.
+_PROMPT, _TIMED_PROMPT, _LONG, _LONGEST = 40, 64, 540, 2100
+_FREE_RUNS, _CHECKED_RUNS, _JUDGED_RUNS = 4, 3, 24
+_TEXT = 512  # The most tokens of one sample that are used.
+_WORK = 4e12  # Bytes of weights times tokens, for all the text together.
+_FEWEST_TOKENS, _MOST_TOKENS, _MOST_SCORES = 2048, 7168, 100_000_000
+_ROWS = 32  # That the model writes at once.
+_ROLES = ("hold-out", "calibration", "search", "calibration", "hold-out", "calibration", "calibration", "calibration")
+
+
+class PassageWriter:
+    """It writes into `folder`. Samples that are not `real` give only the prompts of the exact gate."""
+
+    def __init__(self, author: Author, reference: Reference, real: bool, folder: Path) -> None:
+        self._author, self._reference, self._real, self._folder = author, reference, real, folder
+        self._entry, self._count = reference.entries[0], 0
+        self._rules, self._habits = read_rules(reference.constants)
+        self._is_prompted = is_language_model([self._entry.name], reference.constants)
+        self._context = self._habits.context or 1 << 30
+
+    def for_exact_gate(self) -> Passages:
+        """Its `problem` is why a language model cannot generate."""
+        if not self._is_prompted:
+            return self._from_runs([run for _, run in self._reference.runs[:_CHECKED_RUNS]], 2 * _CHECKED_TOKENS)
+        signature = self._entry.signature
+        if not {IDS} <= set(signature.input_names) <= {IDS, MASK, POSITIONS} or LOGITS not in signature.output_names:
+            return Passages(problem=f"its samples have other inputs than {IDS}, {MASK} and {POSITIONS}")
+        try:
+            return self._prompted_checks()
+        except Exception as error:
+            return Passages(problem=f"its own generate() fails ({first_line(error, 150)})")
+
+    def _prompted_checks(self) -> Passages:
+        new = min(_CHECKED_TOKENS, self._context // 2)
+        room = self._context - new
+        ids = np.concatenate([text for _, text in zip(range(64), self._sample_texts(), strict=False)])
+        window = self._author.window + _PROMPT if self._author.window + _PROMPT <= _LONGEST else 0
+        short, long = (np.resize(ids, min(length, room)) for length in (_PROMPT, max(_LONG, window)))
+        prompts = {
+            "a prompt of one token": [ids[:1]],
+            "a batch that is padded on the left": [short[: len(short) // 2 + 1], short[-2:], short[len(short) // 4 :]],
+            f"a prompt of {len(long)} tokens": [long],
+        }
+        checks = tuple(self._continued(label, self._padded(rows), new) for label, rows in prompts.items())
+        timed = self._padded([np.resize(ids, min(_TIMED_PROMPT, self._context // 2))])
+        return Passages(checks, self._written(Case(timed)))
+
+    def _from_runs(self, runs: Sequence[Probe], count: int) -> Passages:
+        count = min(count, self._context - len(self._rules.prompt))
+        passages = tuple(self._continued(run.label, read_case(run.path).inputs, count) for run in runs)
+        return Passages(passages, passages[len(passages) // 2].path)
+
+    def for_lossy_gate(self) -> Passages:
+        if not self._is_prompted:
+            return self._from_runs(self._reference.chain[:_JUDGED_RUNS], 2 * _JUDGED_TOKENS)
+        wanted = int(np.clip(_WORK / max(self._entry.size_bytes, 1), _FEWEST_TOKENS, _MOST_TOKENS))
+        given = self._distinct_samples(wanted) if self._real else []
+        missing = wanted - sum(map(len, given))
+        own = self._own_texts(missing) if missing > wanted / 4 else []
+        roles: dict[str, list[tuple[str, Array]]] = {role: [] for role in _ROLES}
+        for origin, texts in (("sample", given), ("own text", own)):
+            for number, text in enumerate(texts):
+                roles[_ROLES[number % len(_ROLES)]].append((f"{origin} {number + 1}", text))
+        tuning = {
+            role: tuple(
+                self._written(Case(forward_inputs(text[None], self._entry.signature))) for _, text in roles[role]
+            )
+            for role in ("calibration", "search")
+        }
+        digest = hash_cases(read_case(path) for paths in tuning.values() for path in paths)
+        own_share = sum(map(len, own)) / sum(map(len, (*own, *given)))
+        held = tuple(self._held_out(roles["hold-out"]))
+        return Passages(held, None, tuning["calibration"], tuning["search"], digest, own_share)
+
+    def _held_out(self, texts: Sequence[tuple[str, Array]]) -> Iterator[Passage]:
+        scores, new = 0, min(_JUDGED_TOKENS, self._context // 2)
+        for number, (label, text) in enumerate(texts):
+            tell(f"held-out text {number + 1} of {len(texts)}")
+            if number < _FREE_RUNS:
+                prompt = text[: self._context - new]
+                yield self._continued(label, self._padded([prompt]), new, kept=len(prompt) + new)
+            else:
+                yield self._scored(label, self._padded([text]), text[None], len(text), 0)
+            if (scores := scores + len(text) * (self._habits.vocabulary or 0)) > _MOST_SCORES:
+                return
+
+    def _sample_texts(self) -> Iterator[Array]:
+        for inputs in (read_case(kept.path).inputs for kept in self._entry.samples):
+            for ids, mask in zip(inputs[IDS], inputs.get(MASK, np.ones_like(inputs[IDS])), strict=True):
+                yield ids[mask > 0][: min(_TEXT, self._context)].astype(np.int64)
+
+    def _distinct_samples(self, wanted: int) -> list[Array]:
+        texts, count = dict[bytes, Array](), 0
+        for text in self._sample_texts():
+            if (
+                len(text) > 1
+                and texts.setdefault(text.tobytes(), text) is text
+                and (count := count + len(text)) >= wanted
+            ):
+                break
+        return list(texts.values())
+
+    def _own_texts(self, wanted: int) -> list[Array]:
+        """Each has an opening of its own, so that no held-out text begins like one that was tuned on."""
+        random = np.random.default_rng(0)
+        openings = [np.array(each) for each in self._author.openings()]
+        openings = openings or list(random.integers(self._habits.vocabulary or 2, size=(_ROWS, 2)))
+        rows = [openings[number][: self._context // 2] for number in random.permutation(len(openings))[:_ROWS]]
+        inputs = self._padded(rows)
+        new = min(max(wanted // len(rows), 16), self._context - inputs[IDS].shape[1])
+        written = iter(range(1, new + 1))
+        note = lambda: tell(f"the model writes its own text: token {next(written, new)} of {new}")  # noqa: E731
+        tokens = self._author.generate(inputs, new, is_full=True, seed=0, on_token=note)
+        return [row[padding:] for row, padding in zip(tokens, inputs[MASK].argmax(1), strict=True)]
+
+    def _padded(self, rows: Sequence[Array]) -> Tensors:
+        return left_padded(rows, self._rules.pad)
+
+    def _continued(self, label: str, inputs: Tensors, count: int, kept: int = 0) -> Passage:
+        """A language model is not let stop early, or an answer that has ended would show nothing."""
+        tokens = self._author.generate(inputs, count, is_full=self._is_prompted)
+        given = inputs[IDS].shape[1] if self._is_prompted else 1
+        return self._scored(label, inputs, tokens, max(kept, tokens.shape[1] - given), count)
+
+    def _scored(self, label: str, inputs: Tensors, tokens: Array, kept: int, count: int) -> Passage:
+        scores = self._author.scores(inputs, tokens[:, :-1], min(kept, tokens.shape[1] - 1))
+        return Passage(self._written(Case(inputs, {TOKENS: tokens, LOGITS: scores})), label, count)
+
+    def _written(self, case: Case) -> Path:
+        self._count += 1
+        write_case(path := self._folder / f"passage-{self._count}.npz", case)
+        return path

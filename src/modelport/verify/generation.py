@@ -1,0 +1,167 @@
+"""The gate for generation: the scores on the source's own tokens, and then greedy decoding left to itself."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from modelport.core.errors import first_line
+from modelport.core.fidelity import OutputFidelity, decibels
+from modelport.core.gate import GROSS_SNR_DB, MIN_HOLDOUT_ROWS, RELATIVE_TOLERANCE, Gate
+from modelport.core.progress import tell
+from modelport.core.report import GenerationFidelity
+from modelport.core.tensors import Array, Case, read_case
+from modelport.core.tolerance import compare_exactly, compare_form, largest_value
+from modelport.fidelity.divergence import Chances
+from modelport.generation.generator import TokenGenerator
+from modelport.generation.rules import LOGITS, TOKENS
+from modelport.generation.scores import Course, by_the_rules
+from modelport.reference.reference import Passage
+from modelport.verify.verdict import Verdict
+
+_STEPPED = 8  # The last tokens of a text go one at a time, as they do in use.
+_ONE_PASSAGE = 8.0  # How far above the limit one passage may lie, since a few tokens can all be unlucky.
+_PARTED_SHARE = 0.25  # Of the free runs, those that may part from the source at a clear choice.
+
+
+@dataclass(frozen=True)
+class _Compared:
+    """`leads` are the source's, of its top token over its second. A free run had `same` of its `length` tokens."""
+
+    label: str
+    divergences: Array
+    agrees: Array
+    leads: Array
+    signal: float
+    noise: float
+    same: int
+    length: int
+    parting: str | None
+
+
+def clear_lead(limit: float) -> float:
+    """Noise of deviation d in each score gives a divergence of about d² / 2. Three deviations of a difference."""
+    return 3 * math.sqrt(4 * limit)
+
+
+def check_exact_generation(generator: TokenGenerator, passages: Sequence[Passage], gate: Gate) -> Verdict:
+    for passage in passages:
+        case = read_case(passage.path)
+        expected = case.outputs[LOGITS]
+        try:
+            if difference := compare_exactly(expected, _followed(generator, case), gate):
+                return Verdict(
+                    "rejected", f"with its cache, the scores are wrong for {passage.label} ({difference.text})"
+                )
+            tie = (gate.atol or 0) + RELATIVE_TOLERANCE * largest_value(expected)
+            if parting := _free_run(generator, case, passage, tie)[2]:
+                return Verdict("rejected", parting)
+        except Exception as error:
+            return Verdict("rejected", f"it cannot generate for {passage.label}: {first_line(error, 200)}")
+    return Verdict("verified")
+
+
+def check_lossy_generation(
+    generator: TokenGenerator, checks: Sequence[Passage], held: Sequence[Passage], gate: Gate, limit: float
+) -> Verdict:
+    """The `checks` have odd shapes and little sense, so only the `held` passages are averaged."""
+    found: list[_Compared] = []
+    for passage in (*checks, *held):
+        tell(f"passage {len(found) + 1} of {len(checks) + len(held)}")
+        case = read_case(passage.path)
+        try:
+            got = _followed(generator, case)
+            if difference := compare_form(case.outputs[LOGITS], got):
+                return Verdict("rejected", f"its scores are wrong for {passage.label} ({difference.text})")
+            found.append(_compare(generator, case, passage, got, clear_lead(limit)))
+        except Exception as error:
+            return Verdict("rejected", f"it cannot generate for {passage.label}: {first_line(error, 200)}")
+    judged = found[len(checks) :]
+    divergences, agrees, leads = (
+        np.concatenate([getattr(e, n) for e in judged]) for n in ("divergences", "agrees", "leads")
+    )
+    snr_db = decibels(sum(each.signal for each in judged), sum(each.noise for each in judged))
+    clear, runs = agrees[leads > clear_lead(limit)], [each for each in judged if each.length]
+    agreement = float(clear.mean()) if clear.size else None
+    same, length = (int(statistics.median(getattr(each, name) for each in runs)) for name in ("same", "length"))
+    info = GenerationFidelity(float(divergences.mean()), limit, float(agrees.mean()), len(agrees), same, length)
+    fidelity = (OutputFidelity(LOGITS, snr_db, agreement=agreement, decisions=("class",)),)
+    if reason := _shortfall(found, info, clear, gate):
+        return Verdict("rejected", reason, fidelity, generation=info)
+    if info.positions < MIN_HOLDOUT_ROWS:
+        reason = f"checked for gross faults only: the hold-out has {info.positions} tokens, and {MIN_HOLDOUT_ROWS} are needed"
+        return Verdict("unjudged", reason, fidelity, generation=info)
+    return Verdict("verified", None, fidelity, generation=info)
+
+
+def _shortfall(found: Sequence[_Compared], info: GenerationFidelity, clear: Array, gate: Gate) -> str | None:
+    if not info.kl <= info.max_kl:
+        return f"its KL divergence is {info.kl:.2g}, and the limit is {info.max_kl:g}\n  --max-kl sets the limit."
+    if clear.size and (~clear).sum() > max(1, (1 - gate.min_agreement) * clear.size):
+        return f"it keeps {clear.mean():.1%} of the source's clear top tokens, where {gate.min_agreement:.1%} are asked for"
+    for each in found:
+        if (divergence := each.divergences.mean()) > _ONE_PASSAGE * info.max_kl:
+            return f"for {each.label}, its KL divergence is {divergence:.2g}, and the limit is {info.max_kl:g}"
+        if (snr_db := decibels(each.signal, each.noise)) < GROSS_SNR_DB:
+            return f"for {each.label}, its scores are as much error as signal ({snr_db:.1f} dB SNR)"
+    partings = [each.parting for each in found if each.parting]
+    return partings[0] if len(partings) > _PARTED_SHARE * sum(each.length > 0 for each in found) else None
+
+
+def _followed(generator: TokenGenerator, case: Case) -> Array:
+    """Its scores on the source's tokens. Before the last, a language model's rows change places, as beams do."""
+    tokens, kept = case.outputs[TOKENS][:, :-1], case.outputs[LOGITS].shape[1]
+    stepper, order = generator.stepper(case.inputs), np.arange(len(tokens))
+    at_once = max(1, tokens.shape[1] - _STEPPED)
+    scores = [stepper.advance(tokens[:, :at_once], max(1, kept - (tokens.shape[1] - at_once)))]
+    for place in range(at_once, tokens.shape[1]):
+        if generator.continues_prompt and place == tokens.shape[1] - 1:
+            stepper.reorder(order := order[::-1])
+        scores.append(stepper.advance(tokens[order, place : place + 1])[order])
+    return np.concatenate(scores, 1)[:, -kept:]
+
+
+def _compare(generator: TokenGenerator, case: Case, passage: Passage, got: Array, tie: float) -> _Compared:
+    expected, got = (each.reshape(-1, each.shape[-1]) for each in (case.outputs[LOGITS], got))
+    top, rest = expected.argmax(-1), expected.copy()
+    rest[np.arange(len(top)), top] = -np.inf
+    leads, finite = expected.max(-1) - rest.max(-1), np.isfinite(expected).all(0)
+    some = slice(None, None, 1 + len(top) // 16)
+    signal, noise = (float(each[some][:, finite].var(-1).sum()) for each in (expected, got - expected))
+    run = _free_run(generator, case, passage, tie) if passage.written else (0, 0, None)
+    return _Compared(
+        passage.label, Chances(expected).divergences(got), got.argmax(-1) == top, leads, signal, noise, *run
+    )
+
+
+def _free_run(generator: TokenGenerator, case: Case, passage: Passage, tie: float) -> tuple[int, int, str | None]:
+    """How many of how many tokens are those of `generate()`, and where they part if the source's choice was clear."""
+    least = {"min_new_tokens": passage.written} if generator.continues_prompt else {}
+    begun = generator.begin(case.inputs, generator.options({"max_new_tokens": passage.written} | least))
+    expected, start = case.outputs[TOKENS], begun.course.start
+    for tokens in begun.steps:
+        length = min(tokens.shape[1], expected.shape[1])
+        if (differences := np.argwhere((tokens[:, :length] != expected[:, :length]).T)).size:
+            place, row = differences[0]
+            theirs, ours = expected[row, place], tokens[row, place]
+            scores = _ruled_scores(case, place, begun.course)[row]
+            text = f"for {passage.label}, it writes token {ours} at place {place}, where generate() writes {theirs}"
+            return (
+                max(0, place - start),
+                expected.shape[1] - start,
+                None if abs(scores[theirs] - scores[ours]) <= tie else text,
+            )
+    is_short = tokens.shape[1] != expected.shape[1]
+    text = f"for {passage.label}, it stops after {tokens.shape[1]} tokens, and generate() after {expected.shape[1]}"
+    return length - start, expected.shape[1] - start, text if is_short else None
+
+
+def _ruled_scores(case: Case, place: int, course: Course) -> Array:
+    """The source's, from which the token at this place followed."""
+    tokens = case.outputs[TOKENS]
+    scores: Array = case.outputs[LOGITS][:, place - tokens.shape[1]]
+    return scores if place < course.start else by_the_rules(scores, tokens[:, :place], course)
