@@ -28,7 +28,7 @@ _PROMPT, _TIMED_PROMPT, _LONG, _LONGEST = 40, 64, 540, 2100
 _FREE_RUNS, _CHECKED_RUNS, _JUDGED_RUNS = 4, 3, 24
 _TEXT = 512  # The most tokens of one sample that are used.
 _WORK = 4e12  # Bytes of weights times tokens, for all the text together.
-_FEWEST_TOKENS, _MOST_TOKENS, _MOST_SCORES = 2048, 7168, 100_000_000
+_FEWEST_TOKENS, _MOST_TOKENS, _MOST_SCORES = 2048, 5120, 100_000_000
 _ROWS = 32  # That the model writes at once.
 _ROLES = ("hold-out", "calibration", "search", "calibration", "hold-out", "calibration", "calibration", "calibration")
 

@@ -15,6 +15,7 @@ from modelport.backends.torch.source.entry import reference_mode
 from modelport.core.tensors import Array, Tensors
 from modelport.generation.rules import IDS, MASK, POSITIONS
 
+_LIKELIEST = 50
 _REQUESTS = (
     "Explain how a bicycle's gears work.",
     "Write a short story about a lighthouse keeper.",
@@ -70,11 +71,8 @@ class PretrainedAuthor:
     ) -> Array:
         options = plain_search(self.model) | {"max_new_tokens": count, "use_cache": True}
         options |= {"min_new_tokens": count} if is_full else {}
-        if seed is not None:
-            torch.manual_seed(seed)
-            options |= {"do_sample": True, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
-        if on_token:
-            options["logits_processor"] = transformers.LogitsProcessorList([_Noting(on_token)])
+        if on_token or seed is not None:
+            options["logits_processor"] = transformers.LogitsProcessorList([_AtEachToken(on_token, seed)])
         options |= {"force_unique_generate_call": True} if transcribes(self.model) else {}
         tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
         with torch.no_grad():
@@ -105,10 +103,17 @@ class PretrainedAuthor:
         return [*plain[: len(_BEGINNINGS)], *(each[IDS] for each in asked)]
 
 
-class _Noting(transformers.LogitsProcessor):  # type: ignore[misc, unused-ignore]
-    def __init__(self, note: Callable[[], None]) -> None:
-        self._note = note
+class _AtEachToken(transformers.LogitsProcessor):  # type: ignore[misc, unused-ignore]
+    """With a `seed`, the highest score becomes a draw among the likeliest. That is far quicker than `do_sample`."""
+
+    def __init__(self, note: Callable[[], None] | None, seed: int | None) -> None:
+        self._note, self._random = note, None if seed is None else np.random.default_rng(seed)
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        self._note()
-        return scores
+        if self._note:
+            self._note()
+        if self._random is None:
+            return scores
+        best = scores.topk(min(_LIKELIEST, scores.shape[1]))
+        drawn = (best.values + torch.from_numpy(self._random.gumbel(size=best.values.shape))).argmax(1, keepdim=True)
+        return scores.scatter(1, best.indices.gather(1, drawn), torch.inf)

@@ -13,11 +13,11 @@ from transformers.cache_utils import DynamicLayer
 
 from modelport.backends.huggingface.seq2seq import Cache, as_cache, as_tensors
 from modelport.backends.onnx.cache.entries import drop_cache
-from modelport.backends.onnx.cache.names import FIRST_KEPT
+from modelport.backends.onnx.cache.names import KEPT
 from modelport.backends.onnx.cache.pair import add_cached_form
 from modelport.backends.onnx.finish import conform
 from modelport.backends.onnx.graph.files import load_model, save_beside
-from modelport.backends.torch.export import onnx_legacy
+from modelport.backends.torch.export import onnx_dynamo, onnx_legacy
 from modelport.backends.torch.source.entry import TorchEntry, reference_mode
 from modelport.core.errors import first_line
 from modelport.core.job import Built, Job
@@ -26,8 +26,8 @@ from modelport.core.tensors import Case, Tensors, write_case
 from modelport.generation.rules import IDS, LOGITS, MASK, POSITIONS
 from modelport.quantise.cases import scratch
 
-_SEEN = 2  # Of the example's positions.
-_EXAMPLE_MASK = np.array([[1, 1, 1, 1, 1], [0, 1, 1, 1, 1]])
+_SEEN = 5  # Of the example's positions.
+_EXAMPLE_MASK = np.array([[1] * 9, [0] + [1] * 8])
 
 
 class WithCache(torch.nn.Module):
@@ -43,19 +43,19 @@ class WithCache(torch.nn.Module):
         input_ids: torch.Tensor,
         attention_mask: torch.Tensor,
         position_ids: torch.Tensor,
-        first_kept: torch.Tensor,
+        kept: torch.Tensor,
         past: Cache,
     ) -> dict[str, Any]:
         cache = as_cache(past)
         return {
-            LOGITS: self.step(input_ids, attention_mask, position_ids, first_kept[0], cache),
+            LOGITS: self.step(input_ids, attention_mask, position_ids, kept, cache),
             "present": as_tensors(cache),
         }
 
-    def step(self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, first: Any, cache: Any) -> Any:
-        """The head is given only the positions from the `first` on."""
+    def step(self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, kept: torch.Tensor, cache: Any) -> Any:
+        """The head is given only the `kept` positions."""
         given = {self._cache_name: cache} | ({POSITIONS: positions} if self._takes_positions else {})
-        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, states: states[0][:, first:]):
+        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, states: states[0].index_select(1, kept)):
             return self.model(input_ids=ids, attention_mask=mask, use_cache=True, **given).logits
 
 
@@ -74,7 +74,8 @@ def run(job: Job, entry: TorchEntry) -> Built:
     with scratch(job) as folder:
         write_case(folder / "example.npz", Case(inputs))
         changes = {"signature": _signature(inputs, pairs, job.signature), "examples": (folder / "example.npz",)}
-        built = onnx_legacy.run(dataclasses.replace(job, cache_pairs=pairs, **changes), cached)  # type: ignore[arg-type]
+        exporter = onnx_dynamo if job.options.get("exporter") == "dynamo" else onnx_legacy
+        built = exporter.run(dataclasses.replace(job, cache_pairs=pairs, **changes), cached)  # type: ignore[arg-type]
     if built.declined:
         return built
     notes = {POSITIONS: MASK} if is_masked else {}
@@ -89,28 +90,28 @@ def run(job: Job, entry: TorchEntry) -> Built:
 
 def _example(module: WithCache, vocabulary: Any) -> tuple[dict[str, Any], bool]:
     """A call in the middle of a text, and whether the model by itself numbers positions by the mask."""
-    mask, cache = torch.from_numpy(_EXAMPLE_MASK), DynamicCache()
+    mask, cache, every = torch.from_numpy(_EXAMPLE_MASK), DynamicCache(), torch.arange(_EXAMPLE_MASK.shape[1])
     ids, positions = torch.arange(mask.numel()).reshape(mask.shape) * 7 % vocabulary, (mask.cumsum(1) - 1) * mask
-    module.step(ids[:, :_SEEN], mask[:, :_SEEN], positions[:, :_SEEN], 0, cache)
+    module.step(ids[:, :_SEEN], mask[:, :_SEEN], positions[:, :_SEEN], every[:1], cache)
     if not cache.layers or any(
         type(each) is not DynamicLayer or each.keys.shape[2:-1] != (_SEEN,) for each in cache.layers
     ):  # type: ignore[union-attr, unused-ignore]
         raise ValueError("it keeps other state")
-    example = {IDS: ids[:, _SEEN:], MASK: mask, POSITIONS: positions[:, _SEEN:], FIRST_KEPT: torch.tensor([1])}
+    example = {IDS: ids[:, _SEEN:], MASK: mask, POSITIONS: positions[:, _SEEN:], KEPT: every[1:4]}
     example["past"] = as_tensors(cache)  # type: ignore[assignment]
     own = module.model(input_ids=ids, attention_mask=mask, use_cache=False).logits[1, 1:]
-    counted = module.step(ids, mask, torch.ones_like(mask).cumsum(1) - 1, 0, DynamicCache())[1, 1:]
-    by_mask = module.step(ids, mask, positions, 0, DynamicCache())[1, 1:]
+    counted = module.step(ids, mask, torch.ones_like(mask).cumsum(1) - 1, every, DynamicCache())[1, 1:]
+    by_mask = module.step(ids, mask, positions, every, DynamicCache())[1, 1:]
     return example, bool((by_mask - own).norm() < 1e-3 * (counted - own).norm())
 
 
 def _signature(inputs: Tensors, pairs: dict[str, str], plain: Signature) -> Signature:
     lengths = {IDS: "new", MASK: "length", POSITIONS: "new"}
     specs = [TensorSpec(name, "int64", ("batch", length)) for name, length in lengths.items()]
-    specs.append(TensorSpec(FIRST_KEPT, "int64", (1,)))
+    specs.append(TensorSpec(KEPT, "int64", ("kept",)))
     outputs = [TensorSpec(LOGITS, "float32", ("batch", "kept", plain.outputs[0].shape[-1]))]
     for present, past in pairs.items():
         _, heads, _, size = inputs[past].shape
         specs.append(TensorSpec(past, "float32", ("batch", heads, "seen", size)))
         outputs.append(TensorSpec(present, "float32", ("batch", heads, "grown", size)))
-    return Signature(tuple(specs), tuple(outputs), dict.fromkeys(("batch", "new", "length", "seen"), Axis()))
+    return Signature(tuple(specs), tuple(outputs), dict.fromkeys(("batch", "new", "length", "seen", "kept"), Axis()))

@@ -14,4 +14,4 @@ class PretrainedPlanner(Planner):
         if (framework, format) != (LANGUAGE_MODEL, "onnx"):
             return []
         python = {"repair": "python", "files": code.files, "settled": code.settled}
-        return [(Move("onnx-decoder", options),) for options in ({"repair": None}, python)]
+        return [(Move("onnx-decoder", options),) for options in ({"repair": None}, python, {"exporter": "dynamo"})]

@@ -21,6 +21,7 @@ from modelport.backends.onnx.graph.nodes import (
     dims,
     discard,
     is_op,
+    keep_first_output,
     operand,
     producer,
     replace,
@@ -83,7 +84,7 @@ class _Derivation:
     def run(self) -> None:
         graph = self._model.graph
         graph.inputs.append(self._filled)
-        del graph.outputs[1:]
+        keep_first_output(graph)
         self._detach_shapes()
         for key, value in zip(self._growths[::2], self._growths[1::2], strict=True):
             self._write_in_place(key, value)
@@ -91,15 +92,15 @@ class _Derivation:
         rewrite(self._model, self._attend_in_place)
 
     def _detach_shapes(self) -> None:
-        """A cache's own shape will be its capacity, and a copy must not be made only to be measured."""
+        """A cache's own shape will be its capacity, and no other tensor should be made only to be measured."""
         lengths = {(dims(node.outputs[0]) or [])[2]: self._total for node in self._growths}
         lengths |= {(dims(past) or [])[2]: self._filled for past in self._pasts}
         for node in list(self._model.graph):
             shape = dims(node.inputs[0]) if is_op(node, "Shape") else None
-            if shape and lengths.keys() & shape:
+            if shape and (node.inputs[0] in self._pasts or not operand(node, 0).is_graph_input()):
                 wanted = shape[attribute(node, "start") : attribute(node, "end")]
                 sizes = [lengths.get(dim) or self._size_of(dim) for dim in wanted]
-                if all(sizes):
+                if sizes and all(sizes):
                     replace(node.outputs[0], Writer(node)("Concat", *sizes, axis=0))
                     discard(node)
 

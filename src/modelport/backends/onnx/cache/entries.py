@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.cache.derive import growth_of
-from modelport.backends.onnx.cache.names import FILLED, FIRST_KEPT, WRITTEN, cached_path
+from modelport.backends.onnx.cache.names import FILLED, KEPT, WRITTEN, cached_path
 from modelport.backends.onnx.finish import declare_inputs, output_names
 from modelport.backends.onnx.graph.files import load_model, save_beside, save_model
-from modelport.backends.onnx.graph.nodes import FLOAT, Writer, clean, dims, discard, operand, replace
+from modelport.backends.onnx.graph.nodes import FLOAT, Writer, clean, dims, discard, keep_first_output, operand, replace
 from modelport.core.signature import Signature
 from modelport.generation.rules import IDS, MASK, POSITIONS
 
@@ -30,7 +30,7 @@ def as_entry(cached: ir.Model, signature: Signature) -> None:
     graph, write = cached.graph, Writer(next(iter(cached.graph)))
     inputs = {str(value.name): value for value in graph.inputs}
     caches = [inputs[str(value.name).removesuffix(WRITTEN)] for value in graph.outputs[1:]]
-    if FIRST_KEPT in inputs:
+    if KEPT in inputs:
         sizes = write("Shape", inputs[IDS])
         for cache in caches:
             _, heads, _, size = dims(cache) or []
@@ -57,7 +57,7 @@ def drop_cache(model: ir.Model, pairs: Mapping[str, str], signature: Signature) 
     graph, write = model.graph, Writer(next(iter(model.graph)))
     inputs, outputs = ({value.name: value for value in values} for values in (graph.inputs, graph.outputs))
     growths = [growth_of(outputs[output], inputs[target]) for output, target in pairs.items()]
-    del graph.outputs[1:]
+    keep_first_output(graph)
     for growth in growths:
         past = operand(growth, 0)
         replace(growth.outputs[0], operand(growth, 1))
@@ -72,8 +72,9 @@ def _as_forward(model: ir.Model, signature: Signature) -> None:
     """The graph's metadata says how the model numbers the positions when it is given none."""
     graph, write = model.graph, Writer(next(iter(model.graph)))
     inputs, given = {str(value.name): value for value in graph.inputs}, signature.input_names
-    del graph.outputs[1:]
-    _compute_input(inputs[FIRST_KEPT], write.constant([0]))
+    keep_first_output(graph)
+    length = write("Gather", write("Shape", inputs[IDS]), np.int64(1))
+    _compute_input(inputs[KEPT], write("Range", np.int64(0), length, np.int64(1)))
     ones = write("ConstantOfShape", write("Shape", inputs[IDS]), value=ir.tensor(np.ones(1, np.int64)))
     if POSITIONS not in given:
         counted = inputs[MASK] if model.metadata_props.get(POSITIONS) == MASK else ones

@@ -6,7 +6,7 @@ from pathlib import Path
 
 FILE = "{stem}.cached.onnx"
 FILLED = "cache_length"  # [1]: the positions of each cache that are filled already.
-FIRST_KEPT = "first_kept"  # [1]: of a language model's new positions, the first whose scores are wanted.
+KEPT = "kept"  # Of a language model's new positions, those whose scores are wanted.
 WRITTEN = ".written"  # Ends the name of the output for each cache. The first output is the scores.
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from modelport.backends.onnx.cache.names import FILLED, FIRST_KEPT, WRITTEN
+from modelport.backends.onnx.cache.names import FILLED, KEPT, WRITTEN
 from modelport.core.errors import InputError, first_line
 from modelport.core.tensors import Array, Tensors
 
@@ -34,7 +34,7 @@ class InPlaceRun:
         opened, binding = self._opened, self._binding
         if self._filled + count > self._capacity:
             self._move(np.arange(self._rows), (self._filled + count) * 5 // 4 + _SPARE)
-        given = inputs | {FILLED: np.array([self._filled]), FIRST_KEPT: np.array([count - kept])}
+        given = inputs | {FILLED: np.array([self._filled]), KEPT: np.arange(count - kept, count)}
         given = {name: np.ascontiguousarray(array) for name, array in given.items() if name in opened.inputs}
         for name, array in given.items():
             binding.bind_cpu_input(name, array)

@@ -113,6 +113,12 @@ def forget_inner_axes(model: ir.Model) -> None:
                 value.shape = ir.Shape([dim if isinstance(dim, int) or dim in named else None for dim in value.shape])
 
 
+def keep_first_output(graph: ir.Graph) -> None:
+    """Values that are deleted from the list, and not popped, go on taking themselves for outputs."""
+    while len(graph.outputs) > 1:
+        graph.outputs.pop()
+
+
 def rank(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 

@@ -158,6 +158,10 @@ class ShapeInference:
             return self._sliced(node)
         if is_op(node, "Conv") and attribute(node, "auto_pad", "NOTSET") == "NOTSET":
             return self._convolved(node)
+        if is_op(node, "Concat") and (result := dims(node.outputs[0])) and all(parts := list(map(dims, node.inputs))):
+            axis = attribute(node, "axis")
+            result[axis] = self._sum([part[axis] for part in parts if part])
+            return result
         if is_op(node, *_BROADCASTING) and "broadcast" not in node.attributes:
             return self._broadcast([dims(value) for value in node.inputs])
         return None
@@ -238,6 +242,15 @@ class ShapeInference:
         self._factors[name] = factors
         return name
 
+    def _sum(self, terms: list[Dim]) -> Dim:
+        """So a cache and its mask, which grow alike, have one name for their length."""
+        number, axes = sum(t for t in terms if isinstance(t, int)), sorted(t for t in terms if isinstance(t, str))
+        if not axes or (len(axes) == 1 and number == 0):
+            return axes[0] if axes else number
+        if number < 0:
+            raise ArithmeticError("an axis name never stands for a negative number")
+        return self._fresh(("sum", number, *axes))
+
     def _contents(self, node: ir.Node) -> Array | None:
         if node.op_type == "Shape":
             shape = dims(node.inputs[0])
@@ -268,11 +281,12 @@ class ShapeInference:
         if op_type == "Slice" and first.ndim == 1 and (optional(node, 4) is None or integers(node, 4) == [1]):
             start, end = integers(node, 1, "starts"), integers(node, 2, "ends")
             return first[start[0] : end[0]] if start and end else None
-        if second is None or op_type not in ("Mul", "Equal") or operand(node, 0).dtype != ir.DataType.INT64:
+        if second is None or op_type not in ("Add", "Mul", "Equal") or operand(node, 0).dtype != ir.DataType.INT64:
             return None
         pairs = np.broadcast(first, second)
-        combine = _are_equal if op_type == "Equal" else lambda a, b: self._product([a, b])
-        return np.array([combine(a, b) for a, b in pairs], object).reshape(pairs.shape)
+        combine = self._sum if op_type == "Add" else self._product
+        results = [_are_equal(a, b) if op_type == "Equal" else combine([a, b]) for a, b in pairs]
+        return np.array(results, object).reshape(pairs.shape)
 
 
 def _are_equal(one: Dim, other: Dim) -> bool:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from modelport.backends.onnx.cache.entries import as_entry
 from modelport.backends.onnx.cache.names import cached_path
-from modelport.backends.onnx.graph.nodes import FLOAT, Writer, discard, is_op, operand, replace
+from modelport.backends.onnx.graph.nodes import FLOAT, Writer, discard, is_op, keep_first_output, operand, replace
 from modelport.backends.onnx.kernels import mixed
 from modelport.backends.onnx.kernels.fused import FusedLayer, new_layer, pending_layers
 from modelport.backends.onnx.kernels.library import DOMAIN
@@ -94,7 +94,7 @@ def _entry_of(model: ir.Model, job: Job) -> ir.Model:
     """A copy that takes the entry's samples, with the same pending layers."""
     entry = model.clone()
     as_entry(entry, job.signature)
-    del entry.graph.outputs[1:]
+    keep_first_output(entry.graph)
     return entry
 
 

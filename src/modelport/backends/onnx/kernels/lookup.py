@@ -39,7 +39,7 @@ def tied_lookups(graph: ir.Graph, layer: FusedLayer) -> list[ir.Node]:
         return []
     values = (value for value in graph.initializers.values() if dims(value) == [layer.columns, layer.inputs])
     lookups = ((node, table_of(node)) for value in values for node in value.consumers())
-    return [node for node, table in lookups if table is not None and np.may_share_memory(table, weight)]
+    return [node for node, table in lookups if table is not None and np.array_equal(table, weight.T)]
 
 
 def install_with_lookups(graph: ir.Graph, packed_of: Callable[[FusedLayer], PackedWeights]) -> None:
