@@ -1,4 +1,6 @@
 // The operators CacheWrite and CacheAttention. A cache is [batch, heads, capacity, size], and is filled from its start.
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "attention.h"
@@ -9,6 +11,7 @@ namespace modelport {
 namespace {
 
 constexpr int64_t kFewQueries = 4;  // More pay for packing the keys and values.
+constexpr int64_t kLeastPart = 64, kMostParts = 8;
 
 struct Caches {
   Tensor keys, values;
@@ -130,32 +133,69 @@ struct Attending {
     return result + ((sequence * queries.length + row) * heads + head) * caches.value_size;
   }
 
-  // A window and padding on the left hide the first keys, which are then not read either.
-  void one_by_one(const Call& call, double work) const {
-    call.share(caches.batch * heads, work, [&](int64_t task) {
-      const int64_t sequence = task / heads, head = task % heads,
-                    query_bytes = row_bytes(caches.size, Precision::kFp32);
-      uint8_t* memory = scratch(Use::kInner, query_bytes + row_bytes(keys, Precision::kFp32));
-      auto *turned = reinterpret_cast<float*>(memory), *scores = reinterpret_cast<float*>(memory + query_bytes);
-      for (int64_t row = 0; row < queries.length; row++) {
-        path.rotate(queries.at(sequence, row, head * caches.size), caches.size, rotary.at(sequence, row), turned);
-        const float* own = bias.at(sequence, head, row);
-        const int64_t end = count_seen(own, 0, 1, keys);
-        int64_t first = 0;
-        while (own && own[end - 1] > kHidden && own[first] <= kHidden) first++;
-        const Queries query{turned,
-                            1,
-                            0,
-                            end - first,
-                            scale,
-                            own ? own + first : nullptr,
-                            0,
-                            is_guarded,
-                            result_at(sequence, row, head),
-                            0};
-        path.attend_one(cached(task / (heads / caches.heads), first), query, scores);
-      }
+  // For a few queries. A task is one position of the heads that share keys, and a part of those keys.
+  void in_parts(const Call& call, double work) const {
+    const int64_t group = heads / caches.heads, rows = caches.batch * queries.length;
+    const int64_t parts = keys < kLeastPart ? 1 : least(kMostParts, 2 * divide_up(keys, 8 * kLeastPart));
+    const int64_t count = rows * heads * parts, turned_floats = rows * heads * caches.size;
+    uint8_t* memory = scratch(Use::kOuter, 4 * (turned_floats + count * caches.value_size) + count * sizeof(Softmax));
+    auto *turned = reinterpret_cast<float*>(memory), *mixed = turned + turned_floats;
+    auto* found = reinterpret_cast<Softmax*>(mixed + count * caches.value_size);
+    for (int64_t number = 0; number < rows * heads; number++) {
+      const int64_t sequence = number / heads / queries.length, row = number / heads % queries.length;
+      path.rotate(queries.at(sequence, row, number % heads * caches.size), caches.size, rotary.at(sequence, row),
+                  turned + number * caches.size);
+    }
+    call.share(count / group, work, [&](int64_t task) {
+      const int64_t number = task / parts, part = task % parts, key_head = number % caches.heads;
+      const int64_t sequence = number / caches.heads / queries.length, row = number / caches.heads % queries.length;
+      const float* own = bias.at(sequence, key_head * group, row);
+      const auto [start, end] = seen_by(own, group);
+      const int64_t size = round_up(divide_up(end - start, parts), kPanel), first = least(end, start + part * size);
+      const Queries some{turned + number * group * caches.size,
+                         group,
+                         0,
+                         least(size, end - first),
+                         scale,
+                         own ? own + first : nullptr,
+                         bias.head_stride,
+                         is_guarded,
+                         mixed + task * group * caches.value_size,
+                         0};
+      path.attend_cached(cached(sequence * caches.heads + key_head, first), some, found + task * group);
     });
+    for (int64_t number = 0; number < rows * heads; number++) {
+      const int64_t first = number / group * parts * group + number % group;
+      join(found + first, mixed + first * caches.value_size, parts, group, result + number * caches.value_size);
+    }
+  }
+
+  // A window and padding on the left hide the first keys, which are then not read either.
+  std::pair<int64_t, int64_t> seen_by(const float* own, int64_t group) const {
+    const int64_t end = count_seen(own, bias.head_stride, group, keys);
+    int64_t start = own ? end : 0;
+    for (int64_t head = 0; own && head < (bias.head_stride ? group : 1); head++) {
+      const float* row = own + head * bias.head_stride;
+      const int64_t first = std::find_if(row, row + end, [](float term) { return !(term <= kHidden); }) - row;
+      start = least(start, first == end ? 0 : first);
+    }
+    return {start, end};
+  }
+
+  // One query's parts are `stride` apart. One whose scores are all minus infinity has nothing to add.
+  void join(const Softmax* found, const float* mixed, int64_t parts, int64_t stride, float* target) const {
+    float top = -INFINITY, sum = 0;
+    for (int64_t part = 0; part < parts; part++) top = std::max(top, found[part * stride].top);
+    std::fill_n(target, caches.value_size, 0.0f);
+    for (int64_t part = 0; part < parts; part++) {
+      const Softmax& own = found[part * stride];
+      if (own.top == -INFINITY) continue;
+      const float share = std::exp(own.top - top), *values = mixed + part * stride * caches.value_size;
+      sum += share * own.sum;
+      for (int64_t at = 0; at < caches.value_size; at++) target[at] += share * values[at];
+    }
+    const float inverse = 1 / sum;
+    for (int64_t at = 0; at < caches.value_size; at++) target[at] = is_guarded && !(sum > 0) ? 0 : target[at] * inverse;
   }
 
   void in_blocks(const Call& call, double work) const {
@@ -221,7 +261,7 @@ class CacheAttention : public Kernel {
     const Attending job{path_, caches, rotary, precision_, queries, bias, heads_, keys, scale_, is_guarded_, result};
     const double work = static_cast<double>(caches.batch * heads_ * (caches.size + caches.value_size)) *
                         static_cast<double>(queries.length * keys) / 8;
-    queries.length <= kFewQueries ? job.one_by_one(call, work) : job.in_blocks(call, work);
+    queries.length <= kFewQueries ? job.in_parts(call, work) : job.in_blocks(call, work);
   }
 
  private:

@@ -132,6 +132,11 @@ struct CachedHead {
   bool is_fp16;
 };
 
+// A row's highest score, and the sum of its numerators and of their squares.
+struct Softmax {
+  float top, sum, squares;
+};
+
 // Rotary positions: channel k of the first `count` is turned together with channel k + count / 2.
 struct Angles {
   const float *cosines, *sines;
@@ -185,8 +190,8 @@ struct Path {
   void (*spread_square)(const float* const* pixels, int64_t channels, float* points, int64_t stride);
   void (*gather_square)(const PointSums&, int64_t columns, float* pixels);
   void (*multiply_groups)(const Multiplication&);
-  // For one query. `scores` has room for a padded row of floats.
-  void (*attend_one)(const CachedHead&, const Queries&, float* scores);
+  // The queries, and their results, follow each other. Each result is yet to be divided by its softmax's sum.
+  void (*attend_cached)(const CachedHead&, const Queries&, Softmax* found);
   void (*rotate)(const float* row, int64_t size, const Angles&, float* result);
   void (*narrow_row)(const float* row, int64_t size, uint16_t* result);
   void (*widen_row)(const uint16_t* row, int64_t size, float* result);

@@ -89,64 +89,111 @@ INLINE Floats totals(Floats (&vectors)[kLanes]) {
 }
 
 INLINE void fetch_rows_ahead(const void* rows, int64_t bytes) {
-  const uintptr_t next = reinterpret_cast<uintptr_t>(rows) + 2048;
-  for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(reinterpret_cast<const void*>(next + at), 0, 3);
+  for (int64_t at = 0; at < bytes; at += kLine) fetch_ahead(static_cast<const uint8_t*>(rows) + at);
 }
 
-template <typename Item>
-void score_keys(const float* query, const Item* keys, int64_t count, int64_t size, float* scores) {
+// Any other way to say these two makes GCC keep the sums in memory.
+template <int Rows, int Columns>
+INLINE void clear(Floats (&sums)[Rows][Columns]) {
+  UNROLL for (int row = 0; row < Rows; row++) {
+    UNROLL for (int column = 0; column < Columns; column++) sums[row][column] = Floats{};
+  }
+}
+
+INLINE Floats added(Floats sum, Floats one, Floats other) {
+  sum += one * other;
+  pin(sum);
+  return sum;
+}
+
+// Heads that share keys go together, so each key is read and widened once. So many vectors then fill the registers.
+template <int Rows>
+constexpr int kAbreast = Rows == 1 ? 8 : 4;
+
+template <typename Item, int Rows>
+void score_keys(const float* queries, const Item* keys, int64_t count, int64_t size, float* scores, int64_t stride) {
+  constexpr int kKeys = kAbreast<Rows> < kLanes ? kAbreast<Rows> : kLanes;
   int64_t key = 0;
   for (; size % kLanes == 0 && key + kLanes <= count; key += kLanes) {
-    const Item* rows = keys + key * size;
-    fetch_rows_ahead(rows, kLanes * size * static_cast<int64_t>(sizeof(Item)));
-    Floats sums[kLanes] = {};
-    for (int64_t at = 0; at < size; at += kLanes) {
-      const Floats part = load(query + at);
-      UNROLL for (int row = 0; row < kLanes; row++) sums[row] += part * load_items(rows + row * size + at, kLanes);
+    Floats sums[Rows][kLanes];
+    UNROLL for (int first = 0; first < kLanes; first += kKeys) {
+      const Item* rows = keys + (key + first) * size;
+      fetch_rows_ahead(rows, kKeys * size * static_cast<int64_t>(sizeof(Item)));
+      Floats some[Rows][kKeys];
+      clear(some);
+      for (int64_t at = 0; at < size; at += kLanes) {
+        Floats parts[Rows];
+        UNROLL for (int row = 0; row < Rows; row++) parts[row] = load(queries + row * size + at);
+        UNROLL for (int each = 0; each < kKeys; each++) {
+          const Floats items = load_items(rows + each * size + at, kLanes);
+          UNROLL for (int row = 0; row < Rows; row++) some[row][each] = added(some[row][each], parts[row], items);
+        }
+      }
+      UNROLL for (int row = 0; row < Rows; row++) {
+        UNROLL for (int each = 0; each < kKeys; each++) sums[row][first + each] = some[row][each];
+      }
     }
-    store(scores + key, totals(sums));
+    UNROLL for (int row = 0; row < Rows; row++) store(scores + row * stride + key, totals(sums[row]));
   }
   for (; key < count; key++) {
-    Floats sum{};
-    for (int64_t at = 0; at < size; at += kLanes) {
-      sum += load_some(query + at, size - at) * load_items(keys + key * size + at, size - at);
+    for (int row = 0; row < Rows; row++) {
+      Floats sum{};
+      for (int64_t at = 0; at < size; at += kLanes) {
+        sum += load_some(queries + row * size + at, size - at) * load_items(keys + key * size + at, size - at);
+      }
+      scores[row * stride + key] = total(sum);
     }
-    scores[key] = total(sum);
   }
 }
 
 // Takes the channels from `at` on, as many at a time as it can.
-template <typename Item, int Vectors = 8>
-void mix_values(const float* weights, const Item* values, int64_t count, int64_t size, float scale, float* result,
+template <typename Item, int Rows, int Vectors = kAbreast<Rows>>
+void mix_values(const float* weights, int64_t stride, const Item* values, int64_t count, int64_t size, float* result,
                 int64_t at = 0) {
   for (; Vectors == 1 ? at < size : at + Vectors * kLanes <= size; at += Vectors * kLanes) {
     const int64_t left = Vectors == 1 ? size - at : kLanes;
-    Floats sums[Vectors] = {};
+    Floats sums[Rows][Vectors];
+    clear(sums);
     for (int64_t key = 0; key < count; key++) {
-      const Item* row = values + key * size + at;
-      fetch_rows_ahead(row, Vectors * kLanes * sizeof(Item));
+      const Item* items = values + key * size + at;
+      if (!at) fetch_rows_ahead(items, size * static_cast<int64_t>(sizeof(Item)));
+      Floats shares[Rows];
+      UNROLL for (int row = 0; row < Rows; row++) shares[row] = all(weights[row * stride + key]);
       UNROLL for (int part = 0; part < Vectors; part++) {
-        sums[part] += weights[key] * load_items(row + part * kLanes, left);
+        const Floats value = load_items(items + part * kLanes, left);
+        UNROLL for (int row = 0; row < Rows; row++) sums[row][part] = added(sums[row][part], shares[row], value);
       }
     }
-    UNROLL for (int part = 0; part < Vectors; part++) store_some(result + at + part * kLanes, left, sums[part] * scale);
+    UNROLL for (int row = 0; row < Rows; row++) {
+      UNROLL for (int part = 0; part < Vectors; part++) {
+        store_some(result + row * size + at + part * kLanes, left, sums[row][part]);
+      }
+    }
   }
-  if constexpr (Vectors > 1) mix_values<Item, Vectors / 2>(weights, values, count, size, scale, result, at);
+  if constexpr (Vectors > 1) mix_values<Item, Rows, Vectors / 2>(weights, stride, values, count, size, result, at);
 }
 
-template <typename Item>
-void attend_one_in(const CachedHead& head, const Queries& query, float* scores) {
-  score_keys(query.first, static_cast<const Item*>(head.keys), query.keys, head.size, scores);
-  const float sum = exponentiate<false>(scores, query.keys, query.scale, nullptr, query.bias).sum;
-  if (query.is_guarded && sum != sum) {
-    std::memset(query.result, 0, static_cast<size_t>(head.value_size) * 4);
-    return;
+template <typename Item, int Rows = 3>
+void attend_in_cache(const CachedHead& head, const Queries& queries, Softmax* found, int64_t first = 0) {
+  const int64_t stride = row_bytes(queries.keys, Precision::kFp32) / 4;
+  auto* scores = reinterpret_cast<float*>(scratch(Use::kInner, 4 * Rows * stride));
+  for (; first + Rows <= queries.rows; first += Rows) {
+    const float* rows = queries.first + first * head.size;
+    score_keys<Item, Rows>(rows, static_cast<const Item*>(head.keys), queries.keys, head.size, scores, stride);
+    for (int row = 0; row < Rows; row++) {
+      const float* bias = queries.bias ? queries.bias + (first + row) * queries.bias_stride : nullptr;
+      found[first + row] = exponentiate<false>(scores + row * stride, queries.keys, queries.scale, nullptr, bias);
+    }
+    mix_values<Item, Rows>(scores, stride, static_cast<const Item*>(head.values), queries.keys, head.value_size,
+                           queries.result + first * head.value_size);
   }
-  mix_values(scores, static_cast<const Item*>(head.values), query.keys, head.value_size, 1 / sum, query.result);
+  if constexpr (Rows > 1) {
+    if (first < queries.rows) attend_in_cache<Item, Rows - 1>(head, queries, found, first);
+  }
 }
 
-void attend_one(const CachedHead& head, const Queries& query, float* scores) {
-  head.is_fp16 ? attend_one_in<uint16_t>(head, query, scores) : attend_one_in<float>(head, query, scores);
+void attend_cached(const CachedHead& head, const Queries& queries, Softmax* found) {
+  head.is_fp16 ? attend_in_cache<uint16_t>(head, queries, found) : attend_in_cache<float>(head, queries, found);
 }
 
 }  // namespace

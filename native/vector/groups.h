@@ -8,7 +8,6 @@ namespace modelport {
 namespace {
 
 constexpr int64_t kGroupSteps = kGroupInputs / 2;
-constexpr uintptr_t kBytesAhead = 2048;
 
 // Sixteen bits hold the values of several steps, the first in the lowest bits.
 template <int Bits>
@@ -23,10 +22,6 @@ INLINE Words load_multipliers(const uint8_t* source) {
 #else
   return Words(__builtin_convertvector(load<Narrow>(source), Ints));
 #endif
-}
-
-INLINE void fetch_ahead(const uint8_t* line) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(line) + kBytesAhead), 0, 3);
 }
 
 // One row reads each weight once, in the order of memory, which is then the limit.

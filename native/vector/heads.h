@@ -58,13 +58,9 @@ void pack_head(const PackedHead& head, const float* keys, int64_t key_stride, co
   pack_values(head, values, stride);
 }
 
-struct Exponentials {
-  float sum, squares;
-};
-
 // Turns a row of sums, in place, into the softmax's numerators.
 template <bool IsInteger>
-INLINE Exponentials exponentiate(float* row, int64_t keys, float scale, const float* key_steps, const float* bias) {
+INLINE Softmax exponentiate(float* row, int64_t keys, float scale, const float* key_steps, const float* bias) {
   Floats tops[2] = {all(-kInfinity), all(-kInfinity)};
   auto score = [&](int chain, int64_t at, int64_t left) {
     Floats x = IsInteger ? to_floats(load<Words>(row + at)) * load(key_steps + at) * scale : load(row + at) * scale;
@@ -91,7 +87,7 @@ INLINE Exponentials exponentiate(float* row, int64_t keys, float scale, const fl
     if constexpr (IsInteger) squares += weight * weight;
     store(row + at, weight);
   }
-  return {total(sum), IsInteger ? total(squares) : 0};
+  return {top, total(sum), IsInteger ? total(squares) : 0};
 }
 
 template <Precision P>
@@ -116,7 +112,7 @@ void attend_in(const PackedHead& head, const Queries& queries) {
     uint8_t* bytes = scores + row * score_bytes;
     auto* weights = reinterpret_cast<float*>(bytes);
     const float* bias = queries.bias ? queries.bias + row * queries.bias_stride : nullptr;
-    const Exponentials found = exponentiate<kIsInteger>(weights, keys, scales[row], head.key_steps, bias);
+    const Softmax found = exponentiate<kIsInteger>(weights, keys, scales[row], head.key_steps, bias);
     // In place: each pair of vectors is read before its narrower form is written.
     scales[row] = (kIsInteger ? to_int16(weights, keys, found.squares, bytes).step : 1) / found.sum;
     if (queries.is_guarded && found.sum != found.sum) {

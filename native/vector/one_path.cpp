@@ -12,8 +12,8 @@
 namespace modelport {
 
 extern const Path PATH_SYMBOL;
-const Path PATH_SYMBOL{kLanes,          kTilePanels, prepare, multiply,   finish,        pack_head,
-                       attend,          transform,   pool,    filter,     spread_square, gather_square,
-                       multiply_groups, attend_one,  rotate,  narrow_row, widen_row};
+const Path PATH_SYMBOL{kLanes,          kTilePanels,   prepare, multiply,   finish,        pack_head,
+                       attend,          transform,     pool,    filter,     spread_square, gather_square,
+                       multiply_groups, attend_cached, rotate,  narrow_row, widen_row};
 
 }  // namespace modelport

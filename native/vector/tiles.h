@@ -23,6 +23,12 @@ struct Ahead {
   uintptr_t address, advance;
 };
 
+constexpr uintptr_t kBytesAhead = 2048;
+
+INLINE void fetch_ahead(const void* line) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(line) + kBytesAhead), 0, 3);
+}
+
 template <Precision P>
 INLINE Words dot(Words sums, Words inputs, Words weights) {
   if constexpr (P == Precision::kFp32) return dot_fp32(sums, inputs, weights);
@@ -102,6 +108,9 @@ template <Precision P, int Rows, int Panels>
     }
     Words narrow[Rows][kVectors];
     UNROLL for (int step = 0; step < kBlockSteps; step++, left += 4, packed += kLine) {
+      if constexpr (Rows <= 2) {  // So few rows wait for memory.
+        UNROLL for (int panel = 0; panel < Panels; panel++) fetch_ahead(packed + panel * panel_bytes);
+      }
       take_step<P>(P == Precision::kInt8Blocks ? narrow : sums, step == 0, left, stride, packed, panel_bytes);
     }
     if constexpr (P == Precision::kInt8Blocks) {

@@ -62,7 +62,7 @@ def _shared(
         float | None, Option(help="Judge by the task metric instead: its largest relative drop.")
     ] = None,
     max_kl: Annotated[
-        float | None, Option(help="Generation: largest KL divergence. Default: 0.005; for int4, 0.1.")
+        float | None, Option(help="Generation: largest KL divergence. Default: 0.005; for int4, 0.15.")
     ] = None,
     scores: Annotated[Names, Option(metavar="OUTPUT", help="This output holds class scores.")] = None,
     allow_untaken_branches: Annotated[

@@ -7,7 +7,7 @@ SCALE_TOLERANCE = 1e-4
 MIN_HOLDOUT_ROWS = 50
 GROSS_SNR_DB = 3.0  # Below this the error is as large as the answer: a fault, not rounding.
 _STRETCHED_DB = 10.0
-_USUAL_KL, _INT4_KL = 0.005, 0.1  # docs/generation.md says why.
+_USUAL_KL, _INT4_KL = 0.005, 0.15  # docs/generation.md says why.
 
 
 @dataclass(frozen=True)

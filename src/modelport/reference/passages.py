@@ -26,11 +26,12 @@ from modelport.tasks.rows import left_padded
 _CHECKED_TOKENS, _JUDGED_TOKENS = 12, 32  # Written after a prompt.
 _PROMPT, _TIMED_PROMPT, _LONG, _LONGEST = 40, 64, 540, 2100
 _FREE_RUNS, _CHECKED_RUNS, _JUDGED_RUNS = 4, 3, 24
+_SEARCHED = 96
 _TEXT = 512  # The most tokens of one sample that are used.
 _WORK = 4e12  # Bytes of weights times tokens, for all the text together.
 _FEWEST_TOKENS, _MOST_TOKENS, _MOST_SCORES = 2048, 5120, 100_000_000
 _ROWS = 32  # That the model writes at once.
-_ROLES = ("hold-out", "calibration", "search", "calibration", "hold-out", "calibration", "calibration", "calibration")
+_ROLES = ("hold-out", "calibration", "search", "calibration", "hold-out", "calibration", "search", "calibration")
 
 
 class PassageWriter:
@@ -86,6 +87,8 @@ class PassageWriter:
         for origin, texts in (("sample", given), ("own text", own)):
             for number, text in enumerate(texts):
                 roles[_ROLES[number % len(_ROLES)]].append((f"{origin} {number + 1}", text))
+        # Each layer is tried on the first of these, so they are short.
+        roles["search"] = [(label, text[:_SEARCHED]) for label, text in roles["search"]]
         tuning = {
             role: tuple(
                 self._written(Case(forward_inputs(text[None], self._entry.signature))) for _, text in roles[role]

@@ -270,17 +270,16 @@ class WorkerCandidate(CandidateState):
     def _without_kernels(self, with_kernels: Worker, entry: str, stored: Stored) -> Verdict | None:
         """A rejection, if the file is wrong in a runtime that runs the operators' functions in their place."""
         verifier = self._verifiers[entry]
-        plain = Opened(
-            self._run,
-            dataclasses.replace(self.plan, options=self._planned_options | {KERNELS: False, GENERATES: False}),
-        )
+        # Unpacking a language model's weights ahead of the calls would take several times the source's memory.
+        options = self._planned_options | {KERNELS: False, GENERATES: False, "literal": stored.has_cache}
+        plain = Opened(self._run, dataclasses.replace(self.plan, options=options))
         try:
             worker = plain.worker({entry: stored}).limited(verifier.time_limit)
             if self._run.request.thorough:
                 verdict = self._gate_on(worker, entry, stored)
                 reason = None if verdict.status in USABLE else verdict.reason
             else:
-                reason = verifier.spot_check(worker, None if self.plan.is_exact else with_kernels)
+                reason = verifier.spot_check(worker, None if self.plan.is_exact else with_kernels, stored.has_cache)
         except StepError as error:
             reason = str(error)
         finally:

@@ -108,13 +108,13 @@ class Verifier:
             verdict = lossy_verdict(found, self.metric(keep), gate, narrow)
         return verdict if verdict.status == "rejected" else self._streamed(verdict, worker, exact=False)
 
-    def spot_check(self, worker: Executor, lossy_twin: Executor | None) -> str | None:
+    def spot_check(self, worker: Executor, lossy_twin: Executor | None, is_slow: bool = False) -> str | None:
         """What is wrong on a few samples and probes. A lossy artifact needs the gate's SNR, or nearly its twin's."""
-        reference, gate = self.reference, self._gate
-        samples = tuple(check for check in self.checks if check.kind == "sample")[:_SPOT_CHECKS]
+        reference, gate, count = self.reference, self._gate, 1 if is_slow else _SPOT_CHECKS
+        samples = tuple(check for check in self.checks if check.kind == "sample")[:count]
         by_size = sorted(self.checks, key=lambda check: check.path.stat().st_size)
         probes = (
-            *[check for check in by_size if check.kind == "shape"][:_SPOT_CHECKS],
+            *[check for check in by_size if check.kind == "shape"][:count],
             *[check for check in by_size if check.padding == "right"][:1],
         )
         if lossy_twin is None:

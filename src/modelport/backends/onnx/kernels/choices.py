@@ -76,6 +76,10 @@ def list_ways(layer: FusedLayer, seen: Activations | None, path: str) -> list[Ch
     return pareto_front(choices)
 
 
+def best_smoothing(layer: FusedLayer, seen: Activations, arithmetic: Arithmetic) -> Smoothing | None:
+    return _Noise(layer, seen).best_way(arithmetic)[0].smoothing
+
+
 class _Noise:
     """The mean squared error of an output. Errors are taken as independent, so it follows from their sizes alone."""
 

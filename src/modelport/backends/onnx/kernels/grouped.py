@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeAlias
 
 import onnx_ir as ir
 
 from modelport.backends.onnx.cache.entries import as_entry
-from modelport.backends.onnx.cache.names import cached_path
+from modelport.backends.onnx.cache.names import KEPT, cached_path
 from modelport.backends.onnx.graph.nodes import FLOAT, Writer, discard, is_op, keep_first_output, operand, replace
 from modelport.backends.onnx.kernels import mixed
+from modelport.backends.onnx.kernels.choices import best_smoothing, int8_on
 from modelport.backends.onnx.kernels.fused import FusedLayer, new_layer, pending_layers
-from modelport.backends.onnx.kernels.library import DOMAIN
+from modelport.backends.onnx.kernels.library import DOMAIN, chosen_path
 from modelport.backends.onnx.kernels.lookup import install_with_lookups, table_of, tied_lookups, write_lookup
 from modelport.backends.onnx.kernels.lower import describe_fusions, lower, save_lowered
 from modelport.backends.onnx.kernels.operators import Arithmetic
@@ -26,10 +29,13 @@ from modelport.core.progress import tell
 from modelport.quantise.by_divergence import choose_narrow
 from modelport.quantise.cases import Clock, scratch
 
-_WAYS = {"int8": (Arithmetic.INT8_GROUPS, Arithmetic.INT16), "int4": (Arithmetic.INT4_GROUPS, Arithmetic.INT8_GROUPS)}
 _SAMPLE_BYTES = {"int8": 400 << 20, "int4": 2 << 30}
-_AIM = 0.85  # Of the gate's limit, since the hold-out is other text.
+# Shares of the gate's limit. The hold-out is other text, and in int8 the wider layers add noise that counts.
+_AIMS = {"int8": 0.5, "int4": 0.85}
 _LARGE_TABLE = 1 << 20
+
+Seen: TypeAlias = dict[FusedLayer, Activations | None]
+Packed: TypeAlias = dict[FusedLayer, PackedWeights]
 
 
 def run(job: Job) -> Built:
@@ -39,27 +45,43 @@ def run(job: Job) -> Built:
         return mixed.run(job)
     clock, precision, model = Clock(job.seconds), job.options["precision"], lower(job.parent)
     assert model is not None
-    fusions, (narrow, wide) = describe_fusions(model), _WAYS[precision]
+    fusions = describe_fusions(model)
     _narrow_caches(model.graph)
     for node, layer in pending_layers(model.graph):
         if layer.window or node.graph is not model.graph:
             install(node, layer, pack(layer, Arithmetic.INT16))
-    layers = [layer for _, layer in pending_layers(model.graph)]
-    _narrow_tables(model.graph, layers)
+    ways = _ways(model.graph, job)
+    _narrow_tables(model.graph, list(ways))
     with scratch(job) as folder:
-        seen = _observe(model, job, folder, clock) if job.calibration and layers else {}
-        in_narrow, in_wide = _pack_all(layers, narrow, seen, job), _pack_all(layers, wide, {}, job)
-        is_narrow = [True] * len(layers)
-        if job.search and layers:
-            board = _switchboard(_entry_of(model, job), layers, in_narrow, in_wide)
-            aim = _AIM * job.gate.kl_limit(precision) * 10 ** (-job.options.get("margin_db", 0) / 10)
-            sizes = [layer.inputs * layer.columns for layer in layers]
-            is_narrow = choose_narrow(board.open(folder, job.threads), sizes, job.search, aim, clock)
-    chosen = {each: (in_narrow if flag else in_wide)[each] for each, flag in zip(layers, is_narrow, strict=True)}
-    install_with_lookups(model.graph, chosen.__getitem__)
+        precise = _pack_all(dict.fromkeys(ways, Arithmetic.INT16), {}, job)
+        seen = _observe(model, precise, job, folder) if job.calibration and ways else {}
+        packed = _pack_all({layer: narrow for layer, (narrow, _) in ways.items()}, seen, job)
+        if job.search and ways:
+            with_only = _switchboard(_entry_of(model, job), list(ways), packed, precise).open(folder, job.threads)
+            aim = _AIMS[precision] * job.gate.kl_limit(precision) * 10 ** (-job.options.get("margin_db", 0) / 10)
+            is_narrow = choose_narrow(with_only, [each.inputs * each.columns for each in ways], job.search, aim, clock)
+            del with_only, precise
+            packed |= _pack_all({each: ways[each][1] for each, flag in zip(ways, is_narrow, strict=True) if not flag}, seen, job)
+    install_with_lookups(model.graph, packed.__getitem__)
     save_lowered(model, job.target, job.signature)
-    rest = f", and the most sensitive in {wide.precision}" if not all(is_narrow) else ""
-    return Built(f"{fusions}; {sum(is_narrow)} of {len(layers)} layers in {precision} groups{rest}; cache in fp16")
+    counts = Counter(each.arithmetic.precision + " groups" * bool(each.arithmetic.group_bits) for each in packed.values())
+    return Built(f"{fusions}; layers in {', '.join(f'{kind} ×{count}' for kind, count in counts.items())}; cache in fp16")
+
+
+def _ways(graph: ir.Graph, job: Job) -> dict[FusedLayer, tuple[Arithmetic, Arithmetic]]:
+    """For each layer, the fastest, and the one for a layer that is too sensitive for that.
+
+    Rounding the rows to bytes too makes a prompt faster. It gains nothing in a layer that sees one token at a time, as
+    the last does, and every layer of an encoder-decoder model.
+    """
+    layers = [layer for _, layer in pending_layers(graph)]
+    if job.options["precision"] == "int4":
+        return dict.fromkeys(layers, (Arithmetic.INT4_GROUPS, Arithmetic.INT8_GROUPS))
+    ways = dict.fromkeys(layers, (Arithmetic.INT8_GROUPS, Arithmetic.INT16))
+    if any(value.name == KEPT for value in graph.inputs) and job.search and not job.options.get("margin_db"):
+        in_bytes = int8_on(job.options.get("path") or chosen_path()), Arithmetic.INT8_GROUPS
+        ways |= {layer: in_bytes for layer in layers[:-1] if not tied_lookups(graph, layer)}
+    return ways
 
 
 def _narrow_caches(graph: ir.Graph) -> None:
@@ -98,29 +120,32 @@ def _entry_of(model: ir.Model, job: Job) -> ir.Model:
     return entry
 
 
-def _observe(model: ir.Model, job: Job, folder: Path, clock: Clock) -> dict[FusedLayer, Activations | None]:
+def _observe(model: ir.Model, precise: Packed, job: Job, folder: Path) -> Seen:
     tell("running the calibration text")
     entry, most = _entry_of(model, job), _SAMPLE_BYTES[job.options["precision"]]
     layers = [layer for _, layer in pending_layers(entry.graph)]
-    wide = lambda number: pack(layers[number], Arithmetic.INT16)  # noqa: E731
-    return dict(zip(layers, mixed.observe_layers(entry, wide, job, folder, Clock(job.seconds / 2), most), strict=True))
+    found = mixed.observe_layers(entry, lambda number: precise[layers[number]], job, folder, Clock(job.seconds / 2), most)
+    return dict(zip(layers, found, strict=True))
 
 
-def _pack_all(
-    layers: Sequence[FusedLayer], arithmetic: Arithmetic, seen: dict[FusedLayer, Activations | None], job: Job
-) -> dict[FusedLayer, PackedWeights]:
-    """It uses up what was `seen`. The largest go first, so that no thread is left with one at the end."""
-    packed, order = {}, sorted(layers, key=lambda layer: -layer.inputs * layer.columns)
+def _pack_all(ways: Mapping[FusedLayer, Arithmetic], seen: Seen, job: Job) -> Packed:
+    """The largest go first, so that no thread is left with one at the end."""
+
+    def pack_one(layer: FusedLayer) -> PackedWeights:
+        arithmetic, rows = ways[layer], seen.get(layer)
+        smoothing = best_smoothing(layer, rows, arithmetic) if rows and arithmetic.rounds_rows_to_bytes else None
+        return pack(layer, arithmetic, smoothing, rows)
+
+    packed, order = {}, sorted(ways, key=lambda layer: -layer.inputs * layer.columns)
     with ThreadPoolExecutor(job.threads) as pool:
-        results = pool.map(lambda layer: pack(layer, arithmetic, seen=seen.pop(layer, None)), order)
-        for layer, result in zip(order, results, strict=True):
+        for layer, result in zip(order, pool.map(pack_one, order), strict=True):
             packed[layer] = result
-            tell(f"rounding the weights of layer {len(packed)} of {len(layers)} to {arithmetic.precision}")
+            tell(f"rounding the weights of layer {len(packed)} of {len(order)} to {result.arithmetic.precision}")
     return packed
 
 
 def _switchboard(
-    entry: ir.Model, layers: Sequence[FusedLayer], *sides: Mapping[FusedLayer, PackedWeights]
+    entry: ir.Model, layers: Sequence[FusedLayer], *sides: Packed
 ) -> Switchboard:
     board = Switchboard(entry, len(layers))
     for node, layer in pending_layers(entry.graph):

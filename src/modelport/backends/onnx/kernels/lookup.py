@@ -67,13 +67,15 @@ def write_lookup(write: Writer, ids: ir.Value, layer: FusedLayer, packed: Packed
 
     def column_of(panels: Array) -> ir.Value:
         lines = np.arange(panels.shape[2])[:, None] * np.array([0, 0, 1, 0])
-        return write("Cast", write("GatherND", panels, write("Add", places, lines)), to=int(FLOAT))
+        return write("GatherND", panels, write("Add", places, lines))
 
     values = column_of(packed.weights)
-    if packed.multipliers is not None:
+    if packed.multipliers is None:
+        values = write("Cast", values, to=int(FLOAT))
+    else:
         fields = write("Transpose", write_fields(write, values, packed.arithmetic), perm=[0, 1, 3, 2])
-        values = write("Reshape", fields, [0, -1, GROUP])
-        values = write("Mul", values, write("Unsqueeze", column_of(packed.multipliers), [2]))
+        values = write("Cast", write("Reshape", fields, [0, -1, GROUP]), to=int(FLOAT))
+        values = write("Mul", values, write("Unsqueeze", write("Cast", column_of(packed.multipliers), to=int(FLOAT)), [2]))
     values = write("Slice", write("Flatten", values), [0], [layer.inputs], [1])
     if packed.arithmetic is not Arithmetic.FP32 or layer.scale[0] != 1:
         steps = packed.columns[0, 0] / layer.scale[0]

@@ -18,14 +18,13 @@ from modelport.quantise.groups import GROUP
 
 
 def write_fields(write: Writer, numbers: ir.Value, arithmetic: Arithmetic) -> ir.Value:
-    """The signed fields of 16-bit numbers that are held as floats, along a new last axis."""
+    """The signed fields of 16-bit numbers, as bytes along a new last axis. They come from a table of all numbers."""
     assert arithmetic.group_bits
-    base = np.float32(1 << arithmetic.group_bits)
-    places = base ** -np.arange(16 // arithmetic.group_bits, dtype=np.float32)
-    shifted = write("Floor", write("Mul", write("Unsqueeze", numbers, [-1]), places))
-    return write(
-        "Sub", shifted, write("Mul", write("Floor", write("Add", write("Div", shifted, base), np.float32(0.5))), base)
-    )
+    base = 1 << arithmetic.group_bits
+    every = write("Unsqueeze", write("Range", np.int64(0), np.int64(1 << 16), np.int64(1)), [1])
+    shifted = write("Div", every, base ** np.arange(16 // arithmetic.group_bits, dtype=np.int64))
+    fields = write("Sub", write("Mod", write("Add", shifted, [base // 2]), [base]), [base // 2])
+    return write("Gather", write("Cast", fields, to=int(ir.DataType.INT8)), write("Cast", numbers, to=int(ir.DataType.INT32)))
 
 
 class _Operands:
@@ -47,13 +46,10 @@ class _Operands:
 
     def _weight(self) -> ir.Value:
         write = self._body
-        weight = write("Cast", self._weights, to=int(FLOAT))
         if self._arithmetic.group_bits:
-            in_steps = write("Transpose", write_fields(write, weight, self._arithmetic), perm=[0, 1, 2, 5, 3, 4])
-            multipliers = write("Unsqueeze", write("Cast", self._multipliers, to=int(FLOAT)), [3, 5])
-            in_groups = write("Mul", write("Reshape", in_steps, [0, 0, -1, GROUP // 2, PANEL, 2]), multipliers)
-            weight = write("Reshape", in_groups, [0, 0, -1, PANEL, 2])
-        elif self._multipliers is not None:
+            return self._weight_in_groups()
+        weight = write("Cast", self._weights, to=int(FLOAT))
+        if self._multipliers is not None:
             in_sets = write("Reshape", weight, [0, 0, -1, BLOCK_STEPS, PANEL, 2, 2])
             multipliers = write("Unsqueeze", write("Cast", self._multipliers, to=int(FLOAT)), [3, 6])
             weight = write("Reshape", write("Mul", in_sets, multipliers), write("Shape", weight))
@@ -61,6 +57,17 @@ class _Operands:
         weight = write("Reshape", weight, joined(write, [0, -1], write.size(self._columns, 2)))
         weight = write("Slice", weight, [0, 0], joined(write, self.inputs, self.outputs), [1, 2])
         return write("Mul", weight, self._by_column(0)) if "int" in self._arithmetic.precision else weight
+
+    def _weight_in_groups(self) -> ir.Value:
+        """In bytes for as long as it can be, since the runtime holds every step's result while it loads the model."""
+        write, columns = self._body, self._body.size(self._columns, 2)
+        values = write("Transpose", write_fields(write, self._weights, self._arithmetic), perm=[0, 2, 5, 4, 1, 3])
+        values = write("Slice", write("Reshape", values, joined(write, [0, -1, GROUP], columns)), [0], self.outputs, [3])
+        multipliers = write("Transpose", write("Cast", self._multipliers, to=int(FLOAT)), perm=[0, 2, 1, 3])
+        multipliers = write("Slice", write("Reshape", multipliers, [0, 0, 1, -1]), [0], self.outputs, [3])
+        scales = write("Mul", multipliers, write("Unsqueeze", self._by_column(0), [1]))
+        weight = write("Mul", write("Cast", values, to=int(FLOAT)), scales)
+        return write("Slice", write("Reshape", weight, joined(write, [0, -1], self.outputs)), [0], self.inputs, [1])
 
     def _rounded(self, rows: ir.Value) -> ir.Value:
         write = self._body
