@@ -129,14 +129,17 @@ class LayerWork {
 
   // `panel` counts through all the parts.
   Strip sum(const Prepared& block, int64_t rows, int64_t panel, int64_t panels, uint8_t* sums) const {
+    const int64_t columns = (layer_.is_gated ? 2 : layer_.groups) * panels_ * kPanel;
+    const float* first = layer_.columns + panel * kPanel;
+    for (int64_t at = 0; at < panels * kPanel; at += kPanel) {  // They come from memory too, while the sums are made.
+      for (int64_t kind = 0; kind < 3; kind++) __builtin_prefetch(first + kind * columns + at);
+    }
     const uint8_t* weights = layer_.weights + panel * steps_ / steps_in_line(precision_) * kLine;
     const uint8_t* multipliers = layer_.multipliers;
     const int64_t in_column = has_groups(precision_) ? 2 * steps_ / kGroupInputs : steps_ / kBlockSteps * 2;
     if (multipliers) multipliers += panel * in_column * kPanel;
     (has_groups(precision_) ? path_.multiply_groups : path_.multiply)(
         {precision_, block.numbers, rows, row_bytes_, weights, multipliers, panels, steps_, steps_, sums, kStrip});
-    const int64_t columns = (layer_.is_gated ? 2 : layer_.groups) * panels_ * kPanel;
-    const float* first = layer_.columns + panel * kPanel;
     return {sums, first, first + columns, first + 2 * columns};
   }
 

@@ -23,7 +23,7 @@ struct Ahead {
   uintptr_t address, advance;
 };
 
-constexpr uintptr_t kBytesAhead = 2048;
+constexpr uintptr_t kBytesAhead = 1536;
 
 INLINE void fetch_ahead(const void* line) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(line) + kBytesAhead), 0, 3);

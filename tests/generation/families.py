@@ -1,7 +1,13 @@
 """Tiny language models with random weights, one of each family."""
 
+import dataclasses
+import json
+
 import torch
 import transformers
+
+from modelport.backends.huggingface.generation import habits_of, rules_of
+from modelport.generation.rules import HABITS, RULES
 
 VOCABULARY = 96
 _SHARED = {
@@ -49,3 +55,23 @@ def language_model(family, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **_SHARED | FAMILIES.get(family, {}) | changes)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def constants_of(model):
+    """As a bundle stores them."""
+    return json.loads(json.dumps({RULES: rules_of(model).as_constant(), HABITS: dataclasses.asdict(habits_of(model))}))
+
+
+def own_tokens(model, inputs, **options):
+    return model.generate(**{name: torch.as_tensor(array) for name, array in inputs.items()}, **options).tolist()
+
+
+def byte_tokenizer(special):
+    """Every byte is a token, so a character may take several."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    tokens = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(special))
+    return tokenizer

@@ -28,6 +28,7 @@ struct OrtKernelInfo {
 struct OrtKernelContext {
   const std::vector<OrtValue>* inputs;
   std::vector<OrtValue> outputs;
+  Element result;
 };
 
 extern "C" OrtStatus* RegisterCustomOps(OrtSessionOptions*, const ApiBase*);
@@ -63,11 +64,11 @@ OrtStatus* copy_scalar(const OrtKernelInfo* info, const char* name, T* value) {
 const OrtValue& described(const api::Shape* shape) { return *reinterpret_cast<const OrtValue*>(shape); }
 
 OrtStatus* make_output(OrtKernelContext* context, size_t index, const int64_t* sizes, size_t rank, OrtValue** made) {
-  size_t bytes = sizeof(float);
+  size_t bytes = context->result == Element::kFloat ? 4 : 2;
   for (size_t axis = 0; axis < rank; axis++) bytes *= sizes[axis];
   if (bytes > kMostBytes) return new OrtStatus{"the output is too large"};
   *made = &context->outputs.at(index);
-  **made = {Element::kFloat, {sizes, sizes + rank}, std::vector<char>(bytes, 0x7e)};  // Huge, if it is left unwritten.
+  **made = {context->result, {sizes, sizes + rank}, std::vector<char>(bytes, 0x7e)};  // Huge, if it is left unwritten.
   return kFine;
 }
 
@@ -148,7 +149,7 @@ void run_node(int callers) {
   for (OrtValue& input : inputs) input = read_value();
 
   void* kernel = nullptr;
-  std::vector<OrtKernelContext> calls(callers, {&inputs, std::vector<OrtValue>(op->output_count(op))});
+  std::vector<OrtKernelContext> calls(callers, {&inputs, std::vector<OrtValue>(op->output_count(op)), op->output_type(op, 0)});
   std::vector<OrtStatus*> statuses(callers);
   statuses[0] = op->create(op, reinterpret_cast<const OrtApi*>(table), &info, &kernel);
   if (kernel) {

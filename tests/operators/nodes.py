@@ -30,6 +30,7 @@ from modelport.core.runtime import KERNELS, Settings
 
 # Of an output's largest value. Two paths add in another order, which can tip the rounding of an input by one step.
 TOLERANCES = {"Bf16": 4e-3, "WinogradInt16": 4e-3, "Int16": 1e-3, "Int8": 1e-2, "Int8Blocks": 1e-2}
+TOLERANCES |= {"Groups": 1e-3, "Fp16": 1e-3}
 IN_FP32 = 2e-5
 
 
@@ -41,11 +42,15 @@ class Node:
 
     @property
     def outputs(self):
-        return 2 if "AndNorm" in self.operator else 1
+        return 2 if "AndNorm" in self.operator or "CacheWrite" in self.operator else 1
 
     @property
     def is_finite(self):
-        return all(np.isfinite(array).all() for array in self.inputs[: 3 if "Attention" in self.operator else 1])
+        return all(np.isfinite(array).all() for array in self.inputs[: self.varying])
+
+    @property
+    def varying(self):
+        return 6 if "Cache" in self.operator else 3 if "Attention" in self.operator else 1
 
     def __str__(self):
         return f"{self.operator} {[np.shape(array) for array in self.inputs]} {self.attributes}"
@@ -95,7 +100,7 @@ def any_finish(rng):
 
 
 def layer_node(rng, layer, source, shape, mask=NO_MASK, gives_norm=False, is_winograd=False):
-    arithmetic = one_of(rng, *Arithmetic)
+    arithmetic = one_of(rng, *(each for each in Arithmetic if not (layer.window and each.group_bits)))
     gains = Smoothing(np.exp(normal(rng, layer.inputs) / 2), normal(rng, layer.inputs) * np.float32(1e-3))
     layer = dataclasses.replace(layer, finish=any_finish(rng))
     packed = pack(layer, arithmetic, one_of(rng, None, gains))
@@ -183,6 +188,49 @@ def attention(rng):
     )
 
 
+def cache_parts(rng, count):
+    """The name's ending, the two caches, and cosines and sines for `count` positions."""
+    batch, heads, width, capacity = (
+        batch_size(rng),
+        one_of(rng, 1, 2, 3),
+        one_of(rng, 16, 64, size(rng, 70)),
+        count + size(rng, one_of(rng, 60, 700)),
+    )
+    ending, dtype = one_of(rng, ("Fp32", np.float32), ("Fp16", np.float16))
+    caches = [
+        normal(rng, batch, heads, capacity, each).astype(dtype) for each in (width, one_of(rng, width, size(rng, 90)))
+    ]
+    turned = one_of(rng, 0, width // 2, width // 4) * 2
+    angles = normal(rng, *((one_of(rng, 1, batch), count, turned) if turned else (1, 1, 0)))
+    return ending, caches, [np.cos(angles), np.sin(angles)]
+
+
+def cache_write(rng):
+    count, offsets = size(rng, 40), [int(each) for each in rng.integers(0, 4, 2)]
+    ending, caches, angles = cache_parts(rng, count)
+    batch, heads, capacity, _ = caches[0].shape
+    new = [
+        activations(rng, batch, count, at + heads * cache.shape[3]) for at, cache in zip(offsets, caches, strict=True)
+    ]
+    return Node(
+        f"CacheWrite{ending}", [*new, *angles, *caches, rng.integers(0, capacity - count + 1, 1)], {"offsets": offsets}
+    )
+
+
+def cache_attention(rng):
+    count = one_of(rng, 1, 1, 3, size(rng, 60))
+    ending, caches, angles = cache_parts(rng, count)
+    batch, key_heads, capacity, width = caches[0].shape
+    heads, keys = key_heads * one_of(rng, 1, 2, 3, 7), int(rng.integers(1, capacity + 1))
+    hidden = np.float32(one_of(rng, -np.inf, np.finfo(np.float32).min))
+    padding = np.where(np.arange(keys) >= rng.integers(0, keys + 1, (batch, 1, 1, 1)), np.float32(0), hidden)
+    causal = np.where(np.tri(count, keys, keys - count, bool), np.float32(0), hidden)[None, None]
+    bias = one_of(rng, NO_TERM, padding, causal, np.minimum(padding, causal) + normal(rng, 1, heads, count, keys))
+    attributes = {"heads": heads, "offsets": [2], "scale": width**-0.5, "guarded": int(rng.integers(2))}
+    operands = [normal(rng, batch, count, 3 + heads * width), *angles, *caches, np.array([keys]), bias]
+    return Node(f"CacheAttention{ending}", operands, attributes)
+
+
 def spectrum(rng):
     length = one_of(rng, 2, 3, 31, 49, 62, 64, 75, 77, 400, 480, 500, 510, 512, 6 * size(rng, 31))
     hop, bins = size(rng, 200), one_of(rng, length // 2 + 1, length, size(rng, length))
@@ -198,7 +246,9 @@ def clear_padding(rng):
 
 
 COUNTS = {
-    product: 110,
+    product: 130,
+    cache_write: 20,
+    cache_attention: 44,
     convolution: 70,
     winograd: 24,
     attention: 70,
@@ -230,7 +280,7 @@ def in_runtime(node, path, static=False, opset=18):
     operands = [inputs.get(f"x{number}", array) for number, array in enumerate(node.inputs)]
     graph.outputs.extend(Writer(end).several(node.outputs, f"{DOMAIN}.{node.operator}", *operands, **node.attributes))
     for output in graph.outputs:
-        output.dtype = ir.DataType.FLOAT
+        output.dtype = ir.DataType.FLOAT16 if node.operator == "CacheWriteFp16" else ir.DataType.FLOAT
     model = ir.Model(graph, ir_version=10)
     clean(model)
     define_functions(model)
@@ -286,8 +336,8 @@ def in_host(command, nodes, path, callers=1):
     def read(item=1):
         return stream.read(item * int.from_bytes(stream.read(8), "little"))
 
-    def output():
+    def output(node):
         shape = np.frombuffer(read(8), np.int64)
-        return np.frombuffer(read(), np.float32).reshape(shape)
+        return np.frombuffer(read(), np.float16 if node.operator == "CacheWriteFp16" else np.float32).reshape(shape)
 
-    return [read().decode() or [output() for _ in range(node.outputs)] for node in nodes]
+    return [read().decode() or [output(node) for _ in range(node.outputs)] for node in nodes]

@@ -14,6 +14,7 @@ from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Arithmet
 from modelport.backends.onnx.kernels.packing import constant_operands, operator_of, pack
 from modelport.core.cpu import this_cpu
 from modelport.quantise.blocks import round_in_blocks
+from modelport.quantise.groups import round_in_groups
 
 
 def plain_product(source, weight, arithmetic, finish=None):
@@ -59,13 +60,46 @@ def test_a_nan_spoils_its_own_row_and_no_other(arithmetic, path):
 
 
 @pytest.mark.parametrize("path", usable_paths())
-@pytest.mark.parametrize("arithmetic", [Arithmetic.INT8, Arithmetic.INT8_BLOCKS, Arithmetic.INT16])
+@pytest.mark.parametrize("arithmetic", [each for each in Arithmetic if "int" in each.precision])
 def test_the_largest_inputs_times_the_largest_weights_do_not_saturate(arithmetic, path):
     source = np.ones((7, 16384), np.float32)
     source[:, 0] = 0
     weight = np.ones((16384, 2), np.float32) * np.float32([1, -1])
     (result,) = in_runtime(plain_product(source, weight, arithmetic), path)
-    np.testing.assert_allclose(result, source @ weight, rtol=0.03 if arithmetic is Arithmetic.INT8_BLOCKS else 1e-3)
+    np.testing.assert_allclose(
+        result, source @ weight, rtol=0.03 if arithmetic.name[4:] in ("_BLOCKS", "_GROUPS") else 1e-3
+    )
+
+
+@pytest.mark.parametrize("path", usable_paths())
+@pytest.mark.parametrize("arithmetic", [Arithmetic.INT8_GROUPS, Arithmetic.INT4_GROUPS])
+def test_a_row_times_groups_is_the_same_alone_and_among_others(arithmetic, path):
+    source, weight = np.split(np.random.default_rng(0).standard_normal((900, 77), np.float32), [7], 1)
+    (together,) = in_runtime(plain_product(source.T.copy(), weight, arithmetic), path)
+    assert np.array_equal(in_runtime(plain_product(source.T[3:4].copy(), weight, arithmetic), path)[0], together[3:4])
+
+
+@pytest.mark.parametrize(("bits", "least_db"), [(8, 44), (4, 20)])
+def test_rounding_in_groups_against_a_sample_lowers_the_error_on_other_rows(bits, least_db):
+    rng = np.random.default_rng(0)
+    weight, mixing = rng.standard_normal((100, 40), np.float32), rng.standard_normal((30, 100), np.float32)
+    sample, rows = (rng.standard_normal((2, 2000, 30), np.float32) @ mixing).astype(np.float32)
+
+    def snr_db(groups):
+        error = rows @ (groups.whole()[:100] * groups.steps - weight)
+        return 10 * np.log10(np.square(rows @ weight).sum() / np.square(error).sum())
+
+    assert least_db < snr_db(round_in_groups(weight, bits)) < snr_db(round_in_groups(weight, bits, sample)) - 3
+
+
+@pytest.mark.parametrize("path", usable_paths())
+def test_a_cache_in_fp16_rounds_as_numpy_does(path):
+    edges = [0, 2**-25, 2**-24, 3 * 2**-25, 2**-14, 1 + 2**-11, 1 + 3 * 2**-11, 65504, 65519.9, 65520, np.inf, np.nan]
+    values = np.float32([*edges, *np.geomspace(1e-9, 1e5, 500)]) * np.float32([[[1], [-1]]])
+    caches, angles = [np.zeros((1, 1, 2, 512), np.float16)] * 2, [np.zeros((1, 1, 0), np.float32)] * 2
+    node = Node("CacheWriteFp16", [values, values, *angles, *caches, np.array([0])], {"offsets": [0, 0]})
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(in_runtime(node, path)[1][0], values.astype(np.float16))
 
 
 @pytest.mark.parametrize("has_sample", [False, True])

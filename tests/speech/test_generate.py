@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ import transformers
 
 import modelport
 from modelport.backends.huggingface.seq2seq import as_entries
-from modelport.tasks.decoding import Decoding, decode_greedily
+from modelport.generation.loop import decode_greedily
+from modelport.generation.rules import Decoding
 
 TOKENS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 2, "vocab_size": 40}
 SIZES = {
@@ -65,6 +67,37 @@ def test_a_bundle_generates_the_same_tokens_and_needs_no_torch(tmp_path, build):
 print(modelport.load("out").generate(**numpy.load("call.npz")).tolist(), "torch" in sys.modules)"""
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stdout == f"{expected} False\n"
+    assert (tmp_path / "out" / "onnx-fp32" / "decoder.cached.onnx").exists()
+    options = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 9, "eos_token_id": [1, 7, 20]}
+    expected = transformers.GenerationMixin.generate(source, **tensors, **options).tolist()
+    model = modelport.load(tmp_path / "out")
+    assert model.generate(**unseen, **options).tolist() == expected
+    with mock.patch("modelport.bundle.generating.cache_of", return_value=None):  # As for another runtime.
+        assert modelport.load(tmp_path / "out").generate(**unseen, **options).tolist() == expected
+
+
+def test_a_decoder_in_groups_is_judged_by_the_gate_for_generation(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.T5Config(
+        d_model=64, d_kv=16, d_ff=96, num_layers=1, num_heads=4, **TOKENS | {"vocab_size": 80}
+    )
+    source = transformers.T5ForConditionalGeneration(config).eval()
+    source.generation_config = transformers.GenerationConfig(max_length=12, min_length=12, **TOKENS)
+    source.save_pretrained(tmp_path / "model")
+    samples = [
+        {"input_ids": ids, "attention_mask": ids * 0 + 1}
+        for n in range(24)
+        for ids in [RANDOM.integers(3, 80, (1, 9 + n))]
+    ]
+    report = modelport.export(tmp_path / "model", samples, tmp_path / "out", precision="int4", max_kl=0.02, budget=20)
+    (found,) = report.candidates
+    assert found.status == "verified" and 0 < found.generation.kl < found.generation.max_kl == 0.02
+    model = modelport.load(tmp_path / "out")
+    tokens, stream = model.generate(**samples[0]), model.stream()
+    known = model.entry("encoder")(**samples[0]) | {"attention_mask": samples[0]["attention_mask"]}
+    assert [stream(**known, tokens=tokens[:, [n]])["logits"][0, 2:].argmax() + 2 for n in range(8)] == tokens[
+        0, 1:9
+    ].tolist()
 
 
 def test_a_model_that_the_two_entries_do_not_reproduce_is_refused():
@@ -145,7 +178,7 @@ def test_what_is_not_followed_is_named_or_refused():
     source, calls = bart()
     source.generation_config = transformers.GenerationConfig(num_beams=3, encoder_no_repeat_ngram_size=2, **TOKENS)
     first, second = generated(source, calls[0])[1]
-    assert "num_beams, encoder_no_repeat_ngram_size" in first and "states no max_length" in second
+    assert "own encoder_no_repeat_ngram_size." in first and "states no max_length" in second
     own = source.generate
     source.generate = lambda *args, **kwargs: own(*args, **kwargs, sequence_bias=[[[9], 99.0]])
     with pytest.raises(modelport.InputError, match=r"own generate\(\) gives \[9, 9, 9, 9\] from token 1 on"):

@@ -25,7 +25,9 @@ def _shared(
         Names, Option(metavar="P[,P]", help="fp32, fp16, bf16, int8, int4 or, on a GPU, tf32.")
     ] = None,
     threads: flags.Threads = None,
-    budget: Annotated[float | None, Option(metavar="SECONDS", help="Time for the search. Default: 220.")] = None,
+    budget: Annotated[
+        float | None, Option(metavar="SECONDS", help="Time for the search. Default: 220; to generate, 600.")
+    ] = None,
     opset: Annotated[int | None, Option(metavar="N", help="The ONNX opset to export. Default: 18.")] = None,
     max_batch_size: Annotated[int | None, Option(metavar="N", help="TensorRT: the largest batch to build for.")] = None,
     workspace: Annotated[int | None, Option(metavar="BYTES", help="TensorRT: the most scratch memory to use.")] = None,

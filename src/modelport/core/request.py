@@ -11,6 +11,7 @@ from modelport.core.report import Objective
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "int4")
 DEFAULT_BUDGET_SECONDS = 220.0
+GENERATING_BUDGET_SECONDS = 600.0
 DEFAULT_OPSET = 18
 
 
@@ -69,6 +70,7 @@ class Request:
     valid_targets: str | None = None
     optimize_out_type: str | None = None
     thorough: bool = False
+    has_own_budget: bool = False  # Otherwise a model that generates gets GENERATING_BUDGET_SECONDS.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from modelport.core.errors import InputError, StepError, VerificationError
 from modelport.core.progress import Progress
 from modelport.core.report import Report
-from modelport.core.request import Request, SourceRef
+from modelport.core.request import GENERATING_BUDGET_SECONDS, Request, SourceRef
 from modelport.core.table import Format, records
 from modelport.search.agenda import Agenda
 from modelport.search.in_worker import WorkerCandidate
@@ -75,6 +75,8 @@ def _prepare(run: Run, objects: Live) -> None:
         raise InputError(f"--scores {min(unknown)}: there is no such output. The outputs are {outputs}.")
     if "int4" in request.precisions and not reference.passages:
         raise InputError("--precision int4 is for Hugging Face models that generate text. Use int8.")
+    if reference.passages and not request.has_own_budget:
+        run.budget.seconds = GENERATING_BUDGET_SECONDS
     run.settle_task()
     run.budget.closing = 8 + 30 * run.call_seconds
 

@@ -84,7 +84,9 @@ def _write_golden(candidate: WorkerCandidate, entry: EntryReference, run: Run, f
     samples = [check.path for check in entry.checks if check.kind == "sample" and run.request.embed_samples]
     most = {axis: sizes[2] for axis, sizes in candidate.sizes(entry.name).items()}
     golden, is_exact = [], candidate.plan.is_exact
-    for number, case in enumerate((*entry.golden, *samples[:_EMBEDDED_SAMPLES])):
+    # What an encoder hands its decoder can outweigh the model.
+    made_up = entry.golden[:1] if run.reference.passages and len(run.reference.entries) > 1 else entry.golden
+    for number, case in enumerate((*made_up, *samples[:_EMBEDDED_SAMPLES])):
         path = f"golden/{candidate.name}.{entry.name}.{number}.npz"
         (folder / "golden").mkdir(exist_ok=True)
         worker = candidate.opened.worker(candidate.stored)

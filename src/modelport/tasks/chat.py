@@ -94,5 +94,5 @@ class ChatTemplate:
         except SecurityError as error:
             raise InputError(f"The model's chat template was stopped: {first_line(error, 200)}") from None
         except Exception as error:  # A template can raise anything.
-            raise InputError(f"The model's chat template refuses these messages: {first_line(error, 200)}") from None
+            raise InputError(f"The model's chat template refuses these messages: {str(error)[:200]}") from None
         return "".join(parts)

@@ -52,10 +52,14 @@ class WithCache(torch.nn.Module):
             "present": as_tensors(cache),
         }
 
-    def step(self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, kept: torch.Tensor, cache: Any) -> Any:
+    def step(
+        self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, kept: torch.Tensor, cache: Any
+    ) -> Any:
         """The head is given only the `kept` positions."""
         given = {self._cache_name: cache} | ({POSITIONS: positions} if self._takes_positions else {})
-        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, states: states[0].index_select(1, kept)):
+        with self.model.get_output_embeddings().register_forward_pre_hook(
+            lambda _, states: states[0].index_select(1, kept)
+        ):
             return self.model(input_ids=ids, attention_mask=mask, use_cache=True, **given).logits
 
 

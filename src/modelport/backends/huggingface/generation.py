@@ -39,7 +39,7 @@ _NOT_FOLLOWED = {
 _PLAIN_SEARCH = {"num_beams": 1, "num_return_sequences": 1, "do_sample": False, "stop_strings": None}
 _OPTIONS = (*_PLAIN_SEARCH, "temperature", "top_k", "top_p", "min_p", "length_penalty", "early_stopping")
 _LENGTHS = ("max_new_tokens", "max_length", "min_new_tokens")
-_SECONDS_HEARD = 30  # By a model that is told a language and a task.
+_TICK = 0.02  # Seconds from one timestamp to the next.
 
 
 def rules_of(model: Any) -> Decoding:
@@ -95,9 +95,9 @@ def _speech(model: Any) -> Speech | None:
 
     codes = {name[2:-2]: token for name, token in (_setting(model, "lang_to_id") or {}).items()}
     languages = codes | {name: codes[code] for name, code in TO_LANGUAGE_CODE.items() if code in codes}
-    tick = _SECONDS_HEARD / model.config.max_source_positions
+
     return Speech(
-        languages, _setting(model, "task_to_id") or {}, untimed, tick, _setting(model, "max_initial_timestamp_index")
+        languages, _setting(model, "task_to_id") or {}, untimed, _TICK, _setting(model, "max_initial_timestamp_index")
     )
 
 

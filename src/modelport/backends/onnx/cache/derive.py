@@ -33,6 +33,7 @@ from modelport.backends.onnx.kernels.library import DOMAIN
 from modelport.backends.onnx.kernels.operators import NO_TERM
 from modelport.backends.onnx.kernels.patterns import attention
 from modelport.backends.onnx.rewrites.attention import match_attention
+from modelport.backends.onnx.rewrites.measuring import detach_shape, size_from
 from modelport.backends.onnx.rewrites.tidy import settle
 from modelport.core.errors import StepError
 
@@ -74,12 +75,7 @@ class _Derivation:
         return (dims(self._model.graph.inputs[0]) or [])[1]
 
     def _size_of(self, dim: Dim) -> ir.Value | None:
-        if isinstance(dim, int):
-            return self._start.constant([dim])
-        for value in self._model.graph.inputs:
-            if value not in self._pasts and dim in (shape := dims(value) or []):
-                return self._start.size(value, shape.index(dim))
-        return None
+        return size_from((each for each in self._model.graph.inputs if each not in self._pasts), self._start, dim)
 
     def run(self) -> None:
         graph = self._model.graph
@@ -96,13 +92,8 @@ class _Derivation:
         lengths = {(dims(node.outputs[0]) or [])[2]: self._total for node in self._growths}
         lengths |= {(dims(past) or [])[2]: self._filled for past in self._pasts}
         for node in list(self._model.graph):
-            shape = dims(node.inputs[0]) if is_op(node, "Shape") else None
-            if shape and (node.inputs[0] in self._pasts or not operand(node, 0).is_graph_input()):
-                wanted = shape[attribute(node, "start") : attribute(node, "end")]
-                sizes = [lengths.get(dim) or self._size_of(dim) for dim in wanted]
-                if sizes and all(sizes):
-                    replace(node.outputs[0], Writer(node)("Concat", *sizes, axis=0))
-                    discard(node)
+            if is_op(node, "Shape") and (node.inputs[0] in self._pasts or not operand(node, 0).is_graph_input()):
+                detach_shape(node, lambda dim: lengths.get(dim) or self._size_of(dim))
 
     def _write_in_place(self, key: ir.Node, value: ir.Node) -> None:
         write, rotation = Writer(key), find_rotation(operand(key, 1))

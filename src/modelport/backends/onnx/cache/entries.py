@@ -46,7 +46,7 @@ def as_entry(cached: ir.Model, signature: Signature) -> None:
         longer = write("Cast", write("Pad", cache, [0, 0, 0, 0, 0, 0, 1, 0]), to=int(cache.dtype or FLOAT))
         for reader, index in uses:
             reader.replace_input_with(index, longer)
-        cache.dtype, written.shape = FLOAT, None
+        cache.type, written.shape = ir.TensorType(FLOAT), None  # A new type, since values share theirs.
         graph.append(cast := ir.node("Cast", [written], {"to": int(FLOAT)}))
         graph.outputs[number] = cast.outputs[0]
     _declare(cached, signature)
@@ -87,7 +87,7 @@ def _as_forward(model: ir.Model, signature: Signature) -> None:
         uses, wide = list(inputs[spec.name].uses()), write("Cast", inputs[spec.name], to=int(ir.DataType.INT64))
         for reader, index in uses:
             reader.replace_input_with(index, wide)
-        inputs[spec.name].dtype = ir.DataType.from_numpy(np.dtype(spec.dtype))
+        inputs[spec.name].type = ir.TensorType(ir.DataType.from_numpy(np.dtype(spec.dtype)))
     _declare(model, signature)
 
 

@@ -11,7 +11,7 @@ from modelport.backends.onnx.cache.entries import as_entry
 from modelport.backends.onnx.cache.names import cached_path
 from modelport.backends.onnx.graph.files import load_model, save_beside
 from modelport.backends.onnx.graph.nodes import forget_inner_axes
-from modelport.backends.onnx.sessions import open_model
+from modelport.backends.onnx.sessions import open_call, open_model
 from modelport.core.job import Job
 from modelport.core.tensors import read_case
 from modelport.core.tolerance import first_difference
@@ -33,9 +33,10 @@ def offer_cached_form(job: Job) -> None:
     """For the decoder of an encoder-decoder model, which generates without that form too, only more slowly."""
     with contextlib.suppress(Exception), scratch(job) as folder:
         add_cached_form(job.target, job.cache_pairs, {})
-        entry, case = load_model(cached_path(job.target)), read_case(job.examples[0])
+        entry, inputs = load_model(cached_path(job.target)), read_case(job.examples[0]).inputs
         as_entry(entry, job.signature)
-        outputs = open_model(entry, folder, job.threads, kernels=False)(case.inputs)
-        if not first_difference(case.outputs, dict(zip(case.outputs, outputs, strict=True)), job.gate):
+        calls = open_call(job.target, job.threads), open_model(entry, folder, job.threads, kernels=False)
+        plain, cached = (dict(zip(job.signature.output_names, call(inputs), strict=True)) for call in calls)
+        if not first_difference(plain, cached, job.gate):
             return
     cached_path(job.target).unlink(missing_ok=True)

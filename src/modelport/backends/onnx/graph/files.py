@@ -27,8 +27,9 @@ def save_model(model: ir.Model, path: Path, is_shared: bool = False) -> None:
         ir.save(model, path, "protobuf", f"{path.name}.data", _INLINE_BYTES, alignment=4096, convert_attributes=True)
         return
     for value in _initializers(model):
-        if isinstance(value.const_value, ir.ExternalTensor):
-            value.const_value = ir.external_data.convert_tensors_from_external([value.const_value])[0]
+        # The library's own conversion closes the mapping, which fails while a pass still has a view of it.
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            value.const_value = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name)
     ir.save(model, path, "protobuf")
 
 

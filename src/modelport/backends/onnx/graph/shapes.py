@@ -151,6 +151,8 @@ class ShapeInference:
             return self._broadcast([dims(node.inputs[0]), list(target.ravel())])
         if is_op(node, "ConstantOfShape") and (target := sizes(node.inputs[0])) is not None:
             return list(target.ravel())
+        if is_op(node, "Tile") and (times := sizes(node.inputs[1])) is not None and (shape := dims(node.inputs[0])):
+            return [self._product([size, count]) for size, count in zip(shape, times.ravel(), strict=True)]
         if is_op(node, "Range") and (end := sizes(node.inputs[1])) is not None:
             from_zero = integers(node, 0) == [0] and integers(node, 2) == [1]
             return [end.item()] if from_zero else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -32,6 +33,7 @@ from modelport.quantise.cases import Clock, scratch
 _SAMPLE_BYTES = {"int8": 400 << 20, "int4": 2 << 30}
 # Shares of the gate's limit. The hold-out is other text, and in int8 the wider layers add noise that counts.
 _AIMS = {"int8": 0.5, "int4": 0.85}
+_ENCODER_MARGIN_DB = 2.0  # Its outputs have thousands of channels, of which the worst must pass on other samples too.
 _LARGE_TABLE = 1 << 20
 
 Seen: TypeAlias = dict[FusedLayer, Activations | None]
@@ -42,7 +44,8 @@ def run(job: Job) -> Built:
     """`options["precision"]` is int8 or int4. An encoder has no cache, and gets the usual mix."""
     assert job.parent is not None
     if not cached_path(job.parent).exists():
-        return mixed.run(job)
+        margin_db = job.options.get("margin_db", 0) + _ENCODER_MARGIN_DB
+        return mixed.run(dataclasses.replace(job, options=job.options | {"margin_db": margin_db}))
     clock, precision, model = Clock(job.seconds), job.options["precision"], lower(job.parent)
     assert model is not None
     fusions = describe_fusions(model)
@@ -61,11 +64,17 @@ def run(job: Job) -> Built:
             aim = _AIMS[precision] * job.gate.kl_limit(precision) * 10 ** (-job.options.get("margin_db", 0) / 10)
             is_narrow = choose_narrow(with_only, [each.inputs * each.columns for each in ways], job.search, aim, clock)
             del with_only, precise
-            packed |= _pack_all({each: ways[each][1] for each, flag in zip(ways, is_narrow, strict=True) if not flag}, seen, job)
+            packed |= _pack_all(
+                {each: ways[each][1] for each, flag in zip(ways, is_narrow, strict=True) if not flag}, seen, job
+            )
     install_with_lookups(model.graph, packed.__getitem__)
     save_lowered(model, job.target, job.signature)
-    counts = Counter(each.arithmetic.precision + " groups" * bool(each.arithmetic.group_bits) for each in packed.values())
-    return Built(f"{fusions}; layers in {', '.join(f'{kind} ×{count}' for kind, count in counts.items())}; cache in fp16")
+    counts = Counter(
+        each.arithmetic.precision + " groups" * bool(each.arithmetic.group_bits) for each in packed.values()
+    )
+    return Built(
+        f"{fusions}; layers in {', '.join(f'{kind} ×{count}' for kind, count in counts.items())}; cache in fp16"
+    )
 
 
 def _ways(graph: ir.Graph, job: Job) -> dict[FusedLayer, tuple[Arithmetic, Arithmetic]]:
@@ -124,7 +133,9 @@ def _observe(model: ir.Model, precise: Packed, job: Job, folder: Path) -> Seen:
     tell("running the calibration text")
     entry, most = _entry_of(model, job), _SAMPLE_BYTES[job.options["precision"]]
     layers = [layer for _, layer in pending_layers(entry.graph)]
-    found = mixed.observe_layers(entry, lambda number: precise[layers[number]], job, folder, Clock(job.seconds / 2), most)
+    found = mixed.observe_layers(
+        entry, lambda number: precise[layers[number]], job, folder, Clock(job.seconds / 2), most
+    )
     return dict(zip(layers, found, strict=True))
 
 
@@ -144,9 +155,7 @@ def _pack_all(ways: Mapping[FusedLayer, Arithmetic], seen: Seen, job: Job) -> Pa
     return packed
 
 
-def _switchboard(
-    entry: ir.Model, layers: Sequence[FusedLayer], *sides: Packed
-) -> Switchboard:
+def _switchboard(entry: ir.Model, layers: Sequence[FusedLayer], *sides: Packed) -> Switchboard:
     board = Switchboard(entry, len(layers))
     for node, layer in pending_layers(entry.graph):
         number = layers.index(layer)

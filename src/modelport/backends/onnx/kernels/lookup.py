@@ -54,7 +54,7 @@ def install_with_lookups(graph: ir.Graph, packed_of: Callable[[FusedLayer], Pack
 
 
 def _share_initializers(graph: ir.Graph, packed: PackedWeights) -> None:
-    for array in (packed.weights, packed.multipliers):
+    for array in (each for each in (packed.weights, packed.multipliers) if each is not None):
         values = [value for value in graph.initializers.values() if getattr(value.const_value, "raw", ()) is array]
         for copy in values[1:]:
             copy.replace_all_uses_with(values[0])
@@ -75,7 +75,9 @@ def write_lookup(write: Writer, ids: ir.Value, layer: FusedLayer, packed: Packed
     else:
         fields = write("Transpose", write_fields(write, values, packed.arithmetic), perm=[0, 1, 3, 2])
         values = write("Cast", write("Reshape", fields, [0, -1, GROUP]), to=int(FLOAT))
-        values = write("Mul", values, write("Unsqueeze", write("Cast", column_of(packed.multipliers), to=int(FLOAT)), [2]))
+        values = write(
+            "Mul", values, write("Unsqueeze", write("Cast", column_of(packed.multipliers), to=int(FLOAT)), [2])
+        )
     values = write("Slice", write("Flatten", values), [0], [layer.inputs], [1])
     if packed.arithmetic is not Arithmetic.FP32 or layer.scale[0] != 1:
         steps = packed.columns[0, 0] / layer.scale[0]

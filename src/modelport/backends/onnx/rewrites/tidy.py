@@ -9,6 +9,7 @@ from modelport.backends.onnx.graph.files import load_model, save_model
 from modelport.backends.onnx.graph.nodes import clean, rewrite
 from modelport.backends.onnx.rewrites import fourier, simplify
 from modelport.backends.onnx.rewrites.fold import fold_constants
+from modelport.backends.onnx.rewrites.measuring import drop_only_measured
 from modelport.backends.onnx.rewrites.select_early import select_early
 from modelport.core.job import Built, Job
 
@@ -34,6 +35,8 @@ def tidy(model: ir.Model) -> None:
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     common.TopologicalSortPass()(model)
     settle(model)
+    if drop_only_measured(model.graph):
+        settle(model)
     if rewrite(model, fourier.stft_as_products, fourier.dft_as_products, select_early):
         settle(model)
         if rewrite(model, fourier.read_parts_in_place):

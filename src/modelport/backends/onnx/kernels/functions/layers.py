@@ -24,7 +24,9 @@ def write_fields(write: Writer, numbers: ir.Value, arithmetic: Arithmetic) -> ir
     every = write("Unsqueeze", write("Range", np.int64(0), np.int64(1 << 16), np.int64(1)), [1])
     shifted = write("Div", every, base ** np.arange(16 // arithmetic.group_bits, dtype=np.int64))
     fields = write("Sub", write("Mod", write("Add", shifted, [base // 2]), [base]), [base // 2])
-    return write("Gather", write("Cast", fields, to=int(ir.DataType.INT8)), write("Cast", numbers, to=int(ir.DataType.INT32)))
+    return write(
+        "Gather", write("Cast", fields, to=int(ir.DataType.INT8)), write("Cast", numbers, to=int(ir.DataType.INT32))
+    )
 
 
 class _Operands:
@@ -62,7 +64,9 @@ class _Operands:
         """In bytes for as long as it can be, since the runtime holds every step's result while it loads the model."""
         write, columns = self._body, self._body.size(self._columns, 2)
         values = write("Transpose", write_fields(write, self._weights, self._arithmetic), perm=[0, 2, 5, 4, 1, 3])
-        values = write("Slice", write("Reshape", values, joined(write, [0, -1, GROUP], columns)), [0], self.outputs, [3])
+        values = write(
+            "Slice", write("Reshape", values, joined(write, [0, -1, GROUP], columns)), [0], self.outputs, [3]
+        )
         multipliers = write("Transpose", write("Cast", self._multipliers, to=int(FLOAT)), perm=[0, 2, 1, 3])
         multipliers = write("Slice", write("Reshape", multipliers, [0, 0, 1, -1]), [0], self.outputs, [3])
         scales = write("Mul", multipliers, write("Unsqueeze", self._by_column(0), [1]))
