@@ -102,15 +102,13 @@ def for_tensorflow(folder, _):
     (folder / "estimator.py").write_text("import tensorflow as tf\nEstimator = tf.estimator.Estimator\n")
 
 
-def for_speech(folder, _):
-    """A folder of that name takes the place of the download."""
-    import transformers
-    from speech.test_generate import SIZES, TOKENS
+def for_generation(folder, _):
+    """Folders of those names take the place of the downloads."""
+    from generation.families import save_chat_model, save_whisper
 
-    places = {"max_source_positions": 50, "max_target_positions": 12, "begin_suppress_tokens": None}
-    config = transformers.WhisperConfig(d_model=16, num_mel_bins=8, bos_token_id=2, **TOKENS | SIZES | places)
-    transformers.WhisperForConditionalGeneration(config).save_pretrained(folder / "openai/whisper-tiny")
-    transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1).save_pretrained(folder / "openai/whisper-tiny")
+    save_chat_model(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    save_whisper(folder / "openai/whisper-tiny")
+    soundfile.write(folder / "talk.mp3", np.random.default_rng(0).normal(0, 0.1, 220500), 44100)
 
 
 def for_recipes(folder, _):

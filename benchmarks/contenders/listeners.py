@@ -5,7 +5,7 @@ Each decodes greedily, is told the language, and computes its own features.
 
 import requests_loop  # isort: skip
 
-import resource
+
 import subprocess
 import sys
 import time
@@ -47,12 +47,17 @@ def openvino_genai():
     return lambda sound: pipeline.generate(sound, language="<|en|>", task="transcribe").texts[0]
 
 
+def peak_megabytes():
+    """Not from getrusage, which counts what the parent held before it started this process."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1e3
+
+
 def timed(paths):
     """The seconds for each recording, the transcripts, and the most megabytes that the process has held."""
     sounds = [np.load(path) if path.endswith(".npy") else path for path in paths]
     started = time.perf_counter()
     texts = [transcribe(sound) for sound in sounds]
-    return (time.perf_counter() - started) / len(paths), texts, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    return (time.perf_counter() - started) / len(paths), texts, peak_megabytes()
 
 
 transcribe = {"modelport": ours, "faster-whisper": faster_whisper, "openvino-genai": openvino_genai}[kind]()

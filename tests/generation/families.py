@@ -1,4 +1,4 @@
-"""Tiny language models with random weights, one of each family."""
+"""Tiny models with random weights: a language model of each family, one that chats, and a Whisper."""
 
 import dataclasses
 import json
@@ -75,3 +75,61 @@ def byte_tokenizer(special):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.add_special_tokens(list(special))
     return tokenizer
+
+
+TEMPLATE = """{% for message in messages %}
+{% if message.role == 'tool' %}{{ raise_exception('No tools.') }}{% endif %}
+{% generation %}{{ bos_token + message.role + ': ' + message.content + eos_token }}{% endgeneration %}
+{% endfor %}
+{% if add_generation_prompt %}{{ bos_token }}assistant: {% endif %}"""
+
+
+def save_chat_model(folder):
+    inner = byte_tokenizer(["<s>", "</s>"])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+    tokens = {"vocab_size": 258, "bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 257}
+    model = language_model("qwen2", max_position_embeddings=4096, initializer_range=0.08, **tokens)
+    model.config.tokenizer_class = "PreTrainedTokenizerFast"
+    model.generation_config.update(max_new_tokens=12, suppress_tokens=[*range(94, 256), 257])
+    for part in (model, tokenizer):
+        part.save_pretrained(folder)
+
+
+SPECIAL = ["endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "startofprev", "notimestamps"]
+END, START, ENGLISH, GERMAN, TRANSLATE, TRANSCRIBE, _, UNTIMED = range(256, 264)
+
+
+def save_whisper(folder):
+    """Its window is two seconds."""
+    inner = byte_tokenizer(f"<|{name}|>" for name in SPECIAL)
+    inner.add_tokens([f"<|{tick / 50:.2f}|>" for tick in range(101)])
+    tokenizer = transformers.WhisperTokenizer(tokenizer_object=inner)
+    processor = transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(16, chunk_length=2), tokenizer)
+    tokens = {"pad_token_id": END, "bos_token_id": END, "eos_token_id": END, "decoder_start_token_id": START}
+    sizes = {
+        f"{side}_{name}": n
+        for side in ("encoder", "decoder")
+        for name, n in {"layers": 1, "attention_heads": 2, "ffn_dim": 64}.items()
+    }
+    places = {"max_source_positions": 100, "max_target_positions": 20, "begin_suppress_tokens": None}
+    torch.manual_seed(0)
+    config = transformers.WhisperConfig(
+        vocab_size=365, d_model=32, num_mel_bins=16, init_std=0.6, **tokens | sizes | places
+    )
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    model.generation_config = transformers.GenerationConfig(
+        max_length=20,
+        lang_to_id={"<|en|>": ENGLISH, "<|de|>": GERMAN},
+        task_to_id={"translate": TRANSLATE, "transcribe": TRANSCRIBE},
+        forced_decoder_ids=[[1, None], [2, TRANSCRIBE]],
+        no_timestamps_token_id=UNTIMED,
+        max_initial_timestamp_index=10,
+        is_multilingual=True,
+        suppress_tokens=[*range(94, 256), *range(START, UNTIMED)],
+        **tokens,
+    )
+    for part in (model, processor):
+        part.save_pretrained(folder)
+    return model, processor

@@ -10,33 +10,20 @@ import openai
 import pytest
 import transformers
 from driving import command
-from generation.families import byte_tokenizer, language_model
+from generation.families import save_chat_model
 from tasks.test_serve import ask, in_hand, metric, serving
 
 import modelport
 from modelport.tasks.chat import ChatTemplate
 
-TEMPLATE = """{% for message in messages %}
-{% if message.role == 'tool' %}{{ raise_exception('No tools.') }}{% endif %}
-{% generation %}{{ bos_token + message.role + ': ' + message.content + eos_token }}{% endgeneration %}
-{% endfor %}
-{% if add_generation_prompt %}{{ bos_token }}assistant: {% endif %}"""
 HELLO = [{"role": "user", "content": "Grüß dich"}]
 
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     """The model's pipeline, the bundle, and its report."""
-    folder, inner = tmp_path_factory.mktemp("chat"), byte_tokenizer(["<s>", "</s>"])
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
-    )
-    tokens = {"vocab_size": 258, "bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 257}
-    model = language_model("qwen2", max_position_embeddings=4096, initializer_range=0.08, **tokens)
-    model.config.tokenizer_class = "PreTrainedTokenizerFast"
-    model.generation_config.update(max_new_tokens=12, suppress_tokens=[*range(94, 256), 257])
-    for part in (model, tokenizer):
-        part.save_pretrained(folder / "tiny")
+    folder = tmp_path_factory.mktemp("chat")
+    save_chat_model(folder / "tiny")
     report = modelport.export(folder / "tiny", None, folder / "out", precision="fp32,int8,int4")
     return transformers.pipeline("text-generation", str(folder / "tiny")), folder / "out", report
 
@@ -91,7 +78,8 @@ def test_the_bundle_still_gives_every_positions_logits_and_needs_no_torch(built,
         np.concatenate([ids, *model.generate(ids, stream=True)], 1).tolist() == model.generate(input_ids=ids).tolist()
     )
     code = f"""import sys, modelport
-print(modelport.load({str(built[1])!r}, "onnx-int8").chat({HELLO}) != "", {{"torch", "transformers"}} & set(sys.modules))"""
+answer = modelport.load({str(built[1])!r}, "onnx-int8").chat({HELLO})
+print(answer != "", {{"torch", "transformers"}} & set(sys.modules))"""
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "True set()\n"
 
 

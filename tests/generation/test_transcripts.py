@@ -4,18 +4,13 @@ import numpy as np
 import openai
 import pytest
 import soundfile
-import torch
-import transformers
 from driving import command
-from generation.families import byte_tokenizer
+from generation.families import END, save_whisper
 from tasks.test_serve import serving
 
 import modelport
 from modelport.tasks.record import SoundSteps
 from modelport.tasks.sounds import SoundReader
-
-SPECIAL = ["endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "startofprev", "notimestamps"]
-END, START, ENGLISH, GERMAN, TRANSLATE, TRANSCRIBE, _, UNTIMED = range(256, 264)
 
 
 def recording(seconds, seed=0):
@@ -29,35 +24,8 @@ def recording(seconds, seed=0):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    folder, inner = tmp_path_factory.mktemp("whisper"), byte_tokenizer(f"<|{name}|>" for name in SPECIAL)
-    inner.add_tokens([f"<|{tick / 50:.2f}|>" for tick in range(101)])
-    tokenizer = transformers.WhisperTokenizer(tokenizer_object=inner)
-    processor = transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(16, chunk_length=2), tokenizer)
-    tokens = {"pad_token_id": END, "bos_token_id": END, "eos_token_id": END, "decoder_start_token_id": START}
-    sizes = {
-        f"{side}_{name}": n
-        for side in ("encoder", "decoder")
-        for name, n in {"layers": 1, "attention_heads": 2, "ffn_dim": 64}.items()
-    }
-    places = {"max_source_positions": 100, "max_target_positions": 20, "begin_suppress_tokens": None}
-    torch.manual_seed(0)
-    config = transformers.WhisperConfig(
-        vocab_size=365, d_model=32, num_mel_bins=16, init_std=0.6, **tokens | sizes | places
-    )
-    model = transformers.WhisperForConditionalGeneration(config).eval()
-    model.generation_config = transformers.GenerationConfig(
-        max_length=20,
-        lang_to_id={"<|en|>": ENGLISH, "<|de|>": GERMAN},
-        task_to_id={"translate": TRANSLATE, "transcribe": TRANSCRIBE},
-        forced_decoder_ids=[[1, None], [2, TRANSCRIBE]],
-        no_timestamps_token_id=UNTIMED,
-        max_initial_timestamp_index=10,
-        is_multilingual=True,
-        suppress_tokens=[*range(94, 256), *range(START, UNTIMED)],
-        **tokens,
-    )
-    for part in (model, processor):
-        part.save_pretrained(folder / "tiny")
+    folder = tmp_path_factory.mktemp("whisper")
+    model, processor = save_whisper(folder / "tiny")
     (folder / "clips").mkdir()
     for number in range(2):
         soundfile.write(folder / "clips" / f"{number}.wav", recording(1.5, number), 16000, "FLOAT")

@@ -21,7 +21,7 @@ def open_generator(
 ) -> TokenGenerator:
     if not generates(entries, constants):
         raise InputError(
-            "The bundle was not built from a language model or an encoder-decoder model. Call it, or one of its entries."
+            "The bundle was not built from a language model or an encoder-decoder model. Call one of its entries."
         )
     name = FORWARD if is_language_model(entries, constants) else DECODER
     record = runners.bundle.manifest.entries[name]

@@ -46,7 +46,8 @@ def run(
 ) -> None:
     """Print a bundle's answer to each INPUT, or run it on --samples.
 
-    A language model's text is printed as it is written. A reranker takes a query and then passages, and a model that answers takes a question and then contexts.
+    A language model's text is printed as it is written.
+    A reranker takes a query and then passages, and a model that answers takes a question and then contexts.
 
     For one sample, OUT.npz is keyed by output name; for several, by "N/NAME", counting from 0.
     A streaming entry carries its state from each sample to the next. An encoder-decoder model generates "tokens".
@@ -57,8 +58,13 @@ def run(
 
     if bool(given) == (samples is not None):
         raise InputError('Give either inputs, as in: run BUNDLE "a sentence", or --samples PATH.')
-    asked = {"candidate_labels": labels or None, "top_k": top_k, "max_new_tokens": max_new_tokens, "seed": seed}
-    asked |= {"temperature": temperature, "language": language, "timestamps": timestamps or None}  # type: ignore[dict-item]
+    asked: dict[str, Any] = {
+        "candidate_labels": labels or None,
+        "top_k": top_k,
+        "max_new_tokens": max_new_tokens,
+        "seed": seed,
+    }
+    asked |= {"temperature": temperature, "language": language, "timestamps": timestamps or None}
     options = {name: value for name, value in asked.items() if value is not None}
     if samples is not None:
         if options or chat:
@@ -113,7 +119,7 @@ def _run_samples(
         save = stack.enter_context(npz_writer(stack.enter_context(staged_file(output)))) if output else None
         for number, (sample, inputs) in enumerate(itertools.chain(first, calls)):
             if generates:
-                outputs = {TOKENS: model.generate(**inputs)}
+                outputs = {TOKENS: model.generate(stream=False, **inputs)}
             elif opened.manifest.entries[name].state:
                 streams = {sample.group: streams.get(sample.group) or model.stream(name)}
                 outputs = streams[sample.group](**inputs)

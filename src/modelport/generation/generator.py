@@ -108,7 +108,7 @@ class TokenGenerator:
         assert self._encoder is not None
         writer, known = self._writer, {**inputs, **self._encoder(dict(inputs))}
         fixed = {
-            spec.name: np.atleast_2d(np.asarray(known[spec.name], spec.dtype))
+            spec.name: _with_batch(np.asarray(known[spec.name], spec.dtype), len(spec.shape))
             for spec in writer.signature.inputs
             if spec.name in known
         }
@@ -135,6 +135,11 @@ class TokenGenerator:
                 "its answer. Shorten the prompt."
             )
         return ids, mask
+
+
+def _with_batch(array: Array, rank: int) -> Array:
+    """For one text, a tokenizer gives plain lists."""
+    return array[None] if array.ndim == rank - 1 else array
 
 
 def _whole_numbers(name: str, value: Any) -> Array:

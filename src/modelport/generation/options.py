@@ -69,8 +69,7 @@ def read_options(given: Mapping[str, Any], habits: Habits, is_answer: bool) -> G
         raise InputError(f'Generation has no option "{min(unknown)}". It takes {", ".join(OPTION_NAMES)}.')
     if "do_sample" not in asked and asked.keys() & _WAYS_TO_SAMPLE:
         asked["do_sample"] = True
-    overruled = () if is_answer else _CHOICE_OF_SEARCH
-    overruled += _LIMITS if asked.keys() & _LIMITS else ()  # type: ignore[assignment]
+    overruled = [*(() if is_answer else _CHOICE_OF_SEARCH), *(_LIMITS if asked.keys() & _LIMITS else ())]
     merged = {name: value for name, value in habits.defaults.items() if name not in overruled} | asked
     if merged.get("temperature") == 0:
         merged["do_sample"] = False

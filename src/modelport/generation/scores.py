@@ -47,7 +47,7 @@ def by_the_rules(scores: Array, tokens: Array, course: Course) -> Array:
     scores[:, [*rules.stop] if place < rules.min_length else []] = -np.inf
     if course.times:
         for row, written in zip(scores, tokens[:, course.start :].tolist(), strict=True):
-            _keep_times_in_order(row, written, course.times, min(rules.stop))
+            _keep_times_in_order(row, written, course.times, min(rules.stop, default=course.times.untimed))
     if rules.last and place == rules.max_length - 1:
         scores[:] = -np.inf
         scores[:, rules.last] = 0

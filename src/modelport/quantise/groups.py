@@ -91,4 +91,5 @@ class _Groups:
         multiplier = self._multipliers[place // GROUP]
         np.rint(np.divide(row, multiplier, out=row), out=row)
         self._values[place] = np.minimum(np.maximum(row, self._low, out=row), ~self._low, out=row)
-        return np.multiply(row, multiplier, out=row)
+        np.multiply(row, multiplier, out=row)
+        return row

@@ -6,6 +6,7 @@ scores from which the last of those tokens followed.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -25,7 +26,7 @@ from modelport.tasks.rows import left_padded
 
 _CHECKED_TOKENS, _JUDGED_TOKENS = 12, 32  # Written after a prompt.
 _PROMPT, _TIMED_PROMPT, _LONG, _LONGEST = 40, 64, 540, 2100
-_FREE_RUNS, _CHECKED_RUNS, _JUDGED_RUNS = 4, 3, 24
+_FREE_RUNS, _CHECKED_RUNS, _JUDGED_RUNS = 4, 2, 16
 _SEARCHED = 96
 _TEXT = 512  # The most tokens of one sample that are used.
 _WORK = 4e12  # Bytes of weights times tokens, for all the text together.
@@ -73,8 +74,13 @@ class PassageWriter:
 
     def _from_runs(self, runs: Sequence[Probe], count: int) -> Passages:
         count = min(count, self._context - len(self._rules.prompt))
-        passages = tuple(self._continued(run.label, read_case(run.path).inputs, count) for run in runs)
-        return Passages(passages, passages[len(passages) // 2].path)
+        passages = [self._continued(run.label, read_case(run.path).inputs, count) for run in runs]
+        speech = self._habits.speech
+        timed = passages[len(passages) // 2].path
+        for run in runs if speech and speech.untimed + 1 < (self._habits.vocabulary or 0) else ():
+            label = f"{run.label}, with timestamps"
+            passages.append(self._continued(label, read_case(run.path).inputs, count, is_timed=True))
+        return Passages(tuple(passages), timed)
 
     def for_lossy_gate(self) -> Passages:
         if not self._is_prompted:
@@ -144,11 +150,12 @@ class PassageWriter:
     def _padded(self, rows: Sequence[Array]) -> Tensors:
         return left_padded(rows, self._rules.pad)
 
-    def _continued(self, label: str, inputs: Tensors, count: int, kept: int = 0) -> Passage:
+    def _continued(self, label: str, inputs: Tensors, count: int, kept: int = 0, is_timed: bool = False) -> Passage:
         """A language model is not let stop early, or an answer that has ended would show nothing."""
-        tokens = self._author.generate(inputs, count, is_full=self._is_prompted)
+        tokens = self._author.generate(inputs, count, is_full=self._is_prompted, is_timed=is_timed)
         given = inputs[IDS].shape[1] if self._is_prompted else 1
-        return self._scored(label, inputs, tokens, max(kept, tokens.shape[1] - given), count)
+        passage = self._scored(label, inputs, tokens, max(kept, tokens.shape[1] - given), count)
+        return dataclasses.replace(passage, is_timed=is_timed)
 
     def _scored(self, label: str, inputs: Tensors, tokens: Array, kept: int, count: int) -> Passage:
         scores = self._author.scores(inputs, tokens[:, :-1], min(kept, tokens.shape[1] - 1))

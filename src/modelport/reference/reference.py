@@ -140,11 +140,12 @@ class EntryReference:
 
 @dataclass(frozen=True)
 class Passage:
-    """The source has `written` up to so many tokens by itself, after the prompt."""
+    """The source has `written` up to so many tokens by itself, after the prompt, and perhaps with timestamps."""
 
     path: Path
     label: str
     written: int
+    is_timed: bool = False
 
 
 @dataclass(frozen=True)

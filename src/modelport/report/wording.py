@@ -100,14 +100,13 @@ def stream(info: StreamInfo) -> str:
 
 def generation(measured: Candidate | SourceInfo) -> list[str]:
     lines = []
-    if measured.first_token_ms and measured.tokens_per_second:
-        lines.append(
-            f"first token after {number(measured.first_token_ms)} ms, then {number(measured.tokens_per_second)} tokens a second"
-        )
+    if (first := measured.first_token_ms) and (rate := measured.tokens_per_second):
+        lines.append(f"first token after {number(first)} ms, then {number(rate)} tokens a second")
     if isinstance(measured, Candidate) and (found := measured.generation):
         lines.append(
-            f"KL divergence {found.kl:.2g} (limit {found.max_kl:g}); the source's top token at {percent(found.top_tokens)} "
-            f"of {found.positions:,} positions; left to itself, typically the first {found.same_tokens} of its {found.free_tokens} tokens"
+            f"KL divergence {found.kl:.2g} (limit {found.max_kl:g}); "
+            f"the source's top token at {percent(found.top_tokens)} of {found.positions:,} positions; "
+            f"left to itself, typically the first {found.same_tokens} of its {found.free_tokens} tokens"
         )
     return lines
 

@@ -6,6 +6,8 @@ import functools
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 from modelport.core.fidelity import Meaning
 from modelport.core.gate import Gate
 from modelport.core.job import Built, Job
@@ -26,6 +28,7 @@ from modelport.verify.drift import Drift
 from modelport.verify.gates import Comparison
 from modelport.verify.lossy import LossyChecks
 
+_LARGE_INPUT = 1 << 18
 _OPEN: dict[str, tuple[Runner, Signature]] = {}
 
 
@@ -102,9 +105,14 @@ def load_for_timing(folder: Path, entry: str, cases: tuple[Path, ...], streams: 
     stopwatch.load(folder, entry, _OPEN[entry][0], cases, streams, calls)
 
 
-def write_golden(entry: str, source: Path, target: Path, most: dict[str, int]) -> None:
-    """The inputs are cut to the `most` that the artifact takes along each axis."""
+def write_golden(entry: str, source: Path, target: Path, most: dict[str, int], is_thinned: bool = False) -> None:
+    """The inputs are cut to the `most` that the artifact takes along each axis.
+
+    If it `is_thinned`, large inputs end in zeros along their longest axis, which take no room in the file.
+    """
     inputs = read_case(source).inputs
+    for array in (each for each in inputs.values() if is_thinned and each.size > _LARGE_INPUT):
+        np.moveaxis(array, int(np.argmax(array.shape)), 0)[max(array.shape) // 32 :] = 0
     if most:
         signature = _OPEN[entry][1]
         sizes = {axis: min(size, most[axis]) for axis, size in signature.sizes(inputs).items()}

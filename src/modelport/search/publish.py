@@ -85,12 +85,15 @@ def _write_golden(candidate: WorkerCandidate, entry: EntryReference, run: Run, f
     most = {axis: sizes[2] for axis, sizes in candidate.sizes(entry.name).items()}
     golden, is_exact = [], candidate.plan.is_exact
     # What an encoder hands its decoder can outweigh the model.
-    made_up = entry.golden[:1] if run.reference.passages and len(run.reference.entries) > 1 else entry.golden
+    is_bulky = run.reference.passages is not None and len(run.reference.entries) > 1
+    made_up = entry.golden[:1] if is_bulky else entry.golden
     for number, case in enumerate((*made_up, *samples[:_EMBEDDED_SAMPLES])):
         path = f"golden/{candidate.name}.{entry.name}.{number}.npz"
         (folder / "golden").mkdir(exist_ok=True)
         worker = candidate.opened.worker(candidate.stored)
-        worker.call(artifact_tasks.write_golden, entry.name, case, folder / path, most)
+        worker.call(
+            artifact_tasks.write_golden, entry.name, case, folder / path, most, is_bulky and entry.streams is not None
+        )
         noise = run.source.call(source_tasks.golden_noise, run.folder, entry.name, folder / path, is_exact)
         if not is_exact:  # On one input with few outputs, the error can be small by luck.
             usual = {each.name: each.rms_error or 0.0 for each in candidate.verdicts[entry.name].fidelity}

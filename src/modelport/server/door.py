@@ -109,8 +109,13 @@ class Door:
 
 
 async def _while_awaited(request: Request, answer: Awaitable[Response]) -> Response:
-    """Once the body has been read, all that can come is the news that the client has left."""
-    work, leaving = asyncio.ensure_future(answer), asyncio.ensure_future(request.receive())
+    """The body has been read."""
+
+    async def until_gone() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    work, leaving = asyncio.ensure_future(answer), asyncio.ensure_future(until_gone())
     try:
         done, _ = await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
     finally:

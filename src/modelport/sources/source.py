@@ -128,7 +128,7 @@ class Whole(Protocol):
 
 
 class Author(Protocol):
-    """The source's own ways to generate. Its attention sees at most `window` positions in some layer, unless that is 0."""
+    """The source's own ways to generate. Unless `window` is 0, some layer attends to only so many positions."""
 
     window: int
 
@@ -139,6 +139,7 @@ class Author(Protocol):
         is_full: bool = False,
         seed: int | None = None,
         on_token: Callable[[], None] | None = None,
+        is_timed: bool = False,
     ) -> Array:
         """Up to `count` new tokens after the prompt, or if `is_full` exactly so many. With a `seed` it samples."""
 

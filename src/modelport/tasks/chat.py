@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.exceptions import SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from modelport.core.errors import InputError, first_line
 
@@ -33,15 +34,14 @@ def as_messages(item: Any) -> Messages:
 
 
 def _content(message: Mapping[str, Any]) -> str:
-    content = message.get("content") or ("" if "content" in message or "tool_calls" in message else None)
-    parts = (
-        [each.get("text") if isinstance(each, Mapping) else None for each in content]
-        if isinstance(content, list)
-        else [content]
-    )
-    if not all(isinstance(part, str) for part in parts):
+    content = message.get("content")
+    if content is None and "tool_calls" in message:
+        return ""
+    parts: list[Any] = content if isinstance(content, list) else [content]
+    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
         raise InputError(f'The "content" of a message must be text, and is {reprlib.repr(content)}.')
-    return "".join(parts)  # type: ignore[arg-type]
+    return "".join(map(str, texts))
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

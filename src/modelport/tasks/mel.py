@@ -75,7 +75,7 @@ class Windows:
         return self._heard
 
     def at(self, frame: int) -> tuple[Array, int] | None:
-        """The window that begins at this frame, which is none before the last, and how many of its frames have sound."""
+        """The window that begins at this frame, and how many of its frames have sound. It cannot go back."""
         while self._heard < frame + self._width and (more := next(self._rest, None)) is not None:
             self._held, self._heard = np.concatenate([self._held, more], 1), self._heard + more.shape[1]
         if frame >= self._heard:

@@ -97,8 +97,8 @@ class TaskRecord:
 
     `outputs` are those that the task reads, and `squash` makes scores of them. An embedding is `pooled` over a
     sequence, if its output has one. `labels` name the classes; for a transcript they are its letters, with "" for the
-    blank. Inputs may be `batched` if they have one shape, or if `padded` too, or else go one at a time. A model `chats` if
-    its saved tokenizer has a chat template that modelport follows.
+    blank. Inputs may be `batched` if they have one shape, or if `padded` too, or else go one at a time. A model
+    `chats` if its saved tokenizer has a chat template that modelport follows.
     """
 
     name: str

@@ -57,10 +57,10 @@ class Reply:
 
     def _pieces(self) -> Iterator[str]:
         course, row = self._begun.course, list[int]()
-        shown, is_joined = course.start, self._is_joined
+        shown, is_joined = course.start - course.forced, self._is_joined
         for tokens in self._begun.steps:
             row = tokens[0].tolist()
-            self.new_tokens, self.is_cut = len(row) - course.start, row[-1] not in course.rules.stop
+            self.new_tokens, self.is_cut = len(row) - course.start, not course.ends(tokens)[0]
             piece = new_text(self._tokenizer, row, shown, is_joined)
             if not piece or piece.endswith("\ufffd"):
                 yield ""

@@ -93,8 +93,8 @@ def check_lossy_generation(
     if reason := _shortfall(found, info, clear, gate):
         return Verdict("rejected", reason, fidelity, generation=info)
     if info.positions < MIN_HOLDOUT_ROWS:
-        reason = f"checked for gross faults only: the hold-out has {info.positions} tokens, and {MIN_HOLDOUT_ROWS} are needed"
-        return Verdict("unjudged", reason, fidelity, generation=info)
+        lack = f"the hold-out has {info.positions} tokens, and {MIN_HOLDOUT_ROWS} are needed"
+        return Verdict("unjudged", f"checked for gross faults only: {lack}", fidelity, generation=info)
     return Verdict("verified", None, fidelity, generation=info)
 
 
@@ -102,7 +102,7 @@ def _shortfall(found: Sequence[_Compared], info: GenerationFidelity, clear: Arra
     if not info.kl <= info.max_kl:
         return f"its KL divergence is {info.kl:.2g}, and the limit is {info.max_kl:g}\n  --max-kl sets the limit."
     if clear.size and (~clear).sum() > max(1, (1 - gate.min_agreement) * clear.size):
-        return f"it keeps {clear.mean():.1%} of the source's clear top tokens, where {gate.min_agreement:.1%} are asked for"
+        return f"it keeps {clear.mean():.1%} of the source's clear choices; the gate asks for {gate.min_agreement:.1%}"
     for each in found:
         if (divergence := each.divergences.mean()) > _ONE_PASSAGE * info.max_kl:
             return f"for {each.label}, its KL divergence is {divergence:.2g}, and the limit is {info.max_kl:g}"
@@ -141,7 +141,8 @@ def _compare(generator: TokenGenerator, case: Case, passage: Passage, got: Array
 def _free_run(generator: TokenGenerator, case: Case, passage: Passage, tie: float) -> tuple[int, int, str | None]:
     """How many of how many tokens are those of `generate()`, and where they part if the source's choice was clear."""
     least = {"min_new_tokens": passage.written} if generator.continues_prompt else {}
-    begun = generator.begin(case.inputs, generator.options({"max_new_tokens": passage.written} | least))
+    options = {"max_new_tokens": passage.written, "return_timestamps": passage.is_timed} | least
+    begun = generator.begin(case.inputs, generator.options(options))
     expected, start = case.outputs[TOKENS], begun.course.start
     for tokens in begun.steps:
         length = min(tokens.shape[1], expected.shape[1])

@@ -75,11 +75,11 @@ def run(job: Job, entry: TorchEntry) -> Built:
     cached = TorchEntry(module)
     (inputs,) = cached.bind([("", example)])
     pairs = {name.replace("past", "present"): name for name in inputs if name.startswith("past")}
+    export = onnx_dynamo.run if job.options.get("exporter") == "dynamo" else onnx_legacy.run
     with scratch(job) as folder:
-        write_case(folder / "example.npz", Case(inputs))
-        changes = {"signature": _signature(inputs, pairs, job.signature), "examples": (folder / "example.npz",)}
-        exporter = onnx_dynamo if job.options.get("exporter") == "dynamo" else onnx_legacy
-        built = exporter.run(dataclasses.replace(job, cache_pairs=pairs, **changes), cached)  # type: ignore[arg-type]
+        write_case(path := folder / "example.npz", Case(inputs))
+        signature = _signature(inputs, pairs, job.signature)
+        built = export(dataclasses.replace(job, signature=signature, examples=(path,), cache_pairs=pairs), cached)
     if built.declined:
         return built
     notes = {POSITIONS: MASK} if is_masked else {}
@@ -97,12 +97,11 @@ def _example(module: WithCache, vocabulary: Any) -> tuple[dict[str, Any], bool]:
     mask, cache, every = torch.from_numpy(_EXAMPLE_MASK), DynamicCache(), torch.arange(_EXAMPLE_MASK.shape[1])
     ids, positions = torch.arange(mask.numel()).reshape(mask.shape) * 7 % vocabulary, (mask.cumsum(1) - 1) * mask
     module.step(ids[:, :_SEEN], mask[:, :_SEEN], positions[:, :_SEEN], every[:1], cache)
-    if not cache.layers or any(
-        type(each) is not DynamicLayer or each.keys.shape[2:-1] != (_SEEN,) for each in cache.layers
-    ):  # type: ignore[union-attr, unused-ignore]
+    layers: list[Any] = cache.layers
+    if not layers or any(type(each) is not DynamicLayer or each.keys.shape[2:-1] != (_SEEN,) for each in layers):
         raise ValueError("it keeps other state")
-    example = {IDS: ids[:, _SEEN:], MASK: mask, POSITIONS: positions[:, _SEEN:], KEPT: every[1:4]}
-    example["past"] = as_tensors(cache)  # type: ignore[assignment]
+    new = {IDS: ids[:, _SEEN:], POSITIONS: positions[:, _SEEN:], KEPT: every[1:4]}
+    example = {**new, MASK: mask, "past": as_tensors(cache)}
     own = module.model(input_ids=ids, attention_mask=mask, use_cache=False).logits[1, 1:]
     counted = module.step(ids, mask, torch.ones_like(mask).cumsum(1) - 1, every, DynamicCache())[1, 1:]
     by_mask = module.step(ids, mask, positions, every, DynamicCache())[1, 1:]

@@ -46,20 +46,23 @@ def rules_of(model: Any) -> Decoding:
     def setting(name: str) -> Any:
         return _setting(model, name)
 
+    def tokens(name: str) -> list[int]:
+        """A config may name tokens that its model does not have, as one with a smaller vocabulary than usual does."""
+        return [each for each in _listed(setting(name)) if 0 <= each < (_vocabulary(model) or each + 1)]
+
     given, forced = _prompt(model) if model.config.is_encoder_decoder else ([], [])
-    stop, biases = _listed(setting("eos_token_id")), setting("sequence_bias") or ()
+    stop, biases = tokens("eos_token_id"), setting("sequence_bias") or ()
     least = setting("min_length") if setting("min_new_tokens") is None else len(given) + setting("min_new_tokens")
-    pads = (setting("pad_token_id"), *stop, 0)
     return Decoding(
         prompt=given + forced,
         stop=stop,
-        pad=next(each for each in pads if each is not None and each >= 0),
+        pad=[*tokens("pad_token_id"), *stop, 0][0],
         max_length=_max_length(model, len(given)),
-        suppress=setting("suppress_tokens") or [],
-        suppress_first=setting("begin_suppress_tokens") or [],
+        suppress=tokens("suppress_tokens"),
+        suppress_first=tokens("begin_suppress_tokens"),
         min_length=least or 0,
         last=tuple(_listed(setting("forced_eos_token_id"))),
-        biases=tuple((list(tokens), bias) for tokens, bias in (biases.items() if isinstance(biases, dict) else biases)),
+        biases=tuple((list(each), bias) for each, bias in (biases.items() if isinstance(biases, dict) else biases)),
         banned=tuple(each for each in setting("bad_words_ids") or () if len(each) > 1 or each[0] not in stop),
         repetition_penalty=setting("repetition_penalty") or 1.0,
         no_repeat_ngram_size=setting("no_repeat_ngram_size") or 0,
@@ -83,9 +86,12 @@ def habits_of(model: Any) -> Habits:
     is_prompted = not model.config.is_encoder_decoder
     names = (*_OPTIONS, *(_LENGTHS if is_prompted else ()))
     defaults = {name: value for name in names if (value := _setting(model, name)) is not None}
-    head = model.get_output_embeddings()
-    vocabulary = getattr(head, "out_features", None)
-    return Habits(defaults, _context(model), vocabulary, 0 if is_prompted else len(_prompt(model)[1]), _speech(model))
+    forced = 0 if is_prompted else len(_prompt(model)[1])
+    return Habits(defaults, _context(model), _vocabulary(model), forced, _speech(model))
+
+
+def _vocabulary(model: Any) -> int | None:
+    return getattr(model.get_output_embeddings(), "out_features", None)
 
 
 def _speech(model: Any) -> Speech | None:
@@ -95,7 +101,6 @@ def _speech(model: Any) -> Speech | None:
 
     codes = {name[2:-2]: token for name, token in (_setting(model, "lang_to_id") or {}).items()}
     languages = codes | {name: codes[code] for name, code in TO_LANGUAGE_CODE.items() if code in codes}
-
     return Speech(
         languages, _setting(model, "task_to_id") or {}, untimed, _TICK, _setting(model, "max_initial_timestamp_index")
     )

@@ -72,7 +72,7 @@ def _open_on_gpu(source: str | bytes, options: Any) -> Any:
 
 def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runner:
     generates = settings.options.get(GENERATES)
-    has_cache = generates and cached_path(path).exists()
+    has_cache = generates and settings.options.get("device") != "cuda" and cached_path(path).exists()
     entries = (_TAKING_TURNS if generates else {}) | (_SHARING_WEIGHTS if has_cache else {})
     session = open_session(path, settings, entries)
     outputs = [output.name for output in session.get_outputs()]

@@ -81,7 +81,7 @@ def _text_of(means: Means, row: list[int], begun: Begun, is_joined: bool) -> str
     """A row that ended before the others is padded, and not always with a token that decodes to nothing."""
     course = begun.course
     ends = (end for end in range(course.start + 1, len(row)) if course.ends(np.array([row[:end]]))[0])
-    return new_text(means.texts.tokenizer, row[: next(ends, None)], course.start, is_joined)
+    return new_text(means.texts.tokenizer, row[: next(ends, None)], course.start - course.forced, is_joined)
 
 
 def _prompt(means: Means, item: Any, variables: Any) -> list[int]:

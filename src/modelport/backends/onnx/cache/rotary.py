@@ -58,7 +58,7 @@ def _fits(angles: list[int | str] | None, width: int) -> bool:
 
 
 def _width(value: ir.Value) -> int | None:
-    size = (dims(value) or [None])[-1]
+    size = (dims(value) or [""])[-1]
     return size if isinstance(size, int) else None
 
 

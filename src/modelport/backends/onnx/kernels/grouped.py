@@ -33,7 +33,7 @@ from modelport.quantise.cases import Clock, scratch
 _SAMPLE_BYTES = {"int8": 400 << 20, "int4": 2 << 30}
 # Shares of the gate's limit. The hold-out is other text, and in int8 the wider layers add noise that counts.
 _AIMS = {"int8": 0.5, "int4": 0.85}
-_ENCODER_MARGIN_DB = 2.0  # Its outputs have thousands of channels, of which the worst must pass on other samples too.
+_ENCODER_MARGIN_DB = 5.0  # Its outputs have thousands of channels, of which the worst must pass on other samples too.
 _LARGE_TABLE = 1 << 20
 
 Seen: TypeAlias = dict[FusedLayer, Activations | None]
