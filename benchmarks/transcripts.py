@@ -1,8 +1,8 @@
-"""Word errors of Whisper-tiny and wav2vec2 out of `optimize`, beside those of transformers itself.
+"""Word errors of wav2vec2 out of `optimize`, beside those of transformers itself.
 
 python benchmarks/transcripts.py DATA [--work DIR]
 
-A bundle that is already in DIR, as whisper/bundle or wav2vec2/bundle, is used as it is.
+A bundle that is already in DIR, as wav2vec2/bundle, is used as it is.
 """
 
 import argparse
@@ -19,12 +19,12 @@ from rounds import best_ms
 from modelport.core.cpu import default_threads, this_cpu
 from modelport.verify.metrics import count_word_errors
 
-MODELS = {"whisper": "openai/whisper-tiny", "wav2vec2": "facebook/wav2vec2-base-960h"}
+MODEL = "facebook/wav2vec2-base-960h"
 
 
 @torch.no_grad()
-def tokens_of(model, inputs, generates):
-    return (model.generate(**inputs) if generates else model(**inputs)["logits"].argmax(-1))[0]
+def tokens_of(model, inputs):
+    return model(**inputs)["logits"].argmax(-1)[0]
 
 
 def compare(hub, clips, bundle):
@@ -32,18 +32,16 @@ def compare(hub, clips, bundle):
         modelport.optimize(f"hf:{hub}", clips, bundle)
     kind = getattr(transformers, transformers.AutoConfig.from_pretrained(hub).architectures[0])
     source, processor = kind.from_pretrained(hub).eval(), transformers.AutoProcessor.from_pretrained(hub)
-    generates, ours = source.config.is_encoder_decoder, modelport.load(bundle)
+    ours = modelport.load(bundle)
     models, errors, words = {"transformers": source, ours.artifact: ours}, {}, 0
     with (clips / "metadata.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
     for row in rows:
         audio, rate = soundfile.read(clips / row["file_name"], dtype="float32")
         inputs = dict(processor(audio, sampling_rate=rate, return_tensors="pt"))
-        calls = {name: functools.partial(tokens_of, model, inputs, generates) for name, model in models.items()}
+        calls = {name: functools.partial(tokens_of, model, inputs) for name, model in models.items()}
         for name, call in calls.items():
-            wrong, length = count_word_errors(
-                row["transcription"], processor.decode(call(), skip_special_tokens=generates)
-            )
+            wrong, length = count_word_errors(row["transcription"], processor.decode(call()))
             errors[name] = errors.get(name, 0) + wrong
         words += length
     for name, time in best_ms(calls, 5).items():
@@ -58,5 +56,4 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(default_threads())
     print(f"{this_cpu()}, {default_threads()} threads")
-    for name, hub in MODELS.items():
-        compare(hub, arguments.data / "speech", arguments.work / name / "bundle")
+    compare(MODEL, arguments.data / "speech", arguments.work / "wav2vec2" / "bundle")

@@ -149,7 +149,8 @@ void run_node(int callers) {
   for (OrtValue& input : inputs) input = read_value();
 
   void* kernel = nullptr;
-  std::vector<OrtKernelContext> calls(callers, {&inputs, std::vector<OrtValue>(op->output_count(op)), op->output_type(op, 0)});
+  std::vector<OrtKernelContext> calls(callers,
+                                      {&inputs, std::vector<OrtValue>(op->output_count(op)), op->output_type(op, 0)});
   std::vector<OrtStatus*> statuses(callers);
   statuses[0] = op->create(op, reinterpret_cast<const OrtApi*>(table), &info, &kernel);
   if (kernel) {

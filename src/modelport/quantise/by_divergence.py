@@ -23,10 +23,10 @@ _FEW_POSITIONS = 96  # For one layer's harm.
 _MOST_SCORES = 50_000_000
 
 
-def choose_narrow(
+def choose_sensitive(
     with_only: WithOnly, sizes: Sequence[int], cases: Sequence[Path], aim: float, clock: Clock
-) -> list[bool]:
-    """Layers stay wide in the order of their harm for each weight, until the divergence is at most `aim`."""
+) -> list[int]:
+    """The layers that stay wide, taken by their harm for each weight until the divergence is at most `aim`."""
     texts: list[_Text] = []
     few, scores, positions = 0, 0, 0
     for inputs in (read_case(path).inputs for path in cases):
@@ -37,12 +37,14 @@ def choose_narrow(
         if scores > _MOST_SCORES:
             break
     if _divergence(with_only, range(len(sizes)), texts) <= aim:
-        return [True] * len(sizes)
-    order = np.argsort(-_harm(with_only, len(sizes), texts[:few], clock.share(0.6)) / sizes, kind="stable").tolist()
+        return []
+    order: list[int] = np.argsort(
+        -_harm(with_only, len(sizes), texts[:few], clock.share(0.6)) / sizes, kind="stable"
+    ).tolist()
     count = bisect.bisect_left(
         range(len(order)), True, 1, key=lambda n: _divergence(with_only, order[n:], texts) <= aim
     )
-    return [number in order[count:] for number in range(len(sizes))]
+    return order[:count]
 
 
 def _divergence(with_only: WithOnly, narrow: Sequence[int], texts: Sequence[_Text]) -> float:

@@ -7,6 +7,7 @@ scores from which the last of those tokens followed.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -60,7 +61,7 @@ class PassageWriter:
     def _prompted_checks(self) -> Passages:
         new = min(_CHECKED_TOKENS, self._context // 2)
         room = self._context - new
-        ids = np.concatenate([text for _, text in zip(range(64), self._sample_texts(), strict=False)])
+        ids = np.concatenate(list(itertools.islice(self._sample_texts(), 64)))
         window = self._author.window + _PROMPT if self._author.window + _PROMPT <= _LONGEST else 0
         short, long = (np.resize(ids, min(length, room)) for length in (_PROMPT, max(_LONG, window)))
         prompts = {
@@ -69,18 +70,18 @@ class PassageWriter:
             f"a prompt of {len(long)} tokens": [long],
         }
         checks = tuple(self._continued(label, self._padded(rows), new) for label, rows in prompts.items())
-        timed = self._padded([np.resize(ids, min(_TIMED_PROMPT, self._context // 2))])
-        return Passages(checks, self._written(Case(timed)))
+        typical = self._padded([np.resize(ids, min(_TIMED_PROMPT, self._context // 2))])
+        return Passages(checks, self._written(Case(typical)))
 
     def _from_runs(self, runs: Sequence[Probe], count: int) -> Passages:
         count = min(count, self._context - len(self._rules.prompt))
         passages = [self._continued(run.label, read_case(run.path).inputs, count) for run in runs]
         speech = self._habits.speech
-        timed = passages[len(passages) // 2].path
+        typical = passages[len(passages) // 2].path
         for run in runs if speech and speech.untimed + 1 < (self._habits.vocabulary or 0) else ():
             label = f"{run.label}, with timestamps"
-            passages.append(self._continued(label, read_case(run.path).inputs, count, is_timed=True))
-        return Passages(tuple(passages), timed)
+            passages.append(self._continued(label, read_case(run.path).inputs, count, with_times=True))
+        return Passages(tuple(passages), typical)
 
     def for_lossy_gate(self) -> Passages:
         if not self._is_prompted:
@@ -126,12 +127,8 @@ class PassageWriter:
     def _distinct_samples(self, wanted: int) -> list[Array]:
         texts, count = dict[bytes, Array](), 0
         for text in self._sample_texts():
-            if (
-                len(text) > 1
-                and texts.setdefault(text.tobytes(), text) is text
-                and (count := count + len(text)) >= wanted
-            ):
-                break
+            if len(text) > 1 and count < wanted and text.tobytes() not in texts:
+                texts[text.tobytes()], count = text, count + len(text)
         return list(texts.values())
 
     def _own_texts(self, wanted: int) -> list[Array]:
@@ -143,19 +140,22 @@ class PassageWriter:
         inputs = self._padded(rows)
         new = min(max(wanted // len(rows), 16), self._context - inputs[IDS].shape[1])
         written = iter(range(1, new + 1))
-        note = lambda: tell(f"the model writes its own text: token {next(written, new)} of {new}")  # noqa: E731
+
+        def note() -> None:
+            tell(f"the model writes its own text: token {next(written, new)} of {new}")
+
         tokens = self._author.generate(inputs, new, is_full=True, seed=0, on_token=note)
         return [row[padding:] for row, padding in zip(tokens, inputs[MASK].argmax(1), strict=True)]
 
     def _padded(self, rows: Sequence[Array]) -> Tensors:
         return left_padded(rows, self._rules.pad)
 
-    def _continued(self, label: str, inputs: Tensors, count: int, kept: int = 0, is_timed: bool = False) -> Passage:
+    def _continued(self, label: str, inputs: Tensors, count: int, kept: int = 0, with_times: bool = False) -> Passage:
         """A language model is not let stop early, or an answer that has ended would show nothing."""
-        tokens = self._author.generate(inputs, count, is_full=self._is_prompted, is_timed=is_timed)
+        tokens = self._author.generate(inputs, count, is_full=self._is_prompted, with_times=with_times)
         given = inputs[IDS].shape[1] if self._is_prompted else 1
         passage = self._scored(label, inputs, tokens, max(kept, tokens.shape[1] - given), count)
-        return dataclasses.replace(passage, is_timed=is_timed)
+        return dataclasses.replace(passage, with_times=with_times)
 
     def _scored(self, label: str, inputs: Tensors, tokens: Array, kept: int, count: int) -> Passage:
         scores = self._author.scores(inputs, tokens[:, :-1], min(kept, tokens.shape[1] - 1))

@@ -145,19 +145,19 @@ class Passage:
     path: Path
     label: str
     written: int
-    is_timed: bool = False
+    with_times: bool = False
 
 
 @dataclass(frozen=True)
 class Passages:
-    """For one of the gates. `timed` has the inputs of a typical generation, and `problem` says why there can be none.
+    """For one of the gates. `typical` has the inputs to time, and `problem` says why there can be none.
 
     `calibration` and `search` are calls of a language model, which `digest` hashes. Of all the text, the model wrote
     `own_share` itself.
     """
 
     passages: tuple[Passage, ...] = ()
-    timed: Path | None = None
+    typical: Path | None = None
     calibration: tuple[Path, ...] = ()
     search: tuple[Path, ...] = ()
     digest: str = ""

@@ -110,5 +110,5 @@ def _load(
         write(inputs, lambda: times.append(time.perf_counter()))
         shares.append((times[1] - times[0]) / (time.perf_counter() - times[0]))
 
-    assert reference.passages is not None and reference.passages.timed is not None
-    stopwatch.load(folder, "generation", call, [reference.passages.timed], streams, first_shares=shares)
+    assert reference.passages is not None and reference.passages.typical is not None
+    stopwatch.load(folder, "generation", call, [reference.passages.typical], streams, first_shares=shares)

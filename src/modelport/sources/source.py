@@ -139,7 +139,7 @@ class Author(Protocol):
         is_full: bool = False,
         seed: int | None = None,
         on_token: Callable[[], None] | None = None,
-        is_timed: bool = False,
+        with_times: bool = False,
     ) -> Array:
         """Up to `count` new tokens after the prompt, or if `is_full` exactly so many. With a `seed` it samples."""
 

@@ -24,7 +24,7 @@ from modelport.reference.reference import Passage
 from modelport.verify.verdict import Verdict
 
 _STEPPED = 8  # The last tokens of a text go one at a time, as they do in use.
-_ONE_PASSAGE = 8.0  # How far above the limit one passage may lie, since a few tokens can all be unlucky.
+_ONE_PASSAGE = 8.0  # How far above the limit one passage may lie.
 _PARTED_SHARE = 0.25  # Of the free runs, those that may part from the source at a clear choice.
 
 
@@ -81,13 +81,13 @@ def check_lossy_generation(
         except Exception as error:
             return Verdict("rejected", f"it cannot generate for {passage.label}: {first_line(error, 200)}")
     judged = found[len(checks) :]
-    divergences, agrees, leads = (
-        np.concatenate([getattr(e, n) for e in judged]) for n in ("divergences", "agrees", "leads")
-    )
+    divergences = np.concatenate([each.divergences for each in judged])
+    agrees = np.concatenate([each.agrees for each in judged])
+    leads = np.concatenate([each.leads for each in judged])
     snr_db = decibels(sum(each.signal for each in judged), sum(each.noise for each in judged))
     clear, runs = agrees[leads > clear_lead(limit)], [each for each in judged if each.length]
     agreement = float(clear.mean()) if clear.size else None
-    same, length = (int(statistics.median(getattr(each, name) for each in runs)) for name in ("same", "length"))
+    same, length = (statistics.median_low(each) for each in zip(*((run.same, run.length) for run in runs), strict=True))
     info = GenerationFidelity(float(divergences.mean()), limit, float(agrees.mean()), len(agrees), same, length)
     fidelity = (OutputFidelity(LOGITS, snr_db, agreement=agreement, decisions=("class",)),)
     if reason := _shortfall(found, info, clear, gate):
@@ -103,7 +103,7 @@ def _shortfall(found: Sequence[_Compared], info: GenerationFidelity, clear: Arra
         return f"its KL divergence is {info.kl:.2g}, and the limit is {info.max_kl:g}\n  --max-kl sets the limit."
     if clear.size and (~clear).sum() > max(1, (1 - gate.min_agreement) * clear.size):
         return f"it keeps {clear.mean():.1%} of the source's clear choices; the gate asks for {gate.min_agreement:.1%}"
-    for each in found:
+    for each in (each for each in found if len(each.divergences) >= _STEPPED):  # Fewer tokens may all be unlucky.
         if (divergence := each.divergences.mean()) > _ONE_PASSAGE * info.max_kl:
             return f"for {each.label}, its KL divergence is {divergence:.2g}, and the limit is {info.max_kl:g}"
         if (snr_db := decibels(each.signal, each.noise)) < GROSS_SNR_DB:
@@ -141,7 +141,7 @@ def _compare(generator: TokenGenerator, case: Case, passage: Passage, got: Array
 def _free_run(generator: TokenGenerator, case: Case, passage: Passage, tie: float) -> tuple[int, int, str | None]:
     """How many of how many tokens are those of `generate()`, and where they part if the source's choice was clear."""
     least = {"min_new_tokens": passage.written} if generator.continues_prompt else {}
-    options = {"max_new_tokens": passage.written, "return_timestamps": passage.is_timed} | least
+    options = {"max_new_tokens": passage.written, "return_timestamps": passage.with_times} | least
     begun = generator.begin(case.inputs, generator.options(options))
     expected, start = case.outputs[TOKENS], begun.course.start
     for tokens in begun.steps:
@@ -151,11 +151,8 @@ def _free_run(generator: TokenGenerator, case: Case, passage: Passage, tie: floa
             theirs, ours = expected[row, place], tokens[row, place]
             scores = _ruled_scores(case, place, begun.course)[row]
             text = f"for {passage.label}, it writes token {ours} at place {place}, where generate() writes {theirs}"
-            return (
-                max(0, place - start),
-                expected.shape[1] - start,
-                None if abs(scores[theirs] - scores[ours]) <= tie else text,
-            )
+            is_tie = abs(scores[theirs] - scores[ours]) <= tie
+            return max(0, place - start), expected.shape[1] - start, None if is_tie else text
     is_short = tokens.shape[1] != expected.shape[1]
     text = f"for {passage.label}, it stops after {tokens.shape[1]} tokens, and generate() after {expected.shape[1]}"
     return length - start, expected.shape[1] - start, text if is_short else None

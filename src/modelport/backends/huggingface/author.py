@@ -68,14 +68,14 @@ class PretrainedAuthor:
         is_full: bool = False,
         seed: int | None = None,
         on_token: Callable[[], None] | None = None,
-        is_timed: bool = False,
+        with_times: bool = False,
     ) -> Array:
         options = plain_search(self.model) | {"max_new_tokens": count, "use_cache": True}
         options |= {"min_new_tokens": count} if is_full else {}
         if on_token or seed is not None:
             options["logits_processor"] = transformers.LogitsProcessorList([_AtEachToken(on_token, seed)])
         options |= {"force_unique_generate_call": True} if transcribes(self.model) else {}
-        options |= {"return_timestamps": True} if is_timed else {}
+        options |= {"return_timestamps": True} if with_times else {}
         tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
         with torch.no_grad():
             tokens: Array = self.model.generate(**tensors, **options, return_dict_in_generate=True).sequences.numpy()

@@ -27,7 +27,7 @@ from modelport.backends.onnx.quantise.statistics import Activations
 from modelport.backends.onnx.quantise.switchboard import Switchboard
 from modelport.core.job import Built, Job
 from modelport.core.progress import tell
-from modelport.quantise.by_divergence import choose_narrow
+from modelport.quantise.by_divergence import choose_sensitive
 from modelport.quantise.cases import Clock, scratch
 
 _SAMPLE_BYTES = {"int8": 400 << 20, "int4": 2 << 30}
@@ -36,6 +36,7 @@ _AIMS = {"int8": 0.5, "int4": 0.85}
 _ENCODER_MARGIN_DB = 5.0  # Its outputs have thousands of channels, of which the worst must pass on other samples too.
 _LARGE_TABLE = 1 << 20
 
+Ways: TypeAlias = dict[FusedLayer, tuple[Arithmetic, Arithmetic]]
 Seen: TypeAlias = dict[FusedLayer, Activations | None]
 Packed: TypeAlias = dict[FusedLayer, PackedWeights]
 
@@ -46,7 +47,7 @@ def run(job: Job) -> Built:
     if not cached_path(job.parent).exists():
         margin_db = job.options.get("margin_db", 0) + _ENCODER_MARGIN_DB
         return mixed.run(dataclasses.replace(job, options=job.options | {"margin_db": margin_db}))
-    clock, precision, model = Clock(job.seconds), job.options["precision"], lower(job.parent)
+    clock, model = Clock(job.seconds), lower(job.parent)
     assert model is not None
     fusions = describe_fusions(model)
     _narrow_caches(model.graph)
@@ -56,28 +57,32 @@ def run(job: Job) -> Built:
     ways = _ways(model.graph, job)
     _narrow_tables(model.graph, list(ways))
     with scratch(job) as folder:
-        precise = _pack_all(dict.fromkeys(ways, Arithmetic.INT16), {}, job)
-        seen = _observe(model, precise, job, folder) if job.calibration and ways else {}
-        packed = _pack_all({layer: narrow for layer, (narrow, _) in ways.items()}, seen, job)
-        if job.search and ways:
-            with_only = _switchboard(_entry_of(model, job), list(ways), packed, precise).open(folder, job.threads)
-            aim = _AIMS[precision] * job.gate.kl_limit(precision) * 10 ** (-job.options.get("margin_db", 0) / 10)
-            is_narrow = choose_narrow(with_only, [each.inputs * each.columns for each in ways], job.search, aim, clock)
-            del with_only, precise
-            packed |= _pack_all(
-                {each: ways[each][1] for each, flag in zip(ways, is_narrow, strict=True) if not flag}, seen, job
-            )
+        packed = _search(model, ways, job, folder, clock)
     install_with_lookups(model.graph, packed.__getitem__)
     save_lowered(model, job.target, job.signature)
-    counts = Counter(
+    kinds = Counter(
         each.arithmetic.precision + " groups" * bool(each.arithmetic.group_bits) for each in packed.values()
     )
-    return Built(
-        f"{fusions}; layers in {', '.join(f'{kind} ×{count}' for kind, count in counts.items())}; cache in fp16"
-    )
+    listed = ", ".join(f"{kind} ×{count}" for kind, count in kinds.items())
+    return Built(f"{fusions}; layers in {listed}; cache in fp16")
 
 
-def _ways(graph: ir.Graph, job: Job) -> dict[FusedLayer, tuple[Arithmetic, Arithmetic]]:
+def _search(model: ir.Model, ways: Ways, job: Job, folder: Path, clock: Clock) -> Packed:
+    """Each layer is measured against int16, which is quick to make and hardly differs from fp32."""
+    precise = _pack_all(dict.fromkeys(ways, Arithmetic.INT16), {}, job)
+    seen = _observe(model, precise, job, folder) if job.calibration and ways else {}
+    packed = _pack_all({layer: narrow for layer, (narrow, _) in ways.items()}, seen, job)
+    if not job.search or not ways:
+        return packed
+    precision, layers = job.options["precision"], list(ways)
+    aim = _AIMS[precision] * job.gate.kl_limit(precision) * 10 ** (-job.options.get("margin_db", 0) / 10)
+    with_only = _switchboard(_entry_of(model, job), layers, packed, precise).open(folder, job.threads)
+    del precise
+    sensitive = choose_sensitive(with_only, [layer.inputs * layer.columns for layer in layers], job.search, aim, clock)
+    return packed | _pack_all({layers[number]: ways[layers[number]][1] for number in sensitive}, seen, job)
+
+
+def _ways(graph: ir.Graph, job: Job) -> Ways:
     """For each layer, the fastest, and the one for a layer that is too sensitive for that.
 
     Rounding the rows to bytes too makes a prompt faster. It gains nothing in a layer that sees one token at a time, as
@@ -114,10 +119,8 @@ def _narrow_tables(graph: ir.Graph, layers: Sequence[FusedLayer]) -> None:
     for node in list(graph):
         if node not in tied and (table := table_of(node)) is not None and table.size >= _LARGE_TABLE:
             layer = new_layer(table.T, None)
-            replace(
-                node.outputs[0],
-                write_lookup(Writer(node), operand(node, 1), layer, pack(layer, Arithmetic.INT8_GROUPS)),
-            )
+            packed = pack(layer, Arithmetic.INT8_GROUPS)
+            replace(node.outputs[0], write_lookup(Writer(node), operand(node, 1), layer, packed))
             discard(node)
 
 
@@ -133,9 +136,8 @@ def _observe(model: ir.Model, precise: Packed, job: Job, folder: Path) -> Seen:
     tell("running the calibration text")
     entry, most = _entry_of(model, job), _SAMPLE_BYTES[job.options["precision"]]
     layers = [layer for _, layer in pending_layers(entry.graph)]
-    found = mixed.observe_layers(
-        entry, lambda number: precise[layers[number]], job, folder, Clock(job.seconds / 2), most
-    )
+    packed = [precise[layer] for layer in layers]
+    found = mixed.observe_layers(entry, packed.__getitem__, job, folder, Clock(job.seconds / 2), most)
     return dict(zip(layers, found, strict=True))
 
 
