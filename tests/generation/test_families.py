@@ -9,6 +9,7 @@ import torch
 from generation.families import FAMILIES, VOCABULARY, constants_of, language_model, own_tokens
 
 from modelport.backends.huggingface import decoder_export
+from modelport.backends.huggingface.source import open_pretrained
 from modelport.backends.onnx.kernels import grouped, uniform
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.core.job import Job
@@ -17,6 +18,7 @@ from modelport.core.runtime import GENERATES, KERNELS, cache_of, open_runner
 from modelport.core.signature import Axis, Signature, TensorSpec
 from modelport.fidelity.divergence import Chances
 from modelport.generation.generator import TokenGenerator, WritingEntry
+from modelport.sources.source import Context
 
 SIGNATURE = Signature(
     tuple(TensorSpec(name, "int64", ("batch", "sequence")) for name in ("input_ids", "attention_mask")),
@@ -131,3 +133,11 @@ def test_the_plain_entry_takes_the_inputs_that_the_samples_have(tmp_path):
 def test_a_model_with_other_state_is_left_to_the_plain_routes(tmp_path):
     job = Job("forward", SIGNATURE, tmp_path / "forward.onnx", options={"opset": 18})
     assert "not a plain one of keys and values" in decoder_export.run(job, TorchEntry(language_model("mamba"))).declined
+
+
+def test_a_folder_without_a_tokenizer_needs_no_samples(tmp_path):
+    language_model("gpt2", n_positions=16).save_pretrained(tmp_path)
+    source = open_pretrained(tmp_path, Context())
+    entry = source.entries["forward"]
+    calls = entry.bind((sample.name, sample.data) for sample in source.encoder.stand_ins())
+    assert [entry(inputs)["logits"].shape for inputs in calls] == [(1, length, VOCABULARY) for length in (7, 12, 16)]

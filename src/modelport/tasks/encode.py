@@ -47,6 +47,20 @@ class Encoder:
         return None
 
 
+class TokenIdEncoder(Encoder):
+    """For a text model that was saved without its tokenizer."""
+
+    def __init__(self, vocabulary: int, token_limit: int | None) -> None:
+        self._vocabulary, self._longest = vocabulary, token_limit or 1 << 30
+
+    def stand_ins(self) -> list[Sample]:
+        random, samples = np.random.default_rng(0), []
+        for length in (7, 12, 19):
+            ids = random.integers(self._vocabulary, size=(1, min(length, self._longest)))
+            samples.append(Sample("random tokens", "arrays", {"input_ids": ids, "attention_mask": np.ones_like(ids)}))
+        return samples
+
+
 def _pixels(image: Any, shape: tuple[int | str, ...]) -> Any:
     channels_last = shape[1] not in (1, 3) and shape[3] in (1, 3)
     channels, height, width = (shape[3], *shape[1:3]) if channels_last else shape[1:]

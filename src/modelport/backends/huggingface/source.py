@@ -24,6 +24,7 @@ from modelport.core.fidelity import Hint
 from modelport.core.model import Model
 from modelport.generation.rules import HABITS, RULES
 from modelport.sources.source import Context, Source
+from modelport.tasks.encode import Encoder, TokenIdEncoder
 from modelport.tasks.processor import (
     TEXT_RULES,
     FailedProcessor,
@@ -100,6 +101,8 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
 def _add_author(source: Source, model: Any) -> None:
     tokenizer = source.encoder.parts.get("text") if isinstance(source.encoder, ProcessorEncoder) else None
     source.author = PretrainedAuthor(model, tokenizer)
+    if type(source.encoder) is Encoder and model.main_input_name == "input_ids":
+        source.encoder = TokenIdEncoder(model.get_input_embeddings().weight.shape[0], source.token_limit)
     if not model.config.is_encoder_decoder:
         rules = rules_of(model)
         source.constants |= {RULES: rules.as_constant(), HABITS: dataclasses.asdict(habits_of(model))}
