@@ -64,6 +64,8 @@ def test_the_candidates_for(framework, objective, monkeypatch):
             request=Request(True, 2, objective=objective),
             cpu=SimpleNamespace(has_bf16=has_bf16, saturates_int8=False),
             is_convolutional=is_convolutional,
+            is_language_model=False,
+            has_cache=False,
             source_measure=1.0,
             status=lambda name: "rejected",
             measure=lambda name: 0.0,
