@@ -1,13 +1,11 @@
 """Tiny models with random weights: a language model of each family, one that chats, and a Whisper."""
 
-import dataclasses
 import json
 
 import torch
 import transformers
 
-from modelport.backends.huggingface.generation import habits_of, rules_of
-from modelport.generation.rules import HABITS, RULES
+from modelport.backends.huggingface.generation import generation_constants, rules_of
 
 VOCABULARY = 96
 _SHARED = {
@@ -59,7 +57,7 @@ def language_model(family, **changes):
 
 def constants_of(model):
     """As a bundle stores them."""
-    return json.loads(json.dumps({RULES: rules_of(model).as_constant(), HABITS: dataclasses.asdict(habits_of(model))}))
+    return json.loads(json.dumps(generation_constants(model, rules_of(model))))
 
 
 def own_tokens(model, inputs, **options):

@@ -22,7 +22,7 @@ _CHOICE_OF_SEARCH = ("do_sample", "num_beams", "num_return_sequences")
 _WAYS_TO_SAMPLE = ("temperature", "top_k", "top_p", "min_p")
 _LIMITS = ("max_tokens", "max_new_tokens", "max_length")
 _UNSTATED_LENGTH = 20  # The new tokens of transformers' generate(), where nothing states a limit.
-_UNSTATED_ANSWER = 256  # And those of its pipelines.
+UNSTATED_ANSWER = 256  # And those of its pipelines.
 
 
 class GenerationOptions(BaseModel):
@@ -114,7 +114,7 @@ def rules_for(
             f"The prompt has {length} tokens, and max_length is {options.max_length}. Give max_new_tokens."
         )
     else:
-        most = length + (_UNSTATED_ANSWER if is_answer else _UNSTATED_LENGTH)
+        most = length + (UNSTATED_ANSWER if is_answer else _UNSTATED_LENGTH)
     stop = [options.eos_token_id] if isinstance(options.eos_token_id, int) else options.eos_token_id
     for token in (*(stop or ()), options.pad_token_id or 0):
         if habits.vocabulary and token >= habits.vocabulary:

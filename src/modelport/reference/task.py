@@ -107,8 +107,6 @@ def _settle(
     if isinstance(source.encoder, ProcessorEncoder) and record.name in ("transcribe", "generate"):
         record = _with_decoding(record, source.encoder.parts["text"], assets)
     if is_prompted and isinstance(source.encoder, ProcessorEncoder):
-        if record.text is None:
-            raise InputError("its tokenizer is not one that the tokenizers library runs")
         return _with_chat(record, source.encoder.parts["text"], assets)
     if is_generated:
         return record, notes
@@ -188,7 +186,9 @@ def _with_decoding(record: TaskRecord, tokenizer: Any, assets: Path) -> TaskReco
 
 
 def _with_chat(record: TaskRecord, tokenizer: Any, assets: Path) -> tuple[TaskRecord, list[str]]:
-    if not tokenizer.chat_template or record.text is None:
+    if record.text is None:
+        raise InputError("its tokenizer is not one that the tokenizers library runs")
+    if not tokenizer.chat_template:
         return record, []
     said = (("user", "Is 2 < 3? Sag's mir."), ("assistant", "Yes."), ("user", " Why?\n"))
     messages = [{"role": role, "content": content} for role, content in said]

@@ -24,7 +24,7 @@ from modelport.tasks.replies import Reply
 T = TypeVar("T")
 
 _AT_ONCE = 4  # Generations, each of which holds a cache. The others wait.
-_MOST_NEW_TOKENS = 32768
+_LONGEST_REPLY = 32768  # Tokens.
 _SAME_NAME = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed"}
 # What would change the answer and is not offered, with the values at which each changes nothing.
 _NOT_OFFERED: dict[str, tuple[Any, ...]] = {
@@ -60,7 +60,7 @@ class WritingBody(BaseModel):
             if more.get(name) not in (None, *idle):
                 raise InputError(f'This server does not offer "{name}". Leave it out.')
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        check_size(limit or 0, _MOST_NEW_TOKENS, "new tokens to generate")
+        check_size(limit or 0, _LONGEST_REPLY, "new tokens to generate")
         own = {"max_new_tokens": limit, "stop_strings": self.stop, "chat_template_kwargs": self.chat_template_kwargs}
         return own | {name: more[name] for name in _SAME_NAME & more.keys()} | {"num_beams": 1 if self.stream else None}
 

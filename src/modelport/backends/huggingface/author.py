@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 
-from modelport.backends.huggingface.generation import plain_search, transcribes
+from modelport.backends.huggingface.generation import plain_search
 from modelport.backends.torch.source.entry import reference_mode
 from modelport.core.tensors import Array, Tensors
 from modelport.generation.rules import IDS, MASK, POSITIONS
@@ -74,7 +74,6 @@ class PretrainedAuthor:
         options |= {"min_new_tokens": count} if is_full else {}
         if on_token or seed is not None:
             options["logits_processor"] = transformers.LogitsProcessorList([_AtEachToken(on_token, seed)])
-        options |= {"force_unique_generate_call": True} if transcribes(self.model) else {}
         options |= {"return_timestamps": True} if with_times else {}
         tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
         with torch.no_grad():

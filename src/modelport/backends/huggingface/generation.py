@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from typing import Any
 
 import torch
 
 from modelport.core.errors import InputError, first_line
-from modelport.generation.rules import Decoding, Habits, Speech
+from modelport.generation.rules import HABITS, RULES, Decoding, Habits, Speech
 
 _DEFAULT_LENGTH = 256
 _TRANSFORMERS_LENGTH = 20  # New tokens, where the model states no limit.
@@ -76,10 +77,14 @@ def _prompt(model: Any) -> tuple[list[list[int]], list[list[int]]]:
     if start is None or _setting(model, "eos_token_id") is None:
         raise InputError("The encoder-decoder model generates no text. Pick the part to export, as in --entry encoder.")
     given, first = (
-        _spoken_prompt(model, start) if transcribes(model) else [[start]],
+        _spoken_prompt(model, start) if _transcribes(model) else [[start]],
         _setting(model, "forced_bos_token_id"),
     )
     return given, [[first]] if first is not None and len(given) == 1 else []
+
+
+def generation_constants(model: Any, rules: Decoding) -> dict[str, Any]:
+    return {RULES: rules.as_constant(), HABITS: dataclasses.asdict(habits_of(model))}
 
 
 def habits_of(model: Any) -> Habits:
@@ -95,7 +100,7 @@ def _vocabulary(model: Any) -> int | None:
 
 
 def _speech(model: Any) -> Speech | None:
-    if not transcribes(model) or (untimed := _setting(model, "no_timestamps_token_id")) is None:
+    if not _transcribes(model) or (untimed := _setting(model, "no_timestamps_token_id")) is None:
         return None
     from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
@@ -109,7 +114,8 @@ def _speech(model: Any) -> Speech | None:
 def plain_search(model: Any) -> dict[str, Any]:
     """The options with which the model's own `generate` decodes greedily, and only by what the rules follow."""
     changed = {name: idle for name, idle in _PLAIN_SEARCH.items() if _setting(model, name) not in (None, idle)}
-    return changed | {name: _NOT_FOLLOWED[name] for name in _ignored(model)}
+    in_one_call = {"force_unique_generate_call": True} if _transcribes(model) else {}
+    return changed | {name: _NOT_FOLLOWED[name] for name in _ignored(model)} | in_one_call
 
 
 def describe_differences(model: Any, rules: Decoding) -> list[str]:
@@ -128,9 +134,8 @@ def describe_differences(model: Any, rules: Decoding) -> list[str]:
 def check_generation(model: Any, rules: Decoding, main: torch.Tensor, masks: dict[str, Any], got: torch.Tensor) -> None:
     """`got` are the tokens that the rules gave for these inputs. What the user was warned of is left out."""
     options = plain_search(model)
-    options |= {"force_unique_generate_call": True} if transcribes(model) else {}
     if not _states_length(model):
-        given = len(rules.prompt) if transcribes(model) else 1
+        given = len(rules.prompt) if _transcribes(model) else 1
         options["max_new_tokens"] = rules.max_length - given
     name = type(model).__name__
     way_out = "Take that setting out of its generation config, or export one part, as in --entry encoder."
@@ -160,7 +165,7 @@ def _ignored(model: Any) -> list[str]:
     return [name for name, idle in _NOT_FOLLOWED.items() if _setting(model, name) not in (None, idle)]
 
 
-def transcribes(model: Any) -> bool:
+def _transcribes(model: Any) -> bool:
     """Whether its `generate` puts a language and a task into the prompt."""
     return hasattr(model, "generate") and "language" in inspect.signature(model.generate).parameters
 
@@ -174,7 +179,7 @@ def _max_length(model: Any, given: int) -> int:
     if new := _setting(model, "max_new_tokens"):
         length = given + new
     elif stated := _setting(model, "max_length"):
-        length = stated + given * transcribes(model)
+        length = stated + given * _transcribes(model)
     else:
         length = _DEFAULT_LENGTH
     return int(min(length, _context(model) or length))

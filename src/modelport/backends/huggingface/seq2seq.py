@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import zlib
 from collections.abc import Callable
@@ -12,12 +11,17 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from modelport.backends.huggingface.generation import check_generation, describe_differences, habits_of, rules_of
+from modelport.backends.huggingface.generation import (
+    check_generation,
+    describe_differences,
+    generation_constants,
+    rules_of,
+)
 from modelport.core.errors import InputError, first_line
 from modelport.core.model import Model
 from modelport.core.tensors import Array
 from modelport.generation.loop import decode_greedily
-from modelport.generation.rules import DECODER, ENCODER, HABITS, RULES, Decoding
+from modelport.generation.rules import DECODER, ENCODER, Decoding
 
 Cache = tuple[dict[str, torch.Tensor], ...]  # A key and a value for each layer.
 
@@ -30,7 +34,7 @@ def as_entries(model: Any) -> tuple[Model, list[str]]:
     whole = Seq2Seq(model, rules_of(model))
     parts = Model(
         {ENCODER: whole.encode, DECODER: whole.decode},
-        {RULES: whole.rules.as_constant(), HABITS: dataclasses.asdict(habits_of(model))},
+        generation_constants(model, whole.rules),
         state={DECODER: {"present": "past"}},
         whole=whole,
     )

@@ -15,14 +15,13 @@ import transformers
 from modelport.backends.huggingface import locations, sentences
 from modelport.backends.huggingface.adapters import load_merged
 from modelport.backends.huggingface.author import PretrainedAuthor
-from modelport.backends.huggingface.generation import describe_differences, habits_of, rules_of
+from modelport.backends.huggingface.generation import describe_differences, generation_constants, rules_of
 from modelport.backends.huggingface.tasks import offer_task
 from modelport.backends.huggingface.weights import check_fresh_weights, check_head
 from modelport.backends.torch.source.module import open_module
 from modelport.core.errors import InputError, first_line, require
 from modelport.core.fidelity import Hint
 from modelport.core.model import Model
-from modelport.generation.rules import HABITS, RULES
 from modelport.sources.source import Context, Source
 from modelport.tasks.encode import Encoder, TokenIdEncoder
 from modelport.tasks.processor import (
@@ -105,7 +104,7 @@ def _add_author(source: Source, model: Any) -> None:
         source.encoder = TokenIdEncoder(model.get_input_embeddings().weight.shape[0], source.token_limit)
     if not model.config.is_encoder_decoder:
         rules = rules_of(model)
-        source.constants |= {RULES: rules.as_constant(), HABITS: dataclasses.asdict(habits_of(model))}
+        source.constants |= generation_constants(model, rules)
         source.warnings += describe_differences(model, rules)
 
 

@@ -1,5 +1,6 @@
 """ONNX files and ONNX Runtime, with the rewrites and quantisers for them."""
 
+from modelport.backends.onnx.cache.names import CACHED_FILE
 from modelport.core.table import Backend, Format, Inspector, SourceKind, Step
 
 _HERE = "modelport.backends.onnx"
@@ -27,7 +28,7 @@ BACKEND = Backend(
             operator_times=f"{_HERE}.operator_times:time_operators",
             convolution_share=f"{_HERE}.graph.summary:convolution_share",
             kernels=f"{_HERE}.kernels.library",
-            cached="{stem}.cached.onnx",
+            cached=CACHED_FILE,
             add_cache=f"{_HERE}.cache.pair:offer_cached_form",
         ),
         Step("onnx-copy", f"{_HERE}.copy:run", (), "onnx-file", "onnx"),

@@ -11,7 +11,7 @@ import numpy as np
 from modelport.core.errors import InputError
 from modelport.core.tensors import Tensors
 from modelport.generation.generator import Begun
-from modelport.generation.options import GenerationOptions
+from modelport.generation.options import UNSTATED_ANSWER, GenerationOptions
 from modelport.generation.rules import IDS, TOKENS
 from modelport.tasks.chat import as_messages, is_chat
 from modelport.tasks.kinds.means import Answer, Means, answers_of
@@ -79,8 +79,8 @@ def _begin(means: Means, inputs: Tensors, options: GenerationOptions) -> Begun:
 
 def _text_of(means: Means, row: list[int], begun: Begun, is_joined: bool) -> str:
     """A row that ended before the others is padded, and not always with a token that decodes to nothing."""
-    course = begun.course
-    ends = (end for end in range(course.start + 1, len(row)) if course.ends(np.array([row[:end]]))[0])
+    course, tokens = begun.course, np.array([row])
+    ends = (end for end in range(course.start + 1, len(row)) if course.ends(tokens[:, :end])[0])
     return new_text(means.texts.tokenizer, row[: next(ends, None)], course.start - course.forced, is_joined)
 
 
@@ -98,7 +98,8 @@ def _prompt(means: Means, item: Any, variables: Any) -> list[int]:
 def _batches(prompts: Sequence[list[int]], means: Means, options: GenerationOptions) -> list[list[int]]:
     """Padding counts towards a limit on the whole length, so prompts that might meet one go alone."""
     order = sorted(range(len(prompts)), key=lambda number: len(prompts[number]), reverse=True)
-    new, context = options.max_new_tokens or options.max_tokens or 256, means.generator.habits.context or 1 << 30
+    new = options.max_new_tokens or options.max_tokens or UNSTATED_ANSWER
+    context = means.generator.habits.context or 1 << 30
     has_room = not (options.max_length or options.min_length) and len(prompts[order[0]]) + new <= context
     size = max(1, _MOST_ROWS // max(options.num_beams, options.num_return_sequences)) if has_room else 1
     return [order[start : start + size] for start in range(0, len(order), size)]

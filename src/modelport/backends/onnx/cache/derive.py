@@ -48,8 +48,13 @@ def derive_cached(model: ir.Model, pairs: Mapping[str, str]) -> None:
     define_functions(model)
 
 
-def growth_of(present: ir.Value, past: ir.Value) -> ir.Node:
-    """The node that appends to a cache. Raises StepError."""
+def find_growths(graph: ir.Graph, pairs: Mapping[str, str]) -> list[ir.Node]:
+    """For each cache, the node that appends to it. Raises StepError."""
+    inputs, outputs = ({value.name: value for value in values} for values in (graph.inputs, graph.outputs))
+    return [_growth_of(outputs[output], inputs[target]) for output, target in pairs.items()]
+
+
+def _growth_of(present: ir.Value, past: ir.Value) -> ir.Node:
     while copy := producer(present, "Identity"):
         present = operand(copy, 0)
     node, shape = producer(present, "Concat"), dims(past) or []
@@ -62,8 +67,7 @@ def growth_of(present: ir.Value, past: ir.Value) -> ir.Node:
 class _Derivation:
     def __init__(self, model: ir.Model, pairs: Mapping[str, str]) -> None:
         self._model, graph = model, model.graph
-        inputs, outputs = ({value.name: value for value in values} for values in (graph.inputs, graph.outputs))
-        self._growths = [growth_of(outputs[output], inputs[target]) for output, target in pairs.items()]
+        self._growths = find_growths(graph, pairs)
         self._pasts = [operand(node, 0) for node in self._growths]
         self._start = Writer(next(iter(graph)))
         self._filled = ir.val(FILLED, ir.DataType.INT64, [1])

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from modelport.backends.onnx.cache.derive import growth_of
+from modelport.backends.onnx.cache.derive import find_growths
 from modelport.backends.onnx.cache.names import FILLED, KEPT, WRITTEN, cached_path
 from modelport.backends.onnx.finish import declare_inputs, output_names
 from modelport.backends.onnx.graph.files import load_model, save_beside, save_model
@@ -55,8 +55,7 @@ def as_entry(cached: ir.Model, signature: Signature) -> None:
 def drop_cache(model: ir.Model, pairs: Mapping[str, str], signature: Signature) -> None:
     """In place, for a language model in standard operators, whose caches grow by concatenation."""
     graph, write = model.graph, Writer(next(iter(model.graph)))
-    inputs, outputs = ({value.name: value for value in values} for values in (graph.inputs, graph.outputs))
-    growths = [growth_of(outputs[output], inputs[target]) for output, target in pairs.items()]
+    inputs, growths = {value.name: value for value in graph.inputs}, find_growths(graph, pairs)
     keep_first_output(graph)
     for growth in growths:
         past = operand(growth, 0)

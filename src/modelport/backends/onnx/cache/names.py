@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-FILE = "{stem}.cached.onnx"
+CACHED_FILE = "{stem}.cached.onnx"
 FILLED = "cache_length"  # [1]: the positions of each cache that are filled already.
 KEPT = "kept"  # Of a language model's new positions, those whose scores are wanted.
 WRITTEN = ".written"  # Ends the name of the output for each cache. The first output is the scores.
 
 
 def cached_path(entry: Path) -> Path:
-    return entry.with_name(FILE.format(stem=entry.stem))
+    return entry.with_name(CACHED_FILE.format(stem=entry.stem))

@@ -19,7 +19,13 @@ from modelport.backends.onnx.kernels import mixed
 from modelport.backends.onnx.kernels.choices import best_smoothing, int8_on
 from modelport.backends.onnx.kernels.fused import FusedLayer, new_layer, pending_layers
 from modelport.backends.onnx.kernels.library import DOMAIN, chosen_path
-from modelport.backends.onnx.kernels.lookup import install_with_lookups, table_of, tied_lookups, write_lookup
+from modelport.backends.onnx.kernels.lookup import (
+    install_lookup,
+    install_with_lookups,
+    table_of,
+    tied_lookups,
+    write_lookup,
+)
 from modelport.backends.onnx.kernels.lower import describe_fusions, lower, save_lowered
 from modelport.backends.onnx.kernels.operators import Arithmetic
 from modelport.backends.onnx.kernels.packing import PackedWeights, install, pack, replace_pending, write_packed
@@ -119,9 +125,7 @@ def _narrow_tables(graph: ir.Graph, layers: Sequence[FusedLayer]) -> None:
     for node in list(graph):
         if node not in tied and (table := table_of(node)) is not None and table.size >= _LARGE_TABLE:
             layer = new_layer(table.T, None)
-            packed = pack(layer, Arithmetic.INT8_GROUPS)
-            replace(node.outputs[0], write_lookup(Writer(node), operand(node, 1), layer, packed))
-            discard(node)
+            install_lookup(node, layer, pack(layer, Arithmetic.INT8_GROUPS))
 
 
 def _entry_of(model: ir.Model, job: Job) -> ir.Model:

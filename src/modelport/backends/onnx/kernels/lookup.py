@@ -46,11 +46,15 @@ def install_with_lookups(graph: ir.Graph, packed_of: Callable[[FusedLayer], Pack
     for node, layer in pending_layers(graph):
         packed, lookups = packed_of(layer), tied_lookups(graph, layer)
         for lookup in lookups:
-            replace(lookup.outputs[0], write_lookup(Writer(lookup), operand(lookup, 1), layer, packed))
-            discard(lookup)
+            install_lookup(lookup, layer, packed)
         install(node, layer, packed)
         if lookups:
             _share_initializers(graph, packed)
+
+
+def install_lookup(node: ir.Node, layer: FusedLayer, packed: PackedWeights) -> None:
+    replace(node.outputs[0], write_lookup(Writer(node), operand(node, 1), layer, packed))
+    discard(node)
 
 
 def _share_initializers(graph: ir.Graph, packed: PackedWeights) -> None:
