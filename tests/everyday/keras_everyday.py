@@ -1,0 +1,57 @@
+"""Keras models with preprocessing layers: a builder, samples, and inputs that only come later."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+WORDS = ["good", "bad", "film", "not", "café", "isnt"]
+TEXTS = [["Good film"], ["not bad", "bad, bad film"]]
+LATER_TEXTS = [["", "Isn't GOOD!", "café\tCAFÉ  film\n"], ["a<br />film " * 9]]
+
+
+def _headed(inputs, features):
+    return keras.Model(inputs, layers.Dense(2)(layers.Flatten()(features)))
+
+
+def _calls(batches, dtype):
+    return [{"x": np.array(batch, dtype)[:, None]} for batch in batches]
+
+
+def city_lookup():
+    x = keras.Input((1,), dtype="string", name="x")
+    hot = layers.StringLookup(vocabulary=["Oslo", "Lima", "Köln"], output_mode="one_hot")(x)
+    return _headed(x, hot), _calls([["Oslo"], ["Lima", "Oslo"]], object), _calls([["Köln", "", "oslo"]], object)
+
+
+def basket_of_ids():
+    x = keras.Input((None,), dtype="int64", name="x")
+    hot = layers.IntegerLookup(vocabulary=[5, 80, 13, 10**10], output_mode="multi_hot", num_oov_indices=2)(x)
+    calls = [{"x": np.array(each)} for each in ([[5, 80]], [[13, 5, 5], [80, 1, 2]], [[10**10, -3, 7, 13]])]
+    return _headed(x, hot), calls[:2], calls[2:]
+
+
+def age_bands():
+    x = keras.Input((1,), name="x")
+    hot = layers.Discretization([18.0, 35.0, 65.0], output_mode="one_hot")(x)
+    scaled = layers.Normalization(mean=40.0, variance=200.0)(x)
+    model = _headed(x, layers.Concatenate()([layers.Flatten()(hot), scaled]))
+    return model, _calls([[20], [40, 70]], "f4"), _calls([[18, 35, 65, 2, 64.99]], "f4")
+
+
+def bag_of_words():
+    x = keras.Input((1,), dtype="string", name="x")
+    counts = layers.TextVectorization(vocabulary=WORDS, output_mode="count")(x)
+    return _headed(x, counts), _calls(TEXTS, object), _calls(LATER_TEXTS, object)
+
+
+def reviews_with_markup():
+    def standardise(text):
+        return tf.strings.regex_replace(tf.strings.regex_replace(tf.strings.lower(text), "<br />", " "), "[,!']", "")
+
+    x = keras.Input((1,), dtype="string", name="x")
+    ids = layers.TextVectorization(vocabulary=WORDS, standardize=standardise, output_sequence_length=8)(x)
+    return _headed(x, layers.Embedding(8, 3)(ids)), _calls(TEXTS, object), _calls(LATER_TEXTS, object)
+
+
+MODELS = {each.__name__: each for each in (city_lookup, basket_of_ids, age_bands, bag_of_words, reviews_with_markup)}
