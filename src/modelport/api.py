@@ -206,6 +206,7 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         valid_targets=options.get("valid_targets"),
         optimize_out_type=options.get("optimize_out_type"),
         thorough=options.get("thorough", False),
+        has_own_opset="opset" in options,
         has_own_budget="budget" in options,
     )
     for backend in backends():

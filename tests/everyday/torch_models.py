@@ -275,7 +275,7 @@ class RidgeRegression(Headed):
 @everyday("operators")
 class GaussianProcess(Headed):
     def forward(self, x):
-        kernel = (x.tanh() @ x.tanh().mT) / 6 + torch.eye(x.shape[1])
+        kernel = (x.tanh() @ x.tanh().mT) / 6 + torch.eye(48)[: x.shape[1], : x.shape[1]]
         lower = torch.linalg.cholesky(kernel)
         return torch.cholesky_solve(self.head(x), lower), torch.logdet(kernel)
 

@@ -8,23 +8,20 @@ import functools
 import multiprocessing
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from modelport.bundle.checks import check_artifact
+from modelport.bundle.entries import LoadedEntry, open_entries
 from modelport.bundle.generating import open_generator, open_stop_test
 from modelport.bundle.golden import read_stored, replay
 from modelport.bundle.manifest import ArtifactRecord, Manifest
 from modelport.bundle.open import Bundle, open_bundle
 from modelport.bundle.runners import Runners
-from modelport.bundle.stream import Stream, name_arguments
-from modelport.core.admission import check_inputs, check_names
+from modelport.bundle.stream import Stream
 from modelport.core.cpu import default_threads, this_cpu
-from modelport.core.errors import InputError, ModelportError, VerificationError, first_line
-from modelport.core.nesting import flatten_inputs
+from modelport.core.errors import InputError, ModelportError, VerificationError
 from modelport.core.runtime import KERNELS, lacks_kernels
 from modelport.core.tensors import Array, Tensors
 from modelport.generation.generator import TokenGenerator
@@ -34,69 +31,6 @@ from modelport.system.cache import digest
 
 if TYPE_CHECKING:
     from modelport.tasks.predictor import TaskPredictor
-
-_MAX_REMEMBERED_SHAPES = 4096
-
-
-class LoadedEntry:
-    """Call it with the source's own arguments. It returns arrays by name, in the source's order."""
-
-    def __init__(self, runners: Runners, name: str) -> None:
-        self.signature = signature = runners.bundle.manifest.entries[name].signature
-        self._runners, self._name = runners, name
-        self._names, self._outputs = signature.input_names, signature.output_names
-        self._arguments = list(dict.fromkeys(name.partition(".")[0] for name in self._names))
-        self._ignored = set(runners.bundle.manifest.ignored_inputs) - set(self._names)
-        self._takes_tokens = "input_ids" in self._names
-        self._admitted: set[tuple[Any, ...]] = set()
-
-    def __call__(self, /, *args: Any, **inputs: Any) -> dict[str, Array]:
-        if args:
-            inputs = name_arguments(self._arguments, args, inputs)
-        if self._ignored:
-            inputs = {name: value for name, value in inputs.items() if name not in self._ignored}
-        # Checking costs more than a small model's whole call, so each combination of shapes is checked once.
-        key = tuple([(name, a.shape, a.dtype) if type(a) is np.ndarray else None for name, a in inputs.items()])
-        if key not in self._admitted:
-            inputs = self._admit(inputs)
-            if None not in key and len(self._admitted) < _MAX_REMEMBERED_SHAPES:
-                self._admitted.add(key)
-        try:
-            return dict(zip(self._outputs, self._runners[self._name](inputs), strict=False))
-        except ModelportError:
-            raise
-        except Exception as error:
-            shapes = ", ".join(f"{name}{list(array.shape)}" for name, array in inputs.items())
-            raise InputError(f"The artifact refuses {shapes}: {first_line(error)}") from error
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LoadedEntry, (self._runners, self._name)
-
-    def _admit(self, given: Mapping[str, Any]) -> Tensors:
-        flat = {name: value for name, value in given.items() if name in self._names and value is not None}
-        flat |= flatten_inputs({name: value for name, value in given.items() if name not in flat})
-        check_names(flat, self.signature)
-        inputs = {spec.name: _as_array(spec.name, flat[spec.name], spec.dtype) for spec in self.signature.inputs}
-        if self._takes_tokens:  # For one text, a tokenizer gives plain lists, with no batch axis.
-            lists = [
-                spec.name
-                for spec in self.signature.inputs
-                if len(spec.shape) == 2 and isinstance(flat[spec.name], list)
-            ]
-            inputs |= {name: np.atleast_2d(inputs[name]) for name in lists}
-        check_inputs(inputs, self.signature)
-        return inputs
-
-
-def _as_array(name: str, value: Any, dtype: str) -> Array:
-    """Python numbers and lists have no dtype of their own, so they take the input's if they can."""
-    try:
-        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
-    except (ValueError, TypeError) as error:
-        raise InputError(f'input "{name}" is not an array: {first_line(error)}') from None
-    return (
-        array.astype(dtype) if not hasattr(value, "dtype") and np.can_cast(array.dtype, dtype, "same_kind") else array
-    )
 
 
 class LoadedModel:
@@ -109,12 +43,12 @@ class LoadedModel:
         bundle, manifest = runners.bundle, runners.bundle.manifest
         self.artifact = runners.record.name
         self.task = manifest.task and manifest.task.name
-        self.entries = tuple(manifest.entries)
+        self._entries = open_entries(runners)
+        self.entries = tuple(self._entries)
         self.constants: dict[str, Any] = copy.deepcopy(manifest.constants)
         self.assets: dict[str, Path] = {Path(path).name: bundle.folder / path for path in manifest.assets}
         self._bundle = bundle  # An archive's files last as long as it does.
         self._runners = runners
-        self._entries = {name: LoadedEntry(runners, name) for name in manifest.entries}
         self._initial: dict[str, Tensors] = {}
         self._main = self._entries.get(default_entry(self.entries))
 
@@ -160,7 +94,8 @@ class LoadedModel:
         record = records[name]
         if name not in self._initial:
             self._initial[name] = read_stored(self._bundle, str(record.initial_state)).inputs
-        return Stream(self._entries[name], record.signature, record.state, self._initial[name])
+        entry, is_kept = self._entries[name], bool(record.form and record.form.kept_state)
+        return Stream(entry, entry.signature, record.state, self._initial[name], is_kept)
 
     def generate(self, input_ids: Any = None, /, *, stream: bool = False, **given: Any) -> Any:
         """`[rows, length]` token ids, with the prompt. It takes a prompt or an encoder's inputs, and options.

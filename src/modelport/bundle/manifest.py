@@ -13,7 +13,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
@@ -22,7 +22,9 @@ import numpy as np
 from pydantic import Field, TypeAdapter, ValidationError
 
 from modelport.core.cpu import Cpu
+from modelport.core.draws import SEED
 from modelport.core.errors import InputError, VerificationError, first_line
+from modelport.core.forms import CallForm
 from modelport.core.gate import Gate
 from modelport.core.report import Status
 from modelport.core.rows import ROWS_APART, RowSplit
@@ -30,7 +32,7 @@ from modelport.core.signature import Signature
 from modelport.generation.rules import TOKENS, least_reader
 from modelport.tasks.record import TaskRecord
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST_NAME = "manifest.json"
 MAX_MANIFEST_BYTES = 16 << 20
 MAX_NESTING = 64
@@ -52,6 +54,7 @@ class EntryRecord:
     signature: Signature
     state: dict[str, str] = field(default_factory=dict)
     initial_state: str | None = None
+    form: CallForm | None = None
 
 
 @dataclass(frozen=True)
@@ -119,8 +122,14 @@ class _Options:
     rows_apart: dict[str, RowSplit] = field(default_factory=dict)
 
 
-def least_version(artifacts: Iterable[ArtifactRecord], entries: Container[str], constants: Mapping[str, Any]) -> int:
+def least_version(
+    artifacts: Iterable[ArtifactRecord], entries: Mapping[str, EntryRecord], constants: Mapping[str, Any]
+) -> int:
     """A bundle is written in the oldest format whose readers would get it right."""
+    for entry in entries.values():
+        specs = (*entry.signature.inputs, *entry.signature.outputs)
+        if entry.form or any(spec.name == SEED or spec.dtype == "str" for spec in specs):
+            return 4
     return max(least_reader(entries, constants), *(2 if ROWS_APART in each.options else 1 for each in artifacts))
 
 
@@ -286,6 +295,8 @@ def _problems(manifest: Manifest) -> Iterator[str]:
 
     for entry, record in manifest.entries.items():
         signature = record.signature
+        if record.form and record.form.variant_of not in (None, *(manifest.entries.keys() - {entry})):
+            yield f"entry {entry!r} is a variant of an unknown entry"
         for axis in {a for spec in signature.inputs for a in spec.shape if isinstance(a, str)} - signature.axes.keys():
             yield f"entry {entry!r} uses the undeclared axis {axis!r}"
         for spec in (*signature.inputs, *signature.outputs):

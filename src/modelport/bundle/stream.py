@@ -13,14 +13,22 @@ from modelport.core.tensors import Tensors
 
 
 class Stream:
-    """Call it with the entry's inputs but for the state. It returns every output.
+    """Call it with the entry's inputs but for the state. It returns every output that the source does.
 
     `state` is what the next call will be given, by input name: empty until the first call, and after `reset`.
     A stream serves one thread; a model serves any number of streams.
     """
 
-    def __init__(self, entry: Callable[..., Tensors], signature: Signature, pairs: Pairs, initial: Tensors) -> None:
+    def __init__(
+        self,
+        entry: Callable[..., Tensors],
+        signature: Signature,
+        pairs: Pairs,
+        initial: Tensors,
+        hides_state: bool = False,
+    ) -> None:
         self.state: Tensors = {}
+        self._hides_state = hides_state
         self._entry, self._signature, self._pairs, self._initial = entry, signature, pairs, initial
         names = (name for name in signature.input_names if name not in initial)
         self._arguments = list(dict.fromkeys(name.partition(".")[0] for name in names))
@@ -34,6 +42,8 @@ class Stream:
         outputs = self._entry(**(state | inputs))
         # A copy, since the caller may write into an output that is also state.
         self.state = {name: array.copy() for name, array in next_state(self._pairs, outputs).items()}
+        if self._hides_state:
+            return {name: array for name, array in outputs.items() if name not in self._pairs}
         return outputs
 
     def reset(self) -> None:

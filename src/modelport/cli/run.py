@@ -98,7 +98,7 @@ def _run_samples(
 
     from modelport.bundle.load import load_opened
     from modelport.bundle.open import open_bundle
-    from modelport.core.tensors import npz_writer
+    from modelport.core.tensors import dtype_name, npz_writer
     from modelport.generation.rules import ENCODER, TOKENS, is_encoder_decoder
     from modelport.system.staging import staged_file
     from modelport.tools.inputs import main_entry, open_encoder, read_inputs
@@ -130,7 +130,7 @@ def _run_samples(
                 save({f"{number}/{key}" if first[1:] else key: array for key, array in outputs.items()})
             if as_json:
                 shown = {
-                    k: {"shape": list(a.shape), "dtype": a.dtype.name} if save else _as_lists(a)
+                    k: {"shape": list(a.shape), "dtype": dtype_name(a)} if save else _as_lists(a)
                     for k, a in outputs.items()
                 }
                 results.append({"sample": sample.name, "outputs": shown} | ({} if text is None else {"text": text}))
@@ -151,13 +151,14 @@ def _as_lists(array: Any) -> Any:
     import numpy as np
 
     array = np.stack((array.real, array.imag), -1) if array.dtype.kind == "c" else array
-    return np.ma.masked_invalid(array).tolist()
+    return (array if array.dtype.kind == "U" else np.ma.masked_invalid(array)).tolist()
 
 
 def _describe(name: str, array: Any, labels: list[str]) -> str:
     text = f"{name}{list(array.shape)}"
     if array.size <= 8:
-        text += f" = {', '.join(f'{value:.4g}' for value in array.ravel().tolist())}"
+        style = "" if array.dtype.kind == "U" else ".4g"
+        text += f" = {', '.join(format(value, style) for value in array.ravel().tolist())}"
     if name == "logits" and array.ndim == 2 and array.shape[1] == len(labels):
         text += f" ({' | '.join(labels[index] for index in array.argmax(1))})"
     return text

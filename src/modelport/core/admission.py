@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from modelport.core.errors import InputError
 from modelport.core.signature import Signature
-from modelport.core.tensors import Array
+from modelport.core.tensors import Array, dtype_name
 
 
 def check_names(given: Mapping[str, object], signature: Signature) -> None:
@@ -22,9 +22,9 @@ def check_inputs(inputs: Mapping[str, Array], signature: Signature) -> None:
     seen: dict[str, tuple[str, int]] = {}
     for spec in signature.inputs:
         array = inputs[spec.name]
-        if array.dtype != spec.dtype:
+        if dtype_name(array) != spec.dtype:
             raise InputError(
-                f'input "{spec.name}" has dtype {array.dtype}, expected {spec.dtype}. '
+                f'input "{spec.name}" has dtype {dtype_name(array)}, expected {spec.dtype}. '
                 f'Convert it with .astype("{spec.dtype}").'
             )
         found = f'input "{spec.name}" has shape {list(array.shape)}'

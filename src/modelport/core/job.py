@@ -70,6 +70,7 @@ class Built:
     suspect_sizes: tuple[int, ...] = ()
     has_fixed_ranges: bool = False
     skipped_padding: str | None = None
+    warnings: tuple[str, ...] = ()
 
 
 def method_names(entries: Sequence[str]) -> dict[str, str]:

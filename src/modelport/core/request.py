@@ -70,6 +70,7 @@ class Request:
     valid_targets: str | None = None
     optimize_out_type: str | None = None
     thorough: bool = False
+    has_own_opset: bool = False  # Otherwise a newer one is tried for an operator that needs it.
     has_own_budget: bool = False  # Otherwise a model that generates gets GENERATING_BUDGET_SECONDS.
 
 

@@ -128,7 +128,9 @@ class Step(Record):
     joint: bool = False
     precision: str = "fp32"  # What a pass makes of an exact artifact.
     reads: tuple[str, ...] = ()  # The fields of the request that it gets as options.
-    way_out: str = ""  # What the user can try when its artifact is wrong, besides narrowing an axis.
+    way_out: str = ""  # What to change at a line where it froze a value.
+    unfrozen: str = ""  # A step from the source that freezes nothing, whose format is suggested if it can be built.
+    mends: tuple[str, ...] = ()  # The kinds of probe whose miss it may repair, if it is put after a route's first step.
     uses_passages: bool = False  # For a language model, its samples are the texts that are meant for tuning.
 
 

@@ -58,6 +58,20 @@ def read_case(path: Path) -> Case:
         )
 
 
+def as_array(value: Any) -> Array:
+    """From any library's tensor. Text becomes NumPy's own strings, which can be saved without a pickle."""
+    array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+    if array.dtype.kind not in "OST" or not all(isinstance(item, str | bytes) for item in array.flat):
+        return array
+    texts = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
+    return np.array(texts, str).reshape(array.shape)
+
+
+def dtype_name(array: Array) -> str:
+    """NumPy's own counts a string's width into it."""
+    return "str" if array.dtype.kind == "U" else array.dtype.name
+
+
 def is_float(array: Array) -> bool:
     return array.dtype.kind in "fc"
 

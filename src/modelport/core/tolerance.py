@@ -8,7 +8,7 @@ import numpy as np
 
 from modelport.core.fidelity import without_fill
 from modelport.core.gate import RELATIVE_TOLERANCE, SCALE_TOLERANCE, Gate
-from modelport.core.tensors import Array, Tensors, is_float
+from modelport.core.tensors import Array, Tensors, dtype_name, is_float
 
 # A call whose output is all but zero (silence in, silence out) is scaled to this share of the usual output instead:
 # what is then allowed is one float32 rounding step of the usual size.
@@ -34,7 +34,7 @@ def compare_form(expected: Array, got: Array) -> Difference | None:
     """What every artifact has to keep, however lossy: shape, dtype, and where the NaNs and infinities are."""
     if got.shape != expected.shape:
         return Difference(f"shape {list(got.shape)}, expected {list(expected.shape)}")
-    if got.dtype != expected.dtype:
+    if dtype_name(got) != dtype_name(expected):
         return Difference(f"dtype {got.dtype}, expected {expected.dtype}")
     if is_float(expected):
         special = ~np.isfinite(expected) | ~np.isfinite(got)

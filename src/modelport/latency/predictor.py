@@ -133,7 +133,7 @@ def prepared(
             raise InputError(f"Unknown option {flags[0]}. Only a model file (.py) adds its own.")
         elif location and not location.exists():
             raise InputError(f"{location} does not exist. Check the path of the model.")
-        signature = declared_signature(read_graph(path) if path else ir.from_proto(model))
+        signature = declared_signature(read_graph(path)[0] if path else ir.from_proto(model))
         if sampled is None:
             sampled = {} if samples is None else _first_shapes(samples, signature, options)
         shapes = choose_shapes(signature, options.get("shapes", {}), sampled)

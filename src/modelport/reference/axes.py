@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from modelport.core.errors import InputError
 from modelport.core.signature import Axis, Signature, TensorSpec
-from modelport.core.tensors import Tensors
+from modelport.core.tensors import Tensors, dtype_name
 from modelport.reference.generate import Generator, ProbeDesign, is_mask
 
 Place: TypeAlias = tuple[str, int]
@@ -68,9 +68,16 @@ def parse_overrides(dynamic: Sequence[str], static: Sequence[str], example: Tens
 
 
 def infer_signature(
-    shapes: Sequence[Shapes], samples: Sequence[Tensors], accepts: Accepts, overrides: Overrides
+    shapes: Sequence[Shapes],
+    samples: Sequence[Tensors],
+    accepts: Accepts,
+    overrides: Overrides,
+    likely: Container[Place] = (),
 ) -> Signature:
-    """`shapes` are every sample's; `samples` are a few of them, smallest first, to build other inputs from."""
+    """`shapes` are every sample's; `samples` are a few of them, smallest first, to build other inputs from.
+
+    The first axes, and the `likely` ones, are dynamic if the source takes other sizes there.
+    """
     by_sizes: dict[tuple[int, ...], list[Place]] = {}
     for name, shape in shapes[0].items():
         for index in range(len(shape)):
@@ -87,7 +94,7 @@ def infer_signature(
             free = [place for place in places if place not in overrides.static]
             for place in free:
                 wanted = place in overrides.dynamic
-                if (wanted or place[1] == 0) and not any(place in group for group in groups):
+                if (wanted or place[1] == 0 or place in likely) and not any(place in group for group in groups):
                     left = [other for other in free if not any(other in group for group in groups)]
                     group = ask.moving_with(place, left, groups, wanted)
                     groups += [group] if group else []
@@ -112,8 +119,19 @@ def narrow_signature(
         if fixed := overrides.static & set(group):
             _check_constant(min(fixed), [each[group[0][0]][group[0][1]] for each in shapes])
             del groups[axis]
-    # A file often gives each input's axes names of their own, though the graph needs them equal.
-    ask = _Questions(samples, accepts)
+    ask, bounds = _Questions(samples, accepts), dict(declared.axes)
+    # A file may give one name, such as "?", to axes that have nothing to do with each other.
+    for axis, group in list(groups.items()):
+        by_sizes: dict[tuple[int, ...], list[Place]] = {}
+        for name, index in group:
+            by_sizes.setdefault(tuple(each[name][index] for each in shapes), []).append((name, index))
+        apart, others = list(by_sizes.values()), [each for each in groups.values() if each is not group]
+        parts = [part for each in apart for part in ask.split(each, [*others, *(a for a in apart if a is not each)])]
+        groups[axis] = next(part for part in parts if group[0] in part)
+        for part in (each for each in parts if group[0] not in each):
+            own = re.sub(r"\W", "_", "{}_{}".format(*part[0]))
+            groups[own], bounds[own] = part, bounds[axis]
+    # And it often gives each input's axes names of their own, though the graph needs them equal.
     alike: dict[tuple[int, ...], list[str]] = {}
     for axis, ((name, index), *_) in groups.items():
         alike.setdefault((index, *(each[name][index] for each in shapes)), []).append(axis)
@@ -124,7 +142,7 @@ def narrow_signature(
             for group in named.values():
                 head = next(other for other in names if any({group[0], named[other][0]} <= set(p) for p in parts))
                 groups.setdefault(head, []).extend(group)
-    axes = {axis: _bounds(group, overrides, shapes, declared.axes[axis]) for axis, group in groups.items()}
+    axes = {axis: _bounds(group, overrides, shapes, bounds[axis]) for axis, group in groups.items()}
     return _signature(samples[0], groups, axes)
 
 
@@ -199,7 +217,7 @@ class _Questions:
 def _signature(example: Tensors, groups: dict[str, list[Place]], axes: dict[str, Axis] | None = None) -> Signature:
     names = {place: axis for axis, group in groups.items() for place in group}
     specs = [
-        TensorSpec(name, array.dtype.name, tuple(names.get((name, i), size) for i, size in enumerate(array.shape)))
+        TensorSpec(name, dtype_name(array), tuple(names.get((name, i), size) for i, size in enumerate(array.shape)))
         for name, array in example.items()
     ]
     return Signature(tuple(specs), (), axes or {axis: Axis() for axis in groups})

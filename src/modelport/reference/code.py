@@ -30,7 +30,6 @@ def describe_code(prober: Prober, conditions: Sequence[Condition]) -> Code:
     for _, run in history.runs:
         for file, numbers in run.lines.items():
             lines.setdefault(file, set()).update(numbers)
-    unsettled = {(conditions[n].file, conditions[n].line) for n in history.dependent()}
     # A bare flag tells nothing of where it came from, so its line is settled only by a number that never moved.
     measured, unknown = set[tuple[str, int]](), set[tuple[str, int]]()
     for _, run in history.runs:
@@ -44,6 +43,10 @@ def describe_code(prober: Prober, conditions: Sequence[Condition]) -> Code:
         if not all(condition.harmless) and (place not in untaken or untaken[place].only_raises):
             code = linecache.getline(*place).strip()
             untaken[place] = Branch(Path(condition.file).name, condition.line, code, each.depends_on, harmless)
+    # Such as `if n > 0`: the input moves it, but only a size outside the signature could turn it.
+    turning = {n for n in history.dependent() if conditions[n].is_loop or history.has_turned(n)}
+    turning |= {each.number for each in history.one_sided(prober.base, prober.axes)}
+    unsettled = {(conditions[n].file, conditions[n].line) for n in turning}
     return Code(
         tuple(sorted(lines)),
         tuple(sorted(measured - unknown - unsettled)),

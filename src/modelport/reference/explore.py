@@ -7,11 +7,11 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from modelport.core.errors import InputError
+from modelport.core.errors import InputError, VerificationError
 from modelport.core.gate import Gate
 from modelport.core.request import SourceRef
 from modelport.core.signature import Signature, TensorSpec
-from modelport.core.tensors import Case, Tensors, describe_shapes, read_case, write_case
+from modelport.core.tensors import Case, Tensors, describe_shapes, dtype_name, read_case, write_case
 from modelport.core.tolerance import first_difference, largest_value
 from modelport.reference.axes import infer_signature, narrow_signature, parse_overrides
 from modelport.reference.binding import answer, weigh_sample
@@ -100,7 +100,9 @@ class Exploration:
             signature = narrow_signature(declared, overrides, prepared.shapes, patterns, self._accepts)
         else:
             others = [overrides.applied_to(shapes, prepared.shapes[0]) for shapes in prepared.other_shapes]
-            signature = infer_signature([*prepared.shapes, *others], patterns, self._accepts, overrides)
+            signature = infer_signature(
+                [*prepared.shapes, *others], patterns, self._accepts, overrides, prepared.varying
+            )
         return allow_empty_state(signature, self._streams.initial) if self._streams else signature
 
     def _accepts(self, inputs: Tensors) -> bool:
@@ -140,7 +142,12 @@ class Exploration:
                 with contextlib.suppress(Exception):
                     self._entry(read_case(probe.path).inputs)
             self._entry.check_after_probes(first, (), gate)
-            raise InputError("The model's source files have changed since they were imported. Restart Python.")
+            if first_difference(first.outputs, (self._entry.watcher() or watcher).observe(first.inputs)[0], gate):
+                raise InputError("The model's source files have changed since they were imported. Restart Python.")
+            raise VerificationError(
+                "The model keeps hidden state between calls: after inputs of other sizes or values, it answers the "
+                "first sample differently.\n  Reset what it stores at the start of each call."
+            )
         if watcher and watcher.failure:
             warnings.insert(0, f"The model's branches could not all be checked ({watcher.failure}).")
         return warnings
@@ -187,5 +194,5 @@ def _outputs(example: Tensors, prober: Prober) -> tuple[TensorSpec, ...]:
             like = (axis for axis in prober.axes if all(sizes[axis] == seen[index] for sizes, seen in runs))
             fixed = all(seen[index] == size for _, seen in runs)
             shape.append(size if fixed else next(like, f"{name}_out_{index}"))
-        specs.append(TensorSpec(name, array.dtype.name, tuple(shape)))
+        specs.append(TensorSpec(name, dtype_name(array), tuple(shape)))
     return tuple(specs)

@@ -11,14 +11,17 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from modelport.core.draws import SEED
 from modelport.core.signature import Signature, TensorSpec
 from modelport.core.tensors import Array, Tensors, is_float
+from modelport.reference.texts import Wording, reworded
 
 Padding: TypeAlias = Literal["none", "right", "left", "holes", "empty"]
 Integers: TypeAlias = Literal["sampled", "same", "repeated", "sweep", "lowest", "negative"]
 Missing: TypeAlias = Literal["nan", "inf", "-inf"]
 
 _GAP_SHARE = 0.05
+_MOST_INTEGER = 2**62  # Probes are worked out in int64.
 _NOISE_PERIOD = 262_147  # Drawing more is slower than a model. It is a prime, so no axis repeats in step with it.
 
 
@@ -43,6 +46,7 @@ class ProbeDesign:
     seed: int = 0
     plain: bool = False
     gap: Missing | None = None
+    wording: Wording = "sampled"
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Role:
     Integers lie in `low..high`; `pad` is the token that the samples pad with.
     """
 
-    kind: Literal["float", "mask", "length", "index", "integer"]
+    kind: Literal["float", "mask", "length", "index", "integer", "text", "seed"]
     axis: str | None = None
     keep: int = 1
     low: int = 0
@@ -63,19 +67,21 @@ class Role:
 def is_mask(name: str, arrays: Sequence[Array]) -> bool:
     if arrays[0].dtype == bool:
         return True
-    if arrays[0].ndim == 0 or not all(np.isin(array, (0, 1)).all() for array in arrays):
+    if arrays[0].ndim == 0 or arrays[0].dtype.kind == "U" or not all(np.isin(array, (0, 1)).all() for array in arrays):
         return False
     return "mask" in name.lower() or all(array.size and array.flat[0] == 1 for array in arrays)
 
 
 def infer_role(spec: TensorSpec, samples: Sequence[Tensors], signature: Signature) -> Role:
     arrays = [sample[spec.name] for sample in samples]
+    if spec.name == SEED or spec.dtype == "str":
+        return Role("seed" if spec.name == SEED else "text")
     if is_mask(spec.name, arrays):
         firsts = [float(array.flat[0]) for array in arrays if array.size]
         return Role("mask", keep=int(np.mean(firsts or [1]) >= 0.5))
     if is_float(arrays[0]):
         return Role("float")
-    tops = [int(array.max(initial=0)) for array in arrays]
+    tops = [min(int(array.max(initial=0)), _MOST_INTEGER) for array in arrays]
     low = min(int(array.min(initial=top)) for array, top in zip(arrays, tops, strict=True))
     others = [axis for axis in signature.axes if axis not in spec.shape]
     sizes = {axis: [signature.sizes(sample)[axis] for sample in samples] for axis in others}
@@ -117,6 +123,10 @@ class Generator:
         self, spec: TensorSpec, shape: tuple[int, ...], design: ProbeDesign, random: np.random.Generator
     ) -> Array:
         role = self.roles[spec.name]
+        if role.kind == "seed":
+            return np.array(1 + design.seed)
+        if role.kind == "text":
+            return reworded(self._resized(spec, shape, random), "unknown" if design.private else design.wording, random)
         if role.kind == "length":
             assert role.axis is not None
             return _lengths(int(np.prod(shape)), design.sizes[role.axis], design).reshape(shape)
@@ -129,6 +139,8 @@ class Generator:
             return values if design.plain else _floats(values, spec, design, random)
         high = design.sizes[role.axis] - 1 if role.axis else role.high
         values = _integers(self._resized(spec, shape, random), min(role.low, high), high, design, random)
+        if values.dtype.kind == "i" and np.dtype(spec.dtype).kind == "u" and design.integers == "negative":
+            return np.asarray(np.iinfo(spec.dtype).max - (-1 - values).astype(spec.dtype))
         if role.kind == "index":
             return np.where(values > high, values % (high + 1), values)
         if design.padding not in ("none", "empty") and len(shape) == 2:
@@ -220,6 +232,10 @@ def _integers(values: Array, low: int, high: int, design: ProbeDesign, random: n
     if kind == "repeated":
         return np.asarray(random.choice(random.integers(low, high + 1, 3), values.shape))
     if kind == "sweep":
-        spread = np.linspace(high, low, min(values.size, high - low + 1)).round().astype(np.int64)
+        spread = (
+            np.linspace(min(high, _MOST_INTEGER), max(low, -_MOST_INTEGER), min(values.size, high - low + 1))
+            .round()
+            .astype(np.int64)
+        )
         return random.permutation(np.resize(spread, values.size)).reshape(values.shape)
-    return np.asarray(-1 - values % 2) if kind == "negative" else values
+    return np.asarray(-1 - values.astype(np.int64) % 2) if kind == "negative" else values

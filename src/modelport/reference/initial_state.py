@@ -51,7 +51,7 @@ def find_initial_state(entry: SourceEntry, declared: Pairs, first: Sample) -> tu
             _under(a, b) for n in entry.parameters() for a, b in ((n, target), (target, n))
         ):
             raise InputError(f'The state goes to "{target}", but the inputs are {", ".join(entry.parameters())}.')
-    data = dict(first.data)
+    data = entry.initial_state() | dict(first.data)
     if entry.declared:
         data = _zeros(entry.declared, declared, flatten_inputs(data)) | data
     try:

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from modelport.core.progress import tell
 from modelport.core.signature import Axis
 from modelport.core.tensors import Tensors, count_elements
@@ -157,6 +159,8 @@ class Limits:
     def widen_integers(self, name: str) -> None:
         """Stretch an integer input's range to all that the source takes: a whole vocabulary, not just the samples'."""
         role = self._generator.roles[name]
+        dtype = next(spec.dtype for spec in self._generator.signature.inputs if spec.name == name)
+        most = min(np.iinfo(dtype).max, np.iinfo(np.int64).max)
         self._takes_sizes(self.base)
         usual = self._elements
 
@@ -171,7 +175,10 @@ class Limits:
 
         low = 0 if role.low > 0 and takes(0) else role.low
         high = role.high
-        while takes(larger := 2 * max(high, 0) + 1):
+        while takes(larger := min(2 * max(high, 0) + 1, most)):
+            if larger == most:
+                high = most
+                break
             # With no end in sight, or where the value sets the amount of work, it is a quantity and not an id.
             if larger > _MAX_INTEGER or self._elements > 4 * usual or runs_away(larger):
                 high = min(high, 4 * role.high + 16)

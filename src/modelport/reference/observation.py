@@ -44,6 +44,9 @@ class History:
             or len({frozenset((each.gap, each.outcome) for each in seen) for seen in self._seen(number)}) > 1
         ]
 
+    def has_turned(self, number: int) -> bool:
+        return len({each.outcome for seen in self._seen(number) for each in seen}) > 1
+
     def one_sided(self, base: ProbeDesign, axes: Mapping[str, Axis]) -> Iterator[OneSided]:
         for number in self.dependent():
             runs = self._seen(number)

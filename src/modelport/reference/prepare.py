@@ -14,7 +14,7 @@ from pathlib import Path
 from modelport.core.gate import Gate
 from modelport.core.request import SourceRef
 from modelport.core.tensors import Case, Tensors, read_case
-from modelport.reference.axes import Shapes
+from modelport.reference.axes import Place, Shapes
 from modelport.reference.binding import Bound, answer, bind_samples, encode_samples
 from modelport.reference.roles import most_samples
 from modelport.reference.stateful import thin_out
@@ -45,6 +45,7 @@ class PreparedEntry:
         self.kept: list[Kept] = []
         self.shapes: list[Shapes] = []
         self.other_shapes: list[Shapes] = []
+        self.varying: frozenset[Place] = frozenset()  # Axes that vary in other variants of the entry.
         self._kinds: set[str] = set()
         self.few: list[Kept] = []
         self.first = Case({})
@@ -101,11 +102,23 @@ class PreparedEntry:
 
     def key(self, ref: SourceRef, real: bool) -> str:
         """It changes with all that the probes depend on. The gate and the budget are not among that."""
-        names, shapes = [(kept.name, kept.group) for kept in self.kept], (self.shapes, self.other_shapes)
+        names, shapes = (
+            [(kept.name, kept.group) for kept in self.kept],
+            (self.shapes, self.other_shapes, sorted(self.varying)),
+        )
         samples = names, hash_cases(map(_read, self.kept)), shapes
         flags = dataclasses.replace(ref, location=None, samples=None)
         state = self.source.state.get(self.name)
-        return digest(self.name, self.fingerprint, samples, hash_cases([self.first]), flags, state, real, self.captured)
+        return digest(
+            self.name,
+            self.fingerprint,
+            samples,
+            hash_cases([self.first]),
+            flags,
+            (state, self.source.forms.get(self.name)),
+            real,
+            self.captured,
+        )
 
     def time_call(self, cases: Sequence[Path]) -> float:
         """The seconds that a typical call takes just now. It guides the search, and never what is verified."""

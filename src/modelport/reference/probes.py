@@ -17,6 +17,7 @@ from modelport.reference.endless import limited_lines
 from modelport.reference.generate import Generator, Integers, Missing, Padding, ProbeDesign, Role
 from modelport.reference.limits import WORK_PER_ELEMENT, Limits, Observe
 from modelport.reference.observation import History, turn
+from modelport.reference.texts import WORDINGS
 from modelport.sources.source import SourceEntry
 from modelport.sources.watch import Observed, Watcher
 
@@ -153,7 +154,7 @@ class Prober:
             return False
         if all(is_float(array) and array.size and np.isnan(array).all() for array in outputs.values()):
             return False
-        finite = all(np.isfinite(array).all() for array in outputs.values())
+        finite = all(np.isfinite(array).all() for array in outputs.values() if is_float(array))
         if design == self.base:
             self._usually_finite = finite
         elif self._usually_finite and not finite and design.scale > 1:  # It overflowed.
@@ -275,7 +276,9 @@ class Prober:
             if quick and extremes.get("batch"):  # In a short row, no one id is averaged away.
                 short = {name: (extremes[name] or [size])[0] for name, size in base.sizes.items()}
                 yield ProbeDesign(short | {"batch": extremes["batch"][1]}, integers="sweep"), _INTEGERS["sweep"]
-        if names.keys() - {"float"}:
+        for wording, what in WORDINGS.items() if "text" in names else ():
+            yield change(roomy, wording=wording), what
+        if names.keys() - {"float", "text", "seed"}:
             rows = turn(base, "batch", 3) if "batch" in base.sizes else base
             for padding, what in _PADDINGS.items():
                 yield change(base if padding == "empty" else rows, padding=padding), what
@@ -298,7 +301,8 @@ class Prober:
                 floats = list(filter(is_float, self._entry(inputs).values()))
         except Exception:
             return False
-        return bool(floats) and all(np.isfinite(array).all() for array in floats)
+        is_finite = bool(floats) and all(np.isfinite(array).all() for array in floats)
+        return is_finite and self._entry.is_defined_at(inputs)
 
     def example(self) -> Tensors:
         """What exporters see. They treat sizes 0 and 1 specially, and may confuse axes of equal size."""

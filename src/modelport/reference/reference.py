@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from modelport.core.fidelity import Meaning
+from modelport.core.forms import CallForm
 from modelport.core.gate import MIN_HOLDOUT_ROWS
 from modelport.core.rows import RowSplit
 from modelport.core.signature import Signature
@@ -108,6 +109,7 @@ class EntryReference:
     seconds_per_call: float = 0.0
     size_bytes: int = 0
     streams: Streams | None = None
+    form: CallForm | None = None
     calls: float = 1.0  # For each run of the whole model.
 
     @property

@@ -11,13 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from modelport.core.errors import InputError
+from modelport.core.forms import CallForm
 from modelport.core.request import SourceRef
 from modelport.core.tensors import Tensors
+from modelport.reference.binding import encode_samples
+from modelport.reference.forms import Forms
+from modelport.reference.made_up import make_up_samples
 from modelport.reference.parts import Parts
 from modelport.reference.prepare import PreparedEntry
 from modelport.samples import gather
 from modelport.samples.read import Sample
-from modelport.sources.source import Source
+from modelport.sources.source import Lifted, Source
 
 _FEW_RUNS = 6
 
@@ -31,13 +35,46 @@ class Session:
     given: Any
     prepared: dict[str, PreparedEntry] = field(default_factory=dict)
     captured: Parts | None = None
+    forms: Forms | None = None
+    _stand_ins: dict[tuple[str, tuple[str, ...]], list[Sample]] = field(default_factory=dict)
 
     @property
     def has_real_samples(self) -> bool:
         return bool(self.ref.samples or self.given is not None or self.source.samples) and not self.ref.synthetic
 
+    def lift(self) -> None:
+        """Once, make each entry a function of a fixed set of tensors."""
+        source = self.source
+        if self.forms:
+            return
+        self.forms = Forms(source)
+        for name in [] if source.whole else list(source.entries):
+            self._lift_entry(name)
+            if name not in source.state and not source.author:
+                samples = self._as_given(name, None) if self.ref.samples or self.given or source.samples else ()
+                self.forms.find(name, samples, are_at_hand=self.given is not None)
+
+    def _lift_entry(self, name: str) -> None:
+        source, entry = self.source, self.source.entries[name]
+        source.state.setdefault(name, {})  # So that the samples come in their order, as a stream's do.
+        try:
+            samples = encode_samples(source.encoder, entry, itertools.islice(self._as_given(name, None), _FEW_RUNS))
+            lifted = entry.lift(samples, has_state=bool(source.state[name] or source.author))
+        except Exception:  # Running the samples will say what is wrong with them.
+            lifted = Lifted(entry)
+        source.entries[name] = lifted.entry
+        if lifted.state:
+            source.state[name], source.forms[name] = lifted.state, CallForm(kept_state=True)
+        elif not source.state[name]:
+            del source.state[name]
+
     def samples(self, entry: str | None, parts: Parts | None = None) -> Iterable[Sample]:
         """An entry's samples, or with None the whole model's."""
+        if entry is None or self.forms is None:
+            return self._as_given(entry, parts)
+        return self.forms.shaped(entry, self._as_given(self.forms.origin_of(entry), parts))
+
+    def _as_given(self, entry: str | None, parts: Parts | None) -> Iterable[Sample]:
         source, names, streaming = self.source, list(self.source.entries), entry in self.source.state
         if parts and entry in parts.calls:
             return parts.samples(entry)
@@ -55,11 +92,18 @@ class Session:
             return gather.cut_audio(read, rate, seconds) if rate and seconds else read
         if self.given is not None or source.samples:
             objects = source.samples() if self.given is None and source.samples else self.given
+            if isinstance(objects, list | tuple):  # They are read several times, and may have been slow to load.
+                self.given = objects
             return gather.from_objects(objects, entry, names, ordered=streaming)
         declared, state = source.entries[entry].declared if entry else None, source.state.get(entry or "", {}).values()
-        if made_up := source.encoder.stand_ins() or (declared and gather.from_signature(declared, state)):
+        if made_up := source.encoder.stand_ins() or (entry and declared and self._made_up(entry, tuple(state))):
             return made_up
         raise InputError(f"{source.name} needs samples of its inputs. Add --samples PATH, or define get_samples().")
+
+    def _made_up(self, entry: str, state: tuple[str, ...]) -> list[Sample]:
+        if (entry, state) not in self._stand_ins:
+            self._stand_ins[entry, state] = make_up_samples(self.source.entries[entry], state)
+        return self._stand_ins[entry, state]
 
     def parts(self) -> Parts | None:
         """None unless the entries' inputs are to be captured from runs of the whole model."""
@@ -71,10 +115,13 @@ class Session:
         return parts if parts.reaches_several(self.samples(None), self.source.state) else None
 
     def new_entry(self, name: str, folder: Path, parts: Parts | None) -> PreparedEntry:
-        return PreparedEntry(self.source, name, folder, captured=parts is not None and name in parts.calls)
+        prepared = PreparedEntry(self.source, name, folder, captured=parts is not None and name in parts.calls)
+        prepared.varying = self.forms.varying_axes(name) if self.forms else frozenset()
+        return prepared
 
     def first_calls(self, folder: Path, count: int) -> Iterator[tuple[str, Tensors]]:
         """Each entry's first few calls, which also teach it how its arguments are nested."""
+        self.lift()
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             if parts := self.parts():
                 parts.run(itertools.islice(self.samples(None), _FEW_RUNS), Path(scratch) / "whole", lossy=False)

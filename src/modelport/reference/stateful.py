@@ -8,6 +8,7 @@ from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
+from modelport.core.draws import SEED
 from modelport.core.signature import Axis, Signature
 from modelport.core.tensors import Tensors
 from modelport.reference.binding import Bound
@@ -30,7 +31,11 @@ def thin_out(calls: Bound, lossy: bool) -> Bound:
 
 
 def _counters(inputs: Tensors) -> list[str]:
-    return [name for name, array in inputs.items() if array.dtype.kind in "iu" and array.size == 1 and array.ndim < 2]
+    return [
+        name
+        for name, array in inputs.items()
+        if name != SEED and array.dtype.kind in "iu" and array.size == 1 and array.ndim < 2
+    ]
 
 
 def with_latest_counters(samples: Sequence[Tensors]) -> list[Tensors]:

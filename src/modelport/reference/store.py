@@ -12,7 +12,7 @@ from typing import Any
 from modelport.core.admission import check_inputs
 from modelport.core.errors import InputError
 from modelport.core.signature import Signature
-from modelport.core.tensors import Case, Tensors, write_case
+from modelport.core.tensors import Case, Tensors, dtype_name, write_case
 from modelport.reference.axes import Shapes
 from modelport.samples.read import Sample
 
@@ -45,9 +45,7 @@ def store_samples(
     Returns those that were kept, about the first `most`, and the shapes of all. `allow_empty` lets the axes of
     `declared` have size 0.
     """
-    if declared and allow_empty:
-        axes = {name: dataclasses.replace(axis, min=0) for name, axis in declared.axes.items()}
-        declared = dataclasses.replace(declared, axes=axes)
+    declared = declared and _untied(declared, allow_empty)
     kept: list[Kept] = []
     shapes: list[Shapes] = []
     first: Tensors = {}
@@ -75,6 +73,19 @@ def store_samples(
     return kept, shapes
 
 
+def _untied(declared: Signature, allow_empty: bool) -> Signature:
+    """Files give one name to axes that need not be equal. Where they need to, the model itself refuses the sample."""
+    axes, specs = {}, []
+    for spec in declared.inputs:
+        shape = list(spec.shape)
+        for index, axis in enumerate(spec.shape):
+            if isinstance(axis, str):
+                shape[index] = own = axis if axis not in axes else f"{spec.name}_{index}"
+                axes[own] = dataclasses.replace(declared.axes[axis], min=0) if allow_empty else declared.axes[axis]
+        specs.append(dataclasses.replace(spec, shape=tuple(shape)))
+    return Signature(tuple(specs), declared.outputs, axes)
+
+
 def spread(items: Sequence[Kept], count: int) -> list[Kept]:
     """`count` items evenly spaced, both ends included; or the middle one."""
     if count == 1:
@@ -91,7 +102,7 @@ def hash_cases(cases: Iterable[Case]) -> str:
 
 
 def _check_alike(name: str, inputs: Tensors, first_name: str, first: Tensors, declared: Signature | None) -> None:
-    if not inputs:
+    if not inputs and (declared is None or declared.inputs):
         raise InputError(f"{name} has no array that the model takes. Check the names of its inputs.")
     if declared:
         try:
@@ -99,9 +110,9 @@ def _check_alike(name: str, inputs: Tensors, first_name: str, first: Tensors, de
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
     for key, array in inputs.items():
-        if array.dtype.kind not in "biufc":
-            raise InputError(f'{name}: "{key}" has dtype {array.dtype}. Inputs must be numeric arrays.')
-        if array.dtype != first[key].dtype or array.ndim != first[key].ndim:
+        if array.dtype.kind not in "biufcU":
+            raise InputError(f'{name}: "{key}" has dtype {array.dtype}. Inputs must be arrays of numbers or of texts.')
+        if dtype_name(array) != dtype_name(first[key]) or array.ndim != first[key].ndim:
             raise InputError(
                 f'{name} has "{key}" with dtype {array.dtype} and rank {array.ndim}, but {first_name} has dtype '
                 f"{first[key].dtype} and rank {first[key].ndim}. Give every sample the same dtype and rank."

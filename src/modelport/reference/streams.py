@@ -15,7 +15,7 @@ from modelport.core.errors import InputError
 from modelport.core.nesting import as_positional
 from modelport.core.progress import tell
 from modelport.core.state import Pairs, next_state
-from modelport.core.tensors import Array, Case, Tensors, count_elements, read_case, write_case
+from modelport.core.tensors import Array, Case, Tensors, count_elements, is_float, read_case, write_case
 from modelport.reference.axes import Shapes
 from modelport.reference.binding import Bound, answer, bind_samples
 from modelport.reference.initial_state import find_initial_state, is_placeholder
@@ -112,7 +112,7 @@ class StreamRecorder:
         else:
             outputs = answer(self._entry, name, inputs)
         self._work += self._chunk_work
-        if finite and not all(np.isfinite(array).all() for array in outputs.values()):
+        if finite and not all(np.isfinite(array).all() for array in outputs.values() if is_float(array)):
             raise InputError(f"The model overflows at {name}.")
         if starts:
             self._recordings.append([])

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from modelport.core.progress import tell
-from modelport.core.tensors import Array, Case, Tensors, read_case, write_case
+from modelport.core.tensors import Array, Case, Tensors, is_float, read_case, write_case
 from modelport.reference.reference import EntryReference, Stretch
 from modelport.sources.source import SourceEntry
 
@@ -75,7 +75,9 @@ class Stretcher:
         with contextlib.suppress(Exception):
             outputs = self._entry(inputs)
             # Minus infinity is how a score is ruled out.
-            if not any(np.isnan(array).any() or np.isposinf(array.real).any() for array in outputs.values()):
+            if not any(
+                np.isnan(array).any() or np.isposinf(array.real).any() for array in outputs.values() if is_float(array)
+            ):
                 return outputs
         return None
 

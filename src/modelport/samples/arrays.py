@@ -41,7 +41,7 @@ def _read_array(file: IO[bytes], size: int, path: Path, name: str) -> Array:
     file.seek(0)
     is_old = np.lib.format.read_magic(file) == (1, 0)
     shape, _, dtype = (np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0)(file)
-    if dtype.kind not in "biufc":
+    if dtype.kind not in "biufcU":
         content = "Python objects, which are never unpickled" if dtype.hasobject else f"{dtype}, not numbers"
         raise InputError(f"{path}: {name} holds {content}. Save each input as a numeric array: np.savez(path, x=x).")
     needed, present = math.prod(shape) * dtype.itemsize, size - file.tell()

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from modelport.core.errors import InputError
 from modelport.core.request import SampleFiles
-from modelport.core.signature import Signature
 from modelport.samples.read import Sample, read_samples
 
 MAX_SCANNED = 2048  # Samples past this many are not looked at.
@@ -98,21 +97,3 @@ def split_label(data: Any, parameters: Sequence[str], has_processor: bool) -> tu
             if key in data and len(data) > 1 and (key not in parameters or (key == "labels" and has_processor)):
                 return {name: value for name, value in data.items() if name != key}, data[key]
     return data, None
-
-
-def from_signature(signature: Signature, without: Collection[str] = ()) -> list[Sample]:
-    """Made-up samples for a model file that states its inputs, but for those named `without`."""
-    random = np.random.default_rng(0)
-    batch_axes = {spec.shape[0] for spec in signature.inputs if spec.shape}
-    samples = []
-    for length in (32, 64):
-        wanted = {name: 1 if name in batch_axes else length for name in signature.axes}
-        sizes = {n: min(max(wanted[n], axis.min), axis.max or 1 << 30) for n, axis in signature.axes.items()}
-        inputs = {}
-        for spec in (each for each in signature.inputs if each.name not in without):
-            shape = [sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape]
-            ones = "mask" in spec.name.lower() or spec.dtype == "bool"
-            values = random.standard_normal(shape) if spec.dtype.startswith("float") else random.integers(0, 2, shape)
-            inputs[spec.name] = np.asarray(np.ones(shape) if ones else values, spec.dtype)
-        samples.append(Sample("a generated sample (give --samples to replace it)", "arrays", inputs))
-    return samples

@@ -25,7 +25,7 @@ from modelport.system import stopwatch
 from modelport.system.memory import give_back_memory
 from modelport.verify import drift, gates, lossy, rows
 from modelport.verify.drift import Drift
-from modelport.verify.gates import Comparison
+from modelport.verify.gates import Comparison, Mismatch
 from modelport.verify.lossy import LossyChecks
 
 _LARGE_INPUT = 1 << 18
@@ -85,6 +85,14 @@ def rough_snr_db(entry: str, samples: tuple[Probe, ...], gate: Gate) -> float:
 
 def check_exact(entry: str, probes: tuple[Probe, ...], gate: Gate, usual: dict[str, float]) -> Comparison:
     return gates.check_exact(*_OPEN[entry], probes, gate, usual)
+
+
+def check_each(entry: str, probes: tuple[Probe, ...], gate: Gate, usual: dict[str, float]) -> tuple[Mismatch, ...]:
+    return gates.check_each(*_OPEN[entry], probes, gate, usual)
+
+
+def repeats_draws(entry: str, probes: tuple[Probe, ...]) -> bool:
+    return gates.repeats_draws(*_OPEN[entry], probes)
 
 
 def check_lossy(entry: str, checks: LossyChecks, gate: Gate, keep: Path) -> Comparison:

@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from modelport.search.plan import Route
+from modelport.core.table import Step, records
+from modelport.search.plan import Move, Route
 from modelport.search.steps import Stored
 from modelport.verify.verdict import USABLE, Verdict
 
@@ -32,6 +33,18 @@ class RouteAttempt:
 
     def __str__(self) -> str:
         return " + ".join(map(str, self.route))
+
+
+def with_mend(attempt: RouteAttempt) -> Route | None:
+    """The same route with a step that may repair its kind of miss, unless it has that step already."""
+    mismatch, route, steps = attempt.verdict and attempt.verdict.mismatch, attempt.route, records(Step)
+    if not mismatch or mismatch.raised or mismatch.is_by_a_hair:
+        return None
+    for step in steps.values():
+        is_fit = mismatch.probe.kind in step.mends and step.takes == steps[route[0].step].gives
+        if is_fit and Move(step.name) not in route:
+            return (route[0], Move(step.name), *route[1:])
+    return None
 
 
 def point_to_rounding(attempts: Sequence[RouteAttempt]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -15,10 +16,11 @@ from modelport.core.size_ranges import SizeRanges
 from modelport.core.table import Format, Step, records
 from modelport.reference.code import merge_code
 from modelport.search import artifact_tasks
-from modelport.search.attempts import RouteAttempt, most_telling, point_to_rounding, with_the_others
+from modelport.search.advice import advise
+from modelport.search.attempts import RouteAttempt, most_telling, point_to_rounding, with_mend, with_the_others
 from modelport.search.candidate import CandidateState, Stage
 from modelport.search.opened import Opened
-from modelport.search.plan import Plan, Route
+from modelport.search.plan import Move, Plan, Route
 from modelport.search.race import time_against
 from modelport.search.routes import LANGUAGE_MODEL, find_routes
 from modelport.search.run import Run
@@ -166,8 +168,9 @@ class WorkerCandidate(CandidateState):
     ) -> list[RouteAttempt]:
         """Entries that share a file go one way together. If no way works, the last attempt says why."""
         failed: list[RouteAttempt] = []
-        for way in self._ways(entries[0], base):
-            passed: list[RouteAttempt] = []
+        ways = self._ways(entries[0], base)
+        while ways:
+            way, passed = ways.pop(0), list[RouteAttempt]()
             for entry in entries:
                 attempt = self._attempt(entry, way, check, draft)
                 if not attempt.is_usable:
@@ -176,7 +179,9 @@ class WorkerCandidate(CandidateState):
                 passed.append(attempt)
             else:
                 return passed
-            if point_to_rounding(failed):
+            if base is None and (mended := with_mend(failed[-1])):
+                ways.insert(0, (None, mended))
+            elif point_to_rounding(failed):
                 break
         return [self._explain(failed)]
 
@@ -296,9 +301,28 @@ class WorkerCandidate(CandidateState):
             verdict = dataclasses.replace(told.verdict, reason=f"{told.verdict.reason}\n  {_ROUNDING}")
         elif told.stored and self.plan.is_exact and not self.plan.on_gpu:
             artifact = Artifact(self.format.runtime, {told.entry: told.stored.path})
-            way_out = records(Step)[told.stored.lineage[0].move.step].way_out or "Use another format"
-            verdict = self._verifiers[told.entry].explain(verdict, artifact, way_out)
+            advice = self._advice(told.entry, told.stored) if verdict.mismatch else []
+            verdict = self._verifiers[told.entry].explain(verdict, artifact, advice)
         return dataclasses.replace(told, verdict=with_the_others(verdict, told, attempts))
+
+    def _advice(self, entry: str, stored: Stored) -> list[str]:
+        """None once the run has an artifact, since finding it takes time."""
+        verifier, export = self._verifiers[entry], stored.lineage[0]
+        step = records(Step)[export.move.step]
+
+        def unfrozen_format() -> str | None:
+            with contextlib.suppress(StepError):
+                return self._steps.follow((Move(step.unfrozen),), None, entry).format.name if step.unfrozen else None
+            return None
+
+        if self._run.request.search and self._run.budget.is_met:
+            return []
+        try:
+            misses = verifier.misses(self.opened.worker({entry: stored}).limited(verifier.time_limit))
+        except StepError:
+            return []
+        at_line = step.way_out if export.built.frozen else ""
+        return list(advise(misses, verifier.checks, verifier.reference.signature, at_line, unfrozen_format))
 
     def _keep(self, attempts: Sequence[RouteAttempt]) -> None:
         """Settle the candidate, unless all its entries were only built."""

@@ -30,12 +30,13 @@ def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bo
         assets = run.source.call(source_tasks.save_assets, run.folder, folder / "assets", run.task.record)
         (folder / "report.html").write_text(render(with_time_taken(report, run.budget)), "utf-8")
         fallback = _fallback(kept)
+        entries = {each.name: _write_entry(each, reference.entry(each.name), folder) for each in report.entries}
         manifest = Manifest(
-            format_version=least_version(artifacts, [each.name for each in reference.entries], reference.constants),
+            format_version=least_version(artifacts, entries, reference.constants),
             source=reference.name,
             default=kept[0].name,
             fallback=fallback.name if fallback and fallback is not kept[0] else None,
-            entries={each.name: _write_entry(each, reference.entry(each.name), folder) for each in report.entries},
+            entries=entries,
             artifacts=artifacts,
             gate=run.request.gate,
             threads=report.threads,
@@ -58,10 +59,10 @@ def _fallback(kept: Sequence[WorkerCandidate]) -> WorkerCandidate | None:
 
 def _write_entry(info: EntryInfo, entry: EntryReference, folder: Path) -> EntryRecord:
     if entry.streams is None:
-        return EntryRecord(info.signature)
+        return EntryRecord(info.signature, form=entry.form)
     (folder / "state").mkdir(exist_ok=True)
     shutil.copyfile(entry.streams.initial, folder / "state" / f"{entry.name}.npz")
-    return EntryRecord(info.signature, entry.streams.pairs, f"state/{entry.name}.npz")
+    return EntryRecord(info.signature, entry.streams.pairs, f"state/{entry.name}.npz", entry.form)
 
 
 def _write_artifact(candidate: WorkerCandidate, run: Run, folder: Path, report: Report) -> ArtifactRecord:

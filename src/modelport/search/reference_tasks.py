@@ -35,6 +35,7 @@ from modelport.tasks.record import TaskRecord
 def prepare(folder: Path, gate: Gate, lossy: bool) -> dict[str, str | None]:
     """Store the samples. Gives each entry's key in the cache, or None if its probes must not be kept."""
     session, keys = session_of(folder), dict[str, str | None]()
+    session.lift()
     parts = session.captured = session.parts()
     if parts:
         parts.run(session.samples(None), folder / "whole", lossy)
@@ -83,6 +84,7 @@ def assemble(folder: Path, found: dict[str, tuple[Path, str | None]]) -> Referen
                 seconds_per_call=prepared.time_call(entry.timing),
                 size_bytes=prepared.entry.size_bytes() if is_first_owner else 0,
                 streams=prepared.streams.streams(source.constants) if prepared.streams else None,
+                form=source.forms.get(name),
                 calls=calls.get(name, 1.0),
             )
         )

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from modelport.core.draws import SEED
 from modelport.core.errors import StepError
 from modelport.core.fidelity import MAX_SNR_DB
 from modelport.core.gate import GROSS_SNR_DB, Gate
@@ -28,6 +29,7 @@ from modelport.verify.verdict import Verdict
 
 _EXACT_MATCH = 3e-4  # The relative error up to which two tensors count as one, when locating a divergence.
 _SPOT_CHECKS = 3
+_DRAW_CHECKS = 8
 _LUCK_DB = 6.0  # How far two roundings of one artifact may differ on so few inputs.
 
 
@@ -67,7 +69,7 @@ class Verifier:
                 lines = [mismatch.text, *(f"  {line}   was frozen by tracing." for line in export.frozen[:3])]
                 is_near = all(each.is_by_a_hair for each in found.mismatches)
                 return Verdict(status, "\n".join(lines), found.fidelity, mismatch=mismatch, near_miss=is_near)
-        warnings = []
+        warnings = list(export.warnings)
         if found.mismatches:
             worst = max(found.mismatches, key=lambda each: (each.probe.kind == "sample", each.error))
             noise = self._noise[worst.probe.path]
@@ -89,7 +91,8 @@ class Verifier:
             )
             return Verdict("rejected", reason, found.fidelity)
         warnings += [f"Waived: the artifact is wrong for any input that takes the other side of {b}" for b in frozen]
-        return self._streamed(Verdict("verified", None, found.fidelity, warnings=tuple(warnings)), worker, exact=True)
+        verdict = Verdict("verified", None, found.fidelity, warnings=tuple(warnings))
+        return self._over_calls(verdict, worker, exact=True)
 
     def lossy(self, worker: Executor, sizes: SizeRanges | None = None, has_fixed_ranges: bool = False) -> Verdict:
         reference, gate = self.reference, self._gate
@@ -106,7 +109,7 @@ class Verifier:
         else:
             narrow = reference.shared.lack("narrow") if has_fixed_ranges else None
             verdict = lossy_verdict(found, self.metric(keep), gate, narrow)
-        return verdict if verdict.status == "rejected" else self._streamed(verdict, worker, exact=False)
+        return verdict if verdict.status == "rejected" else self._over_calls(verdict, worker, exact=False)
 
     def spot_check(self, worker: Executor, lossy_twin: Executor | None, is_slow: bool = False) -> str | None:
         """What is wrong on a few samples and probes. A lossy artifact needs the gate's SNR, or nearly its twin's."""
@@ -152,9 +155,12 @@ class Verifier:
             self._mixing[key] = rows is not None and worker.call(artifact_tasks.mixes_rows, self._entry, rows)
         return self._mixing[key]
 
-    def _streamed(self, verdict: Verdict, worker: Executor, exact: bool) -> Verdict:
-        """What passed call by call must also pass over whole streams, where its errors feed back."""
+    def _over_calls(self, verdict: Verdict, worker: Executor, exact: bool) -> Verdict:
+        """What passed call by call must also draw new noise for each, and pass over streams, where errors feed back."""
         reference, gate = self.reference, self._gate
+        draws = SEED in reference.signature.input_names
+        if draws and worker.call(artifact_tasks.repeats_draws, reference.name, self.checks[:_DRAW_CHECKS]):
+            return dataclasses.replace(verdict, status="rejected", reason="it draws the same noise at every call")
         if reference.streams is None:
             return verdict
         usual = reference.usual if exact else None
@@ -196,17 +202,22 @@ class Verifier:
             source_tasks.score, run.folder, self._entry, self.reference.shared, outputs, run.task.record
         )
 
-    def explain(self, verdict: Verdict, artifact: Artifact, way_out: str | None) -> Verdict:
-        """Add to a rejection the first module whose output diverges, and the way out."""
+    def explain(self, verdict: Verdict, artifact: Artifact, advice: Sequence[str] = ()) -> Verdict:
+        """Add to a rejection the first module whose output diverges, and the `advice`."""
         mismatch, lines = verdict.mismatch, [verdict.reason or ""]
         if mismatch is None:
             return verdict
         if not mismatch.raised:
             with contextlib.suppress(StepError):
                 lines += [f"  {line}" for line in self.locate(artifact, mismatch.probe, _EXACT_MATCH).splitlines()]
-        if way_out:
-            lines.append(f"  {way_out}, or narrow the axis with --dynamic or --static.")
-        return dataclasses.replace(verdict, reason="\n".join(lines))
+        return dataclasses.replace(verdict, reason="\n".join([*lines, *(f"  {line}" for line in advice)]))
+
+    def misses(self, worker: Executor) -> dict[Probe, Mismatch]:
+        """Every check that the artifact misses, where the gate itself stops at the first."""
+        reference = self.reference
+        found = worker.call(artifact_tasks.check_each, reference.name, self.checks, self._gate, reference.usual)
+        known = {each.probe: self._noise.get(each.probe.path) for each in found}
+        return {each.probe: each for each in found if not ((noise := known[each.probe]) and is_noise(each, noise))}
 
     def locate(self, artifact: Artifact, probe: Probe, tolerance: float) -> str:
         name, signature = self.reference.name, self.reference.signature

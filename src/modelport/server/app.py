@@ -15,6 +15,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from modelport.bundle.entries import LoadedEntry
 from modelport.bundle.load import LoadedModel, open_predictor
 from modelport.bundle.open import Bundle
 from modelport.core.errors import InputError
@@ -43,10 +44,10 @@ def make_app(
         Batcher(record.options.get("streams", 1), sizes.observe),
         Door(limits, key, is_loopback(host), registry),
     )
-    entries = {
-        name: ServedEntry(model.entry(entry), most_joined_rows(EntryToServe(bundle, record, entry), model.entry(entry)))
-        for entry, name in names.items()
-    }
+    entries = {}
+    for entry, name in names.items():
+        call = LoadedEntry(model._runners, entry)  # The protocol has no lists, so each variant is a model of tensors.
+        entries[name] = ServedEntry(call, most_joined_rows(EntryToServe(bundle, record, entry), call))
     tensors = TensorRoutes(entries, batcher, limits)
     predictor = open_predictor(model, bundle) if model.task else None
     task = TaskRoutes(predictor, next(iter(entries)), batcher, limits)

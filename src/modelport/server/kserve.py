@@ -14,11 +14,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 import modelport
-from modelport.bundle.load import LoadedEntry
+from modelport.bundle.entries import LoadedEntry
 from modelport.core.admission import check_inputs
 from modelport.core.errors import InputError
+from modelport.core.nesting import leaves
 from modelport.core.signature import TensorSpec
-from modelport.core.tensors import Array, Tensors
+from modelport.core.tensors import Array, Tensors, as_array, dtype_name
 from modelport.server.batcher import Batcher, Waiting
 from modelport.server.bodies import parse, reply
 from modelport.server.limits import Refused, ServerLimits, check_size
@@ -28,6 +29,7 @@ from modelport.tasks.plain import json_bytes
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 _DTYPES = {name: np.dtype(dtype).newbyteorder("<") for dtype, name in TYPES.items()}
+_MOST_LETTERS = 1 << 24
 _Size = Annotated[int, Field(ge=0, le=2**31)]
 
 
@@ -119,7 +121,9 @@ def _read_inputs(tensors: Sequence[InputTensor], binary: memoryview) -> Tensors:
         if tensor.datatype not in _DTYPES or tensor.name in inputs:
             raise InputError(f'input "{tensor.name}" comes twice, or has no datatype of {", ".join(_DTYPES)}.')
         dtype, size = _DTYPES[tensor.datatype], tensor.parameters.binary_data_size
-        if size is None:
+        if tensor.datatype == TYPES["str"]:
+            values, binary = _read_texts(tensor, binary[: size or 0]), binary[size or 0 :]
+        elif size is None:
             values = _from_numbers(tensor, dtype)
         elif size > len(binary) or size % dtype.itemsize:
             raise InputError(
@@ -132,6 +136,33 @@ def _read_inputs(tensors: Sequence[InputTensor], binary: memoryview) -> Tensors:
             raise InputError(f'input "{tensor.name}" has {values.size} values, which is not its shape, {tensor.shape}.')
         inputs[tensor.name] = values.reshape(tensor.shape)
     return inputs
+
+
+def _read_texts(tensor: InputTensor, binary: memoryview) -> Array:
+    """In binary, each text follows its length in four bytes."""
+    texts: list[Any] = [leaf for _, leaf in leaves(tensor.data, "")]
+    while binary:
+        end = 4 + int.from_bytes(binary[:4], "little")
+        texts.append(bytes(binary[4:end]) if end <= len(binary) else None)
+        binary = binary[end:]
+    problem = InputError(
+        f'input "{tensor.name}" needs texts in UTF-8, of at most {_MOST_LETTERS:,} letters when padded.'
+    )
+    if not all(isinstance(text, str | bytes) for text in texts):
+        raise problem
+    if len(texts) * max(map(len, texts), default=0) > _MOST_LETTERS:  # NumPy pads each to the longest.
+        raise problem
+    try:
+        return as_array(np.array(texts, object))
+    except UnicodeDecodeError:
+        raise problem from None
+
+
+def _as_bytes(array: Array) -> bytes:
+    if array.dtype.kind != "U":
+        return array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+    texts = [text.encode() for text in array.ravel().tolist()]
+    return b"".join(len(text).to_bytes(4, "little") + text for text in texts)
 
 
 def _from_numbers(tensor: InputTensor, dtype: np.dtype[Any]) -> Array:
@@ -164,16 +195,16 @@ def _write_outputs(
     described, blocks = list[dict[str, Any]](), list[bytes]()
     for each in {each.name: each for each in wanted}.values():
         array = outputs[each.name]
-        if array.dtype.name not in TYPES:
+        if dtype_name(array) not in TYPES:
             raise InputError(
                 f'output "{each.name}" is {array.dtype}, which this protocol has no type for. Leave it out.'
             )
-        described.append({"name": each.name, "datatype": TYPES[array.dtype.name], "shape": array.shape})
+        described.append({"name": each.name, "datatype": TYPES[dtype_name(array)], "shape": array.shape})
         if all_binary if each.parameters.binary_data is None else each.parameters.binary_data:
-            blocks.append(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
+            blocks.append(_as_bytes(array))
             described[-1]["parameters"] = {"binary_data_size": len(blocks[-1])}
         else:
-            described[-1]["data"] = array.ravel()
+            described[-1]["data"] = array.ravel().tolist() if array.dtype.kind == "U" else array.ravel()
     if not blocks:
         return reply(head | {"outputs": described})
     header = json_bytes(head | {"outputs": described})

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from modelport.bundle.golden import compare, read_stored
 from modelport.bundle.open import files_of
+from modelport.core.draws import SEED
 from modelport.core.errors import InputError, first_line
 from modelport.core.rows import ROWS_APART
 from modelport.core.runtime import open_runner
@@ -61,6 +62,8 @@ def most_joined_rows(subject: EntryToServe, call: Callable[..., Tensors]) -> int
 
 def _shape_obstacle(subject: EntryToServe, served: Served, keeps_state: bool) -> str | None:
     signature, state = subject.entry.signature, subject.entry.state
+    if SEED in signature.input_names:
+        return "it draws noise, so whether its rows are independent cannot be checked"
     for specs, tensors, carried in (
         (signature.inputs, served.inputs, state.values()),
         (signature.outputs, served.outputs, state.keys()),

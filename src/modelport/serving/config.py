@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from modelport.bundle.golden import read_stored
+from modelport.core.draws import SEED
 from modelport.core.errors import InputError
 from modelport.core.tensors import Array, Tensors
 from modelport.serving.batching import choose_batching
@@ -17,6 +18,7 @@ from modelport.serving.served import EntryToServe, Served, ServedTensor
 
 TYPES = {
     "bool": "BOOL",
+    "str": "BYTES",
     **{f"{kind}{bits}": f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
     **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
 }
@@ -41,7 +43,12 @@ class Config:
 
 def make_config(name: str, subject: EntryToServe, served: Served, asked_batch: int | None) -> Config:
     state, notes = subject.entry.state, list(served.notes)
-    no_state = served.no_state
+    no_state, form = served.no_state, subject.entry.form
+    if SEED in served.inputs:
+        notes.append(f'Send 0 as "{served.inputs[SEED].name}", so that the model draws its own noise.')
+    if form and (lists := (*form.one_by_one, *form.packed)):
+        how = "one item in each request" if form.one_by_one else "its items padded to one size, and their lengths"
+        notes.append(f'Triton has no lists, so for "{lists[0]}" send {how}.')
     if not set(state.values()) < served.inputs.keys():
         no_state = no_state or "Triton needs an input that is not state, and every state input to be used"
     if state and no_state:
@@ -85,7 +92,7 @@ def make_config(name: str, subject: EntryToServe, served: Served, asked_batch: i
 def _data_type(tensor: ServedTensor) -> Symbol:
     if tensor.dtype not in TYPES:
         raise InputError(f'"{tensor.name}" is {tensor.dtype}, which Triton has no type for. Return real numbers.')
-    return Symbol(f"TYPE_{TYPES[tensor.dtype]}")
+    return Symbol("TYPE_STRING" if tensor.dtype == "str" else f"TYPE_{TYPES[tensor.dtype]}")
 
 
 def _port(tensor: ServedTensor, batch: int) -> dict[str, Any]:

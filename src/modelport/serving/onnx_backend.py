@@ -11,6 +11,8 @@ from onnx import helper
 
 from modelport.backends.onnx.runtime import AS_WRITTEN, open_session
 from modelport.bundle.side_files import side_files
+from modelport.core.draws import without_seed
+from modelport.core.errors import InputError
 from modelport.core.signature import TensorSpec
 from modelport.serving.served import EntryToServe, Served, ServedTensor, copy_to, dims_of, pairs_by_order
 
@@ -25,6 +27,9 @@ def lay_out(subject: EntryToServe, version: Path) -> Served:
         copy_to(subject.bundle.folder / name, target.parent / posixpath.relpath(name, posixpath.dirname(inside) or "."))
     copy_to(subject.path, target)
     model = onnx.load(target, "protobuf", load_external_data=False)
+    for value in (*model.graph.input, *model.graph.output):
+        if not value.type.HasField("tensor_type"):
+            raise InputError(f'"{value.name}" is not a tensor, and Triton has only those. Use modelport serve.')
     if notes := _adapt(model.graph, subject):
         target.write_bytes(model.SerializeToString())
     del model
@@ -57,7 +62,7 @@ def _adapt(graph: onnx.GraphProto, subject: EntryToServe) -> tuple[str, ...]:
         return name
 
     notes = []
-    scalars = {spec.name for spec in signature.inputs if not spec.shape}
+    scalars = {spec.name for spec in without_seed(signature).inputs if not spec.shape}
     for value in graph.input:
         if value.name in scalars:
             inner = fresh(f"{value.name}.scalar")

@@ -13,7 +13,7 @@ import numpy as np
 
 from modelport.core.errors import InputError
 from modelport.core.nesting import as_positional, children, flatten_inputs, nest
-from modelport.core.tensors import Tensors
+from modelport.core.tensors import Tensors, as_array
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -58,6 +58,10 @@ def parameter_names(spec: inspect.Signature) -> list[str]:
     return [name for name, parameter in spec.parameters.items() if parameter.kind not in _VARIADIC]
 
 
+def has_defaults(spec: inspect.Signature) -> bool:
+    return any(each.default is not each.empty or each.kind is each.VAR_KEYWORD for each in spec.parameters.values())
+
+
 def as_call(sample: Any, spec: inspect.Signature) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A sample is a dict of keyword arguments, a tuple of positional ones, or the one argument."""
     if not isinstance(sample, Mapping):
@@ -79,8 +83,19 @@ def by_name(name: str, sample: Any, names: Sequence[str]) -> Tensors:
         if len(values) != len(names):
             raise InputError(f"{name} has {len(values)} arrays, but the model takes {', '.join(names)}.")
         sample = dict(zip(names, values, strict=True))
-    flat = {key: np.asarray(value) for key, value in flatten_inputs(sample).items()}
+    flat = {key: as_array(sample[key]) for key in names if key in sample and _is_plain_list(sample[key])}
+    flat |= {
+        key: as_array(value)
+        for key, value in flatten_inputs({k: v for k, v in sample.items() if k not in flat}).items()
+    }
     return {key: flat[key] for key in names if key in flat} | flat
+
+
+def _is_plain_list(value: Any) -> bool:
+    """Of numbers or of texts, and so one array."""
+    return isinstance(value, list) and all(
+        isinstance(item, int | float | str) or _is_plain_list(item) for item in value
+    )
 
 
 def lay_out(
@@ -122,12 +137,12 @@ def lay_out(
     return Layout({key: map_leaves(value, key, take) for key, value in arguments.items()}, by_position), tensors
 
 
-def _is_numbers(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(v, int | float) or _is_numbers(v) for v in value)
+def is_numbers(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(v, int | float) or is_numbers(v) for v in value)
 
 
 def map_leaves(value: Any, name: str, change: Callable[[str, Any], Any]) -> Any:
-    if _is_numbers(value) or (parts := children(value)) is None:
+    if is_numbers(value) or (parts := children(value)) is None:
         return change(name, value)
     parts = {key: map_leaves(part, f"{name}.{key}", change) for key, part in parts.items()}
     if dataclasses.is_dataclass(value):

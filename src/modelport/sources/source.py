@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from modelport.core.errors import VerificationError
+from modelport.core.errors import InputError, VerificationError
 from modelport.core.fidelity import Hint
+from modelport.core.forms import CallForm
 from modelport.core.gate import Gate
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Case, Tensors
 from modelport.core.tolerance import Noise, first_difference
+from modelport.samples.read import Sample
 from modelport.sources.watch import Watcher
 from modelport.sources.work import estimate_work
 from modelport.tasks.encode import Encoder
@@ -39,6 +41,21 @@ class SourceEntry(Protocol):
     def whole_parameters(self) -> list[str]:
         """Those, and for a part of a larger model, the whole model's."""
         return self.parameters()
+
+    def has_optional_inputs(self) -> bool:
+        return False
+
+    def take_packed(self, lists: Sequence[str]) -> None:
+        """From now on these arguments, which the model takes as lists, are bound as `core.forms.pack` gives them."""
+        raise InputError(f'The samples give "{lists[0]}" lists of several lengths. Give each equally many items.')
+
+    def lift(self, samples: Iterable[Sample], has_state: bool) -> Lifted:
+        """An entry that also takes as inputs what this one draws or remembers."""
+        return Lifted(self)
+
+    def initial_state(self) -> Tensors:
+        """What a lifted entry knows of its state before the first call."""
+        return {}
 
     def first_answer(self, inputs: Tensors) -> Tensors:
         """The answer of a model that has never been run."""
@@ -75,6 +92,10 @@ class SourceEntry(Protocol):
         """Whether it runs a loop outside Python. That could not be stopped, if a NaN or an infinity kept it going."""
         return False
 
+    def is_defined_at(self, inputs: Tensors) -> bool:
+        """False if a NaN or an infinity reaches a kernel that turns it into some finite value by accident."""
+        return True
+
     def checking_sizes(self) -> contextlib.AbstractContextManager[object]:
         """While this lasts, inputs whose sizes do not fit each other raise, where a fast kernel might let them pass."""
         return contextlib.nullcontext()
@@ -106,6 +127,14 @@ class SourceEntry(Protocol):
     def locate(self, inputs: Tensors, computed: Callable[[], Iterable[Array]], tolerance: float) -> str:
         """The first layer whose output is not among the tensors that an artifact `computed`; "" if that is unknown."""
         return ""
+
+
+@dataclass(frozen=True)
+class Lifted:
+    """`state` goes from an output to an input, if the model kept any to itself."""
+
+    entry: SourceEntry
+    state: dict[str, str] = field(default_factory=dict)
 
 
 class Whole(Protocol):
@@ -179,6 +208,7 @@ class Source:
     assets: Mapping[str, Callable[[Path], object]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     state: dict[str, dict[str, str]] = field(default_factory=dict)
+    forms: dict[str, CallForm] = field(default_factory=dict)
     whole: Whole | None = None
     hints: dict[str, Hint] = field(default_factory=dict)  # By the names of outputs.
     check_entry: Callable[[SourceEntry, Tensors], None] = lambda entry, inputs: None  # Raises, given a first sample.

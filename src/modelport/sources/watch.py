@@ -32,6 +32,7 @@ class Condition:
     file: str
     line: int
     harmless: tuple[bool, bool] = (False, False)
+    is_loop: bool = False
 
 
 class Watcher(Protocol):

@@ -61,7 +61,7 @@ def diff(ref: SourceRef, bundle: Bundle, name: str | None, request: Request, pro
                 continue
             agrees, detail = verdict.status in PASSED, verdict.reason or ""
             if exact or verdict.mismatch:
-                detail = verifier.explain(verdict, artifact, None).reason or ""
+                detail = verifier.explain(verdict, artifact).reason or ""
             elif not agrees and not verdict.generation:
                 detail += "\n  " + verifier.locate(artifact, verifier.checks[0], 10 ** (-request.gate.min_snr / 20))
             results.append(EntryDiff(entry.name, record.name, agrees, len(verifier.checks), detail))

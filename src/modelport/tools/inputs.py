@@ -9,8 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from modelport.bundle.load import default_entry
 from modelport.bundle.open import Bundle
 from modelport.core.admission import check_inputs
+from modelport.core.draws import SEED, seeded, without_seed
 from modelport.core.errors import InputError, require
-from modelport.core.nesting import as_positional
+from modelport.core.forms import CallForm, as_calls
+from modelport.core.nesting import as_positional, flatten_inputs, nest
 from modelport.core.request import SampleFiles
 from modelport.core.state import fit_state
 from modelport.core.tensors import Tensors, read_case
@@ -24,7 +26,7 @@ from modelport.tasks.steps_encoder import StepsEncoder
 
 
 def main_entry(bundle: Bundle, asked: str | None) -> str:
-    entries = list(bundle.manifest.entries)
+    entries = [name for name, each in bundle.manifest.entries.items() if not (each.form and each.form.variant_of)]
     name = asked or default_entry(entries)
     if name not in entries:
         raise InputError(f"Pick an entry with --entry. The bundle has {', '.join(entries)}.")
@@ -47,7 +49,7 @@ def open_encoder(bundle: Bundle, files: SampleFiles) -> Encoder:
 def read_inputs(bundle: Bundle, entry: str, files: SampleFiles, encoder: Encoder) -> Iterator[tuple[Sample, Tensors]]:
     """A streaming entry's inputs may lack the state. Its audio is cut into chunks, with one `group` for each file."""
     record, constants = bundle.manifest.entries[entry], bundle.manifest.constants
-    signature, state = record.signature, set(record.state.values())
+    signature, state = without_seed(record.signature), set(record.state.values())
     samples: Iterable[Sample] = from_files(files, encoder.sample_rate)
     if state and (rate := files.sample_rate or encoder.sample_rate) and (seconds := constants.get("chunk_seconds")):
         samples = cut_audio(samples, rate, seconds)
@@ -62,7 +64,8 @@ def read_inputs(bundle: Bundle, entry: str, files: SampleFiles, encoder: Encoder
         inputs = dict(zip(names, arrays, strict=False)) if arrays and len(arrays) <= len(names) else dict(data)
         given = tuple(spec for spec in signature.inputs if spec.name in inputs or spec.name not in state)
         try:
-            check_inputs(inputs, dataclasses.replace(signature, inputs=given))
+            if not (record.form and record.form.parameters):  # Otherwise the call finds which inputs are due.
+                check_inputs(inputs, dataclasses.replace(signature, inputs=given))
         except InputError as error:
             raise InputError(f"{sample.name}: {error}") from None
         yield sample, inputs
@@ -74,6 +77,12 @@ def timing_inputs(bundle: Bundle, files: SampleFiles, count: int = 8) -> dict[st
     for name in [ENCODER] if is_encoder_decoder(manifest.entries, manifest.constants) else manifest.entries:
         record = manifest.entries[name]
         initial = read_case(bundle.folder / record.initial_state).inputs if record.initial_state else {}
-        calls = itertools.islice(read_inputs(bundle, name, files, encoder), count)
-        found[name] = [fit_state(initial, record.signature, inputs) | inputs for _, inputs in calls]
+        form, seed = record.form or CallForm(), seeded(0) if SEED in record.signature.input_names else {}
+        given = (inputs for _, inputs in read_inputs(bundle, name, files, encoder))
+        if form.parameters:
+            given = (flatten_inputs(call) for inputs in given for call in as_calls(form, nest(inputs)))
+        calls = (fit_state(initial, record.signature, inputs) | inputs | seed for inputs in given)
+        fitting = (inputs for inputs in calls if inputs.keys() == set(record.signature.input_names))
+        if some := list(itertools.islice(fitting, count)):
+            found[name] = some
     return found

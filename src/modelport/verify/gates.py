@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from modelport.core.draws import seeded
 from modelport.core.errors import first_line
 from modelport.core.fidelity import OutputFidelity
 from modelport.core.gate import Gate
@@ -14,13 +15,14 @@ from modelport.core.progress import tell
 from modelport.core.runtime import Runner
 from modelport.core.signature import Signature
 from modelport.core.tensors import Case, Tensors, read_case
-from modelport.core.tolerance import NOISE_FACTOR, Noise, compare_exactly, largest_value
+from modelport.core.tolerance import NOISE_FACTOR, Noise, compare_exactly, first_difference, largest_value
 from modelport.fidelity.tally import Fidelity, Shortfall
 from modelport.fidelity.yardstick import yardsticks_of
 from modelport.reference.probes import Probe
 
 _MAX_MISMATCHES = 200
 _MAX_NOISE_SHARE = 0.02
+_MOST_PAIRS = 100  # A draw among few choices often comes out the same twice.
 _HAIR = 3.0  # Times the allowed error.
 
 
@@ -101,15 +103,41 @@ def check_exact(
     samples = [probe.path for probe in probes if probe.kind == "sample"]
     fidelity = Fidelity(gate, yardsticks_of(samples, gate))
     for probe, case, outputs in answers(runner, signature, [*probes, *probes[:2]], mismatches):
-        before = len(mismatches)
-        for name, expected in case.outputs.items():
-            if difference := compare_exactly(expected, outputs[name], gate, usual.get(name, 0.0)):
-                text = f'output "{name}" is wrong at {probe.label} ({difference.text})'
-                mismatches.append(
-                    Mismatch(probe, text, name, difference.error, largest_value(expected), allowed=difference.allowed)
-                )
-        if probe.kind == "sample" and all(each.error is not None for each in mismatches[before:]):
+        mismatches += (missed := list(_mismatches(probe, case, outputs, gate, usual)))
+        if probe.kind == "sample" and all(each.error is not None for each in missed):
             fidelity.add(case, outputs, probe.label)
     if len(mismatches) > _MAX_MISMATCHES:  # Not every probe ran, so no excuse for these would be enough.
         mismatches = [Mismatch(mismatches[0].probe, mismatches[0].text)]
     return Comparison(tuple(mismatches), fidelity.outputs())
+
+
+def check_each(
+    runner: Runner, signature: Signature, probes: Sequence[Probe], gate: Gate, usual: dict[str, float]
+) -> tuple[Mismatch, ...]:
+    """It goes on after a miss, to show which inputs miss and which do not."""
+    found: list[Mismatch] = []
+    for probe in probes:
+        raised: list[Mismatch] = []
+        for _, case, outputs in answers(runner, signature, [probe], raised):
+            found += _mismatches(probe, case, outputs, gate, usual)
+        found += raised
+    return tuple(found)
+
+
+def _mismatches(probe: Probe, case: Case, outputs: Tensors, gate: Gate, usual: dict[str, float]) -> Iterator[Mismatch]:
+    for name, expected in case.outputs.items():
+        if difference := compare_exactly(expected, outputs[name], gate, usual.get(name, 0.0)):
+            text = f'output "{name}" is wrong at {probe.label} ({difference.text})'
+            yield Mismatch(probe, text, name, difference.error, largest_value(expected), allowed=difference.allowed)
+
+
+def repeats_draws(runner: Runner, signature: Signature, probes: Sequence[Probe]) -> bool:
+    """Whether its own noise is the same each time, on an input where other noise gives other answers."""
+
+    def varies(inputs: Tensors, seeds: Iterable[int]) -> bool:
+        first, *others = (call(runner, signature, inputs | seeded(seed)) for seed in seeds)
+        return any(first_difference(first, other, Gate()) for other in others)
+
+    calls = (read_case(probe.path).inputs for probe in probes)
+    telling = next((inputs for inputs in calls if varies(inputs, (1, 2))), None)
+    return telling is not None and not any(varies(telling, (0, 0)) for _ in range(_MOST_PAIRS))

@@ -12,7 +12,14 @@ BACKEND = Backend(
     (
         SourceKind("Hugging Face model", f"{_SOURCE}:open_pretrained", _NEEDS, markers=_MARKERS, prefix="hf:"),
         SourceKind("timm model", f"{_SOURCE}:open_timm", (*_NEEDS, Need("timm", "timm")), prefix="timm:"),
-        Step("onnx-decoder", f"{_HERE}.decoder_export:run", _NEEDS, "language-model", "onnx", reads=("opset",)),
+        Step(
+            "onnx-decoder",
+            f"{_HERE}.decoder_export:run",
+            _NEEDS,
+            "language-model",
+            "onnx",
+            reads=("opset", "has_own_opset"),
+        ),
     ),
     rank=50,  # After TensorFlow, since a SavedModel may have a config.json beside it.
     planner=f"{_HERE}.plans:PretrainedPlanner",

@@ -74,7 +74,7 @@ def _prompt(model: Any) -> tuple[list[list[int]], list[list[int]]]:
     """To transformers, a forced first token is a new one and no part of the prompt, so it is given apart."""
     starts = (_setting(model, name) for name in ("decoder_start_token_id", "bos_token_id"))
     start = next((each for each in starts if each is not None), None)
-    if start is None or _setting(model, "eos_token_id") is None:
+    if start is None:
         raise InputError("The encoder-decoder model generates no text. Pick the part to export, as in --entry encoder.")
     given, first = (
         _spoken_prompt(model, start) if _transcribes(model) else [[start]],
@@ -134,7 +134,7 @@ def describe_differences(model: Any, rules: Decoding) -> list[str]:
 def check_generation(model: Any, rules: Decoding, main: torch.Tensor, masks: dict[str, Any], got: torch.Tensor) -> None:
     """`got` are the tokens that the rules gave for these inputs. What the user was warned of is left out."""
     options = plain_search(model)
-    if not _states_length(model):
+    if not _states_length(model) or rules.max_length == _context(model):
         given = len(rules.prompt) if _transcribes(model) else 1
         options["max_new_tokens"] = rules.max_length - given
     name = type(model).__name__

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from transformers import DynamicCache, EncoderDecoderCache
-from transformers.modeling_outputs import BaseModelOutput
+from transformers.modeling_outputs import BaseModelOutput, MoEModelOutput
 
 from modelport.backends.huggingface.generation import (
     check_generation,
@@ -49,6 +49,7 @@ class Seq2Seq(torch.nn.Module):
         self.model, self.rules = model, rules
         self.train(model.training)
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        self._encoded_as = MoEModelOutput if _routes_to_experts(model) else BaseModelOutput
         self._is_to_be_compared = _first_few()
         self._width = model.config.get_text_config(decoder=True).hidden_size
 
@@ -117,8 +118,13 @@ class Seq2Seq(torch.nn.Module):
 
     def _step(self, tokens: torch.Tensor, encoded: torch.Tensor, cache: Any, mask: torch.Tensor | None) -> Any:
         given = {self._cache_name: cache} | _masking(mask)
-        outputs = BaseModelOutput(last_hidden_state=encoded)
+        outputs = self._encoded_as(last_hidden_state=encoded)
         return self.model(encoder_outputs=outputs, decoder_input_ids=tokens, use_cache=True, **given).logits
+
+
+def _routes_to_experts(model: Any) -> bool:
+    """Such a model reads its encoder's router scores, if only to pass them on."""
+    return "MoE" in str(inspect.signature(model.forward).return_annotation)
 
 
 def _first_few() -> Callable[[torch.Tensor], bool]:

@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import onnx_ir as ir
+
 from modelport.backends.onnx.finish import declare_inputs, finish
-from modelport.backends.onnx.graph.files import load_model, save_model
+from modelport.backends.onnx.graph.files import save_model
 from modelport.backends.onnx.source import OnnxEntry
 from modelport.core.job import Built, Job
 
 
 def run(job: Job, entry: OnnxEntry) -> Built:
-    model = load_model(entry.path)
+    model = entry.graph()
+    is_plain = all(isinstance(value.type, ir.TensorType) for value in (*model.graph.inputs, *model.graph.outputs))
     if job.options.get("untouched"):
-        declare_inputs(model, job.signature)
+        _forget_axis_names(model)
+        if is_plain:
+            declare_inputs(model, job.signature)
         save_model(model, job.target)
         return Built("the source graph", kept_branches=("*",))
-    finish(model, job)
-    return Built("the source graph, tidied", kept_branches=("*",))
+    if not is_plain:
+        return Built(declined="it takes or gives more than tensors")
+    return Built("the source graph, tidied", kept_branches=("*",), warnings=finish(model, job))
+
+
+def _forget_axis_names(model: ir.Model) -> None:
+    """ONNX Runtime shares memory between values whose axes have the same names, which a file may use for any axis."""
+    for value in (each for node in model.graph.all_nodes() for each in node.outputs if each.shape is not None):
+        value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape or ()])

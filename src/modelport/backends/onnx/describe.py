@@ -11,7 +11,7 @@ from modelport.core.contents import Contents
 
 
 def read(path: Path) -> Contents:
-    model = read_graph(path)
+    model, _ = read_graph(path)
     kind = f"ONNX, opset {model.opset_imports.get('')}"
     operators = Counter(node.op_type for node in model.graph.all_nodes())
     return Contents(kind, {"forward": declared_signature(model)}, operators, tuple(with_weights(path)))

@@ -8,6 +8,7 @@ from onnx_ir.passes import common
 
 from modelport.backends.onnx.graph.files import save_model
 from modelport.backends.onnx.graph.nodes import forget_inner_axes
+from modelport.backends.onnx.rewrites.kernel_types import cast_for_kernels
 from modelport.backends.onnx.rewrites.tidy import tidy
 from modelport.core.errors import StepError
 from modelport.core.job import Job
@@ -19,9 +20,14 @@ def output_names(signature: Signature) -> list[str]:
     return [f"{name}.out" if name in signature.input_names else name for name in signature.output_names]
 
 
-def finish(model: ir.Model, job: Job) -> None:
+def finish(model: ir.Model, job: Job) -> tuple[str, ...]:
+    """Gives warnings."""
     conform(model, job)
+    narrowed = cast_for_kernels(model)
     save_model(model, job.target, is_shared=bool(job.cache_pairs))
+    if not narrowed or all(spec.dtype != "float64" for spec in (*job.signature.inputs, *job.signature.outputs)):
+        return ()
+    return (f"ONNX Runtime has no float64 form of {', '.join(narrowed)}, so the artifact rounds to float32 there.",)
 
 
 def conform(model: ir.Model, job: Job) -> None:
@@ -61,4 +67,4 @@ def declare_inputs(model: ir.Model, signature: Signature) -> None:
 
 
 def _dtype(spec: TensorSpec) -> ir.DataType:
-    return ir.DataType.from_numpy(np.dtype(spec.dtype))
+    return ir.DataType.STRING if spec.dtype == "str" else ir.DataType.from_numpy(np.dtype(spec.dtype))

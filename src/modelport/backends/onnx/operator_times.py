@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from modelport.backends.onnx.runtime import AS_WRITTEN, open_session
+from modelport.backends.onnx.structures import as_feeds
 from modelport.core.runtime import Settings
 from modelport.core.tensors import Tensors
 from modelport.sources.work import Tally
@@ -66,7 +67,7 @@ def _profile(
     with tempfile.TemporaryDirectory() as folder:
         prefix = str(Path(folder) / "profile")
         session = open_session(path, settings, entries, enable_profiling=True, profile_file_prefix=prefix)
-        feeds = {value.name: inputs[value.name] for value in session.get_inputs()}
+        feeds = as_feeds(session, inputs)
         for _ in range(runs):
             session.run(None, feeds)
         events = json.loads(Path(session.end_profiling()).read_bytes())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import onnxruntime
 from modelport.backends.onnx.cache.names import cached_path
 from modelport.backends.onnx.cache.run import CachedSession
 from modelport.backends.onnx.kernels.library import LIBRARY, chosen_path, why_no_kernels
+from modelport.backends.onnx.structures import as_runner
 from modelport.core.errors import InputError
 from modelport.core.runtime import GENERATES, KERNELS, AfterFork, CachingRunner, Runner, Settings
 from modelport.core.signature import Signature
@@ -75,12 +76,7 @@ def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runne
     has_cache = generates and settings.options.get("device") != "cuda" and cached_path(path).exists()
     entries = (_TAKING_TURNS if generates else {}) | (_SHARING_WEIGHTS if has_cache else {})
     session = open_session(path, settings, entries)
-    outputs = [output.name for output in session.get_outputs()]
-
-    def run(inputs: Tensors) -> Sequence[Array]:
-        results: list[Array] = session.run(outputs, inputs)
-        return results
-
+    run = as_runner(session)
     if not has_cache:
         return run
     # The mask grows at each step, so a plan of the memory would never be used twice.

@@ -20,7 +20,7 @@ def open_call(path: Path, threads: int, kernels: bool = False, **more: Any) -> C
     session = open_session(
         path, Settings(threads, options={KERNELS: kernels}), {"session.force_spinning_stop": "1"}, **more
     )
-    names = {value.name for value in session.get_inputs()}
+    names = {value.name for value in (*session.get_inputs(), *session.get_overridable_initializers())}
     return lambda inputs: session.run(None, {name: array for name, array in inputs.items() if name in names})
 
 

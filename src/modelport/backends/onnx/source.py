@@ -2,75 +2,131 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
+from modelport.backends.onnx.draws import draws_noise, seed_draws
+from modelport.backends.onnx.graph.files import as_model, save_model
+from modelport.backends.onnx.graph.maps import maps_as_arrays
 from modelport.backends.onnx.operator_times import count_work
 from modelport.backends.onnx.runtime import open_session
+from modelport.backends.onnx.structures import as_runner, is_list, output_names
+from modelport.core.draws import SEED, seeded
 from modelport.core.errors import InputError, first_line
+from modelport.core.forms import CallForm
 from modelport.core.runtime import Settings
 from modelport.core.signature import Axis, Signature, TensorSpec
 from modelport.core.tensors import Tensors
 from modelport.sources.layout import by_name
 from modelport.sources.source import Context, Source, SourceEntry, T
 
+_PLACEHOLDERS = ("none", "null", "unk", "unknown", "dynamic", "any")
 
-def read_graph(path: Path) -> ir.Model:
+
+def read_graph(path: Path) -> tuple[ir.Model, dict[str, list[Any]]]:
+    """Each output that is a sequence of maps becomes an array. Beside the graph are the keys of its columns."""
     try:
-        model = ir.load(path, format="protobuf")
+        proto = onnx.load(path, "protobuf", load_external_data=False)
+        keys = maps_as_arrays(proto)
+        model = as_model(proto, path.parent)
     except Exception as error:
         raise InputError(f"{path} is truncated or not an ONNX file ({first_line(error)}). Export it again.") from error
     if not model.graph.outputs:
         raise InputError(f"{path} holds no ONNX graph: it is empty or truncated. Export it again.")
-    return model
+    return model, keys
 
 
 def declared_signature(model: ir.Model) -> Signature:
+    """A sequence counts as one of its items. An axis with no real name gets one."""
+
     def spec(value: ir.Value) -> TensorSpec:
-        if not isinstance(value.type, ir.TensorType) or value.type.dtype == ir.DataType.STRING:
-            raise InputError(f'"{value.name}" is not a numeric tensor. modelport reads only graphs of those.')
         shape = [
-            size if isinstance(size, int) and size >= 0 else getattr(size, "value", None) or f"{value.name}_{index}"
+            size
+            if isinstance(size, int) and size >= 0
+            else _axis_name(size) or re.sub(r"\W", "_", f"{value.name}_{index}")
             for index, size in enumerate(value.shape or ())
         ]
-        return TensorSpec(str(value.name), value.type.dtype.numpy().name, tuple(shape))
+        dtype = "str" if value.dtype == ir.DataType.STRING else (value.dtype or ir.DataType.FLOAT).numpy().name
+        return TensorSpec(str(value.name), dtype, tuple(shape))
 
     inputs = tuple(spec(value) for value in model.graph.inputs if not value.is_initializer())
     axes = {axis: Axis() for each in inputs for axis in each.shape if isinstance(axis, str)}
     return Signature(inputs, tuple(map(spec, model.graph.outputs)), axes)
 
 
+def _axis_name(size: int | ir.SymbolicDim) -> str | None:
+    name = size.value if isinstance(size, ir.SymbolicDim) else None
+    return name if name and re.search(r"[^\W\d]", name) and name.lower() not in _PLACEHOLDERS else None
+
+
 class OnnxEntry(SourceEntry):
+    """It declares no signature if an input is a sequence, is optional, or has no stated rank."""
+
     framework = "onnx-file"
     title = "ONNX Runtime"
 
     def __init__(self, path: Path, threads: int) -> None:
         self.path, self._threads = path, threads
-        model = read_graph(path)
+        model, self.map_keys = read_graph(path)
         self._signature = declared_signature(model)
-        self.declared: Signature | None = self._signature
+        inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+        is_stated = all(isinstance(value.type, ir.TensorType) and value.shape is not None for value in inputs)
+        self.declared: Signature | None = self._signature if is_stated else None
         weights = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
         self._files = [path, *sorted({Path(w.path) for w in weights if isinstance(w, ir.ExternalTensor)})]
         self._has_loop = any(node.op_type == "Loop" for node in ir.traversal.RecursiveGraphIterator(model.graph))
         try:
-            self._session = open_session(path, Settings(threads))
+            self.session = open_session(path, Settings(threads))
         except Exception as error:
             raise InputError(
                 f"ONNX Runtime cannot open {path}: {first_line(error)}. Check that the file and its weights are whole."
             ) from error
+        self._run, self._outputs = as_runner(self.session), output_names(self.session)
+        self._as_served, self.draws = self._run, draws_noise(model)
+        if self.draws:
+            self._run = as_runner(self._open_seeded())
+            inputs_and_seed = (*self._signature.inputs, TensorSpec(SEED, "int64", ()))
+            self.declared = self.declared and dataclasses.replace(self.declared, inputs=inputs_and_seed)
+
+    def _open_seeded(self) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            save_model(self.graph(), path := Path(folder) / "seeded.onnx")
+            return open_session(path, Settings(self._threads))
+
+    def graph(self) -> ir.Model:
+        """With arrays in place of its maps, and its draws following the seed."""
+        model = read_graph(self.path)[0]
+        if self.draws:
+            seed_draws(model)
+        return model
 
     def parameters(self) -> list[str]:
         return self._signature.input_names
 
+    def has_optional_inputs(self) -> bool:
+        return any(port.type.startswith("optional") for port in self.session.get_inputs())
+
+    def take_packed(self, lists: Sequence[str]) -> None:
+        if set(lists) - {port.name for port in self.session.get_inputs() if is_list(port)}:
+            super().take_packed(lists)
+
     def bind(self, samples: Iterable[tuple[str, Any]]) -> Iterable[Tensors]:
-        return (by_name(name, sample, self.parameters()) for name, sample in samples)
+        seed = seeded(1) if self.draws else {}
+        return (by_name(name, sample, self.parameters()) | seed for name, sample in samples)
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        return dict(zip(self._signature.output_names, self._session.run(None, inputs), strict=True))
+        return dict(zip(self._outputs, self._run(inputs), strict=True))
+
+    def as_served(self) -> Callable[[Tensors], object]:
+        return lambda inputs: self._as_served({name: array for name, array in inputs.items() if name != SEED})
 
     def has_native_loop(self, signature: Signature) -> bool:
         return self._has_loop
@@ -92,4 +148,12 @@ class OnnxEntry(SourceEntry):
 def open_onnx(path: Path, context: Context) -> Source:
     if set(context.entries) - {"forward"}:
         raise InputError(f"{path.name} is one graph, so it has no entries to pick. Drop --entry.")
-    return Source(path.name, {"forward": OnnxEntry(path, context.threads)})
+    entry = OnnxEntry(path, context.threads)
+    source = Source(path.name, {"forward": entry}, constants={f"{name}.keys": k for name, k in entry.map_keys.items()})
+    taken, given = (
+        [port.name for port in ports if is_list(port)]
+        for ports in (entry.session.get_inputs(), entry.session.get_outputs())
+    )
+    if taken or given:
+        source.forms["forward"] = CallForm(packed=dict.fromkeys(taken, ()), listed_outputs=tuple(given))
+    return source

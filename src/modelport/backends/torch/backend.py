@@ -1,5 +1,7 @@
 """PyTorch modules, TorchScript and torch.export: as sources, and as formats."""
 
+from typing import Any
+
 from modelport.core.table import Backend, Format, Framework, Inspector, Need, SourceKind, Step
 
 _HERE = "modelport.backends.torch"
@@ -7,12 +9,12 @@ TORCH = Need("torch", "torch")
 ONNXSCRIPT = Need("onnxscript", "torch")
 _SCRIPT_SUFFIXES = (".pt", ".pth", ".ts", ".zip")
 _PRECISIONS = ("fp32", "fp16", "bf16", "int8")
-_TRACED = "Keep sizes and values as tensors there, use --to ts-script"
+_TRACED: dict[str, Any] = {"way_out": "Keep sizes and values as tensors there", "unfrozen": "ts-script"}
 
 
 def _to_onnx(name: str, *needs: Need) -> Step:
     target = f"{_HERE}.export.{name.replace('-', '_')}:run"
-    return Step(name, target, (TORCH, *needs), "torch", "onnx", reads=("opset",), way_out=_TRACED)
+    return Step(name, target, (TORCH, *needs), "torch", "onnx", reads=("opset", "has_own_opset"), **_TRACED)
 
 
 def _torchscript(name: str) -> Format:
@@ -44,11 +46,9 @@ BACKEND = Backend(
         Format("pt2", f"{_HERE}.pt2_runtime", (TORCH,), "pt2", ".pt2", _PRECISIONS[:3], distribution="torch"),
         _to_onnx("onnx-legacy"),
         _to_onnx("onnx-dynamo", ONNXSCRIPT),
-        Step(
-            "ts-trace", f"{_HERE}.export.torchscript:trace", (TORCH,), "torch", "ts-trace", joint=True, way_out=_TRACED
-        ),
+        Step("ts-trace", f"{_HERE}.export.torchscript:trace", (TORCH,), "torch", "ts-trace", joint=True, **_TRACED),
         Step("ts-script", f"{_HERE}.export.torchscript:script", (TORCH,), "torch", "ts-script", joint=True),
-        Step("pt2", f"{_HERE}.export.pt2:run", (TORCH,), "torch", "pt2", way_out=_TRACED),
+        Step("pt2", f"{_HERE}.export.pt2:run", (TORCH,), "torch", "pt2", **_TRACED),
     ),
     rank=30,  # Before TensorFlow, since a Keras model on PyTorch is a torch.nn.Module.
     planner=f"{_HERE}.plans:TorchPlanner",

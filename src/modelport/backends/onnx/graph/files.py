@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
+
+from modelport.core.draws import SEED, seeded
 
 # Protobuf copies what it parses, while a side file is mapped. It also cannot pass 2 GB.
 SINGLE_FILE_BYTES = 32 << 20
@@ -14,7 +19,30 @@ _INLINE_BYTES = 4096
 
 def load_model(path: Path) -> ir.Model:
     """Weights in a side file are mapped when first read, not loaded."""
-    return ir.load(path, format="protobuf")
+    return as_model(onnx.load(path, "protobuf", load_external_data=False), path.parent)
+
+
+def as_model(proto: onnx.ModelProto, folder: Path) -> ir.Model:
+    """`folder` has its side files."""
+    model = ir.serde.deserialize_model(proto)
+    ir.external_data.set_base_dir(model.graph, folder)
+    if (seed := model.graph.initializers.pop(SEED, None)) is not None:
+        seed.const_value = None
+    return model
+
+
+@contextlib.contextmanager
+def _drawing_by_default(model: ir.Model) -> Iterator[None]:
+    """In a file the seed has a default, so that any runtime can call the graph with the source's inputs alone."""
+    seeds = [value for value in model.graph.inputs if value.name == SEED]
+    for seed in seeds:
+        seed.const_value = ir.tensor(seeded(0)[SEED], name=SEED)
+        model.graph.register_initializer(seed)
+    try:
+        yield
+    finally:
+        for _ in seeds:
+            model.graph.initializers.pop(SEED).const_value = None
 
 
 def weight_bytes(model: ir.Model) -> int:
@@ -23,6 +51,11 @@ def weight_bytes(model: ir.Model) -> int:
 
 def save_model(model: ir.Model, path: Path, is_shared: bool = False) -> None:
     """One file when the model is small. Otherwise, or for another graph to share, its weights go to `<name>.data`."""
+    with _drawing_by_default(model):
+        _save(model, path, is_shared)
+
+
+def _save(model: ir.Model, path: Path, is_shared: bool) -> None:
     if is_shared or weight_bytes(model) > SINGLE_FILE_BYTES:
         ir.save(model, path, "protobuf", f"{path.name}.data", _INLINE_BYTES, alignment=4096, convert_attributes=True)
         return
@@ -35,7 +68,8 @@ def save_model(model: ir.Model, path: Path, is_shared: bool = False) -> None:
 
 def save_beside(model: ir.Model, path: Path) -> None:
     """A model that was loaded from this folder, with its weights left where they are."""
-    ir.save(model, path, "protobuf")
+    with _drawing_by_default(model):
+        ir.save(model, path, "protobuf")
 
 
 def _initializers(model: ir.Model) -> list[ir.Value]:

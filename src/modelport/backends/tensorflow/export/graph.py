@@ -12,7 +12,7 @@ from tensorflow.python.framework import convert_to_constants
 from modelport.backends.tensorflow.source.entry import TensorFlowEntry
 from modelport.core.errors import StepError, first_line
 from modelport.core.signature import Signature
-from modelport.core.tensors import Array
+from modelport.core.tensors import Array, as_array
 from modelport.sources.own_code import quote, raising_line
 
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
@@ -20,12 +20,16 @@ _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 
 @dataclass(frozen=True)
 class Frozen:
-    """`inputs` and `outputs` name tensors of `graph`, in the signature's order. `weights` feed its other inputs."""
+    """`inputs` and `outputs` name tensors of `graph`, in the signature's order. `weights` feed its other inputs.
+
+    `tables` have the keys and values of the lookup tables that those of its inputs stand for.
+    """
 
     graph: Any
     inputs: list[str]
     outputs: list[str]
     weights: dict[str, Array]
+    tables: dict[str, tuple[Array, Array]]
 
 
 def trace(entry: TensorFlowEntry, signature: Signature) -> Any:
@@ -42,11 +46,6 @@ def trace(entry: TensorFlowEntry, signature: Signature) -> Any:
 
 def freeze(function: Any, signature: Signature, apart_from: float = np.inf) -> Frozen:
     """Weights of `apart_from` bytes or more stay outside the graph, which is a protobuf and cannot pass 2 GB."""
-    if sum(tensor.dtype == tf.resource for tensor in function.captured_inputs) > len(function.variables):
-        raise StepError(
-            "the model reads a lookup table, which only TensorFlow can hold\n"
-            "  Look the ids up before the model, or use --to tf-savedmodel."
-        )
     # The public function would build the graph at once, which leaves no moment to take the weights out.
     definition = _without_xla(function.graph.as_graph_def())
     function.graph.as_graph_def = lambda *_, **__: definition  # The converter takes no definition of its own.
@@ -68,7 +67,33 @@ def freeze(function: Any, signature: Signature, apart_from: float = np.inf) -> F
         [tensor.name for tensor in function.inputs[: len(signature.inputs)]],
         [outputs[name].name for name in signature.output_names],
         {f"{name}:0": array for name, array in weights.items()},
+        _tables(function, graph),
     )
+
+
+def _tables(function: Any, graph: Any) -> dict[str, tuple[Array, Array]]:
+    """Each lookup is made to read its table's handle directly."""
+    variables, nodes, found = (
+        {id(each.handle) for each in function.variables},
+        {node.name: node for node in graph.node},
+        {},
+    )
+    captured = zip(function.captured_inputs, function.inputs[::-1][: len(function.captured_inputs)][::-1], strict=True)
+    handles = {
+        inner.op.name: outer for outer, inner in captured if outer.dtype == tf.resource and id(outer) not in variables
+    }
+    for node in (each for each in graph.node if each.op == "LookupTableFindV2"):
+        while nodes[name := node.input[0].partition(":")[0]].op == "Identity":
+            node.input[0] = nodes[name].input[0]
+        if name in handles:
+            types = {"Tkeys": node.attr["Tin"].type, "Tvalues": node.attr["Tout"].type}
+            keys, values = (
+                as_array(each.numpy()) for each in tf.raw_ops.LookupTableExportV2(table_handle=handles[name], **types)
+            )
+            found[f"{name}:0"] = keys[np.argsort(keys)], values[np.argsort(keys)]
+    if handles and not found:
+        raise StepError("the model reads a resource that only TensorFlow can hold\n  Use --to tf-savedmodel.")
+    return found
 
 
 def _without_xla(graph: Any) -> Any:

@@ -28,6 +28,8 @@ def run(job: Job, entry: TensorFlowEntry) -> Built:
         raise StepError("TensorFlow Lite cannot convert a model of over 2 GB\n  Use --to onnx.")
     traced = trace(entry, job.signature)
     frozen = freeze(traced, job.signature)
+    if frozen.tables:
+        raise StepError("the model reads a lookup table, which a frozen graph cannot hold\n  Use --to onnx.")
     _size_lists(frozen.graph)
     function, precision = _as_function(frozen, traced, job), job.options.get("precision", "fp32")
     operators = {node.op for node in frozen.graph.node}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import logging
 from typing import Any
 
@@ -17,6 +19,8 @@ from modelport.backends.onnx.graph.nodes import Writer, is_op, operand, opset, p
 from modelport.backends.onnx.rewrites.channels_last import restore_channels_first
 from modelport.backends.onnx.rewrites.recurrence import fuse_recurrences
 from modelport.backends.onnx.rewrites.tidy import tidy
+from modelport.backends.tensorflow.export import preprocessing
+from modelport.backends.tensorflow.export.dense_text import dense_calls
 from modelport.backends.tensorflow.export.graph import Frozen, freeze, trace
 from modelport.backends.tensorflow.source.entry import TensorFlowEntry
 from modelport.backends.tensorflow.source.layers import changed
@@ -34,34 +38,43 @@ def run(job: Job, entry: TensorFlowEntry) -> Built:
     version = job.options.get("opset", DEFAULT_OPSET)
     if version > _NEWEST_OPSET:
         raise StepError(f"tf2onnx cannot write opset {version}\n  Use --opset {_NEWEST_OPSET}.")
-    function = trace(entry, job.signature)
+    with changed(dense_calls(entry.layers)):
+        function = trace(entry, job.signature)
     size = sum(variable.shape.num_elements() * variable.dtype.size for variable in function.variables)
     frozen = freeze(function, job.signature, _LARGE_WEIGHT_BYTES if size > _LARGE_MODEL_BYTES else size + 1)
-    model = _translate(frozen, version)
+    model = _translate(frozen, version, bool(job.options.get("has_own_opset")))
+    job = dataclasses.replace(job, options=job.options | {"opset": model.opset_imports[""]})
     _name_inputs(model, frozen, job)
     tidy(model)
     fused = fuse_recurrences(model)
     restore_channels_first(model)
-    finish(model, job)
-    return Built(", ".join(["tf2onnx", *(f"{name} ×{count}" for name, count in fused.items())]), kept_branches=("*",))
+    note = ", ".join(["tf2onnx", *(f"{name} ×{count}" for name, count in fused.items())])
+    return Built(note, kept_branches=("*",), warnings=finish(model, job))
 
 
-def _translate(frozen: Frozen, version: int) -> ir.Model:
+def _translate(frozen: Frozen, version: int, is_fixed: bool) -> ir.Model:
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
-    inputs = [*frozen.inputs, *frozen.weights]
+    inputs = [*frozen.inputs, *frozen.weights, *frozen.tables]
     with tf.Graph().as_default():
         definition = tf_loader.tf_optimize(inputs, frozen.outputs, tf_loader.fix_freezing_errors_part2(frozen.graph))
 
     # These two raise unless a cell's weights are in the graph. Our own pass finds the same cells.
     off = [(tfonnx, name, lambda _, nodes: nodes) for name in ("rewriter_lstm_tf2", "rewrite_gru_tf2")]
 
-    kept: dict[str, Any] = dict.fromkeys(_spectral_operators(definition), (lambda *_: None, []))
+    kept: dict[str, Any] = dict.fromkeys(
+        (*_spectral_operators(definition), *preprocessing.OPERATORS), (lambda *_: None, [])
+    )
 
     def translate() -> Any:
         with tf.Graph().as_default() as graph, changed(off if frozen.weights else ()):
             tf.import_graph_def(definition, name="")
             return tfonnx.process_tf_graph(
-                graph, opset=version, input_names=inputs, output_names=frozen.outputs, custom_op_handlers=kept
+                graph,
+                opset=version,
+                input_names=inputs,
+                output_names=frozen.outputs,
+                custom_op_handlers=kept,
+                custom_rewriter=[preprocessing.keep_from_converter],
             )
 
     graph = translate()
@@ -73,8 +86,13 @@ def _translate(frozen: Frozen, version: int) -> ir.Model:
         graph = translate()
     model = ir.from_proto(graph.make_model("model"))
     assert isinstance(model, ir.Model)
-    if rewrite(model, _spell_out, _read_spectrum):
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    preprocess = functools.partial(preprocessing.rewrite_preprocessing, tables=frozen.tables)
+    if rewrite(model, _spell_out, _read_spectrum, preprocess):
         common.RemoveUnusedNodesPass()(model)
+    for value in [each for each in model.graph.inputs if each.name in frozen.tables]:
+        model.graph.inputs.remove(value)
+    preprocessing.import_opsets(model, is_fixed)
     _check_operators(model, version)
     return model
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from modelport.backends.tensorflow.call import ON_CPU, to_array
@@ -20,9 +19,9 @@ from modelport.core.errors import InputError
 from modelport.core.gate import Gate
 from modelport.core.nesting import children, flatten_outputs
 from modelport.core.signature import Signature, declare
-from modelport.core.tensors import Array, Case, Tensors
+from modelport.core.tensors import Array, Case, Tensors, as_array
 from modelport.core.tolerance import Noise, first_difference
-from modelport.sources.layout import Layout, as_call, by_name, lay_out, parameter_names
+from modelport.sources.layout import Layout, as_call, by_name, has_defaults, lay_out, parameter_names
 from modelport.sources.reachable import hash_reachable
 from modelport.sources.source import SourceEntry, T
 from modelport.sources.work import estimate_work
@@ -81,8 +80,8 @@ class TensorFlowEntry(SourceEntry):
                 outputs[name] = tf.convert_to_tensor(value)
             except (TypeError, ValueError):
                 outputs[name] = None
-            if outputs[name] is None or not is_numeric(outputs[name].dtype):
-                raise InputError(f'The output "{name}" is not a dense numeric tensor. Return only those.')
+            if outputs[name] is None or not is_plain(outputs[name].dtype):
+                raise InputError(f'The output "{name}" is not a dense tensor of numbers or text. Return only those.')
         if not outputs:
             raise InputError("The model returned no tensor. Return its results.")
         return outputs
@@ -233,15 +232,15 @@ class NamedEntry(TensorFlowEntry):
     ) -> None:
         super().__init__(function, root, borrowed)
         for name, spec in specs.items():
-            if not is_numeric(spec.dtype):
+            if not is_plain(spec.dtype):
                 raise InputError(
-                    f'The input "{name}" has dtype {spec.dtype.name}, and modelport takes only numeric tensors. '
-                    "Export the part of the model that comes after parsing or tokenising."
+                    f'The input "{name}" has dtype {spec.dtype.name}, and modelport takes only numbers and text. '
+                    "Export the part of the model that comes after parsing."
                 )
         self._specs, self._arrange, self._lenient = dict(specs), arrange, lenient
-        self._dtypes = {name: spec.dtype.name for name, spec in specs.items()}
+        self._dtypes = {name: "str" if spec.dtype == tf.string else spec.dtype.name for name, spec in specs.items()}
         if all(spec.shape.rank is not None for spec in specs.values()):
-            self.declared = declare({name: (spec.dtype.name, spec.shape.as_list()) for name, spec in specs.items()})
+            self.declared = declare({name: (self._dtypes[name], spec.shape.as_list()) for name, spec in specs.items()})
 
     def parameters(self) -> list[str]:
         return list(self._specs)
@@ -278,6 +277,9 @@ class CallableEntry(TensorFlowEntry):
     def parameters(self) -> list[str]:
         return parameter_names(self._spec)
 
+    def has_optional_inputs(self) -> bool:
+        return has_defaults(self._spec)
+
     def _bind_one(self, name: str, sample: Any) -> Tensors:
         args, kwargs = as_call(sample, self._spec)
         names = self.parameters()
@@ -294,7 +296,7 @@ class CallableEntry(TensorFlowEntry):
         elif not layout.matches(self._layout):
             raise InputError(f"{name} has {layout}, but {self._first} has {self._layout}. Give each the same inputs.")
         dtype = self.layers[0].dtype if self.layers else None
-        return {slot.name: _as_float(np.array(tensors[slot.name]), dtype) for slot in self._layout.slots()}
+        return {slot.name: _as_float(as_array(tensors[slot.name]).copy(), dtype) for slot in self._layout.slots()}
 
     def arguments(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         assert self._layout is not None
@@ -304,13 +306,21 @@ class CallableEntry(TensorFlowEntry):
 
 def input_specs(signature: Signature) -> list[Any]:
     return [
-        tf.TensorSpec([size if isinstance(size, int) else None for size in spec.shape], spec.dtype, spec.name)
+        tf.TensorSpec(
+            [size if isinstance(size, int) else None for size in spec.shape],
+            tf.string if spec.dtype == "str" else spec.dtype,
+            spec.name,
+        )
         for spec in signature.inputs
     ]
 
 
 def is_numeric(dtype: Any) -> bool:
     return bool(dtype.is_floating or dtype.is_integer or dtype.is_bool or dtype.is_complex)
+
+
+def is_plain(dtype: Any) -> bool:
+    return is_numeric(dtype) or dtype == tf.string
 
 
 def _takes_one(spec: inspect.Signature) -> bool:

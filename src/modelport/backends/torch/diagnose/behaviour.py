@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -55,6 +57,25 @@ def describe_fast_path(entry: TorchEntry, padded: Iterable[Case], gate: Gate) ->
         f'Under no_grad, nn.TransformerEncoder zeroes padded positions, which changes "{name}". Artifacts follow its '
         "ordinary path, as with gradients on. Mask those positions in the model to make the two agree."
     ]
+
+
+class _FindUndefined(TorchDispatchMode):
+    """Quantisers and grid sampling cast floats to integers, which C++ leaves undefined for those out of range."""
+
+    is_found = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.name()
+        cast = args[1] if "grid_sampler" in name else args[0] if re.search("quantize|_fq_", name) else None
+        if isinstance(cast, torch.Tensor) and cast.is_floating_point() and not cast.isfinite().all():
+            self.is_found = True
+        return func(*args, **(kwargs or {}))
+
+
+def is_defined_at(entry: TorchEntry, inputs: Tensors) -> bool:
+    with _FindUndefined() as finder, contextlib.suppress(Exception):  # type: ignore[no-untyped-call]
+        entry.first_answer(inputs)
+    return not finder.is_found
 
 
 class _FindRandom(TorchDispatchMode):

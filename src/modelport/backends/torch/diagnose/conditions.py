@@ -25,8 +25,8 @@ class MarkConditions(ast.NodeTransformer):
                 self._following |= {part: block[n + 1 :] for n, part in enumerate(block) if isinstance(part, ast.If)}
         return super().generic_visit(node)
 
-    def _number(self, line: int, harmless: tuple[bool, bool] = (False, False)) -> ast.Constant:
-        self._conditions.append(Condition(self._file, line, harmless))
+    def _number(self, line: int, harmless: tuple[bool, bool] = (False, False), is_loop: bool = False) -> ast.Constant:
+        self._conditions.append(Condition(self._file, line, harmless, is_loop))
         return ast.Constant(len(self._conditions) - 1)
 
     def _test(self, node: ast.expr, line: int, harmless: tuple[bool, bool] = (False, False)) -> ast.expr:
@@ -73,7 +73,7 @@ class MarkConditions(ast.NodeTransformer):
 
     def _counted(self, items: ast.expr) -> ast.expr:
         """A loop has no side to miss, but repairs need to know whether its length follows the input."""
-        return ast.copy_location(hook_call("count", self._number(items.lineno, (True, True)), items), items)
+        return ast.copy_location(hook_call("count", self._number(items.lineno, (True, True), True), items), items)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         if not _is_ordering(node):

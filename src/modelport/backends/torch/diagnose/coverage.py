@@ -13,8 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
-from torch.utils.weak import WeakIdKeyDictionary
 
 from modelport.backends.torch.call import to_tensor
 from modelport.backends.torch.diagnose.conditions import MarkConditions
@@ -25,6 +23,7 @@ from modelport.sources.own_code import Rewritten, is_own, own_files
 from modelport.sources.watch import Condition, Observation, Observed
 
 _TO_PYTHON = frozenset({"__bool__", "item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__contains__"})
+_DERIVED = "_derives_from_inputs"
 _MAX_OBSERVATIONS = 4096  # For one condition in one run: a loop over time repeats itself.
 
 
@@ -40,7 +39,6 @@ class Coverage(TorchFunctionMode):
         self._asserted: set[tuple[str, int]] = set()
         self._marked: set[str] = set()
         self._code: list[Rewritten] = []
-        self._derived = WeakIdKeyDictionary()
         self._operands: dict[int, list[Any]] = defaultdict(list)
         self._run, self._open_tests, self._conversions = Observed(), 0, 0
 
@@ -64,7 +62,7 @@ class Coverage(TorchFunctionMode):
 
     def _as_input(self, array: Any) -> torch.Tensor:
         tensor = to_tensor(array)
-        self._derived[tensor] = True
+        _mark_derived(tensor)
         return tensor
 
     @contextlib.contextmanager
@@ -87,11 +85,9 @@ class Coverage(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if any(isinstance(leaf, torch.Tensor) and leaf in self._derived for leaf in tree_leaves((args, kwargs))):
+        if _has_derived(args) or (kwargs and _has_derived(kwargs.values())):
             name = getattr(func, "__name__", "")
-            for leaf in tree_leaves(args[0] if name == "__setitem__" else result):
-                if isinstance(leaf, torch.Tensor):
-                    self._derived[leaf] = True
+            _mark_derived(args[0] if name == "__setitem__" else result)
             if name in _TO_PYTHON:
                 self._converted(result, sys._getframe(1))
         return result
@@ -155,6 +151,25 @@ class Coverage(TorchFunctionMode):
         operands = self._operands.pop(number, None) or [0 if isinstance(value, bool) else value, 0]
         left, right = map(_number, operands[-2:])
         return None if left is None or right is None or not math.isfinite(left - right) else left - right
+
+
+def _mark_derived(value: Any) -> None:
+    """On the tensor itself. This runs for every operator, and a weak dictionary would take longer than most do."""
+    if isinstance(value, torch.Tensor):
+        value.__dict__[_DERIVED] = True
+    elif isinstance(value, tuple | list):
+        for part in value:
+            _mark_derived(part)
+
+
+def _has_derived(values: Iterable[Any]) -> bool:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            if _DERIVED in value.__dict__:
+                return True
+        elif isinstance(value, tuple | list) and _has_derived(value):
+            return True
+    return False
 
 
 def _number(value: Any) -> float | None:

@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from modelport.backends.torch.repairs.lacking.linear_algebra import grouped_mm
+from modelport.backends.torch.repairs.quantised import Quantisers, is_quantised
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.core.gate import Gate
 from modelport.core.tensors import Case, Tensors
@@ -19,6 +21,7 @@ from modelport.core.tolerance import Noise, compare_exactly, largest_errors
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _SUMS = re.compile("mm$|mv$|convolution|attention|_norm|softmax|sum$|mean$|fft|rnn")
 _DRAWS = 8
+_NUDGE = 8 * torch.finfo(torch.float32).eps  # About the rounding error of a long sum.
 
 
 class _InDouble(TorchDispatchMode):
@@ -73,6 +76,8 @@ class _AlikeAtTheCall(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if args and isinstance(args[0], torch.Tensor) and args[0].dtype == torch.float64:
             args, kwargs = tree_map(_widen, (args, kwargs))
+        if getattr(func, "__name__", "").lstrip("_") == "grouped_mm":  # Its kernel has no float64.
+            return grouped_mm(*tree_map(_widen, args), **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 
@@ -113,12 +118,29 @@ def measure_noise(entry: TorchEntry, case: Case, enough: Mapping[str, float] = {
     )
     precise = {name: array for name, array in precise.items() if name not in tied}
     errors = largest_errors(precise, case.outputs)
+    errors |= {name: max(step, errors.get(name, 0.0)) for name, step in _tipped_steps(entry, case).items()}
     for seed in range(_DRAWS):
         if all(errors.get(name, needed) >= needed for name, needed in enough.items()):
             break
         drawn = largest_errors(precise, _rounded_otherwise(entry, case, seed))
         errors = {name: max(error, drawn.get(name, 0.0)) for name, error in errors.items()}
     return Noise(errors, tied)
+
+
+def _tipped_steps(entry: TorchEntry, case: Case) -> dict[str, float]:
+    """In a quantised model, a value that lies on the edge between two steps may fall either way."""
+    if not is_quantised(entry.module):
+        return {}
+    runs = []
+    for nudge in (0.0, _NUDGE, -_NUDGE):
+        module = entry.fresh()
+        try:
+            with Quantisers(nudge):
+                runs.append(entry.run(module, case.inputs))
+        except Exception:
+            return {}
+    up, down = (largest_errors(runs[0], each) for each in runs[1:])
+    return {name: max(error, down.get(name, 0.0)) for name, error in up.items()}
 
 
 def _rounded_otherwise(entry: TorchEntry, case: Case, seed: int) -> Tensors:

@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.jit._trace import TracerWarning
 from torch.overrides import TorchFunctionMode
 
+from modelport.backends.torch.repairs.nodes import INTERNALS
 from modelport.backends.torch.source.entry import TorchEntry, reference_mode
 from modelport.backends.torch.syntax import is_check
 from modelport.core.errors import InputError, StepError, first_line
@@ -39,12 +39,14 @@ class Attempt:
 
     frozen: dict[tuple[str, int], None] = field(default_factory=dict)
     sizes: set[int] = field(default_factory=set)
+    warnings: tuple[str, ...] = ()
 
     def built(self, note: str, kept: tuple[str, ...] = ()) -> Built:
         for file, line in self.frozen:
             self.sizes |= {int(number) for number in re.findall(r"\b\d+\b", linecache.getline(file, line))}
         frozen = tuple(quote(*place) for place in self.frozen)
-        return Built(note, None, kept, frozen, tuple(sorted(size for size in self.sizes if size > 2)))
+        sizes = tuple(sorted(size for size in self.sizes if size > 2))
+        return Built(note, None, kept, frozen, sizes, warnings=self.warnings)
 
 
 @contextlib.contextmanager
@@ -58,7 +60,7 @@ def attempt(job: Job, entry: TorchEntry) -> Iterator[Attempt]:
             found.frozen[file, line] = None
 
     silenced = logging.root.manager.disable
-    torch._C._jit_set_onnx_log_output_stream("stderr")  # On a failure it prints the whole graph.
+    log, INTERNALS._jit_onnx_log = INTERNALS._jit_onnx_log, lambda *_: None  # On a failure it prints the whole graph.
     # torch.export prints its partial graph when it fails, which a caller's own process should not see.
     with warnings.catch_warnings(), reference_mode(), contextlib.redirect_stderr(io.StringIO()):
         warnings.simplefilter("always")
@@ -72,6 +74,7 @@ def attempt(job: Job, entry: TorchEntry) -> Iterator[Attempt]:
             raise StepError(_explain(error, job, entry, files)) from error
         finally:
             logging.disable(silenced)
+            INTERNALS._jit_onnx_log = log
 
 
 @functools.lru_cache(maxsize=32)

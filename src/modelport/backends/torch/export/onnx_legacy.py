@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -13,15 +14,21 @@ import torch
 
 from modelport.backends.onnx.finish import finish, output_names
 from modelport.backends.onnx.graph.files import load_model
+from modelport.backends.onnx.rewrites.empty import allow_empty_reshapes
 from modelport.backends.torch.export.blame import Attempt, attempt
 from modelport.backends.torch.export.flat import example_tensors, flat_module
 from modelport.backends.torch.repairs.control_flow import OtherExampleNeeded
 from modelport.backends.torch.repairs.hooks import KeepPython
 from modelport.backends.torch.repairs.operators import Replacements
+from modelport.backends.torch.repairs.quantised import Quantisers, is_quantised
 from modelport.backends.torch.repairs.scripting import script_parts, script_whole
 from modelport.backends.torch.repairs.subgraphs import build_subgraphs
 from modelport.backends.torch.source.entry import TorchEntry
+from modelport.core.errors import StepError
 from modelport.core.job import Built, Job
+
+_NEWEST_OPSET = 20  # This exporter writes no later one.
+_NEEDS_NEWER_OPSET = re.compile(r"was added in version|GridSample with 5D|try exporting with|Please try opset", re.I)
 
 
 def run(job: Job, entry: TorchEntry) -> Built:
@@ -29,6 +36,18 @@ def run(job: Job, entry: TorchEntry) -> Built:
 
     "busiest" is "python" on the probe that ran the most code, for a model that skips work only to save time.
     """
+    try:
+        return _run(job, entry)
+    except StepError as error:
+        if job.options["opset"] >= _NEWEST_OPSET or not _NEEDS_NEWER_OPSET.search(str(error.__cause__)):
+            raise
+        if job.options.get("has_own_opset"):
+            raise StepError(f"{error}\n  Opset {job.options['opset']} lacks it. Drop --opset.") from error
+    built = _run(dataclasses.replace(job, options=job.options | {"opset": _NEWEST_OPSET}), entry)
+    return dataclasses.replace(built, note=f"{built.note}, opset {_NEWEST_OPSET}")
+
+
+def _run(job: Job, entry: TorchEntry) -> Built:
     *spares, last = job.examples if job.options.get("repair") == "python" else job.examples[:1]
     if job.options.get("repair") == "busiest":
         if not job.examples[1:]:
@@ -54,13 +73,17 @@ def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built
             return Built(declined="no submodule needs scripting")
         notes.append(f"scripted {', '.join(names[:3])}")
     operators = Replacements(onnx_nodes=True) if repair in ("operators", "python", "script-parts") else None
-    python = None
+    python, quantisers = None, Quantisers() if operators and is_quantised(module) else None
     if repair == "python" and operators:
         python = KeepPython(job.options["files"], job.options["settled"], operators.views)
 
     def around(call: Callable[[], Any]) -> Any:
-        with python.active() if python else contextlib.nullcontext(), operators or contextlib.nullcontext():
-            return call()
+        nothing = contextlib.nullcontext()
+        with python.active() if python else nothing, operators or nothing, quantisers or nothing:
+            result = call()
+        if operators and quantisers and quantisers.is_used:
+            operators.used.add("quantised layers")
+        return result
 
     tensors = example_tensors(example, job.signature)
     flat = flat_module(entry, module, job.signature, around=around, as_tuple=True)
@@ -86,7 +109,9 @@ def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built
             return Built(declined="no operator needs replacing")
         model = load_model(raw)
         build_subgraphs(model)
-        finish(model, job)
+        if operators:
+            allow_empty_reshapes(model)
+        found.warnings = finish(model, job)
     if operators and operators.used:
         notes.append(f"replaced {', '.join(sorted(operators.used))}")
     if python:

@@ -10,6 +10,7 @@ import torch
 
 from modelport.backends.torch.export.blame import Attempt, attempt
 from modelport.backends.torch.export.flat import example_tensors, flat_module
+from modelport.backends.torch.export.gradients import with_gradients_spelt_out
 from modelport.backends.torch.repairs.operators import Replacements
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.core.job import Built, Job
@@ -30,7 +31,7 @@ def run(job: Job, entry: TorchEntry) -> Built:
 def capture(
     job: Job, entry: TorchEntry, found: Attempt, as_tuple: bool = False
 ) -> tuple[torch.export.ExportedProgram, str]:
-    """`options["repair"]` is None, "operators", or "strict", which reads the bytecode and so can follow NumPy."""
+    """`options["repair"]` is None, "operators", "gradients" or "strict", which can follow NumPy."""
     repair = job.options.get("repair")
     operators = Replacements(onnx_nodes=False) if repair == "operators" else None
 
@@ -46,6 +47,8 @@ def capture(
         for spec in job.signature.inputs
     ]
     example = example_tensors(job.examples[0], job.signature)
+    if repair == "gradients":
+        flat = with_gradients_spelt_out(flat, example)
     program = torch.export.export(flat, example, dynamic_shapes=tuple(shapes), strict=repair == "strict")
     for bounds in program.range_constraints.values():
         found.sizes |= {int(limit) for limit in (bounds.lower, bounds.upper) if limit.is_Integer}
@@ -55,4 +58,4 @@ def capture(
             found.sizes |= {abs(int(n)) for guard in guards for n in guard.expr.atoms() if n.is_Integer}
             break
     replaced = f", replaced {', '.join(sorted(operators.used))}" if operators and operators.used else ""
-    return program, ", strict" if repair == "strict" else replaced
+    return program, f", {repair}" if repair in ("strict", "gradients") else replaced

@@ -17,6 +17,7 @@ from modelport.backends.torch.repairs.views import Views
 Reader: TypeAlias = Callable[[], Any]
 
 _NO_LIMIT = 2**62
+_IS_NONE = "_is_none_when"
 
 torch.utils._pytree.register_pytree_node(Complex, lambda z: ([z.real, z.imag], None), lambda parts, _: Complex(*parts))
 
@@ -68,12 +69,21 @@ class Either:
         raise NotImplementedError("a value that is a tensor on only one side of a branch is not supported")
 
 
+def is_none(value: Any) -> Any:
+    """A value that is None on one side of a branch goes on as the other side's tensor, and only this test knows."""
+    return value.__dict__.get(_IS_NONE, False) if isinstance(value, Tensor) else value is None
+
+
 def choose(condition: Tensor, when_true: Any, when_false: Any) -> Any:
     """Merge two values of like structure into one that the graph picks at run time."""
     if when_true is when_false or when_false is UNSET:
         return when_true
     if when_true is UNSET:
         return when_false
+    if {type(when_true), type(when_false)} == {Tensor, type(None)}:
+        tensor = (when_false if when_true is None else when_true).clone()
+        tensor.__dict__[_IS_NONE] = condition if when_true is None else ~condition
+        return tensor
     (first, structure), (second, other) = tree_flatten(when_true), tree_flatten(when_false)
     if structure != other:
         return UNSET
@@ -144,7 +154,8 @@ class TracedBranch:
 
     def _copy(self, leaf: Any) -> Any:
         """A copy would lose a tensor's aliases, so writes to such a tensor are made conditional instead."""
-        return leaf.clone() if isinstance(leaf, Tensor) and not self._views.is_shared(leaf) else leaf
+        is_own = isinstance(leaf, Tensor) and not self._views.is_shared(leaf) and is_none(leaf) is False
+        return leaf.clone() if is_own else leaf
 
     def merge(self) -> list[Any]:
         self._leave_side()
@@ -221,7 +232,11 @@ class Loop:
                 final = _read(self._readers)
             else:
                 final = [after[n] if n in fresh else value for n, value in enumerate(before)]
-            results = [*_carried_values(before, final, lists), *(final[n] for n in fresh), *(index for _ in lists)]
+            results = [
+                *_carried_values(before, final, lists),
+                *(as_tensor(final[n]) for n in fresh),
+                *(index for _ in lists),
+            ]
         members = [as_tensor(each) for n, new in zip(lists, added, strict=True) for each in (*before[n], *new)]
         made = node(
             f"{MARKERS}::End",
@@ -237,6 +252,16 @@ class Loop:
         self.pending = tree_unflatten([state.get(n, leaf) for n, leaf in enumerate(leaves)], structure)
         for n, value in zip([*fresh, *lists], made[len(carried) :], strict=False):
             self.pending[n] = collect([as_tensor(each) for each in final[n]], value) if n in lists else value
+
+
+def gathered(items: Counted, comprehension: Callable[[Any], Any]) -> Any:
+    """What `comprehension` gives for these items, collected by a loop in the graph."""
+    results: list[Any] = []
+    loop = Loop(items, None, [lambda: results], [True])
+    for item in loop:
+        (results,) = loop.take() or [results]
+        results.extend(comprehension([item]))
+    return (loop.take() or [results])[0]
 
 
 def _carried_values(before: list[Any], now: list[Any], lists: list[int]) -> list[Tensor]:

@@ -17,6 +17,8 @@ from modelport.backends.torch.repairs.control_flow import (
     Reader,
     TracedBranch,
     choose,
+    gathered,
+    is_none,
     truth,
 )
 from modelport.backends.torch.repairs.counted import Counted, as_counted
@@ -35,6 +37,7 @@ class KeepPython:
     """
 
     binary = staticmethod(python_values.binary)
+    is_none = staticmethod(is_none)
 
     def __init__(self, files: Sequence[str], settled: Sequence[tuple[str, int]], views: Views | None = None) -> None:
         flow = self._flow = views is not None
@@ -70,7 +73,9 @@ class KeepPython:
         if not is_tracing():
             return function
         replacement = python_values.substitute(function, self._flow)
-        if function is min or function is max or getattr(function, "__name__", None) == "item":
+        if function is min or function is max:
+            self._kept.add(place)  # On numbers that are not traced, the input has no say in it.
+        if getattr(function, "__name__", None) == "item":
             return lambda *args, **kwargs: self.compared(place, replacement(*args, **kwargs))
         return replacement
 
@@ -127,12 +132,7 @@ class KeepPython:
         items = as_counted(items)
         if not isinstance(items, Counted) or not is_tracing():
             return comprehension(items)
-        results: list[Any] = []
-        loop = Loop(items, None, [lambda: results], [True])
-        for item in loop:
-            (results,) = loop.take() or [results]
-            results.extend(comprehension([item]))
-        return (loop.take() or [results])[0]
+        return gathered(items, comprehension)
 
     def item(self, container: Any, index: Any) -> Any:
         """`container[index]`, where the input may pick one of several layers."""

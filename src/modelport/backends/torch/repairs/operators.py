@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from modelport.backends.torch.repairs import complex_tensor, pooling, scatter, spectral
 from modelport.backends.torch.repairs.complex_tensor import atan2
+from modelport.backends.torch.repairs.lacking import layouts, linear_algebra, pictures, ranks, scans, special
 from modelport.backends.torch.repairs.nodes import is_tracing
 from modelport.backends.torch.repairs.views import Views
 
@@ -106,6 +108,8 @@ _REAL: dict[str, Callable[..., Any]] = {
     **pooling.OPERATORS,
     **scatter.OPERATORS,
 }
+for _family in (layouts, linear_algebra, pictures, ranks, scans, special):
+    _REAL |= _family.OPERATORS
 _WITH_NODES = spectral.OPERATORS | complex_tensor.MAKERS
 _COMPOSITE = ("multi_head_attention_forward",)  # Written in Python, over operators that may need replacing.
 
@@ -120,7 +124,7 @@ class Replacements(TorchFunctionMode):
         self.views = Views()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs = {key: value for key, value in (kwargs or {}).items() if (key, value is None) != ("out", True)}
         name = getattr(func, "__name__", "")
         if name in _COMPOSITE and hasattr(torch.overrides, "redispatch_function"):
             with self:
@@ -134,6 +138,8 @@ class Replacements(TorchFunctionMode):
                 return complex_tensor.apply(name, func, args, kwargs)
             if func.__self__.__name__ in ("real", "imag"):
                 return getattr(complex_tensor.lift(args[0]), func.__self__.__name__)
+        if name == "__get__":  # A property, such as mT.
+            name = getattr(func.__self__, "__name__", name)
         replacement = replacement or (unfold if func is Tensor.unfold else _REAL.get(name.lstrip("_")))
         if is_tracing() and self.views.is_shared_write(name, args, kwargs):
             self.used.add("writes through views")
@@ -144,8 +150,18 @@ class Replacements(TorchFunctionMode):
         return result
 
     def _call(self, replacement: Callable[..., Any] | None, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = replacement(*args, **kwargs) if replacement else NotImplemented
+        result = replacement(*args, **kwargs) if replacement and _takes(replacement, args, kwargs) else NotImplemented
         if result is NotImplemented:
             return func(*args, **kwargs)
-        self.used.add(func.__name__.strip("_").removeprefix("fft_"))
+        named = func.__self__ if func.__name__ == "__get__" else func
+        self.used.add(named.__name__.strip("_").removeprefix("fft_"))
         return result
+
+
+def _takes(replacement: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+    """torch's functions have rare forms, such as with `out`, that are left to the exporter."""
+    try:
+        inspect.signature(replacement).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True

@@ -44,9 +44,7 @@ def _pool(
     return input
 
 
-def _interpolate(input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any) -> Any:
-    if mode != "area":
-        return NotImplemented
+def by_area(input: Tensor, size: Any, scale_factor: Any) -> Any:
     rank = input.ndim - 2
     if size is None:
         factors = scale_factor if isinstance(scale_factor, tuple | list) else [scale_factor] * rank
@@ -61,4 +59,4 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     f"adaptive_{kind}_pool{rank}d": functools.partial(_pool, reduce, rank)
     for kind, reduce in (("avg", _average), ("max", _largest))
     for rank in (1, 2, 3)
-} | {"interpolate": _interpolate}
+}

@@ -17,8 +17,9 @@ from torch.nn.utils import rnn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from modelport.backends.torch.repairs import counted, recurrent
+from modelport.backends.torch.repairs.control_flow import gathered
 from modelport.backends.torch.repairs.counted import Collected, Counted, as_counted
-from modelport.backends.torch.repairs.nodes import as_tensor, is_traced
+from modelport.backends.torch.repairs.nodes import as_tensor, is_traced, is_tracing
 
 ndarray: Any = vars(tensor_numpy)["ndarray"]  # torch's stand-in for a NumPy array, which holds a tensor.
 
@@ -93,9 +94,11 @@ def _to_tensor(data: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     return tensor.to(dtype or (torch.float32 if was_float else tensor.dtype))
 
 
-def _join(new_axis: bool, tensors: Any, dim: int = 0) -> Tensor:
+def joined(new_axis: bool, tensors: Any, dim: int = 0) -> Tensor:
     if isinstance(tensors, Collected):
         return tensors.join(dim, new_axis)
+    if isinstance(tensors, Counted) and is_tracing():
+        return joined(new_axis, gathered(tensors, list), dim)
     return (torch.stack if new_axis else torch.cat)(list(tensors), dim)
 
 
@@ -148,8 +151,8 @@ _SEQUENCES: dict[Any, Callable[..., Any]] = {
     list: _if_listed(list, as_counted),
     torch.unbind: counted.rows_of,
     torch.split: counted.counted_split,
-    torch.stack: functools.partial(_join, True),
-    torch.cat: functools.partial(_join, False),
+    torch.stack: functools.partial(joined, True),
+    torch.cat: functools.partial(joined, False),
     rnn.pack_padded_sequence: recurrent.pack,
     rnn.pad_packed_sequence: recurrent.unpack,
 }

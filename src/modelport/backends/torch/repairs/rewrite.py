@@ -115,6 +115,10 @@ class _Body(ast.NodeTransformer):
             result: ast.AST = self.visit(ast.copy_location(chain, node))
             return result
         self.generic_visit(node)
+        if isinstance(node.ops[0], ast.Is | ast.IsNot) and ast.unparse(node.comparators[0]) == "None":
+            test = hook_call("is_none", node.left)
+            test = test if isinstance(node.ops[0], ast.Is) else hook_call("negate", test)
+            return hook_call("compared", self._place(node), test)
         if isinstance(node.ops[0], ast.Eq | ast.NotEq):
             equal = hook_call("equal", node.left, node.comparators[0], ast.Constant(isinstance(node.ops[0], ast.Eq)))
             return hook_call("compared", self._place(node), equal)

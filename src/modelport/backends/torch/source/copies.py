@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from modelport.core.nesting import leaves
 
 M = TypeVar("M", bound=torch.nn.Module)
 
+_STATELESS = ("transformers.", "timm.")
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 
 
@@ -22,9 +24,29 @@ def attributes(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     for prefix, part in module.named_modules():
         if isinstance(part, torch.jit.ScriptModule):
             continue
-        for key, value in vars(part).items():
-            if key not in _BOOKKEEPING and not key.startswith("_flat_weight"):
-                yield from leaves(value, f"{prefix}.{key}".lstrip("."))
+        for key, value in own_attributes(part).items():
+            yield from leaves(value, f"{prefix}.{key}".lstrip("."))
+
+
+def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """The plain ones, without those that torch keeps for itself."""
+    return {k: v for k, v in vars(module).items() if k not in _BOOKKEEPING and not k.startswith("_flat_weight")}
+
+
+@contextlib.contextmanager
+def settings_restored(module: torch.nn.Module) -> Iterator[None]:
+    """Some layers of libraries whose models have no state adapt for good to a size that they have met.
+
+    A window shrinks, say, or a table of positions is stretched. The answer that counts is the freshly loaded model's.
+    """
+    parts = [part for part in module.modules() if type(part).__module__.startswith(_STATELESS)]
+    holders: list[dict[str, Any]] = [holder for part in parts for holder in (vars(part), part._buffers)]
+    before = [{k: v for k, v in holder.items() if type(v) in (int, float, torch.Tensor)} for holder in holders]
+    try:
+        yield
+    finally:
+        for holder, values in zip(holders, before, strict=True):
+            holder.update(values)
 
 
 def light_copy(module: M, share_weights: bool = True) -> M:

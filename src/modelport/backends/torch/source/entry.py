@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,17 +15,24 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from modelport.backends.torch.call import to_array, to_tensor
 from modelport.backends.torch.diagnose.work import Counting
-from modelport.backends.torch.source.copies import light_copy
+from modelport.backends.torch.repairs.counted import Counted
+from modelport.backends.torch.repairs.nodes import concrete, is_traced
+from modelport.backends.torch.source.copies import light_copy, settings_restored
+from modelport.backends.torch.source.draws import Draws
+from modelport.backends.torch.source.kept_state import STATE, KeptState
 from modelport.backends.torch.source.weights import hash_module, keep_weights, weights_of
+from modelport.core.draws import SEED, seeded
 from modelport.core.errors import InputError
+from modelport.core.forms import ITEMS, unpacked_item
 from modelport.core.gate import Gate
 from modelport.core.nesting import flatten_outputs
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Case, Tensors
 from modelport.core.tolerance import Noise
-from modelport.sources.layout import Layout, as_call, lay_out, parameter_names
+from modelport.samples.read import Sample
+from modelport.sources.layout import Layout, as_call, has_defaults, lay_out, parameter_names
 from modelport.sources.reachable import hash_reachable
-from modelport.sources.source import SourceEntry, T
+from modelport.sources.source import Lifted, SourceEntry, T
 from modelport.sources.watch import Watcher
 
 
@@ -63,6 +71,9 @@ class TorchEntry(SourceEntry):
         self.unnamed = 0
         self.baked: dict[str, Any] = {}
         self.layout = Layout({})
+        self.packed: tuple[str, ...] = ()
+        self.kept: KeptState | None = None
+        self.draws = self.needs_gradients = False
         self.spec = _read_signature(getattr(module, method))
         self.running = self.fresh()
 
@@ -71,6 +82,20 @@ class TorchEntry(SourceEntry):
 
     def whole_parameters(self) -> list[str]:
         return self.parameters() + (self.whole.parameters() if self.whole else [])
+
+    def has_optional_inputs(self) -> bool:
+        return has_defaults(self.spec)
+
+    def take_packed(self, lists: Sequence[str]) -> None:
+        self.packed = tuple(lists)
+
+    def lift(self, samples: Iterable[Sample], has_state: bool) -> Lifted:
+        from modelport.backends.torch.source.lifting import lift
+
+        return lift(self, samples, has_state)
+
+    def initial_state(self) -> Tensors:
+        return self.kept.initial() if self.kept else {}
 
     def first_answer(self, inputs: Tensors) -> Tensors:
         return self.run(self.fresh(), inputs)
@@ -81,7 +106,18 @@ class TorchEntry(SourceEntry):
     def invoke(self, module: torch.nn.Module, tensors: Mapping[str, Any]) -> Any:
         """Call this entry on `module`, a copy, with flat tensors nested as the samples were."""
         args, kwargs = self.layout.fill(tensors)
-        return (module if self.method == "forward" else getattr(module, self.method))(*args, **kwargs)
+        kwargs |= {name: _unpacked(kwargs[name]) for name in self.packed if kwargs.get(name) is not None}
+        state = kwargs.pop(STATE, None) if self.kept else None
+
+        def call() -> Any:
+            with contextlib.ExitStack() as modes:
+                if self.needs_gradients:
+                    modes.enter_context(torch.enable_grad())
+                if self.draws:
+                    modes.enter_context(Draws(tensors[SEED]))
+                return (module if self.method == "forward" else getattr(module, self.method))(*args, **kwargs)
+
+        return self.kept.around(module, state, call) if self.kept else call()
 
     def values(self, inputs: Tensors, convert: Callable[[Array], torch.Tensor] = to_tensor) -> dict[str, Any]:
         numbers = {slot.name for slot in self.layout.slots() if slot.number}
@@ -90,7 +126,7 @@ class TorchEntry(SourceEntry):
     def run(
         self, module: torch.nn.Module, inputs: Tensors, convert: Callable[[Array], torch.Tensor] = to_tensor
     ) -> Tensors:
-        with reference_mode():
+        with reference_mode(), settings_restored(module):
             return as_outputs(self.invoke(module, self.values(inputs, convert)))
 
     def __call__(self, inputs: Tensors) -> Tensors:
@@ -121,7 +157,8 @@ class TorchEntry(SourceEntry):
                 first, self.layout = name, layout
             elif not layout.matches(self.layout):
                 raise InputError(f"{name} has {layout}, but {first} has {self.layout}. Give each the same inputs.")
-            yield {slot.name: to_array(tensors[slot.name]).copy() for slot in self.layout.slots()}
+            arrays = {slot.name: to_array(tensors[slot.name]).copy() for slot in self.layout.slots()}
+            yield arrays | (seeded(1) if self.draws else {})
 
     def _capture(self, sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         """The arguments that this entry gets when the whole model runs `sample`; None if it is not reached so."""
@@ -149,7 +186,7 @@ class TorchEntry(SourceEntry):
     def fingerprint(self, folder: Path) -> str:
         if self.origin is None:
             keep_weights(self.module, folder / "weights.pt")
-        return hash_module(self.module, f"{self.method}({self.layout})", self.origin)
+        return hash_module(self.module, f"{self.method}({self.layout}){self.packed or ''}", self.origin)
 
     def hash_settings(self) -> str | None:
         return "" if self.origin else hash_reachable(self.module)
@@ -166,6 +203,11 @@ class TorchEntry(SourceEntry):
             return "prim::Loop" in str(cast(Any, method).inlined_graph)
         scripted = [part for part in self.module.modules() if isinstance(part, torch.jit.ScriptModule)]
         return any("prim::Loop" in str(getattr(getattr(part, "forward", None), "graph", "")) for part in scripted)
+
+    def is_defined_at(self, inputs: Tensors) -> bool:
+        from modelport.backends.torch.diagnose.behaviour import is_defined_at
+
+        return is_defined_at(self, inputs)
 
     def checking_sizes(self) -> contextlib.AbstractContextManager[object]:
         """torch's fused attention takes keys and values of different lengths, and reads past the shorter."""
@@ -202,6 +244,12 @@ class TorchEntry(SourceEntry):
         from modelport.backends.torch.diagnose.diverge import find_divergence
 
         return "" if self.origin else str(find_divergence(self, inputs, computed(), tolerance))
+
+
+def _unpacked(packed: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+    count, item = packed[ITEMS].shape[0], functools.partial(unpacked_item, packed)
+    items = [item(number) for number in range(concrete(count))]
+    return Counted(items, count, item) if is_traced(count) else items
 
 
 def as_outputs(result: Any) -> Tensors:

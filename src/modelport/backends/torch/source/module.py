@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import torch
+from torch.ao.quantization import FakeQuantizeBase
 
 from modelport.backends.torch.source.copies import light_copy
 from modelport.backends.torch.source.entry import TorchEntry
@@ -95,6 +96,13 @@ def _for_inference(module: torch.nn.Module, source: Source, context: Context) ->
     if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in copy.parameters()):
         notes.append("The model has 16-bit weights. A float32 copy is the reference, and takes float32 inputs.")
         copy.float()
+    if observing := [part for part in copy.modules() if isinstance(part, FakeQuantizeBase) and part.observer_enabled]:
+        notes.append(
+            "The model's quantisers still adjust their ranges to each input. A copy was exported with the ranges "
+            "fixed; apply torch.ao.quantization.disable_observer before you compare with it."
+        )
+        for part in observing:
+            part.disable_observer()
     if unread := next((type(part).__name__ for part in copy.modules() if lacks_source(type(part))), None):
         notes.append(f"The code of {unread} cannot be read, so its branches were not checked. Define it in a file.")
     source.warnings += [note for note in notes if note not in source.warnings]
