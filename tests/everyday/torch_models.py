@@ -400,3 +400,24 @@ class LowestOrDefault(Headed):
     def forward(self, x):
         lowest = x.clamp(-2, 2).min(1).values
         return self.head(torch.where(lowest != lowest, 1.0, lowest))
+
+
+class Jittered(Headed):
+    def forward(self, x):
+        return self.head(x + 0.5 * torch.randn_like(x))
+
+
+@everyday("noise")
+def traced_with_noise():
+    return torch.jit.trace(Jittered(), torch.randn(2, 3, 6), check_trace=False)
+
+
+class Whitened(Headed):
+    def forward(self, x):
+        y = x if x.shape[1] > 8 else self.head(x)
+        return y @ torch.linalg.inv(y.transpose(1, 2) @ y + torch.eye(6))
+
+
+@everyday("operators")
+def scripted_with_an_inverse():
+    return torch.jit.script(Whitened())

@@ -12,7 +12,8 @@ def children(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, Mapping):
         return dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        # Past the class's own lookup, which in a transformers config refuses some of its fields.
+        return {field.name: object.__getattribute__(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, tuple | list):
         # torch's own result tuples (values, indices) are struct sequences, which have only __match_args__.
         names = getattr(value, "_fields", None) or getattr(value, "__match_args__", None)

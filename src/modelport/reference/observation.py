@@ -42,7 +42,13 @@ class History:
             for number in numbers
             if any(each.on_values for seen in self._seen(number) for each in seen)
             or len({frozenset((each.gap, each.outcome) for each in seen) for seen in self._seen(number)}) > 1
+            or self._has_turned_in_place(number)
         ]
+
+    def _has_turned_in_place(self, number: int) -> bool:
+        """A line that many layers share may go both ways in every run, and yet go another way in one layer."""
+        courses = {tuple(each.outcome for each in seen) for seen in self._seen(number)}
+        return len(courses) > len(set(map(len, courses)))
 
     def has_turned(self, number: int) -> bool:
         return len({each.outcome for seen in self._seen(number) for each in seen}) > 1

@@ -39,8 +39,9 @@ def advise(
 
 
 def _narrowing(misses: Mapping[Probe, Mismatch], checks: Sequence[Probe], signature: Signature) -> str | None:
-    """The range of one axis that holds all the samples and no miss."""
+    """The range of one axis that holds all the samples and no miss. Of several, the one with the most checks in it."""
     sizes = {probe: signature.sizes(read_case(probe.path).inputs) for probe in checks}
+    flags: dict[str, int] = {}
     for axis in signature.axes if misses else ():
         sampled = [sizes[probe][axis] for probe in checks if probe.kind == "sample"]
         missed = {sizes[probe][axis] for probe in misses}
@@ -50,7 +51,6 @@ def _narrowing(misses: Mapping[Probe, Mismatch], checks: Sequence[Probe], signat
         above = min((size for size in missed if size > max(sampled)), default=None)
         passed = [each[axis] for each in sizes.values() if below < each[axis] and (above is None or each[axis] < above)]
         place = next(f"{spec.name}:{spec.shape.index(axis)}" for spec in signature.inputs if axis in spec.shape)
-        if min(passed) == max(passed):
-            return f"--static {place}"
-        return f"--dynamic {place}={min(passed)}..{'' if above is None else max(passed)}"
-    return None
+        bounds = f"{min(passed)}..{'' if above is None else max(passed)}"
+        flags[f"--static {place}" if min(passed) == max(passed) else f"--dynamic {place}={bounds}"] = len(passed)
+    return max(flags, key=flags.__getitem__, default=None)

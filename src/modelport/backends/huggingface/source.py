@@ -170,7 +170,7 @@ def _token_limit(config: Any, model: Any) -> int | None:
             model = transformers.AutoModel.from_config(config, trust_remote_code=False)
     for path, table in model.named_modules() if model is not None and positions else ():
         if path.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
-            return int(table.num_embeddings - table.padding_idx - 1)
+            return int(len(table.weight) - table.padding_idx - 1)
     return positions
 
 

@@ -7,7 +7,7 @@ from modelport.core.table import Backend, Format, Framework, Inspector, Need, So
 _HERE = "modelport.backends.torch"
 TORCH = Need("torch", "torch")
 ONNXSCRIPT = Need("onnxscript", "torch")
-_SCRIPT_SUFFIXES = (".pt", ".pth", ".ts", ".zip")
+_SCRIPT_SUFFIXES = (".pt", ".pth", ".ts", ".jit", ".zip")
 _PRECISIONS = ("fp32", "fp16", "bf16", "int8")
 _TRACED: dict[str, Any] = {"way_out": "Keep sizes and values as tensors there", "unfrozen": "ts-script"}
 

@@ -14,6 +14,7 @@ _REPAIRS = {
         ("onnx-legacy", None),  # Several times quicker than the other exporter, and its graphs run no slower.
         ("onnx-legacy", "operators"),
         ("onnx-legacy", "python"),
+        ("onnx-legacy", "interpreted"),
         ("onnx-dynamo", "gradients"),
         ("onnx-dynamo", None),
         ("onnx-dynamo", "operators"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_map
 from modelport.backends.torch.repairs.lacking.linear_algebra import grouped_mm
 from modelport.backends.torch.repairs.quantised import Quantisers, is_quantised
 from modelport.backends.torch.source.entry import TorchEntry
+from modelport.core.cpu import this_cpu
 from modelport.core.gate import Gate
 from modelport.core.tensors import Case, Tensors
 from modelport.core.tolerance import Noise, compare_exactly, largest_errors
@@ -131,16 +133,23 @@ def _tipped_steps(entry: TorchEntry, case: Case) -> dict[str, float]:
     """In a quantised model, a value that lies on the edge between two steps may fall either way."""
     if not is_quantised(entry.module):
         return {}
-    runs = []
-    for nudge in (0.0, _NUDGE, -_NUDGE):
+    random, runs = torch.Generator().manual_seed(0), []
+
+    def nudge(direction: int | None, values: torch.Tensor) -> torch.Tensor:
+        signs = torch.randint(2, values.shape, generator=random) * 2 - 1 if direction is None else direction
+        return values + signs * _NUDGE * values.abs().max() if values.numel() else values
+
+    for direction in (0, 1, -1, *[None] * _DRAWS):
         module = entry.fresh()
         try:
-            with Quantisers(nudge):
+            with Quantisers(functools.partial(nudge, direction)) as quantisers:
                 runs.append(entry.run(module, case.inputs))
         except Exception:
             return {}
-    up, down = (largest_errors(runs[0], each) for each in runs[1:])
-    return {name: max(error, down.get(name, 0.0)) for name, error in up.items()}
+    if quantisers.has_wide_products and this_cpu().saturates_int8:
+        runs.append(case.outputs)  # On this CPU, torch's own sums of such products overflow their 16 bits.
+    errors = [largest_errors(runs[0], each) for each in runs[1:]]
+    return {name: max(each.get(name, 0.0) for each in errors) for name in errors[0]}
 
 
 def _rounded_otherwise(entry: TorchEntry, case: Case, seed: int) -> Tensors:

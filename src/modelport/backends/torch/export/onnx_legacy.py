@@ -19,6 +19,7 @@ from modelport.backends.torch.export.blame import Attempt, attempt
 from modelport.backends.torch.export.flat import example_tensors, flat_module
 from modelport.backends.torch.repairs.control_flow import OtherExampleNeeded
 from modelport.backends.torch.repairs.hooks import KeepPython
+from modelport.backends.torch.repairs.interpret import has_scripts, with_scripts_interpreted
 from modelport.backends.torch.repairs.operators import Replacements
 from modelport.backends.torch.repairs.quantised import Quantisers, is_quantised
 from modelport.backends.torch.repairs.scripting import script_parts, script_whole
@@ -32,7 +33,8 @@ _NEEDS_NEWER_OPSET = re.compile(r"was added in version|GridSample with 5D|try ex
 
 
 def run(job: Job, entry: TorchEntry) -> Built:
-    """`options["repair"]` is None, "operators", "python" (which includes them), "script-parts" or "script".
+    """`options["repair"]` is None, "operators", "python" (which includes them), "script-parts", "script" or
+    "interpreted", which is "operators" for TorchScript.
 
     "busiest" is "python" on the probe that ran the most code, for a model that skips work only to save time.
     """
@@ -64,7 +66,13 @@ def _run(job: Job, entry: TorchEntry) -> Built:
 def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built:
     repair, module = job.options.get("repair"), entry.fresh()
     notes, kept = ["legacy exporter"], ("*",) if isinstance(module, torch.jit.ScriptModule) else tuple[str, ...]()
-    if repair == "script":
+    lost: list[str] = []
+    if repair == "interpreted" or (entry.draws and has_scripts(module)):
+        if not has_scripts(module):
+            return Built(declined="the model has no TorchScript")
+        module = with_scripts_interpreted(module, lost)
+        notes.append("TorchScript traced operator by operator")
+    elif repair == "script":
         module, kept = script_whole(module, [entry.method]), ("*",)
         notes.append("scripted")
     elif repair == "script-parts":
@@ -72,7 +80,9 @@ def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built
         if not names:
             return Built(declined="no submodule needs scripting")
         notes.append(f"scripted {', '.join(names[:3])}")
-    operators = Replacements(onnx_nodes=True) if repair in ("operators", "python", "script-parts") else None
+    operators = (
+        Replacements(onnx_nodes=True) if repair in ("operators", "python", "script-parts", "interpreted") else None
+    )
     python, quantisers = None, Quantisers() if operators and is_quantised(module) else None
     if repair == "python" and operators:
         python = KeepPython(job.options["files"], job.options["settled"], operators.views)
@@ -87,7 +97,7 @@ def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built
 
     tensors = example_tensors(example, job.signature)
     flat = flat_module(entry, module, job.signature, around=around, as_tuple=True)
-    if any(isinstance(part, torch.jit.ScriptModule) for part in flat.modules()):
+    if has_scripts(flat):
         # The exporter's own tracing cannot call into a scripted module.
         flat = torch.jit.trace(flat, tensors, check_trace=False)
     specs = job.signature.inputs
@@ -105,6 +115,8 @@ def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built
             do_constant_folding=False,
             autograd_inlining=repair is None,
         )
+        if lost:
+            raise StepError(f"one side of a branch in the TorchScript cannot run on the other's inputs: {lost[0]}")
         if repair == "operators" and operators and not operators.used:
             return Built(declined="no operator needs replacing")
         model = load_model(raw)

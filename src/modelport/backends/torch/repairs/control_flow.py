@@ -136,7 +136,8 @@ class TracedBranch:
             self._leave_side()
         condition = self._condition
         assert isinstance(condition, Tensor)
-        self._views.guards.append(lambda new, old: choose(condition, *((new, old) if side else (old, new))))
+        guard = lambda new, old: choose(condition, *((new, old) if side else (old, new)))  # noqa: E731
+        self._views.guards.append((condition, guard))
         if concrete(self._condition) is not side:
             self._detours.append(self)
         return True

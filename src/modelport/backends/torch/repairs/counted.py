@@ -32,6 +32,10 @@ class Counted(list[Any]):
         return Counted(items, as_tensor(positions.shape[0]), lambda index: self.item(positions[index]))
 
 
+class Given(Counted):
+    """A list that the model takes as an input."""
+
+
 class Collected(Counted):
     """The tensors that a loop appended. `join(dim, new_axis)` traces their concatenation."""
 
@@ -89,7 +93,8 @@ def counted_range(*bounds: Any) -> Counted:
     return Counted(range(*map(concrete, bounds)), length, lambda index: start + index * step)
 
 
-def counted_split(tensor: Tensor, size: Any, dim: int = 0) -> Any:
+def counted_split(tensor: Tensor, split_size_or_sections: Any = None, dim: int = 0, split_size: Any = None) -> Any:
+    size = split_size if split_size_or_sections is None else split_size_or_sections
     if isinstance(size, list | tuple):
         return tensor.split(size, dim)
     before = (slice(None),) * (dim % tensor.ndim)

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from modelport.backends.torch.repairs import counted, recurrent
 from modelport.backends.torch.repairs.control_flow import gathered
-from modelport.backends.torch.repairs.counted import Collected, Counted, as_counted
+from modelport.backends.torch.repairs.counted import Collected, Counted, Given, as_counted
 from modelport.backends.torch.repairs.nodes import as_tensor, is_traced, is_tracing
 
 ndarray: Any = vars(tensor_numpy)["ndarray"]  # torch's stand-in for a NumPy array, which holds a tensor.
@@ -97,9 +97,20 @@ def _to_tensor(data: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
 def joined(new_axis: bool, tensors: Any, dim: int = 0) -> Tensor:
     if isinstance(tensors, Collected):
         return tensors.join(dim, new_axis)
-    if isinstance(tensors, Counted) and is_tracing():
+    if isinstance(tensors, Given) and is_tracing():
         return joined(new_axis, gathered(tensors, list), dim)
     return (torch.stack if new_axis else torch.cat)(list(tensors), dim)
+
+
+def _padded(sequences: Any, batch_first: bool = False, padding_value: float = 0.0) -> Tensor:
+    each_of: Any = gathered if isinstance(sequences, Counted) else lambda items, make: make(items)
+    longest = joined(True, each_of(sequences, lambda items: [as_tensor(item.shape[0]) for item in items])).max()
+
+    def pad(item: Tensor) -> Tensor:
+        rest = item.new_ones(longest - item.shape[0], *item.shape[1:])  # type: ignore[call-overload]
+        return torch.cat([item, (rest * padding_value).to(item.dtype)])
+
+    return joined(True, each_of(sequences, lambda items: list(map(pad, items))), 0 if batch_first else 1)
 
 
 def _whole(round_off: Callable[[Tensor], Tensor]) -> Callable[[Any], Tensor]:
@@ -153,6 +164,7 @@ _SEQUENCES: dict[Any, Callable[..., Any]] = {
     torch.split: counted.counted_split,
     torch.stack: functools.partial(joined, True),
     torch.cat: functools.partial(joined, False),
+    rnn.pad_sequence: _padded,
     rnn.pack_padded_sequence: recurrent.pack,
     rnn.pad_packed_sequence: recurrent.unpack,
 }

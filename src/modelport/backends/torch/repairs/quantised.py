@@ -17,6 +17,7 @@ from modelport.backends.torch.repairs import quantised_cells
 from modelport.backends.torch.repairs.nodes import concrete, is_tracing, node, untraced
 
 _LEAST_SCALE = 6.1e-5  # torch's own, for a range that it finds at run time.
+_SEVEN_BITS = 127
 _AVERAGING = ("avg_pool", "mean", "interpolate")
 
 
@@ -57,11 +58,14 @@ def is_quantised(module: torch.nn.Module) -> bool:
 
 
 class Quantisers(TorchFunctionMode):
-    """Quantised tensors are float here. `nudge` moves values before they are rounded, by a share of the top."""
+    """Quantised tensors are float here. `nudge` is given values that are about to be rounded, and may move them.
 
-    def __init__(self, nudge: float = 0.0) -> None:
+    It `has_wide_products` once a layer has been given more than seven bits.
+    """
+
+    def __init__(self, nudge: Callable[[Tensor], Tensor] = lambda values: values) -> None:
         super().__init__()
-        self.is_used = False
+        self.is_used = self.has_wide_products = False
         self._nudge, self._grids = nudge, WeakIdKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -86,9 +90,7 @@ class Quantisers(TorchFunctionMode):
         return result
 
     def levels(self, values: Tensor, grid: Grid) -> Tensor:
-        scaled = values * (1 / grid.scale)
-        if self._nudge and scaled.numel():
-            scaled = scaled + self._nudge * scaled.abs().max()
+        scaled = self._nudge(values * (1 / grid.scale))
         levels: Tensor = (scaled.round() + grid.zero).clamp(grid.low, grid.high)
         return levels
 
@@ -148,6 +150,8 @@ class Quantisers(TorchFunctionMode):
         if named == ["scale", "zero_point", "dim"]:
             args = (args[0], args[3], *args[1:3])
         *operands, scale, zero = args
+        if not is_tracing() and stem.startswith(("linear", "conv")) and (given := self._grids.get(operands[0])):
+            self.has_wide_products |= bool((self.levels(operands[0], given) > _SEVEN_BITS).any())
         if stem == "linear":
             result = F.linear(operands[0], *_unpacked(operands[1]))
         elif stem in ("conv1d", "conv2d", "conv3d"):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from modelport.backends.torch.repairs.nodes import INTERNALS, untraced
+from modelport.backends.torch.repairs.nodes import INTERNALS, is_tracing, untraced
 
 _VIEWS = frozenset(
     """__getitem__ chunk detach diagonal flatten movedim narrow permute reshape select split squeeze swapaxes t
@@ -24,8 +24,9 @@ class Views:
     def __init__(self) -> None:
         # Each live view, with the tensor that it began from and the way from there to it.
         self._paths = WeakIdKeyDictionary()
-        # For each traced branch that is open, a function that picks a new value only if that side is taken.
-        self.guards: list[Callable[[Tensor, Tensor], Tensor]] = []
+        self._births = WeakIdKeyDictionary()
+        # For each traced branch that is open, its condition, and a function that picks a new value only on that side.
+        self.guards: list[tuple[Tensor, Callable[[Tensor, Tensor], Tensor]]] = []
 
     def note(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if name not in _VIEWS or not args or not isinstance(parent := args[0], Tensor):
@@ -41,6 +42,8 @@ class Views:
                     return view
 
                 self._paths[part] = root, path
+                if root not in self._births:
+                    self._births[root] = _moment(root) if self.guards and is_tracing() else 0
 
     def is_shared_write(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
         writes = (
@@ -67,10 +70,17 @@ class Views:
         if path is not None:
             positions = path(torch.arange(root.numel()).reshape(root.shape))
             whole = root.reshape(-1).scatter(0, positions.reshape(-1).long(), changed.reshape(-1)).reshape(root.shape)
-        for guard in reversed(self.guards):
-            whole = guard(whole, root)
+        for condition, guard in reversed(self.guards):
+            if self._births.get(root, 0) < _moment(condition):  # What a branch has made, it may simply change.
+                whole = guard(whole, root)
         aliases = [(view, way(whole)) for view, (origin, way) in list(self._paths.items()) if origin is root]
         with untraced():
             root.copy_(whole)
         for tensor, value in ((root, whole), *aliases):
             INTERNALS._set_value_trace(tensor, INTERNALS._get_value_trace(value))
+
+
+def _moment(tensor: Tensor) -> int:
+    """When the tracer recorded it. What the trace did not compute, such as a buffer, was there all along."""
+    value = INTERNALS._get_value_trace(tensor)
+    return 0 if value.node().kind() in ("prim::Constant", "prim::TracedAttr", "prim::Param") else int(value.unique())

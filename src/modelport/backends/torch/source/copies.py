@@ -14,6 +14,7 @@ from modelport.core.nesting import leaves
 M = TypeVar("M", bound=torch.nn.Module)
 
 _STATELESS = ("transformers.", "timm.")
+_SETTINGS, _HELD = (int, float, str), (torch.Tensor, torch.nn.Module)
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 
 
@@ -40,8 +41,10 @@ def settings_restored(module: torch.nn.Module) -> Iterator[None]:
     A window shrinks, say, or a table of positions is stretched. The answer that counts is the freshly loaded model's.
     """
     parts = [part for part in module.modules() if type(part).__module__.startswith(_STATELESS)]
-    holders: list[dict[str, Any]] = [holder for part in parts for holder in (vars(part), part._buffers)]
-    before = [{k: v for k, v in holder.items() if type(v) in (int, float, torch.Tensor)} for holder in holders]
+    holders: list[dict[str, Any]] = [
+        holder for part in parts for holder in (vars(part), part._buffers, part._parameters, part._modules) if holder
+    ]
+    before = [{k: v for k, v in holder.items() if type(v) in _SETTINGS or isinstance(v, _HELD)} for holder in holders]
     try:
         yield
     finally:

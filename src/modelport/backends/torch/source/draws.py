@@ -22,7 +22,7 @@ _COMPOSITE = ("gumbel_softmax",)  # Written in Python, over the functions below.
 class Draws(TorchFunctionMode):
     """With no `seed`, every draw of several values is NaN, which shows what depends on it.
 
-    A draw from a generator of the model's own is left alone, since it may be meant to repeat.
+    A draw from a generator of the model's own is left alone, since it may be meant to repeat. So are new weights.
     """
 
     def __init__(self, seed: Tensor | None) -> None:
@@ -34,7 +34,8 @@ class Draws(TorchFunctionMode):
         if name in _COMPOSITE:
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
-        draw = _DRAWS.get(name) if kwargs.get("generator") is None and kwargs.get("out") is None else None
+        is_left = kwargs.get("generator") or "out" in kwargs or getattr(func, "__module__", "") == "torch.nn.init"
+        draw = None if is_left else _DRAWS.get(name)
         result = draw(self._noise, *args, **kwargs) if draw else NotImplemented
         return func(*args, **kwargs) if result is NotImplemented else result
 
@@ -53,6 +54,8 @@ def _place_in_code() -> int:
     """Draws are told apart by their line, since an exporter runs both sides of a branch, and one round of a loop."""
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        if frame.f_code.co_name == "invoke":  # The model has no Python of its own.
+            return 0
         frame = frame.f_back
     return zlib.crc32(f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}".encode()) % PERIOD
 

@@ -15,7 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from modelport.backends.torch.call import to_array, to_tensor
 from modelport.backends.torch.diagnose.work import Counting
-from modelport.backends.torch.repairs.counted import Counted
+from modelport.backends.torch.repairs.counted import Given
+from modelport.backends.torch.repairs.interpret import has_scripts, with_scripts_interpreted
 from modelport.backends.torch.repairs.nodes import concrete, is_traced
 from modelport.backends.torch.source.copies import light_copy, settings_restored
 from modelport.backends.torch.source.draws import Draws
@@ -108,12 +109,15 @@ class TorchEntry(SourceEntry):
         args, kwargs = self.layout.fill(tensors)
         kwargs |= {name: _unpacked(kwargs[name]) for name in self.packed if kwargs.get(name) is not None}
         state = kwargs.pop(STATE, None) if self.kept else None
+        is_seeded = self.draws and SEED in tensors
+        if is_seeded and has_scripts(module):  # Their draws can be reached in no other way.
+            module = with_scripts_interpreted(module, [])
 
         def call() -> Any:
             with contextlib.ExitStack() as modes:
                 if self.needs_gradients:
                     modes.enter_context(torch.enable_grad())
-                if self.draws:
+                if is_seeded:
                     modes.enter_context(Draws(tensors[SEED]))
                 return (module if self.method == "forward" else getattr(module, self.method))(*args, **kwargs)
 
@@ -141,7 +145,7 @@ class TorchEntry(SourceEntry):
 
         def call(inputs: Tensors) -> Any:
             with torch.no_grad():
-                return self.invoke(module, self.values(inputs))
+                return self.invoke(module, self.values({key: array for key, array in inputs.items() if key != SEED}))
 
         return call
 
@@ -249,7 +253,7 @@ class TorchEntry(SourceEntry):
 def _unpacked(packed: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
     count, item = packed[ITEMS].shape[0], functools.partial(unpacked_item, packed)
     items = [item(number) for number in range(concrete(count))]
-    return Counted(items, count, item) if is_traced(count) else items
+    return Given(items, count, item) if is_traced(count) else items
 
 
 def as_outputs(result: Any) -> Tensors:

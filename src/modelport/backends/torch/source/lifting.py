@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
+from modelport.backends.torch.repairs.interpret import has_scripts, with_scripts_interpreted
 from modelport.backends.torch.source.draws import Draws
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.backends.torch.source.kept_state import (
@@ -48,7 +49,7 @@ def lift(entry: TorchEntry, given: Iterable[Sample], has_state: bool) -> Lifted:
             raise
         entry.needs_gradients = True
     if not torch.equal(before, torch.get_rng_state()):
-        entry.draws = _depends_on_draws(entry, first)
+        entry.draws = _depends_on_draws(entry, first) and _is_interpreted_rightly(entry, first)
     if not has_state and _may_have_changed(entry, used):
         with contextlib.suppress(Exception):
             if stateful := _with_state(entry, [sample, *rest]):
@@ -74,9 +75,19 @@ def _depends_on_draws(entry: TorchEntry, inputs: Tensors) -> bool:
         return True
 
 
+def _is_interpreted_rightly(entry: TorchEntry, inputs: Tensors) -> bool:
+    """Seeded, TorchScript runs in our interpreter. From one state of the generator, that must give torch's answer."""
+    if not has_scripts(entry.module):
+        return True
+    answers = []
+    for module in (entry.fresh(), with_scripts_interpreted(entry.fresh(), [])):
+        torch.manual_seed(0)
+        answers.append(entry.run(module, inputs))
+    return not first_difference(answers[0], answers[1], Gate())
+
+
 def _may_have_changed(entry: TorchEntry, used: torch.nn.Module) -> bool:
-    scripts = [part for part in used.modules() if isinstance(part, torch.jit.ScriptModule)]
-    return bool(scripts or changed(held_by(entry.module), held_by(used)))
+    return has_scripts(used) or bool(changed(held_by(entry.module), held_by(used)))
 
 
 def _with_state(entry: TorchEntry, samples: Sequence[Sample]) -> TorchEntry | None:
