@@ -119,9 +119,8 @@ def run_ours(kinds, count, work, jobs):
             del running[kind]
             if kind not in results(work):
                 record(work / kind, REFUSED, "It crashed, or ran out of time.", time.monotonic() - started)
-    return {
-        kind: results(work)[kind] for kind in kinds if results(work).get(kind, {}).get("outcome", NO_MODEL) != NO_MODEL
-    }
+    found = results(work)
+    return {kind: found[kind] for kind in kinds if kind in found and found[kind]["outcome"] != NO_MODEL}
 
 
 def run_optimum(kinds, work):

@@ -89,21 +89,21 @@ def _one_of_each(kinds):
     return [kinds[0], next((each for each in kinds if each != kinds[0]), kinds[0])]
 
 
-def _configs(kind):
+def _configs(kind, changes):
     """All shrunk. Then with wider heads, and with only fewer layers, for a model whose widths depend on each other."""
     config = transformers.AutoConfig.for_model(kind)
     settings = config.to_dict() | ({"decoder_start_token_id": 0} if config.is_encoder_decoder else {})
-    small = _shrunk(settings)
+    small = _shrunk(settings) | changes
     yield lambda: type(config).from_dict(small)
     yield lambda: type(config).from_dict(small | {name: 16 for name in small if re.search("head_?dim|d_head", name)})
     shallow = {name: value for name, value in small.items() if re.search("depths|vocab|token_id", name)}
     yield lambda: type(config).from_dict(settings | shallow)
 
 
-def build(kind):
+def build(kind, **changes):
     """The model, its samples and its checks. Raises ValueError if the rules give no model that runs."""
     problem = None
-    for make_config in _configs(kind):
+    for make_config in _configs(kind, changes):
         try:
             return _build(getattr(transformers, listed()[kind][0]), make_config())
         except Exception as error:

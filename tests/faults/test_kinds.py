@@ -12,7 +12,7 @@ THROUGH_A_WORKER = sorted(FAULTS)[::10]
 # All that a format may refuse. Take a name out when its format learns to export it.
 REFUSED = {
     "ts-trace": {"expert_routing.UsedExperts", "size_threshold.StretchedPositions"},
-    "openvino": {"builtin_transformer.TimeFirstEncoder", "packed_rnn.TimeFirstElman"},
+    "openvino": set(),
 }
 
 

@@ -1,6 +1,5 @@
 import pytest
 import torch
-import torch.nn.functional as F
 from driving import assert_same_answers, export, randn
 from torch import nn
 
@@ -19,26 +18,26 @@ def test_a_model_in_training_mode_is_exported_for_inference_and_left_as_it_was(t
     assert_same_answers(modelport.load(tmp_path / "out"), model.eval(), randn((5, 4), name="input"))
 
 
-class AlwaysDropping(nn.Module):
+class Counting(nn.Module):
     def forward(self, x):
-        return F.dropout(x, 0.5)
+        return torch.poisson(x.abs())
 
 
-def test_randomness_is_traced_to_its_line(tmp_path):
+def test_a_draw_that_cannot_be_seeded_is_traced_to_its_line(tmp_path):
     with pytest.raises(
-        modelport.VerificationError, match=r"(?s)random at inference.*test_behaviour.py:\d+  return F.drop"
+        modelport.VerificationError, match=r"(?s)random at inference.*test_behaviour.py:\d+  return torch.poi"
     ):
-        export(AlwaysDropping().eval(), randn((8, 8)), tmp_path / "out")
+        export(Counting().eval(), randn((8, 8)), tmp_path / "out")
 
 
 class Remembering(nn.Module):
     def __init__(self):
         super().__init__()
-        self.register_buffer("level", torch.zeros(()))
+        self.level = []
 
     def forward(self, x):
-        self.level += x.abs().mean()
-        return x - self.level
+        self.level.append(x.abs().mean())
+        return x - sum(self.level)
 
 
 class RememberingLongest(nn.Module):
@@ -50,7 +49,7 @@ class RememberingLongest(nn.Module):
 
 
 @pytest.mark.parametrize(("kind", "attribute"), [(Remembering, "self.level"), (RememberingLongest, "self.longest")])
-def test_hidden_state_is_named(kind, attribute, tmp_path):
+def test_hidden_state_that_no_stream_can_carry_is_named(kind, attribute, tmp_path):
     with pytest.raises(modelport.VerificationError, match=f"(?s)hidden state.*{attribute}"):
         export(kind().eval(), SAMPLES, tmp_path / "out")
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from modelport.core.cpu import Cpu
 from modelport.core.fidelity import OutputFidelity
+from modelport.core.forms import CallForm
 from modelport.core.signature import Signature
 
 Status: TypeAlias = Literal["verified", "rejected", "failed", "not-run", "unjudged", "skipped"]
@@ -141,6 +142,7 @@ class EntryInfo:
     lines_run: dict[str, tuple[int, ...]] = field(default_factory=dict)
     state: dict[str, str] = field(default_factory=dict)
     operator_ms: dict[str, float] = field(default_factory=dict)
+    form: CallForm | None = None
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,10 @@ import re
 import shlex
 import unicodedata
 
+from modelport.core.draws import SEED
 from modelport.core.fidelity import MAX_SNR_DB
-from modelport.core.report import Candidate, Report, SourceInfo, StreamInfo, TaskMetric
+from modelport.core.forms import CallForm
+from modelport.core.report import Candidate, EntryInfo, Report, SourceInfo, StreamInfo, TaskMetric
 
 ABSENT = "-"
 _LISTED_OPERATORS = 10
@@ -164,7 +166,7 @@ def usage(report: Report, path: str | None) -> list[str]:
     """The lines of Python that call the bundle at `path`."""
     streaming = [each for each in report.entries if each.state and not report.generates]
     entry = next(iter((*streaming, *report.entries)), None)
-    names = [name for name in entry.signature.input_names if name not in entry.state.values()] if entry else []
+    names = _arguments(entry) if entry else []
     if all(name.isascii() and name.isidentifier() and not keyword.iskeyword(name) for name in names):
         arguments = ", ".join(f"{name}=..." for name in names)
     else:
@@ -178,8 +180,18 @@ def usage(report: Report, path: str | None) -> list[str]:
         return [*lines, f"tokens = model.generate({arguments})"]
     if entry and entry.state:
         return [*lines, f"stream = model.stream({_literal(entry.name)})", f"outputs = stream({arguments})"]
-    callee = f"model.entry({_literal(report.entries[0].name)})" if len(report.entries) > 1 else "model"
+    own = [each for each in report.entries if not (each.form and each.form.variant_of)]
+    callee = f"model.entry({_literal(own[0].name)})" if len(own) > 1 else "model"
     return [*lines, f"outputs = {callee}({arguments})"]
+
+
+def _arguments(entry: EntryInfo) -> list[str]:
+    """What the caller passes. A list goes whole."""
+    form = entry.form or CallForm()
+    given = [name for name in entry.signature.input_names if name not in (SEED, *entry.state.values())]
+    roots = {name: name.partition(".")[0] for name in given}
+    names = (root if root in (*form.one_by_one, *form.packed) else name for name, root in roots.items())
+    return [*dict.fromkeys(names), *form.settings]
 
 
 def commands(path: str | None) -> list[str]:

@@ -41,7 +41,7 @@ def advise(
 def _narrowing(misses: Mapping[Probe, Mismatch], checks: Sequence[Probe], signature: Signature) -> str | None:
     """The range of one axis that holds all the samples and no miss. Of several, the one with the most checks in it."""
     sizes = {probe: signature.sizes(read_case(probe.path).inputs) for probe in checks}
-    flags: dict[str, int] = {}
+    valued, flags = [probe for probe in checks if probe.kind == "value"], dict[str, int]()
     for axis in signature.axes if misses else ():
         sampled = [sizes[probe][axis] for probe in checks if probe.kind == "sample"]
         missed = {sizes[probe][axis] for probe in misses}
@@ -50,6 +50,8 @@ def _narrowing(misses: Mapping[Probe, Mismatch], checks: Sequence[Probe], signat
         below = max((size for size in missed if size < min(sampled)), default=-1)
         above = min((size for size in missed if size > max(sampled)), default=None)
         passed = [each[axis] for each in sizes.values() if below < each[axis] and (above is None or each[axis] < above)]
+        if valued and not any(sizes[probe][axis] in passed for probe in valued):
+            continue  # The range would only shut out the probes of other values.
         place = next(f"{spec.name}:{spec.shape.index(axis)}" for spec in signature.inputs if axis in spec.shape)
         bounds = f"{min(passed)}..{'' if above is None else max(passed)}"
         flags[f"--static {place}" if min(passed) == max(passed) else f"--dynamic {place}={bounds}"] = len(passed)

@@ -211,4 +211,5 @@ def _describe_entry(verifier: Verifier) -> EntryInfo:
         entry.code.untaken,
         entry.code.lines_run,
         entry.streams.pairs if entry.streams else {},
+        form=entry.form,
     )

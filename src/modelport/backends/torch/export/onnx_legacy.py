@@ -51,6 +51,8 @@ def run(job: Job, entry: TorchEntry) -> Built:
 
 def _run(job: Job, entry: TorchEntry) -> Built:
     *spares, last = job.examples if job.options.get("repair") == "python" else job.examples[:1]
+    if job.options.get("repair") == "interpreted":
+        *spares, last = *job.examples[:1], *job.calibration[:2]
     if job.options.get("repair") == "busiest":
         if not job.examples[1:]:
             return Built(declined="the model has no branch")
@@ -116,7 +118,7 @@ def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built
             autograd_inlining=repair is None,
         )
         if lost:
-            raise StepError(f"one side of a branch in the TorchScript cannot run on the other's inputs: {lost[0]}")
+            raise OtherExampleNeeded(f"one side of a branch cannot run on the other's inputs ({lost[0]})")
         if repair == "operators" and operators and not operators.used:
             return Built(declined="no operator needs replacing")
         model = load_model(raw)

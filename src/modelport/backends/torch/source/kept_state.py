@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import re
 from collections.abc import Callable, Mapping
@@ -176,8 +177,9 @@ class KeptState:
                 setattr(*places[name], _map_items(self.later[path], name, as_held))
             elif path in self.first:
                 setattr(*places[name], copy.deepcopy(self.first[path]))
-            elif hasattr(*places[name]):
-                delattr(*places[name])
+            else:
+                with contextlib.suppress(AttributeError):
+                    delattr(*places[name])
         outputs = flatten_outputs(call())
         after = flatten_inputs({NEXT_STATE: {name: getattr(*place) for name, place in places.items()}})
         return outputs | {name: _as_tensor(value) for name, value in after.items()}

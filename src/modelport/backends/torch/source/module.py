@@ -83,7 +83,7 @@ def _for_inference(module: torch.nn.Module, source: Source, context: Context) ->
     training = [
         f'The submodule "{name}"' if name else "The model"
         for name, part in copy.named_modules()
-        if getattr(part, "training", False)
+        if getattr(part, "training", False) and not type(part).__module__.startswith("torch.ao.nn.quantized")
     ]
     notes = []
     if training:
