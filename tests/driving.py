@@ -1,6 +1,7 @@
 """Run the product as a user does, and compare its answers with PyTorch's."""
 
 import copy
+import importlib.util
 import subprocess
 import sys
 import textwrap
@@ -31,6 +32,13 @@ def fork_after_loading(bundle, inputs, formats, ways, folder):
 
 def seeded_weights(*args):
     subprocess.run([sys.executable, ROOT / "benchmarks/upstream_weights.py", *map(str, args)], check=True)
+
+
+def benchmark(name):
+    """Its folder is kept off the path, where some of its files would hide folders of the tests."""
+    spec = importlib.util.spec_from_file_location(name, ROOT / f"benchmarks/{name}.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def write_model(path, source):

@@ -1,10 +1,11 @@
 """A tiny model for each pattern that exporters stumble on: experts, a scan over time, and two kinds of window."""
 
 import pytest
-import tiny_architectures
+from driving import benchmark
 
 import modelport
 
+tiny_architectures = benchmark("tiny_architectures")
 CHANGES = {
     "mixtral": {"num_hidden_layers": 1},
     "mamba": {"num_hidden_layers": 1},

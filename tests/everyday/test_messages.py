@@ -81,7 +81,7 @@ def test_a_switch_picks_its_variant_and_an_unsampled_one_is_refused(tmp_path):
     assert model.entries == ("forward",)
     assert_same_answers(model, Switched(), [{"x": torch.randn(4, 9), "mode": mode} for mode in ("max", "sum")])
     for other in ({"mode": "mean"}, {"mode": "sum", "first": torch.ones(2)}):
-        with pytest.raises(modelport.InputError, match="not built for a call with x.*mode='max'"):
+        with pytest.raises(modelport.InputError, match=r"not built for a call with x.*mode='max'"):
             model(torch.ones(2, 3), **other)
 
 

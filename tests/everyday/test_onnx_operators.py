@@ -1,8 +1,9 @@
 """A fixed share of ONNX's own operator tests, through `export`. The benchmark of that name runs them all."""
 
-import onnx_operators
 import pytest
+from driving import benchmark
 
+onnx_operators = benchmark("onnx_operators")
 SHARE = 0.008
 # What the share would leave out: sequences, optional inputs, text, and a graph with no input.
 ALWAYS = ("test_sequence_insert_at_back", "test_identity_opt", "test_string_concat", "test_constant")

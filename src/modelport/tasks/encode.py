@@ -61,6 +61,19 @@ class TokenIdEncoder(Encoder):
         return samples
 
 
+class NoiseEncoder(Encoder):
+    """For a model of pictures or sound that was saved without its processor. `shapes` are some that it takes."""
+
+    def __init__(self, name: str, shapes: Sequence[tuple[int, ...]]) -> None:
+        self._name, self._shapes = name, shapes
+
+    def stand_ins(self) -> list[Sample]:
+        random = np.random.default_rng(0)
+        return [
+            Sample("noise", "arrays", {self._name: random.standard_normal(each, np.float32)}) for each in self._shapes
+        ]
+
+
 def _pixels(image: Any, shape: tuple[int | str, ...]) -> Any:
     channels_last = shape[1] not in (1, 3) and shape[3] in (1, 3)
     channels, height, width = (shape[3], *shape[1:3]) if channels_last else shape[1:]

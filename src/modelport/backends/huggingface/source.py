@@ -23,7 +23,7 @@ from modelport.core.errors import InputError, first_line, require
 from modelport.core.fidelity import Hint
 from modelport.core.model import Model
 from modelport.sources.source import Context, Source
-from modelport.tasks.encode import Encoder, TokenIdEncoder
+from modelport.tasks.encode import Encoder, NoiseEncoder, TokenIdEncoder
 from modelport.tasks.processor import (
     TEXT_RULES,
     FailedProcessor,
@@ -33,6 +33,8 @@ from modelport.tasks.processor import (
     open_processor,
 )
 from modelport.tasks.record import PROCESSOR
+
+_USUAL_SIDE = 224
 
 
 def open_timm(name: str, context: Context) -> Source:
@@ -90,6 +92,8 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
     source.hints = _hints(type(model).__name__, config, embeds)
     source.token_limit = _token_limit(config, model)
     _add_encoder(source, encoder, processor, config)
+    if type(source.encoder) is Encoder:
+        source.encoder = _without_processor(model, source.token_limit)
     if generates and (config.is_encoder_decoder or model.main_input_name == "input_ids"):
         _add_author(source, model)
     if not context.entries:
@@ -97,11 +101,21 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
     return source
 
 
+def _without_processor(model: Any, token_limit: int | None) -> Encoder:
+    """It makes up inputs from what the config says."""
+    name, config = model.main_input_name, getattr(model.config, "vision_config", model.config)
+    if name == "input_ids" and (count := getattr(model.config.get_text_config(), "vocab_size", None)):
+        return TokenIdEncoder(count, token_limit)
+    if name == "pixel_values":
+        side = getattr(config, "image_size", None) or _USUAL_SIDE
+        sides = (side, side) if isinstance(side, int) else tuple(side)
+        return NoiseEncoder(name, [(1, getattr(config, "num_channels", 3), *sides)] * 2)
+    return NoiseEncoder(name, [(1, 16000), (1, 24000)]) if name == "input_values" else Encoder()
+
+
 def _add_author(source: Source, model: Any) -> None:
     tokenizer = source.encoder.parts.get("text") if isinstance(source.encoder, ProcessorEncoder) else None
     source.author = PretrainedAuthor(model, tokenizer)
-    if type(source.encoder) is Encoder and model.main_input_name == "input_ids":
-        source.encoder = TokenIdEncoder(model.get_input_embeddings().weight.shape[0], source.token_limit)
     if not model.config.is_encoder_decoder:
         rules = rules_of(model)
         source.constants |= generation_constants(model, rules)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -111,6 +110,8 @@ def measure_noise(entry: TorchEntry, case: Case, enough: Mapping[str, float] = {
 
     So while an output's noise is below what is `enough`, a few more are drawn, and the largest counts.
     """
+    if is_quantised(entry.module) and any((steps := _tipped_steps(entry, case)).values()):
+        return Noise(steps)
     mode = _InDouble()  # type: ignore[no-untyped-call]
     precise = _run(entry, case, mode)
     mode.backwards = True
@@ -120,7 +121,6 @@ def measure_noise(entry: TorchEntry, case: Case, enough: Mapping[str, float] = {
     )
     precise = {name: array for name, array in precise.items() if name not in tied}
     errors = largest_errors(precise, case.outputs)
-    errors |= {name: max(step, errors.get(name, 0.0)) for name, step in _tipped_steps(entry, case).items()}
     for seed in range(_DRAWS):
         if all(errors.get(name, needed) >= needed for name, needed in enough.items()):
             break
@@ -131,24 +131,26 @@ def measure_noise(entry: TorchEntry, case: Case, enough: Mapping[str, float] = {
 
 def _tipped_steps(entry: TorchEntry, case: Case) -> dict[str, float]:
     """In a quantised model, a value that lies on the edge between two steps may fall either way."""
-    if not is_quantised(entry.module):
+    random = torch.Generator().manual_seed(0)
+
+    def run(direction: int | None) -> tuple[Tensors, bool]:
+        def nudge(values: torch.Tensor) -> torch.Tensor:
+            signs = torch.randint(2, values.shape, generator=random) * 2 - 1 if direction is None else direction
+            return values + signs * _NUDGE * values.abs().max() if values.numel() else values
+
+        with Quantisers(nudge) as quantisers:
+            return entry(case.inputs), quantisers.has_wide_products
+
+    try:
+        exact, has_wide_products = run(0)
+        errors = [largest_errors(exact, run(direction)[0]) for direction in (1, -1)]
+        # Two steps that tip the same way may cancel.
+        while len(errors) < _DRAWS and not any(error for each in errors for error in each.values()):
+            errors.append(largest_errors(exact, run(None)[0]))
+    except Exception:
         return {}
-    random, runs = torch.Generator().manual_seed(0), []
-
-    def nudge(direction: int | None, values: torch.Tensor) -> torch.Tensor:
-        signs = torch.randint(2, values.shape, generator=random) * 2 - 1 if direction is None else direction
-        return values + signs * _NUDGE * values.abs().max() if values.numel() else values
-
-    for direction in (0, 1, -1, *[None] * _DRAWS):
-        module = entry.fresh()
-        try:
-            with Quantisers(functools.partial(nudge, direction)) as quantisers:
-                runs.append(entry.run(module, case.inputs))
-        except Exception:
-            return {}
-    if quantisers.has_wide_products and this_cpu().saturates_int8:
-        runs.append(case.outputs)  # On this CPU, torch's own sums of such products overflow their 16 bits.
-    errors = [largest_errors(runs[0], each) for each in runs[1:]]
+    if has_wide_products and this_cpu().saturates_int8:
+        errors.append(largest_errors(exact, case.outputs))  # There, torch's own sums overflow their 16 bits.
     return {name: max(each.get(name, 0.0) for each in errors) for name in errors[0]}
 
 

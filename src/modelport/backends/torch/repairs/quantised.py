@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -170,26 +171,34 @@ class Quantisers(TorchFunctionMode):
     def dynamic_linear(self, values: Tensor, packed: Any, reduce_range: bool = False) -> Tensor:
         """The range of the whole input sets its scale."""
         with untraced():
-            weight, bias = torch.ops.quantized.linear_unpack(packed)
-            is_by_row = weight.qscheme() not in (torch.per_tensor_affine, torch.per_tensor_symmetric)
-            scales = weight.q_per_channel_scales().float() if is_by_row else torch.tensor(weight.q_scale()).float()
-            integers = (weight.dequantize() / scales.reshape(-1, 1)).round().t().contiguous()
-            bias = bias if bias is None else bias.detach()
-            fits = bool(integers.min() >= -128 and integers.max() <= 127)
-        steps = 127 if reduce_range and torch.backends.quantized.engine != "qnnpack" else 255
+            integers, scales, bias = _as_integers(packed)
+        steps = _SEVEN_BITS if reduce_range and torch.backends.quantized.engine != "qnnpack" else 255
         low, high = values.min().clamp(max=0).double().reshape(1), values.max().clamp(min=0).double().reshape(1)
         scale = (high - low) / steps
         zero = (-low / scale).masked_fill(scale == 0, 0).round().float()
         scale = scale.clamp(min=_LEAST_SCALE).float()
         levels = self.levels(values, Grid(scale, zero))
-        if is_tracing() and fits and steps == 127:  # Without VNNI, wider products would saturate.
+        if (
+            is_tracing() and integers.dtype == torch.int8 and steps == _SEVEN_BITS
+        ):  # Without VNNI, wider products would saturate.
             with untraced():
-                example, small = ((levels - zero).double() @ integers.double()).int(), integers.to(torch.int8)
-            (sums,) = node("MatMulInteger", [levels.byte(), small, zero.byte().reshape(())], [example], fixed=(-1,))
+                example = ((levels - zero).double() @ integers.double()).int()
+            (sums,) = node("MatMulInteger", [levels.byte(), integers, zero.byte().reshape(())], [example], fixed=(-1,))
         else:
-            sums = (levels - zero) @ integers
+            sums = (levels - zero) @ integers.float()
         result = sums.float() * (scale * scales)
         return result if bias is None else result + bias
+
+
+@functools.lru_cache(maxsize=1024)
+def _as_integers(packed: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A linear layer's weights about zero and turned, their scales, and its bias. Unpacking is slow."""
+    weight, bias = torch.ops.quantized.linear_unpack(packed)
+    is_by_row = weight.qscheme() not in (torch.per_tensor_affine, torch.per_tensor_symmetric)
+    scales = weight.q_per_channel_scales().float() if is_by_row else torch.tensor(weight.q_scale()).float()
+    integers = (weight.dequantize() / scales.reshape(-1, 1)).round().t().contiguous()
+    fits = integers.min() >= -128 and integers.max() <= 127
+    return integers.to(torch.int8) if fits else integers, scales, bias if bias is None else bias.detach()
 
 
 def _unpacked(packed: Any) -> tuple[Tensor, Tensor | None]:

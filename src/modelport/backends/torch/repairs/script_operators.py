@@ -1,4 +1,4 @@
-"""TorchScript's operators, through torch's Python functions. While tracing, a number that follows the input is a tensor."""
+"""TorchScript's operators, through torch's Python functions. A number that is traced is a tensor."""
 
 from __future__ import annotations
 
