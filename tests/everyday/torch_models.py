@@ -421,3 +421,19 @@ class Whitened(Headed):
 @everyday("operators")
 def scripted_with_an_inverse():
     return torch.jit.script(Whitened())
+
+
+def _louder_or_not(rows, length):
+    return frames(rows, length) | ({"gain": torch.rand(1)} if length % 2 else {})
+
+
+@everyday("inputs", _louder_or_not)
+class DefaultGain(Headed):
+    def forward(self, x, gain=0.5):
+        return self.head(x * gain)
+
+
+@everyday("inputs", _clips, **LISTS)
+class PadsClips(Headed):
+    def forward(self, clips):
+        return self.head(nn.utils.rnn.pad_sequence(clips, batch_first=True))

@@ -259,8 +259,7 @@ def test_entry_picks_a_signature_and_inspect_lists_all(saved_model):
     assert list(opened(saved_model, "match").entries) == ["match"]
     with pytest.raises(modelport.InputError, match=r'no signature "other"\. It has serving_default, match, parse'):
         opened(saved_model, "other")
-    with pytest.raises(modelport.InputError, match="dtype string"):
-        opened(saved_model, "parse")
+    assert opened(saved_model, "parse").entries["parse"].declared.inputs[0].dtype == "str"
     found = describe(saved_model)
     assert list(found.entries) == ["match", "parse", "serving_default"] and found.artifacts[0].operators["MatMul"] == 1
 

@@ -23,6 +23,9 @@ class Encoder:
     def encode(self, sample: Sample, parameters: Sequence[str], declared: Signature | None) -> Any:
         """`declared` is the signature, where one is known already. It decides an audio's rank and an image's size."""
         shape = declared.inputs[0].shape if declared and declared.inputs else None
+        takes_text = declared is not None and [spec.dtype for spec in declared.inputs] == ["str"]
+        if sample.kind == "text" and takes_text and isinstance(sample.data, str):
+            return np.full([1] * len(shape or ()), sample.data)
         if sample.kind == "text":
             raise InputError(
                 f"{sample.name} is text, but this model has no tokenizer. "

@@ -45,7 +45,14 @@ def open_signatures(loaded: Any, name: str, context: Context) -> Source:
             f"{name} has no signatures. Save it with signatures=..., or return its function from get_model()."
         )
     source, refusals = Source(name, {}), []
+    # Beside a signature of numbers, one of text mostly parses records for it, which no other runtime can.
+    numeric = [
+        key for key in signatures if all(is_numeric(each.dtype) for each in _inputs_of(loaded.signatures[key]).values())
+    ]
     for key in context.entries or signatures:
+        if numeric and not context.entries and key not in numeric:
+            refusals.append(f'The signature "{key}" is left out. It takes text, so pick it with --entry to convert it.')
+            continue
         if key not in signatures:
             raise InputError(f'{name} has no signature "{key}". It has {", ".join(signatures)}.')
         try:
@@ -63,7 +70,7 @@ def open_signatures(loaded: Any, name: str, context: Context) -> Source:
 
 def signature_entry(function: Any, root: Any, source: Source, borrowed: bool) -> NamedEntry:
     """The file keeps inputs and outputs in no order, so they are sorted."""
-    specs, results = function.structured_input_signature[1], function.structured_outputs
+    specs, results = _inputs_of(function), function.structured_outputs
     if not specs:
         raise InputError("It has no inputs.")
     call = function
@@ -79,6 +86,10 @@ def signature_entry(function: Any, root: Any, source: Source, borrowed: bool) ->
             return {name: outputs[name] for name in kept}
 
     return NamedEntry(call, root, {name: specs[name] for name in _in_order(specs)}, lambda flat: ([], flat), borrowed)
+
+
+def _inputs_of(function: Any) -> dict[str, Any]:
+    return dict(function.structured_input_signature[1])
 
 
 def _in_order(names: Iterable[str]) -> list[str]:
