@@ -1,5 +1,7 @@
 """Packaging, judged by Triton's own schema and by the files as their runtimes read them. No model is run."""
 
+import os
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -90,15 +92,26 @@ def test_state_is_kept_by_the_server_and_starts_from_the_bundles(tmp_path, repos
     assert stored.tolist() == [0, 1, 2, 3]
 
 
-def test_an_empty_cache_and_a_scalar_offset_are_state_and_are_not_crossed(tmp_path, repository):
-    first = {"cache": np.zeros((0, 4), np.float32), "offset": np.array(3)}
-    package(
-        write_bundle(tmp_path / "b", parse(CACHING), state={"z": "cache", "after": "offset"}, first=first), repository
-    )
+def caching_bundle(folder, past):
+    first = {"cache": np.zeros((past, 4), np.float32), "offset": np.array(3)}
+    return write_bundle(folder, parse(CACHING), state={"z": "cache", "after": "offset"}, first=first)
+
+
+@pytest.mark.parametrize("past", [0, 2])
+def test_state_that_triton_would_start_at_another_size_is_left_to_the_client(tmp_path, repository, past):
+    (model,) = package(caching_bundle(tmp_path / "b", past), repository)
+    config = assert_agrees_with_the_graph(repository / "net")
+    assert [port.name for port in config.input] == ["x", "cache", "offset"]
+    assert not config.HasField("sequence_batching")
+    assert any(f'"cache" starts with shape [{past}, 4]' in note for note in model["notes"])
+
+
+def test_a_growing_cache_and_a_scalar_offset_are_state_and_are_not_crossed(tmp_path, repository):
+    package(caching_bundle(tmp_path / "b", 1), repository)
     states = assert_agrees_with_the_graph(repository / "net").sequence_batching.state
     onnx.checker.check_model(repository / "net/1/model.onnx", full_check=True)
     cache, offset = (state.initial_state[0] for state in states)
-    assert (cache.dims, cache.zero_data, offset.dims) == ([0, 4], True, [1])
+    assert (cache.dims, cache.zero_data, offset.dims) == ([1, 4], True, [1])
     assert np.fromfile(repository / "net/initial_state" / offset.data_file, "<i8").tolist() == [3]
     by_order = zip(sorted(s.input_name for s in states), sorted(s.output_name for s in states), strict=True)
     assert set(by_order) == {(state.input_name, state.output_name) for state in states}
@@ -134,6 +147,14 @@ def test_a_version_is_added_and_a_tuned_config_is_kept(tmp_path, repository):
     with pytest.raises(InputError, match="version 2 already"):
         package(bundle, repository, "--version", 2, "--force")
     assert config.read_text() == tuned and len(tree(repository)) == 5
+
+
+def test_a_live_repository_never_holds_a_folder_that_is_no_model(tmp_path, repository, monkeypatch):
+    bundle, seen = write_bundle(tmp_path / "b", parse(PLAIN)), set()
+    package(bundle, repository)
+    monkeypatch.setattr(os, "fsync", lambda _: seen.update(path.name for path in repository.iterdir()))
+    package(bundle, repository)
+    assert seen == {"net"} and (repository / "net/2").is_dir()
 
 
 def test_another_signature_needs_force_and_keeps_old_versions(tmp_path, repository):

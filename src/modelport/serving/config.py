@@ -51,6 +51,8 @@ def make_config(name: str, subject: EntryToServe, served: Served, asked_batch: i
         notes.append(f'Triton has no lists, so for "{lists[0]}" send {how}.')
     if not set(state.values()) < served.inputs.keys():
         no_state = no_state or "Triton needs an input that is not state, and every state input to be used"
+    first = _initial_state(subject)
+    no_state = no_state or _why_it_cannot_start(served, first)
     if state and no_state:
         pairs = ", ".join(f'"{served.outputs[output].name}" as "{fed}"' for output, fed in state.items())
         notes.append(f"The client has to send back {pairs}: {no_state}.")
@@ -73,7 +75,6 @@ def make_config(name: str, subject: EntryToServe, served: Served, asked_batch: i
     }
     files = dict(served.files)
     if state:
-        first = _initial_state(subject)
         message["sequence_batching"] = {
             "max_sequence_idle_microseconds": _IDLE_MICROSECONDS,
             "oldest": {"max_candidate_sequences": max(_OPEN_SEQUENCES, batch)},
@@ -119,6 +120,14 @@ def _initial_state(subject: EntryToServe) -> Tensors:
         for spec in entry.signature.inputs
         if spec.name in entry.state.values()
     }
+
+
+def _why_it_cannot_start(served: Served, first: Tensors) -> str | None:
+    """At a sequence's first request, Triton gives every -1 axis of a state the size 1, whatever the config says."""
+    for name, array in first.items():
+        if any(wanted == -1 and size != 1 for wanted, size in zip(served.inputs[name].dims, array.shape, strict=False)):
+            return f'"{name}" starts with shape {list(array.shape)}, but Triton starts every dynamic axis at 1'
+    return None
 
 
 def _state(

@@ -19,6 +19,7 @@ from modelport.serving.served import EntryToServe
 from modelport.serving.triton_backends import lay_out
 from modelport.system.staging import flush, staged_beside
 from modelport.system.swap import recover, replace_folder
+from modelport.system.workspace import workspace
 
 _CONFIG = "config.pbtxt"
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}")
@@ -60,8 +61,7 @@ def package(bundle: Bundle, repository: Path, order: Order) -> list[Packaged]:
     check_artifact(bundle, record, with_golden=True)
     target = Path(os.path.realpath(repository))
     is_new = not target.exists()
-    # A repository is often a mount point, and a rename cannot cross one.
-    with staged_beside(repository, target if is_new else target / "model") as work:
+    with staged_beside(repository, target if is_new or _is_reached_from_beside(target) else target / "model") as work:
         staged = work / "repository"
         results, moves = [], []
         for entry, name in names.items():
@@ -109,6 +109,20 @@ def _check_repository(repository: Path, bundle: Bundle) -> None:
         raise InputError(f"{repository} is a file, not a model repository. Choose another output.")
     if is_bundle(repository) or repository.resolve().is_relative_to(bundle.folder.resolve()):
         raise InputError(f"{repository} is a bundle, or inside one. Choose another output.")
+
+
+def _is_reached_from_beside(repository: Path) -> bool:
+    """Triton takes every folder in a repository for a model, so work is done outside where a rename can get in.
+
+    Only trying, with a file, tells: a bind mount has its parent's device number, and still refuses.
+    """
+    try:
+        with workspace(repository.parent) as work:
+            (work / "trial").touch()
+            (work / "trial").rename(repository / work.name).unlink()
+    except OSError:
+        return False
+    return True
 
 
 def _version(model: Path, asked: int | None) -> int:
