@@ -1,3 +1,4 @@
+import base64
 import contextlib
 import hashlib
 import http.server
@@ -117,8 +118,10 @@ def server(monkeypatch, tmp_path):
         def do_GET(self):
             answer = served.answers[min(served.count, len(served.answers) - 1)]
             served.count += 1
+            served.logins.append(self.headers["Authorization"])
             body = WHOLE if answer == "cut" else answer if isinstance(answer, bytes) else b""
             self.send_response(answer if isinstance(answer, int) else 200)
+            self.send_header("Location", "/moved.json")
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body[: len(body) // 2] if answer == "cut" else body)
@@ -131,6 +134,7 @@ def server(monkeypatch, tmp_path):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as served:
         served.count, served.url = 0, f"http://127.0.0.1:{served.server_port}/device.json"
+        served.logins = []
         threading.Thread(target=served.serve_forever, args=(0.01,), daemon=True).start()
         yield served
         served.shutdown()
@@ -165,3 +169,11 @@ def test_without_a_checksum_the_cache_serves_only_while_the_server_is_down(serve
     assert [open_profile(server.url).threads for _ in range(2)] == [2, 3]
     with pytest.warns(UserWarning, match="earlier download"):
         assert open_profile(server.url).threads == 3
+
+
+def test_a_login_in_the_url_is_sent_once_and_never_shown(server):
+    url, server.answers = server.url.replace("//", "//ann:p%2Fw@rd@"), [302, WHOLE, 401]
+    assert open_profile(url) == read_profile(PROFILE)
+    assert server.logins == [f"Basic {base64.b64encode(b'ann:p/w@rd').decode()}", None]
+    with pytest.raises(modelport.InputError, match=f"Cannot download {server.url}: the server answers 401"):
+        open_profile(url)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import http.client
 import os
@@ -48,7 +49,7 @@ def open_profile(location: str | os.PathLike[str], sha256: str | None = None) ->
 
 def _open_url(url: str, sha256: str | None) -> DeviceProfile:
     """With a checksum, a cached copy is used. Without, it is used only when the server cannot be reached."""
-    name, cache = re.sub(r"(?<=//)[^/@]*@|\?.*", "", url), Cache()  # Errors do not repeat a password or a token.
+    name, cache = re.sub(r"(?<=//)[^/]*@|\?.*", "", url), Cache()  # Errors do not repeat a password or a token.
     kept = cache.place(f"profile {sha256 or url}") / "profile.json"
     if sha256 and kept.is_file() and _sha256(kept) == sha256:
         return read_profile(kept, name)
@@ -85,8 +86,7 @@ def _download(url: str, name: str, target: Path) -> None:
 
 def _attempt(url: str, name: str, target: Path) -> None:
     deadline = time.monotonic() + _ATTEMPT_SECONDS
-    quoted = urllib.parse.quote(url, safe="%/:=&?~+!$,;'@()*[]")
-    with urllib.request.urlopen(quoted, timeout=_SILENCE_SECONDS) as answer, target.open("wb") as file:
+    with urllib.request.urlopen(_request(url), timeout=_SILENCE_SECONDS) as answer, target.open("wb") as file:
         promised = answer.length or 0
         while max(promised, file.tell()) <= MAX_PROFILE_BYTES:
             if time.monotonic() > deadline:
@@ -96,6 +96,16 @@ def _attempt(url: str, name: str, target: Path) -> None:
                     raise ConnectionError("the download was cut short")
                 return
     raise InputError(f"{name} is over the limit of {MAX_PROFILE_BYTES >> 20} MiB for a device profile.")
+
+
+def _request(url: str) -> urllib.request.Request:
+    """A user name and password in the URL go to its own server, and not along a redirect."""
+    parts = urllib.parse.urlsplit(urllib.parse.quote(url, safe="%/:=&?~+!$,;'@()*[]"))
+    request = urllib.request.Request(parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl())
+    if parts.username is not None:
+        login = urllib.parse.unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login).decode()}")
+    return request
 
 
 def _check(path: Path, name: str, sha256: str | None) -> None:
