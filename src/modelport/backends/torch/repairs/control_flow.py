@@ -236,7 +236,7 @@ class Loop:
             results = [
                 *_carried_values(before, final, lists),
                 *(as_tensor(final[n]) for n in fresh),
-                *(index for _ in lists),
+                *(as_tensor(new[0]) if new else index for new in added),  # Stands for the list, and has its type.
             ]
         members = [as_tensor(each) for n, new in zip(lists, added, strict=True) for each in (*before[n], *new)]
         made = node(

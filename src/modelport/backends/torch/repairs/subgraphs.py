@@ -130,7 +130,7 @@ def _build_loop(graph: ir.Graph, end: ir.Node) -> None:
     members = iter(values[carried + fresh :])
     for final, known, added in zip(end.outputs[carried + fresh :], sizes[::2], sizes[1::2], strict=False):
         first, new = [next(members) for _ in range(known)], [next(members) for _ in range(added)]
-        dtype = new[0].dtype or ir.DataType.FLOAT
+        dtype = new[0].dtype or final.dtype or ir.DataType.FLOAT
         starts.append(before("SequenceConstruct", *first) if first else before("SequenceEmpty", dtype=int(dtype)))
         sequence = ir.Value(type=ir.SequenceType(ir.TensorType(dtype)))
         inner.append(sequence)
