@@ -18,7 +18,10 @@ import pytest
 import torch
 import tritonclient.http as triton
 from driving import command, export
+from everyday.onnx_files import write
 from tasks.tiny_models import TEXTS, picture, tokenizer
+
+import modelport
 
 KEY = {"Authorization": "Bearer secret"}
 
@@ -97,6 +100,18 @@ def test_tritons_client_gets_the_tensors(server, embedder, is_binary):
         assert client.infer("tiny", inputs, headers=dict(KEY)).as_numpy("last_hidden_state").ndim == 3
         with pytest.raises(triton.InferenceServerException, match=inputs[0].name()):
             client.infer("tiny", inputs[1:], headers=dict(KEY))
+
+
+def test_tritons_client_sends_and_gets_text(tmp_path):
+    graph = """g (string[n] word) => (string[n] other) { other = ai.onnx.ml.LabelEncoder<
+        keys_strings = ["ja", "nö"], values_strings = ["oui", "ça non"], default_string = "">(word) }"""
+    modelport.export(write(tmp_path / "words.onnx", graph), [{"word": np.array(["ja"])}], tmp_path / "out", budget=1)
+    with serving(tmp_path / "out", "--name", "m") as server, triton.InferenceServerClient(server.address) as client:
+        words = triton.InferInput("word", [3], client.get_model_metadata("m")["inputs"][0]["datatype"])
+        for is_binary in (True, False):
+            words.set_data_from_numpy(np.array(["nö", "", "ja"], object), is_binary)
+            got = client.infer("m", [words], outputs=[triton.InferRequestedOutput("other", is_binary)])
+            assert [each.decode() if is_binary else each for each in got.as_numpy("other")] == ["ça non", "", "oui"]
 
 
 def tensors(**first):
