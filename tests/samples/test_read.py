@@ -87,7 +87,8 @@ def test_arrays_come_back_in_native_order(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arrays", "said"), [({"x": np.array([{}])}, "objects"), ({"x": np.array(["a"])}, "not numbers"), ({}, "no arrays")]
+    ("arrays", "said"),
+    [({"x": np.array([{}])}, "objects"), ({"x": np.array(["2024"], "M8[Y]")}, "not numbers"), ({}, "no arrays")],
 )
 def test_arrays_that_are_not_numbers_are_refused(tmp_path, arrays, said):
     np.savez(tmp_path / "a.npz", **arrays)
