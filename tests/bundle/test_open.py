@@ -1,8 +1,10 @@
+import contextlib
 import gzip
 import io
 import random
 import tarfile
 import tempfile
+import zlib
 
 import pytest
 from bundle.stub_bundle import fill
@@ -109,6 +111,9 @@ def test_a_truncated_or_flipped_archive_is_refused_by_name(folder, packed):
     whole, rng = packed.read_bytes(), random.Random(0)
     for place in [len(whole) - 5, *rng.sample(range(10, len(whole) - 10), 40)]:
         for content in (whole[:place], whole[:place] + bytes([whole[place] ^ 0xFF]) + whole[place + 1 :]):
+            with contextlib.suppress(EOFError, OSError, zlib.error):
+                if gzip.decompress(content) == gzip.decompress(whole):
+                    continue  # In a run of zeros, a copy from another distance gives the same bytes.
             packed.write_bytes(content)
             with pytest.raises(InputError, match=r"out\.tar\.gz"):
                 open_bundle(packed)
