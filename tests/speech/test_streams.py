@@ -63,12 +63,12 @@ def test_the_commands_take_a_streaming_bundle(denoiser, tmp_path):
     assert "onnx-int8" in command("bench", denoiser[1], "--samples", tmp_path, "--budget", 1).stdout
 
 
-def test_triton_is_told_to_carry_the_state(denoiser, tmp_path):
+def test_tritons_client_is_told_to_carry_a_cache_that_starts_empty(denoiser, tmp_path):
     (model,) = package(denoiser[1], tmp_path / "models", "--name", "denoiser")
     config = read_config(tmp_path / "models/denoiser")
-    pairs = {state.output_name: state.input_name for state in config.sequence_batching.state}
-    assert pairs == {"new_hidden": "hidden", "new_memory": "memory"}, model
-    assert [port.name for port in (*config.input, *config.output)] == ["audio", "clean"]
+    assert not config.HasField("sequence_batching")
+    assert [port.name for port in config.input] == ["audio", "hidden", "memory"]
+    assert any('send back "new_hidden" as "hidden", "new_memory" as "memory"' in note for note in model["notes"])
 
 
 def test_an_onnx_source_streams_with_its_pairs_as_a_flag(tmp_path):
