@@ -45,6 +45,14 @@ def bag_of_words():
     return _headed(x, counts), _calls(TEXTS, object), _calls(LATER_TEXTS, object)
 
 
+def pairs_of_words():
+    x = keras.Input((1,), dtype="string", name="x")
+    vocabulary = [*WORDS, "not bad", "good film"]
+    weights = np.linspace(1, 2, len(vocabulary))
+    scores = layers.TextVectorization(vocabulary=vocabulary, idf_weights=weights, output_mode="tf_idf", ngrams=2)(x)
+    return _headed(x, scores), _calls(TEXTS, object), _calls(LATER_TEXTS, object)
+
+
 def reviews_with_markup():
     def standardise(text):
         return tf.strings.regex_replace(tf.strings.regex_replace(tf.strings.lower(text), "<br />", " "), "[,!']", "")
@@ -54,4 +62,7 @@ def reviews_with_markup():
     return _headed(x, layers.Embedding(8, 3)(ids)), _calls(TEXTS, object), _calls(LATER_TEXTS, object)
 
 
-MODELS = {each.__name__: each for each in (city_lookup, basket_of_ids, age_bands, bag_of_words, reviews_with_markup)}
+MODELS = {
+    each.__name__: each
+    for each in (city_lookup, basket_of_ids, age_bands, bag_of_words, pairs_of_words, reviews_with_markup)
+}

@@ -61,7 +61,7 @@ def _runs(words: Any, length: int) -> Any:
 
 def _counted(lookup: Any, ids: Any, words: Any, mode: str) -> Any:
     size = lookup.max_tokens if lookup.pad_to_max_tokens else lookup._frozen_vocab_size
-    is_hit = (ids[..., None] == tf.range(size, dtype=ids.dtype)) & (words != "")[..., None]
+    is_hit = (tf.expand_dims(ids, -1) == tf.range(size, dtype=ids.dtype)) & tf.expand_dims(words != "", -1)
     counts = tf.reduce_sum(tf.cast(is_hit, tf.float32), 1)
     if mode == "tf_idf":
         return counts * lookup.idf_weights_const

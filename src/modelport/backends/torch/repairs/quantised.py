@@ -23,14 +23,18 @@ _AVERAGING = ("avg_pool", "mean", "interpolate")
 
 
 @dataclasses.dataclass(frozen=True)
-class Grid:
+class IntegerGrid:
     scale: Any
     zero: Any
     low: int = 0
     high: int = 255
 
 
-_FIXED_GRIDS = {"sigmoid": Grid(1 / 256, 0), "hardsigmoid": Grid(1 / 256, 0), "tanh": Grid(2 / 256, 128)}
+_FIXED_GRIDS = {
+    "sigmoid": IntegerGrid(1 / 256, 0),
+    "hardsigmoid": IntegerGrid(1 / 256, 0),
+    "tanh": IntegerGrid(2 / 256, 128),
+}
 # Operators of torch.ops.quantized that end in their output's scale and zero point.
 _IN_FLOAT: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
@@ -90,23 +94,23 @@ class Quantisers(TorchFunctionMode):
         self._grids[result] = grid
         return result
 
-    def levels(self, values: Tensor, grid: Grid) -> Tensor:
+    def levels(self, values: Tensor, grid: IntegerGrid) -> Tensor:
         scaled = self._nudge(values * (1 / grid.scale))
         levels: Tensor = (scaled.round() + grid.zero).clamp(grid.low, grid.high)
         return levels
 
-    def _rounded(self, values: Tensor, grid: Grid) -> Tensor:
+    def _rounded(self, values: Tensor, grid: IntegerGrid) -> Tensor:
         rounded: Tensor = (self.levels(values, grid) - grid.zero) * grid.scale
         return rounded
 
-    def _quantised(self, values: Tensor, grid: Grid) -> Tensor:
+    def _quantised(self, values: Tensor, grid: IntegerGrid) -> Tensor:
         self._grids[rounded := self._rounded(values, grid)] = grid
         return rounded
 
     def _function(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name == "quantize_per_tensor" and not kwargs:
             limits = torch.iinfo(args[3])
-            return self._quantised(args[0], Grid(concrete(args[1]), concrete(args[2]), limits.min, limits.max))
+            return self._quantised(args[0], IntegerGrid(concrete(args[1]), concrete(args[2]), limits.min, limits.max))
         if name == "dequantize" and args[0] in self._grids:
             return args[0].clone()
         if name == "fused_moving_avg_obs_fake_quant":
@@ -129,7 +133,7 @@ class Quantisers(TorchFunctionMode):
         with untraced():
             scale, zero = (torch.as_tensor(each).detach().float().reshape(shape) for each in (scale, zero))
             zero = zero.round()
-        return self._rounded(values, Grid(scale, zero, low, high))
+        return self._rounded(values, IntegerGrid(scale, zero, low, high))
 
     def _kernel(self, name: str, *args: Any, **kwargs: Any) -> Any:
         stem = name.replace("_relu", "")
@@ -166,7 +170,7 @@ class Quantisers(TorchFunctionMode):
             result = _IN_FLOAT[stem](*operands)
         else:
             raise NotImplementedError(f"the quantised operator {stem} is not supported")
-        return self._quantised(result.relu() if has_relu else result, Grid(concrete(scale), concrete(zero)))
+        return self._quantised(result.relu() if has_relu else result, IntegerGrid(concrete(scale), concrete(zero)))
 
     def dynamic_linear(self, values: Tensor, packed: Any, reduce_range: bool = False) -> Tensor:
         """The range of the whole input sets its scale."""
@@ -177,7 +181,7 @@ class Quantisers(TorchFunctionMode):
         scale = (high - low) / steps
         zero = (-low / scale).masked_fill(scale == 0, 0).round().float()
         scale = scale.clamp(min=_LEAST_SCALE).float()
-        levels = self.levels(values, Grid(scale, zero))
+        levels = self.levels(values, IntegerGrid(scale, zero))
         if (
             is_tracing() and integers.dtype == torch.int8 and steps == _SEVEN_BITS
         ):  # Without VNNI, wider products would saturate.
