@@ -100,7 +100,8 @@ def results(work, name="ours.json"):
 def run_ours(kinds, count, work, jobs):
     """The first `count` of these that have a tiny model, each in a fork of this process."""
     running, kinds = {}, list(kinds)
-    pending = [kind for kind in kinds if kind not in results(work)]
+    earlier = results(work)
+    pending = [kind for kind in kinds if kind not in earlier]
     while pending or running:
         done = sum(each["outcome"] != NO_MODEL for kind, each in results(work).items() if kind in kinds)
         if pending and len(running) < jobs and done + len(running) < count:

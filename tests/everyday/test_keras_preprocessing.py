@@ -2,6 +2,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from driving import export
 from everyday.keras_everyday import MODELS
 
 import modelport
@@ -11,8 +12,7 @@ import modelport
 def test_preprocessing_layers_go_into_the_graph(name, tmp_path):
     keras.utils.set_random_seed(0)
     model, samples, later = MODELS[name]()
-    model.closure = lambda: None
-    modelport.export(model, samples, tmp_path / "out", budget=1)
+    export(model, samples, tmp_path / "out")
     loaded = modelport.load(tmp_path / "out")
     for inputs in later:
         np.testing.assert_allclose(loaded(**inputs)["output_0"], model(tf.constant(inputs["x"])), atol=1e-5)

@@ -9,6 +9,7 @@ from modelport.backends.onnx.graph.nodes import (
     FLOAT,
     Writer,
     attribute,
+    attribute_values,
     clean,
     constant,
     dims,
@@ -70,7 +71,7 @@ def _run_both_sides(branch: ir.Node) -> None:
     for side in (attribute(branch, "then_branch"), attribute(branch, "else_branch")):
         copies = {value: write.constant(value.const_value.numpy()) for value in side.initializers.values()}
         for inner in side:
-            attributes = {name: each.value for name, each in inner.attributes.items()}
+            attributes = attribute_values(inner)
             copies[inner.outputs[0]] = write(inner.op_type, *(copies.get(v, v) for v in inner.inputs), **attributes)
         results.append([copies[value] for value in side.outputs])
     for old, pair in zip(branch.outputs, zip(*results, strict=True), strict=True):
@@ -85,7 +86,7 @@ def _find_masked_rows(node: ir.Node) -> ir.Value | None:
         return None
     write = Writer(node)
     is_open = write("Cast", write("Greater", top.inputs[0], node.inputs[1]), to=int(FLOAT))
-    attributes = {name: each.value for name, each in top.attributes.items()}
+    attributes = attribute_values(top)
     return write("Less", write("ReduceMax", is_open, *top.inputs[1:], **attributes), np.float32(0.5))
 
 
@@ -129,7 +130,8 @@ def _one_side(node: ir.Node, side: int, count: int, steps: ir.Value, is_data: ir
         weights = np.concatenate([weights, holding], -1)
         steps = write("Concat", steps, write("Sub", np.float32(1), is_data), axis=-1)
     own = [value and write("Gather", value, [side]) for value in (optional(node, index) for index in (2, 3, 5, 6))]
-    settings = {name: each.value for name, each in node.attributes.items() if name != "direction"}
+    settings = attribute_values(node)
+    settings.pop("direction", None)
     if names := settings.get("activations"):
         settings["activations"] = list(names)[side * len(names) // count : (side + 1) * len(names) // count]
     given = (steps, weights, *own[:2], None, *own[2 : 4 if node.op_type == "LSTM" else 3])

@@ -44,6 +44,11 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return list(found.value) if found.type == ir.AttributeType.INTS else found.value
 
 
+def attribute_values(node: ir.Node) -> dict[str, Any]:
+    """For a Writer, to give another node the same ones."""
+    return {name: each.value for name, each in node.attributes.items()}
+
+
 def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     node = None if value is None else value.producer()
     return node if is_op(node, *op_types) else None

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.files import load_model, save_model
-from modelport.backends.onnx.graph.nodes import FLOAT, Rule, Writer, clean, is_op, operand, rewrite
+from modelport.backends.onnx.graph.nodes import FLOAT, Rule, Writer, attribute_values, clean, is_op, operand, rewrite
 from modelport.core.job import Built, Job
 
 _OVER_MANY = {
@@ -43,7 +43,7 @@ def _keeping_nans(node: ir.Node) -> ir.Value | None:
     if source.dtype not in (FLOAT, ir.DataType.DOUBLE):
         return None
     number, is_nan = source.dtype.numpy().type, write("Not", write("Equal", source, source))
-    attributes = {name: each.value for name, each in node.attributes.items()}
+    attributes = attribute_values(node)
     if node.op_type.startswith("Arg"):
         winning = number(np.inf if node.op_type == "ArgMax" else -np.inf)
         return write(node.op_type, write("Where", is_nan, winning, source), **attributes)

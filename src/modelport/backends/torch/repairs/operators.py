@@ -124,7 +124,7 @@ class Replacements(TorchFunctionMode):
         self.views = Views()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = {key: value for key, value in (kwargs or {}).items() if (key, value is None) != ("out", True)}
+        kwargs = {key: value for key, value in (kwargs or {}).items() if key != "out" or value is not None}
         name = getattr(func, "__name__", "")
         if name in _COMPOSITE and hasattr(torch.overrides, "redispatch_function"):
             with self:

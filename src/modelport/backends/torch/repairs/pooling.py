@@ -11,6 +11,10 @@ import torch
 from torch import Tensor
 
 
+def each_axis(value: Any, rank: int) -> list[Any]:
+    return list(value) if isinstance(value, tuple | list) else [value] * rank
+
+
 def _windows(length: Any, count: Any) -> tuple[Tensor, Tensor]:
     index = torch.arange(count)
     return index * length // count, ((index + 1) * length + count - 1) // count
@@ -32,7 +36,7 @@ def _largest(values: Tensor, count: Any) -> Tensor:
 def _pool(
     reduce: Callable[[Tensor, Any], Tensor], rank: int, input: Tensor, output_size: Any, return_indices: bool = False
 ) -> Any:
-    sizes = list(output_size) if isinstance(output_size, tuple | list) else [output_size] * rank
+    sizes = each_axis(output_size, rank)
     if return_indices:
         return NotImplemented
     if all(isinstance(size, int) and size == 1 for size in sizes):
@@ -47,7 +51,7 @@ def _pool(
 def by_area(input: Tensor, size: Any, scale_factor: Any) -> Any:
     rank = input.ndim - 2
     if size is None:
-        factors = scale_factor if isinstance(scale_factor, tuple | list) else [scale_factor] * rank
+        factors = each_axis(scale_factor, rank)
         size = [
             (n.double() * factor).floor().long() if isinstance(n, Tensor) else math.floor(n * factor)
             for n, factor in zip(input.shape[2:], factors, strict=True)

@@ -46,7 +46,7 @@ _IN_FLOAT: dict[str, Callable[..., Tensor]] = {
     "softmax": torch.softmax,
     "leaky": F.leaky_relu,
     "layer_norm": F.layer_norm,
-    "group_norm": lambda x, groups, weight, bias, eps: F.group_norm(x, groups, weight, bias, eps),
+    "group_norm": F.group_norm,
     **{
         f"batch_norm{rank}d": lambda x, weight, bias, mean, var, eps: F.batch_norm(x, mean, var, weight, bias, eps=eps)
         for rank in (1, 2, 3)

@@ -97,16 +97,17 @@ def _with_state(entry: TorchEntry, samples: Sequence[Sample]) -> TorchEntry | No
     lifted = copy.copy(entry)
     lifted.module, lifted.method = opened, "forward" if isinstance(opened, OpenedScript) else entry.method
     first, running = held_by(lifted.fresh()), lifted.fresh()
-    if not changed(first, held_by(_after(lifted, running, calls[0]))):
+    paths = changed(first, held_by(_after(lifted, running, calls[0])))
+    if not paths:
         return None
     expected = [entry.run(used, inputs) for inputs in calls]
     alone = [entry.first_answer(inputs) for inputs in calls[: len(samples)]]
     if not any(first_difference(alone[n % len(alone)], each, Gate()) for n, each in enumerate(expected)):
         return None  # It only keeps a table, or its last results.
-    paths = changed(first, held_by(running))
     for inputs in calls[1:]:
         paths += changed(first, held_by(_after(lifted, running, inputs)))
-    later = {path: held_by(running)[path] for path in dict.fromkeys(paths)}
+    held = held_by(running)
+    later = {path: held[path] for path in dict.fromkeys(paths)}
     keyword = inspect.Parameter(STATE, inspect.Parameter.KEYWORD_ONLY, default=None)
     lifted.spec = entry.spec.replace(
         parameters=sorted([*entry.spec.parameters.values(), keyword], key=lambda p: p.kind)

@@ -11,14 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from modelport.backends.torch.repairs import pooling
 from modelport.backends.torch.repairs.nodes import as_tensor, concrete, is_tracing, node, untraced
+from modelport.backends.torch.repairs.pooling import by_area, each_axis
 
 _MODES = {"bilinear": "linear", "bicubic": "cubic"}
-
-
-def _each_axis(value: Any, rank: int) -> list[Any]:
-    return list(value) if isinstance(value, tuple | list) else [value] * rank
 
 
 def affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool | None = None) -> Tensor:
@@ -35,11 +31,11 @@ def affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool | None =
 
 def interpolate(input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **named: Any) -> Any:
     if mode == "area":
-        return pooling.by_area(input, size, scale_factor)
+        return by_area(input, size, scale_factor)
     rank = input.ndim - 2
     if mode == "nearest-exact":
         for axis, wanted, factor in zip(
-            range(-rank, 0), *(_each_axis(n, rank) for n in (size, scale_factor)), strict=True
+            range(-rank, 0), *(each_axis(n, rank) for n in (size, scale_factor)), strict=True
         ):
             length = as_tensor(input.shape[axis])
             count: Any = (length.double() * factor).floor().long() if wanted is None else as_tensor(wanted)
@@ -49,8 +45,8 @@ def interpolate(input: Tensor, size: Any = None, scale_factor: Any = None, mode:
     if not (named.get("antialias") and is_tracing()) or size is None or named.get("align_corners"):
         return NotImplemented
     with untraced():
-        result = F.interpolate(input, tree_map(concrete, _each_axis(size, rank)), mode=mode, antialias=True)
-    sizes = torch.stack([as_tensor(each) for each in (*input.shape[:2], *_each_axis(size, rank))])
+        result = F.interpolate(input, tree_map(concrete, each_axis(size, rank)), mode=mode, antialias=True)
+    sizes = torch.stack([as_tensor(each) for each in (*input.shape[:2], *each_axis(size, rank))])
     settings = {"mode_s": _MODES[mode], "antialias_i": 1, "exclude_outside_i": 1, "cubic_coeff_a_f": -0.5}
     return node("Resize", [input, None, None, sizes], [result], **settings)[0]  # type: ignore[arg-type]
 
@@ -64,7 +60,7 @@ def _unpool(
     padding: Any = 0,
     output_size: Any = None,
 ) -> Tensor:
-    steps = zip(*(_each_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding)), strict=True)
+    steps = zip(*(each_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding)), strict=True)
     usual = [
         (n - 1) * step + kernel - 2 * pad for n, (kernel, step, pad) in zip(input.shape[-rank:], steps, strict=True)
     ]
@@ -80,7 +76,7 @@ def fold(
     if not is_tracing() or input.ndim != 3:
         return NotImplemented
     sizes, kernel, dilations, pads, strides = (
-        _each_axis(n, 2) for n in (output_size, kernel_size, dilation, padding, stride)
+        each_axis(n, 2) for n in (output_size, kernel_size, dilation, padding, stride)
     )
     with untraced():
         result = F.fold(input, tree_map(concrete, sizes), kernel_size, dilation, padding, stride)
