@@ -66,9 +66,9 @@ def compile_all(
         return list(pool.map(compile_one, units))
 
 
-def build_library(target: Path = LIBRARY, flags: Sequence[str] = ()) -> None:
+def build_library(target: Path = LIBRARY, flags: Sequence[str] = (), compiler: Sequence[str] = ()) -> None:
     """Raises OSError without a compiler, and CalledProcessError if it fails."""
-    compiler = default_compiler()
+    compiler = compiler or default_compiler()
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".build-") as folder:
         objects = compile_all(compiler, known_paths(compiler), sorted(HERE.glob("*.cpp")), flags, Path(folder))
         linked = Path(folder) / target.name

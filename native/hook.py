@@ -18,16 +18,17 @@ class KernelsHook(BuildHookInterface):
         build = runpy.run_path(str(Path(self.root, "native", "build.py")))
         self._folder = Path(tempfile.mkdtemp())
         in_source: Path = build["LIBRARY"]
+        in_wheel = in_source.relative_to(Path(self.root, "src").resolve())
         target = in_source if version == "editable" else self._folder / in_source.name
+        if version != "editable":  # `modelport env arm64` compiles them again, for ARM.
+            build_data["force_include"][str(build["HERE"])] = in_wheel.with_name("native").as_posix()
         try:
             build["build_library"](target)
         except (OSError, subprocess.CalledProcessError) as error:
             self.app.display_warning(f"modelport's kernels were not compiled, so its artifacts will be slower: {error}")
             return
         if version != "editable":
-            build_data["force_include"][str(target)] = in_source.relative_to(
-                Path(self.root, "src").resolve()
-            ).as_posix()
+            build_data["force_include"][str(target)] = in_wheel.as_posix()
             platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
             build_data |= {"pure_python": False, "tag": f"py3-none-{platform}"}
 

@@ -16,6 +16,7 @@ from modelport.core.cpu import default_threads
 from modelport.core.errors import InputError, require
 from modelport.core.gate import Gate
 from modelport.core.gpu import lacking_for_gpu, this_gpu
+from modelport.core.platforms import find_platform
 from modelport.core.report import Objective, Report
 from modelport.core.request import DEFAULT_BUDGET_SECONDS, DEFAULT_OPSET, PRECISIONS, Request, SampleFiles, SourceRef
 from modelport.core.table import Format, backends, records, resolve
@@ -68,6 +69,8 @@ class Options(TypedDict, total=False):
     exact: bool
     allow_untaken_branches: bool
     embed_samples: bool
+    embed_holdout: bool
+    target: str | None
     python: str | os.PathLike[str] | None
     verbose: bool
     progress: Callable[[str], None]
@@ -208,11 +211,26 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         thorough=options.get("thorough", False),
         has_own_opset="opset" in options,
         has_own_budget="budget" in options,
+        platform=_platform(options.get("target"), formats, precisions),
+        embed_holdout=options.get("embed_holdout", False),
     )
     for backend in backends():
         if backend.check_request:
             request = resolve(backend.check_request)(request)
     return request
+
+
+def _platform(target: str | None, formats: Sequence[str], precisions: Sequence[str]) -> str | None:
+    if target is None:
+        return None
+    platform = find_platform(target)
+    if others := [format for format in formats if format not in platform.formats]:
+        raise InputError(
+            f"--target {platform.name} cannot verify {others[0]}. Use --to {','.join(platform.formats)}, or drop it."
+        )
+    if "tf32" in precisions:
+        raise InputError(f"--precision tf32 needs a GPU, which --target {platform.name} rules out. Drop one of them.")
+    return platform.name
 
 
 def _listed(value: Any) -> tuple[str, ...]:

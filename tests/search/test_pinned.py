@@ -63,6 +63,7 @@ def test_the_candidates_for(framework, objective, monkeypatch):
         known = SimpleNamespace(
             request=Request(True, 2, objective=objective),
             cpu=SimpleNamespace(has_bf16=has_bf16, saturates_int8=False),
+            elsewhere=None,
             is_convolutional=is_convolutional,
             is_language_model=False,
             has_cache=False,

@@ -71,6 +71,10 @@ def _shared(
         bool, Option("--allow-untaken-branches", help="Accept a traced artifact that lacks a branch no probe took.")
     ] = False,
     embed_samples: Annotated[bool, Option("--embed-samples", help="Put real samples in the golden vectors.")] = False,
+    embed_holdout: Annotated[
+        bool, Option("--embed-holdout", help="Store your samples in the bundle, so that tune can run the whole gate.")
+    ] = False,
+    target: flags.Target = None,
     python: flags.Python = None,
     force: Annotated[bool, Option("--force", help="Replace an existing bundle.")] = False,
     verbose: flags.Verbose = False,

@@ -23,6 +23,9 @@ LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column of l
 Entries = Annotated[list[str] | None, Option(metavar="NAME", help="A submodule, method or signature. Repeatable.")]
 Dynamic = Annotated[list[str] | None, Option(metavar="NAME:AXIS[=MIN..MAX]", help="Make an axis dynamic, or bound it.")]
 Threads = Annotated[int | None, Option(metavar="N", min=1, help="Threads for inference. Default: the physical cores.")]
+Target = Annotated[
+    str | None, Option(metavar="arm64|x86-avx2|web", help="Verify on this platform, in an emulator or a browser.")
+]
 Python = Annotated[str | None, Option(metavar="PATH", help="Run the workers under this interpreter.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show the workers' output and tracebacks.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else, on stdout.")]

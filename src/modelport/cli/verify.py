@@ -16,6 +16,7 @@ def verify(
     bundle: flags.Bundle,
     artifact: flags.ArtifactName = None,
     threads: flags.Threads = None,
+    target: flags.Target = None,
     against: Annotated[
         Path | None, Option(metavar="OLD", help="Also fail on another signature or other outputs, or on a slowdown.")
     ] = None,
@@ -26,28 +27,39 @@ def verify(
     budget: Annotated[float, Option(metavar="SECONDS", min=0.1, help="With --against: time to measure for.")] = 3.0,
     as_json: flags.Json = False,
 ) -> None:
-    """Compare the checksums, then replay the golden vectors on this machine."""
+    """Compare the checksums, then replay the golden vectors on this machine, or on a --target."""
     import dataclasses
 
     from modelport.bundle.load import open_checked
     from modelport.bundle.manifest import check_files
+    from modelport.bundle.on_platform import replay_on
     from modelport.bundle.open import open_bundle
     from modelport.core.cpu import this_cpu
+    from modelport.core.platforms import find_platform, stand_in_for
 
     if samples and not against:
         raise InputError(
             "--samples is for comparing with --against OLD. To compare with the source, use modelport diff."
         )
+    if target and against:
+        raise InputError("--against times both bundles, which --target cannot do. Drop one of them.")
+    platform = find_platform(target) if target else None
+    if platform and stand_in_for(platform.name).is_this_machine():
+        platform = None
+    cpu = stand_in_for(platform.name).find() if platform else this_cpu()
     opened, old = open_bundle(bundle), open_bundle(against) if against else None
     check_files(opened.folder, opened.manifest)
     results: list[dict[str, str | None]] = []
     for record in [opened.artifact(artifact)] if artifact else opened.manifest.artifacts:
         status, reason = record.status, None if record.golden else "it has no golden vectors"
         try:
-            open_checked(opened, record, threads, with_golden=True)
+            if platform:
+                replay_on(platform, opened, record, threads)
+            else:
+                open_checked(opened, record, threads, with_golden=True)
         except VerificationError as error:
             status, reason = "rejected", str(error)
-        except InputError as error:  # Its runtime is not installed.
+        except InputError as error:  # Its runtime is not there.
             status, reason = "not-run", str(error)
         results.append({"name": record.name, "status": status if record.golden else "not-run", "reason": reason})
     default = opened.artifact(artifact)
@@ -75,9 +87,9 @@ def verify(
         problems += changes.problems
     if as_json:
         compared = {"against": changes and dataclasses.asdict(changes)} if old else {}
-        print_json({"ok": not problems, "cpu": str(this_cpu()), "artifacts": results} | compared)
+        print_json({"ok": not problems, "cpu": str(cpu), "artifacts": results} | compared)
     else:
-        say(f"{len(opened.manifest.files)} files match their checksums. On {this_cpu()}:")
+        say(f"{len(opened.manifest.files)} files match their checksums. On {cpu}:")
         for each in results:
             say(f"  {each['name']}: {each['status']}, {each['reason'] or 'reproduces its golden vectors'}")
         if changes and not changes.problems:

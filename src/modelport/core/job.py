@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from modelport.core.cpu import this_cpu
 from modelport.core.fidelity import Meaning
 from modelport.core.gate import Gate
 from modelport.core.signature import Signature
@@ -49,6 +50,7 @@ class Job:
     lack_classes: bool = False
     padding_mask: str | None = None
     cache_pairs: dict[str, str] = field(default_factory=dict)
+    saturates_int8: bool = field(default_factory=lambda: this_cpu().saturates_int8)  # Here, or where it will serve.
 
 
 @dataclass(frozen=True)

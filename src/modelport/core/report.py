@@ -168,6 +168,8 @@ class Report:
     over_budget: str | None = None
     task: str | None = None
     takes: str | None = None  # What `predict` takes: "text", "image" or "audio".
+    target: str | None = None
+    stand_in: Cpu | None = None  # Where the bundle's artifacts passed the gate too, if this machine is not the target.
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2, ensure_ascii=False)

@@ -50,6 +50,7 @@ class Request:
 
     `max_batch_size` and `workspace` (bytes) are for the formats that TensorRT builds. `valid_targets` and
     `optimize_out_type` are for Paddle-Lite. A `thorough` search also tries what it does not expect to win.
+    `platform` is what `--target` named.
     """
 
     search: bool
@@ -72,12 +73,23 @@ class Request:
     thorough: bool = False
     has_own_opset: bool = False  # Otherwise a newer one is tried for an operator that needs it.
     has_own_budget: bool = False  # Otherwise a model that generates gets GENERATING_BUDGET_SECONDS.
+    platform: str | None = None
+    embed_holdout: bool = False
+
+    @property
+    def serves_elsewhere(self) -> bool:
+        """Whether the bundle is meant for another machine, where another artifact may be the fastest."""
+        return self.platform is not None or self.embed_holdout
 
 
 @dataclass(frozen=True)
 class Artifact:
-    """Files that a runtime can open, one for each entry, and the options to open them with."""
+    """Files that a runtime can open, one for each entry, and the options to open them with.
+
+    With a `platform`, they are opened in what stands in for that.
+    """
 
     runtime: str
     files: dict[str, Path]
     options: dict[str, Any] = field(default_factory=dict)
+    platform: str | None = None

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol, TypeAlias, cast
 
 from modelport.core.errors import InputError, require
 from modelport.core.gpu import require_gpu
+from modelport.core.platforms import stand_in_for
 from modelport.core.request import Artifact
 from modelport.core.rows import ROWS_APART, RowSplit, one_row_at_a_time
 from modelport.core.signature import Signature
@@ -105,6 +106,8 @@ def open_runner(artifact: Artifact, entry: str, signature: Signature, threads: i
 def _open_for_sizes(artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:
     """With the option `specialize`, calls at those sizes go to a copy compiled for them; others, to a general one."""
     options = artifact.options
+    if artifact.platform:
+        return stand_in_for(artifact.platform).open_runner(artifact, entry, signature, threads)
     if options.get("device") == "cuda":
         require_gpu(f"This {artifact.runtime} artifact")
 

@@ -16,6 +16,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
+from modelport.core.cpu import Cpu
 from modelport.core.environments import Environment
 
 _BACKENDS = "modelport.backends"
@@ -132,6 +133,21 @@ class Step(Record):
     unfrozen: str = ""  # A step from the source that freezes nothing, whose format is suggested if it can be built.
     mends: tuple[str, ...] = ()  # The kinds of probe whose miss it may repair, if it is put after a route's first step.
     uses_passages: bool = False  # For a language model, its samples are the texts that are meant for tuning.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Platform(Record):
+    """What `--target` names. `target` is its `core.platforms.StandIn`, which runs the `formats` on this machine.
+
+    `cpu` has the features that it is sure to have, and `kernels_path` is the kernels' there, if they run there.
+    """
+
+    purpose: str
+    cpu: Cpu
+    formats: tuple[str, ...]
+    kernels_path: str = ""
+    is_emulated: bool = False
+    runs_python: bool = True
 
 
 @dataclass(frozen=True)

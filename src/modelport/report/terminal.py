@@ -38,6 +38,8 @@ def print_report(report: Report, console: Console) -> None:
         _say(console, f"warning: {warning}", "yellow")
     console.print()
     _print_time(report, console)
+    if target := wording.target(report):
+        _say(console, target)
     if report.chosen is None:
         _say(console, "No artifact was chosen, so nothing was written.", "bold red")
         return

@@ -162,6 +162,14 @@ def conditions(report: Report) -> str:
     return f"{report.cpu.name}, {report.threads} thread{'s' * (report.threads != 1)}"
 
 
+def target(report: Report) -> str:
+    """Empty without one."""
+    if report.target is None or report.chosen is None:
+        return ""
+    where = report.stand_in.name if report.stand_in else "this machine, which is of that kind"
+    return f"For {report.target}, the bundle's artifacts were held to the gate on {where}."
+
+
 def usage(report: Report, path: str | None) -> list[str]:
     """The lines of Python that call the bundle at `path`."""
     streaming = [each for each in report.entries if each.state and not report.generates]

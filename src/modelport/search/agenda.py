@@ -9,6 +9,9 @@ from modelport.core.request import Request
 from modelport.search.candidate import CandidateState, Stage
 from modelport.search.plan import Plan
 
+REACH = 2.0  # Another CPU can overturn a lead like this between two kinds of artifact.
+_MOST_CONTENDERS = 3
+
 
 class Agenda:
     def __init__(self, request: Request, make: Callable[[Plan], CandidateState]) -> None:
@@ -72,7 +75,19 @@ class Agenda:
     def exact_leader(self) -> CandidateState | None:
         return next(iter(self.exact_finalists()), None)
 
+    def best_of_kind(self, plan: Plan) -> CandidateState | None:
+        return next((each for each in self.finalists() if each.plan.kind == plan.kind), None)
+
     def to_keep(self) -> list[CandidateState]:
+        """For another machine, the few that could win there are added."""
+        kept = self._winner_and_fallback()
+        if not kept or not self.request.serves_elsewhere or self.request.objective == "size":
+            return kept
+        best = [each for each in self.finalists() if each is self.best_of_kind(each.plan)]
+        contenders = [each for each in best[:_MOST_CONTENDERS] if each.measure < REACH * kept[0].measure]
+        return list(dict.fromkeys([*kept, *contenders]))
+
+    def _winner_and_fallback(self) -> list[CandidateState]:
         """The winner, and then the exact artifact to fall back on, which should need no GPU and no kernels."""
         winner = self.leader
         exact = [each for each in self.exact_finalists() if not each.plan.has_kernels]

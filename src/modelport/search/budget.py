@@ -7,13 +7,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Literal, TypeAlias, get_args
 
-Phase: TypeAlias = Literal["loading", "probing", "hold-out", "building", "timing", "verifying", "writing"]
+Phase: TypeAlias = Literal["loading", "probing", "hold-out", "building", "timing", "verifying", "emulating", "writing"]
 
 # Shares of the budget.
 _MOST_FOR_LOADING = 0.25  # What takes longer is a download, which is not the search's time.
 _MOST_FOR_A_STEP = 0.35
 _MOST_FOR_CLOSING = 0.14
 _GRACE = 0.1
+
+_EMULATION = 200.0  # Calls take up to 600 times as long, and the limits have room already.
 
 
 class Budget:
@@ -53,15 +55,25 @@ class Budget:
         return self._clock() - self._began
 
     @property
+    def _counted(self) -> float:
+        """An emulator may take hundreds of times as long as the search would."""
+        return self.elapsed - self.phases.get("emulating", 0.0)
+
+    @property
     def spare(self) -> float:
         """What is left for the search, once its closing is provided for."""
         forgiven = max(0.0, self._spent.get("loading", 0.0) - _MOST_FOR_LOADING * self.seconds)
-        return self.seconds + forgiven - self.elapsed - min(self.closing, _MOST_FOR_CLOSING * self.seconds)
+        return self.seconds + forgiven - self._counted - min(self.closing, _MOST_FOR_CLOSING * self.seconds)
 
     @property
     def patience(self) -> float:
         """The time limit of a step that the run cannot do without."""
-        return max(600.0, 3 * self.seconds)
+        return max(600.0, 3 * self.seconds) * self.slowdown
+
+    @property
+    def slowdown(self) -> float:
+        """What time limits are multiplied by, for now."""
+        return _EMULATION if self._current == "emulating" else 1.0
 
     @property
     def is_met(self) -> bool:
@@ -82,7 +94,7 @@ class Budget:
 
     def overrun(self) -> str | None:
         """What a run that went well past its budget could not do without."""
-        if self.elapsed <= (1 + _GRACE) * self.seconds:
+        if self._counted <= (1 + _GRACE) * self.seconds:
             return None
         needed = self._needed or self.phases
         longest = sorted(needed, key=needed.__getitem__, reverse=True)[:4]

@@ -39,6 +39,9 @@ class CandidateState(ABC):
     def verify(self, base: CandidateState | None) -> None:
         """Build it if need be, hold it to its gate, and `settle`. If that took another route, the measure is lost."""
 
+    def verify_elsewhere(self, base: CandidateState | None) -> None:  # noqa: B027
+        """Like `verify`, on the platform that it will serve on, if that has not been done and is not this machine."""
+
     @abstractmethod
     def time(self, rival: CandidateState | None, rematch: bool = False) -> None:
         """Find its measure on the rival's scale. Raises StepError."""

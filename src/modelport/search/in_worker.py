@@ -10,6 +10,7 @@ from typing import TypeAlias, cast
 
 from modelport.core.errors import StepError
 from modelport.core.job import method_names
+from modelport.core.report import Status
 from modelport.core.request import Artifact
 from modelport.core.runtime import GENERATES, KERNELS, SKIPPED_PADDING
 from modelport.core.size_ranges import SizeRanges
@@ -19,6 +20,7 @@ from modelport.search import artifact_tasks
 from modelport.search.advice import advise
 from modelport.search.attempts import RouteAttempt, most_telling, point_to_rounding, with_mend, with_the_others
 from modelport.search.candidate import CandidateState, Stage
+from modelport.search.elsewhere import chain_elsewhere, gate_elsewhere
 from modelport.search.opened import Opened
 from modelport.search.plan import Move, Plan, Route
 from modelport.search.race import time_against
@@ -66,6 +68,9 @@ class WorkerCandidate(CandidateState):
         self.chained: Verdict | None = None
         self.timing: Timing | None = None
         self.draft_snr_db: float | None = None
+        # Where it costs little, every route is tried there from the start.
+        self.is_gated_elsewhere = run.elsewhere is not None and not run.elsewhere.is_emulated
+        self._passed_here: dict[tuple[str, str], Verdict] = {}
 
     @functools.cached_property
     def opened(self) -> Opened:
@@ -130,6 +135,11 @@ class WorkerCandidate(CandidateState):
         title = "Verifying" if self.stage is Stage.BUILT else "Building and verifying"
         with self._run.doing("verifying", f"{title} {self.name}"):
             self._walk(cast(WorkerCandidate | None, base), self._check_gate, draft=False)
+
+    def verify_elsewhere(self, base: CandidateState | None) -> None:
+        if self._run.elsewhere and not self.is_gated_elsewhere:
+            self.is_gated_elsewhere = True
+            self.verify(base)
 
     def time(self, rival: CandidateState | None, rematch: bool = False) -> None:
         other = cast(WorkerCandidate | None, rival)
@@ -250,18 +260,35 @@ class WorkerCandidate(CandidateState):
         self.draft_snr_db = snr_db if self.draft_snr_db is None else min(snr_db, self.draft_snr_db)
 
     def _check_gate(self, entry: str, stored: Stored) -> Verdict:
+        verdict = self._passed_here.get((entry, stored.key)) or self._check_here(entry, stored)
+        if verdict.status not in USABLE:
+            return verdict
+        self._passed_here[entry, stored.key] = verdict
+        return self._and_elsewhere(verdict, {entry: stored}, lambda worker: self._whole_gate_on(worker, entry, stored))
+
+    def _and_elsewhere(self, here: Verdict, stored: Mapping[str, Stored], gate: Callable[[Worker], Verdict]) -> Verdict:
+        if not self.is_gated_elsewhere or here.status not in USABLE:
+            return here
+        plan = dataclasses.replace(self.plan, options=self._planned_options | self.opened.row_options)
+        return gate_elsewhere(self._run, plan, stored, gate, here)
+
+    def _check_here(self, entry: str, stored: Stored) -> Verdict:
         verifier = self._verifiers[entry]
-        worker = self.opened.worker({entry: stored}).limited(verifier.time_limit)
-        verdict = self._gate_on(worker, entry, stored)
-        if stored.has_cache and self._run.reference.is_language_model and verdict.status in USABLE:
-            verdict = self._with_generation(verdict, {entry: stored})
+        worker = self.opened.worker({entry: stored})
+        verdict = self._whole_gate_on(worker, entry, stored)
         is_tuning = self.plan.endings == ((),)
         if self.plan.has_kernels and not is_tuning and verdict.status in USABLE:
             verdict = self._without_kernels(worker, entry, stored) or verdict
         return verifier.noting_sizes(verdict, self.name, self.sizes(entry))
 
-    def _with_generation(self, verdict: Verdict, stored: Mapping[str, Stored]) -> Verdict:
-        found = verify_generation(self._run, self.opened.worker(stored), self.plan.precision)
+    def _whole_gate_on(self, worker: Worker, entry: str, stored: Stored) -> Verdict:
+        verdict = self._gate_on(worker.limited(self._verifiers[entry].time_limit), entry, stored)
+        if stored.has_cache and self._run.reference.is_language_model and verdict.status in USABLE:
+            return self._with_generation(verdict, worker)
+        return verdict
+
+    def _with_generation(self, verdict: Verdict, worker: Worker) -> Verdict:
+        found = verify_generation(self._run, worker, self.plan.precision)
         return verdict if self.plan.is_exact and found.status in USABLE else found
 
     def _gate_on(self, worker: Worker, entry: str, stored: Stored) -> Verdict:
@@ -295,11 +322,12 @@ class WorkerCandidate(CandidateState):
         told = most_telling(attempts)
         verdict = told.verdict
         assert verdict is not None
+        is_right_here = told.stored is not None and (told.entry, told.stored.key) in self._passed_here
         if point_to_rounding(attempts):
             told = attempts[-1]
             assert told.verdict is not None
             verdict = dataclasses.replace(told.verdict, reason=f"{told.verdict.reason}\n  {_ROUNDING}")
-        elif told.stored and self.plan.is_exact and not self.plan.on_gpu:
+        elif told.stored and self.plan.is_exact and not self.plan.on_gpu and not is_right_here:
             artifact = Artifact(self.format.runtime, {told.entry: told.stored.path})
             advice = self._advice(told.entry, told.stored) if verdict.mismatch else []
             verdict = self._verifiers[told.entry].explain(verdict, artifact, advice)
@@ -324,6 +352,18 @@ class WorkerCandidate(CandidateState):
         at_line = step.way_out if export.built.frozen else ""
         return list(advise(misses, verifier.checks, verifier.reference.signature, at_line, unfrozen_format))
 
+    def _check_chained(self, status: Status) -> Verdict:
+        """`status` is what the parts got alone."""
+        run, stored = self._run, self.stored
+        if self.has_cache:
+            generate = functools.partial(self._with_generation, Verdict("verified"))
+            return self._and_elsewhere(generate(self.opened.worker(stored)), stored, generate)
+        artifact = Artifact(self.format.runtime, {name: each.path for name, each in stored.items()}, self.options)
+        here = verify_chain(run, artifact, self.plan.is_exact, status)
+        if not self.is_gated_elsewhere or here.status not in USABLE:
+            return here
+        return chain_elsewhere(run, self.plan, artifact, status, here)
+
     def _keep(self, attempts: Sequence[RouteAttempt]) -> None:
         """Settle the candidate, unless all its entries were only built."""
         if any(not each.is_usable and not each.is_declined for each in attempts):
@@ -338,11 +378,7 @@ class WorkerCandidate(CandidateState):
         entry = min(self.verdicts, key=lambda name: WORST_FIRST.index(self.verdicts[name].status))
         worst, place = self.verdicts[entry], entry if len(self._verifiers) > 1 else None
         if self._run.reference.chain and worst.status in USABLE and worst.status != "not-run":
-            artifact = Artifact(self.format.runtime, {name: each.path for name, each in stored.items()}, self.options)
-            if self.has_cache:
-                self.chained = self._with_generation(Verdict("verified"), stored)
-            else:
-                self.chained = verify_chain(self._run, artifact, self.plan.is_exact, worst.status)
+            self.chained = self._check_chained(worst.status)
             if WORST_FIRST.index(self.chained.status) < WORST_FIRST.index(worst.status):
                 worst, place = self.chained, CHAINED
         self.settle(dataclasses.replace(worst, reason=f"{place}: {worst.reason}") if place and worst.reason else worst)

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from modelport.core.errors import StepError
 from modelport.core.progress import Progress
-from modelport.search.agenda import Agenda
+from modelport.search.agenda import REACH, Agenda
 from modelport.search.budget import Budget
 from modelport.search.candidate import CandidateState, Stage
 from modelport.search.plan import Plan
@@ -46,23 +46,40 @@ class SearchLoop:
                 self._find_base(self._proposer.export_plan(format, precision), Stage.DECIDED)
                 candidate = self._agenda.candidate(self._proposer.export_plan(format, precision))
                 self._bring_to(candidate, Stage.DECIDED)
-                if candidate.status in PASSED:
+                if self._passes_elsewhere(candidate):
                     self._time(candidate, kept[0] if kept and kept[0].measure else None)
                 kept.append(candidate)
                 self._rest(kept[0])
         return kept if all(candidate.status in USABLE for candidate in kept) else []
 
     def optimize(self) -> list[CandidateState]:
-        """The winner, and then the exact artifact to fall back on."""
-        self._find_exact()
-        while candidate := self._choose():
-            self._advance(candidate)
-            self._rest(self._pacer(), candidate)
+        """The winner, and then the others to keep. Where the platform rejects one, the search goes on without it."""
+        self._search()
+        while not all(map(self._passes_elsewhere, self._agenda.to_keep())):
+            self._search()
         for candidate in list(self._agenda.candidates.values()):
             if candidate.stage is not Stage.DECIDED:
                 candidate.settle(Verdict("skipped", self._why_passed_over(candidate)))
-        self._rematch()
         return self._agenda.to_keep()
+
+    def _search(self) -> None:
+        if not self._agenda.exact_leader:
+            self._find_exact()
+        while candidate := self._choose():
+            self._advance(candidate)
+            self._rest(self._pacer(), candidate)
+        self._rematch()
+
+    def _passes_elsewhere(self, candidate: CandidateState) -> bool:
+        """An emulator is slow, so it gets only what is to be kept. False also if that changed the ranking."""
+        if self._request.platform is None or candidate.status not in PASSED:
+            return candidate.status in PASSED
+        before = self._agenda.to_keep()
+        candidate.verify_elsewhere(self._find_base(candidate.plan, Stage.DECIDED))
+        if self._request.search and candidate.status in PASSED and not candidate.measure:
+            self._time(candidate, self._pacer())
+        self._rest(self._pacer())
+        return candidate.status in PASSED and (not self._request.search or self._agenda.to_keep() == before)
 
     def _find_exact(self) -> None:
         for plan in self._proposer.search_plans():
@@ -106,7 +123,16 @@ class SearchLoop:
         return candidate.hope / target.measure if target else 0.0
 
     def _could_gain(self, candidate: CandidateState) -> bool:
-        return self._request.thorough or self._behind(candidate) * LEAST_GAIN <= 1
+        return self._request.thorough or self._behind(candidate) * LEAST_GAIN <= 1 or self._could_contend(candidate)
+
+    def _could_contend(self, candidate: CandidateState) -> bool:
+        """Whether it may yet be the best of its kind, and so near the leader that it could win on another machine."""
+        request, leader = self._request, self._agenda.leader
+        if not (request.serves_elsewhere and leader and self._agenda.is_wanted(candidate.plan)):
+            return False
+        best = self._agenda.best_of_kind(candidate.plan)
+        is_best = best is None or candidate.hope * LEAST_GAIN <= best.measure
+        return request.objective != "size" and is_best and candidate.hope < REACH * leader.measure
 
     def _is_doubtful(self, candidate: CandidateState) -> bool:
         is_timed = candidate.stage is not Stage.PLANNED and self._request.objective != "size"

@@ -20,10 +20,12 @@ from modelport.system.worker import Worker
 
 
 class Opened:
-    def __init__(self, run: Run, plan: Plan) -> None:
-        self._run, self._plan = run, plan
+    """With a `platform`, the worker has them run in what stands in for that."""
+
+    def __init__(self, run: Run, plan: Plan, platform: str | None = None) -> None:
+        self._run, self._plan, self._platform = run, plan, platform
         self._format = records(Format)[plan.format]
-        self._is_alone = self._format.alone or plan.on_gpu
+        self._is_alone = self._format.alone or plan.on_gpu or platform is not None
         self._worker: Worker | None = None
         self._pid: int | None = None
         self._keys: dict[str, str] = {}
@@ -64,7 +66,7 @@ class Opened:
 
     def _open(self, worker: Worker, entry: str, stored: Stored) -> None:
         options = self._plan.options | self.row_options
-        artifact = Artifact(self._format.runtime, {entry: stored.path}, options)
+        artifact = Artifact(self._format.runtime, {entry: stored.path}, options, self._platform)
         threads = self._plan.options.get("threads", self._run.request.threads)
         try:
             worker.call(artifact_tasks.open_entry, artifact, entry, self._run.reference.entry(entry).signature, threads)

@@ -55,6 +55,11 @@ class Plan:
         return bool(self.options.get(KERNELS))
 
     @property
+    def kind(self) -> tuple[str, str, bool]:
+        """Plans of one kind keep their order on another CPU. Those of different kinds need not."""
+        return self.format, self.precision, self.has_kernels
+
+    @property
     def on_gpu(self) -> bool:
         return self.options.get("device") == "cuda"
 

@@ -9,7 +9,7 @@ from typing import Protocol
 from modelport.core.cpu import Cpu
 from modelport.core.report import Status
 from modelport.core.request import Request
-from modelport.core.table import Backend, Format, Step, built_in, records
+from modelport.core.table import Backend, Format, Platform, Step, built_in, records
 from modelport.reference.code import Code
 from modelport.reference.reference import EntryReference
 from modelport.search.plan import Plan, Route, ending, exact_plan
@@ -22,7 +22,12 @@ class Situation(Protocol):
     def request(self) -> Request: ...
 
     @property
-    def cpu(self) -> Cpu: ...
+    def cpu(self) -> Cpu:
+        """The one that will serve the bundle."""
+
+    @property
+    def elsewhere(self) -> Platform | None:
+        """The platform that will serve the bundle, unless this machine is such a one."""
 
     @property
     def entries(self) -> tuple[EntryReference, ...]: ...

@@ -12,7 +12,7 @@ from modelport.core.cpu import Cpu, this_cpu
 from modelport.core.errors import InputError, StepError, install_hint, is_installed
 from modelport.core.report import Status
 from modelport.core.request import Request
-from modelport.core.table import Format, backends, records
+from modelport.core.table import Format, Platform, backends, records
 from modelport.reference.reference import EntryReference
 from modelport.search import artifact_tasks
 from modelport.search.in_worker import WorkerCandidate
@@ -45,7 +45,7 @@ class Proposals:
         can_judge = is_cached_text or all(entry.can_judge_lossy for entry in self.entries)
         plans: dict[str, Plan] = {}
         for plan in (plan for planner in self._planners for plan in planner.search_plans()):
-            if plan.format in self._reachable and (plan.is_exact or can_judge or self._is_named(plan.precision)):
+            if self._can_be_served(plan) and (plan.is_exact or can_judge or self._is_named(plan.precision)):
                 plans.setdefault(plan.name, self._as_things_stand(plan))
         if (
             is_cached_text and not self.request.thorough
@@ -53,6 +53,11 @@ class Proposals:
             wanted = self.request.formats or [name for name, format in records(Format).items() if format.cached]
             plans = {name: plan for name, plan in plans.items() if plan.format in wanted}
         return sorted(plans.values(), key=lambda plan: plan.rank)
+
+    def _can_be_served(self, plan: Plan) -> bool:
+        platform = self._run.platform
+        runs_there = platform is None or (plan.format in platform.formats and not plan.on_gpu)
+        return plan.format in self._reachable and runs_there
 
     def _is_named(self, precision: str) -> bool:
         return precision in self.request.precisions
@@ -71,7 +76,8 @@ class Proposals:
         return planner.export_plan(format, precision)
 
     def tunings(self, leader: Plan) -> Iterator[Plan]:
-        if leader.on_gpu or self.request.objective == "size":
+        """None for another machine, which has other cores."""
+        if leader.on_gpu or self.request.objective == "size" or self._run.elsewhere:
             return
         is_tuned = bool(leader.bases) and leader.endings == ((),) and leader.precision == leader.bases[0].precision
         untuned = leader.bases[0].name if is_tuned and not leader.amend else None
@@ -105,7 +111,11 @@ class Proposals:
 
     @property
     def cpu(self) -> Cpu:
-        return this_cpu()
+        return self._run.elsewhere.cpu if self._run.elsewhere else this_cpu()
+
+    @property
+    def elsewhere(self) -> Platform | None:
+        return self._run.elsewhere
 
     @property
     def entries(self) -> tuple[EntryReference, ...]:

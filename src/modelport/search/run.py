@@ -9,10 +9,12 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from modelport.core.cpu import this_cpu
 from modelport.core.errors import InputError, StepError
+from modelport.core.platforms import stand_in_for
 from modelport.core.progress import Progress, listening
 from modelport.core.request import Request, SourceRef
-from modelport.core.table import Format, records
+from modelport.core.table import Format, Platform, records
 from modelport.core.tensors import read_case
 from modelport.core.tolerance import first_difference
 from modelport.generation.rules import HABITS, RULES
@@ -37,6 +39,10 @@ class Run:
         self.ref, self.request, self.cache, self.folder, self.progress = ref, request, cache, folder, progress
         self.budget = Budget(request.budget)
         self.pool = Pool(request.python, request.verbose, self.budget.patience)
+        self.platform = records(Platform)[request.platform] if request.platform else None
+        is_here = self.platform is None or stand_in_for(self.platform.name).is_this_machine()
+        self.elsewhere = None if is_here else self.platform  # Where the gate has to run as well.
+        self.stand_in = stand_in_for(self.elsewhere.name).find() if self.elsewhere else None
         self.warnings: list[str] = []
         self.has_holdout = False
         self.task = SettledTask()
@@ -57,6 +63,11 @@ class Run:
     @property
     def call_seconds(self) -> float:
         return sum(entry.seconds_per_call for entry in self.reference.entries)
+
+    @property
+    def saturates_int8(self) -> bool:
+        """An artifact is tuned and verified here, so it has to suit this CPU as well as the platform's."""
+        return this_cpu().saturates_int8 or (self.platform is not None and self.platform.cpu.saturates_int8)
 
     @contextlib.contextmanager
     def doing(self, phase: Phase, title: str) -> Iterator[None]:

@@ -114,7 +114,8 @@ class Steps:
     def _tuning(self, entry: EntryReference, step: Step) -> object:
         request = self._run.request
         samples = entry.shared.digest, entry.shared.meanings, entry.shared.lacks
-        return (samples, request.gate, request.threads, request.budget, this_cpu()) * step.uses_samples
+        tuned_to = (samples, request.gate, request.threads, request.budget, this_cpu()) * step.uses_samples
+        return tuned_to, step.precision == "int8" and self._run.saturates_int8
 
     def _job(self, entry: EntryReference, target: Path, parent: Stored | None, move: Move, draft: bool) -> Job:
         run, shared = self._run, entry.shared
@@ -139,6 +140,7 @@ class Steps:
             lack_classes=shared.lack("narrow") is not None,
             padding_mask=shared.rows.split.mask if shared.rows and shared.rows.split else None,
             cache_pairs=entry.streams.pairs if entry.streams and run.reference.passages else {},
+            saturates_int8=run.saturates_int8,
         )
 
     def _from_source(self, step: Step, jobs: tuple[Job, ...]) -> Built:

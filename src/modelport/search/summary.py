@@ -43,6 +43,8 @@ def summarise(
             warnings.append(f"{candidate.name} is {candidate.status}: {candidate.verdict.reason}.")
     if request.search and kept:
         warnings += _if_slower(kept[0], source, run)
+    if kept:
+        warnings += _about_elsewhere(run, kept)
     return Report(
         kept[0].name if kept else None,
         SourceInfo(
@@ -62,7 +64,20 @@ def summarise(
         generates=generates([entry.name for entry in reference.entries], reference.constants),
         task=run.task.record.name if run.task.record else None,
         takes=run.task.record.medium if run.task.record else None,
+        target=request.platform,
+        stand_in=run.stand_in,
     )
+
+
+def _about_elsewhere(run: Run, kept: Sequence[WorkerCandidate]) -> list[str]:
+    notes = []
+    if run.elsewhere:
+        times = f"Every time is this machine's, and none was measured on {run.elsewhere.name}."
+        can_tune = len(kept) > 1 and run.elsewhere.runs_python
+        notes.append(times + " Run modelport tune on the serving machine, to choose there." * bool(can_tune))
+    if run.request.embed_holdout:
+        notes.append("The bundle holds your samples, with the source's answers, since --embed-holdout asked for that.")
+    return notes
 
 
 def _token_speeds(timing: Timing | None, run: Run) -> dict[str, Any]:
@@ -189,7 +204,11 @@ def _with_standing(
         behind, winner = candidate.measure / kept[0].measure, kept[0].name
         word = "the size" if objective == "size" else "the time"
         reason = f"takes {behind:.2f}× {word} of {winner}" if behind > 1.02 else f"a tie, which goes to {winner}"
-        reason += "; kept as the exact fallback" if candidate in kept else ""
+        if candidate in kept:
+            is_fallback = candidate.plan.is_exact and not candidate.plan.has_kernels and candidate is kept[1]
+            reason += "; kept as the exact fallback" if is_fallback else "; kept, since it could win elsewhere"
+        elif run.elsewhere and not candidate.is_gated_elsewhere:
+            reason += f"; not run on {run.elsewhere.name}"
         described = dataclasses.replace(described, reason=reason)
     return described
 

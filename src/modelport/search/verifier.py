@@ -53,7 +53,7 @@ class Verifier:
         """For an artifact to get through its checks."""
         reference = self.reference
         calls = len(self.checks) + len(reference.shared.holdout)
-        return 60 + 10 * (calls * reference.seconds_per_call + reference.check_seconds)
+        return (60 + 10 * (calls * reference.seconds_per_call + reference.check_seconds)) * self._run.budget.slowdown
 
     def exact(self, worker: Executor, export: Built, sizes: SizeRanges | None = None) -> Verdict:
         """`export` is what the route's first step said. `sizes` are all that the artifact takes."""
@@ -263,6 +263,7 @@ def _lossy_reason(shortfall: str | None, snr_db: float, status: Status, gate: Ga
 def verify_generation(run: Run, worker: Executor, precision: str) -> Verdict:
     """The `worker` has all the entries open."""
     reference, gate = run.reference, run.request.gate
+    worker.limited(run.budget.patience)
     try:
         if precision == "fp32":
             return worker.call(generation_tasks.check_exact, reference, gate)

@@ -1,4 +1,4 @@
-"""Create a virtual environment for workers to run under. It appears whole or not at all."""
+"""Create what `modelport env` offers, such as a virtual environment for workers. It appears whole or not at all."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from modelport.core.environments import Environment
 from modelport.core.errors import InputError, StepError
@@ -17,38 +18,59 @@ from modelport.system.staging import staged_beside
 from modelport.system.swap import recover, replace_folder
 
 _RECORD = "modelport-env.json"
+_PYTHON = "bin/python"
 _LOG_LINES = 6
+# With the one, pip would take this process's packages for installed. With the other, every start would compile anew.
+_NOT_PASSED_ON = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
 
 
 def create(wanted: Environment, folder: Path, base: str | None, progress: Callable[[str], None]) -> Path:
-    """Returns the interpreter. One that is already there as `wanted` is kept; one of ours that differs is replaced."""
-    target, record = folder.expanduser().resolve(), json.dumps(dataclasses.asdict(wanted), indent=2)
-    recover(target)
-    python = target / "bin" / "python"
-    if (target / _RECORD).is_file():
-        if (target / _RECORD).read_text() == record and python.exists():
-            return python
-    elif target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        raise InputError(f"{folder} exists and is not an environment that modelport made. Choose another folder.")
-    base = _find_base(wanted.python, base)
-    with staged_beside(folder, target) as work:
-        staged = work / target.name
-        inside = str(staged / "bin" / "python")
+    """Returns the interpreter."""
+
+    def fill(staged: Path, target: Path) -> None:
+        inside, outside = str(staged / _PYTHON), _find_base(wanted.python, base)
         progress(f"Creating an environment of Python {wanted.python}")
-        _run("venv", base, "-m", "venv", str(staged))
+        run_program("venv", outside, "-m", "venv", staged)
         for requirements, flags in ((wanted.requirements, ()), (wanted.overrides, ("--no-deps",))):
             if requirements:
                 progress(f"Installing {', '.join(requirements)}")
-                _run("pip", inside, "-m", "pip", "install", "--quiet", *flags, *requirements)
+                run_program("pip", inside, "-m", "pip", "install", "--quiet", *flags, *requirements)
         progress("Checking that it works")
-        _run("The check of its imports", inside, "-c", f"import {', '.join(wanted.imports)}")
+        run_program("The check of its imports", inside, "-c", f"import {', '.join(wanted.imports)}")
         _relocate(staged, target)
-        (staged / _RECORD).write_text(record)
+
+    return make_folder(folder, dataclasses.asdict(wanted), _PYTHON, fill) / _PYTHON
+
+
+def make_folder(folder: Path, record: Mapping[str, Any], needed: str, fill: Callable[[Path, Path], None]) -> Path:
+    """One that has this `record` and the `needed` file is kept. One of ours that differs is replaced.
+
+    `fill(staged, target)` makes the folder `staged`, which then moves to `target`.
+    """
+    target = folder.expanduser().resolve()
+    recover(target)
+    if (target / _RECORD).is_file():
+        if read_record(target) == json.loads(json.dumps(record)) and (target / needed).exists():
+            return target
+    elif target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise InputError(f"{folder} exists and is not an environment that modelport made. Choose another folder.")
+    with staged_beside(folder, target) as work:
+        staged = work / target.name
+        fill(staged, target)
+        (staged / _RECORD).write_text(json.dumps(record, indent=2))
         if target.exists():
             replace_folder(staged, target)
         else:
             staged.rename(target)
-    return python
+    return target
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """Empty where there is no environment of ours."""
+    try:
+        return dict(json.loads((folder / _RECORD).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def _find_base(version: str, given: str | None) -> str:
@@ -69,10 +91,9 @@ def _managed(version: str) -> list[str]:
     return sorted(map(str, found), reverse=True)
 
 
-def _run(what: str, *command: str) -> None:
-    # With this process's PYTHONPATH, pip would take the packages there for installed.
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=variables)
+def run_program(what: str, *command: str | Path, folder: Path | None = None) -> None:
+    variables = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=variables, cwd=folder)
     if done.returncode:
         lines = [line.strip()[:300] for line in (done.stdout + done.stderr).splitlines() if line.strip()]
         raise StepError("\n  ".join([f"{what} failed, so no environment was made:", *lines[-_LOG_LINES:]]))

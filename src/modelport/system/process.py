@@ -62,6 +62,7 @@ class WorkerProcess:
         verbose: bool,
         preload: Sequence[str],
         variables: Mapping[str, str],
+        emulator: Sequence[str],
     ) -> None:
         self.name = name
         self._unread = bytearray()
@@ -80,7 +81,7 @@ class WorkerProcess:
         settings = [str(Path(__file__).parents[1] / "__init__.py"), path, theirs.fileno(), verbose, preload]
         try:
             self._child = subprocess.Popen(
-                [python or sys.executable, "-P", "-u", "-c", _BOOTSTRAP, json.dumps(settings)],
+                [*emulator, python or sys.executable, "-P", "-u", "-c", _BOOTSTRAP, json.dumps(settings)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

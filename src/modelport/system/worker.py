@@ -60,7 +60,8 @@ class Worker(Executor):
     """A subprocess that is kept for many tasks, and started again by the first call after it has ended.
 
     `on_start` restores what a new process lacks. It runs before the pending call and may itself use `call`.
-    `memory_limit` is in bytes. `variables` are defaults for its environment. One thread at a time may use a worker.
+    `memory_limit` is in bytes. `variables` are defaults for its environment, and `emulator` is a command that runs
+    the interpreter. One thread at a time may use a worker.
     """
 
     def __init__(
@@ -72,8 +73,10 @@ class Worker(Executor):
         verbose: bool = False,
         on_start: Callable[[Worker], None] | None = None,
         variables: Mapping[str, str] = {},
+        emulator: Sequence[str] = (),
     ) -> None:
         self.name = name
+        self._emulator = emulator
         self._python = python
         self._memory_limit = memory_limit or default_memory_limit()
         self._verbose = verbose
@@ -101,7 +104,7 @@ class Worker(Executor):
         self._stop()
         try:
             self._process = WorkerProcess(
-                self.name, self._python, self._memory_limit, self._verbose, preload, self._variables
+                self.name, self._python, self._memory_limit, self._verbose, preload, self._variables, self._emulator
             )
         except OSError as error:
             if self._python is None:

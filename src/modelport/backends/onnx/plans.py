@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from modelport.backends.onnx.kernels.library import chosen_path, why_no_kernels
+from modelport.core.platforms import stand_in_for
 from modelport.core.runtime import KERNELS
 from modelport.reference.code import Code
 from modelport.search.plan import Move, Plan, Route, ending, exact_plan
@@ -54,7 +55,7 @@ class OnnxPlanner(Planner):
         for precision in ("fp16", "bf16"):  # On a CPU these seldom win on speed.
             if precision in request.precisions or (for_size and precision == "fp16"):
                 yield self.export_plan("onnx", precision)
-        if situation.is_language_model and situation.has_cache and not (request.thorough or why_no_kernels()):
+        if situation.is_language_model and situation.has_cache and not (request.thorough or self._why_no_kernels()):
             return  # The others would lose the cache.
         yield dataclasses.replace(FUSED, best_case=exact)
         yield from self._with_variants(
@@ -71,7 +72,7 @@ class OnnxPlanner(Planner):
 
     def _kernel_plans(self, exact_at_best: float) -> Iterator[Plan]:
         """Only in groups do they make a file smaller, so the others are not for the objective `size`."""
-        request, obstacle, has_cache = self.situation.request, why_no_kernels(), self.situation.has_cache
+        request, obstacle, has_cache = self.situation.request, self._why_no_kernels(), self.situation.has_cache
         for precision in ("int8",) * has_cache + ("int4",) * ("int4" in request.precisions):
             yield from self._with_variants(self._in_groups(f"onnx-{precision}-kernels", precision))
         if request.objective == "size":
@@ -81,16 +82,23 @@ class OnnxPlanner(Planner):
             return
         if not has_cache:
             yield from self._with_variants(
-                dataclasses.replace(MIXED, endings=ending("int8-kernels", path=chosen_path()))
+                dataclasses.replace(MIXED, endings=ending("int8-kernels", path=self._kernels_path()))
             )
         yield dataclasses.replace(_FP32_KERNELS, best_case=exact_at_best)
         if "bf16" in request.precisions:
             yield _BF16_KERNELS
 
     def _in_groups(self, name: str, precision: str) -> Plan:
-        obstacle = why_no_kernels() or (None if self.situation.has_cache else "the model's export has no cache")
-        steps = ending("groups", precision=precision, path=None if obstacle else chosen_path())
+        obstacle = self._why_no_kernels() or (None if self.situation.has_cache else "the model's export has no cache")
+        steps = ending("groups", precision=precision, path=None if obstacle else self._kernels_path())
         return Plan(name, "onnx", precision, (PLAIN,), steps, _WITH_KERNELS, rank=MIXED.rank, obstacle=obstacle)
+
+    def _why_no_kernels(self) -> str | None:
+        elsewhere = self.situation.elsewhere
+        return why_no_kernels() or (stand_in_for(elsewhere.name).why_no_kernels() if elsewhere else None)
+
+    def _kernels_path(self) -> str:
+        return self.situation.elsewhere.kernels_path if self.situation.elsewhere else chosen_path()
 
     def _why_not_stock(self) -> str | None:
         """The stock recipe rounds as the draft does, and so is as noisy."""

@@ -18,7 +18,6 @@ from openvino._offline_transformations import compress_quantize_weights_transfor
 
 from modelport.backends.openvino.int8_draft import LAYERS
 from modelport.backends.openvino.runtime import compile_model, feeds
-from modelport.core.cpu import this_cpu
 from modelport.core.job import Built, Job
 from modelport.core.progress import tell
 from modelport.core.runtime import Settings
@@ -69,7 +68,7 @@ def _quantise(model: Any, job: Job, clock: Clock) -> Any:
     # everywhere would cost it 4 dB. A transformer's inputs are large throughout.
     overflow_fix = nncf.OverflowFix.ENABLE if has_attention else nncf.OverflowFix.FIRST_LAYER
     advanced = nncf.AdvancedQuantizationParameters(
-        overflow_fix=overflow_fix if this_cpu().saturates_int8 else nncf.OverflowFix.DISABLE,
+        overflow_fix=overflow_fix if job.saturates_int8 else nncf.OverflowFix.DISABLE,
         # The float weights stay until the end, so that a layer can go back to them.
         backend_params={"compress_weights": False},
     )

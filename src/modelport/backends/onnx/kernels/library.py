@@ -12,7 +12,8 @@ from modelport.core.errors import InputError
 
 DOMAIN = "ai.modelport"
 VERSION = 1
-LIBRARY = Path(__file__).with_name("libmodelport_kernels.so")
+LIBRARY_VARIABLE = "MODELPORT_KERNELS_LIBRARY"  # For this very code under an emulator of another architecture.
+LIBRARY = Path(os.environ.get(LIBRARY_VARIABLE) or Path(__file__).with_name("libmodelport_kernels.so"))
 
 _CHOICE = "MODELPORT_KERNELS"
 _REBUILD = "Install a C++ compiler, such as g++, and then install modelport again"
@@ -36,6 +37,12 @@ def why_no_kernels() -> str | None:
     except OSError as error:
         return f"modelport's kernels do not load here ({error}). {_REBUILD}"
     return None
+
+
+def sources() -> Path:
+    """The folder of their C++, which a wheel has beside the library, and a checkout at its top."""
+    in_wheel = Path(__file__).with_name("native")
+    return in_wheel if in_wheel.is_dir() else Path(__file__).parents[5] / "native"
 
 
 def chosen_path() -> str:

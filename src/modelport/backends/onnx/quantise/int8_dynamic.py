@@ -24,7 +24,6 @@ from modelport.backends.onnx.quantise.statistics import Activations, Watched, ob
 from modelport.backends.onnx.quantise.switchboard import Side, Switchboard
 from modelport.backends.onnx.rewrites.activations import fold_affine_into_norm
 from modelport.backends.onnx.sessions import open_call
-from modelport.core.cpu import this_cpu
 from modelport.core.job import Built, Job
 from modelport.core.progress import tell
 from modelport.core.tensors import Array
@@ -46,7 +45,7 @@ def run(job: Job) -> Built:
         plain = [Choice(Scheme(Smoothing()), 0.0)] * len(layers)
         _Mixer(job, model, [None] * len(layers), clock).write(plain, job.target)
         return Built(note=f"{len(layers)} layers in int8, without calibration")
-    saturates = this_cpu().saturates_int8
+    saturates = job.saturates_int8
     with scratch(job) as folder:
         copy = model.clone()
         watched = [Watched(layer.source, layer.inputs, layer.products[0].node) for layer in find_layers(copy.graph)]
@@ -88,7 +87,7 @@ class _Mixer:
     def _round(self, number: int, layer: Layer, choice: Choice[Scheme]) -> None:
         known = self._rounded.get(number)
         if choice.how and (known is None or known.smoothing is not choice.how.smoothing):
-            has_time, saturates = self._clock.left > 0.25 * self._job.seconds, this_cpu().saturates_int8
+            has_time, saturates = self._clock.left > 0.25 * self._job.seconds, self._job.saturates_int8
             self._rounded[number] = quantise(layer, choice.how.smoothing, self._seen[number], saturates, has_time)
 
     def build(self, mix: Sequence[Choice[Scheme]], path: Path) -> Call:

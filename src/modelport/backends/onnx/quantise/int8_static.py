@@ -37,7 +37,6 @@ from modelport.backends.onnx.quantise.ranges import METHODS, Spread, observe_spr
 from modelport.backends.onnx.quantise.switchboard import Switchboard
 from modelport.backends.onnx.rewrites.tidy import settle
 from modelport.backends.onnx.sessions import open_call
-from modelport.core.cpu import this_cpu
 from modelport.core.errors import InputError
 from modelport.core.job import Built, Job
 from modelport.core.tensors import Array
@@ -96,7 +95,7 @@ def _is_worth_other_ranges(tried: TriedMix[bool], job: Job, clock: Clock) -> boo
 
 
 def _equalise_and_round(model: ir.Model, job: Job, folder: Path, clock: Clock) -> list[IntegerKernel]:
-    convolutions, saturates = find_convolutions(model.graph), this_cpu().saturates_int8
+    convolutions, saturates = find_convolutions(model.graph), job.saturates_int8
     patches = dict(zip(convolutions, observe_patches(model.clone(), job, folder, clock.share(0.5)), strict=True))
     equalise_channels(patches)
     clean(model)

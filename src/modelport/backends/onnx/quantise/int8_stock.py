@@ -12,7 +12,6 @@ from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
 
 from modelport.backends.onnx.graph.files import load_model, save_model, weight_bytes
 from modelport.backends.onnx.quantise.layers import find_layers
-from modelport.core.cpu import this_cpu
 from modelport.core.job import Built, Job
 
 _MOST_BYTES = 750_000_000  # It holds three copies of the weights. With more, a run would miss its memory target.
@@ -23,7 +22,7 @@ def run(job: Job) -> Built:
     assert job.parent is not None
     if reason := _why_not(load_model(job.parent)):
         return Built(declined=reason)
-    seven_bits = this_cpu().saturates_int8
+    seven_bits = job.saturates_int8
     logging.disable(logging.WARNING)
     try:
         quantised = _quantiser(job.parent, seven_bits).quantize_model()

@@ -1,0 +1,1 @@
+"""Other CPUs, emulated by QEMU."""
