@@ -14,7 +14,7 @@ from modelport.search.loop import SearchLoop
 from modelport.search.plan import Plan
 from modelport.verify.verdict import Verdict
 
-SECONDS = {"draft": 2, "build": 20, "verify": 5, "time": 1}
+SECONDS = {"draft": 2, "build": 20, "verify": 5, "time": 1, "emulate": 5000}
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Truth:
     status: str = "verified"
     first_timing: float = 0.0
     crashes: bool = False
+    is_wrong_elsewhere: bool = False
 
 
 class Fake(CandidateState):
@@ -48,6 +49,13 @@ class Fake(CandidateState):
         assert base is None or base.status == "verified"
         self.do("verify")
         self.settle(Verdict(self.truth.status, None if self.truth.status == "verified" else "it is wrong"))
+
+    def verify_elsewhere(self, base):
+        if "emulate" not in self.world.done_to(self.name):
+            with self.world.budget.phase("emulating"):
+                self.do("emulate")
+            if self.truth.is_wrong_elsewhere:
+                self.settle(Verdict("rejected", "it is wrong there"))
 
     def time(self, rival, rematch=False):
         self.do("time")
@@ -259,3 +267,24 @@ def test_once_something_has_passed_no_step_can_run_far_past_the_budget():
     budget.mark_met()
     clock.now = 80
     assert budget.step_seconds(afterwards=10) < 10 and clock.now + budget.step_limit() <= 125
+
+
+def test_for_a_target_the_best_of_each_kind_within_reach_is_kept_and_only_those_are_emulated():
+    fused = Plan("fused", "a", bases=(PLAIN,))
+    truths = Truth(PLAIN, 10), Truth(fused, 9), Truth(INT8, 4, 4), Truth(OTHER, 11), Truth(OTHER_INT8, 7, 7)
+    world = World(*truths, platform="arm64")
+    assert world.kept == ["int8", "fused", "other-int8"]
+    assert [line.split()[1] for line in world.log if line.startswith("emulate")] == world.kept
+    assert world.budget.overrun() is None
+
+
+def test_when_the_target_rejects_the_winner_one_that_was_passed_over_gets_its_turn():
+    truths = Truth(PLAIN, 10), Truth(INT8, 2, 2, is_wrong_elsewhere=True), Truth(OTHER, 30), Truth(OTHER_INT8, 6, 6)
+    world = World(*truths, platform="arm64")
+    assert world.kept == ["other-int8", "plain"]
+    assert world.log.index("emulate int8") < world.log.index("build other-int8")
+
+
+@pytest.mark.parametrize("asked", [{}, {"search": False, "formats": ("a",)}])
+def test_nothing_is_kept_if_the_target_rejects_everything(asked):
+    assert World(Truth(PLAIN, 10, is_wrong_elsewhere=True), platform="arm64", **asked).kept == []

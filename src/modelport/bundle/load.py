@@ -161,6 +161,8 @@ def default_thread_count(bundle: Bundle, record: ArtifactRecord) -> int:
 
 def open_checked(bundle: Bundle, record: ArtifactRecord, threads: int | None, with_golden: bool) -> LoadedModel:
     """Raises VerificationError if a file is damaged or, `with_golden`, if the artifact is wrong on this machine."""
+    if this_cpu() in record.rejected_on:
+        raise VerificationError(f"modelport tune found {record.name} wrong on this kind of machine, {this_cpu()}.")
     check_artifact(bundle, record, with_golden)
     runners = Runners(bundle, record, threads or default_thread_count(bundle, record))
     runners.open()

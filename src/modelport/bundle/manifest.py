@@ -26,7 +26,7 @@ from modelport.core.draws import SEED
 from modelport.core.errors import InputError, VerificationError, first_line
 from modelport.core.forms import CallForm
 from modelport.core.gate import Gate
-from modelport.core.report import Status
+from modelport.core.report import Objective, Status
 from modelport.core.rows import ROWS_APART, RowSplit
 from modelport.core.signature import Signature
 from modelport.generation.rules import TOKENS, least_reader
@@ -72,7 +72,10 @@ class Golden:
 
 @dataclass(frozen=True)
 class ArtifactRecord:
-    """`files` maps each entry to the file or folder that its runtime opens; `options` are that runtime's."""
+    """`files` maps each entry to the file or folder that its runtime opens; `options` are that runtime's.
+
+    `rejected_on` are the CPUs where `tune` found it wrong.
+    """
 
     name: str
     format: str
@@ -83,6 +86,7 @@ class ArtifactRecord:
     options: dict[str, Any]
     golden: tuple[Golden, ...]
     verified_on: tuple[Cpu, ...]
+    rejected_on: tuple[Cpu, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,9 @@ class Manifest:
     files: dict[str, str] = field(default_factory=dict)
     task: TaskRecord | None = None
     ignored_inputs: tuple[str, ...] = ()  # What a tokenizer may give, and the source has no use for.
+    objective: Objective | None = None  # Older bundles do not say.
+    holdout: str | None = None  # The folder of the stored gate, with the user's samples.
+    tuned_on: Cpu | None = None  # Where `tune` last chose the default.
 
 
 _Count: TypeAlias = Annotated[int, Field(ge=1, le=_MAX_THREADS, strict=True)]
@@ -137,10 +144,14 @@ def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
     """Hash the folder's files into `files` and write the manifest, so call it last. Returns it as readers see it."""
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
     files = {name: _sha256(_inside(folder, name)) for name in names if name != MANIFEST_NAME}
-    plain = dataclasses.asdict(dataclasses.replace(manifest, files=files))
-    text = json.dumps(plain, indent=2, default=_plain).encode() + b"\n"
-    written = _parse(text, folder / MANIFEST_NAME)  # A bundle that could not be read is never written.
-    (folder / MANIFEST_NAME).write_bytes(text)
+    return save_manifest(folder / MANIFEST_NAME, dataclasses.replace(manifest, files=files))
+
+
+def save_manifest(path: Path, manifest: Manifest) -> Manifest:
+    """With the checksums that it has."""
+    text = json.dumps(dataclasses.asdict(manifest), indent=2, default=_plain).encode() + b"\n"
+    written = _parse(text, path)  # A bundle that could not be read is never written.
+    path.write_bytes(text)
     return written
 
 
@@ -257,7 +268,7 @@ def _parse(text: bytes, path: Path) -> Manifest:
 
 
 def _problems(manifest: Manifest) -> Iterator[str]:
-    used = list(manifest.assets)
+    used = [*manifest.assets, *filter(None, [manifest.holdout])]
     used += [entry.initial_state for entry in manifest.entries.values() if entry.initial_state is not None]
     for artifact in manifest.artifacts:
         used += [*artifact.files.values(), *(golden.path for golden in artifact.golden)]

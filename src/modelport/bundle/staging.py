@@ -5,18 +5,22 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from modelport.bundle.archive import names_archive, pack
-from modelport.bundle.open import is_bundle
+from modelport.bundle.manifest import MANIFEST_NAME, Manifest, save_manifest
+from modelport.bundle.open import Bundle, is_bundle, open_bundle
 from modelport.core.errors import InputError
+from modelport.system.cache import digest
 from modelport.system.staging import (
     check_parent,
     explaining_write,
     flush,
     real_path,
     staged_beside,
+    staged_file,
 )
 from modelport.system.swap import recover, replace_folder
 
@@ -64,6 +68,25 @@ def staged_bundle(output: Path, force: bool) -> Iterator[Path]:
             flush(staged, *staged.rglob("*"))
             _publish(staged, output, target, force)
             flush(target.parent)
+
+
+def check_rewritable(bundle: Bundle) -> None:
+    if not os.access(bundle.path if bundle.path.is_dir() else bundle.path.parent, os.W_OK):
+        raise InputError(f"{bundle.path} cannot be changed, since it is in a read-only place. Copy it elsewhere first.")
+
+
+def replace_manifest(bundle: Bundle, manifest: Manifest) -> None:
+    """In one rename: of that file in a folder, and of the whole of an archive. `manifest` lists the same files."""
+    with staged_file(bundle.path / MANIFEST_NAME if bundle.path.is_dir() else bundle.path) as staged:
+        if bundle.path.is_dir():
+            save_manifest(staged, manifest)
+            shutil.copymode(bundle.path / MANIFEST_NAME, staged)
+        else:
+            save_manifest(bundle.folder / MANIFEST_NAME, manifest)
+            pack(bundle.folder, staged)
+            shutil.copymode(bundle.path, staged)
+        if digest(open_bundle(bundle.path).manifest) != digest(bundle.manifest):
+            raise InputError(f"{bundle.path} was replaced in the meantime, and is left as it is. Run this again.")
 
 
 def _publish(staged: Path, output: Path, target: Path, force: bool) -> None:

@@ -23,6 +23,7 @@ from modelport.cli import (
     recipe,
     run,
     serve,
+    tune,
     verify,
 )
 from modelport.cli.output import print_error
@@ -39,8 +40,9 @@ app = typer.Typer(
 _WITH_MODEL_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 for _command in (build.optimize, build.export):
     app.command(context_settings=_WITH_MODEL_FLAGS)(_command)
-for _other in (verify.verify, run.run, serve.serve, bench.bench, inspect.inspect, package.package, batch.batch):
+for _other in (verify.verify, tune.tune, run.run, serve.serve, bench.bench, inspect.inspect, package.package):
     app.command()(_other)
+app.command()(batch.batch)
 app.command(context_settings=_WITH_MODEL_FLAGS)(diff.diff)
 app.command(context_settings=_WITH_MODEL_FLAGS | {"allow_interspersed_args": False})(recipe.recipe)
 app.add_typer(latency.app, name="latency")

@@ -22,6 +22,10 @@ class Gate:
     scores: tuple[str, ...] = ()
     max_kl: float | None = None
 
+    @property
+    def has_own_tolerance(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
     def kl_limit(self, precision: str) -> float:
         """For a model that generates. Four bits are tried only when they are asked for, and then may lose more."""
         return self.max_kl if self.max_kl is not None else _INT4_KL if precision == "int4" else _USUAL_KL

@@ -17,7 +17,6 @@ from modelport.core.signature import Signature
 from modelport.core.size_ranges import resized
 from modelport.core.table import Format, Step, records, resolve
 from modelport.core.tensors import Case, read_case, write_case
-from modelport.fidelity.tally import Fidelity
 from modelport.reference.probes import Probe
 from modelport.reference.reference import IndependentRows
 from modelport.reference.streams import Streams
@@ -26,6 +25,7 @@ from modelport.system.memory import give_back_memory
 from modelport.verify import drift, gates, lossy, rows
 from modelport.verify.drift import Drift
 from modelport.verify.gates import Comparison, Mismatch
+from modelport.verify.golden_noise import noisy_outputs
 from modelport.verify.lossy import LossyChecks
 
 _LARGE_INPUT = 1 << 18
@@ -76,11 +76,16 @@ def close_all(folder: Path) -> None:
 
 
 def rough_snr_db(entry: str, samples: tuple[Probe, ...], gate: Gate) -> float:
-    """Against the values as they are, so it is the most that the gate could find."""
-    fidelity = Fidelity(gate)
-    for case in (read_case(sample.path) for sample in samples):
-        fidelity.add(case, gates.call(*_OPEN[entry], case.inputs))
-    return fidelity.snr_db()
+    return lossy.rough_snr_db(*_OPEN[entry], samples, gate)
+
+
+def find_gross_fault(entry: str, probes: tuple[Probe, ...], gate: Gate) -> str | None:
+    return lossy.find_gross_fault(*_OPEN[entry], probes, gate)
+
+
+def find_noisy(entry: str, probes: tuple[Probe, ...]) -> tuple[Probe, ...]:
+    answered = gates.answers(*_OPEN[entry], probes, [])
+    return tuple(probe for probe, case, outputs in answered if noisy_outputs(case.outputs, outputs))
 
 
 def check_exact(entry: str, probes: tuple[Probe, ...], gate: Gate, usual: dict[str, float]) -> Comparison:

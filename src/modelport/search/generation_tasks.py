@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from modelport.core.gate import Gate
 from modelport.core.runtime import cache_of
@@ -78,31 +79,41 @@ def check_lossy(reference: Reference, held: Passages, gate: Gate, precision: str
     return check_lossy_generation(_generator(reference), checks, held.passages, gate, gate.kl_limit(precision))
 
 
-def count_timed_tokens(reference: Reference) -> int:
-    rules, habits = read_rules(reference.constants)
+def count_timed_tokens(constants: Mapping[str, Any]) -> int:
+    rules, habits = read_rules(constants)
     return max(2, min(TIMED_TOKENS, (habits.context or 1 << 30) // 2 - len(rules.prompt)))
 
 
 def load_for_timing(folder: Path, reference: Reference, streams: int) -> None:
-    generator, count = _generator(reference), count_timed_tokens(reference)
+    time_generator(folder, _generator(reference), reference.constants, _typical(reference), streams)
+
+
+def time_generator(
+    folder: Path, generator: TokenGenerator, constants: Mapping[str, Any], typical: Path, streams: int
+) -> None:
+    count = count_timed_tokens(constants)
     options = generator.options({"max_new_tokens": count, "min_new_tokens": count})
 
     def write(inputs: Tensors, note: Callable[[], None]) -> None:
         for _ in generator.begin(inputs, options).steps:
             note()
 
-    _load(folder, reference, write, streams)
+    _load(folder, typical, write, streams)
 
 
 def load_source_for_timing(folder: Path, reference: Reference) -> None:
-    author, count = source_of(folder).author, count_timed_tokens(reference)
+    author, count = source_of(folder).author, count_timed_tokens(reference.constants)
     assert author is not None
-    _load(folder, reference, lambda inputs, note: author.generate(inputs, count, is_full=True, on_token=note), 1)
+    typical = _typical(reference)
+    _load(folder, typical, lambda inputs, note: author.generate(inputs, count, is_full=True, on_token=note), 1)
 
 
-def _load(
-    folder: Path, reference: Reference, write: Callable[[Tensors, Callable[[], None]], object], streams: int
-) -> None:
+def _typical(reference: Reference) -> Path:
+    assert reference.passages is not None and reference.passages.typical is not None
+    return reference.passages.typical
+
+
+def _load(folder: Path, typical: Path, write: Callable[[Tensors, Callable[[], None]], object], streams: int) -> None:
     shares: list[float] = []
 
     def call(inputs: Tensors) -> None:
@@ -110,5 +121,4 @@ def _load(
         write(inputs, lambda: times.append(time.perf_counter()))
         shares.append((times[1] - times[0]) / (time.perf_counter() - times[0]))
 
-    assert reference.passages is not None and reference.passages.typical is not None
-    stopwatch.load(folder, "generation", call, [reference.passages.typical], streams, first_shares=shares)
+    stopwatch.load(folder, "generation", call, [typical], streams, first_shares=shares)

@@ -59,7 +59,7 @@ class WorkerCandidate(CandidateState):
         others: Mapping[str, WorkerCandidate],
     ) -> None:
         super().__init__(plan)
-        self._run, self._steps, self._verifiers, self._others = run, steps, verifiers, others
+        self._run, self._steps, self.verifiers, self._others = run, steps, verifiers, others
         self.format = records(Format)[plan.format]
         is_joint = any(step.joint and step.gives == plan.format for step in records(Step).values())
         self.methods = method_names(list(verifiers)) if is_joint else {}
@@ -132,7 +132,7 @@ class WorkerCandidate(CandidateState):
     def verify(self, base: CandidateState | None) -> None:
         if not self.plan.is_exact and not self._run.reference.is_language_model:
             self._run.run_holdout()
-        title = "Verifying" if self.stage is Stage.BUILT else "Building and verifying"
+        title = "Verifying" if self.stage >= Stage.BUILT else "Building and verifying"
         with self._run.doing("verifying", f"{title} {self.name}"):
             self._walk(cast(WorkerCandidate | None, base), self._check_gate, draft=False)
 
@@ -157,7 +157,7 @@ class WorkerCandidate(CandidateState):
 
     def _walk(self, base: WorkerCandidate | None, check: Check, draft: bool) -> None:
         """For each entry, take the first way whose artifact passes the `check`."""
-        groups = [list(self._verifiers)] if self.methods else [[entry] for entry in self._verifiers]
+        groups = [list(self.verifiers)] if self.methods else [[entry] for entry in self.verifiers]
         attempts: list[RouteAttempt] = []
         for entries in groups:
             attempts += self._first_usable(entries, base, check, draft)
@@ -240,7 +240,7 @@ class WorkerCandidate(CandidateState):
 
     def _keep_rows_apart(self, entry: str, stored: Stored) -> Verdict | None:
         """It comes before the timing, which then includes what that costs. Gives a rejection if it cannot be done."""
-        verifier = self._verifiers[entry]
+        verifier = self.verifiers[entry]
         if not verifier.knows_rows_of(stored.key):
             self.opened.keep_rows_apart(entry, None)
         mixes = verifier.mixes_rows(self.opened.worker({entry: stored}), stored.key)
@@ -249,7 +249,7 @@ class WorkerCandidate(CandidateState):
         return Verdict("rejected", _MIXED_ROWS) if rows and mixes and rows.split is None else None
 
     def _check_it_runs(self, entry: str, stored: Stored) -> None:
-        self.opened.warm_up(entry, stored, self._verifiers[entry].time_limit)
+        self.opened.warm_up(entry, stored, self.verifiers[entry].time_limit)
 
     def _check_draft(self, entry: str, stored: Stored) -> None:
         """Its noise on a few samples tells the planners whether the plainest recipes have any chance."""
@@ -273,7 +273,7 @@ class WorkerCandidate(CandidateState):
         return gate_elsewhere(self._run, plan, stored, gate, here)
 
     def _check_here(self, entry: str, stored: Stored) -> Verdict:
-        verifier = self._verifiers[entry]
+        verifier = self.verifiers[entry]
         worker = self.opened.worker({entry: stored})
         verdict = self._whole_gate_on(worker, entry, stored)
         is_tuning = self.plan.endings == ((),)
@@ -282,7 +282,7 @@ class WorkerCandidate(CandidateState):
         return verifier.noting_sizes(verdict, self.name, self.sizes(entry))
 
     def _whole_gate_on(self, worker: Worker, entry: str, stored: Stored) -> Verdict:
-        verdict = self._gate_on(worker.limited(self._verifiers[entry].time_limit), entry, stored)
+        verdict = self._gate_on(worker.limited(self.verifiers[entry].time_limit), entry, stored)
         if stored.has_cache and self._run.reference.is_language_model and verdict.status in USABLE:
             return self._with_generation(verdict, worker)
         return verdict
@@ -292,7 +292,7 @@ class WorkerCandidate(CandidateState):
         return verdict if self.plan.is_exact and found.status in USABLE else found
 
     def _gate_on(self, worker: Worker, entry: str, stored: Stored) -> Verdict:
-        verifier, sizes = self._verifiers[entry], self.sizes(entry)
+        verifier, sizes = self.verifiers[entry], self.sizes(entry)
         if self.plan.is_exact:
             return verifier.exact(worker, stored.lineage[0].built, sizes)
         if stored.has_cache:
@@ -301,7 +301,7 @@ class WorkerCandidate(CandidateState):
 
     def _without_kernels(self, with_kernels: Worker, entry: str, stored: Stored) -> Verdict | None:
         """A rejection, if the file is wrong in a runtime that runs the operators' functions in their place."""
-        verifier = self._verifiers[entry]
+        verifier = self.verifiers[entry]
         # Unpacking a language model's weights ahead of the calls would take several times the source's memory.
         options = self._planned_options | {KERNELS: False, GENERATES: False, "literal": stored.has_cache}
         plain = Opened(self._run, dataclasses.replace(self.plan, options=options))
@@ -330,12 +330,12 @@ class WorkerCandidate(CandidateState):
         elif told.stored and self.plan.is_exact and not self.plan.on_gpu and not is_right_here:
             artifact = Artifact(self.format.runtime, {told.entry: told.stored.path})
             advice = self._advice(told.entry, told.stored) if verdict.mismatch else []
-            verdict = self._verifiers[told.entry].explain(verdict, artifact, advice)
+            verdict = self.verifiers[told.entry].explain(verdict, artifact, advice)
         return dataclasses.replace(told, verdict=with_the_others(verdict, told, attempts))
 
     def _advice(self, entry: str, stored: Stored) -> list[str]:
         """None once the run has an artifact, since finding it takes time."""
-        verifier, export = self._verifiers[entry], stored.lineage[0]
+        verifier, export = self.verifiers[entry], stored.lineage[0]
         step = records(Step)[export.move.step]
 
         def unfrozen_format() -> str | None:
@@ -376,7 +376,7 @@ class WorkerCandidate(CandidateState):
         if not self.verdicts:
             return
         entry = min(self.verdicts, key=lambda name: WORST_FIRST.index(self.verdicts[name].status))
-        worst, place = self.verdicts[entry], entry if len(self._verifiers) > 1 else None
+        worst, place = self.verdicts[entry], entry if len(self.verifiers) > 1 else None
         if self._run.reference.chain and worst.status in USABLE and worst.status != "not-run":
             self.chained = self._check_chained(worst.status)
             if WORST_FIRST.index(self.chained.status) < WORST_FIRST.index(worst.status):

@@ -21,7 +21,12 @@ from modelport.search.routes import find_routes, planner_of
 from modelport.search.run import Run
 
 _CONVOLUTIONAL = 0.3  # Of the weights that are multiplied with.
-_FEWER_THREADS_BELOW = 0.05  # Seconds for a call of the source.
+FEWER_THREADS_BELOW = 0.05  # Seconds for a call of the source.
+
+
+def fewer_threads(threads: int) -> list[int]:
+    """The counts that are worth a try."""
+    return [count for count in dict.fromkeys((threads // 2, 1)) if 0 < count < threads]
 
 
 class Proposals:
@@ -98,11 +103,11 @@ class Proposals:
             and "specialize" not in leader.options
         ):
             yield "shaped", {"specialize": fixed}
-        fewer = [count for count in dict.fromkeys((threads // 2, 1)) if 0 < count < threads]
+        fewer = fewer_threads(threads)
         if self.request.objective == "throughput":
             if leader.options.get("streams") == threads:
                 yield from ((f"{count}s", {"streams": count}) for count in fewer)
-        elif "threads" not in leader.options and self._run.call_seconds < _FEWER_THREADS_BELOW and not self.has_cache:
+        elif "threads" not in leader.options and self._run.call_seconds < FEWER_THREADS_BELOW and not self.has_cache:
             yield from ((f"{count}t", {"threads": count}) for count in fewer)
 
     @property

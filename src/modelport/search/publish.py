@@ -13,6 +13,7 @@ from modelport.core.report import EntryInfo, Report
 from modelport.core.runtime import WITH_METHODS
 from modelport.reference.reference import EntryReference
 from modelport.search import artifact_tasks, source_tasks
+from modelport.search.embed import embed_holdout
 from modelport.search.in_worker import WorkerCandidate
 from modelport.search.run import Run
 from modelport.search.summary import with_time_taken
@@ -46,6 +47,8 @@ def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bo
             assets=tuple(f"assets/{name}" for name in assets),
             task=run.task.record,
             ignored_inputs=run.task.ignored,
+            objective=run.request.objective,
+            holdout=embed_holdout(run, kept, folder) if run.request.embed_holdout else None,
         )
         write_manifest(folder, manifest)
     return with_time_taken(report, run.budget)

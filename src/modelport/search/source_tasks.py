@@ -16,6 +16,7 @@ from modelport.core.table import Format, Step, records, resolve
 from modelport.core.tensors import Array, Case, read_case, write_case
 from modelport.core.tolerance import Noise
 from modelport.reference.initial_state import declare_state
+from modelport.reference.probes import Probe
 from modelport.reference.reference import EntryReference, SharedSamples
 from modelport.reference.session import Session
 from modelport.reference.task import write_task_assets
@@ -24,6 +25,7 @@ from modelport.sources.open import open_source
 from modelport.sources.source import Source
 from modelport.system import stopwatch
 from modelport.system.memory import give_back_memory
+from modelport.tasks.labels import as_classes
 from modelport.tasks.record import TaskRecord
 from modelport.verify import metrics
 from modelport.verify.golden_noise import measure_noise
@@ -124,6 +126,13 @@ def score(
         return None
     answers = (read_case(outputs / path.name if outputs else path).outputs for path in paths)
     return metrics.measure(scorer, zip(map(read_case, paths), answers, labels, strict=True))
+
+
+def classes_of(folder: Path, entry: str, holdout: tuple[Probe, ...]) -> tuple[tuple[int, ...], ...]:
+    """Each sample's label as class numbers, which are none where it has no such label."""
+    labels, names = labels_of(folder, entry), source_of(folder).encoder.labels
+    found = (None if (label := labels[probe.path.name]) is None else as_classes(label, names) for probe in holdout)
+    return tuple(() if classes is None else tuple(classes.tolist()) for classes in found)
 
 
 def golden_noise(folder: Path, entry: str, golden: Path, exact: bool) -> dict[str, float]:

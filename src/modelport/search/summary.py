@@ -83,7 +83,7 @@ def _about_elsewhere(run: Run, kept: Sequence[WorkerCandidate]) -> list[str]:
 def _token_speeds(timing: Timing | None, run: Run) -> dict[str, Any]:
     if timing is None or not timing.first_share:
         return {}
-    first, later = timing.latency * timing.first_share, count_timed_tokens(run.reference) - 1
+    first, later = timing.latency * timing.first_share, count_timed_tokens(run.reference.constants) - 1
     return {"first_token_ms": 1000 * first, "tokens_per_second": later / (timing.latency - first)}
 
 

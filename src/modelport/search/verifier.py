@@ -11,7 +11,7 @@ from pathlib import Path
 from modelport.core.draws import SEED
 from modelport.core.errors import StepError
 from modelport.core.fidelity import MAX_SNR_DB
-from modelport.core.gate import GROSS_SNR_DB, Gate
+from modelport.core.gate import Gate
 from modelport.core.job import Built
 from modelport.core.report import Status, TaskMetric
 from modelport.core.request import Artifact
@@ -24,7 +24,7 @@ from modelport.search import artifact_tasks, chain_tasks, generation_tasks, sour
 from modelport.search.run import Run
 from modelport.system.worker import Executor
 from modelport.verify.gates import Mismatch, is_noise, noise_to_excuse
-from modelport.verify.lossy import lossy_checks, lossy_verdict
+from modelport.verify.lossy import gross_checks, lossy_checks, lossy_verdict, reason_over_calls
 from modelport.verify.verdict import Verdict
 
 _EXACT_MATCH = 3e-4  # The relative error up to which two tensors count as one, when locating a divergence.
@@ -133,16 +133,16 @@ class Verifier:
 
     def gross_faults(self, worker: Executor) -> Verdict:
         """For a lossy entry that the gate for generation judges, and whose callers may use it in other ways too."""
-        for kind in ("sample", "shape"):
-            checks = sorted(
-                (each for each in self.checks if each.kind == kind), key=lambda each: each.path.stat().st_size
-            )
-            padded = [each for each in checks if each.padding][:2]
-            for check in dict.fromkeys((*checks[:_SPOT_CHECKS], *padded)):
-                snr_db = worker.call(artifact_tasks.rough_snr_db, self._entry, (check,), self._gate)
-                if not snr_db >= GROSS_SNR_DB:
-                    return Verdict("rejected", f"at {check.label}, it is as much error as signal ({snr_db:.1f} dB SNR)")
-        return Verdict("verified")
+        reason = worker.call(artifact_tasks.find_gross_fault, self._entry, gross_checks(self.checks), self._gate)
+        return Verdict("rejected" if reason else "verified", reason)
+
+    def noise_near_the_limit(self, worker: Executor) -> dict[Path, Noise]:
+        """The source's, wherever this exact artifact leaves little room for another CPU's rounding."""
+        for probe in worker.limited(self.time_limit).call(artifact_tasks.find_noisy, self._entry, self.checks):
+            if probe.path not in self._noise:
+                task, run = source_tasks.noise, self._run
+                self._noise[probe.path] = run.source.call(task, run.folder, self._entry, probe.path, {})
+        return self._noise
 
     def knows_rows_of(self, key: str) -> bool:
         return key in self._mixing
@@ -169,7 +169,7 @@ class Verifier:
         verdict = dataclasses.replace(verdict, stream=drift.info)
         reason = next((each.text for each in drift.mismatches if not self._is_drift_of_source(each)), None)
         if drift.info and not exact:
-            reason = _lossy_reason(drift.shortfall, drift.info.end_snr_db, verdict.status, gate)
+            reason = reason_over_calls(drift.shortfall, drift.info.end_snr_db, verdict.status, gate)
         if reason:
             return dataclasses.replace(verdict, status="rejected", reason=reason)
         if drift.mismatches:
@@ -246,18 +246,11 @@ class Verifier:
 
 def _is_excused(mismatch: Mismatch, gate: Gate, known: dict[Path, Noise], measure: Callable[[Path], Noise]) -> bool:
     """A tolerance that the user set is not widened."""
-    if mismatch.error is None or gate.rtol is not None or gate.atol is not None:
+    if mismatch.error is None or gate.has_own_tolerance:
         return False
     if mismatch.probe.path not in known:
         known[mismatch.probe.path] = measure(mismatch.probe.path)
     return is_noise(mismatch, known[mismatch.probe.path])
-
-
-def _lossy_reason(shortfall: str | None, snr_db: float, status: Status, gate: Gate) -> str | None:
-    """For a check over many calls. Where the calls alone were not held to the SNR, only a gross fault counts."""
-    if status == "verified" and gate.max_drop is None:
-        return shortfall
-    return f"over many calls, it is as much error as signal ({snr_db:.1f} dB SNR)" if snr_db < GROSS_SNR_DB else None
 
 
 def verify_generation(run: Run, worker: Executor, precision: str) -> Verdict:
@@ -296,7 +289,7 @@ def _verify_chain(run: Run, artifact: Artifact, exact: bool, status: Status) -> 
             return Verdict("rejected", mismatch.text, found.fidelity)
     snr_db = min((each.snr_db for each in found.fidelity if each.snr_db is not None), default=MAX_SNR_DB)
     shortfall = next((each.text for each in found.shortfalls), None)
-    if not exact and (reason := _lossy_reason(shortfall, snr_db, status, gate)):
+    if not exact and (reason := reason_over_calls(shortfall, snr_db, status, gate)):
         return Verdict("rejected", reason, found.fidelity)
     notes = [f"Chained, the source's own rounding noise sets the limit: {each.text}." for each in found.mismatches[:1]]
     return Verdict("verified", None, found.fidelity, warnings=tuple(notes))

@@ -4,34 +4,36 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter
 
 T = TypeVar("T")
 
-_NAME = "record.json"
+RECORD_NAME = "record.json"
 
 
 def save_record(folder: Path, record: object) -> None:
-    relative = _moved(record, folder, Path())
+    relative = with_paths(record, lambda path: path.relative_to(folder))
     plain = TypeAdapter(type(record)).dump_python(relative, warnings=False)
-    (folder / _NAME).write_text(json.dumps(plain, default=str), "utf-8")
+    (folder / RECORD_NAME).write_text(json.dumps(plain, default=str), "utf-8")
 
 
 def load_record(folder: Path, kind: type[T]) -> T:
-    relative = TypeAdapter(kind).validate_python(json.loads((folder / _NAME).read_bytes()))
-    record: T = _moved(relative, Path(), folder)
-    return record
+    relative = TypeAdapter(kind).validate_python(json.loads((folder / RECORD_NAME).read_bytes()))
+    return with_paths(relative, lambda path: folder / path.relative_to(Path()))
 
 
-def _moved(value: Any, old: Path, new: Path) -> Any:
+def with_paths(record: T, change: Callable[[Path], Path]) -> T:
+    """With each path changed, in its dataclasses and tuples at any depth."""
+    value: Any = record
     if isinstance(value, Path):
-        return new / value.relative_to(old)
-    if isinstance(value, tuple):
-        return tuple(_moved(item, old, new) for item in value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: _moved(getattr(value, field.name), old, new) for field in dataclasses.fields(value)}
-        return dataclasses.replace(value, **fields)
-    return value
+        value = change(value)
+    elif isinstance(value, tuple):
+        value = tuple(with_paths(item, change) for item in value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: with_paths(getattr(value, field.name), change) for field in dataclasses.fields(value)}
+        value = dataclasses.replace(value, **fields)
+    return cast(T, value)

@@ -5,11 +5,16 @@ from __future__ import annotations
 import math
 
 from modelport.core.gate import SCALE_TOLERANCE
-from modelport.core.tensors import Case, is_float
+from modelport.core.tensors import Case, Tensors, is_float
 from modelport.core.tolerance import largest_errors, largest_value, rms_error
 from modelport.sources.source import SourceEntry
 
 _QUIET = 0.1  # Of the exact gate's tolerance. An artifact that is this close leaves room for any other rounding.
+
+
+def noisy_outputs(expected: Tensors, got: Tensors) -> list[str]:
+    errors = largest_errors(expected, got)
+    return [name for name in errors if errors[name] > _QUIET * SCALE_TOLERANCE * largest_value(expected[name])]
 
 
 def measure_noise(entry: SourceEntry, golden: Case, exact: bool) -> dict[str, float]:
@@ -19,8 +24,7 @@ def measure_noise(entry: SourceEntry, golden: Case, exact: bool) -> dict[str, fl
     except Exception:
         return {}
     if exact:
-        errors = largest_errors(source.outputs, golden.outputs)
-        noisy = [n for n in errors if errors[n] > _QUIET * SCALE_TOLERANCE * largest_value(source.outputs[n])]
+        noisy = noisy_outputs(source.outputs, golden.outputs)
         # The artifact's own error is no measure here: if it were a fault, it would excuse itself.
         measured = entry.rounding_noise(source, {}).errors if noisy else {}
         noise = {name: measured[name] for name in noisy if name in measured}

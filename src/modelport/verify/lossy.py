@@ -8,7 +8,7 @@ from pathlib import Path
 
 from modelport.core.fidelity import Meaning
 from modelport.core.gate import GROSS_SNR_DB, Gate
-from modelport.core.report import TaskMetric
+from modelport.core.report import Status, TaskMetric
 from modelport.core.runtime import Runner
 from modelport.core.signature import Signature
 from modelport.core.tensors import Case, read_case, write_case
@@ -17,11 +17,12 @@ from modelport.fidelity.tally import Fidelity, Shortfall
 from modelport.fidelity.yardstick import Yardsticks, make_yardsticks
 from modelport.reference.probes import Probe
 from modelport.reference.reference import EntryReference, Stretch
-from modelport.verify.gates import Comparison, Mismatch, answers
+from modelport.verify.gates import Comparison, Mismatch, answers, call
 from modelport.verify.metrics import relative_drop
 from modelport.verify.verdict import Verdict
 
 _WORTH_A_WARNING_DB = 6.0  # Under the gate.
+_GROSS_CHECKS = 3
 _LONGER = 1.15  # Times the longest sample.
 
 
@@ -74,6 +75,38 @@ def lossy_verdict(found: Comparison, metric: TaskMetric | None, gate: Gate, narr
     if narrow:
         doubt = f"its ranges were fixed by the samples, and may be too narrow: {narrow}"
     return Verdict("unjudged" if doubt else "verified", doubt, found.fidelity, metric, cautions=found.cautions)
+
+
+def reason_over_calls(shortfall: str | None, snr_db: float, status: Status, gate: Gate) -> str | None:
+    """For a check over many calls. Where the calls alone were not held to the SNR, only a gross fault counts."""
+    if status == "verified" and gate.max_drop is None:
+        return shortfall
+    return f"over many calls, it is as much error as signal ({snr_db:.1f} dB SNR)" if snr_db < GROSS_SNR_DB else None
+
+
+def gross_checks(checks: Sequence[Probe]) -> tuple[Probe, ...]:
+    """The smallest few samples and shapes, and some with padding."""
+    chosen: list[Probe] = []
+    for kind in ("sample", "shape"):
+        by_size = sorted((each for each in checks if each.kind == kind), key=lambda each: each.path.stat().st_size)
+        padded = [each for each in by_size if each.padding in ("left", "right")]
+        chosen += [*by_size[:_GROSS_CHECKS], *padded[:2]]
+    return tuple(dict.fromkeys(chosen))
+
+
+def rough_snr_db(runner: Runner, signature: Signature, probes: Sequence[Probe], gate: Gate) -> float:
+    """Against the values as they are, so it is the most that the gate could find."""
+    fidelity = Fidelity(gate)
+    for case in (read_case(probe.path) for probe in probes):
+        fidelity.add(case, call(runner, signature, case.inputs))
+    return fidelity.snr_db()
+
+
+def find_gross_fault(runner: Runner, signature: Signature, probes: Sequence[Probe], gate: Gate) -> str | None:
+    for probe in probes:
+        if not (snr_db := rough_snr_db(runner, signature, [probe], gate)) >= GROSS_SNR_DB:
+            return f"at {probe.label}, it is as much error as signal ({snr_db:.1f} dB SNR)"
+    return None
 
 
 def check_lossy(runner: Runner, signature: Signature, checks: LossyChecks, gate: Gate, keep: Path) -> Comparison:

@@ -61,7 +61,11 @@ class BrowserRunner:
         command = [chromium, *_FLAGS, *as_root, f"--user-data-dir={folder / 'profile'}", self._server.address]
         self._log = folder / "log"
         with self._log.open("wb") as log:
-            self._browser = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            # It leaves files in each of these. The first holds a socket, whose path has to be short.
+            variables = os.environ | {"TMPDIR": ".", "XDG_CONFIG_HOME": str(folder), "XDG_CACHE_HOME": str(folder)}
+            self._browser = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=folder, env=variables
+            )
         cleanup.callback(_kill, self._browser)
         self._lock = threading.Lock()
         try:

@@ -55,7 +55,7 @@ def find() -> Cpu:
 def find_chromium() -> str:
     names = [named] if (named := os.environ.get(_BROWSER_VARIABLE)) else _BROWSERS
     if found := next(filter(None, map(shutil.which, names)), None):
-        return found
+        return str(Path(found).absolute())
     raise InputError(
         f"web needs a browser, and {names[0]} was not found. Install Chromium, or name it in {_BROWSER_VARIABLE}."
     )

@@ -1,0 +1,74 @@
+"""Store the gate's inputs and the source's answers in a bundle, for `tune`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+from modelport.core.tensors import read_case, write_case
+from modelport.core.tolerance import Noise
+from modelport.reference.reference import Passages
+from modelport.search import source_tasks
+from modelport.search.in_worker import WorkerCandidate
+from modelport.search.run import Run
+from modelport.system.records import save_record, with_paths
+from modelport.verify.lossy import lossy_checks
+from modelport.verify.stored import KnownNoise, StoredEntry, StoredGate
+from modelport.verify.verdict import PASSED
+
+_FOLDER = "holdout"
+
+
+def embed_holdout(run: Run, kept: Sequence[WorkerCandidate], bundle: Path) -> str:
+    """Gives its folder in the bundle."""
+    judged = [each for each in kept if each.status in PASSED]
+    passages = run.reference.passages or Passages()
+    has_lossy_cache = any(each.has_cache and not each.plan.is_exact for each in judged)
+    stored = StoredGate(
+        tuple(_stored_entry(run, entry.name, kept[0], judged) for entry in run.reference.entries),
+        passages.passages,
+        run.held_passages.passages if has_lossy_cache else (),
+        passages.typical,
+        bool(run.reference.chain),
+    )
+    (folder := bundle / _FOLDER).mkdir()
+    numbers = itertools.count()
+
+    @functools.cache
+    def copied(path: Path) -> Path:
+        write_case(target := folder / f"{next(numbers)}.npz", read_case(path), compress=True)
+        return target
+
+    save_record(folder, with_paths(stored, copied))
+    return _FOLDER
+
+
+def _stored_entry(run: Run, name: str, first: WorkerCandidate, judged: Sequence[WorkerCandidate]) -> StoredEntry:
+    verifier, reference = first.verifiers[name], run.reference.entry(name)
+    noise: dict[Path, Noise] = {}
+    for candidate in (each for each in judged if each.plan.is_exact and not each.sizes(name)):
+        noise = verifier.noise_near_the_limit(candidate.opened.worker(candidate.stored))
+    lossy = {
+        each.name: each.verdicts[name] for each in judged if not each.plan.is_exact and not each.stored[name].has_cache
+    }
+    checks = lossy_checks(reference, verifier.checks) if lossy else None
+    snr_db = {
+        artifact: min((output.snr_db for output in verdict.fidelity if output.snr_db is not None), default=0.0)
+        for artifact, verdict in lossy.items()
+    }
+    has_holdout = checks is not None and bool(checks.holdout)
+    return StoredEntry(
+        name,
+        verifier.checks,
+        reference.usual,
+        tuple(KnownNoise(*each) for each in noise.items()),
+        reference.timing,
+        reference.calls,
+        reference.streams,
+        checks,
+        run.source.call(source_tasks.classes_of, run.folder, name, reference.shared.holdout) if has_holdout else (),
+        next((verdict.metric.name for verdict in lossy.values() if verdict.metric), None),
+        snr_db,
+    )

@@ -1,0 +1,185 @@
+"""The gate as `--embed-holdout` stores it in a bundle, and holding an artifact to it where there is no source.
+
+These records, and those in them, are part of the bundle's format: a new field needs a default.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from modelport.bundle.manifest import RESTORE, ArtifactRecord, Manifest, check_files
+from modelport.bundle.open import Bundle
+from modelport.core.errors import InputError
+from modelport.core.gate import Gate
+from modelport.core.report import TaskMetric
+from modelport.core.runtime import Runner, cache_of
+from modelport.core.size_ranges import outside
+from modelport.core.tensors import read_case
+from modelport.core.tolerance import Noise
+from modelport.generation.generator import TokenGenerator
+from modelport.reference.probes import Probe
+from modelport.reference.reference import Passage
+from modelport.reference.streams import Streams
+from modelport.system.records import RECORD_NAME, load_record, with_paths
+from modelport.tasks.encode import Encoder
+from modelport.verify import drift, gates, lossy, metrics
+from modelport.verify.gates import Comparison, Mismatch
+from modelport.verify.generation import check_exact_generation, check_lossy_generation
+from modelport.verify.lossy import LossyChecks
+
+_OTHER_ROUNDING_DB = 3.0  # Twice the noise.
+
+
+@dataclass(frozen=True)
+class KnownNoise:
+    path: Path
+    noise: Noise
+
+
+@dataclass(frozen=True)
+class StoredEntry:
+    """`checks` are the exact gate's. `classes` are the hold-out's labels, and `metric` names what the build scored.
+
+    `snr_db` is what each lossy artifact had on the hold-out. `timing` are inputs, and `calls` their weight.
+    """
+
+    name: str
+    checks: tuple[Probe, ...]
+    usual: dict[str, float]
+    noise: tuple[KnownNoise, ...]
+    timing: tuple[Path, ...]
+    calls: float
+    streams: Streams | None = None
+    lossy: LossyChecks | None = None
+    classes: tuple[tuple[int, ...], ...] = ()
+    metric: str | None = None
+    snr_db: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StoredGate:
+    """For a model that generates, `passages` are the exact gate's, `held` the lossy gate's, and `typical` is timed."""
+
+    entries: tuple[StoredEntry, ...]
+    passages: tuple[Passage, ...] = ()
+    held: tuple[Passage, ...] = ()
+    typical: Path | None = None
+    is_chained: bool = False
+
+
+def read_stored_gate(bundle: Bundle) -> StoredGate | None:
+    manifest = bundle.manifest
+    if manifest.holdout is None:
+        return None
+    listed = {bundle.folder / name for name in manifest.files}
+
+    def in_bundle(path: Path) -> Path:
+        if path not in listed:
+            raise ValueError(f"{path} is not among the bundle's files")
+        return path
+
+    check_files(bundle.folder, manifest, [f"{manifest.holdout}/{RECORD_NAME}"])
+    try:
+        stored = with_paths(load_record(bundle.folder / manifest.holdout, StoredGate), in_bundle)
+    except (OSError, ValueError):
+        stored = None
+    if stored is None or [entry.name for entry in stored.entries] != list(manifest.entries):
+        raise InputError(f"{manifest.holdout}/{RECORD_NAME} in {bundle.path} is damaged. {RESTORE}")
+    return stored
+
+
+class StoredCheck:
+    """One entry of one artifact. `notes` say what could not be checked as it was in the build."""
+
+    def __init__(self, stored: StoredEntry, runner: Runner, manifest: Manifest, record: ArtifactRecord) -> None:
+        self._stored, self._runner, self._manifest, self._record = stored, runner, manifest, record
+        self._signature, self._gate = manifest.entries[stored.name].signature, manifest.gate
+        self._sizes = record.options.get("profile", {}).get(stored.name)
+        self._noise = {each.path: each.noise for each in stored.noise}
+        self.notes: list[str] = []
+
+    def problem(self) -> str | None:
+        stored, checks = self._stored, self._within(self._stored.checks)
+        if self._record.precision == "fp32":
+            found = gates.check_exact(self._runner, self._signature, checks, self._gate, stored.usual)
+            return self._unexcused(found.mismatches) or self._over_streams(exact=True)
+        if cache_of(self._runner) or stored.lossy is None:
+            return lossy.find_gross_fault(self._runner, self._signature, lossy.gross_checks(checks), self._gate)
+        return self._on_holdout(stored.lossy) or self._over_streams(exact=False)
+
+    def _takes(self, path: Path) -> bool:
+        return not (self._sizes and outside(read_case(path).inputs, self._signature, self._sizes))
+
+    def _within(self, probes: Sequence[Probe]) -> tuple[Probe, ...]:
+        return tuple(probe for probe in probes if self._takes(probe.path))
+
+    def _unexcused(self, mismatches: Sequence[Mismatch]) -> str | None:
+        for each in mismatches:
+            noise = self._noise.get(each.probe.path)
+            if noise is None or self._gate.has_own_tolerance or not gates.is_noise(each, noise):
+                return each.text
+        return None
+
+    def _on_holdout(self, checks: LossyChecks) -> str | None:
+        stretches = (
+            dataclasses.replace(each, paths=tuple(filter(self._takes, each.paths))) for each in checks.stretches
+        )
+        checks = dataclasses.replace(checks, probes=self._within(checks.probes), stretches=tuple(stretches))
+        with tempfile.TemporaryDirectory() as outputs:
+            found = lossy.check_lossy(self._runner, self._signature, checks, self._gate, Path(outputs))
+            if found.mismatches or not checks.holdout:
+                return next((each.text for each in found.mismatches), None)
+            metric = self._metric(checks, Path(outputs))
+        if metric is None and self._stored.metric and self._gate.max_drop is not None:
+            return self._without_metric(found)
+        verdict = lossy.lossy_verdict(found, metric, self._gate, None)
+        return verdict.reason if verdict.status == "rejected" else None
+
+    def _metric(self, checks: LossyChecks, outputs: Path) -> TaskMetric | None:
+        """None also where the build's took the user's code, or a processor."""
+        paths = [probe.path for probe in checks.holdout]
+        labels = [np.array(classes) if classes else None for classes in self._stored.classes]
+        first = read_case(paths[0]).outputs
+        scorer = metrics.choose_scorer(first, labels, checks.meanings, Encoder(), None, self._manifest.task)
+        if scorer is None or scorer.name != self._stored.metric:
+            return None
+        answers = (read_case(outputs / path.name).outputs for path in paths)
+        return metrics.measure(scorer, zip(map(read_case, paths), answers, labels, strict=True))
+
+    def _without_metric(self, found: Comparison) -> str | None:
+        built = self._stored.snr_db.get(self._record.name, self._gate.min_snr)
+        self.notes.append(
+            f"{self._stored.metric} cannot be computed without the source, so lossy artifacts had to come within "
+            f"{_OTHER_ROUNDING_DB:g} dB of the SNR that they had in the build."
+        )
+        for output in found.fidelity:
+            if output.snr_db is not None and output.snr_db < built - _OTHER_ROUNDING_DB:
+                return f'output "{output.name}" has {output.snr_db:.1f} dB SNR, where it had {built:.1f} in the build'
+        return next((each.text for each in found.shortfalls if each.overrides_metric), None)
+
+    def _over_streams(self, exact: bool) -> str | None:
+        stored = self._stored
+        if stored.streams is None:
+            return None
+        call = functools.partial(gates.call, self._runner, self._signature)
+        usual, meanings = (stored.usual, {}) if exact or not stored.lossy else (None, stored.lossy.meanings)
+        found = drift.check_streams(call, stored.name, stored.streams, self._gate, usual, meanings)
+        if found.info and not exact:
+            return lossy.reason_over_calls(found.shortfall, found.info.end_snr_db, self._record.status, self._gate)
+        return self._unexcused(found.mismatches)
+
+
+def problem_in_generation(stored: StoredGate, generator: TokenGenerator, precision: str, gate: Gate) -> str | None:
+    if precision == "fp32":
+        verdict = check_exact_generation(generator, stored.passages, gate)
+    else:
+        checks = stored.passages if generator.continues_prompt else ()
+        verdict = check_lossy_generation(generator, checks, stored.held, gate, gate.kl_limit(precision))
+    return verdict.reason if verdict.status == "rejected" else None
