@@ -32,8 +32,8 @@ _OPSETS = range(11, 24)
 class Options(TypedDict, total=False):
     """What both functions take. Each is the command's flag of the same name; `params` go to a model file.
 
-    `synthetic` and `check` have no flag. The one says that the samples are made up, and so cannot judge a lossy
-    artifact. The other, if false, leaves the artifacts `not-run`.
+    Three have no flag. `synthetic` says that the samples are made up, and so cannot judge a lossy artifact. `check`,
+    if false, leaves the artifacts `not-run`. With `keep_parameters`, TorchScript is not frozen.
     """
 
     precision: str | Sequence[str] | None
@@ -55,6 +55,7 @@ class Options(TypedDict, total=False):
     chunk_seconds: float | None
     synthetic: bool
     check: bool
+    keep_parameters: bool
     params: Mapping[str, Any]
     sample_rate: int | None
     text_column: str | Sequence[str]
@@ -213,6 +214,7 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         has_own_budget="budget" in options,
         platform=_platform(options.get("target"), formats, precisions),
         embed_holdout=options.get("embed_holdout", False),
+        keep_parameters=options.get("keep_parameters", False),
     )
     for backend in backends():
         if backend.check_request:

@@ -37,3 +37,9 @@ def test_another_folder_and_a_missing_python_are_refused(tmp_path):
 def test_the_names_are_listed():
     assert "estimator" in command("env").stdout
     assert "Choose from estimator, tf-trt" in command("env", "other", status=2).stderr
+
+
+def test_links_in_its_packages_survive_the_move(tmp_path):
+    python = create(dataclasses.replace(BARE, links=(("new/name.py", "pip/__init__.py"),)), tmp_path / "e", None, print)
+    (link,) = python.parents[1].glob("lib/*/site-packages/new/name.py")
+    assert link.resolve() == link.parents[1] / "pip/__init__.py"

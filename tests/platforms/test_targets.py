@@ -1,7 +1,6 @@
 """`--target`, in the real emulators and the real browser."""
 
 import json
-import os
 import tempfile
 
 import numpy as np
@@ -126,7 +125,7 @@ def test_the_browser_takes_every_kind_of_tensor_and_leaves_nothing_behind(tmp_pa
     del runner
     alive = psutil.wait_procs(started, 2)[1]
     assert started and all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
-    assert os.listdir(tmp_path) == ["m.onnx"]
+    assert list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.parametrize(

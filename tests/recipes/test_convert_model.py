@@ -5,6 +5,7 @@ import os
 import re
 import runpy
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ import onnxruntime
 import pytest
 import tensorflow as tf
 import torch
+import yaml
 from driving import command
 
 import modelport
@@ -85,6 +87,7 @@ FILES = {
             return receive
     """,
 }
+TF_TRT_FLAGS = "--minimum-segment-size", "5", "--is_dynamic_op", "1", "--maximum-cached-engines", "100"
 INPUTS = {
     "pyt": ("pyt.py", "--dataloader", "loader.py", "--width", "3"),
     "tf-keras": ("keras_model.py", "--classes", "3"),
@@ -109,7 +112,8 @@ def arguments(kind, to, *more, output="out/model"):
 def convert(capsys, *words, **named):
     convert_model.main([*arguments(*words, **named), "--json"])
     captured = capsys.readouterr()
-    (file,) = json.loads(captured.out)["files"]
+    file, *beside = json.loads(captured.out)["files"]
+    assert len(beside) == words[1].startswith("ts-")
     return file["status"], captured.err
 
 
@@ -142,8 +146,13 @@ def test_pytorch_to_onnx_has_the_names_and_the_flags_of_its_files():
 def test_torchscript_takes_its_inputs_by_position_in_the_precision_asked_for(capsys, to, precision):
     status, dtype = ("unjudged", torch.float16) if precision == "fp16" else ("verified", torch.float32)
     assert convert(capsys, "pyt", to, "--precision", precision)[0] == status
-    scores, _ = torch.jit.load("out/model")(torch.from_numpy(X).to(dtype), torch.full((3, 1), 2, dtype=dtype))
-    assert scores.dtype == dtype
+    saved = torch.jit.load("out/model")
+    scores, _ = saved(torch.from_numpy(X).to(dtype), torch.full((3, 1), 2, dtype=dtype))
+    assert scores.dtype == dtype and {weight.dtype for weight in saved.parameters()} == {dtype}
+    described, floats = yaml.safe_load(Path("out/model.yaml").read_text()), str(dtype).removeprefix("torch.")
+    assert [list(described[side]) for side in described] == [["INPUT__0", "gain.1"], ["OUTPUT__0", "OUTPUT__1"]]
+    assert described["inputs"]["INPUT__0"] == {"name": "INPUT__0", "dtype": floats, "shape": [-1, 4]}
+    assert described["outputs"]["OUTPUT__1"] == {"name": "OUTPUT__1", "dtype": "int64", "shape": [-1]}
     np.testing.assert_allclose(scores.detach(), pytorch_answer(), atol=1e-2 if precision == "fp16" else 1e-5)
 
 
@@ -186,6 +195,11 @@ def test_a_pair_that_cannot_run_here_is_refused_with_the_reason(kind, to, tmp_pa
     with pytest.raises(modelport.InputError, match=re.escape(reason)):
         convert_model.main(arguments(kind, to))
     assert not (tmp_path / "out").exists()
+
+
+def test_the_flags_of_tf_trt_are_not_taken_for_the_models(tmp_path):
+    conversion = Conversion(tuple(arguments("pyt", "trt", *TF_TRT_FLAGS)), tmp_path / "notes")
+    assert conversion.adapted.inputs == ["INPUT__0", "gain.1"]
 
 
 def test_tensorrt_loads_the_model_and_its_data_in_fp32(tmp_path):

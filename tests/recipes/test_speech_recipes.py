@@ -45,6 +45,7 @@ def test_the_four_files_open_in_plain_torch_and_other_files_stay(tmp_path, monke
     for name in ("trace_model", "trace_quant_model", "script_model", "script_quant_model"):
         saved = torch.jit.load(folder / f"{name}.zip")
         assert ("quantized::linear_dynamic" in str(saved.inlined_graph)) == ("quant" in name)
+        assert any(name.endswith("front.weight") for name, _ in saved.named_parameters())
         torch.testing.assert_close(saved(audio)["probs"], expected, rtol=0, atol=0.02 if "quant" in name else 1e-5)
     assert (folder / "notes.txt").read_text() == "old"
 
@@ -74,7 +75,7 @@ def test_labels_are_counted_however_the_file_was_saved(tmp_path, labels, unpadde
         (wenet, "--config here --checkpoint here --output a", "unrecognized arguments"),
         (deepfilternet, "out -m nowhere", "config.ini does not exist"),
         (deepfilternet, "out --epoch soon", "--epoch takes best"),
-        (deepfilternet, "out", "pretrained DeepFilterNet3 is not in"),
+        (deepfilternet, "out -o other --output_dir other", "pretrained DeepFilterNet3 is not in"),
     ],
 )
 def test_bad_flags_are_refused_before_any_work(tmp_path, monkeypatch, recipe, words, message):
@@ -84,3 +85,8 @@ def test_bad_flags_are_refused_before_any_work(tmp_path, monkeypatch, recipe, wo
     with pytest.raises(modelport.InputError, match=message):
         recipe.main(words.split())
     assert [path.name for path in tmp_path.iterdir()] == ["here"]
+
+
+@pytest.mark.parametrize("flag", ["-v", "--version"])
+def test_deepfilternet_tells_its_version(flag):
+    assert command("recipe", "deepfilternet", flag).stdout.startswith("DeepFilterNet ")

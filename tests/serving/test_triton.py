@@ -235,3 +235,23 @@ def test_openvino_is_served_under_the_names_that_it_shows(tmp_path, repository):
     assert [port.name for port in config.output] == [port.get_any_name() for port in model.outputs]
     assert (config.backend, config.max_batch_size, config.input[0].dims) == ("openvino", 0, [-1, -1])
     assert tree(repository / "net/1") == ["model.bin", "model.xml"]
+
+
+def test_openvino_is_left_no_bounded_dimension_for_which_its_backend_would_refuse_minus_one(tmp_path, repository):
+    import openvino
+
+    graph = parse(
+        "(float[n, 3] x, float[m] z) => (float[k, 3] y, float[m] w) <int64[1] from = {0}, int64[1] to = {5}> "
+        "{ y = Slice(x, from, to) w = Relu(z) }"
+    )
+    model = openvino.Core().read_model(graph.SerializeToString())
+    model.reshape({"z": "[1..9]"})
+    assert [str(port.get_partial_shape()) for port in model.outputs] == ["[..5,3]", "[1..9]"]
+    package(write_bundle(tmp_path / "b", graph, "openvino", save=lambda p: openvino.save_model(model, p)), repository)
+    config, served = read_config(repository / "net"), openvino.Core().read_model(repository / "net/1/model.xml")
+    for port, listed in zip((*served.inputs, *served.outputs), (*config.input, *config.output), strict=True):
+        assert port.get_any_name() == listed.name
+        assert [size.get_max_length() for size in port.get_partial_shape()] == listed.dims
+    x = np.arange(21, dtype=np.float32).reshape(7, 3)
+    outputs = openvino.Core().compile_model(served, "CPU")({"x": x, "z": np.float32([-1, 2])})
+    assert (outputs["y"].tolist(), outputs["w"].tolist()) == (x[:5].tolist(), [0, 2])

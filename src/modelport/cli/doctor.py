@@ -6,7 +6,7 @@ from typing import Any
 
 from modelport.cli import flags
 from modelport.cli.output import print_json, print_table, say
-from modelport.core.errors import ModelportError, StepError, install_hint, is_installed
+from modelport.core.errors import ModelportError, StepError, is_installed
 from modelport.core.table import Format, Need, Step, backends, records, resolve
 
 _SAMPLE_READERS = {
@@ -71,7 +71,7 @@ def doctor(as_json: flags.Json = False) -> None:
     with Worker("doctor") as usual, Worker("doctor") as apart:
         for need in dict.fromkeys([*needs, *(n for each in readers.values() for n in each)]):
             if not is_installed(need.module):
-                problems[need.module] = f"needs {need.module}: {install_hint(need.extra)}"
+                problems[need.module] = need.lack
                 continue
             try:
                 worker = apart if need.apart else usual

@@ -1,5 +1,6 @@
 """`modelport package`."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated
 
@@ -12,8 +13,8 @@ from modelport.core.errors import InputError
 
 def package(
     bundle: flags.Bundle,
-    server: Annotated[str, Option("--for", metavar="triton", help="The server to write for.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The model repository, new or existing.")],
+    server: Annotated[str, Option("--for", metavar="triton|web", help="What to write for.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The repository or folder to write.")],
     artifact: flags.ArtifactName = None,
     entry: Annotated[list[str] | None, Option(metavar="NAME", help="Only this entry. Repeatable.")] = None,
     name: Annotated[str | None, Option("--name", metavar="NAME", help="Default: the source's name.")] = None,
@@ -21,20 +22,24 @@ def package(
     max_batch_size: Annotated[
         int | None, Option(metavar="N", min=0, max=2**31 - 1, help="The largest batch; 0 for no batching.")
     ] = None,
-    force: Annotated[bool, Option("--force", help="Replace a config that does not fit the new version.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace a web folder, or a config that does not fit.")] = False,
     kernels: Annotated[
         bool, Option("--kernels", help="Put the library of modelport's kernels beside the model, and use it.")
     ] = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Write a bundle into a Triton model repository, as a new model or a new version."""
-    import dataclasses
-
+    """Write a bundle into a Triton model repository, as a new model or a new version, or as a folder for the web."""
     from modelport.bundle.open import open_bundle
     from modelport.serving import repository
 
+    if server.lower() == "web":
+        for_triton = {"--name": name, "--version": version, "--max-batch-size": max_batch_size}
+        if given := [flag for flag, value in for_triton.items() if value is not None] + ["--kernels"] * kernels:
+            raise InputError(f"{given[0]} is for Triton. Drop it.")
+        _for_web(bundle, output, artifact, entry or [], force, as_json)
+        return
     if server.lower() != "triton":
-        raise InputError(f'--for "{server}" is unknown. Use --for triton.')
+        raise InputError(f'--for "{server}" is unknown. Use --for triton, or --for web.')
     order = repository.Order(artifact, entry or (), name, version, max_batch_size, force, kernels)
     models = repository.package(open_bundle(bundle), output.expanduser(), order)
     if as_json:
@@ -50,3 +55,18 @@ def package(
                 say(f'  "{ours}" is served as "{theirs}".')
         for note in model.notes:
             say(f"  {note}")
+
+
+def _for_web(bundle: Path, output: Path, artifact: str | None, entries: list[str], force: bool, as_json: bool) -> None:
+    from modelport.bundle.open import open_bundle
+    from modelport.serving.web import package_for_web
+
+    folder = package_for_web(open_bundle(bundle), output.expanduser(), artifact, entries, force)
+    if as_json:
+        print_json({"folder": str(output)} | dataclasses.asdict(folder))
+        return
+    say(f"{output} opens in {' and '.join(folder.opens_in)}.")
+    for model in folder.models:
+        say(f"  {', '.join(model.files.values())}: {model.artifact}, {model.checked}")
+    for note in folder.notes:
+        say(f"  {note}")

@@ -11,7 +11,8 @@ from pathlib import Path
 class Environment:
     """`python` is the version that it runs on, and `imports` are the modules that show that it works.
 
-    `overrides` are installed last, without their dependencies and against the pins of what came before.
+    `overrides` are installed last, without their dependencies and against the pins of what came before. `links` are
+    then made in its site-packages, each from a new path to a file that is there.
     """
 
     purpose: str
@@ -19,6 +20,7 @@ class Environment:
     requirements: tuple[str, ...]
     imports: tuple[str, ...]
     overrides: tuple[str, ...] = ()
+    links: tuple[tuple[str, str], ...] = ()
 
 
 def default_folder(name: str) -> Path:

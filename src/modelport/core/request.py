@@ -75,6 +75,7 @@ class Request:
     has_own_budget: bool = False  # Otherwise a model that generates gets GENERATING_BUDGET_SECONDS.
     platform: str | None = None
     embed_holdout: bool = False
+    keep_parameters: bool = False  # TorchScript is then not frozen.
 
     @property
     def serves_elsewhere(self) -> bool:

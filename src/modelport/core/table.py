@@ -18,17 +18,26 @@ from typing import Any, TypeVar
 
 from modelport.core.cpu import Cpu
 from modelport.core.environments import Environment
+from modelport.core.errors import install_hint
 
 _BACKENDS = "modelport.backends"
 
 
 @dataclass(frozen=True)
 class Need:
-    """A module to import, and the extra that installs it. One that is `apart` crashes beside other frameworks."""
+    """A module to import, and the extra that installs it. One that is `apart` crashes beside other frameworks.
+
+    `install` says how, for one that the extra cannot bring.
+    """
 
     module: str
     extra: str
     apart: bool = False
+    install: str = ""
+
+    @property
+    def lack(self) -> str:
+        return f"needs {self.module}: {self.install or install_hint(self.extra)}"
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,13 @@ from modelport.core.tensors import Tensors
 
 @dataclass(frozen=True)
 class Adapted:
-    """`inputs` are the model's names for them, if it has any. `arrange` makes a sample of arrays by those names."""
+    """`inputs` are the model's names for them, if it has any. `arrange` makes a sample of arrays by those names.
+
+    `outputs` are their names, where the converted file does not hold them.
+    """
 
     model: Any
     inputs: list[str] | None
     arrange: Callable[[Tensors], Any]
     declared: Signature | None = None
+    outputs: list[str] | None = None

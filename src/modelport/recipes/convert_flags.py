@@ -39,7 +39,10 @@ def own_parser() -> Parser:
     add("--onnx-opset", type=int, metavar="N", help="default: 18")
     add("--max-batch-size", type=int, metavar="N", help="the largest batch of a TensorRT engine")
     add("--max-workspace-size", type=int, metavar="BYTES", help="the scratch memory that TensorRT may use")
+    add("--minimum-segment-size", type=int, metavar="N", help="accepted; TF-TRT's default of 3 is used")
+    add("--maximum-cached-engines", type=int, metavar="N", help="accepted; one engine serves a whole range of shapes")
     for flag, text in (
+        ("--is-dynamic-op", "accepted; TF-TRT's engines are always built ahead, for a range of shapes"),
         ("--onnx-optimized", "accepted; the exact clean-up of the graph always runs"),
         ("--large-model", "accepted; a model over 2 GB is recognised by its size"),
         ("--tf-allow-growth", "let TensorFlow take GPU memory as it needs it"),

@@ -12,10 +12,13 @@ from typing import Any
 from modelport.backends.tensorflow.kinds import is_saved_model
 from modelport.core.errors import InputError
 from modelport.recipes.convert_flags import PAIRS, TENSORRT, own_parser
+from modelport.recipes.convert_notes import describe_tensors, read_notes
 from modelport.recipes.folders import staged_saved_model
 from modelport.recipes.outputs import MODEL_FILES, Output, check_writable, deliver, exported, tell
 
 _FOLDERS = ("tf-savedmodel", "tf-trt")
+_SCRIPTS = ("ts-trace", "ts-script")
+_SEGMENT_SIZE = 3  # TensorFlow's own default.
 _SINGLE_FILE_BYTES = 2**31 - (16 << 20)  # A protobuf's limit, less room for the graph.
 
 
@@ -31,7 +34,12 @@ def main(arguments: Sequence[str]) -> None:
         with exported(source, None, flags, params=params, verbose=flags.verbose, **options) as bundle:
             assert bundle.report.chosen is not None
             output = bundle.output(flags.output_path, bundle.report.chosen)
-            deliver(_as_onnx_files(output) if flags.output_type == "onnx" else [output], flags)
+            outputs = _as_onnx_files(output) if flags.output_type == "onnx" else [output]
+            if flags.output_type in _SCRIPTS:
+                described = bundle.folder / "tensors.yaml"
+                described.write_text(describe_tensors(read_notes(notes), bundle.report.entries[0].signature))
+                outputs.append(Output(flags.output_path.with_suffix(".yaml"), described))
+            deliver(outputs, flags)
 
 
 def _check(flags: argparse.Namespace) -> None:
@@ -56,14 +64,16 @@ def _check(flags: argparse.Namespace) -> None:
     if flags.output_type in _FOLDERS:
         check_writable([target], staged_saved_model)
     else:
-        check_writable([target])
+        check_writable([target, *[target.with_suffix(".yaml")] * (flags.output_type in _SCRIPTS)])
 
 
 def _options(flags: argparse.Namespace) -> dict[str, Any]:
     to, precision = flags.output_type, flags.precision or "fp32"
-    options: dict[str, Any] = {"to": to, "precision": precision}
+    options: dict[str, Any] = {"to": to, "precision": precision, "keep_parameters": to in _SCRIPTS}
     if flags.onnx_opset is not None and to in ("onnx", "trt"):
         options["opset"] = flags.onnx_opset
+    if to == "tf-trt" and flags.minimum_segment_size not in (None, _SEGMENT_SIZE):
+        tell(f"warning: --minimum-segment-size is not applied: an engine takes {_SEGMENT_SIZE} operators or more.")
     if to in TENSORRT:
         return options | {"max_batch_size": flags.max_batch_size, "workspace": flags.max_workspace_size}
     if to == "tf-savedmodel" and precision == "fp16":
@@ -79,13 +89,13 @@ def _options(flags: argparse.Namespace) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _notes() -> Iterator[Path]:
-    """A file for the warnings of the worker, which alone imports the user's code and so knows its flags."""
+    """A file for the worker's."""
     with tempfile.NamedTemporaryFile("r", prefix="modelport-") as file:
         try:
             yield Path(file.name)
         finally:
-            for line in file.read().splitlines():
-                tell(f"warning: {line}")
+            if unknown := read_notes(Path(file.name)).unknown:
+                tell(f"warning: Ignoring unknown parameters: {' '.join(unknown)}")
 
 
 def _as_onnx_files(output: Output) -> list[Output]:

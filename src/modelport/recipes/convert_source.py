@@ -13,6 +13,7 @@ from modelport.core.errors import InputError, require
 from modelport.core.request import SampleFiles
 from modelport.recipes.adapted import Adapted
 from modelport.recipes.convert_flags import UserFlags
+from modelport.recipes.convert_notes import Notes
 from modelport.samples import gather
 from modelport.sources.layout import by_name
 from modelport.sources.model_file import RECEIVER, ModelFile
@@ -33,9 +34,9 @@ class Conversion:
         self._loader = ModelFile(own.dataloader, _LOADER, "a function that yields batches") if own.dataloader else None
         wanted = [(self._file, "get_model"), (self._file, RECEIVER), (self._loader, _LOADER)]
         self._flags = UserFlags(arguments, [(file, name) for file, name in wanted if file and file.has(name)])
-        if self._flags.unknown:
-            notes.write_text(f"Ignoring unknown parameters: {' '.join(self._flags.unknown)}")
+        Notes(tuple(self._flags.unknown)).write(notes)  # Ahead of the model, which may fail for want of one of them.
         self.adapted = self._adapt()
+        Notes(tuple(self._flags.unknown), self.adapted.inputs, self.adapted.outputs).write(notes)
 
     def _call(self, file: ModelFile | None, function: str) -> Any:
         assert file is not None

@@ -64,8 +64,8 @@ def adapt_module(returned: Any, output_type: str, precision: str | None) -> Adap
 
     is_script = output_type.startswith("ts-")
     if is_script and precision != "fp16":  # TorchScript keeps no names, so the file is the module itself.
-        return Adapted(module, inputs, by_position)
+        return Adapted(module, inputs, by_position, outputs=outputs)
     if output_type == "ts-script":
         module = script_whole(module.eval(), ["forward"])
     converted = Converted(module, inputs, None if is_script else outputs)
-    return Adapted(converted, inputs, lambda arrays: {name: arrays[name] for name in inputs})
+    return Adapted(converted, inputs, lambda arrays: {name: arrays[name] for name in inputs}, outputs=outputs)

@@ -9,8 +9,10 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 
+import modelport
 from modelport.core.errors import InputError
 from modelport.recipes.flags import Parser
 from modelport.recipes.outputs import MODEL_FILES, Exported, Output, check_writable, deliver, exported, tell
@@ -41,10 +43,20 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     levels = ("trace", "debug", "info", *_QUIET)
     parser.add_argument("--log-level", default="info", type=str.lower, choices=levels, help="how much to say")
     parser.add_argument("--debug", "-d", dest="log_level", action="store_const", const="debug", help="say everything")
+    parser.add_argument("--output-dir", "-o", help="accepted; as in the original, the files go to export_dir")
+    parser.add_argument("--version", "-v", action="version", version=_versions())
     flags = parser.parse_args(arguments)
     if not flags.epoch.isdigit() and flags.epoch not in ("best", "latest", "none"):
         parser.error(f'--epoch takes best, latest, a number or none, not "{flags.epoch}"')
     return flags
+
+
+def _versions() -> str:
+    try:
+        theirs = metadata.version("deepfilternet")
+    except metadata.PackageNotFoundError:
+        theirs = "is not installed"
+    return f"DeepFilterNet {theirs} (modelport {modelport.__version__})"
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -36,7 +36,8 @@ def main(arguments: Sequence[str]) -> None:
     }
     check_writable([flags.serialization_dir / name for name in _FILES])
     options = {"to": "ts-trace,ts-script", "precision": "fp32,int8", "params": params, "sample_rate": _RATE}
-    with exported(MODEL_FILES / "wave_model.py", flags.samples, flags, synthetic=not flags.samples, **options) as done:
+    options |= {"synthetic": not flags.samples, "keep_parameters": True}
+    with exported(MODEL_FILES / "wave_model.py", flags.samples, flags, **options) as done:
         deliver([done.output(flags.serialization_dir / name, candidate) for name, candidate in _FILES.items()], flags)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from modelport.core.cpu import Cpu, this_cpu
-from modelport.core.errors import InputError, StepError, install_hint, is_installed
+from modelport.core.errors import InputError, StepError, is_installed
 from modelport.core.report import Status
 from modelport.core.request import Request
 from modelport.core.table import Format, Platform, backends, records
@@ -73,7 +73,7 @@ class Proposals:
             plan = dataclasses.replace(plan, best_case=0.0)
         for need in () if self.request.python else records(Format)[plan.format].needs:
             if not is_installed(need.module):
-                return dataclasses.replace(plan, obstacle=f"it needs {need.module}: {install_hint(need.extra)}")
+                return dataclasses.replace(plan, obstacle=f"it {need.lack}")
         return plan
 
     def export_plan(self, format: str, precision: str) -> Plan:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelport.core.cpu import this_cpu
-from modelport.core.errors import StepError, install_hint, is_installed
+from modelport.core.errors import StepError, is_installed
 from modelport.core.job import Built, Job
 from modelport.core.signature import Signature
 from modelport.core.table import Format, Step, records
@@ -85,7 +85,7 @@ class Steps:
         run, step = self._run, records(Step)[move.step]
         for need in () if run.request.python else step.needs:
             if not is_installed(need.module):
-                raise StepError(f"it needs {need.module}: {install_hint(need.extra)}")
+                raise StepError(f"it {need.lack}")
         covered = run.reference.entries if step.joint else (entry,)
         format = records(Format)[step.gives]
         name = (entry.name if len(covered) == 1 else "model") + format.suffix

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelport.bundle.checks import check_artifact
-from modelport.bundle.open import Bundle, is_bundle
+from modelport.bundle.open import Bundle
 from modelport.core.errors import InputError
 from modelport.serving.config import Config, make_config
 from modelport.serving.kernels import choose_artifact, with_library
-from modelport.serving.served import EntryToServe
+from modelport.serving.served import EntryToServe, check_entries, check_outside, plain_name
 from modelport.serving.triton_backends import lay_out
 from modelport.system.staging import flush, staged_beside
 from modelport.system.swap import recover, replace_folder
@@ -88,27 +88,22 @@ def package(bundle: Bundle, repository: Path, order: Order) -> list[Packaged]:
 def model_names(bundle: Bundle, order: Order) -> dict[str, str]:
     """Names go into URLs and paths, so they are kept plain."""
     entries = list(bundle.manifest.entries)
-    for entry in order.entries:
-        if entry not in entries:
-            raise InputError(f'The bundle has no entry "{entry}". It has {", ".join(entries)}.')
+    check_entries(bundle, order.entries)
     if order.name is not None and not _PLAIN_NAME.fullmatch(order.name):
         raise InputError(f'--name "{order.name}" is not plain. Use letters, digits, "_", "-" and ".".')
-    stem = order.name or _plain(bundle.manifest.source.rpartition("/")[2].removesuffix(".py")) or "model"
-    names = {e: f"{stem}_{_plain(e) or entries.index(e)}" if entries[1:] else stem for e in order.entries or entries}
+    stem = order.name or plain_name(bundle.manifest.source.rpartition("/")[2].removesuffix(".py")) or "model"
+    names = {
+        e: f"{stem}_{plain_name(e) or entries.index(e)}" if entries[1:] else stem for e in order.entries or entries
+    }
     if len(set(names.values())) < len(names):
         raise InputError("Two entries would get the same name. Package each with --entry and its own --name.")
     return names
 
 
-def _plain(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]+", "_", text).strip("_-")[:100]
-
-
 def _check_repository(repository: Path, bundle: Bundle) -> None:
     if repository.exists() and not repository.is_dir():
         raise InputError(f"{repository} is a file, not a model repository. Choose another output.")
-    if is_bundle(repository) or repository.resolve().is_relative_to(bundle.folder.resolve()):
-        raise InputError(f"{repository} is a bundle, or inside one. Choose another output.")
+    check_outside(repository, bundle)
 
 
 def _is_reached_from_beside(repository: Path) -> bool:

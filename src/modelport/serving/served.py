@@ -1,7 +1,8 @@
-"""One entry's artifact as a Triton backend sees it."""
+"""What is to be packaged, and one entry's artifact as a Triton backend sees it."""
 
 from __future__ import annotations
 
+import re
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from modelport.bundle.manifest import ArtifactRecord, EntryRecord
-from modelport.bundle.open import Bundle
+from modelport.bundle.open import Bundle, is_bundle
+from modelport.core.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,22 @@ class Served:
     no_state: str | None = None
     notes: tuple[str, ...] = ()
     files: dict[str, bytes] = field(default_factory=dict)
+
+
+def check_entries(bundle: Bundle, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in bundle.manifest.entries:
+            raise InputError(f'The bundle has no entry "{name}". It has {", ".join(bundle.manifest.entries)}.')
+
+
+def check_outside(output: Path, bundle: Bundle) -> None:
+    if is_bundle(output) or output.resolve().is_relative_to(bundle.folder.resolve()):
+        raise InputError(f"{output} is a bundle, or inside one. Choose another output.")
+
+
+def plain_name(text: str) -> str:
+    """For a URL or a path."""
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", text).strip("_-")[:100]
 
 
 def dims_of(shape: Iterable[object]) -> tuple[int, ...]:

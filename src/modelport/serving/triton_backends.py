@@ -54,10 +54,17 @@ def _openvino(subject: EntryToServe, version: Path) -> Served:
     require("openvino", "openvino", "Packaging an openvino artifact")
     import openvino
 
-    copy_to(subject.path, version / "model.xml")
-    for name in side_files(subject.bundle, subject.record, subject.record.files[subject.name]):
-        copy_to(subject.bundle.folder / name, version / "model.bin")
+    from modelport.serving.openvino_bounds import lift_bounds
+
     model, signature = openvino.Core().read_model(subject.path), subject.entry.signature
+    if lift_bounds(model):
+        version.mkdir(parents=True)
+        openvino.save_model(model, version / "model.xml", compress_to_fp16=False)
+        model = openvino.Core().read_model(version / "model.xml")
+    else:
+        copy_to(subject.path, version / "model.xml")
+        for name in side_files(subject.bundle, subject.record, subject.record.files[subject.name]):
+            copy_to(subject.bundle.folder / name, version / "model.bin")
 
     def tensor(spec: TensorSpec, port: Any) -> ServedTensor:
         """Of a tensor's several names, the backend knows only the one that OpenVINO shows first."""

@@ -8,7 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +35,21 @@ def create(wanted: Environment, folder: Path, base: str | None, progress: Callab
             if requirements:
                 progress(f"Installing {', '.join(requirements)}")
                 run_program("pip", inside, "-m", "pip", "install", "--quiet", *flags, *requirements)
+        _link(staged / f"lib/python{wanted.python}/site-packages", wanted.links)
         progress("Checking that it works")
         run_program("The check of its imports", inside, "-c", f"import {', '.join(wanted.imports)}")
         _relocate(staged, target)
 
-    return make_folder(folder, dataclasses.asdict(wanted), _PYTHON, fill) / _PYTHON
+    record = {name: value for name, value in dataclasses.asdict(wanted).items() if value or name != "links"}
+    return make_folder(folder, record, _PYTHON, fill) / _PYTHON
+
+
+def _link(packages: Path, links: Iterable[tuple[str, str]]) -> None:
+    for new, there in ((packages / new, packages / there) for new, there in links):
+        if not there.exists():
+            raise StepError(f"{there.relative_to(packages)} was not installed, so no environment was made.")
+        new.parent.mkdir(exist_ok=True)
+        new.symlink_to(os.path.relpath(there, new.parent))
 
 
 def make_folder(folder: Path, record: Mapping[str, Any], needed: str, fill: Callable[[Path, Path], None]) -> Path:

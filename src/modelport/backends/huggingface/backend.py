@@ -4,6 +4,7 @@ from modelport.core.table import Backend, Need, SourceKind, Step
 
 _NEEDS = (Need("torch", "hf"), Need("transformers", "hf"))
 _HERE = "modelport.backends.huggingface"
+CONFIG = "config.json"  # Also an asset of the bundle, for transformers.js.
 _SOURCE = f"{_HERE}.source"
 _MARKERS = ("config.json", "adapter_config.json", "tokenizer.json")
 

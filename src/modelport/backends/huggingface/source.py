@@ -15,6 +15,7 @@ import transformers
 from modelport.backends.huggingface import locations, sentences
 from modelport.backends.huggingface.adapters import load_merged
 from modelport.backends.huggingface.author import PretrainedAuthor
+from modelport.backends.huggingface.backend import CONFIG
 from modelport.backends.huggingface.generation import describe_differences, generation_constants, rules_of
 from modelport.backends.huggingface.tasks import offer_task
 from modelport.backends.huggingface.weights import check_fresh_weights, check_head
@@ -92,6 +93,8 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
     source.hints = _hints(type(model).__name__, config, embeds)
     source.token_limit = _token_limit(config, model)
     _add_encoder(source, encoder, processor, config)
+    if context.entries:  # It describes the whole model.
+        source.assets = {asset: write for asset, write in source.assets.items() if asset != CONFIG}
     if type(source.encoder) is Encoder:
         source.encoder = _without_processor(model, source.token_limit)
     if generates and (config.is_encoder_decoder or model.main_input_name == "input_ids"):
@@ -217,4 +220,13 @@ def _add_encoder(source: Source, encoder: ProcessorEncoder | None, name: str, co
         source.warnings.append(f"{problem} The bundle lacks it.")
     if any(not label.startswith("LABEL_") for label in labels):
         assets["labels.json"] = lambda path: path.write_text(json.dumps(labels, ensure_ascii=False), "utf-8")
+    if config.model_type:
+        assets[CONFIG] = functools.partial(_save_config, config)
     source.assets = assets
+
+
+def _save_config(config: Any, path: Path) -> None:
+    """Whole, since other libraries have other defaults, but without the folder that it came from."""
+    text = config.to_json_string(use_diff=False)
+    fields = json.loads(text, object_hook=lambda part: {key: part[key] for key in part if key != "_name_or_path"})
+    path.write_text(json.dumps(fields, indent=2), "utf-8")

@@ -5,7 +5,9 @@ from modelport.core.table import Backend, Format, Framework, Inspector, Need, So
 
 _HERE = "modelport.backends.paddle"
 PADDLE = Need("paddle", "paddle", apart=True)
-PADDLE2ONNX = Need("paddle2onnx", "paddle", apart=True)
+PADDLE2ONNX = Need(
+    "paddle2onnx", "paddle", apart=True, install="pip install --no-deps paddle2onnx==2.1.0, on Python 3.11 or 3.12"
+)
 _FINDER = f"{_HERE}.files:find_paddle_files"
 
 BACKEND = Backend(

@@ -7,6 +7,12 @@ from modelport.core.table import Backend, Format, Need, Step
 _HERE = "modelport.backends.tensorrt"
 _NEEDS = (Need("tensorrt", "tensorrt"), Need("cuda", "tensorrt"))
 _PRECISIONS = ("fp32", "tf32", "fp16", "int8")
+# Its search path has the folder tensorrt, and it asks for the full version. The wheels have neither.
+_WHERE_TENSORFLOW_LOOKS = tuple(
+    (f"tensorrt/{library}.so.{version}", f"tensorrt_libs/{library}.so.8")
+    for library in ("libnvinfer", "libnvinfer_plugin")
+    for version in ("8", "8.6.1")
+)
 
 BACKEND = Backend(
     "tensorrt",
@@ -27,6 +33,7 @@ BACKEND = Backend(
             ("tensorflow[and-cuda]==2.15.1", "tensorrt==8.6.1.post1", *BESIDE_TF_2_15),
             TF_IMPORTS,
             OVER_TF_2_15,
+            _WHERE_TENSORFLOW_LOOKS,
         )
     },
 )

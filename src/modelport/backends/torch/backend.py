@@ -10,6 +10,7 @@ ONNXSCRIPT = Need("onnxscript", "torch")
 _SCRIPT_SUFFIXES = (".pt", ".pth", ".ts", ".jit", ".zip")
 _PRECISIONS = ("fp32", "fp16", "bf16", "int8")
 _TRACED: dict[str, Any] = {"way_out": "Keep sizes and values as tensors there", "unfrozen": "ts-script"}
+_JOINT: dict[str, Any] = {"joint": True, "reads": ("keep_parameters",)}
 
 
 def _to_onnx(name: str, *needs: Need) -> Step:
@@ -46,8 +47,8 @@ BACKEND = Backend(
         Format("pt2", f"{_HERE}.pt2_runtime", (TORCH,), "pt2", ".pt2", _PRECISIONS[:3], distribution="torch"),
         _to_onnx("onnx-legacy"),
         _to_onnx("onnx-dynamo", ONNXSCRIPT),
-        Step("ts-trace", f"{_HERE}.export.torchscript:trace", (TORCH,), "torch", "ts-trace", joint=True, **_TRACED),
-        Step("ts-script", f"{_HERE}.export.torchscript:script", (TORCH,), "torch", "ts-script", joint=True),
+        Step("ts-trace", f"{_HERE}.export.torchscript:trace", (TORCH,), "torch", "ts-trace", **_JOINT, **_TRACED),
+        Step("ts-script", f"{_HERE}.export.torchscript:script", (TORCH,), "torch", "ts-script", **_JOINT),
         Step("pt2", f"{_HERE}.export.pt2:run", (TORCH,), "torch", "pt2", **_TRACED),
     ),
     rank=30,  # Before TensorFlow, since a Keras model on PyTorch is a torch.nn.Module.

@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,7 @@ _FLAGS = (
 _TYPES = {".html": "text/html", ".mjs": "text/javascript", ".wasm": "application/wasm"}
 # Without these, a page has one thread.
 _ISOLATION = {"Cross-Origin-Opener-Policy": "same-origin", "Cross-Origin-Embedder-Policy": "require-corp"}
+_LOG = "log"
 _START_SECONDS = 120.0
 _CALL_SECONDS = 1800.0  # A page that runs out of memory dies, and its browser lives on.
 
@@ -57,16 +58,8 @@ class BrowserRunner:
         self._server = cleanup.enter_context(_PageServer({file.name: file for file in files}))
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
         cleanup.callback(self._server.end)
-        as_root = ["--no-sandbox"] * (os.geteuid() == 0)  # Its sandbox refuses to start as root.
-        command = [chromium, *_FLAGS, *as_root, f"--user-data-dir={folder / 'profile'}", self._server.address]
-        self._log = folder / "log"
-        with self._log.open("wb") as log:
-            # It leaves files in each of these. The first holds a socket, whose path has to be short.
-            variables = os.environ | {"TMPDIR": ".", "XDG_CONFIG_HOME": str(folder), "XDG_CACHE_HOME": str(folder)}
-            self._browser = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=folder, env=variables
-            )
-        cleanup.callback(_kill, self._browser)
+        self._log = folder / _LOG
+        self._browser = cleanup.enter_context(headless(chromium, self._server.address, folder))
         self._lock = threading.Lock()
         try:
             self._receive(_START_SECONDS)
@@ -95,13 +88,24 @@ class BrowserRunner:
         raise RuntimeError(f"the browser {'ended' if self._browser.poll() is not None else 'is silent'}: {last[:300]}")
 
 
-def _kill(browser: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(psutil.Error):
-        for child in psutil.Process(browser.pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                child.kill()
-    browser.kill()
-    browser.wait()
+@contextlib.contextmanager
+def headless(chromium: str, address: str, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """A browser with this page open. All that it writes goes into `folder`."""
+    as_root = ["--no-sandbox"] * (os.geteuid() == 0)  # Its sandbox refuses to start as root.
+    command = [chromium, *_FLAGS, *as_root, f"--user-data-dir={folder / 'profile'}", address]
+    # TMPDIR gets a socket, whose path has to be short.
+    variables = os.environ | {"TMPDIR": ".", "XDG_CONFIG_HOME": str(folder), "XDG_CACHE_HOME": str(folder)}
+    with (folder / _LOG).open("wb") as log:
+        browser = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=folder, env=variables)
+    try:
+        yield browser
+    finally:
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(browser.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
+        browser.kill()
+        browser.wait()
 
 
 class _PageServer(ThreadingHTTPServer):

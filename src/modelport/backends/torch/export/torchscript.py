@@ -54,7 +54,7 @@ def trace(jobs: Sequence[Job], source: Source) -> Built:
         "script-parts": f"traced, scripted {', '.join(scripted[:3])}",
     }[repair]
     with attempt(jobs[0], entries[0]):
-        note += torchscript_file.write(jobs[0].target, _named(jobs, methods), source, {})
+        note += torchscript_file.write(jobs[0], _named(jobs, methods), source, {})
     # An entry's "*" must not vouch for the branches that another entry froze.
     everywhere = all("*" in each.kept_branches for each in results)
     return Built(
@@ -93,7 +93,7 @@ def script(jobs: Sequence[Job], source: Source) -> Built:
                     CompiledMethod(_traced(job, entry, module, precision if cast_whole else "fp32"), "forward")
                 )
     with attempt(jobs[0], entries[0]) as found:
-        note = torchscript_file.write(jobs[0].target, _named(jobs, methods), source, extras)
+        note = torchscript_file.write(jobs[0], _named(jobs, methods), source, extras)
     return found.built(f"scripted{note}" + f", {precision} in linear and convolution layers" * mixed, ("*",))
 
 

@@ -1,4 +1,4 @@
-"""Put compiled methods and a model's constants into one frozen TorchScript file."""
+"""Put compiled methods and a model's constants into one TorchScript file."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ import torch
 from modelport.backends.torch.call import to_array
 from modelport.backends.torch.source.copies import light_copy
 from modelport.core.errors import StepError
+from modelport.core.job import Job
 from modelport.core.nesting import flatten_outputs
 from modelport.generation.rules import HABITS, RULES, is_language_model
 from modelport.sources.source import Source
@@ -34,14 +35,13 @@ class CompiledMethod:
         return list(self.module._c._get_method(self.name).schema.arguments[1:])
 
 
-def write(
-    target: Path, entries: Mapping[str, CompiledMethod], source: Source, extras: Mapping[str, CompiledMethod]
-) -> str:
+def write(job: Job, entries: Mapping[str, CompiledMethod], source: Source, extras: Mapping[str, CompiledMethod]) -> str:
     """`extras` are further methods to keep. Returns the end of the step's note.
 
-    A constant becomes an attribute, or a method if it was one. Each is read back from the file.
+    A constant becomes an attribute, or a method if it was one. Each is read back from the file. The module is frozen,
+    which makes constants of its weights, unless `options["keep_parameters"]` is set.
     """
-    methods = {**extras, **entries}
+    target, methods = job.target, {**extras, **entries}
     module = _join(methods)
     constants = {
         name: _storable(value)
@@ -52,8 +52,9 @@ def write(
     for name, value in constants.items():
         _add_constant(module, name, value, name in source.getters)
     note = ""
-    with contextlib.suppress(RuntimeError, AttributeError):  # It may be frozen already, or hold what cannot be.
-        module, note = torch.jit.freeze(module.eval(), [*methods, *constants]), ", frozen"
+    if not job.options.get("keep_parameters"):
+        with contextlib.suppress(RuntimeError, AttributeError):  # It may be frozen already, or hold what cannot be.
+            module, note = torch.jit.freeze(module.eval(), [*methods, *constants]), ", frozen"
     whole = target.with_suffix(".whole")
     torch.jit.save(module, whole)
     _without_debug_records(whole, target)
