@@ -1,12 +1,12 @@
 # Every target sets up .venv first, at the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := torch,hf,openvino,tensorflow,audio,vision,parquet,ray,serve,dev
+EXTRAS := torch,hf,openvino,tensorflow,paddle,executorch,audio,vision,parquet,ray,serve,dev
 READY := .venv/.installed
 NATIVE := $(wildcard native/*.h native/*.cpp native/vector/*)
 CPP := $(NATIVE) $(wildcard tests/operators/*.cpp tests/operators/*.h benchmarks/*.cpp)
 
-.PHONY: demo test lint format
+.PHONY: demo test lint format install
 
 demo: $(READY)
 	$(BIN)/modelport optimize examples/spectrogram_classifier.py -o out/demo --budget 60 --force
@@ -28,12 +28,13 @@ format: $(READY)
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)
 
+install: $(READY)
+
 $(READY): pyproject.toml constraints.txt $(NATIVE)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
 # Keras 2, whose own dependencies would bring a second TensorFlow.
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps tf-keras
 # paddle2onnx asks for an older onnx than the other extras are tested with, and never imports it.
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt paddlepaddle
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps paddle2onnx
 	touch $@

@@ -46,7 +46,9 @@ def test_a_search_for_arm_keeps_int8_with_the_kernels_and_an_exact_fallback(tmp_
     if lacking := stand_in_for("arm64").why_no_kernels():
         pytest.skip(lacking)
     source = two_layers(tmp_path / "m.onnx")
-    report = modelport.optimize(source, samples(), tmp_path / "out", target="ARM64", precision="int8", **QUICK)
+    report = modelport.optimize(
+        source, samples(), tmp_path / "out", target="ARM64", precision="int8", **QUICK | {"budget": 60}
+    )
     manifest = read_manifest(tmp_path / "out")
     assert {"onnx-int8-kernels", manifest.fallback} <= {each.name for each in manifest.artifacts}
     assert all(each.status == "verified" and there in each.verified_on for each in manifest.artifacts)

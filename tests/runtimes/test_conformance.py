@@ -70,7 +70,8 @@ def build(tmp_path_factory):
         torch.manual_seed(0)
         model, path = Mixer().eval(), tmp_path_factory.mktemp("formats") / "a bundle é"
         source = model if framework == "torch" else in_tensorflow(model)
-        return model, path, export(source, [call(1, 5), call(1, 8)], path, to=formats_from(framework))
+        bounds = {"max_batch_size": 32, "dynamic": "ids:1=1..512"}  # ExecuTorch needs a largest size.
+        return model, path, export(source, [call(1, 5), call(1, 8)], path, to=formats_from(framework), **bounds)
 
     return build
 
@@ -112,6 +113,7 @@ def test_serves_several_threads_and_does_not_reuse_its_outputs(built, format):
     [
         ("torch", "onnx,openvino", "call,parent,call,load,pool,drop"),
         ("torch", "ts-trace,ts-script,pt2", "parent,call"),
+        ("torch", "executorch", "parent,call"),
         ("tensorflow", "tflite", "call,parent,call,load,pool"),
         ("tensorflow", "tf-savedmodel", "call"),
     ],
@@ -121,7 +123,7 @@ def test_works_on_both_sides_of_a_fork(built, formats, ways, tmp_path):
     fork_after_loading(built[1], {name: np.asarray(each) for name, each in inputs.items()}, formats, ways, tmp_path)
 
 
-@pytest.mark.parametrize(("framework", "format"), FORMATS)
+@pytest.mark.parametrize(("framework", "format"), [each for each in FORMATS if "executorch" not in each])
 def test_diff_can_see_inside_it(built, format):
     from modelport.core.runtime import find_runtime
 

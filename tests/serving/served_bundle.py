@@ -1,16 +1,15 @@
 """Bundles of hand-written graphs, and the command that packages them."""
 
 import dataclasses
-import importlib.util
 import json
 import re
-from pathlib import Path
 
 import onnx
 import typer
 from bundle.stub_bundle import CPU
 from google.protobuf import text_format
 from onnx import helper
+from tritonclient.grpc import model_config_pb2
 from typer.testing import CliRunner
 
 from modelport.bundle.manifest import FORMAT_VERSION, ArtifactRecord, EntryRecord, Manifest, write_manifest
@@ -21,24 +20,12 @@ from modelport.core.table import Format, records
 from modelport.core.tensors import Case, write_case
 
 
-def _schema():
-    """Loaded by path, since its package insists on a gRPC client."""
-    path = Path(importlib.util.find_spec("tritonclient").submodule_search_locations[0], "grpc/model_config_pb2.py")
-    spec = importlib.util.spec_from_file_location("model_config_pb2", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-SCHEMA = _schema()
-
-
 def read_config(model):
-    return text_format.Parse((model / "config.pbtxt").read_text("ascii"), SCHEMA.ModelConfig())
+    return text_format.Parse((model / "config.pbtxt").read_text("ascii"), model_config_pb2.ModelConfig())
 
 
 def ports(listed):
-    return [(port.name, SCHEMA.DataType.Name(port.data_type), list(port.dims)) for port in listed]
+    return [(port.name, model_config_pb2.DataType.Name(port.data_type), list(port.dims)) for port in listed]
 
 
 def package(bundle, repository, *flags):
