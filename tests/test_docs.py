@@ -25,6 +25,7 @@ from tiny_onnx import convolutional, linear
 import modelport
 from modelport.backends.paddle.lite.programs import lite_python
 from modelport.core.gpu import this_gpu
+from modelport.core.platforms import folder_of
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODEL = """
@@ -38,7 +39,12 @@ MODEL = """
         return [torch.randn(2, 4) for _ in range(count)]
 """
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-BUDGETS = {"modelport optimize": 1, "modelport latency calibrate": 2, "modelport latency evaluate": 0.1}
+BUDGETS = {
+    "modelport optimize": 1,
+    "modelport tune": 0.2,
+    "modelport latency calibrate": 2,
+    "modelport latency evaluate": 0.1,
+}
 
 
 def blocks(page, language):
@@ -123,6 +129,11 @@ def for_recipes(folder, _):
         (folder / name).touch()
 
 
+def is_set_up(start):
+    """Setting a target up takes a download."""
+    return folder_of({"arm": "arm64"}.get(start, start)).exists()
+
+
 def as_run_here(line):
     """The line, or as much of it as this machine can run; and the error that is then expected, if any."""
     if re.match("python3 -m venv|pip install", line):  # They would change the environment, or take gigabytes.
@@ -141,6 +152,8 @@ def as_run_here(line):
         return f"{line} --help", None
     if line.startswith("tritonserver") or (re.search("(env|--to) paddle-lite|--model_file", line) and not has_lite()):
         return "true", None
+    if (target := re.search("(?:env |--target |out/)(arm|web)", line)) and not is_set_up(target[1]):
+        return "true", None
     if "env estimator" in line:
         return line.partition(" --python")[0], "Estimators need TensorFlow 2.15"
     if "--to trt" in line and not this_gpu().name:
@@ -155,6 +168,7 @@ def as_run_here(line):
 def test_the_commands_of_a_page_work(page, tmp_path):
     prepare(tmp_path, page)
     variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    variables |= {"MODELPORT_ARM64": str(folder_of("arm64")), "MODELPORT_WEB": str(folder_of("web"))}
     if has_lite():  # So that `modelport env` finds it made.
         (environments := tmp_path / "data/modelport/envs").mkdir(parents=True)
         (environments / "paddle-lite").symlink_to(lite_python().parents[1])

@@ -34,6 +34,7 @@ class Fake(CandidateState):
     def __init__(self, plan, world):
         super().__init__(plan)
         self.world, self.truth, self.timed, self.is_loaded = world, world.truths[plan.name], 0.0, False
+        self.awaits_emulator = world.is_emulated
 
     def do(self, action):
         self.is_loaded = True
@@ -47,15 +48,13 @@ class Fake(CandidateState):
 
     def verify(self, base):
         assert base is None or base.status == "verified"
-        self.do("verify")
-        self.settle(Verdict(self.truth.status, None if self.truth.status == "verified" else "it is wrong"))
-
-    def verify_elsewhere(self, base):
-        if "emulate" not in self.world.done_to(self.name):
+        if self.world.is_emulated and not self.awaits_emulator:
             with self.world.budget.phase("emulating"):
                 self.do("emulate")
-            if self.truth.is_wrong_elsewhere:
-                self.settle(Verdict("rejected", "it is wrong there"))
+            self.settle(Verdict("rejected", "it is wrong") if self.truth.is_wrong_elsewhere else Verdict("verified"))
+            return
+        self.do("verify")
+        self.settle(Verdict(self.truth.status, None if self.truth.status == "verified" else "it is wrong"))
 
     def time(self, rival, rematch=False):
         self.do("time")
@@ -79,6 +78,7 @@ class World:
     def __init__(self, *truths, tuned=(), budget=1000, **request):
         self.truths = {truth.plan.name: truth for truth in (*truths, *tuned)}
         self.plans, self.tuned = [truth.plan for truth in truths], [truth.plan for truth in tuned]
+        self.is_emulated = "platform" in request
         self.now, self.log, self.most_loaded = 0.0, [], 0
         self.budget = Budget(budget, lambda: self.now)
         agenda = Agenda(Request(**{"search": True, "threads": 2} | request), lambda plan: Fake(plan, self))
@@ -288,3 +288,10 @@ def test_when_the_target_rejects_the_winner_one_that_was_passed_over_gets_its_tu
 @pytest.mark.parametrize("asked", [{}, {"search": False, "formats": ("a",)}])
 def test_nothing_is_kept_if_the_target_rejects_everything(asked):
     assert World(Truth(PLAIN, 10, is_wrong_elsewhere=True), platform="arm64", **asked).kept == []
+
+
+def test_what_is_built_from_a_base_that_the_target_rejects_is_not_built_from_nothing():
+    truths = Truth(PLAIN, 10), Truth(INT8, 6, 6), Truth(OTHER, 4, is_wrong_elsewhere=True), Truth(OTHER_INT8, 5, 5)
+    world = World(*truths, platform="arm64")
+    assert world.kept == ["int8", "plain"]
+    assert world.reason("other-int8") == "other, which it is built from, is rejected"

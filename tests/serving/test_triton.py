@@ -7,7 +7,8 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import numpy_helper
-from serving.served_bundle import SCHEMA, package, parse, ports, read_config, write_bundle
+from serving.served_bundle import package, parse, ports, read_config, write_bundle
+from tritonclient.grpc import model_config_pb2
 
 from modelport.backends.tensorrt.plan_ports import Port, Ports, write_ports
 from modelport.core.errors import InputError, VerificationError
@@ -50,7 +51,10 @@ def test_rows_are_batched_under_the_graphs_own_names(tmp_path, repository):
     (model,) = package(write_bundle(tmp_path / "b", parse(ROWS)), repository, "--max-batch-size", 8)
     config = assert_agrees_with_the_graph(repository / "net")
     assert (config.name, config.backend, config.max_batch_size) == ("net", "onnxruntime", 8)
-    assert config.HasField("dynamic_batching") and config.instance_group[0].kind == SCHEMA.ModelInstanceGroup.KIND_CPU
+    assert (
+        config.HasField("dynamic_batching")
+        and config.instance_group[0].kind == model_config_pb2.ModelInstanceGroup.KIND_CPU
+    )
     assert ports(config.output) == [("y", "TYPE_FP32", [-1]), ("ids.out", "TYPE_INT64", [1])]
     assert model["outputs"] == {"y": "y", "ids": "ids.out"}
     assert tree(repository) == ["net/1/model.onnx", "net/config.pbtxt"]
@@ -204,7 +208,10 @@ def test_a_plan_is_batched_up_to_its_profile_on_the_gpu(tmp_path, repository):
         package(bundle, repository, "--max-batch-size", 7)
     package(bundle, repository, "--max-batch-size", 6)
     config = read_config(repository / "net")
-    assert (config.platform, config.instance_group[0].kind) == ("tensorrt_plan", SCHEMA.ModelInstanceGroup.KIND_GPU)
+    assert (config.platform, config.instance_group[0].kind) == (
+        "tensorrt_plan",
+        model_config_pb2.ModelInstanceGroup.KIND_GPU,
+    )
     assert tree(repository / "net/1") == ["model.plan"] and ports(config.input) == [("x", "TYPE_FP32", [4])]
 
 

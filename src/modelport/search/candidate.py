@@ -30,6 +30,7 @@ class CandidateState(ABC):
         self.verdict: Verdict | None = None
         self.draft_measure = 0.0
         self.rival: CandidateState | None = None
+        self.awaits_emulator = False  # While it does, `verify` leaves the run's platform out.
 
     @abstractmethod
     def build(self, base: CandidateState | None, draft: bool) -> None:
@@ -38,9 +39,6 @@ class CandidateState(ABC):
     @abstractmethod
     def verify(self, base: CandidateState | None) -> None:
         """Build it if need be, hold it to its gate, and `settle`. If that took another route, the measure is lost."""
-
-    def verify_elsewhere(self, base: CandidateState | None) -> None:  # noqa: B027
-        """Like `verify`, on the platform that it will serve on, if that has not been done and is not this machine."""
 
     @abstractmethod
     def time(self, rival: CandidateState | None, rematch: bool = False) -> None:

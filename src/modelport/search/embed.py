@@ -48,7 +48,7 @@ def embed_holdout(run: Run, kept: Sequence[WorkerCandidate], bundle: Path) -> st
 def _stored_entry(run: Run, name: str, first: WorkerCandidate, judged: Sequence[WorkerCandidate]) -> StoredEntry:
     verifier, reference = first.verifiers[name], run.reference.entry(name)
     noise: dict[Path, Noise] = {}
-    for candidate in (each for each in judged if each.plan.is_exact and not each.sizes(name)):
+    for candidate in (each for each in judged if each.plan.is_exact and not each.plan.sizes(name)):
         noise = verifier.noise_near_the_limit(candidate.opened.worker(candidate.stored))
     lossy = {
         each.name: each.verdicts[name] for each in judged if not each.plan.is_exact and not each.stored[name].has_cache

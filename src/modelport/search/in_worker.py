@@ -10,26 +10,23 @@ from typing import TypeAlias, cast
 
 from modelport.core.errors import StepError
 from modelport.core.job import method_names
-from modelport.core.report import Status
 from modelport.core.request import Artifact
-from modelport.core.runtime import GENERATES, KERNELS, SKIPPED_PADDING
-from modelport.core.size_ranges import SizeRanges
+from modelport.core.runtime import GENERATES, SKIPPED_PADDING
 from modelport.core.table import Format, Step, records
 from modelport.reference.code import merge_code
 from modelport.search import artifact_tasks
 from modelport.search.advice import advise
 from modelport.search.attempts import RouteAttempt, most_telling, point_to_rounding, with_mend, with_the_others
 from modelport.search.candidate import CandidateState, Stage
-from modelport.search.elsewhere import chain_elsewhere, gate_elsewhere
+from modelport.search.gating import Gating
 from modelport.search.opened import Opened
 from modelport.search.plan import Move, Plan, Route
 from modelport.search.race import time_against
 from modelport.search.routes import LANGUAGE_MODEL, find_routes
 from modelport.search.run import Run
 from modelport.search.steps import Steps, Stored
-from modelport.search.verifier import Verifier, verify_chain, verify_generation
+from modelport.search.verifier import Verifier
 from modelport.system.timing import Timing
-from modelport.system.worker import Worker
 from modelport.verify.verdict import USABLE, WORST_FIRST, Verdict
 
 Check: TypeAlias = Callable[[str, Stored], Verdict | None]
@@ -68,13 +65,20 @@ class WorkerCandidate(CandidateState):
         self.chained: Verdict | None = None
         self.timing: Timing | None = None
         self.draft_snr_db: float | None = None
-        # Where it costs little, every route is tried there from the start.
-        self.is_gated_elsewhere = run.elsewhere is not None and not run.elsewhere.is_emulated
-        self._passed_here: dict[tuple[str, str], Verdict] = {}
+        self.awaits_emulator = run.elsewhere is not None and run.elsewhere.is_emulated
 
     @functools.cached_property
     def opened(self) -> Opened:
         return Opened(self._run, dataclasses.replace(self.plan, options=self._planned_options))
+
+    @functools.cached_property
+    def _gating(self) -> Gating:
+        plan = dataclasses.replace(self.plan, options=self._planned_options)
+        return Gating(self._run, plan, self.opened, self.verifiers)
+
+    @property
+    def _is_gated_elsewhere(self) -> bool:
+        return self._run.elsewhere is not None and not self.awaits_emulator
 
     @property
     def _planned_options(self) -> dict[str, object]:
@@ -110,11 +114,6 @@ class WorkerCandidate(CandidateState):
         steps = max((len(stored.lineage) for stored in self.stored.values()), default=0)
         return steps + len(self._planned_options) + bool(self.format.needs)
 
-    def sizes(self, entry: str) -> SizeRanges:
-        """Empty for an artifact that takes all that the signature allows."""
-        sizes: SizeRanges = self.plan.options.get("profile", {}).get(entry, {})
-        return sizes
-
     def seconds_to_finish(self) -> float:
         run, entries = self._run, self._run.reference.entries
         seconds = sum(entry.check_seconds for entry in entries)
@@ -132,14 +131,9 @@ class WorkerCandidate(CandidateState):
     def verify(self, base: CandidateState | None) -> None:
         if not self.plan.is_exact and not self._run.reference.is_language_model:
             self._run.run_holdout()
-        title = "Verifying" if self.stage >= Stage.BUILT else "Building and verifying"
+        title = "Verifying" if self.stage is Stage.BUILT else "Building and verifying"
         with self._run.doing("verifying", f"{title} {self.name}"):
             self._walk(cast(WorkerCandidate | None, base), self._check_gate, draft=False)
-
-    def verify_elsewhere(self, base: CandidateState | None) -> None:
-        if self._run.elsewhere and not self.is_gated_elsewhere:
-            self.is_gated_elsewhere = True
-            self.verify(base)
 
     def time(self, rival: CandidateState | None, rematch: bool = False) -> None:
         other = cast(WorkerCandidate | None, rival)
@@ -260,69 +254,13 @@ class WorkerCandidate(CandidateState):
         self.draft_snr_db = snr_db if self.draft_snr_db is None else min(snr_db, self.draft_snr_db)
 
     def _check_gate(self, entry: str, stored: Stored) -> Verdict:
-        verdict = self._passed_here.get((entry, stored.key)) or self._check_here(entry, stored)
-        if verdict.status not in USABLE:
-            return verdict
-        self._passed_here[entry, stored.key] = verdict
-        return self._and_elsewhere(verdict, {entry: stored}, lambda worker: self._whole_gate_on(worker, entry, stored))
-
-    def _and_elsewhere(self, here: Verdict, stored: Mapping[str, Stored], gate: Callable[[Worker], Verdict]) -> Verdict:
-        if not self.is_gated_elsewhere or here.status not in USABLE:
-            return here
-        plan = dataclasses.replace(self.plan, options=self._planned_options | self.opened.row_options)
-        return gate_elsewhere(self._run, plan, stored, gate, here)
-
-    def _check_here(self, entry: str, stored: Stored) -> Verdict:
-        verifier = self.verifiers[entry]
-        worker = self.opened.worker({entry: stored})
-        verdict = self._whole_gate_on(worker, entry, stored)
-        is_tuning = self.plan.endings == ((),)
-        if self.plan.has_kernels and not is_tuning and verdict.status in USABLE:
-            verdict = self._without_kernels(worker, entry, stored) or verdict
-        return verifier.noting_sizes(verdict, self.name, self.sizes(entry))
-
-    def _whole_gate_on(self, worker: Worker, entry: str, stored: Stored) -> Verdict:
-        verdict = self._gate_on(worker.limited(self.verifiers[entry].time_limit), entry, stored)
-        if stored.has_cache and self._run.reference.is_language_model and verdict.status in USABLE:
-            return self._with_generation(verdict, worker)
-        return verdict
-
-    def _with_generation(self, verdict: Verdict, worker: Worker) -> Verdict:
-        found = verify_generation(self._run, worker, self.plan.precision)
-        return verdict if self.plan.is_exact and found.status in USABLE else found
-
-    def _gate_on(self, worker: Worker, entry: str, stored: Stored) -> Verdict:
-        verifier, sizes = self.verifiers[entry], self.sizes(entry)
-        if self.plan.is_exact:
-            return verifier.exact(worker, stored.lineage[0].built, sizes)
-        if stored.has_cache:
-            return verifier.gross_faults(worker)
-        return verifier.lossy(worker, sizes, any(each.built.has_fixed_ranges for each in stored.lineage))
-
-    def _without_kernels(self, with_kernels: Worker, entry: str, stored: Stored) -> Verdict | None:
-        """A rejection, if the file is wrong in a runtime that runs the operators' functions in their place."""
-        verifier = self.verifiers[entry]
-        # Unpacking a language model's weights ahead of the calls would take several times the source's memory.
-        options = self._planned_options | {KERNELS: False, GENERATES: False, "literal": stored.has_cache}
-        plain = Opened(self._run, dataclasses.replace(self.plan, options=options))
-        try:
-            worker = plain.worker({entry: stored}).limited(verifier.time_limit)
-            if self._run.request.thorough:
-                verdict = self._gate_on(worker, entry, stored)
-                reason = None if verdict.status in USABLE else verdict.reason
-            else:
-                reason = verifier.spot_check(worker, None if self.plan.is_exact else with_kernels, stored.has_cache)
-        except StepError as error:
-            reason = str(error)
-        finally:
-            plain.release()
-        return Verdict("rejected", f"without modelport's kernels, {reason}") if reason else None
+        return self._gating.check_entry(entry, stored, self._is_gated_elsewhere)
 
     def _explain(self, attempts: Sequence[RouteAttempt]) -> RouteAttempt:
         told = most_telling(attempts)
         verdict = told.verdict
         assert verdict is not None
-        is_right_here = told.stored is not None and (told.entry, told.stored.key) in self._passed_here
+        is_right_here = told.stored is not None and self._gating.has_passed_here(told.entry, told.stored)
         if point_to_rounding(attempts):
             told = attempts[-1]
             assert told.verdict is not None
@@ -352,18 +290,6 @@ class WorkerCandidate(CandidateState):
         at_line = step.way_out if export.built.frozen else ""
         return list(advise(misses, verifier.checks, verifier.reference.signature, at_line, unfrozen_format))
 
-    def _check_chained(self, status: Status) -> Verdict:
-        """`status` is what the parts got alone."""
-        run, stored = self._run, self.stored
-        if self.has_cache:
-            generate = functools.partial(self._with_generation, Verdict("verified"))
-            return self._and_elsewhere(generate(self.opened.worker(stored)), stored, generate)
-        artifact = Artifact(self.format.runtime, {name: each.path for name, each in stored.items()}, self.options)
-        here = verify_chain(run, artifact, self.plan.is_exact, status)
-        if not self.is_gated_elsewhere or here.status not in USABLE:
-            return here
-        return chain_elsewhere(run, self.plan, artifact, status, here)
-
     def _keep(self, attempts: Sequence[RouteAttempt]) -> None:
         """Settle the candidate, unless all its entries were only built."""
         if any(not each.is_usable and not each.is_declined for each in attempts):
@@ -378,7 +304,8 @@ class WorkerCandidate(CandidateState):
         entry = min(self.verdicts, key=lambda name: WORST_FIRST.index(self.verdicts[name].status))
         worst, place = self.verdicts[entry], entry if len(self.verifiers) > 1 else None
         if self._run.reference.chain and worst.status in USABLE and worst.status != "not-run":
-            self.chained = self._check_chained(worst.status)
+            artifact = Artifact(self.format.runtime, {name: each.path for name, each in stored.items()}, self.options)
+            self.chained = self._gating.check_chained(stored, artifact, worst.status, self._is_gated_elsewhere)
             if WORST_FIRST.index(self.chained.status) < WORST_FIRST.index(worst.status):
                 worst, place = self.chained, CHAINED
         self.settle(dataclasses.replace(worst, reason=f"{place}: {worst.reason}") if place and worst.reason else worst)

@@ -46,7 +46,8 @@ class SearchLoop:
                 self._find_base(self._proposer.export_plan(format, precision), Stage.DECIDED)
                 candidate = self._agenda.candidate(self._proposer.export_plan(format, precision))
                 self._bring_to(candidate, Stage.DECIDED)
-                if self._passes_elsewhere(candidate):
+                self._emulate(candidate)
+                if candidate.status in PASSED:
                     self._time(candidate, kept[0] if kept and kept[0].measure else None)
                 kept.append(candidate)
                 self._rest(kept[0])
@@ -55,8 +56,12 @@ class SearchLoop:
     def optimize(self) -> list[CandidateState]:
         """The winner, and then the others to keep. Where the platform rejects one, the search goes on without it."""
         self._search()
-        while not all(map(self._passes_elsewhere, self._agenda.to_keep())):
-            self._search()
+        while waiting := [each for each in self._agenda.to_keep() if each.awaits_emulator]:
+            measure = waiting[0].measure
+            self._emulate(waiting[0])
+            self._rest(self._pacer())
+            if waiting[0].status not in PASSED or waiting[0].measure != measure:
+                self._search()
         for candidate in list(self._agenda.candidates.values()):
             if candidate.stage is not Stage.DECIDED:
                 candidate.settle(Verdict("skipped", self._why_passed_over(candidate)))
@@ -70,16 +75,11 @@ class SearchLoop:
             self._rest(self._pacer(), candidate)
         self._rematch()
 
-    def _passes_elsewhere(self, candidate: CandidateState) -> bool:
-        """An emulator is slow, so it gets only what is to be kept. False also if that changed the ranking."""
-        if self._request.platform is None or candidate.status not in PASSED:
-            return candidate.status in PASSED
-        before = self._agenda.to_keep()
-        candidate.verify_elsewhere(self._find_base(candidate.plan, Stage.DECIDED))
-        if self._request.search and candidate.status in PASSED and not candidate.measure:
-            self._time(candidate, self._pacer())
-        self._rest(self._pacer())
-        return candidate.status in PASSED and (not self._request.search or self._agenda.to_keep() == before)
+    def _emulate(self, candidate: CandidateState) -> None:
+        """An emulator is slow, so it gets only what is to be kept. The candidate may then take another route."""
+        if candidate.awaits_emulator and candidate.status in PASSED:
+            candidate.awaits_emulator, candidate.stage = False, Stage.BUILT
+            self._bring_to(candidate, Stage.DECIDED)
 
     def _find_exact(self) -> None:
         for plan in self._proposer.search_plans():

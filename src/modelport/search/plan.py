@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from modelport.core.runtime import KERNELS
+from modelport.core.size_ranges import SizeRanges
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,11 @@ class Plan:
     def kind(self) -> tuple[str, str, bool]:
         """Plans of one kind keep their order on another CPU. Those of different kinds need not."""
         return self.format, self.precision, self.has_kernels
+
+    def sizes(self, entry: str) -> SizeRanges:
+        """Empty for an artifact that takes all that the signature allows."""
+        sizes: SizeRanges = self.options.get("profile", {}).get(entry, {})
+        return sizes
 
     @property
     def on_gpu(self) -> bool:

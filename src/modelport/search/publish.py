@@ -86,7 +86,7 @@ def _write_artifact(candidate: WorkerCandidate, run: Run, folder: Path, report: 
 
 def _write_golden(candidate: WorkerCandidate, entry: EntryReference, run: Run, folder: Path) -> list[Golden]:
     samples = [check.path for check in entry.checks if check.kind == "sample" and run.request.embed_samples]
-    most = {axis: sizes[2] for axis, sizes in candidate.sizes(entry.name).items()}
+    most = {axis: sizes[2] for axis, sizes in candidate.plan.sizes(entry.name).items()}
     golden, is_exact = [], candidate.plan.is_exact
     # What an encoder hands its decoder can outweigh the model.
     is_bulky = run.reference.passages is not None and len(run.reference.entries) > 1

@@ -207,8 +207,8 @@ def _with_standing(
         if candidate in kept:
             is_fallback = candidate.plan.is_exact and not candidate.plan.has_kernels and candidate is kept[1]
             reason += "; kept as the exact fallback" if is_fallback else "; kept, since it could win elsewhere"
-        elif run.elsewhere and not candidate.is_gated_elsewhere:
-            reason += f"; not run on {run.elsewhere.name}"
+        elif candidate.awaits_emulator:
+            reason += f"; not run on {run.request.platform}"
         described = dataclasses.replace(described, reason=reason)
     return described
 

@@ -1,0 +1,106 @@
+"""Hold one candidate's opened artifacts to all the gates that apply to them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+
+from modelport.core.errors import StepError
+from modelport.core.report import Status
+from modelport.core.request import Artifact
+from modelport.core.runtime import GENERATES, KERNELS
+from modelport.search.elsewhere import chain_elsewhere, gate_elsewhere
+from modelport.search.opened import Opened
+from modelport.search.plan import Plan
+from modelport.search.run import Run
+from modelport.search.steps import Stored
+from modelport.search.verifier import Verifier, verify_chain, verify_generation
+from modelport.system.worker import Worker
+from modelport.verify.verdict import USABLE, Verdict
+
+
+class Gating:
+    """The `plan` has all the runtime's options. With `elsewhere`, what passes here is tried on the run's platform."""
+
+    def __init__(self, run: Run, plan: Plan, opened: Opened, verifiers: Mapping[str, Verifier]) -> None:
+        self._run, self._plan, self._opened, self._verifiers = run, plan, opened, verifiers
+        self._passed_here: dict[tuple[str, str], Verdict] = {}
+
+    def has_passed_here(self, entry: str, stored: Stored) -> bool:
+        return (entry, stored.key) in self._passed_here
+
+    def check_entry(self, entry: str, stored: Stored, elsewhere: bool) -> Verdict:
+        here = self._passed_here.get((entry, stored.key)) or self._check_here(entry, stored)
+        if here.status not in USABLE:
+            return here
+        self._passed_here[entry, stored.key] = here
+        gate = functools.partial(self._whole_gate, entry, stored)
+        return self._elsewhere({entry: stored}, gate, here) if elsewhere else here
+
+    def check_chained(
+        self, stored: Mapping[str, Stored], artifact: Artifact, status: Status, elsewhere: bool
+    ) -> Verdict:
+        """The entries together. `status` is what they got alone."""
+        has_cache = any(each.has_cache for each in stored.values())
+        generate = functools.partial(self._with_generation, Verdict("verified"))
+        if has_cache:
+            here = generate(self._opened.worker(stored))
+        else:
+            here = verify_chain(self._run, artifact, self._plan.is_exact, status)
+        if not elsewhere or here.status not in USABLE:
+            return here
+        if has_cache:
+            return self._elsewhere(stored, generate, here)
+        return chain_elsewhere(self._run, self._plan, artifact, status, here)
+
+    def _elsewhere(self, stored: Mapping[str, Stored], gate: Callable[[Worker], Verdict], here: Verdict) -> Verdict:
+        return gate_elsewhere(self._run, self._with_options(self._opened.row_options), stored, gate, here)
+
+    def _with_options(self, options: Mapping[str, object]) -> Plan:
+        return dataclasses.replace(self._plan, options={**self._plan.options, **options})
+
+    def _check_here(self, entry: str, stored: Stored) -> Verdict:
+        worker = self._opened.worker({entry: stored})
+        verdict = self._whole_gate(entry, stored, worker)
+        is_tuning = self._plan.endings == ((),)
+        if self._plan.has_kernels and not is_tuning and verdict.status in USABLE:
+            verdict = self._without_kernels(entry, stored, worker) or verdict
+        return self._verifiers[entry].noting_sizes(verdict, self._plan.name, self._plan.sizes(entry))
+
+    def _whole_gate(self, entry: str, stored: Stored, worker: Worker) -> Verdict:
+        verdict = self._call_by_call(entry, stored, worker)
+        if stored.has_cache and self._run.reference.is_language_model and verdict.status in USABLE:
+            return self._with_generation(verdict, worker)
+        return verdict
+
+    def _call_by_call(self, entry: str, stored: Stored, worker: Worker) -> Verdict:
+        verifier, sizes = self._verifiers[entry], self._plan.sizes(entry)
+        worker.limited(verifier.time_limit)
+        if self._plan.is_exact:
+            return verifier.exact(worker, stored.lineage[0].built, sizes)
+        if stored.has_cache:
+            return verifier.gross_faults(worker)
+        return verifier.lossy(worker, sizes, any(each.built.has_fixed_ranges for each in stored.lineage))
+
+    def _with_generation(self, verdict: Verdict, worker: Worker) -> Verdict:
+        found = verify_generation(self._run, worker, self._plan.precision)
+        return verdict if self._plan.is_exact and found.status in USABLE else found
+
+    def _without_kernels(self, entry: str, stored: Stored, with_kernels: Worker) -> Verdict | None:
+        """A rejection, if the file is wrong in a runtime that runs the operators' functions in their place."""
+        verifier = self._verifiers[entry]
+        # Unpacking a language model's weights ahead of the calls would take several times the source's memory.
+        plain = Opened(self._run, self._with_options({KERNELS: False, GENERATES: False, "literal": stored.has_cache}))
+        try:
+            worker = plain.worker({entry: stored}).limited(verifier.time_limit)
+            if self._run.request.thorough:
+                verdict = self._call_by_call(entry, stored, worker)
+                reason = None if verdict.status in USABLE else verdict.reason
+            else:
+                reason = verifier.spot_check(worker, None if self._plan.is_exact else with_kernels, stored.has_cache)
+        except StepError as error:
+            reason = str(error)
+        finally:
+            plain.release()
+        return Verdict("rejected", f"without modelport's kernels, {reason}") if reason else None
