@@ -21,7 +21,7 @@ from modelport.search.generation_tasks import count_timed_tokens
 from modelport.search.in_worker import CHAINED, WorkerCandidate
 from modelport.search.loop import LEAST_GAIN
 from modelport.search.run import Run
-from modelport.search.verifier import Verifier
+from modelport.search.verifier import EMULATED_SIZE, Verifier
 from modelport.system.timing import Timing
 from modelport.verify.verdict import Verdict
 
@@ -44,7 +44,7 @@ def summarise(
     if request.search and kept:
         warnings += _if_slower(kept[0], source, run)
     if kept:
-        warnings += _about_elsewhere(run, kept)
+        warnings += _about_elsewhere(run, verifiers, kept)
     return Report(
         kept[0].name if kept else None,
         SourceInfo(
@@ -69,12 +69,19 @@ def summarise(
     )
 
 
-def _about_elsewhere(run: Run, kept: Sequence[WorkerCandidate]) -> list[str]:
+def _about_elsewhere(run: Run, verifiers: Sequence[Verifier], kept: Sequence[WorkerCandidate]) -> list[str]:
     notes = []
     if run.elsewhere:
         times = f"Every time is this machine's, and none was measured on {run.elsewhere.name}."
         can_tune = len(kept) > 1 and run.elsewhere.runs_python
         notes.append(times + " Run modelport tune on the serving machine, to choose there." * bool(can_tune))
+    for verifier in verifiers if run.elsewhere and run.elsewhere.is_emulated else ():
+        if left_out := len(verifier.checks) - len(verifier.emulated_checks()):
+            notes.append(
+                f"{left_out} of the {len(verifier.checks)} checks of {verifier.reference.name} are over "
+                f"{EMULATED_SIZE} times the size of the samples, and ran only on this machine. "
+                "optimize --thorough emulates them too, and tune runs them if the bundle has its hold-out."
+            )
     if run.request.embed_holdout:
         notes.append("The bundle holds your samples, with the source's answers, since --embed-holdout asked for that.")
     return notes

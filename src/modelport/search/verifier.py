@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from modelport.core.job import Built
 from modelport.core.report import Status, TaskMetric
 from modelport.core.request import Artifact
 from modelport.core.size_ranges import SizeRanges, outside
-from modelport.core.tensors import read_case
+from modelport.core.tensors import count_elements, read_case
 from modelport.core.tolerance import Noise
 from modelport.reference.probes import Probe
 from modelport.reference.reference import EntryReference
@@ -28,6 +29,8 @@ from modelport.verify.lossy import gross_checks, lossy_checks, lossy_verdict, re
 from modelport.verify.verdict import Verdict
 
 _EXACT_MATCH = 3e-4  # The relative error up to which two tensors count as one, when locating a divergence.
+EMULATED_SIZE = 4  # Times the largest sample's.
+_CHEAP_TO_EMULATE = 0.5  # Nominal seconds, for all the checks.
 _SPOT_CHECKS = 3
 _DRAW_CHECKS = 8
 _LUCK_DB = 6.0  # How far two roundings of one artifact may differ on so few inputs.
@@ -192,7 +195,16 @@ class Verifier:
 
     def _within(self, sizes: SizeRanges | None) -> tuple[Probe, ...]:
         signature = self.reference.signature
-        return tuple(c for c in self.checks if not (sizes and outside(read_case(c.path).inputs, signature, sizes)))
+        checks = self.emulated_checks() if self._run.budget.is_emulating else self.checks
+        return tuple(c for c in checks if not (sizes and outside(read_case(c.path).inputs, signature, sizes)))
+
+    def emulated_checks(self) -> tuple[Probe, ...]:
+        """The largest probes would take most of the time. They look for faults of the export, which show here too."""
+        if self._run.request.thorough or self.reference.check_work < _CHEAP_TO_EMULATE:
+            return self.checks
+        sizes = {check: count_elements(read_case(check.path).inputs) for check in self.checks}
+        largest = max((size for check, size in sizes.items() if check.kind == "sample"), default=math.inf)
+        return tuple(check for check, size in sizes.items() if size <= EMULATED_SIZE * largest)
 
     def metric(self, outputs: Path | None) -> TaskMetric | None:
         """The task metric of the hold-out's outputs in this folder, or with None of the source's own."""
