@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from driving import command
+from driving import ROOT, command
 from onnx import numpy_helper
 from platforms.served_elsewhere import WIDTH, reach, samples, two_layers
 from serving.served_bundle import parse, write_bundle
@@ -56,6 +56,13 @@ def test_a_search_for_arm_keeps_int8_with_the_kernels_and_an_exact_fallback(tmp_
     flags = "--target", "arm64", "--artifact", "onnx-int8-kernels", "--json"
     replayed = json.loads(command("verify", tmp_path / "out", *flags).stdout)
     assert (replayed["cpu"], replayed["artifacts"][0]["status"]) == (str(there), "verified")
+
+
+def test_parts_are_chained_there_too(tmp_path, monkeypatch):
+    reach("web", monkeypatch)
+    steps, options = [], {"entry": "encoder,decoder", "target": "web", "budget": 1}
+    modelport.export(ROOT / "examples/two_parts.py", None, tmp_path / "out", progress=steps.append, **options)
+    assert steps.count("Verifying onnx-fp32 on web") == 3
 
 
 def integer_product(top):
