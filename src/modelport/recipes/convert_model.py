@@ -89,7 +89,7 @@ def _options(flags: argparse.Namespace) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _notes() -> Iterator[Path]:
-    """A file for the worker's."""
+    """A file in which the worker leaves its `Notes`."""
     with tempfile.NamedTemporaryFile("r", prefix="modelport-") as file:
         try:
             yield Path(file.name)
