@@ -41,7 +41,6 @@ MODEL = """
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BUDGETS = {
     "modelport optimize": 1,
-    "modelport export": 1,
     "modelport tune": 0.2,
     "modelport latency calibrate": 2,
     "modelport latency evaluate": 0.1,

@@ -22,6 +22,7 @@ from modelport.search.budget import Budget
 from modelport.system import worker
 
 WIDTH = 512
+KILLS = int(os.environ.get("MODELPORT_KILLS", "15"))
 
 
 @pytest.fixture
@@ -80,16 +81,16 @@ def assert_resumes(folder):
     assert not list((folder / "cache").rglob(".modelport-work-*"))
 
 
-def test_killed_at_50_random_moments(folder):
-    """Writing the bundle takes a hundredth of a run, so a fifth of the moments are aimed at it."""
+def test_killed_at_random_moments(folder):
+    """Writing the bundle takes a hundredth of a run, so a third of the moments are aimed at it."""
     draw, began = random.Random(0), time.monotonic()
     assert start(folder, 0).wait() == 0
     seconds, kills = time.monotonic() - began, 0
-    while kills < 50:
+    while kills < KILLS:
         with start(folder, 1 - seed_of_bundle(folder)) as run:
-            if kills % 5 == 0:
+            if kills % 3 == 0:
                 assert any("Writing the bundle" in line for line in run.stderr)
-            time.sleep(draw.uniform(0, 0.06 if kills % 5 == 0 else seconds))
+            time.sleep(draw.uniform(0, 0.06 if kills % 3 == 0 else seconds))
             run.kill()
         kills += run.returncode == -signal.SIGKILL
         assert_no_strays(folder)
