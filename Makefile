@@ -32,9 +32,7 @@ install: $(READY)
 
 $(READY): pyproject.toml constraints.txt $(NATIVE)
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$(EXTRAS)]"
-# pip would compile on one core, and the libraries' own tests too. Some of their files are templates, and fail.
-	$(BIN)/python -m compileall -qq -j0 -x '/tests?/' .venv/lib || true
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
 # Keras 2, whose own dependencies would bring a second TensorFlow.
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps tf-keras
 # paddle2onnx asks for an older onnx than the other extras are tested with, and never imports it.
