@@ -36,6 +36,13 @@ def shapes_at(signature: Signature, profile: SizeRanges) -> dict[str, list[tuple
     }
 
 
+def cut_to(inputs: Tensors, signature: Signature, most: Mapping[str, int]) -> Tensors:
+    """The inputs, with no axis longer than its `most`."""
+    sizes = {axis: min(size, most[axis]) for axis, size in signature.sizes(inputs).items()}
+    shapes = {spec.name: [sizes[a] if isinstance(a, str) else a for a in spec.shape] for spec in signature.inputs}
+    return resized(inputs, shapes)
+
+
 def resized(inputs: Tensors, shapes: Mapping[str, Sequence[int]]) -> Tensors:
     """The inputs cut or repeated along each axis, which keeps token ids and masks valid."""
     result = {}

@@ -14,7 +14,7 @@ from modelport.core.job import Built, Job
 from modelport.core.request import Artifact
 from modelport.core.runtime import Runner, Settings, cache_of, find_runtime, open_runner
 from modelport.core.signature import Signature
-from modelport.core.size_ranges import resized
+from modelport.core.size_ranges import cut_to
 from modelport.core.table import Format, Step, records, resolve
 from modelport.core.tensors import Case, read_case, write_case
 from modelport.reference.probes import Probe
@@ -127,8 +127,5 @@ def write_golden(entry: str, source: Path, target: Path, most: dict[str, int], i
     for array in (each for each in inputs.values() if is_thinned and each.size > _LARGE_INPUT):
         np.moveaxis(array, int(np.argmax(array.shape)), 0)[max(array.shape) // 32 :] = 0
     if most:
-        signature = _OPEN[entry][1]
-        sizes = {axis: min(size, most[axis]) for axis, size in signature.sizes(inputs).items()}
-        shapes = {s.name: [sizes[a] if isinstance(a, str) else a for a in s.shape] for s in signature.inputs}
-        inputs = resized(inputs, shapes)
+        inputs = cut_to(inputs, _OPEN[entry][1], most)
     write_case(target, Case(inputs, gates.call(*_OPEN[entry], inputs)), compress=True)

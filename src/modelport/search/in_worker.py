@@ -107,7 +107,7 @@ class WorkerCandidate(CandidateState):
         objective = self._run.request.objective
         if objective == "size":
             return self.size_bytes
-        return self.timing.latency if objective == "latency" else self.timing.interval
+        return self.timing.measure(objective)
 
     @property
     def complexity(self) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -97,8 +96,8 @@ def _token_speeds(timing: Timing | None, run: Run) -> dict[str, Any]:
 def _if_slower(winner: WorkerCandidate, source: Timing | None, run: Run) -> list[str]:
     if source is None or winner.timing is None or run.request.objective == "size":
         return []
-    key = operator.attrgetter("interval" if run.request.objective == "throughput" else "latency")
-    if (speed := key(source) / key(winner.timing)) * LEAST_GAIN >= 1:
+    objective = run.request.objective
+    if (speed := source.measure(objective) / winner.timing.measure(objective)) * LEAST_GAIN >= 1:
         return []
     return [
         f"{winner.name} is slower than its source: it runs at {speed:.2f}× the speed, and nothing tried was faster."
@@ -195,8 +194,7 @@ def _with_standing(
     """Its speed, its place in the bundle, and why it lost."""
     objective = run.request.objective
     if timing := candidate.timing:
-        key = operator.attrgetter("interval" if objective == "throughput" else "latency")
-        ratio = key(source) / key(timing) if source else None
+        ratio = source.measure(objective) / timing.measure(objective) if source else None
         described = dataclasses.replace(
             described,
             latency_ms=1000 * timing.latency,

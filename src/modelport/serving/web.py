@@ -24,7 +24,7 @@ from modelport.core.rows import ROWS_APART
 from modelport.serving import transformers_js
 from modelport.serving.served import check_entries, check_outside, plain_name
 from modelport.system.staging import explaining_write, flush, real_path, staged_beside
-from modelport.system.swap import recover, replace_folder
+from modelport.system.swap import place_folder, recover
 from modelport.tasks.record import PROCESSOR
 
 _INDEX = "modelport.json"
@@ -74,10 +74,7 @@ def package_for_web(
         with explaining_write(output):
             flush(folder, *folder.rglob("*"))
             _check_destination(output, bundle, force)
-            if target.exists():
-                replace_folder(folder, target)
-            else:
-                folder.rename(target)
+            place_folder(folder, target)
     return found
 
 

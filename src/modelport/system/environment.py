@@ -15,7 +15,7 @@ from typing import Any
 from modelport.core.environments import Environment
 from modelport.core.errors import InputError, StepError
 from modelport.system.staging import staged_beside
-from modelport.system.swap import recover, replace_folder
+from modelport.system.swap import place_folder, recover
 
 _RECORD = "modelport-env.json"
 _PYTHON = "bin/python"
@@ -68,10 +68,7 @@ def make_folder(folder: Path, record: Mapping[str, Any], needed: str, fill: Call
         staged = work / target.name
         fill(staged, target)
         (staged / _RECORD).write_text(json.dumps(record, indent=2))
-        if target.exists():
-            replace_folder(staged, target)
-        else:
-            staged.rename(target)
+        place_folder(staged, target)
     return target
 
 

@@ -13,6 +13,14 @@ _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
 
+def place_folder(new: Path, output: Path) -> None:
+    """Move `new` to `output`, whether or not something is there."""
+    if output.exists():
+        replace_folder(new, output)
+    else:
+        new.rename(output)
+
+
 def replace_folder(new: Path, output: Path) -> None:
     """Move `new` to `output`, which exists. The old folder is removed, or left at `new`."""
     if _exchange(new, output):

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from typing import TypeAlias
 
+from modelport.core.report import Objective
 from modelport.core.tensors import Tensors
 
 TimedCall: TypeAlias = Callable[[Tensors], object]
@@ -28,6 +29,10 @@ class Timing:
     latency: float
     interval: float
     first_share: float = 0.0
+
+    def measure(self, objective: Objective) -> float:
+        """The seconds that count for it."""
+        return self.interval if objective == "throughput" else self.latency
 
 
 def warm_up(call: TimedCall, cases: Sequence[Tensors]) -> None:

@@ -98,7 +98,7 @@ def tune(bundle: Bundle, threads: int, seconds: float, samples: SampleFiles | No
     for name, (trial, timing) in best.items():
         figures = trial.record.options["threads"], 1000 * timing.latency, 1 / timing.interval
         standings[name] = Standing(name, trial.record.status, None, *figures)
-    measures = {name: _measure(timing, objective) for name, (_, timing) in best.items()}
+    measures = {name: timing.measure(objective) for name, (_, timing) in best.items()}
     if chosen := _choose(bundle, measures, objective):
         records = tuple(
             _noting(best[each.name][0].record if each.name in best else each, standings[each.name])
@@ -150,17 +150,13 @@ def _open_trials(
     return [first, *map(opened, fewer_threads(threads) if is_quick else ())]
 
 
-def _measure(timing: Timing, objective: Objective) -> float:
-    return timing.interval if objective == "throughput" else timing.latency
-
-
 def _best_of_each(
     trials: Sequence[_Trial], timings: Sequence[Timing], objective: Objective
 ) -> dict[str, tuple[_Trial, Timing]]:
     best: dict[str, tuple[_Trial, Timing]] = {}
     for trial, timing in zip(trials, timings, strict=True):
         known = best.get(trial.record.name)
-        if known is None or _measure(timing, objective) * LEAST_GAIN <= _measure(known[1], objective):
+        if known is None or timing.measure(objective) * LEAST_GAIN <= known[1].measure(objective):
             best[trial.record.name] = trial, timing
     return best
 

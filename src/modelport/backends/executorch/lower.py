@@ -10,7 +10,7 @@ from modelport.backends.torch.call import to_tensor
 from modelport.core.errors import StepError, first_line
 from modelport.core.job import Built, Job
 from modelport.core.progress import tell
-from modelport.core.size_ranges import resized
+from modelport.core.size_ranges import cut_to
 from modelport.core.tensors import read_case
 
 
@@ -26,9 +26,7 @@ def load_parent(job: Job) -> torch.nn.Module:
 def bounded(module: torch.nn.Module, job: Job) -> torch.export.ExportedProgram:
     """Exported again, with the largest sizes of `options["profile"]`."""
     most = {axis: sizes[2] for axis, sizes in job.options["profile"][job.entry].items()}
-    inputs, specs = read_case(job.examples[0]).inputs, job.signature.inputs
-    sizes = {axis: min(size, most[axis]) for axis, size in job.signature.sizes(inputs).items()}
-    inputs = resized(inputs, {s.name: [sizes[a] if isinstance(a, str) else a for a in s.shape] for s in specs})
+    inputs, specs = cut_to(read_case(job.examples[0]).inputs, job.signature, most), job.signature.inputs
     shapes = tuple(
         {i: torch.export.Dim.AUTO(max=most[a]) for i, a in enumerate(spec.shape) if isinstance(a, str) and most[a] > 1}
         for spec in specs

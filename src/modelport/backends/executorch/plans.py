@@ -12,11 +12,8 @@ from modelport.search.plan import Move, Plan, ending, exact_plan
 from modelport.search.planner import Planner
 
 _FORMAT = "executorch"
-_INT8_RECIPES: tuple[dict[str, Any], ...] = (
-    {"static": True},
-    {},
-    {"in_float": 0.35},
-)  # The first that passes is taken.
+# The first that passes is taken.
+_INT8_RECIPES: tuple[dict[str, Any], ...] = ({"static": True}, {}, {"in_float": 0.35})
 
 
 class ExecuTorchPlanner(Planner):
