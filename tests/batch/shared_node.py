@@ -7,6 +7,8 @@ import sys
 from modelport.batch.cluster import without_api_server
 
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+# With gRPC's fork handlers, Ray's proxy drops a few clients in a hundred, and takes 40 seconds to tell them.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 import ray
 from ray.cluster_utils import Cluster

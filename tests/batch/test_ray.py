@@ -1,9 +1,11 @@
 import ipaddress
 import json
+import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -78,6 +80,41 @@ def test_a_job_from_a_ray_client_takes_the_cpu_that_an_actor_leaves_free(tmp_pat
     assert done.returncode == 0, done.stderr
     assert "Other work held 1 of the node's 2 CPUs" in json.loads(done.stdout)["jobs"][0]["warnings"][-1]
     assert json.loads((tmp_path / "out/0/manifest.json").read_text())["threads"] == 1
+
+
+DROPPED = ConnectionAbortedError(
+    "Initialization failure from server:\nTraceback (most recent call last):\n"
+    '  File "proxier.py", line 757, in Datapath\n    raise RuntimeError(\n'
+    "RuntimeError: Starting Ray client server failed.\n"
+)
+
+
+@pytest.fixture
+def proxy(monkeypatch):
+    """An address that answers, and a stand-in for `ray.init`, since the real proxy cannot be made to fail at will."""
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    with socket.create_server(("127.0.0.1", 0)) as server, mock.patch("ray.init") as init:
+        yield f"ray://127.0.0.1:{server.getsockname()[1]}", init
+
+
+def test_a_client_that_the_proxy_drops_connects_again(proxy):
+    address, init = proxy
+    init.side_effect = [DROPPED, None]
+    with connected(address):
+        assert init.call_count == 2
+
+
+@pytest.mark.parametrize(
+    ("error", "tries", "cause"),
+    [(DROPPED, 3, "Starting Ray client server failed"), (RuntimeError("Version mismatch"), 1, "Version mismatch")],
+)
+def test_a_failure_to_connect_that_lasts_gives_its_cause(proxy, error, tries, cause):
+    address, init = proxy
+    init.side_effect = error
+    with pytest.raises(modelport.InputError, match=cause) as refusal, connected(address):
+        pass
+    assert "Traceback" not in str(refusal.value)
+    assert init.call_count == tries
 
 
 def test_a_ray_address_without_the_client_names_the_extra(monkeypatch):

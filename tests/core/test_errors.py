@@ -96,6 +96,11 @@ CAUSES = {
         f"Error Message Summary:\n{RULE}\nNotFoundError: No file. (at ../paddle/fluid/inference/io.cc:55)\n",
         "NotFoundError: No file.",
     ),
+    "a server's traceback": (
+        'Failure from server:\nTraceback (most recent call last):\n  File "proxy.py", line 7, in start\n'
+        "    raise OSError(\nOSError: No port is free.\n",
+        "Failure from server: OSError: No port is free.",
+    ),
 }
 
 

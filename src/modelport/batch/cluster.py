@@ -16,6 +16,7 @@ from modelport.core.cpu import default_threads
 from modelport.core.errors import InputError, first_line, require
 
 _CONNECT_SECONDS = 10
+_CONNECT_TRIES = 3
 
 
 @contextlib.contextmanager
@@ -57,12 +58,21 @@ def _connect(address: str) -> Any:
         settings |= {"num_cpus": default_threads(), "include_dashboard": False}
     try:
         with without_api_server() if address == "local" else contextlib.nullcontext():
-            ray.init(address, **settings)
+            _init(ray, address, settings)
     except Exception as error:
         raise InputError(
             f"Cannot use Ray at {address}: {first_line(error)}. Check the address, and `ray status`."
         ) from None
     return ray
+
+
+def _init(ray: Any, address: str, settings: dict[str, Any]) -> None:
+    """Behind a ray:// address, Ray forks a process for each client. Now and then it dies in gRPC's fork handlers."""
+    for _ in range(_CONNECT_TRIES - 1):
+        with contextlib.suppress(ConnectionAbortedError):
+            ray.init(address, **settings)
+            return
+    ray.init(address, **settings)
 
 
 def without_api_server() -> contextlib.AbstractContextManager[object]:

@@ -48,6 +48,8 @@ _TRACES = re.compile(
             r"\AThe following operation failed in the TorchScript interpreter\."
             r".*?\n(?:RuntimeError: |(?=[\w.]+(?:Error|Exception): ))",
             r"\nException raised from .*",
+            # Python's own, which a server passes on as text
+            r"(?<![^\n])Traceback \(most recent call last\):\n(?: [^\n]*\n)+",
         )
     ),
     re.DOTALL,
