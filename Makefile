@@ -1,18 +1,22 @@
 # Every target sets up .venv first, at the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 EXTRAS := torch,hf,openvino,tensorflow,paddle,executorch,audio,vision,parquet,ray,serve,dev
 READY := .venv/.installed
 NATIVE := $(wildcard native/*.h native/*.cpp native/vector/*)
 CPP := $(NATIVE) $(wildcard tests/operators/*.cpp tests/operators/*.h benchmarks/*.cpp)
 
-.PHONY: demo test lint format install
+.PHONY: demo test test-all lint format install
 
 demo: $(READY)
 	$(BIN)/modelport optimize examples/spectrogram_classifier.py -o out/demo --budget 60 --force
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: $(READY)
+	MODELPORT_KILLS=$${MODELPORT_KILLS:-50} $(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .

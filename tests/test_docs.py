@@ -20,6 +20,7 @@ from latency.test_paddleslim import TEXT
 from paddlepaddle.running import has_lite
 from recipes.test_speech_recipes import MODEL as WAVE_MODEL
 from recipes.test_speech_recipes import vocabulary
+from tiers import slow
 from tiny_onnx import convolutional, linear
 
 import modelport
@@ -28,6 +29,7 @@ from modelport.core.gpu import this_gpu
 from modelport.core.platforms import folder_of
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+SLOW_PAGES = {"batch", "CONTRIBUTING", "generation", "paddle", "recipes", "targets"}
 MODEL = """
     def get_model(checkpoint: str = ""):
         model = nn.Linear(4, 4)
@@ -164,7 +166,10 @@ def as_run_here(line):
     return line + "".join(f" --budget {seconds}" for start, seconds in BUDGETS.items() if line.startswith(start)), None
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem)
+WITH_COMMANDS = [slow(page) if page.stem in SLOW_PAGES else page for page in PAGES if commands(page)]
+
+
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.stem)
 def test_the_commands_of_a_page_work(page, tmp_path):
     prepare(tmp_path, page)
     variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}

@@ -2,6 +2,7 @@
 
 import pytest
 from driving import benchmark
+from tiers import slow
 
 import modelport
 
@@ -15,7 +16,7 @@ CHANGES = {
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", CHANGES)
+@pytest.mark.parametrize("kind", [slow(kind) if kind in ("longformer", "swin") else kind for kind in CHANGES])
 def test_is_right_at_other_sizes(kind, tmp_path):
     model, samples, checks = tiny_architectures.build(kind, **CHANGES[kind])
     model.save_pretrained(tmp_path / "model")

@@ -4,11 +4,12 @@ import pytest
 import tensorflow as tf
 from driving import export
 from everyday.keras_everyday import MODELS
+from tiers import slow
 
 import modelport
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [slow(name) if at % 2 else name for at, name in enumerate(MODELS)])
 def test_preprocessing_layers_go_into_the_graph(name, tmp_path):
     keras.utils.set_random_seed(0)
     model, samples, later = MODELS[name]()

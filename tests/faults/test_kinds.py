@@ -3,6 +3,7 @@
 import pytest
 from driving import assert_same_answers, export
 from faults.kinds.fault import all_faults
+from tiers import slow
 
 import modelport
 
@@ -23,19 +24,25 @@ def check(name, format, folder, export=export):
     return report
 
 
-@pytest.mark.parametrize("name", sorted(FAULTS.keys() - THROUGH_A_WORKER))
+@pytest.mark.parametrize("name", sorted(FAULTS))
 def test_reaches_a_correct_onnx_artifact(name, tmp_path):
     check(name, "onnx", tmp_path)
 
 
-@pytest.mark.parametrize("name", THROUGH_A_WORKER)
+@pytest.mark.parametrize("name", [slow(name) if at % 3 else name for at, name in enumerate(THROUGH_A_WORKER)])
 def test_reaches_a_correct_onnx_artifact_through_a_worker(name, tmp_path):
     report = check(name, "onnx", tmp_path, modelport.export)
     assert not [warning for warning in report.warnings if "exported in this process" in warning]
 
 
-@pytest.mark.parametrize("format", REFUSED)
-@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+def in_other_formats():
+    """Without the slow cases, each kind still has one format, and the formats take turns."""
+    for row, name in enumerate(ONE_OF_EACH_KIND):
+        for column, format in enumerate(REFUSED):
+            yield (name, format) if column == row % len(REFUSED) else slow(name, format)
+
+
+@pytest.mark.parametrize(("name", "format"), list(in_other_formats()))
 def test_other_formats_are_right_or_refused_with_a_cause(name, format, tmp_path):
     try:
         check(name, format, tmp_path)

@@ -9,6 +9,7 @@ import pytest
 from driving import command
 from onnx import helper
 from serving.served_bundle import package, read_config
+from tiers import slow
 from tiny_onnx import graph_model, weight
 
 import modelport
@@ -110,7 +111,7 @@ def test_a_path_that_the_cpu_lacks_is_one_clear_error(bundle, monkeypatch):
         modelport.load(bundle)
 
 
-@pytest.mark.parametrize("thorough", [False, True])
+@pytest.mark.parametrize("thorough", [False, slow(True)])
 def test_an_artifact_whose_functions_are_wrong_is_rejected(source, tmp_path, monkeypatch, thorough):
     from modelport.search.steps import Steps
 

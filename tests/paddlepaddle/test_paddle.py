@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from driving import command, fork_after_loading
 from paddlepaddle.running import NETWORKS, exported, needs_lite, script, statuses
+from tiers import slow
 
 
 def assert_forks(bundle, artifact, ways):
@@ -14,7 +15,7 @@ def assert_forks(bundle, artifact, ways):
     fork_after_loading(bundle, {spec["name"]: pictures}, artifact, ways, bundle.parent)
 
 
-@pytest.mark.parametrize("kind", ["mobilenet", "resnet", "detector"])
+@pytest.mark.parametrize("kind", ["mobilenet", slow("resnet"), slow("detector")])
 def test_a_network_exports_in_fp32_and_int8(kind, tmp_path):
     flags = "--kind", kind, "--colours", "--to", "paddle", "--precision", "fp32,int8"
     found = exported(NETWORKS, tmp_path / "out", *flags)
@@ -91,7 +92,7 @@ def saved(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("source", ["old/inference.pdmodel", "new"])
+@pytest.mark.parametrize("source", ["old/inference.pdmodel", slow("new")])
 def test_both_kinds_of_saved_model_reach_onnx_and_int8(source, saved, tmp_path):
     flags = "--samples", saved / "samples", "--to", "paddle,onnx", "--precision", "fp32,int8"
     found = exported(saved / source, tmp_path / "out", *flags)
@@ -126,7 +127,7 @@ def test_a_damaged_model_is_named(kind, damaged, keep, words, saved, tmp_path):
 
 
 @needs_lite
-@pytest.mark.parametrize(("kind", "out_type"), [("mobilenet", "naive_buffer"), ("detector", "protobuf")])
+@pytest.mark.parametrize(("kind", "out_type"), [slow("mobilenet", "naive_buffer"), ("detector", "protobuf")])
 def test_an_x86_lite_build_is_run_and_verified(kind, out_type, tmp_path):
     flags = "--kind", kind, "--to", "paddle-lite", "--valid-targets", "x86", "--optimize-out-type", out_type
     assert statuses(exported(NETWORKS, tmp_path / "out", *flags)) == {"paddle-lite-fp32": "verified"}

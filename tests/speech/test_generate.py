@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from tiers import slow
 
 import modelport
 from modelport.backends.huggingface.seq2seq import as_entries
@@ -52,7 +53,7 @@ def bart():
     return transformers.BartForConditionalGeneration(config), sentences()
 
 
-@pytest.mark.parametrize("build", [whisper, t5, bart])
+@pytest.mark.parametrize("build", [whisper, t5, slow(bart)])
 def test_a_bundle_generates_the_same_tokens_and_needs_no_torch(tmp_path, build):
     torch.manual_seed(0)
     source, (*samples, unseen) = build()
@@ -76,6 +77,7 @@ print(modelport.load("out").generate(**numpy.load("call.npz")).tolist(), "torch"
         assert modelport.load(tmp_path / "out").generate(**unseen, **options).tolist() == expected
 
 
+@pytest.mark.slow
 def test_a_decoder_in_groups_is_judged_by_the_gate_for_generation(tmp_path):
     torch.manual_seed(0)
     config = transformers.T5Config(

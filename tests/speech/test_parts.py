@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from driving import ROOT, export, in_process
+from tiers import slow
 from torch import nn
 
 import modelport
@@ -63,7 +64,7 @@ def test_parts_that_pass_alone_and_fail_chained_are_rejected(tmp_path):
         export(Cancelling().eval(), list(torch.randn(12, 40, 64)), tmp_path / "out", **options)
 
 
-@pytest.mark.parametrize("format", ["ts-script", "ts-trace"])
+@pytest.mark.parametrize("format", ["ts-script", slow("ts-trace")])
 def test_methods_and_constants_survive_freezing_in_one_file(tmp_path, format, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     import torchscript_methods as example

@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from keras_models import assert_close, export_here, images, trained
+from tiers import slow
 
 import modelport
 from modelport.backends.openvino import convert as openvino
@@ -84,7 +85,7 @@ def test_stacked_layers_and_an_initial_state_are_fused(tmp_path):
     assert (operators["GRU"], operators["LSTM"], operators["Loop"]) == (1, 1, 0)
 
 
-@pytest.mark.parametrize("saved", [False, True], ids=["keras", "savedmodel"])
+@pytest.mark.parametrize("saved", [slow(False), True], ids=["keras", "savedmodel"])
 def test_dropout_in_a_recurrent_layer_leaves_no_trace(tmp_path, saved):
     recurrent = layers.Bidirectional(layers.GRU(4, dropout=0.2, recurrent_dropout=0.1))
     model = trained(keras.Sequential([keras.Input((None,), dtype="int32"), layers.Embedding(10, 3), recurrent]))

@@ -1,0 +1,7 @@
+"""`make test` leaves out what is marked slow. `make test-all`, and pytest itself, run it."""
+
+import pytest
+
+
+def slow(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
