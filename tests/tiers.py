@@ -3,5 +3,5 @@
 import pytest
 
 
-def slow(*values, **options):
-    return pytest.param(*values, marks=pytest.mark.slow, **options)
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
