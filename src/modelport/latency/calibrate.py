@@ -33,10 +33,11 @@ from modelport.latency.profile import (
     write_profile,
 )
 from modelport.latency.reference import REFERENCE_BYTES, typical_pace
+from modelport.system.full_disk import explaining_full_disk
 from modelport.system.memory import default_memory_limit
 from modelport.system.staging import check_file_destination
 from modelport.system.worker import Worker
-from modelport.system.workspace import explaining_full_disk, workspace
+from modelport.system.workspace import workspace
 
 DEFAULT_BUDGET_SECONDS = 600.0
 _MAX_NOISE_BYTES = 160 << 20

@@ -18,10 +18,12 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from modelport.core.errors import InputError
+from modelport.system.full_disk import FullDiskError, explaining_full_disk, has_room, out_of_space
 from modelport.system.inventory import matches_inventory, take_inventory
-from modelport.system.workspace import explaining_full_disk, locked, sweep, workspace
+from modelport.system.workspace import locked, sweep, workspace
 
 DEFAULT_CACHE_GB = 10.0
+STORE_NAME = "modelport-steps"
 _ENTRY = re.compile("[0-9a-f]{32}")
 _FIX = "set MODELPORT_CACHE_DIR to a folder on another disk"
 
@@ -73,7 +75,7 @@ class Cache:
     def _settle(self, root: Path, cleanup: contextlib.ExitStack) -> None:
         self.root = root
         # The root may be a folder with other things in it, so all of ours is in one subfolder.
-        self._store = root / "modelport-steps"
+        self._store = root / STORE_NAME
         self._store.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._run = cleanup.enter_context(workspace(self._store))
         self._held = self._run / "held"
@@ -109,13 +111,25 @@ class Cache:
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A private folder, removed on exit."""
+        """A private folder, removed on exit. A failure that leaves the disk full is put down to the disk."""
         with explaining_full_disk(self.root, _FIX):
             folder = Path(tempfile.mkdtemp(dir=self._run))
             try:
                 yield folder
+            except FullDiskError:
+                raise
+            except Exception:
+                # Native code may crash on a failed write, or leave half a file for the next step to stumble over.
+                self._check_room()
+                raise
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def _check_room(self) -> None:
+        if not has_room(self._run):
+            raise out_of_space(self.root, _FIX) from None
+        if not has_room(temporary := Path(tempfile.gettempdir())):
+            raise out_of_space(temporary, "set TMPDIR to a folder on another disk") from None
 
     def release(self) -> None:
         """Declare that nothing fetched so far is still in use."""

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from modelport.core.errors import InputError
-from modelport.system.workspace import explaining_full_disk, workspace
+from modelport.system.full_disk import explaining_full_disk
+from modelport.system.workspace import workspace
 
 
 def check_file_destination(path: Path) -> None:

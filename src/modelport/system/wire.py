@@ -14,19 +14,19 @@ from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from modelport.core.errors import InputError, ModelportError, StepError, VerificationError, first_line
-from modelport.system.workspace import is_full_disk
+from modelport.system.full_disk import FullDiskError, is_full_disk
 
 WorkerTask: TypeAlias = Callable[..., Any]
 
-_KEPT_ERRORS = {error.__name__: error for error in (InputError, VerificationError, StepError)}
+_KEPT_ERRORS = {error.__name__: error for error in (FullDiskError, InputError, VerificationError, StepError)}
 
 
 def as_own_error(error: BaseException) -> ModelportError:
     """Errors raised on purpose stay as they are; anything else is one line that costs the step."""
+    if is_full_disk(error) and not isinstance(error, FullDiskError):
+        return FullDiskError("out of disk space. Free some, or set MODELPORT_CACHE_DIR and TMPDIR to another disk.")
     if isinstance(error, ModelportError) and isinstance(error, tuple(_KEPT_ERRORS.values())):
         return error
-    if is_full_disk(error):  # The next candidate would fare no better, and the model is not at fault.
-        return InputError("out of disk space. Free some, or set MODELPORT_CACHE_DIR and TMPDIR to another disk.")
     return StepError(first_line(error))
 
 

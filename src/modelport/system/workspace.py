@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
 import os
 import re
@@ -11,8 +10,6 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-
-from modelport.core.errors import InputError
 
 _PREFIX = ".modelport-work-"
 _NAME = re.compile(re.escape(_PREFIX) + "[0-9a-f]{16}")
@@ -50,6 +47,10 @@ def workspace(parent: Path, shared_with_forks: bool = False) -> Iterator[Path]:
             return
 
 
+def is_workspace(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
 def _is_unlocked(folder: Path, if_unknown: bool) -> bool:
     try:
         with (folder / _LOCK).open("a") as lock:
@@ -65,7 +66,7 @@ def sweep(parent: Path) -> list[Path]:
     """Remove the workspaces of dead runs, and return those of live ones."""
     live = []
     for folder in parent.glob(f"{_PREFIX}*"):
-        if not _NAME.fullmatch(folder.name) or folder.is_symlink():
+        if not is_workspace(folder.name) or folder.is_symlink():
             continue
         try:
             with (folder / _LOCK).open("a") as lock:
@@ -86,19 +87,3 @@ def locked(path: Path) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-def is_full_disk(error: BaseException) -> bool:
-    """copytree gathers its errors as text, without a number."""
-    full = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return isinstance(error, OSError) and any(error.errno == code or f"[Errno {code}]" in str(error) for code in full)
-
-
-@contextlib.contextmanager
-def explaining_full_disk(place: Path, fix: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if not is_full_disk(error):
-            raise
-        raise InputError(f"out of disk space while writing {place}. Free some space, or {fix}.") from None
