@@ -13,7 +13,8 @@ from bundle.stub_bundle import fill
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelport.bundle.load import check_artifact, default_thread_count
+from modelport.bundle.checks import check_artifact
+from modelport.bundle.load import default_thread_count
 from modelport.bundle.manifest import MAX_MANIFEST_BYTES, check_files, read_manifest, write_manifest
 from modelport.bundle.open import open_bundle
 from modelport.core.errors import InputError, ModelportError, VerificationError

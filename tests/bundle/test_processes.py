@@ -123,18 +123,25 @@ for _ in range(2):
     if not os.fork():
         signal.alarm(60)
         for model in models:
-            try:
-                print(np.allclose(model(x)["y"], wanted))
-            except modelport.VerificationError as error:
-                print("has changed since it was loaded" in str(error) and "refused")
+            print(np.allclose(model(x)["y"], wanted))
         sys.exit(0)
     assert os.wait()[1] == 0
     shutil.copytree(sys.argv[2], sys.argv[1], dirs_exist_ok=True)
 """
-    assert script(code, bundle, newer) == ["True", "True", "True", "refused"]
+    assert script(code, bundle, newer) == ["True"] * 4
 
 
-def test_an_archives_files_last_until_the_last_process_is_done(bundle, tmp_path):
+@pytest.mark.parametrize("format", ["onnx", "openvino"])
+def test_weights_that_are_overwritten_in_place_change_no_answer(bundle, format):
+    model = modelport.load(bundle, format)
+    for file in bundle.glob("*-fp32/*"):
+        with file.open("r+b") as stream:
+            stream.write(bytes(file.stat().st_size))
+    assert_right(model)
+
+
+@pytest.mark.parametrize("path", ["out", "out.tar.gz"])
+def test_a_models_files_last_until_the_last_process_is_done(bundle, tmp_path, path):
     pack(bundle, tmp_path / "out.tar.gz")
     (temporary := tmp_path / "temporary").mkdir()
     code = """
@@ -149,6 +156,6 @@ if not os.fork():
     os.read(parent_ended, 1)
     print(folder.exists(), model(x)["y"].shape)
 """
-    said = script(code, tmp_path / "out.tar.gz", env=os.environ | {"TMPDIR": str(temporary)})
+    said = script(code, tmp_path / path, env=os.environ | {"TMPDIR": str(temporary)})
     assert said == ["True", "True (4, 4)"]
     assert not list(temporary.glob("*modelport*"))

@@ -13,7 +13,7 @@ from serving.served_bundle import parse, write_bundle
 
 import modelport
 from modelport.backends.onnx.locations import external_locations
-from modelport.bundle.load import check_artifact
+from modelport.bundle.checks import check_artifact
 from modelport.bundle.manifest import write_manifest
 from modelport.bundle.open import open_bundle
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 
-from modelport.bundle.manifest import ArtifactRecord, check_files
+from modelport.bundle.manifest import ArtifactRecord, Manifest, check_files, files_under
 from modelport.bundle.open import Bundle
 from modelport.bundle.side_files import side_files
 
@@ -12,10 +12,19 @@ from modelport.bundle.side_files import side_files
 def check_artifact(bundle: Bundle, record: ArtifactRecord, with_golden: bool) -> None:
     """Its whole folder is checked, and whatever else its runtime or its caller will read."""
     manifest = bundle.manifest
-    folders = {posixpath.dirname(path) or path for path in record.files.values()}
+    needed = files_under(manifest, needed_paths(manifest, record, with_golden))
+    check_files(bundle.folder, manifest, needed)
+    sides = {name for path in dict.fromkeys(record.files.values()) for name in side_files(bundle, record, path)}
+    check_files(bundle.folder, manifest, sides.difference(needed))
+
+
+def needed_paths(manifest: Manifest, record: ArtifactRecord, with_golden: bool) -> list[str]:
+    """The files and folders that the manifest gives for running this artifact."""
+    folders = [posixpath.dirname(path) or path for path in record.files.values()]
     states = [entry.initial_state for entry in manifest.entries.values() if entry.initial_state]
     goldens = [golden.path for golden in record.golden if with_golden]
-    check_files(bundle.folder, manifest, [*folders, *states, *manifest.assets, *goldens])
-    sides = [name for path in dict.fromkeys(record.files.values()) for name in side_files(bundle, record, path)]
-    checked = tuple(f"{folder}/" for folder in folders)
-    check_files(bundle.folder, manifest, [name for name in sides if not name.startswith(checked)])
+    return [*folders, *states, *asset_paths(manifest), *goldens]
+
+
+def asset_paths(manifest: Manifest) -> list[str]:
+    return [*manifest.assets, "assets"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import copyreg
 import functools
@@ -12,14 +13,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from modelport.bundle.checks import check_artifact
 from modelport.bundle.entries import LoadedEntry, open_entries
 from modelport.bundle.generating import open_generator, open_stop_test
 from modelport.bundle.golden import read_stored, replay
-from modelport.bundle.manifest import ArtifactRecord, Manifest
+from modelport.bundle.manifest import MANIFEST_NAME, ArtifactRecord, Manifest
 from modelport.bundle.open import Bundle, open_bundle
 from modelport.bundle.runners import Runners
+from modelport.bundle.snapshot import lasting_assets, snapshot_of
 from modelport.bundle.stream import Stream
+from modelport.bundle.versions import has_same_runtime
 from modelport.core.cpu import default_threads, this_cpu
 from modelport.core.errors import InputError, ModelportError, VerificationError
 from modelport.core.runtime import KERNELS, lacks_kernels
@@ -31,6 +33,8 @@ from modelport.system.cache import digest
 
 if TYPE_CHECKING:
     from modelport.tasks.predictor import TaskPredictor
+
+_LOAD_ATTEMPTS = 20
 
 
 class LoadedModel:
@@ -46,11 +50,15 @@ class LoadedModel:
         self._entries = open_entries(runners)
         self.entries = tuple(self._entries)
         self.constants: dict[str, Any] = copy.deepcopy(manifest.constants)
-        self.assets: dict[str, Path] = {Path(path).name: bundle.folder / path for path in manifest.assets}
-        self._bundle = bundle  # An archive's files last as long as it does.
+        self._bundle = bundle  # A snapshot, whose files last as long as it does.
         self._runners = runners
         self._initial: dict[str, Tensors] = {}
         self._main = self._entries.get(default_entry(self.entries))
+
+    @functools.cached_property
+    def assets(self) -> dict[str, Path]:
+        """Copies of the bundle's assets as they were at `load`, by name. They last until this process ends."""
+        return lasting_assets(self._bundle)
 
     def entry(self, name: str) -> LoadedEntry:
         if name not in self._entries:
@@ -79,7 +87,7 @@ class LoadedModel:
 
     @functools.cached_property
     def _predictor(self) -> TaskPredictor:
-        return open_predictor(self, self._bundle)
+        return open_predictor(self)
 
     def stream(self, name: str | None = None) -> Stream:
         """A new stream of this entry, or of the only one that has state."""
@@ -135,9 +143,10 @@ class LoadedModel:
         return f"<modelport {self.artifact}: {', '.join(self.entries)}>"
 
 
-def open_predictor(model: LoadedModel, bundle: Bundle) -> TaskPredictor:
+def open_predictor(model: LoadedModel) -> TaskPredictor:
     from modelport.tasks.predictor import TaskPredictor
 
+    bundle = model._bundle
     record = bundle.manifest.task
     if record is None:
         raise InputError(
@@ -160,13 +169,16 @@ def default_thread_count(bundle: Bundle, record: ArtifactRecord) -> int:
 
 
 def open_checked(bundle: Bundle, record: ArtifactRecord, threads: int | None, with_golden: bool) -> LoadedModel:
-    """Raises VerificationError if a file is damaged or, `with_golden`, if the artifact is wrong on this machine."""
+    """Open the artifact from a snapshot of its files.
+
+    Raises VerificationError if a file is damaged or, `with_golden`, if the artifact is wrong on this machine.
+    """
     if this_cpu() in record.rejected_on:
         raise VerificationError(f"modelport tune found {record.name} wrong on this kind of machine, {this_cpu()}.")
-    check_artifact(bundle, record, with_golden)
-    runners = Runners(bundle, record, threads or default_thread_count(bundle, record))
+    snapshot = snapshot_of(bundle, record, with_golden)
+    runners = Runners(snapshot, record, threads or default_thread_count(bundle, record))
     runners.open()
-    if with_golden and (problem := replay(bundle, record, lambda entry: runners[entry])):
+    if with_golden and (problem := replay(snapshot, record, lambda entry: runners[entry])):
         raise VerificationError(f"{record.name} is wrong on this machine, {this_cpu()}: {problem}.")
     return LoadedModel(runners)
 
@@ -174,13 +186,31 @@ def open_checked(bundle: Bundle, record: ArtifactRecord, threads: int | None, wi
 def load(path: str | os.PathLike[str], artifact: str | None = None, threads: int | None = None) -> LoadedModel:
     """Open a bundle's default artifact, or the one with this name or format.
 
-    Its checksums are compared first. On a GPU, or a CPU type that it was not verified on, its golden vectors are
-    replayed; if the default artifact fails them, or lacks its GPU or modelport's kernels, the exact one is loaded
-    instead, with a warning.
+    The model is a snapshot: it runs from private copies of the files, which are compared with their checksums. On a
+    GPU, or with a CPU type or a version of the runtime that it was not verified with, its golden vectors are replayed;
+    if the default artifact fails them, or lacks its GPU or modelport's kernels, the exact one is loaded instead, with
+    a warning.
     """
     if threads is not None and threads < 1:
         raise InputError(f"threads is {threads}. Give 1 or more.")
+    for _ in range(_LOAD_ATTEMPTS - 1):
+        before = _identity(path)
+        try:
+            return load_opened(open_bundle(path), artifact, threads)
+        except ModelportError:
+            if _identity(path) == before:  # Otherwise it was replaced meanwhile, and the new one may be whole.
+                raise
     return load_opened(open_bundle(path), artifact, threads)
+
+
+def _identity(path: str | os.PathLike[str]) -> list[tuple[int, int]]:
+    """It changes when a bundle is replaced, even by one with the same contents."""
+    found = []
+    for each in (Path(path), Path(path, MANIFEST_NAME)):
+        with contextlib.suppress(OSError):
+            status = each.expanduser().stat()
+            found.append((status.st_ino, status.st_ctime_ns))
+    return found
 
 
 def load_opened(bundle: Bundle, artifact: str | None, threads: int | None) -> LoadedModel:
@@ -191,10 +221,11 @@ def load_opened(bundle: Bundle, artifact: str | None, threads: int | None) -> Lo
     if record.status != "verified":
         warnings.warn(f"{record.name} is {record.status}, not verified against its source.", stacklevel=3)
     on_gpu = record.options.get("device") == "cuda"
-    if this_cpu() in record.verified_on and not on_gpu:
+    if this_cpu() in record.verified_on and has_same_runtime(bundle.manifest, record) and not on_gpu:
         return open_checked(bundle, record, threads, with_golden=False)
+    snapshot = snapshot_of(bundle, record, with_golden=True)  # A damaged file is no reason to fall back.
     try:
-        return open_checked(bundle, record, threads, with_golden=True)
+        return open_checked(snapshot, record, threads, with_golden=True)
     except ModelportError as error:
         if artifact is not None or fallback is None or not (on_gpu or isinstance(error, VerificationError)):
             raise

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
+import io
 import itertools
 import json
 import os
@@ -176,24 +177,42 @@ def looks_like_manifest(text: bytes) -> bool:
     return isinstance(data, dict) and {"format_version", "artifacts", "files"} <= data.keys()
 
 
+def listed_files(text: bytes) -> set[str]:
+    """The files that a manifest of any version claims, itself included, however damaged the rest of it is."""
+    files = json.loads(text)["files"] if looks_like_manifest(text) else None
+    return {MANIFEST_NAME, *(files if isinstance(files, dict) else ())}
+
+
 def check_files(folder: Path, manifest: Manifest, only: Iterable[str] | None = None) -> None:
     """Compare files with their checksums: all of them, or those at or under the relative paths in `only`."""
-    wanted = None if only is None else {path.rstrip("/") for path in only}
-    for name, expected in manifest.files.items():
-        if wanted is not None and wanted.isdisjoint(itertools.accumulate(name.split("/"), "{}/{}".format)):
-            continue
-        path = _inside(folder, name)
-        try:
-            if not path.is_file():
-                raise VerificationError(f"{name} is missing from the bundle {folder}. {RESTORE}")
-            found = _sha256(path)
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}.") from None
-        if found != expected:
-            raise VerificationError(
-                f"{name} in the bundle {folder} is damaged or was changed: "
-                f"its SHA-256 checksum begins {found[:12]}, not {expected[:12]}. {RESTORE}"
-            )
+    for name in manifest.files if only is None else files_under(manifest, only):
+        with open_listed(folder, name) as file:
+            check_checksum(folder, manifest, name, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def files_under(manifest: Manifest, paths: Iterable[str]) -> list[str]:
+    """The listed files at or under these relative paths."""
+    wanted = {path.rstrip("/") for path in paths}
+    return [name for name in manifest.files if wanted & set(itertools.accumulate(name.split("/"), "{}/{}".format))]
+
+
+def open_listed(folder: Path, name: str) -> io.BufferedReader:
+    path = folder / name
+    try:
+        if not _inside(folder, name).is_file():
+            raise VerificationError(f"{name} is missing from the bundle {folder}. {RESTORE}")
+        return path.open("rb")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+
+
+def check_checksum(folder: Path, manifest: Manifest, name: str, found: str) -> None:
+    expected = manifest.files[name]
+    if found != expected:
+        raise VerificationError(
+            f"{name} in the bundle {folder} is damaged or was changed: "
+            f"its SHA-256 checksum begins {found[:12]}, not {expected[:12]}. {RESTORE}"
+        )
 
 
 def is_contained(name: str) -> bool:

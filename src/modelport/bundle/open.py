@@ -34,6 +34,7 @@ class Bundle:
     folder: Path
     manifest: Manifest
     path: Path
+    unpacked_in: Path | None = None  # For an archive: `folder`, or the folder above if it was packed with its own.
 
     def artifact(self, name: str | None = None) -> ArtifactRecord:
         """The artifact with this name, or the only one of this format. None is the default artifact."""
@@ -89,7 +90,7 @@ def _open_archive(archive: Path) -> Bundle:
         temporary.mkdir()
         folder = unpack(archive, temporary)
         try:
-            bundle = Bundle(folder, read_manifest(folder), archive.resolve())
+            bundle = Bundle(folder, read_manifest(folder), archive.resolve(), unpacked_in=temporary)
         except InputError as error:
             raise InputError(str(error).replace(str(folder), str(archive))) from None
         weakref.finalize(bundle, cleanup.pop_all().close)

@@ -86,8 +86,8 @@ class Runners:
             except ModelportError as error:
                 if state != "works on one thread":
                     raise VerificationError(
-                        f"A forked process has to open {self.record.name} again, but {self.bundle.path} has changed "
-                        "since it was loaded. Load it again, or put the old bundle back."
+                        f"A forked process has to open {self.record.name} again, but {self.bundle.folder} has changed "
+                        "since it was loaded. Load it again."
                     ) from error
             else:
                 never_destroy(self._runners)

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelport.bundle.checks import check_artifact
 from modelport.bundle.open import Bundle
+from modelport.bundle.snapshot import snapshot_of
 from modelport.core.errors import InputError
 from modelport.serving.config import Config, make_config
 from modelport.serving.kernels import choose_artifact, with_library
@@ -58,7 +58,7 @@ def package(bundle: Bundle, repository: Path, order: Order) -> list[Packaged]:
     """Every model is staged before the first is moved in, and each arrives in one rename."""
     (record, about_kernels), names = choose_artifact(bundle, order.artifact, order.kernels), model_names(bundle, order)
     _check_repository(repository, bundle)
-    check_artifact(bundle, record, with_golden=True)
+    bundle = snapshot_of(bundle, record, with_golden=True)
     target = Path(os.path.realpath(repository))
     is_new = not target.exists()
     with staged_beside(repository, target if is_new or _is_reached_from_beside(target) else target / "model") as work:
