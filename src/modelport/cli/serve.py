@@ -30,17 +30,17 @@ def serve(
         raise InputError("--api-key is empty. Give a key, or leave the flag out.")
     import sys
 
-    from modelport.bundle.load import load_opened
-    from modelport.bundle.open import open_bundle
+    from modelport.bundle.load import load
+    from modelport.bundle.snapshot import snapshot_of
     from modelport.server.app import listen, make_app, run_app
     from modelport.server.door import is_loopback
     from modelport.server.limits import ServerLimits
     from modelport.serving.repository import Order, model_names
 
-    opened = open_bundle(bundle)
-    names = model_names(opened, Order(name=name))
     with plain_warnings():
-        model = load_opened(opened, artifact, threads)
+        model = load(bundle, artifact, threads)
+    opened = snapshot_of(model._bundle, model._bundle.artifact(model.artifact), with_golden=True)
+    names = model_names(opened, Order(name=name))
     app = make_app(opened, model, names, ServerLimits(int(max_body_mb * 1e6), max_inputs, max_queue), api_key, host)
     with listen(host, port) as listening:
         if api_key is None and not is_loopback(host):

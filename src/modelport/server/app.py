@@ -49,7 +49,7 @@ def make_app(
         call = LoadedEntry(model._runners, entry)  # The protocol has no lists, so each variant is a model of tensors.
         entries[name] = ServedEntry(call, most_joined_rows(EntryToServe(bundle, record, entry), call))
     tensors = TensorRoutes(entries, batcher, limits)
-    predictor = open_predictor(model, bundle) if model.task else None
+    predictor = open_predictor(model) if model.task else None
     task = TaskRoutes(predictor, next(iter(entries)), batcher, limits)
     writing = WritingRoutes(predictor, next(iter(entries)), batcher, limits)
 
