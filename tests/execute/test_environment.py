@@ -9,7 +9,7 @@ from driving import command
 
 from modelport.core.environments import Environment
 from modelport.core.errors import InputError, StepError
-from modelport.system.environment import create
+from modelport.system.environment import create, make_folder
 
 BARE = Environment("nothing", "{}.{}".format(*sys.version_info), (), ("json",))
 
@@ -43,3 +43,12 @@ def test_links_in_its_packages_survive_the_move(tmp_path):
     python = create(dataclasses.replace(BARE, links=(("new/name.py", "pip/__init__.py"),)), tmp_path / "e", None, print)
     (link,) = python.parents[1].glob("lib/*/site-packages/new/name.py")
     assert link.resolve() == link.parents[1] / "pip/__init__.py"
+
+
+def test_a_file_that_was_put_into_its_folder_outlasts_an_update(tmp_path):
+    for version in (1, 2):
+        make_folder(
+            tmp_path / "e", {"version": version}, "tool", lambda staged, _: (staged / "tool").mkdir(parents=True)
+        )
+        (tmp_path / f"e/notes-{version}.txt").touch()
+    assert (tmp_path / "e/notes-1.txt").exists()

@@ -69,7 +69,9 @@ def test_only_its_own_folder_is_replaced_and_only_with_force(tmp_path):
     package_for_web(bundle, tmp_path / "site", None, (), False)
     with pytest.raises(InputError, match="Use --force"):
         package_for_web(bundle, tmp_path / "site", None, (), False)
+    (tmp_path / "site/index.html").write_text("mine")
     package_for_web(bundle, tmp_path / "site", None, (), True)
+    assert (tmp_path / "site/index.html").read_text() == "mine"
     (tmp_path / "site/modelport.json").unlink()
     with pytest.raises(InputError, match="left alone"):
         package_for_web(bundle, tmp_path / "site", None, (), True)

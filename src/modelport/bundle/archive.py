@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gzip
+import posixpath
 import shutil
 import tarfile
 import zlib
@@ -17,6 +18,7 @@ from modelport.bundle.manifest import (
     MAX_MANIFEST_BYTES,
     RESTORE,
     is_contained,
+    listed_files,
     looks_like_manifest,
 )
 from modelport.core.errors import InputError, first_line
@@ -91,6 +93,18 @@ def holds_bundle(archive: Path) -> bool:
                 found = found or (rest == MANIFEST_NAME and looks_like_manifest(content.read(MAX_MANIFEST_BYTES)))
         return found and len(tops) == 1
     return False
+
+
+def unlisted_members(archive: Path) -> list[str]:
+    """The files in a bundle's archive that its manifest does not list, as far as the archive can be read."""
+    names, listed = [], set[str]()
+    with contextlib.suppress(InputError), _files_in(archive) as files:
+        for name, content in files:
+            names.append(name)
+            folder, _, last = name.rpartition("/")
+            if last == MANIFEST_NAME and "/" not in folder and not (folder and listed):
+                listed = {posixpath.join(folder, each) for each in listed_files(content.read(MAX_MANIFEST_BYTES))}
+    return [name for name in names if name not in listed]
 
 
 def _expansion_limit(archive: Path) -> int:

@@ -9,8 +9,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from modelport.bundle.archive import names_archive, pack
-from modelport.bundle.manifest import MANIFEST_NAME, Manifest, save_manifest
+from modelport.bundle.archive import names_archive, pack, unlisted_members
+from modelport.bundle.manifest import MANIFEST_NAME, Manifest, listed_files, save_manifest
 from modelport.bundle.open import Bundle, is_bundle, open_bundle
 from modelport.core.errors import InputError
 from modelport.system.cache import digest
@@ -22,7 +22,8 @@ from modelport.system.staging import (
     staged_beside,
     staged_file,
 )
-from modelport.system.swap import recover, replace_folder
+from modelport.system.swap import recover
+from modelport.system.unlisted import refusal, replace_keeping_unlisted
 
 _SWAP_ATTEMPTS = 5
 
@@ -44,6 +45,8 @@ def check_destination(output: Path, force: bool) -> None:
             )
         if not is_empty and not force:
             raise InputError(f"{output} already exists. Use --force to replace it, or choose another output.")
+        if not is_folder and (unlisted := unlisted_members(target)):
+            raise refusal(output, unlisted, "and which a new archive would lack")
         if is_folder and (target.is_mount() or Path.cwd().is_relative_to(target)):
             raise InputError(
                 f"{output} is a mount point or holds the current folder, so it cannot be swapped for the bundle. "
@@ -83,7 +86,7 @@ def replace_manifest(bundle: Bundle, manifest: Manifest) -> None:
             shutil.copymode(bundle.path / MANIFEST_NAME, staged)
         else:
             save_manifest(bundle.folder / MANIFEST_NAME, manifest)
-            pack(bundle.folder, staged)
+            pack(bundle.unpacked_in or bundle.folder, staged)  # With whatever lies beside the bundle there.
             shutil.copymode(bundle.path, staged)
         if digest(open_bundle(bundle.path).manifest) != digest(bundle.manifest):
             raise InputError(f"{bundle.path} was replaced in the meantime, and is left as it is. Run this again.")
@@ -97,13 +100,18 @@ def _publish(staged: Path, output: Path, target: Path, force: bool) -> None:
         check_destination(output, force)
         try:
             if staged.is_dir():
-                replace_folder(staged, target)
+                replace_keeping_unlisted(staged, target, _listed_in(target).__contains__)
             else:
                 staged.replace(target)
             return
         except OSError as error:
             if not attempts_left or error.errno not in (errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY):
                 raise
+
+
+def _listed_in(folder: Path) -> set[str]:
+    path = folder / MANIFEST_NAME
+    return listed_files(path.read_bytes()) if path.exists() else set()
 
 
 def _move_if_free(staged: Path, target: Path) -> bool:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import shutil
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from modelport.backends.tensorflow.kinds import is_saved_model
 from modelport.core.errors import InputError
 from modelport.system.staging import flush, staged_beside
-from modelport.system.swap import recover, replace_folder
+from modelport.system.swap import recover
+from modelport.system.unlisted import replace_keeping_unlisted
 
-_OWN = ("saved_model.pb", "saved_model.pbtxt", "fingerprint.pb", "keras_metadata.pb", "variables", "assets", "debug")
+_OWN = re.compile(
+    r"saved_model\.pb(txt)?|fingerprint\.pb|keras_metadata\.pb|debug/saved_model_debug_info\.pb"
+    r"|variables/variables\.(index|data-\d+-of-\d+)"
+)
 
 
 @contextlib.contextmanager
@@ -32,9 +36,6 @@ def staged_saved_model(path: Path) -> Iterator[Path]:
         staged.mkdir()
         yield staged
         flush(staged, *staged.rglob("*"))
-        if not target.exists():
-            staged.rename(target)
-            return
-        own = {str(target): _OWN}
-        shutil.copytree(target, staged, True, lambda folder, _: own.get(folder, ()), dirs_exist_ok=True)
-        replace_folder(staged, target)
+        # Only the graph knows its assets, so an old one goes only if the new model has one of that name.
+        assets = {asset.relative_to(staged).as_posix() for asset in staged.glob("assets/*")}
+        replace_keeping_unlisted(staged, target, lambda name: name in assets or bool(_OWN.fullmatch(name)))

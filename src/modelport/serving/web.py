@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import shutil
@@ -13,18 +14,19 @@ from typing import Any
 from modelport.backends.web import stand_in
 from modelport.backends.web.backend import WEB
 from modelport.backends.web.one_file import write_one_file
-from modelport.bundle.checks import check_artifact
 from modelport.bundle.golden import read_stored
 from modelport.bundle.manifest import ArtifactRecord, Manifest
 from modelport.bundle.on_platform import replay_on, why_not_on
 from modelport.bundle.open import Bundle
+from modelport.bundle.snapshot import Snapshot, snapshot_of
 from modelport.core.draws import SEED
 from modelport.core.errors import InputError, VerificationError
 from modelport.core.rows import ROWS_APART
 from modelport.serving import transformers_js
 from modelport.serving.served import check_entries, check_outside, plain_name
 from modelport.system.staging import explaining_write, flush, real_path, staged_beside
-from modelport.system.swap import place_folder, recover
+from modelport.system.swap import recover
+from modelport.system.unlisted import replace_keeping_unlisted
 from modelport.tasks.record import PROCESSOR
 
 _INDEX = "modelport.json"
@@ -58,6 +60,7 @@ def package_for_web(
     manifest, target = bundle.manifest, real_path(output)
     check_entries(bundle, entries)
     _check_destination(output, bundle, force)
+    bundle = snapshot_of(bundle, bundle.artifact(artifact), with_golden=True)
     records, notes = _choose(bundle, artifact)
     stems = _stems(manifest, entries or list(manifest.entries))
     with staged_beside(output, target) as work:
@@ -70,12 +73,24 @@ def package_for_web(
         notes += [*_notes([record for record, _ in records], manifest, not lacking), *filter(None, [lacking])]
         found = WebFolder(models, ("onnxruntime-web", *["transformers.js"] * (not lacking)), tuple(notes))
         described = {name: _write_entry(bundle, name, stem, folder) for name, stem in stems.items()}
-        (folder / _INDEX).write_text(json.dumps(dataclasses.asdict(found) | {"entries": described}, indent=2))
+        written = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+        index = dataclasses.asdict(found) | {"entries": described, "files": written}
+        (folder / _INDEX).write_text(json.dumps(index, indent=2))
         with explaining_write(output):
             flush(folder, *folder.rglob("*"))
             _check_destination(output, bundle, force)
-            place_folder(folder, target)
+            replace_keeping_unlisted(folder, target, _listed_in(target).__contains__)
     return found
+
+
+def _listed_in(folder: Path) -> set[str]:
+    """The files that the index of an earlier run names."""
+    listed = {_INDEX}
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        index = json.loads((folder / _INDEX).read_bytes())
+        listed.update(path for model in index["models"] for path in model["files"].values())
+        listed.update(index["files"])
+    return listed
 
 
 def _check_destination(output: Path, bundle: Bundle, force: bool) -> None:
@@ -89,14 +104,14 @@ def _check_destination(output: Path, bundle: Bundle, force: bool) -> None:
         raise InputError(f"{output} already exists. Use --force to replace it, or choose another output.")
 
 
-def _choose(bundle: Bundle, asked: str | None) -> tuple[list[tuple[ArtifactRecord, str]], list[str]]:
+def _choose(bundle: Snapshot, asked: str | None) -> tuple[list[tuple[ArtifactRecord, str]], list[str]]:
     """The first of each precision that a browser gets right, with how it was checked; and notes on the others."""
     first = bundle.artifact(asked)
     others = [] if asked else [each for each in bundle.manifest.artifacts if each is not first]
     chosen: dict[str, tuple[ArtifactRecord, str]] = {}
     problems, is_wrong = [], False
     for record in (each for each in (first, *others) if each.precision not in chosen):
-        check_artifact(bundle, record, with_golden=True)
+        bundle.take(record, with_golden=True)
         reason = why_not_on(WEB, record) or (record.precision not in _DTYPES and f"a browser has no {record.precision}")
         if reason:
             problems.append(f"{record.name} is left out: {reason}.")

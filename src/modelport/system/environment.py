@@ -15,7 +15,8 @@ from typing import Any
 from modelport.core.environments import Environment
 from modelport.core.errors import InputError, StepError
 from modelport.system.staging import staged_beside
-from modelport.system.swap import place_folder, recover
+from modelport.system.swap import recover
+from modelport.system.unlisted import replace_keeping_unlisted
 
 _RECORD = "modelport-env.json"
 _PYTHON = "bin/python"
@@ -68,7 +69,9 @@ def make_folder(folder: Path, record: Mapping[str, Any], needed: str, fill: Call
         staged = work / target.name
         fill(staged, target)
         (staged / _RECORD).write_text(json.dumps(record, indent=2))
-        place_folder(staged, target)
+        # Installers keep no list that covers an environment, so its own folders, such as lib, are replaced whole.
+        own = {path.name for path in staged.iterdir()}
+        replace_keeping_unlisted(staged, target, lambda name: name.partition("/")[0] in own)
     return target
 
 

@@ -13,21 +13,15 @@ _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
 
-def place_folder(new: Path, output: Path) -> None:
-    """Move `new` to `output`, whether or not something is there."""
-    if output.exists():
-        replace_folder(new, output)
-    else:
-        new.rename(output)
-
-
 def replace_folder(new: Path, output: Path) -> None:
-    """Move `new` to `output`, which exists. The old folder is removed, or left at `new`."""
+    """Move `new` to `output`, which exists. The old folder is left at `new`, unless another run has removed it."""
     if _exchange(new, output):
         return
     try:
         output.rename(_set_aside(output))
         new.rename(output)
+        with contextlib.suppress(FileNotFoundError):
+            _set_aside(output).rename(new)
     finally:
         recover(output)
 
@@ -39,7 +33,7 @@ def recover(output: Path) -> None:
         previous = _set_aside(output)
         if not previous.is_dir():
             return
-        if output.exists():
+        if output.exists() and any(output.iterdir()):
             shutil.rmtree(previous)
         else:
             previous.rename(output)
