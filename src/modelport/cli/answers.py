@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from modelport.bundle.load import LoadedModel, open_predictor
-from modelport.bundle.open import Bundle
-from modelport.cli.output import say, warn
+from modelport.cli.inputs import check_texts, with_stdin
+from modelport.cli.output import json_text, say, warn
 from modelport.core.errors import InputError
 from modelport.tasks.plain import json_bytes
 from modelport.tasks.predictor import TaskPredictor
@@ -20,11 +19,11 @@ _AT_A_TIME = 256
 _FIRST_OF_PAIR = {"rerank": "a query and then passages", "answer": "a question and then contexts"}
 
 
-def print_answers(
-    bundle: Bundle, model: LoadedModel, given: Sequence[str], options: dict[str, Any], as_json: bool, chat: bool
-) -> None:
-    predictor = open_predictor(model, bundle)
-    task, words = predictor.record.name, _with_stdin(given)
+def print_answers(model: LoadedModel, given: Sequence[str], options: dict[str, Any], as_json: bool, chat: bool) -> None:
+    predictor = open_predictor(model)
+    if predictor.record.medium == "text":
+        check_texts(given)
+    task, words = predictor.record.name, with_stdin(given)
     if chat and not predictor.continues_prompt:
         raise InputError("--chat is for a language model. Drop it.")
     if predictor.continues_prompt:
@@ -41,7 +40,7 @@ def print_answers(
             if answer.note:
                 warn(f'"{shown}" {answer.note}.')
             if as_json:
-                print(json_bytes({"input": item, "answer": answer.value}).decode())
+                _print_json_line(item, answer.value)
             elif isinstance(answer.value, dict) and "chunks" in answer.value:
                 for chunk in answer.value["chunks"]:
                     say("{}: [{:.2f} to {:.2f} s] {}".format(shown, *chunk["timestamp"], chunk["text"].strip()))
@@ -52,7 +51,7 @@ def print_answers(
 def _print_reply(predictor: TaskPredictor, text: str, options: dict[str, Any], as_json: bool, chat: bool) -> None:
     item = [{"role": "user", "content": text}] if chat else text
     if as_json:
-        print(json_bytes({"input": text, "answer": predictor.answers([item], options)[0].value}).decode(), flush=True)
+        _print_json_line(text, predictor.answers([item], options)[0].value)
         return
     reply = predictor.reply(item, options)
     for piece in itertools.chain([] if chat else [text], reply, "\n"):
@@ -61,9 +60,8 @@ def _print_reply(predictor: TaskPredictor, text: str, options: dict[str, Any], a
         warn(f"The text was cut after {reply.new_tokens} tokens. --max-new-tokens sets the limit.")
 
 
-def _with_stdin(given: Sequence[str]) -> Iterator[str]:
-    for word in given:
-        yield from (line.rstrip("\r\n") for line in sys.stdin if line.strip()) if word == "-" else [word]
+def _print_json_line(item: Any, answer: Any) -> None:
+    print(f'{{"input":{json_text(item)},"answer":{json_bytes(answer).decode()}}}', flush=True)
 
 
 def _describe(value: Any) -> str:

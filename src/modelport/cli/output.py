@@ -33,7 +33,12 @@ def warn(text: str) -> None:
 
 
 def print_json(data: Any) -> None:
-    print(json.dumps(data, indent=2, ensure_ascii=False))
+    print(json_text(data, indent=2))
+
+
+def json_text(data: Any, indent: int | None = None) -> str:
+    """A byte of a file's name that is not UTF-8 becomes the escape that `os.fsencode` turns back into it."""
+    return json.dumps(data, indent=indent, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
 def print_table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:

@@ -52,8 +52,7 @@ def run(
     For one sample, OUT.npz is keyed by output name; for several, by "N/NAME", counting from 0.
     A streaming entry carries its state from each sample to the next. An encoder-decoder model generates "tokens".
     """
-    from modelport.bundle.load import load_opened
-    from modelport.bundle.open import open_bundle
+    from modelport.bundle.load import load
     from modelport.core.request import SampleFiles
 
     if bool(given) == (samples is not None):
@@ -78,10 +77,9 @@ def run(
         raise InputError("--output, --entry, --sample-rate and --text-column are for --samples. Drop them.")
     from modelport.cli.answers import print_answers
 
-    opened = open_bundle(bundle)
     with plain_warnings():
-        model = load_opened(opened, artifact, threads)
-    print_answers(opened, model, given or (), options, as_json, chat)
+        model = load(bundle, artifact, threads)
+    print_answers(model, given or (), options, as_json, chat)
 
 
 def _run_samples(
@@ -96,23 +94,27 @@ def _run_samples(
 ) -> None:
     import json
 
-    from modelport.bundle.load import load_opened
-    from modelport.bundle.open import open_bundle
+    from modelport.bundle.load import load
     from modelport.core.tensors import dtype_name, npz_writer
     from modelport.generation.rules import ENCODER, TOKENS, is_encoder_decoder
     from modelport.system.staging import staged_file
     from modelport.tools.inputs import main_entry, open_encoder, read_inputs
 
+    if output and output.suffix.lower() not in ("", ".npz"):
+        raise InputError(
+            f"--output writes NumPy's .npz, and not {output.suffix}. "
+            f"Name it {output.with_suffix('.npz')}, or use --json for text."
+        )
     if output and output.exists() and not force:
         raise InputError(f"{output} already exists. Add --force to replace it, or choose another output.")
-    opened = open_bundle(bundle)
+    with plain_warnings():
+        model = load(bundle, artifact, threads)
+    opened = model._bundle
     generates = entry is None and is_encoder_decoder(opened.manifest.entries, opened.manifest.constants)
     name = ENCODER if generates else main_entry(opened, entry)
     encoder = open_encoder(opened, files)
     calls = read_inputs(opened, name, files, encoder)
     first = list(itertools.islice(calls, 2))
-    with plain_warnings():
-        model = load_opened(opened, artifact, threads)
     labels = json.loads(model.assets["labels.json"].read_text("utf-8")) if "labels.json" in model.assets else []
     results, streams = [], dict[int | None, Any]()
     with contextlib.ExitStack() as stack:
