@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 
 from modelport.backends.torch.call import positional_runner, to_array
+from modelport.backends.torch.pt2_file import load_program
 from modelport.core.runtime import AfterFork, Runner, Settings
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Tensors
 
 
 def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runner:
-    return positional_runner(torch.export.load(path).module(), signature, settings)
+    return positional_runner(load_program(path).module(), signature, settings)
 
 
 def after_fork(settings: Settings) -> AfterFork:
@@ -22,6 +23,6 @@ def after_fork(settings: Settings) -> AfterFork:
 
 
 def intermediates(path: Path, signature: Signature, inputs: Tensors) -> Iterable[Array]:
-    interpreter = torch.fx.Interpreter(torch.export.load(path).module(), garbage_collect_values=False)
+    interpreter = torch.fx.Interpreter(load_program(path).module(), garbage_collect_values=False)
     positional_runner(interpreter.run, signature, Settings(threads=1))(inputs)
     return [to_array(value) for value in interpreter.env.values() if isinstance(value, torch.Tensor)]

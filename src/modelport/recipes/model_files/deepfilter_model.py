@@ -18,7 +18,7 @@ from modelport.core.errors import InputError
 from modelport.core.model import Model
 from modelport.core.tensors import Array, Tensors, npz_writer
 from modelport.recipes.deepfilternet import FULL, INPUTS, OUTPUTS
-from modelport.recipes.model_files.loading import check_complete, explaining, read_clips
+from modelport.recipes.model_files.loading import check_complete, explaining, read_clips, weights_only
 
 _MAX_CLIPS = 8
 _LOADED: dict[str, Any] = {}
@@ -93,9 +93,8 @@ def _load(base: Path, pf: bool, epoch: int | str) -> Any:
     if epoch != "none":
         missing: set[str] = set()
         hook = model.register_load_state_dict_post_hook(lambda _, keys: missing.update(keys.missing_keys))
-        with explaining(
-            f"load epoch {epoch} from {base / 'checkpoints'}", "Check --epoch, and that the file is whole."
-        ):
+        what = f"load epoch {epoch} from {base / 'checkpoints'}"
+        with explaining(what, "Check --epoch, and that the file is whole."), weights_only():
             found = checkpoints.read_cp(model, "model", str(base / "checkpoints"), epoch=epoch)
         hook.remove()
         if found is None:

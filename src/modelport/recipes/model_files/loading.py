@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from unittest import mock
 
 from modelport.core.errors import InputError, first_line
 from modelport.core.tensors import Array
@@ -21,6 +23,13 @@ def explaining(what: str, fix: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         raise InputError(f"Cannot {what}: {first_line(error).rstrip('.')}. {fix}") from error
+
+
+@contextlib.contextmanager
+def weights_only() -> Iterator[None]:
+    """Every torch.load in the block uses weights_only, whatever the upstream package passes."""
+    with mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="0"):
+        yield
 
 
 def check_complete(checkpoint: object, missing: Iterable[str]) -> None:

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 
 from modelport.backends.torch.source.entry import as_outputs
 from modelport.core.errors import InputError, first_line, is_installed
 from modelport.core.gate import Gate
 from modelport.core.model import Model
 from modelport.core.tolerance import first_difference
-from modelport.recipes.model_files.loading import check_complete, explaining, read_clips
+from modelport.recipes.model_files.loading import check_complete, explaining, read_clips, weights_only
 from modelport.recipes.wenet import CHUNK, TUNED_WITH
 from modelport.samples.text_files import read_text
 
@@ -28,14 +29,24 @@ _MAX_CLIPS = 24
 _LOADED: dict[str, Any] = {}
 
 
+class _ConfigLoader(yaml.SafeLoader):
+    """Plain data, and the tuples that training writes."""
+
+    def construct_tuple(self, node: Any) -> tuple[Any, ...]:
+        return tuple(self.construct_sequence(node))
+
+
+_ConfigLoader.add_constructor("tag:yaml.org,2002:python/tuple", _ConfigLoader.construct_tuple)
+
+
 def get_model(config: str, checkpoint: str) -> Model:
     with explaining("import WeNet", "Install it from its source, or give --python an interpreter that has it."):
-        init_model, yaml = importlib.import_module("wenet.utils.init_model").init_model, importlib.import_module("yaml")
+        init_model = importlib.import_module("wenet.utils.init_model").init_model
     with explaining(f"read {config}", "Give --config the train.yaml that training wrote."):
-        settings = yaml.load(read_text(Path(config)), yaml.FullLoader)
+        settings = yaml.load(read_text(Path(config)), _ConfigLoader)
         if not {"input_dim", "output_dim", "encoder_conf"} <= settings.keys():
             raise ValueError("it lacks input_dim, output_dim or encoder_conf")
-    with explaining(f"load {checkpoint}", f"Check that it is whole, and was trained with {config}."):
+    with explaining(f"load {checkpoint}", f"Check that it is whole, and was trained with {config}."), weights_only():
         saved = set(torch.load(checkpoint, map_location="cpu", mmap=True, weights_only=True))
         model, settings = init_model(argparse.Namespace(checkpoint=checkpoint), settings)
     check_complete(checkpoint, dict(model.named_parameters()).keys() - saved)

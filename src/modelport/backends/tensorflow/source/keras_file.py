@@ -74,6 +74,14 @@ def _read_header(path: Path) -> tuple[Any, str]:
     )
 
 
+def _is_operator(name: str) -> bool:
+    """Keras 2 makes a TFOpLambda only of an operator on tensors, yet would call any function, such as load_library."""
+    from tensorflow.python.util import dispatch, tf_export
+
+    writes_files = "write" in name.lower() or "save" in name.lower()
+    return not writes_files and hasattr(tf_export.get_symbol_from_name(name), dispatch.FALLBACK_DISPATCH_ATTR)
+
+
 def _code_in(config: Any) -> Iterator[str]:
     """Keras's safe mode does not cover .h5 files in every version, so the configuration is searched first."""
     if isinstance(config, dict):
@@ -81,6 +89,8 @@ def _code_in(config: Any) -> Iterator[str]:
         if kind in ("Lambda", "__lambda__", "TorchModuleWrapper", "TFSMLayer"):
             name = settings.get("name") if isinstance(settings, dict) else None
             yield f'the {kind} layer "{name}"' if name else "a lambda"
+        elif kind == "TFOpLambda" and isinstance(settings, dict) and not _is_operator(str(settings.get("function"))):
+            yield f"a call of {settings.get('function')}"
         elif kind and isinstance(module, str) and module.partition(".")[0] not in _TRUSTED_MODULES:
             name = settings if kind == "function" else kind
             if module != "builtins" or hasattr(builtins, str(name)):  # Keras files its own activations there.

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import torch
 
+from modelport.backends.torch.pt2_file import load_program
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.backends.torch.source.module import open_module
 from modelport.core.errors import InputError, first_line
@@ -80,7 +81,9 @@ def open_program(path: Path, context: Context) -> Source:
     _members(path)
     logging.getLogger("torch.export").setLevel(logging.ERROR)
     try:
-        program = torch.export.load(path)
+        program = load_program(path)
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(f"torch cannot load {path}: {first_line(error)}. Export it again.") from error
     if set(context.entries) - {"forward"}:
