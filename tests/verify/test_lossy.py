@@ -45,6 +45,16 @@ def in_int8(source, samples, folder, **options):
     return report, next(each for each in report.candidates if each.name == report.chosen)
 
 
+def test_the_report_names_sample_files_and_the_bundle_does_not(classifier, tmp_path):
+    (tmp_path / "samples").mkdir()
+    for number, point in enumerate(points([0, 1, 2] * 50)):
+        np.save(tmp_path / f"samples/confidential-{number}.npy", point[None])
+    _, chosen = in_int8(classifier, tmp_path / "samples", tmp_path)
+    assert "confidential" in chosen.fidelity[0].worst[0].name
+    files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    assert not [path for path in files if b"confidential" in path.read_bytes()]
+
+
 def test_a_wild_row_leaves_the_other_rows_of_its_batch_alone(classifier, tmp_path):
     report, chosen = in_int8(classifier, list(points([0, 1, 2] * 50)[:, None]), tmp_path)
     assert chosen.status == "verified" and any("one row at a time" in each for each in report.warnings)

@@ -13,6 +13,7 @@ from modelport.core.report import EntryInfo, Report
 from modelport.core.runtime import WITH_METHODS
 from modelport.reference.reference import EntryReference
 from modelport.search import artifact_tasks, source_tasks
+from modelport.search.anonymous import sample_names, sample_texts, without_samples
 from modelport.search.embed import embed_holdout
 from modelport.search.in_worker import WorkerCandidate
 from modelport.search.run import Run
@@ -29,7 +30,7 @@ def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bo
     with staged_bundle(Path(report.output), force) as folder:
         artifacts = tuple(_write_artifact(candidate, run, folder, report) for candidate in kept)
         assets = run.source.call(source_tasks.save_assets, run.folder, folder / "assets", run.task.record)
-        (folder / "report.html").write_text(render(with_time_taken(report, run.budget)), "utf-8")
+        (folder / "report.html").write_text(render(_for_the_page(report, run)), "utf-8")
         fallback = _fallback(kept)
         entries = {each.name: _write_entry(each, reference.entry(each.name), folder) for each in report.entries}
         manifest = Manifest(
@@ -52,6 +53,15 @@ def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bo
         )
         write_manifest(folder, manifest)
     return with_time_taken(report, run.budget)
+
+
+def _for_the_page(report: Report, run: Run) -> Report:
+    """The page travels with the bundle, so it names samples only if the bundle was asked to hold them."""
+    report = with_time_taken(report, run.budget)
+    if run.request.embed_samples or run.request.embed_holdout:
+        return report
+    names = sample_names(run.reference, run.ref.samples.path if run.ref.samples else None)
+    return without_samples(report, names, sample_texts(run.reference))
 
 
 def _fallback(kept: Sequence[WorkerCandidate]) -> WorkerCandidate | None:
