@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from driving import command
+from safetensors.numpy import save_file
 from tiny_onnx import linear, weight
 
 import modelport
@@ -67,3 +68,32 @@ def test_a_bundle_that_no_batch_wrote_needs_force(project):
 def test_an_address_with_no_cluster_is_refused_before_any_job(project):
     assert "is not an address" in command("batch", project / "jobs.yaml", "--ray", "somewhere", status=2).stderr
     assert not (project / "out").exists()
+
+
+MODEL = """
+import numpy as np, safetensors.torch, torch
+def get_model():
+    net = torch.nn.Linear(4, 1, bias=False)
+    net.load_state_dict(safetensors.torch.load_file("best.safetensors"))
+    return net.eval()
+def get_samples():
+    return [np.load("confidential.npy")]
+"""
+
+
+def test_a_checkpoint_that_only_the_model_file_names_outdates_the_bundle(project):
+    ones = np.ones((1, 4), np.float32)
+    (project / "model.py").write_text(MODEL)
+    (project / "jobs.yaml").write_text("jobs: [{source: model.py, output: out, to: onnx, budget: 1}]")
+    np.save(project / "confidential.npy", ones)
+    save_file({"weight": ones}, project / "best.safetensors")
+    assert run(project) == [("done", False)]
+    (project / "out/results.csv").write_text("mine")
+    (project / "notes.txt").write_text("unrelated")
+    assert run(project) == [("done", True)]
+
+    save_file({"weight": 2 * ones}, project / "best.safetensors")
+    assert run(project) == [("done", False)]
+    assert modelport.load(project / "out")(ones)["output_0"].item() == 8
+    assert (project / "out/results.csv").read_text() == "mine"
+    assert "confidential" not in (project / "out/job.json").read_text()

@@ -1,4 +1,4 @@
-"""The files that a job reads. They say whether its bundle is up to date, and they are what travels to a cluster."""
+"""The files that a job is known to read before it runs. They go into its fingerprint, and travel to a cluster."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from modelport.core.errors import InputError
 from modelport.core.table import SourceKind, kind_of_file, resolve
 from modelport.sources.open import check_location, split_function, split_prefix
 from modelport.system.cache import digest
+from modelport.system.file_log import Stamp, stamp_of
 
 
 def files_read(job: BatchJob) -> list[Path]:
@@ -42,15 +43,23 @@ def files_read(job: BatchJob) -> list[Path]:
 
 def fingerprint(job: BatchJob, files: list[Path]) -> str:
     """It stays the same when the project is moved, or checked out afresh."""
-    contents = [
-        (os.path.relpath(file, job.folder), _hash(file, (s := file.stat()).st_size, s.st_mtime_ns)) for file in files
-    ]
+    contents = [(os.path.relpath(file, job.folder), content_hash(file)) for file in files]
     options = {name: value for name, value in job.options.items() if name != "force"}
     return digest(job.source, job.samples, job.to, job.objective, job.params, options, contents)
 
 
+def reads_only_listed_files(job: BatchJob) -> bool:
+    """True for a saved model in a file, for which `files_read` is sure to be complete."""
+    path = split_function(str(job.path(job.source)))[0]
+    return path.is_file() and path.suffix.lower() != ".py" and not job.options.get("tokenizer")
+
+
+def content_hash(file: Path) -> str:
+    return _hash(file, stamp_of(str(file)))
+
+
 @functools.cache
-def _hash(file: Path, size: int, modified: int) -> str:
+def _hash(file: Path, stamp: Stamp | None) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
+import html
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,13 +14,18 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from modelport import api
+from modelport.batch.inputs import reads_only_listed_files
 from modelport.batch.jobs import BatchJob
+from modelport.batch.opened import OpenedFiles, record_opened
 from modelport.bundle.manifest import check_files, read_manifest, write_manifest
 from modelport.bundle.open import is_bundle, open_bundle
 from modelport.bundle.staging import staged_bundle
 from modelport.core.errors import ModelportError, first_line
+from modelport.system.file_log import logging_files
 
 RECORD = "job.json"  # In the bundle, so that it appears with it.
+_SOURCE_WORKER = "source"
+_WITHHELD = "A warning quoted a sample or a path, and was not kept. report.html has the rest of it."
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,22 @@ class JobResult:
     warnings: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class _Record:
+    """`result` has the figures of a JobResult. `opened` is None if it is not known what the model read."""
+
+    fingerprint: str = ""
+    result: dict[str, Any] = dataclasses.field(default_factory=dict)
+    opened: OpenedFiles | None = None
+
+    def save(self, bundle: Path) -> None:
+        (bundle / RECORD).write_bytes(TypeAdapter(_Record).dump_json(self, exclude_defaults=True))
+
+
+def _read_record(bundle: Path) -> _Record:
+    return TypeAdapter(_Record).validate_json((bundle / RECORD).read_bytes())
+
+
 def pending(job: BatchJob) -> JobResult:
     return JobResult(job.name, job.source, job.output)
 
@@ -55,7 +76,9 @@ def failed(job: BatchJob, error: BaseException | str) -> JobResult:
     return dataclasses.replace(pending(job), status="failed", error=text)
 
 
-def build(job: BatchJob, scratch: Path, progress: Callable[[str], None]) -> tuple[JobResult, Path]:
+def build(
+    job: BatchJob, scratch: Path, progress: Callable[[str], None], on_node: bool = False
+) -> tuple[JobResult, Path]:
     """The bundle is a folder in `scratch`, named like the output, since its report says how to load it."""
     bundle = scratch / (Path(job.output).name.removesuffix(".tar.gz").removesuffix(".tgz").strip(".") or "bundle")
     # Text goes in as a flag would, so that a parameter's annotation can make a Path or a float of it.
@@ -66,7 +89,7 @@ def build(job: BatchJob, scratch: Path, progress: Callable[[str], None]) -> tupl
     source, samples = (
         each and str(job.path(each)) if each and each.startswith("~") else each for each in (job.source, job.samples)
     )
-    with contextlib.chdir(job.folder):
+    with contextlib.chdir(job.folder), logging_files(_SOURCE_WORKER) as log:
         report = api.build(source, samples, bundle, job.to, objective, options, flags)
     chosen = next(each for each in report.candidates if each.name == report.chosen)
     result = JobResult(
@@ -74,6 +97,10 @@ def build(job: BatchJob, scratch: Path, progress: Callable[[str], None]) -> tupl
         report.source.latency_ms, chosen.speedup, chosen.size_bytes, chosen.snr_db, str(report.cpu),
         round(report.seconds, 2), warnings=report.warnings,
     )  # fmt: skip
+    # The page has been cleared of samples' names, so what it shows may go into the bundle again.
+    page = html.unescape((bundle / "report.html").read_text("utf-8"))
+    warnings = [warning if warning in page else _WITHHELD for warning in report.warnings]
+    _Record(result={"warnings": warnings}, opened=record_opened(log, job.folder, on_node)).save(bundle)
     return result, bundle
 
 
@@ -92,7 +119,10 @@ def delivering(
             figures = dataclasses.asdict(result)
             for name in ("name", "source", "output"):  # They may hold paths of this machine.
                 del figures[name]
-            (folder / RECORD).write_text(json.dumps({"fingerprint": fingerprint, "result": figures}, indent=2))
+            record = _read_record(folder)
+            of_the_build = record.result["warnings"]
+            figures["warnings"] = [*of_the_build, *result.warnings[len(of_the_build) :]]  # A cluster adds its own.
+            _Record(fingerprint, figures, record.opened).save(folder)
             write_manifest(folder, manifest)
 
         (scratch := folder.with_name("scratch")).mkdir()
@@ -106,9 +136,15 @@ def earlier(job: BatchJob, fingerprint: str) -> tuple[bool, JobResult | None]:
         if is_bundle(output):
             bundle = open_bundle(output)
             is_ours = RECORD in bundle.manifest.files
-            record = json.loads((bundle.folder / RECORD).read_bytes())
-            if record["fingerprint"] == fingerprint:
+            record = _read_record(bundle.folder)
+            if record.fingerprint == fingerprint and _reads_the_same(job, record.opened):
                 check_files(bundle.folder, bundle.manifest)
                 named = {"name": job.name, "source": job.source, "output": job.output, "reused": True}
-                return True, TypeAdapter(JobResult).validate_python(record["result"] | named)
+                return True, TypeAdapter(JobResult).validate_python(record.result | named)
     return is_ours, None
+
+
+def _reads_the_same(job: BatchJob, opened: OpenedFiles | None) -> bool:
+    if opened is None:
+        return reads_only_listed_files(job)
+    return opened.current_state(job.folder) == opened.state

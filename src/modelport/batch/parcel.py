@@ -77,7 +77,7 @@ def run_parcel(job: BatchJob, parcel: Array, cores: int, version: str) -> tuple[
             options = {"threads": min(cores, default_threads())} | job.options
             try:
                 result, bundle = one.build(
-                    dataclasses.replace(job, folder=folder, options=options), work / "out", print
+                    dataclasses.replace(job, folder=folder, options=options), work / "out", print, on_node=True
                 )
             except Exception as error:
                 return one.failed(job, str(one.failed(job, error).error).replace(str(work / "in"), "")), None

@@ -22,6 +22,7 @@ import psutil
 from modelport.core.errors import StepError
 from modelport.core.progress import tell
 from modelport.system import wire
+from modelport.system.file_log import log_for
 
 POLL_SECONDS = 0.1
 EXIT_SECONDS = 1.0
@@ -41,13 +42,13 @@ os.killpg(0, 9)
 # The package is loaded by its location, so another interpreter runs this very code with its own libraries.
 _BOOTSTRAP = """
 import importlib.util, json, sys
-package, path, descriptor, verbose, preload = json.loads(sys.argv.pop())
+package, path, descriptor, verbose, preload, file_log = json.loads(sys.argv.pop())
 sys.path[:] = path or sys.path
 spec = importlib.util.spec_from_file_location("modelport", package)
 sys.modules["modelport"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["modelport"])
 from modelport.system.serve import serve
-serve(descriptor, verbose, preload)
+serve(descriptor, verbose, preload, file_log)
 """
 
 
@@ -78,7 +79,10 @@ class WorkerProcess:
         )
         self._channel, theirs = socket.socketpair()
         path = [str(entry) for entry in sys.path] if python in (None, sys.executable) else None
-        settings = [str(Path(__file__).parents[1] / "__init__.py"), path, theirs.fileno(), verbose, preload]
+        log = log_for(name)
+        passed = [theirs, log.follow()] if log else [theirs]
+        package = str(Path(__file__).parents[1] / "__init__.py")
+        settings = [package, path, theirs.fileno(), verbose, preload, passed[1].fileno() if log else None]
         try:
             self._child = subprocess.Popen(
                 [*emulator, python or sys.executable, "-P", "-u", "-c", _BOOTSTRAP, json.dumps(settings)],
@@ -86,7 +90,7 @@ class WorkerProcess:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 env={**variables, **os.environ},
-                pass_fds=[theirs.fileno()],
+                pass_fds=[each.fileno() for each in passed],
                 process_group=self._watchdog.pid,
             )
         except BaseException:
@@ -95,7 +99,8 @@ class WorkerProcess:
             self._watchdog.wait()
             raise
         finally:
-            theirs.close()
+            for each in passed:
+                each.close()
         self.pid = self._child.pid
         self._logger = threading.Thread(target=self._keep_log, args=(verbose,), daemon=True)
         self._logger.start()

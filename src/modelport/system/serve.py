@@ -15,12 +15,15 @@ from pathlib import Path
 
 from modelport.core.progress import listening
 from modelport.system import wire
+from modelport.system.file_log import report_to
 
 _TELLING_SECONDS = 1.0
 _YOUNG_OBJECTS = 20_000  # With Python's 700, a seventh of the time of importing a framework goes on collecting.
 
 
-def serve(descriptor: int, verbose: bool, preload: list[str]) -> None:
+def serve(descriptor: int, verbose: bool, preload: list[str], file_log: int | None) -> None:
+    if file_log is not None:
+        report_to(file_log)
     _prepare_to_crash(verbose)
     # Registered first, so it runs last: every clean-up is done, and the slow teardown of frameworks is skipped.
     atexit.register(os._exit, 0)
