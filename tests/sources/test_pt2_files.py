@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from modelport.backends.torch import pt2_runtime
-from modelport.backends.torch.pt2_graph import code_in_graph
+from modelport.backends.torch.pt2_graph import code_in_graph, is_arithmetic
 from modelport.core.errors import InputError
 from modelport.core.runtime import Settings
 from modelport.core.signature import Signature
@@ -85,7 +85,8 @@ def in_a_size(members):
 
 
 def in_a_guard(members):
-    return edited(members, GRAPH, lambda data: data.update(guards_code=[CODE]))
+    inputs = {"data/sample_inputs/model.pt": pickled(((torch.ones(2, 3),), {}))}
+    return inputs | edited(members, GRAPH, lambda data: data.update(guards_code=[CODE]))
 
 
 def in_an_arguments_name(members):
@@ -124,8 +125,9 @@ def test_a_plain_file_is_read(members):
 def test_the_sizes_and_guards_that_torch_writes_are_data():
     size = "Add(FloorDiv(Symbol('s7', positive=True, integer=True), Integer(2)), Float('1.5e-3', precision=53), -oo)"
     guards = ["L['x'].size()[1] % 2 != 0", "max(1, math.trunc(L['a'][0].b.size()[0] / 2)) <= 9 and not False"]
-    assert not list(code_in_graph({"expr_str": size, "guards_code": guards}))
+    assert not list(code_in_graph({"expr_str": size}))
+    assert all(is_arithmetic(guard, is_guard=True) for guard in guards)
     for code in ("Abs('exit()')", "Symbol('s').__class__", "eval(chr(49))", "[s for s in ()]"):
         assert list(code_in_graph({"expr_str": code}))
     for code in ("torch.os.getcwd()", "max(['1'], key=eval)", "L['x'].__class__"):
-        assert list(code_in_graph({"guards_code": [code]}))
+        assert not is_arithmetic(code, is_guard=True)

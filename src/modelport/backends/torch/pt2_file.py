@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from modelport.backends.torch.pt2_graph import code_in_graph
+from modelport.backends.torch.pt2_graph import code_in_graph, is_arithmetic
 from modelport.core.errors import InputError
 
 _PICKLE = re.compile(r"data/.*\.pt|serialized_.*", re.DOTALL)  # Sample inputs, and the weights of older layouts.
@@ -24,12 +24,23 @@ _PICKLE = re.compile(r"data/.*\.pt|serialized_.*", re.DOTALL)  # Sample inputs, 
 def load_program(path: Path) -> torch.export.ExportedProgram:
     with path.open("rb") as file:  # Opened once, so that the file which is checked is the one that is loaded.
         if code := next(_code_in_archive(file), None):
-            raise InputError(
-                f"{path} holds {code}, which could run code, so modelport does not read it. "
-                "If you trust it, write a model file whose get_model() loads it with torch.export.load."
-            )
+            raise _refusal(path, code)
         file.seek(0)
-        return torch.export.load(file)
+        program = torch.export.load(file)
+    # Guards are compiled later, by module(), and only for a program that has example inputs.
+    if not program.example_inputs:
+        program._guards_code = []
+    for guard in program._guards_code:
+        if not is_arithmetic(guard, is_guard=True):
+            raise _refusal(path, f"the guard {guard[:80]!r}")
+    return program
+
+
+def _refusal(path: Path, code: str) -> InputError:
+    return InputError(
+        f"{path} holds {code}, which could run code, so modelport does not read it. "
+        "If you trust it, write a model file whose get_model() loads it with torch.export.load."
+    )
 
 
 def _code_in_archive(file: io.BufferedReader) -> Iterator[str]:

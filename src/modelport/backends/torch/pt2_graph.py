@@ -44,8 +44,10 @@ def code_in_graph(value: Any, key: str = "", in_node: bool = False) -> Iterator[
 
 
 def _is_data(text: str, key: str, in_node: bool) -> bool:
-    if key in ("expr_str", "guards_code"):
-        return _is_arithmetic(text, is_guard=key == "guards_code")
+    if key == "guards_code":  # Loading does not evaluate them.
+        return True
+    if key == "expr_str":
+        return is_arithmetic(text, is_guard=False)
     if key in ("in_spec", "out_spec"):
         return _is_plain_tree(json.loads(text), names_arguments=key == "in_spec")
     if key == "target":  # torch itself checks that it is an operator.
@@ -59,7 +61,7 @@ def _is_data(text: str, key: str, in_node: bool) -> bool:
     return not _LEAVES_A_STRING.search(text)
 
 
-def _is_arithmetic(text: str, is_guard: bool) -> bool:
+def is_arithmetic(text: str, is_guard: bool) -> bool:
     """A guard may also look into the inputs, as in L['x'].size()[0]."""
     try:
         nodes = list(ast.walk(ast.parse(text, mode="eval")))
