@@ -2,58 +2,87 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from modelport.bundle.routing import Router
 from modelport.bundle.runners import Runners
 from modelport.bundle.stream import name_arguments
-from modelport.core.admission import check_inputs, check_names
+from modelport.core.admission import check_inputs, check_names, outside_table
 from modelport.core.draws import SEED, seeded, without_seed
 from modelport.core.errors import InputError, ModelportError, first_line
 from modelport.core.forms import CallForm, as_answer, as_calls
 from modelport.core.nesting import flatten_inputs, nest
+from modelport.core.rows import PADDING_SWITCH, ROWS_APART, SKIP_PADDING
 from modelport.core.tensors import Array, Tensors, as_array
 
 _MAX_REMEMBERED_SHAPES = 4096
+_SKIPPING = {SKIP_PADDING: np.array(True)}
 
 
 class LoadedEntry:
-    """Call it with the source's own arguments. It returns arrays by name, in the source's order."""
+    """Call it with the source's own arguments. It returns arrays by name, in the source's order.
 
-    def __init__(self, runners: Runners, name: str) -> None:
-        record = runners.bundle.manifest.entries[name]
-        self.signature = signature = without_seed(record.signature)
+    It writes into an input where the source does. Unless it `writes_back`, it returns the new values instead.
+    """
+
+    def __init__(self, runners: Runners, name: str, writes_back: bool = True) -> None:
+        record, options = runners.bundle.manifest.entries[name], runners.record.options
         self._runners, self._name, self._form = runners, name, record.form or CallForm()
+        self._written = self._form.written if writes_back else {}
+        signature = without_seed(record.signature)
+        outputs = tuple(spec for spec in signature.outputs if spec.name not in self._written)
+        self.signature = dataclasses.replace(signature, outputs=outputs)
         self._own_draws = seeded(0) if SEED in record.signature.input_names else {}
         self._names, self._outputs = signature.input_names, signature.output_names
         self._arguments = list(dict.fromkeys(name.partition(".")[0] for name in self._names))
         self._ignored = set(runners.bundle.manifest.ignored_inputs) - set(self._names)
         self._kept = set(record.state.values()) if self._form.kept_state else set()
         self._takes_tokens = "input_ids" in self._names
-        self._admitted: set[tuple[Any, ...]] = set()
+        self._ids, self._router = record.ids, Router(runners, name, self.signature)
+        row_split = options.get(ROWS_APART, {}).get(name, {})
+        self._skips_padding = name in options.get(PADDING_SWITCH, {}) or bool(row_split.get("mask"))
+        self._admitted: dict[tuple[Any, ...], bool] = {}  # Whether the artifact's domain has those sizes.
 
     def __call__(self, /, *args: Any, **inputs: Any) -> dict[str, Array]:
-        if args:
-            inputs = name_arguments(self._arguments, args, inputs)
+        return self._run(name_arguments(self._arguments, args, inputs) if args else inputs, reads_padding=True)
+
+    def without_padding(self, inputs: Tensors) -> dict[str, Array]:
+        """For a caller who will not read the outputs where a mask hides the end of a sequence. That can be faster."""
+        return self._run(dict(inputs), reads_padding=False)
+
+    def _run(self, inputs: dict[str, Any], reads_padding: bool) -> dict[str, Array]:
         if self._ignored:
             inputs = {name: value for name, value in inputs.items() if name not in self._ignored}
         # Checking costs more than a small model's whole call, so each combination of shapes is checked once.
         key = tuple([(name, a.shape, a.dtype) if type(a) is np.ndarray else None for name, a in inputs.items()])
-        if key not in self._admitted:
+        if (has_sizes := self._admitted.get(key)) is None:
             inputs = self._admit(inputs)
+            has_sizes = self._router.has_sizes(inputs)
             is_as_given = None not in key and all(each[2].kind not in "OS" for each in key if each)
             if is_as_given and len(self._admitted) < _MAX_REMEMBERED_SHAPES:
-                self._admitted.add(key)
+                self._admitted[key] = has_sizes
+        for name, ids in self._ids.items():
+            if problem := outside_table(inputs[name], ids):
+                raise InputError(f'input "{name}" {problem}.')
+        runners = self._router.choose(inputs, has_sizes)
         inputs |= self._own_draws
+        more = _SKIPPING if not reads_padding and self._skips_padding and runners is self._runners else None
         try:
-            return dict(zip(self._outputs, self._runners[self._name](inputs), strict=False))
+            outputs = dict(zip(self._outputs, runners[self._name](inputs | more if more else inputs), strict=False))
         except ModelportError:
             raise
         except Exception as error:
             shapes = ", ".join(f"{name}{list(array.shape)}" for name, array in inputs.items() if name != SEED)
             raise InputError(f"The artifact refuses {shapes}: {first_line(error)}") from error
+        for output, name in self._written.items():
+            values = outputs.pop(output)
+            if inputs[name].flags.writeable and values.shape == inputs[name].shape:
+                inputs[name][...] = values
+        return outputs
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LoadedEntry, (self._runners, self._name)
@@ -75,7 +104,7 @@ class LoadedEntry:
                 if len(spec.shape) == 2 and isinstance(flat[spec.name], list)
             ]
             inputs |= {name: np.atleast_2d(inputs[name]) for name in lists}
-        check_inputs(inputs, self.signature)
+        check_inputs(inputs, self._router.admitting(inputs))
         return inputs
 
 
@@ -98,6 +127,9 @@ class VariedEntry(LoadedEntry):
         calls = list(as_calls(form, given))
         variant = self._variant_for(calls[0], {name: value for name, value in settings.items() if value is not None})
         return as_answer(variant._form, [variant(**call) for call in calls])
+
+    def without_padding(self, inputs: Tensors) -> dict[str, Array]:
+        return self(**inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return VariedEntry, (self._runners, self._name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -14,7 +15,16 @@ from modelport.core.fidelity import decibels
 from modelport.core.gate import Gate
 from modelport.core.runtime import Runner
 from modelport.core.tensors import Array, Case, is_float, read_case
-from modelport.core.tolerance import NOISE_FACTOR, compare_exactly, compare_form, rms_error
+from modelport.core.tolerance import (
+    ANY_SHAPE,
+    NOISE_FACTOR,
+    Difference,
+    compare_exactly,
+    compare_form,
+    rms_error_and_size,
+)
+
+ANY_SHAPE_EXPONENT = 2**15 - 1
 
 
 def read_stored(bundle: Bundle, path: str) -> Case:
@@ -43,29 +53,47 @@ def compare(case: Case, runner: Runner, record: ArtifactRecord, gate: Gate, gold
     except Exception as error:
         return f"it raises on {label}: {first_line(error)}"
     for name, expected in case.outputs.items():
-        got, noise = outputs[name], golden.noise.get(name)
+        got, noise, tolerance = outputs[name], golden.noise.get(name), tolerance_of(case, name)
         if record.precision == "fp32":
-            problem = _exact_problem(expected, got, gate, noise or 0.0)
+            problem = _exact_problem(expected, got, gate, noise or 0.0, tolerance)
         else:
-            problem = _lossy_problem(expected, got, gate, noise)
+            problem = _lossy_problem(expected, got, gate, noise, tolerance)
         if problem:
             return f'output "{name}" differs from {label} ({problem})'
     return None
 
 
-def _exact_problem(expected: Array, got: Array, gate: Gate, noise: float) -> str | None:
-    difference = compare_exactly(expected, got, gate)
-    is_noise = difference and difference.error is not None and difference.error <= NOISE_FACTOR * noise
-    return None if difference is None or is_noise else difference.text
+def tolerance_of(case: Case, output: str) -> Array | None:
+    """As `compare_exactly` takes noise. Bundles from before there were tolerances have one figure for each output."""
+    if (exponents := case.tolerances.get(output)) is None:
+        return None
+    with np.errstate(over="ignore"):
+        return np.where(exponents == ANY_SHAPE_EXPONENT, ANY_SHAPE, np.exp2(exponents.astype(np.float64)))
 
 
-def _lossy_problem(expected: Array, got: Array, gate: Gate, noise: float | None) -> str | None:
+def compare_within(expected: Array, got: Array, gate: Gate, tolerance: Array) -> Difference | None:
+    return compare_exactly(expected, got, dataclasses.replace(gate, atol=gate.atol or 0.0), noise=tolerance)
+
+
+def _exact_problem(expected: Array, got: Array, gate: Gate, noise: float, tolerance: Array | None) -> str | None:
+    if tolerance is None:
+        difference = compare_exactly(expected, got, gate, noise=np.array(NOISE_FACTOR * noise))
+    else:
+        difference = compare_within(expected, got, gate, tolerance)
+    return difference.text if difference else None
+
+
+def _lossy_problem(expected: Array, got: Array, gate: Gate, noise: float | None, tolerance: Array | None) -> str | None:
     """The inputs are noise, on which decisions mean nothing. With no `noise` on record, the gate's SNR is the limit."""
     if difference := compare_form(expected, got):
         return difference.text
-    if not is_float(expected) or not expected.size or not compare_exactly(expected, got, Gate()):
+    if not is_float(expected) or not expected.size:
         return None
-    error, size = rms_error(expected, got), rms_error(expected, np.zeros_like(expected))
+    if tolerance is not None and (difference := compare_within(expected, got, Gate(), tolerance)):
+        return difference.text
+    if not compare_exactly(expected, got, Gate()):
+        return None
+    error, size = rms_error_and_size(expected, got)
     # Each of the two runs may err by the noise, and few values can all be unlucky.
     factor = 2 * (1 + 2 / math.sqrt(expected.size))
     allowed = size * 10 ** (-gate.min_snr / 20) if noise is None else factor * noise

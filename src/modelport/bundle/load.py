@@ -9,15 +9,16 @@ import functools
 import multiprocessing
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from modelport.bundle.entries import LoadedEntry, open_entries
 from modelport.bundle.generating import open_generator, open_stop_test
 from modelport.bundle.golden import read_stored, replay
 from modelport.bundle.manifest import MANIFEST_NAME, ArtifactRecord, Manifest
 from modelport.bundle.open import Bundle, open_bundle
+from modelport.bundle.routing import wider_artifact
 from modelport.bundle.runners import Runners
 from modelport.bundle.snapshot import lasting_assets, snapshot_of
 from modelport.bundle.stream import Stream
@@ -33,6 +34,8 @@ from modelport.system.cache import digest
 
 if TYPE_CHECKING:
     from modelport.tasks.predictor import TaskPredictor
+
+Call: TypeAlias = Callable[[Tensors], Tensors]
 
 _LOAD_ATTEMPTS = 20
 
@@ -143,7 +146,8 @@ class LoadedModel:
         return f"<modelport {self.artifact}: {', '.join(self.entries)}>"
 
 
-def open_predictor(model: LoadedModel) -> TaskPredictor:
+def open_predictor(model: LoadedModel, around: Callable[[Call], Call] = lambda call: call) -> TaskPredictor:
+    """`around` wraps the calls of the model."""
     from modelport.tasks.predictor import TaskPredictor
 
     bundle = model._bundle
@@ -155,7 +159,7 @@ def open_predictor(model: LoadedModel) -> TaskPredictor:
     entry = model.entry(ENCODER if is_encoder_decoder(model.entries, model.constants) else default_entry(model.entries))
     generator = model._generator if record.outputs == (TOKENS,) else None
     return TaskPredictor(
-        record, bundle.folder / "assets", entry.signature, lambda inputs: entry(**inputs), None, generator
+        record, bundle.folder / "assets", entry.signature, around(entry.without_padding), None, generator
     )
 
 
@@ -180,7 +184,16 @@ def open_checked(bundle: Bundle, record: ArtifactRecord, threads: int | None, wi
     runners.open()
     if with_golden and (problem := replay(snapshot, record, lambda entry: runners[entry])):
         raise VerificationError(f"{record.name} is wrong on this machine, {this_cpu()}: {problem}.")
+    if wider := wider_artifact(bundle.manifest, record):
+        snapshot.pin(wider)
+        needs_replay = not _is_verified_here(bundle.manifest, wider)
+        runners.fall_back_on(wider, lambda: open_checked(snapshot, wider, threads, needs_replay)._runners)
     return LoadedModel(runners)
+
+
+def _is_verified_here(manifest: Manifest, record: ArtifactRecord) -> bool:
+    on_gpu = record.options.get("device") == "cuda"
+    return this_cpu() in record.verified_on and has_same_runtime(manifest, record) and not on_gpu
 
 
 def load(path: str | os.PathLike[str], artifact: str | None = None, threads: int | None = None) -> LoadedModel:
@@ -221,7 +234,7 @@ def load_opened(bundle: Bundle, artifact: str | None, threads: int | None) -> Lo
     if record.status != "verified":
         warnings.warn(f"{record.name} is {record.status}, not verified against its source.", stacklevel=3)
     on_gpu = record.options.get("device") == "cuda"
-    if this_cpu() in record.verified_on and has_same_runtime(bundle.manifest, record) and not on_gpu:
+    if _is_verified_here(bundle.manifest, record):
         return open_checked(bundle, record, threads, with_golden=False)
     snapshot = snapshot_of(bundle, record, with_golden=True)  # A damaged file is no reason to fall back.
     try:

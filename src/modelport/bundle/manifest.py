@@ -14,7 +14,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
@@ -23,17 +23,18 @@ import numpy as np
 from pydantic import Field, TypeAdapter, ValidationError
 
 from modelport.core.cpu import Cpu
+from modelport.core.domain import Domain, narrowness
 from modelport.core.draws import SEED
 from modelport.core.errors import InputError, VerificationError, first_line
 from modelport.core.forms import CallForm
 from modelport.core.gate import Gate
 from modelport.core.report import Objective, Status
 from modelport.core.rows import ROWS_APART, RowSplit
-from modelport.core.signature import Signature
+from modelport.core.signature import IdRange, Signature
 from modelport.generation.rules import TOKENS, least_reader
 from modelport.tasks.record import TaskRecord
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST_NAME = "manifest.json"
 MAX_MANIFEST_BYTES = 16 << 20
 MAX_NESTING = 64
@@ -49,13 +50,15 @@ _UNSAFE = re.compile(r"[\x00-\x1f\\\ud800-\udfff]|^[A-Za-z]:")
 class EntryRecord:
     """`state` maps an output to the input that it feeds on the next call.
 
-    `initial_state` is the path of a Case file whose inputs are the state of the first call.
+    `initial_state` is the path of a Case file whose inputs are the state of the first call. `ids` has the inputs
+    that index a table.
     """
 
     signature: Signature
     state: dict[str, str] = field(default_factory=dict)
     initial_state: str | None = None
     form: CallForm | None = None
+    ids: dict[str, IdRange] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -128,12 +131,16 @@ class _Options:
     profile: dict[str, dict[str, tuple[_Size, _Size, _Size]]] = field(default_factory=dict)
     methods: dict[str, str] = field(default_factory=dict)
     rows_apart: dict[str, RowSplit] = field(default_factory=dict)
+    domains: dict[str, Domain] = field(default_factory=dict)
 
 
 def least_version(
-    artifacts: Iterable[ArtifactRecord], entries: Mapping[str, EntryRecord], constants: Mapping[str, Any]
+    artifacts: Sequence[ArtifactRecord], entries: Mapping[str, EntryRecord], constants: Mapping[str, Any]
 ) -> int:
     """A bundle is written in the oldest format whose readers would get it right."""
+    is_narrowed = any(narrowness(each.options)[0] for each in artifacts)
+    if is_narrowed or any(entry.form and entry.form.written for entry in entries.values()):
+        return 5
     for entry in entries.values():
         specs = (*entry.signature.inputs, *entry.signature.outputs)
         if entry.form or any(spec.name == SEED or spec.dtype == "str" for spec in specs):
@@ -322,6 +329,10 @@ def _problems(manifest: Manifest) -> Iterator[str]:
         for entry, split in _adapter(_Options).validate_python(artifact.options).rows_apart.items():
             if entry not in manifest.entries or not split.fits(manifest.entries[entry].signature):
                 yield f"artifact {artifact.name!r} keeps rows apart along an axis that entry {entry!r} lacks"
+        for entry, domain in _adapter(_Options).validate_python(artifact.options).domains.items():
+            taken = manifest.entries[entry].signature if entry in manifest.entries else Signature(())
+            if domain.peaks.keys() - taken.input_names or domain.least_sizes.keys() - taken.axes.keys():
+                yield f"the domain of artifact {artifact.name!r} names something that entry {entry!r} lacks"
 
     for entry, record in manifest.entries.items():
         signature = record.signature
@@ -332,6 +343,13 @@ def _problems(manifest: Manifest) -> Iterator[str]:
         for spec in (*signature.inputs, *signature.outputs):
             if not _is_dtype(spec.dtype) or any(isinstance(size, int) and size < 0 for size in spec.shape):
                 yield f"the tensor {spec.name!r} of entry {entry!r} has an unknown dtype or a negative size"
+        widths = {spec.name: spec.shape[-1:] for spec in signature.inputs if "int" in spec.dtype}
+        for name, ids in record.ids.items():
+            if name not in widths or len(ids.low) != len(ids.high) or len(ids.low) not in (1, *widths[name]):
+                yield f"the ids of {name!r} do not fit entry {entry!r}"
+        written = record.form.written if record.form else {}
+        if written.keys() - signature.output_names or set(written.values()) - {*signature.input_names}:
+            yield f"entry {entry!r} writes an unknown tensor"
         for name, bounds in signature.axes.items():
             if bounds.min < 0 or not bounds.allows(bounds.min):
                 yield f"the axis {name!r} of entry {entry!r} allows no size"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
 from typing import Any, Self
 
 from modelport.bundle.checks import check_artifact
@@ -26,6 +27,9 @@ class Runners:
         self._process: int | None = None
         self._locks: dict[int, threading.Lock] = {}  # By process, since a child may inherit one that is held.
         self.refusal: ModelportError | None = None  # Why it could not be opened. Each call raises it.
+        self.fallback_record: ArtifactRecord | None = None
+        self._open_fallback: Callable[[], Runners] | None = None
+        self._fallback: Runners | None = None
         spared_in_forks(self)
 
     def __getitem__(self, entry: str) -> Runner:
@@ -34,6 +38,17 @@ class Runners:
                 if self._process != os.getpid():
                     self._take_over()
         return self._runners[entry]
+
+    def fall_back_on(self, record: ArtifactRecord, open_it: Callable[[], Runners]) -> None:
+        """For calls outside this artifact's domain. It is opened at the first of them."""
+        self.fallback_record, self._open_fallback = record, open_it
+
+    def fallback(self) -> Runners:
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if self._fallback is None:
+                assert self._open_fallback is not None
+                self._fallback = self._open_fallback()
+            return self._fallback
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Runners keep nothing from call to call, and serve any number of threads."""

@@ -30,15 +30,20 @@ class Stream:
         self.state: Tensors = {}
         self._hides_state = hides_state
         self._entry, self._signature, self._pairs, self._initial = entry, signature, pairs, initial
-        names = (name for name in signature.input_names if name not in initial)
+        names = (name for name in signature.input_names if name not in pairs.values())
         self._arguments = list(dict.fromkeys(name.partition(".")[0] for name in names))
-        self._roots = {name.partition(".")[0] for name in initial if "." in name}
+        self._roots = {name.partition(".")[0] for name in pairs.values() if "." in name}
 
     def __call__(self, /, *args: Any, **inputs: Any) -> Tensors:
         inputs = name_arguments(self._arguments, args, inputs) if args else inputs
         for root in self._roots & inputs.keys():  # State that the caller gives wins, nested as it may be.
             inputs |= flatten_inputs({root: inputs.pop(root)})
         state = self.state or fit_state(self._initial, self._signature, flatten_inputs(inputs))
+        if not self.state and (lacking := set(self._pairs.values()) - state.keys() - inputs.keys()):
+            raise InputError(
+                f'Give "{min(lacking)}" in the first call of a stream. The bundle has no initial value for it, since '
+                "the first sample's may be private. To keep that one, build with --embed-samples."
+            )
         outputs = self._entry(**(state | inputs))
         # A copy, since the caller may write into an output that is also state.
         self.state = {name: array.copy() for name, array in next_state(self._pairs, outputs).items()}

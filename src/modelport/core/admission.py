@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from modelport.core.errors import InputError
-from modelport.core.signature import Signature
+from modelport.core.signature import IdRange, Signature
 from modelport.core.tensors import Array, dtype_name
 
 
@@ -39,3 +41,18 @@ def check_inputs(inputs: Mapping[str, Array], signature: Signature) -> None:
             elif seen.setdefault(axis, (spec.name, size))[1] != size:
                 other, other_size = seen[axis]
                 raise InputError(f'{found}, but axis {index} ("{axis}") is {other_size} in "{other}"; they must agree.')
+
+
+def outside_table(array: Array, ids: IdRange) -> str | None:
+    """What is wrong, if some id is not in its table."""
+    if not array.size or (len(ids.low) == 1 and ids.low[0] <= array.min() and array.max() <= ids.high[0]):
+        return None
+    low, high = (np.broadcast_to(np.array(each, array.dtype), array.shape or 1) for each in (ids.low, ids.high))
+    wrong = (array < low) | (array > high)
+    if not wrong.any():
+        return None
+    kind, first = np.iinfo(array.dtype), int(np.flatnonzero(wrong)[0])
+    ends = [
+        f"{'' if bound in (kind.min, kind.max) and bound else bound}" for bound in (low.flat[first], high.flat[first])
+    ]
+    return f"holds {array.flat[first]}, but the model takes only {'..'.join(ends)} there"

@@ -57,18 +57,6 @@ class OutputFidelity:
     worst: tuple[SampleFidelity, ...] = ()
 
 
-def without_fill(values: Array) -> Array:
-    """True where a value is data: finite, and not a mask's fill such as -1e9, which would drown every error."""
-    magnitude = np.abs(values)
-    keep: Array = np.isfinite(magnitude)
-    while (top := float(magnitude.max(where=keep, initial=0))) >= 9e3:
-        rest = keep & (magnitude < 0.98 * top)
-        if not 0 < float(magnitude.max(where=rest, initial=0)) < 0.02 * top:
-            break
-        keep = rest
-    return keep
-
-
 def decibels(signal: float, noise: float) -> float:
     if noise == 0:
         return MAX_SNR_DB
@@ -78,7 +66,10 @@ def decibels(signal: float, noise: float) -> float:
 
 
 def real_positions(inputs: Tensors, shape: tuple[int, ...]) -> Array:
-    """False at the padding, for an output whose leading axes are `shape`, if some input is a mask of that shape."""
+    """False at the padding, for an output whose leading axes are `shape`, if some input is a mask of that shape.
+
+    It is a guess, so what it leaves out has to be judged as well.
+    """
     for name, array in inputs.items():
         is_mask = array.dtype == bool or ("mask" in name.lower() and bool(np.isin(array, (0, 1)).all()))
         if array.shape == shape and len(shape) > 1 and is_mask:

@@ -12,6 +12,7 @@ from modelport.core.errors import InputError
 from modelport.core.tensors import Array, Tensors, as_array
 
 ITEMS, LENGTHS = "items", "lengths_"
+MAX_VARIANTS = 8
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class CallForm:
     Lists in `one_by_one` are run an item at a time. `item_outputs` then have a name for each item, with `{}` for its
     number; the other outputs are joined. Lists in `packed` arrive padded, with their lengths along the axes given.
     `listed_outputs` come as `NAME.values` and `NAME.shapes`. With `kept_state`, the source kept its state to itself.
+    Each output in `written` is what the source leaves in that input, which it writes into.
     """
 
     variant_of: str | None = None
@@ -31,6 +33,7 @@ class CallForm:
     packed: dict[str, tuple[int, ...]] = field(default_factory=dict)
     listed_outputs: tuple[str, ...] = ()
     kept_state: bool = False
+    written: dict[str, str] = field(default_factory=dict)
 
 
 def as_calls(form: CallForm, arguments: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -58,20 +58,23 @@ class Built:
     """`note` says in a few words what the step did. A step with nothing to do sets `declined` and writes no file.
 
     An artifact `has_fixed_ranges` if it clips its activations to what it saw on the calibration samples.
-    `skipped_padding` names the mask whose padding it does not compute.
+    `skipped_padding` names the mask whose padding it does not compute; if it `has_padding_switch`, only when asked.
 
     The rest is for routes. `kept_branches` names the places (`file:line`) whose control flow is still in the
     artifact; "*" is all of them. `frozen` quotes the lines where the tracer stored a value as a constant, and
     `suspect_sizes` are the numbers in those lines and in the exporter's guards: probes are aimed at them.
+    `frozen_values` quotes those where it stored what the model read out of its input's contents.
     """
 
     note: str = ""
     declined: str | None = None
     kept_branches: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()
+    frozen_values: tuple[str, ...] = ()
     suspect_sizes: tuple[int, ...] = ()
     has_fixed_ranges: bool = False
     skipped_padding: str | None = None
+    has_padding_switch: bool = False
     warnings: tuple[str, ...] = ()
 
 

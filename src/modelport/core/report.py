@@ -33,6 +33,7 @@ class TaskMetric:
     outputs: tuple[str, ...] = ()
     drop_at_most: float | None = None
     is_agreement: bool = False  # It counts the source's own answers that are kept, and needs no labels.
+    is_own: bool = False  # It is the model file's `get_metric`.
 
 
 @dataclass(frozen=True)

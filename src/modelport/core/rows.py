@@ -12,6 +12,9 @@ from modelport.core.signature import Signature, TensorSpec
 from modelport.core.tensors import Array, Tensors, is_float
 
 ROWS_APART = "rows_apart"  # The runtime option that holds the fields of RowSplit, for each entry.
+# An input that a caller adds to say that it will not read the outputs at the padding. An artifact with this runtime
+# option, which has the mask's name for each entry, takes it as an input of its own, which is false by default.
+SKIP_PADDING, PADDING_SWITCH = "modelport_skip_padding", "padding_switch"
 
 Places: TypeAlias = Mapping[str, int]  # For each tensor that has an axis, its index there.
 _Call: TypeAlias = Callable[[Tensors], Sequence[Array]]
@@ -22,7 +25,8 @@ class RowSplit:
     """The rows lie along `axis`, which every output has.
 
     With a `mask`, an input of [rows, length] that is true at the data, each row also loses the padding on its right.
-    That padding is there only for its neighbours' sake, and would change its answer just as they would.
+    That padding is there only for its neighbours' sake, and would change its answer just as they would. If there
+    are outputs at the padding, a second call gives them.
     """
 
     axis: str
@@ -64,13 +68,19 @@ def _without_padding(call: _Call, signature: Signature, split: RowSplit) -> _Cal
     mask, axis = str(split.mask), str(split.length_axis(signature))
     given, returned = places_of(signature.inputs, axis), places_of(signature.outputs, axis)
 
-    def run(row: Tensors) -> Sequence[Array]:
+    def run(given_row: Tensors) -> Sequence[Array]:
+        row = {name: array for name, array in given_row.items() if name != SKIP_PADDING}
         kept = row[mask]
         if not kept.size or kept[0, -1] or not kept.any():
             return call(row)
         length = max(int(np.flatnonzero(kept)[-1]) + 1, signature.axes[axis].min)
-        outputs = zip(signature.output_names, call(take_rows(row, given, range(length))), strict=True)
-        return [_padded(array, returned[name], kept.size) if name in returned else array for name, array in outputs]
+        outputs = dict(zip(signature.output_names, call(take_rows(row, given, range(length))), strict=True))
+        if SKIP_PADDING in given_row or not returned:
+            return [_padded(array, returned[n], kept.size) if n in returned else array for n, array in outputs.items()]
+        rest = take_rows(dict(zip(outputs, call(row), strict=True)), returned, range(length, kept.size))
+        return [
+            np.concatenate([array, rest[n]], returned[n]) if n in returned else array for n, array in outputs.items()
+        ]
 
     return run
 

@@ -23,7 +23,7 @@ WITH_METHODS = "+methods"
 
 # The runtime option of an artifact that has modelport's own operators. It also runs without them, more slowly.
 KERNELS = "kernels"
-SKIPPED_PADDING = "skipped_padding"  # For each entry, the mask whose padding on the right is not computed.
+SKIPPED_PADDING = "skipped_padding"  # For each entry, the mask whose padding on the right is never computed.
 GENERATES = "generates"  # Its entries are called in turn, a token at a time.
 
 Runner: TypeAlias = Callable[[Tensors], Sequence[Array]]

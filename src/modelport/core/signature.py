@@ -36,6 +36,14 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class IdRange:
+    """The integers that an input may hold: for all of it, or for each place along its last axis."""
+
+    low: tuple[int, ...]
+    high: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Signature:
     """Inputs are passed to artifacts by name; outputs come back by position. `axes` covers the inputs' axes."""
 

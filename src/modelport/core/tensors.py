@@ -18,10 +18,14 @@ Tensors: TypeAlias = dict[str, Array]
 
 @dataclass(frozen=True)
 class Case:
-    """One call: its inputs, and the outputs expected, in the signature's order."""
+    """One call: its inputs, and the outputs expected, in the signature's order.
+
+    A golden vector also has the `tolerances` of its outputs, as exponents of two that broadcast against them.
+    """
 
     inputs: Tensors
     outputs: Tensors = field(default_factory=dict)
+    tolerances: Tensors = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -48,14 +52,13 @@ def write_case(path: Path, case: Case, compress: bool = False) -> None:
     with npz_writer(path, compress) as add:
         add({f"in/{name}": array for name, array in case.inputs.items()})
         add({f"out/{name}": array for name, array in case.outputs.items()})
+        add({f"tolerance/{name}": array for name, array in case.tolerances.items()})
 
 
 def read_case(path: Path) -> Case:
     with np.load(path, allow_pickle=False) as data:
-        return Case(
-            {key[3:]: data[key] for key in data.files if key.startswith("in/")},
-            {key[4:]: data[key] for key in data.files if key.startswith("out/")},
-        )
+        groups = ("in/", "out/", "tolerance/")
+        return Case(*({k.removeprefix(group): data[k] for k in data.files if k.startswith(group)} for group in groups))
 
 
 def as_array(value: Any) -> Array:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from modelport.core.fidelity import real_positions, without_fill
+from modelport.core.channels import outlier_level
+from modelport.core.fidelity import real_positions
 from modelport.core.tensors import Array, Case, Tensors, is_float
 
 _MOST_VALUES = 2_000_000  # For each output.
 _LEAST_CALLS = 4
+_MOST_FILLS = 4  # Masks that are added to each other give a few.
 
 
 def as_rows(array: Array, has_rows: bool) -> Array:
@@ -23,10 +26,10 @@ def as_rows(array: Array, has_rows: bool) -> Array:
     return rows if rows.ndim > 1 else rows[:, None]
 
 
-def is_data(rows: Array, inputs: Tensors) -> Array:
-    """False at a mask's fill, at values that are not finite, and at the padding of a sequence."""
+def is_real(rows: Array, inputs: Tensors) -> Array:
+    """False at values that are not finite, and at the padding of a sequence."""
     real = real_positions(inputs, rows.shape[:2])
-    return np.asarray(without_fill(rows) & real.reshape(real.shape + (1,) * (rows.ndim - 2)))
+    return np.asarray(np.isfinite(rows) & real.reshape(real.shape + (1,) * (rows.ndim - 2)))
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,17 @@ class Answers:
     """Each of `arrays` is one call's rows, with NaN wherever it holds no data. `likes` are that call's inputs' shapes.
 
     If the output `has_rows`, its first axis is that of an input. Otherwise a whole call is one row.
+
+    Padding counts as no data, and so do magnitudes from the `outlier_level` up. Both are guesses. If they leave out
+    more than the `fills`, which are outliers that are repeated constants, `unguessed` has the answers without them.
     """
 
     arrays: list[Array]
     likes: list[dict[tuple[int, ...], bool]]  # Whether the input of that shape holds floats.
     has_rows: bool
+    outlier_level: float = math.inf
+    fills: tuple[float, ...] = ()
+    unguessed: Answers | None = None
 
     @property
     def rank(self) -> int:
@@ -91,9 +100,16 @@ def _laid_out(calls: list[tuple[Array, Tensors]]) -> Answers:
     has_rows = all(
         array.ndim and any(given.shape[:1] == array.shape[:1] for given in inputs.values()) for array, inputs in calls
     )
-    arrays = []
-    for array, inputs in calls:
-        rows = as_rows(array, has_rows)
-        arrays.append(np.where(is_data(rows, inputs), rows, np.nan))
+    every = [as_rows(array, has_rows) for array, _ in calls]
+    pooled = np.concatenate([rows.ravel() for rows in every])
+    level = outlier_level(pooled)
+    outliers, counts = np.unique(pooled[np.isfinite(pooled) & (np.abs(pooled) >= level)], return_counts=True)
+    fills = tuple(outliers.tolist()) if len(outliers) <= _MOST_FILLS and (counts > 1).all() else ()
+    guessed, unguessed = [], []
+    for rows, (_, inputs) in zip(every, calls, strict=True):
+        guessed.append(np.where(is_real(rows, inputs) & (np.abs(rows) < level), rows, np.nan))
+        unguessed.append(np.where(np.isfinite(rows) & ~np.isin(rows, fills), rows, np.nan))
     likes = [{given.shape: is_float(given) for given in inputs.values()} for _, inputs in calls]
-    return Answers(arrays, likes, has_rows)
+    is_same = all(np.array_equal(*pair, equal_nan=True) for pair in zip(guessed, unguessed, strict=True))
+    whole = None if is_same else Answers(unguessed, likes, has_rows, fills=fills)
+    return Answers(guessed, likes, has_rows, level, fills, whole)

@@ -12,7 +12,7 @@ import numpy as np
 
 from modelport.core.fidelity import Meaning
 from modelport.core.tensors import Case
-from modelport.fidelity.answers import as_rows, is_data
+from modelport.fidelity.answers import as_rows, is_real
 from modelport.fidelity.decisions import choices, thresholds
 from modelport.fidelity.statistics import quietly
 
@@ -45,7 +45,7 @@ def classes_shown(case: Case, meanings: Mapping[str, Meaning]) -> dict[str, Show
         if {"class", "threshold"} & set(meaning.decisions) and "neighbours" not in meaning.decisions and array.size:
             rows = as_rows(array, meaning.has_rows)
             with quietly():
-                data = is_data(rows, case.inputs)
+                data = is_real(rows, case.inputs)
                 if "class" in meaning.decisions:
                     kinds, possible = choices(rows, rows, data, meaning, True).kinds, rows.shape[meaning.axis]
                 else:

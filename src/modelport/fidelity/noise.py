@@ -6,8 +6,9 @@ import math
 
 import numpy as np
 
-from modelport.core.fidelity import decibels
+from modelport.core.fidelity import MAX_SNR_DB, decibels
 from modelport.core.tensors import Array
+from modelport.fidelity.channels import ChannelTally
 from modelport.fidelity.yardstick import Yardstick, channel_weights
 
 _MANY_VALUES = 32  # A row with fewer can lie near the usual answer by chance, without being quiet.
@@ -22,6 +23,7 @@ class NoiseTally:
         self._rows: list[Array] = []
         self.names: list[str] = []
         self._power = self.max_error = 0.0
+        self._channels = [ChannelTally(each) for each in yardstick.channels]
 
     def add(self, expected: Array, got: Array, data: Array, name: str) -> None:
         """The arrays are rows, and `data` says which of their values count."""
@@ -32,7 +34,10 @@ class NoiseTally:
         def power(values: Array) -> Array:
             return self._by_channel(np.square(np.where(data, values, 0)))
 
-        noise, counts = power(error), self._by_channel(data)
+        squared_error = np.square(error)
+        for tally in self._channels:
+            tally.add(expected, squared_error, data)
+        noise, counts = self._by_channel(squared_error), self._by_channel(data)
         bands = yardstick.bands if noise.shape[1] == len(yardstick.bands) else np.zeros(1, int)
         np.add.at(self._signal, bands, power(expected - _fitted(yardstick.mean, expected)).sum(0))
         np.add.at(self._noise, bands, noise.sum(0))
@@ -57,6 +62,13 @@ class NoiseTally:
     @property
     def rms_error(self) -> float:
         return math.sqrt(self._noise.sum() / max(self._counts.sum(), 1))
+
+    @property
+    def rms_value(self) -> float:
+        return math.sqrt(self._power / max(self._counts.sum(), 1))
+
+    def worst_channel(self) -> tuple[float, str]:
+        return min((tally.worst() for tally in self._channels), default=(MAX_SNR_DB, ""))
 
     @property
     def plain_snr_db(self) -> float:

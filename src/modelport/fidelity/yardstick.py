@@ -14,16 +14,13 @@ from modelport.core.fidelity import Hint, Meaning
 from modelport.core.gate import Gate
 from modelport.core.tensors import Array, Case, read_case
 from modelport.fidelity.answers import Answers, gather_answers
+from modelport.fidelity.channels import CONSTANT, LEAST_VALUES, NARROW, SPARSE, Channels, find_channels
 from modelport.fidelity.meanings import find_meanings
 from modelport.fidelity.statistics import quietly
 
-NEAR_TIE = 0.1  # A decision that is closer than this share of the scores' usual spread does not count.
+NEAR_TIE = 0.1  # Of the scores' usual spread. To lose so close a decision counts, but is not to lose its class.
 
-_LEAST_VALUES = 8  # For a mean that is not mostly chance.
-_NARROW = 16  # Up to so many channels, each may be a quantity of its own.
-_BAND = 4.0  # In a wider output, channels whose spreads are within this factor are judged together.
-_CONSTANT = 1e-6  # A spread under this share of the values is float32's rounding.
-_SPARSE = 0.9
+_BAND = 4.0  # In a wide output, channels whose spreads are within this factor are judged together too.
 _LOUD_SHARE = 0.25  # So many rows may be loud without raising what counts as usual.
 _PATTERN = 0.9  # The share of all variation that a fixed pattern has to explain, to count as an offset.
 
@@ -35,6 +32,9 @@ class Yardstick:
     Channels lie along `axis`. `bands` has each one's band, or -1 if it hardly ever moves, and `variances` has each
     band's. `usual_row` is a row's power about the median, where each band's variance counts as 1. A magnitude is
     always above zero, so that a small value is no near miss of zero but a small answer.
+
+    It measures every value but the `fills`. With an `outlier_level`, it leaves out padding and outliers instead, which
+    could drown the errors of the rest. One that has such a `stricter` yardstick holds the output to both.
     """
 
     meaning: Meaning = field(default_factory=Meaning)
@@ -48,6 +48,10 @@ class Yardstick:
     is_magnitude: bool = False
     near_ties: Mapping[str, float] = field(default_factory=dict)  # By decision.
     after_softmax: Yardstick | None = None  # For logits from which one class is chosen.
+    channels: tuple[Channels, ...] = ()
+    fills: tuple[float, ...] = ()
+    outlier_level: float | None = None
+    stricter: Yardstick | None = None
 
 
 Yardsticks: TypeAlias = Mapping[str, Yardstick]
@@ -57,8 +61,13 @@ def make_yardsticks(cases: Iterable[Case], meanings: Mapping[str, Meaning]) -> d
     found = {name: Yardstick(meaning) for name, meaning in meanings.items() if meaning.is_state}
     with quietly():
         for name, answers in gather_answers(cases).items():
-            if name not in found and not np.isnan(answers.by_channel(None)).all():
-                found[name] = _with_softmax(answers, meanings.get(name, Meaning()))
+            meaning, whole = meanings.get(name, Meaning()), answers.unguessed or answers
+            if name in found or np.isnan(whole.by_channel(None)).all():
+                continue
+            stricter = None
+            if answers.unguessed and not np.isnan(answers.by_channel(None)).all():
+                stricter = dataclasses.replace(_with_softmax(answers, meaning), outlier_level=answers.outlier_level)
+            found[name] = dataclasses.replace(_with_softmax(whole, meaning), fills=whole.fills, stricter=stricter)
     return found
 
 
@@ -82,17 +91,17 @@ def log_softmax(scores: Array) -> Array:
 
 
 def _with_softmax(answers: Answers, meaning: Meaning) -> Yardstick:
+    """Scores that are known to be read through a softmax or a sigmoid share one unit. Other channels have their own."""
     yardstick = _yardstick(answers, meaning)
-    if meaning.decisions not in (("class",), ("position",)) or not meaning.is_certain or meaning.is_probability:
+    if meaning.is_certain and meaning.is_probability:
         return yardstick
+    if meaning.decisions not in (("class",), ("position",)) or not meaning.is_certain:
+        return dataclasses.replace(
+            yardstick, channels=find_channels(answers, yardstick.axis or _channel_axis(answers, 2))
+        )
     chances = dataclasses.replace(answers, arrays=[softmax(array, meaning.axis) for array in answers.arrays])
     after = _yardstick(chances, Meaning(is_certain=True, is_probability=True))
     return dataclasses.replace(yardstick, after_softmax=after)
-
-
-def in_logs(scores: Array, meaning: Meaning) -> Array:
-    """A softmax's result, on the scale of its logits."""
-    return np.log(np.maximum(scores, 1e-38)) if meaning.is_probability else scores
 
 
 def channel_weights(bands: Array, variances: Array) -> Array:
@@ -103,7 +112,7 @@ def channel_weights(bands: Array, variances: Array) -> Array:
 def _yardstick(answers: Answers, meaning: Meaning) -> Yardstick:
     axis = _channel_axis(answers)
     values, near_ties = answers.by_channel(axis), _near_ties(answers, meaning)
-    if len(values) < _LEAST_VALUES or np.nansum(np.nanvar(values, 0)) <= _CONSTANT**2 * np.nanmean(values**2):
+    if len(values) < LEAST_VALUES or np.nansum(np.nanvar(values, 0)) <= CONSTANT**2 * np.nanmean(values**2):
         # Nothing is seen to vary, so an error can only be set against the values themselves.
         power = np.array([np.nanmean(values**2) or 1.0])
         return Yardstick(meaning, answers.has_rows, variances=power, near_ties=near_ties)
@@ -128,7 +137,7 @@ def _median(values: Array, axis: int) -> Array:
     return np.asarray((np.nanmedian if np.isnan(whole).any() else np.median)(whole, axis))
 
 
-def _channel_axis(answers: Answers) -> int | None:
+def _channel_axis(answers: Answers, least_values: int = LEAST_VALUES) -> int | None:
     """The one along which offsets and scales differ most."""
 
     def unexplained(axis: int) -> float:
@@ -136,7 +145,7 @@ def _channel_axis(answers: Answers) -> int | None:
         variances = np.nanvar(values, 0, ddof=1)
         return float(np.nanmean(np.log(variances + 1e-12 * np.nanmax(variances) + 1e-300))) + 1 / len(values)
 
-    axes = [axis for axis in answers.channel_axes if len(answers.by_channel(axis)) >= _LEAST_VALUES]
+    axes = [axis for axis in answers.channel_axes if len(answers.by_channel(axis)) >= least_values]
     return min(axes, key=unexplained) if len(axes) > 1 else next(iter(axes), None)
 
 
@@ -145,10 +154,10 @@ def _fixed_pattern(answers: Answers, mean: Array) -> Array | None:
     if answers.rank < 3 or not all(answers.size(axis) for axis in range(1, answers.rank)):
         return None
     rows = np.concatenate(answers.arrays)
-    if len(rows) < _LEAST_VALUES:
+    if len(rows) < LEAST_VALUES:
         return None
     left = np.nanmean(np.nanvar(rows, 0, ddof=1))
-    if not _CONSTANT**2 * np.nanmean(rows**2) < left < (1 - _PATTERN) * np.nanmean(np.square(rows - mean)):
+    if not CONSTANT**2 * np.nanmean(rows**2) < left < (1 - _PATTERN) * np.nanmean(np.square(rows - mean)):
         return None
     return np.asarray(np.nan_to_num(np.nanmean(rows, 0, keepdims=True)))
 
@@ -158,12 +167,12 @@ def _bands(values: Array, variances: Array, meaning: Meaning) -> Array:
     count, spreads = len(variances), np.sqrt(variances)
     if (meaning.is_certain or meaning.is_probability) and not meaning.channels:
         return np.zeros(count, int)
-    moves = spreads > _CONSTANT * np.sqrt(np.nan_to_num(np.nanmean(values**2, 0)))
-    if count <= _NARROW:
+    moves = spreads > CONSTANT * np.sqrt(np.nan_to_num(np.nanmean(values**2, 0)))
+    if count <= NARROW:
         keys = np.arange(count, dtype=float)
     else:
         usual = np.median(spreads[moves])
-        moves &= (spreads > _CONSTANT * usual) & (np.mean(values == 0, 0) < _SPARSE)
+        moves &= (spreads > CONSTANT * usual) & (np.mean(values == 0, 0) < SPARSE)
         keys = np.round(np.log(spreads / usual) / np.log(_BAND))
     keys[list(meaning.channels)] = np.inf
     if not moves.any():
@@ -177,10 +186,10 @@ def _near_ties(answers: Answers, meaning: Meaning) -> dict[str, float]:
     """A spread leaves out what is the same in every row, and for a choice also what is the same in all of a row."""
     spreads = {}
     if "class" in meaning.decisions:
-        scores = in_logs(answers.by_channel(meaning.axis), meaning)
+        scores = answers.by_channel(meaning.axis)
         spreads["class"] = _usual_spread(scores - np.nanmean(scores, 1, keepdims=True))
     if "position" in meaning.decisions:
-        within = [np.nanstd(in_logs(array, meaning), meaning.axis).ravel() for array in answers.arrays]
+        within = [np.nanstd(array, meaning.axis).ravel() for array in answers.arrays]
         spreads["position"] = float(np.nanmedian(np.concatenate(within)))
     if "threshold" in meaning.decisions:
         scores = answers.by_channel(meaning.axis or None)
@@ -189,6 +198,6 @@ def _near_ties(answers: Answers, meaning: Meaning) -> dict[str, float]:
 
 
 def _usual_spread(scores: Array) -> float:
-    if len(scores) < _LEAST_VALUES:
+    if len(scores) < LEAST_VALUES:
         return float(np.nanstd(scores))
     return float(np.nanmedian(np.nanstd(scores, 0)))

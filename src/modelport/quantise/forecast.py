@@ -24,6 +24,7 @@ _AMPLE_DB = 10.0
 _ONE_SAMPLE_DB = 6.0
 _UNKNOWN_DB = -3.0  # For a miss that says that the noise has to fall, but not by how much.
 _FLIP_SHARE = 0.6  # Of the flipped labels that the gate allows; the rest is left for bad luck.
+_EXPECTED_SHARE = 0.8  # The same for the gate's own estimate, which is steadier.
 _NEIGHBOUR_SHARE = 0.95  # The same for neighbours, which are counted in their thousands.
 _MOST_CONTESTS = 5000
 _SPARES_DB = np.arange(-40, 40, 0.1)
@@ -115,6 +116,8 @@ def _spare_of_decisions(tally: FloatTally, gate: Gate) -> float:
     for decisions in tally.decisions():
         contests, share = decisions.contests()
         spares.append(_spare_before_flips(contests, _FLIP_SHARE * (1 - gate.min_agreement) * share))
+        if loss := decisions.expected_loss():  # It grows in step with the error.
+            spares.append(20 * math.log10(max(_EXPECTED_SHARE * (1 - gate.min_agreement), 1e-5) / loss))
     return min(spares, default=MAX_SNR_DB)
 
 

@@ -33,6 +33,7 @@ def describe_code(prober: Prober, conditions: Sequence[Condition]) -> Code:
     # A bare flag tells nothing of where it came from, so its line is settled only by a number that never moved.
     measured, unknown = set[tuple[str, int]](), set[tuple[str, int]]()
     for _, run in history.runs:
+        unknown |= run.open_lines
         for number, seen in run.observations.items():
             place = conditions[number].file, conditions[number].line
             (unknown if seen[0].gap is None else measured).add(place)

@@ -7,12 +7,14 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+from modelport.core.admission import outside_table
+from modelport.core.channels import measure_scales, write_scales
 from modelport.core.errors import InputError, VerificationError
 from modelport.core.gate import Gate
 from modelport.core.request import SourceRef
-from modelport.core.signature import Signature, TensorSpec
+from modelport.core.signature import IdRange, Signature, TensorSpec
 from modelport.core.tensors import Case, Tensors, describe_shapes, dtype_name, read_case, write_case
-from modelport.core.tolerance import first_difference, largest_value
+from modelport.core.tolerance import first_difference
 from modelport.reference.axes import infer_signature, narrow_signature, parse_overrides
 from modelport.reference.binding import answer, weigh_sample
 from modelport.reference.code import Code, describe_code, hash_code
@@ -24,6 +26,7 @@ from modelport.reference.probes import Probe, Prober
 from modelport.reference.reference import EntryReference, SharedSamples
 from modelport.reference.stateful import allow_empty_state, with_latest_counters, without_counter_bounds
 from modelport.reference.store import Kept, hash_cases, spread
+from modelport.reference.tables import find_id_range
 from modelport.samples.read import MADE_UP
 from modelport.sources.source import Source
 
@@ -32,6 +35,7 @@ AFTER_PROBES = "after.npz"  # The first sample's answer once the probes had run.
 _CHECK_WORK = 2.0
 _LEAST_CALL_WORK = 0.02
 _TIMING_WORK = 0.3
+_LIKE_A_SAMPLE = 4  # Times the size of the largest.
 
 
 class Exploration:
@@ -56,7 +60,7 @@ class Exploration:
         affordable = max(0, int(_CHECK_WORK / max(typical, _LEAST_CALL_WORK)) - len(few))
         others = [kept for kept in prepared.kept if kept not in few][:affordable]
         checked = [self._answered(kept, prober) for kept in (*few, *others)]
-        prober.explore([signature.sizes(each) for each in inputs])
+        prober.explore([signature.sizes(each) for each in inputs], prepared.source.switch_lengths)
         state = self._streams.initial if self._streams else {}
         axes = without_counter_bounds(prober.probed_axes(), signature, inputs[0], state)
         signature = Signature(signature.inputs, _outputs(prepared.first.outputs, prober), axes)
@@ -79,7 +83,7 @@ class Exploration:
             examples=examples,
             timing=tuple(self._write(f"timing-{n}", read_case(kept.path).inputs) for n, kept in enumerate(timing)),
             golden=tuple(self._write(f"golden-{n}", each) for n, each in enumerate(prober.private_inputs())),
-            usual=_usual(checked, signature),
+            scales=self._scales(checked, prober, signature),
             fixed_sizes={axis: size for axis, size in sampled[0].items() if all(s[axis] == size for s in sampled)},
             code=code,
             prober=prober.state(tuple(self._write(f"pattern-{n}", each) for n, each in enumerate(patterns))),
@@ -89,6 +93,7 @@ class Exploration:
             call_work=work,
             check_work=work * len(checked) + prober.work,
             warnings=tuple(warnings),
+            ids={} if self._streams else self._id_ranges(prober, signature),
         )
 
     def _input_signature(self, inputs: Sequence[Tensors], patterns: Sequence[Tensors]) -> Signature:
@@ -125,6 +130,27 @@ class Exploration:
         inputs, path = read_case(kept.path).inputs, self._folder / kept.path.name
         write_case(path, Case(inputs, answer(prober.observe_sample, kept.name, inputs)))
         return dataclasses.replace(kept, path=path)
+
+    def _scales(self, checked: Sequence[Kept], prober: Prober, signature: Signature) -> Path:
+        """Answers can grow with the size of the input, so the large probes do not count."""
+        most = _LIKE_A_SAMPLE * max(kept.path.stat().st_size for kept in checked)
+        alike = [p.path for p in prober.probes if p.design and p.design.is_ordinary and p.path.stat().st_size <= most]
+        samples, others = ((read_case(path).outputs for path in paths) for paths in ([k.path for k in checked], alike))
+        scales = measure_scales(samples, others, {spec.name: spec.shape for spec in signature.outputs})
+        write_scales(self._folder / "scales.npz", scales)
+        return self._folder / "scales.npz"
+
+    def _id_ranges(self, prober: Prober, signature: Signature) -> dict[str, IdRange]:
+        """A bound that follows a size, a mask or another input is no table's."""
+        roles = prober.roles
+        specs = [spec for spec in signature.inputs if roles[spec.name].kind == "integer"]
+        shapes = sorted((p for p in prober.probes if p.kind == "shape"), key=lambda probe: probe.path.stat().st_size)
+        varied = [p for p in prober.probes if p.design and (p.padding == "right" or p.design.integers == "lowest")]
+        chosen = [*shapes[:1], *shapes[len(shapes) * 3 // 4 :][:1], *varied] if specs else []
+        calls = [read_case(probe.path).inputs for probe in chosen]
+        found = {spec.name: find_id_range(self._entry, spec, roles[spec.name], calls) for spec in specs}
+        samples = [read_case(kept.path).inputs for kept in self._prepared.few]
+        return {n: ids for n, ids in found.items() if ids and not any(outside_table(s[n], ids) for s in samples)}
 
     def _write(self, name: str, inputs: Tensors) -> Path:
         write_case(self._folder / f"{name}.npz", Case(inputs))
@@ -166,14 +192,6 @@ class Exploration:
 
 def _as_check(kept: Kept) -> Probe:
     return Probe(kept.path, f"{describe_shapes(read_case(kept.path).inputs)} from {kept.name}", "sample")
-
-
-def _usual(answered: Sequence[Kept], signature: Signature) -> dict[str, float]:
-    usual = dict.fromkeys(signature.output_names, 0.0)
-    for kept in answered:
-        outputs = read_case(kept.path).outputs
-        usual = {name: max(top, largest_value(outputs[name])) for name, top in usual.items()}
-    return usual
 
 
 def _for_entry(flags: Sequence[str], inputs: Tensors, source: Source, captured: bool) -> list[str]:

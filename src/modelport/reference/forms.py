@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelport.core.errors import InputError
-from modelport.core.forms import CallForm, as_calls
+from modelport.core.forms import MAX_VARIANTS, CallForm, as_calls
 from modelport.core.nesting import as_positional, flatten_inputs, nest
 from modelport.reference.axes import Place
 from modelport.reference.lists import Arguments, answer_to, item_outputs, ragged_axes
@@ -19,7 +19,6 @@ from modelport.samples.read import Sample
 from modelport.sources.layout import is_numbers, map_leaves
 from modelport.sources.source import Source, SourceEntry
 
-MAX_VARIANTS = 8
 _CALLS_KEPT = 6  # Of each kind.
 
 
@@ -131,6 +130,10 @@ class Forms:
         else:
             form = dataclasses.replace(form, packed={each: ragged_axes(each, calls) for each in lists})
             entry.take_packed(lists)
+        if listed := [each for each in form.written.values() if each.partition(".")[0] in lists]:
+            raise InputError(
+                f'The model writes into "{listed[0]}", an item of a list of any length. Write into a clone.'
+            )
         self._varying[name] = _varying_axes(calls)
         fixed = set.intersection(*(set(each.pattern.settings) for each in variants))
         for number, variant in enumerate(variants):
@@ -141,6 +144,7 @@ class Forms:
                 variant_of=name if number else None,
                 settings=dict(each for each in variant.pattern.settings if each not in fixed),
                 item_outputs=by_item[number] or {},
+                written={output: each for output, each in form.written.items() if each in variant.pattern.names},
             )
 
 

@@ -29,7 +29,7 @@ _NOISE_PERIOD = 262_147  # Drawing more is slower than a model. It is a prime, s
 class ProbeDesign:
     """Floats are the samples' times `scale`, plus `shift`, with the share `silent` of their length set to zero.
 
-    With a `gap`, some of them are that instead: NaN or an infinity.
+    With a `gap`, some of them are that instead: NaN or an infinity. With `bits`, integers are over two to that power.
     `only` confines the change of values to one input. `private` draws noise in place of the samples' content.
     `plain` leaves floats as the samples have them, which is quicker, and enough to ask whether the model takes a size.
     """
@@ -47,6 +47,13 @@ class ProbeDesign:
     plain: bool = False
     gap: Missing | None = None
     wording: Wording = "sampled"
+    bits: int = 0
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether its values are of the samples' level."""
+        is_changed = self.scale != 1 or self.shift or self.silent or self.gap or self.bits
+        return not is_changed and self.padding != "empty"
 
 
 @dataclass(frozen=True)
@@ -137,12 +144,14 @@ class Generator:
         if role.kind == "float":
             values = self._resized(spec, shape, random)
             return values if design.plain else _floats(values, spec, design, random)
+        if design.bits:  # Odd, so that every one of them is lost to rounding.
+            return np.asarray((design.sign or 1) * (random.integers(2**design.bits, 2 ** (design.bits + 1), shape) | 1))
         high = design.sizes[role.axis] - 1 if role.axis else role.high
         values = _integers(self._resized(spec, shape, random), min(role.low, high), high, design, random)
         if values.dtype.kind == "i" and np.dtype(spec.dtype).kind == "u" and design.integers == "negative":
             return np.asarray(np.iinfo(spec.dtype).max - (-1 - values).astype(spec.dtype))
         if role.kind == "index":
-            return np.where(values > high, values % (high + 1), values)
+            return np.where(values > high, values % max(high + 1, 1), values)
         if design.padding not in ("none", "empty") and len(shape) == 2:
             return np.where(_kept(shape, design, random), values, role.low if role.pad is None else role.pad)
         return values

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from modelport.core.gate import Gate
 from modelport.core.nesting import flatten_inputs
 from modelport.core.signature import Signature
 from modelport.core.state import Pairs, next_state
-from modelport.core.tensors import Tensors
+from modelport.core.tensors import Array, Tensors
 from modelport.core.tolerance import first_difference
 from modelport.reference.binding import answer, bind_samples
 from modelport.samples.read import Sample
@@ -87,6 +88,29 @@ def find_initial_state(entry: SourceEntry, declared: Pairs, first: Sample) -> tu
             "Give the initial state in the first sample."
         )
     return pairs, state
+
+
+def state_to_ship(entry: SourceEntry, declared: Pairs, first: Sample, initial: Tensors) -> Tensors:
+    """The first sample may come from the middle of a recording, whose state is neither a start nor anyone else's.
+
+    So that is replaced by the state that the model starts from by itself, or else left out.
+    """
+    given = [name for name in flatten_inputs(first.data) if any(_under(name, root) for root in declared.values())]
+    private = {name for name in given if name in initial and not _is_impersonal(entry, initial[name])}
+    if not private:
+        return initial
+    roots = {target.partition(".")[0] for target in declared.values()}
+    chunk = {name: value for name, value in first.data.items() if name.partition(".")[0] not in roots}
+    with contextlib.suppress(Exception):
+        own = find_initial_state(copy.copy(entry), declared, dataclasses.replace(first, data=chunk))[1]
+        if own.keys() == initial.keys():
+            return own
+    return {name: array for name, array in initial.items() if name not in private}
+
+
+def _is_impersonal(entry: SourceEntry, array: Array) -> bool:
+    """One value throughout, or for every row one of the model's own tensors, such as a learned initial state."""
+    return len(np.unique(array)) <= 1 or entry.has_among_weights(array)
 
 
 def is_placeholder(given: Any, real: Any) -> bool:

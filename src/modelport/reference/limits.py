@@ -33,7 +33,8 @@ _MAX_INTEGER = 1 << 20
 class Limits:
     """`steps` are what each axis moves by. `reached` has the largest size that was climbed to, and its work.
 
-    Along the axes in `refused`, the model itself ended the climb. All work is in nominal seconds.
+    Along the axes in `refused`, the model itself ended the climb. The integer inputs in `unbounded` had no end in
+    sight. All work is in nominal seconds.
     """
 
     def __init__(self, entry: SourceEntry, observe: Observe, generator: Generator, base: ProbeDesign) -> None:
@@ -44,6 +45,7 @@ class Limits:
         self.reached: dict[str, tuple[int, float]] = {}
         self.steps: dict[str, int] = {}
         self.refused: set[str] = set()
+        self.unbounded: list[str] = []
         self.base_work = 0.0
 
     def accepts(self, design: ProbeDesign) -> bool:
@@ -148,7 +150,7 @@ class Limits:
 
     def _edge(self, name: str, taken: int, refused: int) -> int:
         step = self.steps.get(name, 1)
-        return _bisect(lambda n: self._takes(name, taken + n * step), 0, (refused - taken) // step) * step + taken
+        return bisect(lambda n: self._takes(name, taken + n * step), 0, (refused - taken) // step) * step + taken
 
     def _is_wall(self, name: str, *sizes: int) -> bool:
         """A bound is enforced for good, so it has to hold further out, and whatever the other axes are."""
@@ -180,16 +182,18 @@ class Limits:
                 high = most
                 break
             # With no end in sight, or where the value sets the amount of work, it is a quantity and not an id.
-            if larger > _MAX_INTEGER or self._elements > 4 * usual or runs_away(larger):
+            sets_work = self._elements > 4 * usual or runs_away(larger)
+            if sets_work or larger > _MAX_INTEGER:
+                self.unbounded += [] if sets_work else [name]
                 high = min(high, 4 * role.high + 16)
                 break
             high = larger
         else:
-            high = _bisect(takes, high, larger)
+            high = bisect(takes, high, larger)
         self._generator.widen(name, low, high)
 
 
-def _bisect(holds: Callable[[int], bool], inside: int, outside: int) -> int:
+def bisect(holds: Callable[[int], bool], inside: int, outside: int) -> int:
     """The last value, going from `inside` towards `outside`, at which `holds`."""
     while abs(outside - inside) > 1:
         middle = (inside + outside) // 2

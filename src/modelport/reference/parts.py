@@ -62,6 +62,7 @@ class Parts:
         kept, shapes = store_samples(self._bound(samples), None, folder, most_samples(Gate()))
         kept = [dataclasses.replace(each, group=number) for number, each in enumerate(kept)]
         few = spread(sorted(kept, key=lambda each: each.elements), _FEW)
+        self._whole.entry.check_copy([read_case(few[0].path).inputs], Gate())
         few += self._resized(few[0], shapes)
         counts, work, held = Counter[str](), 0.0, 0
         if lossy and len(kept) > len(few):

@@ -73,6 +73,7 @@ class PreparedEntry:
         # Probes are built round the first, for which an empty cache would be a poor start.
         self.few = sorted(spread(by_size, _FEW), key=lambda kept: any(0 in shape for shape in kept.shapes.values()))
         inputs = [read_case(kept.path).inputs for kept in self.few[:2]]
+        self.entry.check_copy(inputs, gate)
         answer(self.entry.first_answer, self.few[0].name, inputs[0])
         self.source.check_entry(self.entry, inputs[0])
         self.fingerprint = self.entry.fingerprint(self.folder)
@@ -115,7 +116,7 @@ class PreparedEntry:
             samples,
             hash_cases([self.first]),
             flags,
-            (state, self.source.forms.get(self.name)),
+            (state, self.source.forms.get(self.name), self.source.switch_lengths),
             real,
             self.captured,
         )

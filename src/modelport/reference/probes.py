@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +29,9 @@ ProbeKind: TypeAlias = Literal["sample", "shape", "value", "gap"]
 _TRIFLING_WORK = 0.002
 _QUICK_WORK = 0.02
 _MODERATE_WORK = 0.2
+_REDRAWN = 1000  # What each further draw adds to the seed.
+_MOST_REDRAWS = 3
+_ALL_BUT_SILENT = 1e-3
 _MISSING: tuple[Missing, ...] = ("nan", "inf", "-inf")
 _PADDINGS: dict[Padding, str] = {
     "right": "padding on the right",
@@ -51,6 +56,7 @@ class Probe:
     label: str
     kind: ProbeKind
     padding: Padding = "none"
+    design: ProbeDesign | None = dataclasses.field(default=None, compare=False)  # A sample has none.
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,7 @@ class ProberState:
     reached: dict[str, tuple[int, float]]
     refused: tuple[str, ...]
     usually_finite: bool
+    unbounded: tuple[str, ...]
 
 
 class Prober:
@@ -84,27 +91,31 @@ class Prober:
         self.history = History()
         self.probes: list[Probe] = []
         self.shapes: list[tuple[dict[str, int], dict[str, tuple[int, ...]]]] = []
-        self.axes = dict(generator.signature.axes)
+        self.signature, self.axes = generator.signature, dict(generator.signature.axes)
         self.runs: dict[Path, Observed] = {}
         self.work = self.first_work = 0.0
         self._tried: list[ProbeDesign] = []
         self._usually_finite = False
-        self._call_work = 0.0
+        self.call_work = 0.0
 
     @property
     def base(self) -> ProbeDesign:
         """What every probe is a variation of."""
         return self._limits.base
 
+    @property
+    def roles(self) -> dict[str, Role]:
+        return self._generator.roles
+
     def choose_base(self, first: Tensors) -> None:
         limits, weigh = self._limits, self._entry.weigh
         work = self.first_work = weigh(first, self._entry)[1]
-        self._call_work = max(work, WORK_PER_ELEMENT * count_elements(first))
+        self.call_work = max(work, WORK_PER_ELEMENT * count_elements(first))
         limits.base = ProbeDesign(self._generator.signature.sizes(first))
         # At size 1, mixing up rows or reducing over the wrong axis goes unnoticed.
         for name, size in self.base.sizes.items():
             roomy = turn(self.base, name, 2)
-            if size < 2 and self._call_work < _MODERATE_WORK and self.axes[name].allows(2) and limits.accepts(roomy):
+            if size < 2 and self.call_work < _MODERATE_WORK and self.axes[name].allows(2) and limits.accepts(roomy):
                 limits.base = roomy
                 work = weigh(self._generator.make(roomy), self._entry)[1]
         limits.base_work = max(work, 1e-6)
@@ -117,11 +128,12 @@ class Prober:
             roles=self._generator.roles,
             base=dict(self.base.sizes),
             base_work=limits.base_work,
-            call_work=self._call_work,
+            call_work=self.call_work,
             steps=limits.steps,
             reached=limits.reached,
             refused=tuple(sorted(limits.refused)),
             usually_finite=self._usually_finite,
+            unbounded=tuple(limits.unbounded),
         )
 
     @classmethod
@@ -130,7 +142,7 @@ class Prober:
         generator = Generator([read_case(path).inputs for path in state.patterns], state.signature)
         generator.roles = dict(state.roles)
         prober = cls(entry, None, generator, folder)
-        prober._call_work, prober._usually_finite = state.call_work, state.usually_finite
+        prober.call_work, prober._usually_finite = state.call_work, state.usually_finite
         limits = prober._limits
         limits.base, limits.base_work, limits.steps = ProbeDesign(state.base), state.base_work, state.steps
         limits.reached, limits.refused = dict(state.reached), set(state.refused)
@@ -162,7 +174,7 @@ class Prober:
         path = self._folder / f"probe-{len(self.probes)}.npz"
         write_case(path, Case(inputs, outputs))
         label = describe_shapes(inputs) + (f" with {what}" if what else "")
-        self.probes.append(Probe(path, label, kind, design.padding))
+        self.probes.append(Probe(path, label, kind, design.padding, design))
         self.work += self._limits.work_of(design)
         self._record(design, inputs, outputs, run)
         self.runs[path] = run
@@ -177,7 +189,7 @@ class Prober:
         self.history.runs.append((design, run))
         self.shapes.append((self._generator.signature.sizes(inputs), {n: a.shape for n, a in outputs.items()}))
 
-    def explore(self, sampled: Sequence[dict[str, int]]) -> None:
+    def explore(self, sampled: Sequence[dict[str, int]], switch_lengths: Sequence[int]) -> None:
         """Build the standard probes, then aim more at each condition that they left one-sided."""
         self.add(self.base, kind="shape")
         extremes = {}
@@ -186,6 +198,9 @@ class Prober:
         for design in self._sizes(extremes):
             self.add(design, kind="shape")
         self._limits.forget_runs()
+        for name, length in itertools.product([axis for axis in self.axes if axis != "batch"], switch_lengths):
+            for near in (length, length + 1, length + length // 4 + 2):
+                self.add(turn(self.base, name, near), kind="shape")
         for name, role in self._generator.roles.items():
             if role.kind == "integer":
                 self._limits.widen_integers(name)
@@ -206,7 +221,7 @@ class Prober:
                 if any(each.outcome != outcome for each in self.history.runs[-1][1].observations.get(number, ())):
                     self._go_beyond(design)
                     return True
-                if added == (8 if self._call_work < _QUICK_WORK else 2):
+                if added == (8 if self.call_work < _QUICK_WORK else 2):
                     break
         return bool(added)
 
@@ -216,17 +231,32 @@ class Prober:
             if size > self.base.sizes[name]:
                 self.add(turn(design, name, size + size // 2 + 1), kind="shape")
 
+    def redraw(self, probe: Probe) -> None:
+        """Another in place of one that decides nothing. Each next one is milder, since ties come with extremes."""
+        design = probe.design or ProbeDesign(self.signature.sizes(read_case(probe.path).inputs))
+        draws = design.seed // _REDRAWN
+        if draws >= _MOST_REDRAWS:
+            return
+        seed = (design.seed + _REDRAWN + zlib.crc32(probe.path.name.encode()) % 100 * (not draws)) | 1
+        design = dataclasses.replace(design, seed=seed)
+        if design.silent == 1:
+            design = dataclasses.replace(design, silent=0.0, scale=_ALL_BUT_SILENT)
+        elif draws:
+            design = dataclasses.replace(design, scale=abs(design.scale) ** 0.5, shift=design.shift / 2, silent=0.0)
+        what = _describe(design) or "other values"
+        self.add(design, what, "shape" if probe.kind == "sample" else probe.kind)
+
     def aim_at(self, sizes: Iterable[int]) -> None:
         """Probe either side of sizes that an exporter's warnings or guards mention, where none went that far.
 
         Arithmetic on a size can round differently at one size in fifty, so a quick model gets every small one.
         """
         for name in self.axes:
-            for size in range(1, 129 if self._call_work < _TRIFLING_WORK else 0):
+            for size in range(1, 129 if self.call_work < _TRIFLING_WORK else 0):
                 self.add(turn(self.base, name, size), kind="shape")
             largest = max(seen[name] for seen, _ in self.shapes)
             for size in sorted(sizes)[-4:]:
-                if size >= largest or self._call_work < _QUICK_WORK:
+                if size >= largest or self.call_work < _QUICK_WORK:
                     for near in (size, size + 1, size - 1, 2 * size + 1):
                         self.add(turn(self.base, name, near), kind="shape")
 
@@ -234,25 +264,25 @@ class Prober:
         base, steps = self.base, self._limits.steps
         for name, size in base.sizes.items():
             step = steps.get(name, 1)
-            near = range(-8, 18) if self._call_work < _QUICK_WORK else (1, 2 + size % 2) if size > 1 else (1, 2)
+            near = range(-8, 18) if self.call_work < _QUICK_WORK else (1, 2 + size % 2) if size > 1 else (1, 2)
             for other in (*extremes[name], *(size + n * step for n in near)):
                 yield turn(base, name, other)
-            if self._call_work < _QUICK_WORK:
+            if self.call_work < _QUICK_WORK:
                 yield from (turn(base, name, other) for other in (2, 3, 32, 64, 65, 128, 257))
         yield ProbeDesign({name: size + steps.get(name, 1) for name, size in base.sizes.items()})
         yield ProbeDesign({name: (extremes[name] or [size])[0] for name, size in base.sizes.items()})
-        if self._call_work < _MODERATE_WORK:
+        if self.call_work < _MODERATE_WORK:
             yield ProbeDesign({name: 2 * size for name, size in base.sizes.items()})
             if len(base.sizes) > 1 and max(base.sizes.values()) <= 16:  # Equal sizes can broadcast by mistake.
                 yield ProbeDesign(dict.fromkeys(base.sizes, max(base.sizes.values())))
-        if self._call_work < _QUICK_WORK:
+        if self.call_work < _QUICK_WORK:
             random = np.random.default_rng(0)
             for seed in range(1, 7):
                 drawn = {n: int(random.integers(1, 3 * size // steps.get(n, 1) + 3)) for n, size in base.sizes.items()}
                 yield ProbeDesign({name: count * steps.get(name, 1) for name, count in drawn.items()}, seed=seed)
 
     def _values(self, extremes: dict[str, list[int]]) -> Iterator[tuple[ProbeDesign, str]]:
-        base, change, quick = self.base, dataclasses.replace, self._call_work < _QUICK_WORK
+        base, change, quick = self.base, dataclasses.replace, self.call_work < _QUICK_WORK
         names: dict[str, list[str]] = {}
         for name, role in self._generator.roles.items():
             names.setdefault("integer" if role.kind == "index" else role.kind, []).append(name)
@@ -286,7 +316,7 @@ class Prober:
     def _gaps(self) -> Iterator[ProbeDesign]:
         """A model may handle them in only one of its inputs, and then has no finite answer if all have them."""
         names = [name for name, role in self._generator.roles.items() if role.kind == "float"]
-        is_quick = self._call_work < _QUICK_WORK
+        is_quick = self.call_work < _QUICK_WORK
         if names and self._entry.has_native_loop(self._generator.signature):
             return
         for only in names[: 4 if is_quick else 2] if len(names) > 1 else [None] * len(names):

@@ -10,7 +10,7 @@ from modelport.core.fidelity import Meaning
 from modelport.core.forms import CallForm
 from modelport.core.gate import MIN_HOLDOUT_ROWS
 from modelport.core.rows import RowSplit
-from modelport.core.signature import Signature
+from modelport.core.signature import IdRange, Signature
 from modelport.core.tensors import Tensors
 from modelport.fidelity.classes import Extent, Lack
 from modelport.generation.rules import is_language_model
@@ -80,7 +80,7 @@ class EntryReference:
     """One entry's. Paths are Case files. `checks` are what the exact gate runs: some samples, then the probes.
 
     At first only the checked samples are `shared` out. The others are run when a lossy candidate needs them, and
-    `expected_rows` is what the hold-out should have then. `usual` is each output's largest value on the samples, and
+    `expected_rows` is what the hold-out should have then. `scales` is a file with the outputs' usual scales, and
     `fixed_sizes` are the dynamic axes that all samples share. `fingerprint` hashes the model and its example.
     """
 
@@ -93,7 +93,7 @@ class EntryReference:
     examples: tuple[Path, ...]
     timing: tuple[Path, ...]
     golden: tuple[Path, ...]
-    usual: dict[str, float]
+    scales: Path
     fixed_sizes: dict[str, int]
     code: Code
     prober: ProberState
@@ -103,6 +103,7 @@ class EntryReference:
     call_work: float  # A typical call, and all the checks, in nominal seconds.
     check_work: float
     warnings: tuple[str, ...] = ()
+    ids: dict[str, IdRange] = field(default_factory=dict)
     # The rest is found afresh in every run.
     key: str | None = None  # What its probes are kept under in the cache.
     samples: tuple[Kept, ...] = ()
@@ -111,6 +112,8 @@ class EntryReference:
     streams: Streams | None = None
     form: CallForm | None = None
     calls: float = 1.0  # For each run of the whole model.
+    large_integers: tuple[Probe, ...] = ()
+    empty_axes: tuple[Probe, ...] = ()
 
     @property
     def check_seconds(self) -> float:

@@ -36,6 +36,7 @@ class Session:
     prepared: dict[str, PreparedEntry] = field(default_factory=dict)
     captured: Parts | None = None
     forms: Forms | None = None
+    _asked_about_writes: set[str] = field(default_factory=set)
     _stand_ins: dict[tuple[str, tuple[str, ...]], list[Sample]] = field(default_factory=dict)
 
     @property
@@ -50,6 +51,7 @@ class Session:
         self.forms = Forms(source)
         for name in [] if source.whole else list(source.entries):
             self._lift_entry(name)
+            self._note_writes(name, self._encoded(name, None))
             if name not in source.state and not source.author:
                 samples = self._as_given(name, None) if self.ref.samples or self.given or source.samples else ()
                 self.forms.find(name, samples, are_at_hand=self.given is not None)
@@ -67,6 +69,26 @@ class Session:
             source.state[name], source.forms[name] = lifted.state, CallForm(kept_state=True)
         elif not source.state[name]:
             del source.state[name]
+
+    def _note_writes(self, name: str, samples: Iterable[Sample]) -> None:
+        source, entry = self.source, self.source.entries[name]
+        if name in source.state or source.author or name in self._asked_about_writes:
+            return
+        self._asked_about_writes.add(name)
+        try:
+            writes = entry.give_written_inputs(itertools.islice(samples, _FEW_RUNS))
+        except InputError:  # Running the samples will say what is wrong with them.
+            return
+        if writes:
+            source.forms[name] = dataclasses.replace(source.forms.get(name, CallForm()), written=writes)
+            source.warnings.append(
+                f"The model writes into its input {' and '.join(writes.values())}, and so does the loaded model. "
+                f"The artifact's own file gives the new values as the output {' and '.join(writes)}."
+            )
+
+    def _encoded(self, name: str, parts: Parts | None) -> Iterator[Sample]:
+        given, is_captured = self._as_given(name, parts), parts is not None and name in parts.calls
+        yield from given if is_captured else encode_samples(self.source.encoder, self.source.entries[name], given)
 
     def samples(self, entry: str | None, parts: Parts | None = None) -> Iterable[Sample]:
         """An entry's samples, or with None the whole model's."""
@@ -115,6 +137,8 @@ class Session:
         return parts if parts.reaches_several(self.samples(None), self.source.state) else None
 
     def new_entry(self, name: str, folder: Path, parts: Parts | None) -> PreparedEntry:
+        if self.source.whole:
+            self._note_writes(name, self._encoded(name, parts))
         prepared = PreparedEntry(self.source, name, folder, captured=parts is not None and name in parts.calls)
         prepared.varying = self.forms.varying_axes(name) if self.forms else frozenset()
         return prepared

@@ -18,7 +18,7 @@ from modelport.core.state import Pairs, next_state
 from modelport.core.tensors import Array, Case, Tensors, count_elements, is_float, read_case, write_case
 from modelport.reference.axes import Shapes
 from modelport.reference.binding import Bound, answer, bind_samples
-from modelport.reference.initial_state import find_initial_state, is_placeholder
+from modelport.reference.initial_state import find_initial_state, is_placeholder, state_to_ship
 from modelport.samples.read import MADE_UP, Sample
 from modelport.sources.source import SourceEntry
 
@@ -45,11 +45,14 @@ class StreamRecorder:
         self._chunk_work = self._work = 0.0
         self.pairs: dict[str, str] = {}
         self.initial: Tensors = {}
+        self._shipped: Tensors = {}
 
     def streams(self, constants: Mapping[str, Any]) -> Streams:
         chunk_seconds = _seconds_per_chunk(constants, read_case(self._recordings[0][0]).inputs, self.initial)
         write_case(self._folder / "initial.npz", Case(self.initial), compress=True)
-        return Streams(self.pairs, self._folder / "initial.npz", tuple(map(tuple, self._recordings)), chunk_seconds)
+        write_case(self._folder / "shipped.npz", Case(self._shipped), compress=True)
+        recordings, initial = tuple(map(tuple, self._recordings)), self._folder / "initial.npz"
+        return Streams(self.pairs, initial, recordings, chunk_seconds, self._folder / "shipped.npz")
 
     def record(self, samples: Iterable[Sample]) -> Bound:
         """Yields calls with their state filled in."""
@@ -57,6 +60,7 @@ class StreamRecorder:
         if (first := next(named, None)) is None:
             return
         self.pairs, self.initial = find_initial_state(self._entry, self._declared, first)
+        self._shipped = state_to_ship(self._entry, self._declared, first, self.initial)
         own: list[bool] = []
         groups: list[int | None] = []
 
@@ -180,13 +184,15 @@ class Streams:
     """An entry's streams, as the source ran them. `initial` is a Case whose inputs are the state to start from.
 
     A chunk is a Case with the inputs that differ from the chunk before, but for the state, which only the first has.
-    Large state is kept as an output only now and then.
+    Large state is kept as an output only now and then. `shipped` is the initial state for the bundle, which has
+    nothing of a sample's.
     """
 
     pairs: dict[str, str]
     initial: Path
     recordings: tuple[tuple[Path, ...], ...]
     chunk_seconds: float | None = None
+    shipped: Path | None = None
 
     @property
     def chunks(self) -> int:

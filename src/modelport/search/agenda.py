@@ -88,12 +88,14 @@ class Agenda:
         return list(dict.fromkeys([*kept, *contenders]))
 
     def _winner_and_fallback(self) -> list[CandidateState]:
-        """The winner, and then the exact artifact to fall back on, which should need no GPU and no kernels."""
+        """The winner, and then the exact artifact to fall back on, which should take any input, on any machine."""
         winner = self.leader
         exact = [each for each in self.exact_finalists() if not each.plan.has_kernels]
+        exact.sort(key=lambda each: each.narrowness)
         if winner is None:
             return []
         on_cpu = [each for each in exact if not each.plan.on_gpu]
         if winner.plan.on_gpu and on_cpu:
             return [winner, on_cpu[0]]
-        return [winner] if winner in exact else [winner, *exact[:1]]
+        is_its_own = winner in exact and winner.narrowness == exact[0].narrowness
+        return [winner] if is_its_own else [winner, *exact[:1]]

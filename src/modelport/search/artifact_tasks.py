@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from modelport.core.channels import read_scales
 from modelport.core.fidelity import Meaning
 from modelport.core.gate import Gate
 from modelport.core.job import Built, Job
@@ -16,7 +17,7 @@ from modelport.core.runtime import Runner, Settings, cache_of, find_runtime, ope
 from modelport.core.signature import Signature
 from modelport.core.size_ranges import cut_to
 from modelport.core.table import Format, Step, records, resolve
-from modelport.core.tensors import Case, read_case, write_case
+from modelport.core.tensors import Case, Tensors, read_case, write_case
 from modelport.reference.probes import Probe
 from modelport.reference.reference import IndependentRows
 from modelport.reference.streams import Streams
@@ -25,7 +26,7 @@ from modelport.system.memory import give_back_memory
 from modelport.verify import drift, gates, lossy, rows
 from modelport.verify.drift import Drift
 from modelport.verify.gates import Comparison, Mismatch
-from modelport.verify.golden_noise import noisy_outputs
+from modelport.verify.golden_noise import is_noisy
 from modelport.verify.lossy import LossyChecks
 
 _LARGE_INPUT = 1 << 18
@@ -75,25 +76,40 @@ def close_all(folder: Path) -> None:
     give_back_memory()
 
 
+def _call(entry: str) -> gates.Call:
+    return functools.partial(gates.call, *_OPEN[entry])
+
+
+def _read_noise(files: tuple[tuple[Path, Path], ...]) -> dict[Path, Tensors]:
+    return {probe: read_case(path).outputs for probe, path in files}
+
+
 def rough_snr_db(entry: str, samples: tuple[Probe, ...], gate: Gate) -> float:
-    return lossy.rough_snr_db(*_OPEN[entry], samples, gate)
+    return lossy.rough_snr_db(_call(entry), samples, gate)
 
 
 def find_gross_fault(entry: str, probes: tuple[Probe, ...], gate: Gate) -> str | None:
-    return lossy.find_gross_fault(*_OPEN[entry], probes, gate)
+    return lossy.find_gross_fault(_call(entry), probes, gate)
 
 
-def find_noisy(entry: str, probes: tuple[Probe, ...]) -> tuple[Probe, ...]:
-    answered = gates.answers(*_OPEN[entry], probes, [])
-    return tuple(probe for probe, case, outputs in answered if noisy_outputs(case.outputs, outputs))
+def gross_misses(entry: str, probes: tuple[Probe, ...], samples: tuple[Probe, ...], gate: Gate) -> tuple[Mismatch, ...]:
+    return lossy.gross_misses(_call(entry), probes, samples, gate)
 
 
-def check_exact(entry: str, probes: tuple[Probe, ...], gate: Gate, usual: dict[str, float]) -> Comparison:
-    return gates.check_exact(*_OPEN[entry], probes, gate, usual)
+def find_noisy(entry: str, probes: tuple[Probe, ...], scales: Path) -> tuple[Probe, ...]:
+    usual, answered = read_scales(scales), gates.answers(_call(entry), probes, [])
+    return tuple(probe for probe, case, outputs in answered if is_noisy(case.outputs, outputs, usual))
 
 
-def check_each(entry: str, probes: tuple[Probe, ...], gate: Gate, usual: dict[str, float]) -> tuple[Mismatch, ...]:
-    return gates.check_each(*_OPEN[entry], probes, gate, usual)
+def check_exact(
+    entry: str,
+    probes: tuple[Probe, ...],
+    gate: Gate,
+    scales: Path,
+    keep: Path | None,
+    noise: tuple[tuple[Path, Path], ...] = (),
+) -> Comparison:
+    return gates.check_exact(_call(entry), probes, gate, read_scales(scales), _read_noise(noise), keep)
 
 
 def repeats_draws(entry: str, probes: tuple[Probe, ...]) -> bool:
@@ -101,17 +117,23 @@ def repeats_draws(entry: str, probes: tuple[Probe, ...]) -> bool:
 
 
 def check_lossy(entry: str, checks: LossyChecks, gate: Gate, keep: Path) -> Comparison:
-    return lossy.check_lossy(*_OPEN[entry], checks, gate, keep)
+    return lossy.check_lossy(_call(entry), checks, gate, keep)
 
 
 def mixes_rows(entry: str, independent: IndependentRows) -> bool:
-    return rows.mixes_rows(functools.partial(gates.call, *_OPEN[entry]), independent)
+    return rows.mixes_rows(_call(entry), independent)
 
 
 def check_streams(
-    entry: str, streams: Streams, gate: Gate, usual: dict[str, float] | None, meanings: dict[str, Meaning]
+    entry: str,
+    streams: Streams,
+    gate: Gate,
+    scales: Path | None,
+    meanings: dict[str, Meaning],
+    noise: tuple[tuple[Path, Path], ...],
 ) -> Drift:
-    return drift.check_streams(functools.partial(gates.call, *_OPEN[entry]), entry, streams, gate, usual, meanings)
+    usual = read_scales(scales) if scales else None
+    return drift.check_streams(_call(entry), entry, streams, gate, usual, meanings, _read_noise(noise))
 
 
 def load_for_timing(folder: Path, entry: str, cases: tuple[Path, ...], streams: int, calls: float) -> None:

@@ -62,6 +62,11 @@ class CandidateState(ABC):
         return len(self.plan.options)
 
     @property
+    def narrowness(self) -> tuple[int, int]:
+        """How much its domain leaves out."""
+        return 0, 0
+
+    @property
     def name(self) -> str:
         return self.plan.name
 

@@ -5,28 +5,46 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
+from modelport.core.channels import read_scales
 from modelport.core.gate import Gate
 from modelport.core.request import Artifact
 from modelport.core.runtime import open_runner
 from modelport.core.state import fit_state
-from modelport.core.tensors import Tensors, read_case
-from modelport.core.tolerance import Noise, largest_errors
+from modelport.core.tensors import Case, Tensors, read_case, write_case
 from modelport.reference.initial_state import is_placeholder
+from modelport.reference.probes import Probe
 from modelport.reference.reference import EntryReference, Reference
+from modelport.reference.streams import Streams
 from modelport.search.source_tasks import source_of
-from modelport.verify import chain, drift, gates
+from modelport.verify import drift, gates, lossy
 from modelport.verify.gates import Comparison
+from modelport.verify.stability import measure_drift, measure_noise
 
 
-def check_chain(
-    folder: Path, reference: Reference, artifact: Artifact, threads: int, gate: Gate, exact: bool
+def check_exact_chain(
+    folder: Path,
+    reference: Reference,
+    artifact: Artifact,
+    threads: int,
+    probes: tuple[Probe, ...],
+    gate: Gate,
+    scales: Path,
 ) -> Comparison:
+    run = _chained(folder, reference, artifact, threads)
+    return gates.check_exact(run, probes, gate, read_scales(scales), keep=folder)
+
+
+def check_lossy_chain(folder: Path, reference: Reference, artifact: Artifact, threads: int, gate: Gate) -> Comparison:
+    return lossy.check_calls(_chained(folder, reference, artifact, threads), reference.chain, gate)
+
+
+def _chained(folder: Path, reference: Reference, artifact: Artifact, threads: int) -> gates.Call:
     whole = source_of(folder).whole
     assert whole is not None
     parts = {
         each.name: _as_part(artifact, each, threads) for each in reference.entries if each.name in reference.chained
     }
-    return chain.check_chain(lambda inputs: whole.run_with(inputs, parts), reference.chain, gate, exact)
+    return lambda inputs: whole.run_with(inputs, parts)
 
 
 def _as_part(artifact: Artifact, part: EntryReference, threads: int) -> Callable[[Tensors], Tensors]:
@@ -41,22 +59,17 @@ def _as_part(artifact: Artifact, part: EntryReference, threads: int) -> Callable
     return call
 
 
-def chain_noise(folder: Path, case: Path) -> Noise:
+def chain_noise(folder: Path, scales: Path, probe: Probe, thorough: bool, target: Path) -> None:
     whole = source_of(folder).whole
     assert whole is not None
-    return whole.entry.rounding_noise(read_case(case), {})
+    write_case(target, Case({}, measure_noise(whole.entry, read_case(probe.path), read_scales(scales), True, thorough)))
 
 
-def stream_noise(folder: Path, part: EntryReference, first_chunk: Path) -> Noise:
-    """How far the source drifts over that stream from itself in double precision."""
-    entry = source_of(folder).entries[part.name]
-    assert part.streams is not None
-    chunks = next(each for each in part.streams.recordings if each[0] == first_chunk)
-    errors: dict[str, float] = {}
-    try:
-        for case, precise, _ in drift.replay(entry.in_double, chunks, part.streams.pairs):
-            for name, error in largest_errors(precise, case.outputs).items():
-                errors[name] = max(errors.get(name, 0.0), error)
-    except (KeyError, ValueError):  # It does not run in double precision, or goes another way there.
-        return Noise({})
-    return Noise(errors)
+def stream_noise(
+    folder: Path, entry: str, scales: Path, streams: Streams, first_chunk: Probe, thorough: bool, target: Path
+) -> None:
+    """How far the source drifts from itself over that stream."""
+    chunks = next(each for each in streams.recordings if each[0] == first_chunk.path)
+    disturbances = source_of(folder).entries[entry].disturbances(thorough)
+    noise = measure_drift(disturbances, lambda call: drift.replay(call, chunks, streams.pairs), read_scales(scales))
+    write_case(target, Case({}, noise))

@@ -7,14 +7,13 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 from modelport.core.errors import StepError
-from modelport.core.report import Status
 from modelport.core.request import Artifact
 from modelport.search.budget import Phase
 from modelport.search.opened import Opened
 from modelport.search.plan import Plan
 from modelport.search.run import Run
 from modelport.search.steps import Stored
-from modelport.search.verifier import verify_chain
+from modelport.search.together import verify_chain
 from modelport.system.worker import Worker
 from modelport.verify.verdict import WORST_FIRST, Verdict
 
@@ -33,9 +32,9 @@ def gate_elsewhere(
     return _together(here, there, run)
 
 
-def chain_elsewhere(run: Run, plan: Plan, artifact: Artifact, status: Status, here: Verdict) -> Verdict:
+def chain_elsewhere(run: Run, plan: Plan, artifact: Artifact, here: Verdict) -> Verdict:
     with _verifying(run, plan):
-        there = verify_chain(run, dataclasses.replace(artifact, platform=run.request.platform), plan.is_exact, status)
+        there = verify_chain(run, dataclasses.replace(artifact, platform=run.request.platform), plan.is_exact)
     return _together(here, there, run)
 
 
@@ -53,5 +52,6 @@ def _together(here: Verdict, there: Verdict, run: Run) -> Verdict:
         status=there.status if is_worse else here.status,
         reason=f"on {run.request.platform}, {there.reason}" if is_worse else here.reason,
         stream=here.stream,
+        domain=here.domain,
         warnings=here.warnings or there.warnings,
     )

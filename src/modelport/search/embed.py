@@ -7,14 +7,14 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
+from modelport.core.channels import read_scales
 from modelport.core.tensors import read_case, write_case
-from modelport.core.tolerance import Noise
 from modelport.reference.reference import Passages
 from modelport.search import source_tasks
 from modelport.search.in_worker import WorkerCandidate
 from modelport.search.run import Run
+from modelport.search.verifier import Scope
 from modelport.system.records import save_record, with_paths
-from modelport.verify.lossy import lossy_checks
 from modelport.verify.stored import KnownNoise, StoredEntry, StoredGate
 from modelport.verify.verdict import PASSED
 
@@ -47,28 +47,29 @@ def embed_holdout(run: Run, kept: Sequence[WorkerCandidate], bundle: Path) -> st
 
 def _stored_entry(run: Run, name: str, first: WorkerCandidate, judged: Sequence[WorkerCandidate]) -> StoredEntry:
     verifier, reference = first.verifiers[name], run.reference.entry(name)
-    noise: dict[Path, Noise] = {}
     for candidate in (each for each in judged if each.plan.is_exact and not each.plan.sizes(name)):
-        noise = verifier.noise_near_the_limit(candidate.opened.worker(candidate.stored))
+        verifier.measure_near_the_limit(candidate.opened.worker(candidate.stored), candidate.verdicts[name].domain)
+    noise = (*verifier.excuses.measured, *verifier.stream_excuses.measured)
     lossy = {
         each.name: each.verdicts[name] for each in judged if not each.plan.is_exact and not each.stored[name].has_cache
     }
-    checks = lossy_checks(reference, verifier.checks) if lossy else None
+    checks = verifier.lossy_checks(Scope()) if lossy else None
     snr_db = {
         artifact: min((output.snr_db for output in verdict.fidelity if output.snr_db is not None), default=0.0)
         for artifact, verdict in lossy.items()
     }
-    has_holdout = checks is not None and bool(checks.holdout)
+    holdout = checks.holdout if checks else ()
     return StoredEntry(
         name,
-        verifier.checks,
-        reference.usual,
-        tuple(KnownNoise(*each) for each in noise.items()),
+        (*verifier.checks, *reference.large_integers),
+        {output: float(scale[0]) for output, scale in read_scales(reference.scales).items()},
+        tuple(KnownNoise(path, file=file) for path, file in noise),
         reference.timing,
         reference.calls,
         reference.streams,
         checks,
-        run.source.call(source_tasks.classes_of, run.folder, name, reference.shared.holdout) if has_holdout else (),
+        run.source.call(source_tasks.classes_of, run.folder, name, holdout) if holdout else (),
         next((verdict.metric.name for verdict in lossy.values() if verdict.metric), None),
         snr_db,
+        reference.scales,
     )

@@ -6,8 +6,8 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 
+from modelport.core.domain import Domain
 from modelport.core.errors import StepError
-from modelport.core.report import Status
 from modelport.core.request import Artifact
 from modelport.core.runtime import GENERATES, KERNELS
 from modelport.search.elsewhere import chain_elsewhere, gate_elsewhere
@@ -15,7 +15,8 @@ from modelport.search.opened import Opened
 from modelport.search.plan import Plan
 from modelport.search.run import Run
 from modelport.search.steps import Stored
-from modelport.search.verifier import Verifier, verify_chain, verify_generation
+from modelport.search.together import verify_chain, verify_generation
+from modelport.search.verifier import Scope, Verifier
 from modelport.system.worker import Worker
 from modelport.verify.verdict import USABLE, Verdict
 
@@ -30,29 +31,36 @@ class Gating:
     def has_passed_here(self, entry: str, stored: Stored) -> bool:
         return (entry, stored.key) in self._passed_here
 
-    def check_entry(self, entry: str, stored: Stored, elsewhere: bool) -> Verdict:
-        here = self._passed_here.get((entry, stored.key)) or self._check_here(entry, stored)
+    def check_entry(
+        self, entry: str, stored: Stored, elsewhere: bool, inherited: Domain, has_fallback: bool
+    ) -> Verdict:
+        """`inherited` is the domain of the artifact that this one was made from."""
+        scope = Scope(
+            self._plan.sizes(entry),
+            dataclasses.replace(inherited, empty=()),
+            has_fallback=has_fallback and not stored.has_cache,
+            reopen=lambda: self._opened.worker({entry: stored}).limited(self._verifiers[entry].time_limit),
+        )
+        here = self._passed_here.get((entry, stored.key)) or self._check_here(entry, stored, scope)
         if here.status not in USABLE:
             return here
         self._passed_here[entry, stored.key] = here
-        gate = functools.partial(self._whole_gate, entry, stored)
+        gate = functools.partial(self._whole_gate, entry, stored, _settled(scope, here))
         return self._elsewhere({entry: stored}, gate, here) if elsewhere else here
 
-    def check_chained(
-        self, stored: Mapping[str, Stored], artifact: Artifact, status: Status, elsewhere: bool
-    ) -> Verdict:
-        """The entries together. `status` is what they got alone."""
+    def check_chained(self, stored: Mapping[str, Stored], artifact: Artifact, elsewhere: bool) -> Verdict:
+        """The entries together."""
         has_cache = any(each.has_cache for each in stored.values())
         generate = functools.partial(self._with_generation, Verdict("verified"))
         if has_cache:
             here = generate(self._opened.worker(stored))
         else:
-            here = verify_chain(self._run, artifact, self._plan.is_exact, status)
+            here = verify_chain(self._run, artifact, self._plan.is_exact)
         if not elsewhere or here.status not in USABLE:
             return here
         if has_cache:
             return self._elsewhere(stored, generate, here)
-        return chain_elsewhere(self._run, self._plan, artifact, status, here)
+        return chain_elsewhere(self._run, self._plan, artifact, here)
 
     def _elsewhere(self, stored: Mapping[str, Stored], gate: Callable[[Worker], Verdict], here: Verdict) -> Verdict:
         return gate_elsewhere(self._run, self._with_options(self._opened.row_options), stored, gate, here)
@@ -60,34 +68,34 @@ class Gating:
     def _with_options(self, options: Mapping[str, object]) -> Plan:
         return dataclasses.replace(self._plan, options={**self._plan.options, **options})
 
-    def _check_here(self, entry: str, stored: Stored) -> Verdict:
-        worker = self._opened.worker({entry: stored})
-        verdict = self._whole_gate(entry, stored, worker)
+    def _check_here(self, entry: str, stored: Stored, scope: Scope) -> Verdict:
+        verdict = self._whole_gate(entry, stored, scope, self._opened.worker({entry: stored}))
         is_tuning = self._plan.endings == ((),)
         if self._plan.has_kernels and not is_tuning and verdict.status in USABLE:
-            verdict = self._without_kernels(entry, stored, worker) or verdict
-        return self._verifiers[entry].noting_sizes(verdict, self._plan.name, self._plan.sizes(entry))
+            verdict = self._without_kernels(entry, stored, _settled(scope, verdict)) or verdict
+        return self._verifiers[entry].noting_sizes(verdict, self._plan.name, scope.sizes)
 
-    def _whole_gate(self, entry: str, stored: Stored, worker: Worker) -> Verdict:
-        verdict = self._call_by_call(entry, stored, worker)
+    def _whole_gate(self, entry: str, stored: Stored, scope: Scope, worker: Worker) -> Verdict:
+        verdict = self._call_by_call(entry, stored, scope, worker)
         if stored.has_cache and self._run.reference.is_language_model and verdict.status in USABLE:
             return self._with_generation(verdict, worker)
         return verdict
 
-    def _call_by_call(self, entry: str, stored: Stored, worker: Worker) -> Verdict:
-        verifier, sizes = self._verifiers[entry], self._plan.sizes(entry)
+    def _call_by_call(self, entry: str, stored: Stored, scope: Scope, worker: Worker) -> Verdict:
+        verifier = self._verifiers[entry]
         worker.limited(verifier.time_limit)
         if self._plan.is_exact:
-            return verifier.exact(worker, stored.lineage[0].built, sizes)
+            return verifier.exact(worker, stored.lineage[0].built, scope)
         if stored.has_cache:
-            return verifier.gross_faults(worker)
-        return verifier.lossy(worker, sizes, any(each.built.has_fixed_ranges for each in stored.lineage))
+            return dataclasses.replace(verifier.gross_faults(worker), domain=scope.domain)
+        return verifier.lossy(worker, scope, any(each.built.has_fixed_ranges for each in stored.lineage))
 
     def _with_generation(self, verdict: Verdict, worker: Worker) -> Verdict:
         found = verify_generation(self._run, worker, self._plan.precision)
-        return verdict if self._plan.is_exact and found.status in USABLE else found
+        is_enough = self._plan.is_exact and found.status in USABLE
+        return verdict if is_enough else dataclasses.replace(found, domain=verdict.domain)
 
-    def _without_kernels(self, entry: str, stored: Stored, with_kernels: Worker) -> Verdict | None:
+    def _without_kernels(self, entry: str, stored: Stored, scope: Scope) -> Verdict | None:
         """A rejection, if the file is wrong in a runtime that runs the operators' functions in their place."""
         verifier = self._verifiers[entry]
         # Unpacking a language model's weights ahead of the calls would take several times the source's memory.
@@ -95,12 +103,18 @@ class Gating:
         try:
             worker = plain.worker({entry: stored}).limited(verifier.time_limit)
             if self._run.request.thorough:
-                verdict = self._call_by_call(entry, stored, worker)
+                verdict = self._call_by_call(entry, stored, scope, worker)
                 reason = None if verdict.status in USABLE else verdict.reason
             else:
-                reason = verifier.spot_check(worker, None if self._plan.is_exact else with_kernels, stored.has_cache)
+                twin = None if self._plan.is_exact else self._opened.worker({entry: stored})
+                reason = verifier.spot_check(worker, twin, scope, stored.has_cache)
         except StepError as error:
             reason = str(error)
         finally:
             plain.release()
         return Verdict("rejected", f"without modelport's kernels, {reason}") if reason else None
+
+
+def _settled(scope: Scope, verdict: Verdict) -> Scope:
+    """For another run of the artifact that got this verdict."""
+    return Scope(scope.sizes, verdict.domain, is_settled=True)

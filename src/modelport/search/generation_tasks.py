@@ -57,7 +57,7 @@ def stop_generating(folder: Path) -> None:
         source.task = None
 
 
-def _generator(reference: Reference) -> TokenGenerator:
+def open_generator(reference: Reference) -> TokenGenerator:
     """With the entries that this worker has open."""
     entry = reference.entry(FORWARD if reference.is_language_model else DECODER)
     runner, signature = opened(entry.name)
@@ -70,13 +70,13 @@ def _generator(reference: Reference) -> TokenGenerator:
 
 def check_exact(reference: Reference, gate: Gate) -> Verdict:
     assert reference.passages is not None
-    return check_exact_generation(_generator(reference), reference.passages.passages, gate)
+    return check_exact_generation(open_generator(reference), reference.passages.passages, gate)
 
 
 def check_lossy(reference: Reference, held: Passages, gate: Gate, precision: str) -> Verdict:
     assert reference.passages is not None
     checks = reference.passages.passages if reference.is_language_model else ()
-    return check_lossy_generation(_generator(reference), checks, held.passages, gate, gate.kl_limit(precision))
+    return check_lossy_generation(open_generator(reference), checks, held.passages, gate, gate.kl_limit(precision))
 
 
 def count_timed_tokens(constants: Mapping[str, Any]) -> int:
@@ -85,7 +85,7 @@ def count_timed_tokens(constants: Mapping[str, Any]) -> int:
 
 
 def load_for_timing(folder: Path, reference: Reference, streams: int) -> None:
-    time_generator(folder, _generator(reference), reference.constants, _typical(reference), streams)
+    time_generator(folder, open_generator(reference), reference.constants, typical_inputs(reference), streams)
 
 
 def time_generator(
@@ -104,11 +104,11 @@ def time_generator(
 def load_source_for_timing(folder: Path, reference: Reference) -> None:
     author, count = source_of(folder).author, count_timed_tokens(reference.constants)
     assert author is not None
-    typical = _typical(reference)
+    typical = typical_inputs(reference)
     _load(folder, typical, lambda inputs, note: author.generate(inputs, count, is_full=True, on_token=note), 1)
 
 
-def _typical(reference: Reference) -> Path:
+def typical_inputs(reference: Reference) -> Path:
     assert reference.passages is not None and reference.passages.typical is not None
     return reference.passages.typical
 

@@ -8,9 +8,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias, cast
 
+from modelport.core.domain import DOMAINS, Domain, narrowness
 from modelport.core.errors import StepError
 from modelport.core.job import method_names
 from modelport.core.request import Artifact
+from modelport.core.rows import PADDING_SWITCH
 from modelport.core.runtime import GENERATES, SKIPPED_PADDING
 from modelport.core.table import Format, Step, records
 from modelport.reference.code import merge_code
@@ -92,9 +94,18 @@ class WorkerCandidate(CandidateState):
     @property
     def options(self) -> dict[str, object]:
         """The runtime's."""
-        masks = {entry: each.built.skipped_padding for entry, each in self.stored.items() if each.built.skipped_padding}
+        masks: dict[str, dict[str, str]] = {SKIPPED_PADDING: {}, PADDING_SWITCH: {}}
+        for entry, built in ((entry, each.built) for entry, each in self.stored.items()):
+            if built.skipped_padding:
+                masks[PADDING_SWITCH if built.has_padding_switch else SKIPPED_PADDING][entry] = built.skipped_padding
         rows = self.opened.row_options if self.stored else {}
-        return self._planned_options | rows | ({SKIPPED_PADDING: masks} if masks else {})
+        domains = {entry: each.domain.as_option() for entry, each in self.verdicts.items() if each.domain != Domain()}
+        more: dict[str, object] = {**masks, DOMAINS: domains}
+        return self._planned_options | rows | {name: value for name, value in more.items() if value}
+
+    @property
+    def narrowness(self) -> tuple[int, int]:
+        return narrowness(self.options)
 
     @property
     def size_bytes(self) -> int:
@@ -133,7 +144,8 @@ class WorkerCandidate(CandidateState):
             self._run.run_holdout()
         title = "Verifying" if self.stage is Stage.BUILT else "Building and verifying"
         with self._run.doing("verifying", f"{title} {self.name}"):
-            self._walk(cast(WorkerCandidate | None, base), self._check_gate, draft=False)
+            made_from = cast(WorkerCandidate | None, base)
+            self._walk(made_from, functools.partial(self._check_gate, made_from), draft=False)
 
     def time(self, rival: CandidateState | None, rematch: bool = False) -> None:
         other = cast(WorkerCandidate | None, rival)
@@ -253,8 +265,18 @@ class WorkerCandidate(CandidateState):
         snr_db = self.opened.worker({entry: stored}).call(task, entry, samples[1:4] or samples, gate)
         self.draft_snr_db = snr_db if self.draft_snr_db is None else min(snr_db, self.draft_snr_db)
 
-    def _check_gate(self, entry: str, stored: Stored) -> Verdict:
-        return self._gating.check_entry(entry, stored, self._is_gated_elsewhere)
+    def _check_gate(self, base: WorkerCandidate | None, entry: str, stored: Stored) -> Verdict:
+        inherited = base.verdicts[entry].domain if base and entry in base.verdicts else Domain()
+        return self._gating.check_entry(entry, stored, self._is_gated_elsewhere, inherited, self._has_fallback())
+
+    def _has_fallback(self) -> bool:
+        """Whether the bundle can hold an exact artifact beside this one, and `load` will be there to choose."""
+        request, platform = self._run.request, self._run.platform
+        if not request.search or request.objective == "size" or (platform and not platform.runs_python):
+            return False
+        plans = (each.plan for each in self._others.values() if each is not self and each.status == "verified")
+        exact = (plan for plan in plans if plan.is_exact and not (plan.has_kernels or plan.is_interim))
+        return any(plan.format in (request.formats or (plan.format,)) for plan in exact)
 
     def _explain(self, attempts: Sequence[RouteAttempt]) -> RouteAttempt:
         told = most_telling(attempts)
@@ -305,7 +327,7 @@ class WorkerCandidate(CandidateState):
         worst, place = self.verdicts[entry], entry if len(self.verifiers) > 1 else None
         if self._run.reference.chain and worst.status in USABLE and worst.status != "not-run":
             artifact = Artifact(self.format.runtime, {name: each.path for name, each in stored.items()}, self.options)
-            self.chained = self._gating.check_chained(stored, artifact, worst.status, self._is_gated_elsewhere)
+            self.chained = self._gating.check_chained(stored, artifact, self._is_gated_elsewhere)
             if WORST_FIRST.index(self.chained.status) < WORST_FIRST.index(worst.status):
                 worst, place = self.chained, CHAINED
         self.settle(dataclasses.replace(worst, reason=f"{place}: {worst.reason}") if place and worst.reason else worst)

@@ -91,6 +91,12 @@ class Opened:
             self._warm = set(stored)
         return self.worker(stored).call(stopwatch.run_round, self._run.folder, seconds)
 
+    def emptied(self) -> Worker:
+        """The worker, with the runtime imported and no artifact open."""
+        worker, self._keys = self.start(), {}
+        worker.call(artifact_tasks.close_all, self._run.folder)
+        return worker
+
     def release(self) -> None:
         worker, self._worker, self._pid = self._worker, None, None
         if worker is None:

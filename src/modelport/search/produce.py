@@ -82,7 +82,7 @@ def _prepare(run: Run, objects: Live) -> None:
 
 
 def _check_metric(run: Run, verifiers: Sequence[Verifier]) -> None:
-    if run.request.gate.max_drop is not None and not any(verifier.metric(None) for verifier in verifiers):
+    if run.request.gate.max_drop is not None and not any(verifier.metrics(None) for verifier in verifiers):
         raise InputError("--max-drop needs a task metric. Give labelled samples, or define get_metric().")
 
 

@@ -18,6 +18,8 @@ from modelport.search.embed import embed_holdout
 from modelport.search.in_worker import WorkerCandidate
 from modelport.search.run import Run
 from modelport.search.summary import with_time_taken
+from modelport.search.written import check_written
+from modelport.verify.verdict import PASSED
 
 Renderer: TypeAlias = Callable[[Report], str]
 
@@ -32,7 +34,10 @@ def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bo
         assets = run.source.call(source_tasks.save_assets, run.folder, folder / "assets", run.task.record)
         (folder / "report.html").write_text(render(_for_the_page(report, run)), "utf-8")
         fallback = _fallback(kept)
-        entries = {each.name: _write_entry(each, reference.entry(each.name), folder) for each in report.entries}
+        entries = {
+            each.name: _write_entry(each, reference.entry(each.name), folder, run.request.embed_samples)
+            for each in report.entries
+        }
         manifest = Manifest(
             format_version=least_version(artifacts, entries, reference.constants),
             source=reference.name,
@@ -52,6 +57,8 @@ def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bo
             holdout=embed_holdout(run, kept, folder) if run.request.embed_holdout else None,
         )
         write_manifest(folder, manifest)
+        for candidate in (each for each in kept if each.status in PASSED):
+            check_written(run, candidate, folder)
     return with_time_taken(report, run.budget)
 
 
@@ -67,14 +74,17 @@ def _for_the_page(report: Report, run: Run) -> Report:
 def _fallback(kept: Sequence[WorkerCandidate]) -> WorkerCandidate | None:
     exact = [each for each in kept if each.plan.is_exact and each.timing and not each.plan.has_kernels]
     on_cpu = [each for each in exact if not each.plan.on_gpu]
-    return min(on_cpu or exact, key=lambda each: each.timing.latency if each.timing else 0, default=None)
+    return min(
+        on_cpu or exact, key=lambda each: (each.narrowness, each.timing.latency if each.timing else 0), default=None
+    )
 
 
-def _write_entry(info: EntryInfo, entry: EntryReference, folder: Path) -> EntryRecord:
+def _write_entry(info: EntryInfo, entry: EntryReference, folder: Path, embeds_samples: bool) -> EntryRecord:
     if entry.streams is None:
-        return EntryRecord(info.signature, form=entry.form)
+        return EntryRecord(info.signature, form=entry.form, ids=entry.ids)
     (folder / "state").mkdir(exist_ok=True)
-    shutil.copyfile(entry.streams.initial, folder / "state" / f"{entry.name}.npz")
+    initial = entry.streams.initial if embeds_samples else entry.streams.shipped or entry.streams.initial
+    shutil.copyfile(initial, folder / "state" / f"{entry.name}.npz")
     return EntryRecord(info.signature, entry.streams.pairs, f"state/{entry.name}.npz", entry.form)
 
 
@@ -108,7 +118,9 @@ def _write_golden(candidate: WorkerCandidate, entry: EntryReference, run: Run, f
         worker.call(
             artifact_tasks.write_golden, entry.name, case, folder / path, most, is_bulky and entry.streams is not None
         )
-        noise = run.source.call(source_tasks.golden_noise, run.folder, entry.name, folder / path, is_exact)
+        noise = run.source.call(
+            source_tasks.golden_tolerance, run.folder, entry.name, folder / path, entry.scales, is_exact
+        )
         if not is_exact:  # On one input with few outputs, the error can be small by luck.
             usual = {each.name: each.rms_error or 0.0 for each in candidate.verdicts[entry.name].fidelity}
             noise = {name: max(error, usual.get(name, 0.0)) for name, error in noise.items()}

@@ -17,10 +17,11 @@ from modelport.core.tensors import read_case
 from modelport.core.tolerance import first_difference
 from modelport.reference.code import hash_code
 from modelport.reference.explore import AFTER_PROBES, Exploration
+from modelport.reference.extremes import probe_empty_axes, probe_large_integers
 from modelport.reference.hints import find_hints
 from modelport.reference.holdout import answer_samples
 from modelport.reference.parts import movements_of, share_axis_names
-from modelport.reference.probes import Probe, Prober, Probes
+from modelport.reference.probes import Probe, Prober, ProberState, Probes
 from modelport.reference.reference import EntryReference, Reference
 from modelport.reference.session import Session
 from modelport.reference.task import SettledTask, settle_task
@@ -32,13 +33,15 @@ from modelport.system.records import load_record, save_record
 from modelport.tasks.record import TaskRecord
 
 
-def prepare(folder: Path, gate: Gate, lossy: bool) -> dict[str, str | None]:
+def prepare(folder: Path, gate: Gate, lossy: bool, keeps_samples: bool) -> dict[str, str | None]:
     """Store the samples. Gives each entry's key in the cache, or None if its probes must not be kept."""
     session, keys = session_of(folder), dict[str, str | None]()
     session.lift()
     parts = session.captured = session.parts()
     if parts:
         parts.run(session.samples(None), folder / "whole", lossy)
+    # Probes are cut from the samples, and hold most of what those do.
+    may_keep = keeps_samples or not session.has_real_samples
     for name in session.source.entries:
         place = entry_folder(folder, name)
         place.mkdir()
@@ -46,7 +49,7 @@ def prepare(folder: Path, gate: Gate, lossy: bool) -> dict[str, str | None]:
         prepared.store(session.samples(name, parts), gate, lossy)
         (place / LABELS).write_bytes(pickle.dumps({kept.path.name: kept.label for kept in prepared.kept}))
         # In the caller's own process, anything at all may have been patched.
-        can_be_cached = prepared.can_be_cached and not live.is_held(folder)
+        can_be_cached = prepared.can_be_cached and not live.is_held(folder) and may_keep
         keys[name] = None
         if can_be_cached:
             keys[name] = digest(prepared.key(session.ref, session.has_real_samples), _versions(), our_code())
@@ -125,6 +128,21 @@ def aim(
     prober = Prober.resume(session_of(folder).source.entries[reference.name], reference.prober, known, target)
     prober.aim_at(sizes)
     save_record(target, Probes(tuple(prober.probes)))
+
+
+def redraw(folder: Path, entry: str, state: ProberState, probe: Probe, target: Path) -> None:
+    prober = Prober.resume(session_of(folder).source.entries[entry], state, (), target)
+    prober.redraw(probe)
+    save_record(target, Probes(tuple(prober.probes)))
+
+
+def probe_extremes(folder: Path, entry: str, state: ProberState, empty: bool, target: Path) -> None:
+    prober = Prober.resume(session_of(folder).source.entries[entry], state, (), target)
+    if empty:
+        probe_empty_axes(prober)
+    else:
+        probe_large_integers(prober, state.unbounded)
+    save_record(target, Probes(tuple(probe for probe in prober.probes if probe.design != prober.base)))
 
 
 @functools.cache

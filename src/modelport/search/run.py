@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -32,6 +33,8 @@ from modelport.system.worker import Executor, InProcess, Worker
 
 _TELLING_SECONDS = 4.0
 _LOADING_SECONDS = 3600.0
+_EXTREMES_SECONDS = 60.0
+_CACHE_SAMPLES = "MODELPORT_CACHE_SAMPLES"
 
 
 class Run:
@@ -144,16 +147,37 @@ class Run:
     def make_reference(self, objects: Live, lossy: bool) -> Reference:
         """Load the model and probe it. With `lossy`, enough samples are kept for `run_holdout`."""
         self.load(objects)
+        keeps_samples = os.environ.get(_CACHE_SAMPLES) == "1"
         try:
             with self.doing("probing", "Running the samples and probing the model"):
-                keys = self.source.call(reference_tasks.prepare, self.folder, self.request.gate, lossy)
+                keys = self.source.call(reference_tasks.prepare, self.folder, self.request.gate, lossy, keeps_samples)
                 found = {entry: self._probe(entry, key) for entry, key in keys.items()}
                 self._reference = self.source.call(reference_tasks.assemble, self.folder, found)
                 if self.source.call(generation_tasks.has_author, self.folder):
                     self._reference = self._with_passages(self._reference)
+                entries = tuple(map(self._with_extremes, self._reference.entries))
+                self._reference = dataclasses.replace(self._reference, entries=entries)
         except StepError as error:
             raise InputError(f"The model could not be run on its samples and on probes: {error}") from error
         return self._reference
+
+    def _with_extremes(self, entry: EntryReference) -> EntryReference:
+        """They have calls of their own, since a source may crash on them, or not end. It has then refused them."""
+
+        def probes(empty: bool) -> tuple[Probe, ...]:
+            def fill(target: Path) -> None:
+                source = self.source.limited(_EXTREMES_SECONDS + 100 * entry.seconds_per_call)
+                source.call(reference_tasks.probe_extremes, self.folder, entry.name, entry.prober, empty, target)
+
+            try:
+                return load_record(self._kept(entry.key, ("extremes", empty), fill), Probes).probes
+            except StepError:
+                return ()
+
+        large = probes(empty=False) if entry.prober.unbounded else ()
+        # A stream's state and a chained part's inputs come from calls that were not empty.
+        is_alone = entry.streams is None and self.reference.passages is None and not self.reference.chained
+        return dataclasses.replace(entry, large_integers=large, empty_axes=probes(empty=True) if is_alone else ())
 
     def _with_passages(self, reference: Reference) -> Reference:
         passages = self._passages(lossy=False)
@@ -242,8 +266,14 @@ class Run:
             folder = self._kept(entry.key, (sizes, [probe.label for probe in known]), aim)
         return load_record(folder, Probes).probes
 
+    def redraw(self, entry: EntryReference, probe: Probe) -> tuple[Probe, ...]:
+        """The probe to take this one's place, unless there is none."""
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        self.source.call(reference_tasks.redraw, self.folder, entry.name, entry.prober, probe, folder)
+        return load_record(folder, Probes).probes
+
     def _kept(self, key: str | None, details: tuple[object, ...], fill: Callable[[Path], None]) -> Path:
-        """With no `key`, nothing is known of the model that would tell when the folder is out of date."""
+        """With no `key`, the folder goes with the run: it holds samples, or nothing tells when it is out of date."""
         if key is not None:
             return self.cache.fetch(digest(key, details), fill)
         folder = Path(tempfile.mkdtemp(dir=self.folder))

@@ -7,6 +7,8 @@ import pickle
 from collections.abc import Iterable
 from pathlib import Path
 
+from modelport.core.channels import read_scales
+from modelport.core.gate import Gate
 from modelport.core.job import Built, Job
 from modelport.core.report import TaskMetric
 from modelport.core.request import Artifact, SourceRef
@@ -14,11 +16,11 @@ from modelport.core.runtime import find_runtime
 from modelport.core.signature import Signature
 from modelport.core.table import Format, Step, records, resolve
 from modelport.core.tensors import Array, Case, read_case, write_case
-from modelport.core.tolerance import Noise
 from modelport.reference.initial_state import declare_state
 from modelport.reference.probes import Probe
 from modelport.reference.reference import EntryReference, SharedSamples
 from modelport.reference.session import Session
+from modelport.reference.streams import Streams
 from modelport.reference.task import write_task_assets
 from modelport.sources import live
 from modelport.sources.open import open_source
@@ -28,7 +30,8 @@ from modelport.system.memory import give_back_memory
 from modelport.tasks.labels import as_classes
 from modelport.tasks.record import TaskRecord
 from modelport.verify import metrics
-from modelport.verify.golden_noise import measure_noise
+from modelport.verify.golden_noise import add_tolerances
+from modelport.verify.stability import measure_noise
 
 LABELS = "labels.pickle"
 
@@ -77,6 +80,7 @@ def answer_first_samples(folder: Path, prefix: str) -> list[Path]:
     """Case files with each entry's answers to a few samples."""
     session, paths = _SESSIONS[folder], list[Path]()
     for name, inputs in session.first_calls(folder, 2):
+        session.source.entries[name].check_copy([inputs], Gate())
         paths.append(folder / f"{prefix}-{len(paths)}.npz")
         write_case(paths[-1], Case(inputs, session.source.entries[name].first_answer(inputs)))
     return paths
@@ -101,8 +105,11 @@ def build(folder: Path, step: str, jobs: tuple[Job, ...]) -> Built:
     return built
 
 
-def noise(folder: Path, entry: str, case: Path, enough: dict[str, float]) -> Noise:
-    return source_of(folder).entries[entry].rounding_noise(read_case(case), enough)
+def noise(
+    folder: Path, entry: str, scales: Path, streams: Streams | None, probe: Probe, thorough: bool, target: Path
+) -> None:
+    source, case = source_of(folder).entries[entry], read_case(probe.path)
+    write_case(target, Case({}, measure_noise(source, case, read_scales(scales), probe.kind == "sample", thorough)))
 
 
 def labels_of(folder: Path, entry: str) -> dict[str, object]:
@@ -113,19 +120,16 @@ def labels_of(folder: Path, entry: str) -> dict[str, object]:
 
 def score(
     folder: Path, entry: str, shared: SharedSamples, outputs: Path | None, task: TaskRecord | None
-) -> TaskMetric | None:
-    """The task metric of the hold-out's outputs that are kept in the folder `outputs`; or else the source's own."""
+) -> tuple[TaskMetric, ...]:
+    """The task metrics of the hold-out's outputs that are kept in the folder `outputs`; or else the source's own."""
     if not shared.holdout:
-        return None
+        return ()
     source, paths, by_name = source_of(folder), [probe.path for probe in shared.holdout], labels_of(folder, entry)
     labels = [by_name[path.name] for path in paths]
-    scorer = metrics.choose_scorer(
-        read_case(paths[0]).outputs, labels, shared.meanings, source.encoder, source.metric, task
-    )
-    if scorer is None:
-        return None
-    answers = (read_case(outputs / path.name if outputs else path).outputs for path in paths)
-    return metrics.measure(scorer, zip(map(read_case, paths), answers, labels, strict=True))
+    first = read_case(paths[0]).outputs
+    scorers = metrics.choose_scorers(first, labels, shared.meanings, source.encoder, source.metric, task)
+    answers = [outputs / path.name if outputs else path for path in paths]
+    return tuple(metrics.measure_files(scorer, paths, answers, labels) for scorer in scorers)
 
 
 def classes_of(folder: Path, entry: str, holdout: tuple[Probe, ...]) -> tuple[tuple[int, ...], ...]:
@@ -135,8 +139,8 @@ def classes_of(folder: Path, entry: str, holdout: tuple[Probe, ...]) -> tuple[tu
     return tuple(() if classes is None else tuple(classes.tolist()) for classes in found)
 
 
-def golden_noise(folder: Path, entry: str, golden: Path, exact: bool) -> dict[str, float]:
-    return measure_noise(source_of(folder).entries[entry], read_case(golden), exact)
+def golden_tolerance(folder: Path, entry: str, golden: Path, scales: Path, exact: bool) -> dict[str, float]:
+    return add_tolerances(source_of(folder).entries[entry], golden, read_scales(scales), exact)
 
 
 def locate(folder: Path, entry: str, artifact: Artifact, signature: Signature, case: Path, tolerance: float) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 from modelport.core.cpu import this_cpu
 from modelport.core.report import Candidate, EntryInfo, Report, SourceInfo
 from modelport.core.rows import ROWS_APART
-from modelport.core.runtime import SKIPPED_PADDING
 from modelport.core.table import Format, records
 from modelport.core.tensors import read_case
 from modelport.generation.rules import generates
@@ -37,7 +36,7 @@ def summarise(
     warnings = [*reference.warnings, *run.warnings]
     for candidate in kept:
         warnings += [warning for verdict in _verdicts(candidate).values() for warning in verdict.warnings]
-        warnings += _cautions(candidate, run)
+        warnings += _cautions(candidate, kept, run)
         if candidate.verdict and candidate.status != "verified":
             warnings.append(f"{candidate.name} is {candidate.status}: {candidate.verdict.reason}.")
     if request.search and kept:
@@ -104,8 +103,17 @@ def _if_slower(winner: WorkerCandidate, source: Timing | None, run: Run) -> list
     ]
 
 
-def _cautions(candidate: WorkerCandidate, run: Run) -> list[str]:
+def _cautions(candidate: WorkerCandidate, kept: Sequence[WorkerCandidate], run: Run) -> list[str]:
     cautions = [f"{candidate.name} {text}." for verdict in candidate.verdicts.values() for text in verdict.cautions]
+    for name, verdict in candidate.verdicts.items():
+        if verdict.domain.is_narrowed:
+            has_other = any(each.plan.is_exact and each.narrowness < candidate.narrowness for each in kept)
+            then = "sends such inputs to the exact artifact" if has_other else "refuses such inputs"
+            where = f" in {name}" if len(candidate.verdicts) > 1 else ""
+            cautions.append(
+                f"{candidate.name} is wrong far outside the samples{where}, so it is not used for {verdict.domain}. "
+                f"modelport.load {then}; check for them if you open its file yourself."
+            )
     if ROWS_APART in candidate.options:
         cautions.append(
             f"{candidate.name} is for one row at a time, since the rows of a batch would affect each other. "
@@ -114,11 +122,6 @@ def _cautions(candidate: WorkerCandidate, run: Run) -> list[str]:
     if run.reference.is_language_model and not candidate.has_cache:
         cautions.append(
             f"{candidate.name} has no cache, so it generates slowly: it reads the whole text for each token."
-        )
-    if SKIPPED_PADDING in candidate.options and _has_padded_outputs(candidate, run):
-        cautions.append(
-            f"{candidate.name} does not compute the padding on the right of a sequence. Its outputs there are zeros, "
-            "or the row's lowest score where each position has one."
         )
     for entry in () if candidate.plan.is_exact or candidate.status != "verified" else run.reference.entries:
         if candidate.stored[entry.name].has_cache:
@@ -129,15 +132,6 @@ def _cautions(candidate: WorkerCandidate, run: Run) -> list[str]:
         if entry.copies:
             cautions.append(f"{entry.copies} of the samples are copies or near-copies of others, and were not counted.")
     return cautions
-
-
-def _has_padded_outputs(candidate: WorkerCandidate, run: Run) -> bool:
-    for entry, stored in candidate.stored.items():
-        signature = run.reference.entry(entry).signature
-        lengths = {spec.shape[1] for spec in signature.inputs if spec.name == stored.built.skipped_padding}
-        if any(lengths.intersection(spec.shape) for spec in signature.outputs):
-            return True
-    return False
 
 
 def with_time_taken(report: Report, budget: Budget) -> Report:

@@ -45,8 +45,8 @@ def make_app(
         Door(limits, key, is_loopback(host), registry),
     )
     entries = {}
-    for entry, name in names.items():
-        call = LoadedEntry(model._runners, entry)  # The protocol has no lists, so each variant is a model of tensors.
+    for entry, name in names.items():  # The protocol has no lists, so each variant is a model of tensors.
+        call = LoadedEntry(model._runners, entry, writes_back=False)
         entries[name] = ServedEntry(call, most_joined_rows(EntryToServe(bundle, record, entry), call))
     tensors = TensorRoutes(entries, batcher, limits)
     predictor = open_predictor(model) if model.task else None

@@ -46,12 +46,16 @@ def make_config(name: str, subject: EntryToServe, served: Served, asked_batch: i
     no_state, form = served.no_state, subject.entry.form
     if SEED in served.inputs:
         notes.append(f'Send 0 as "{served.inputs[SEED].name}", so that the model draws its own noise.')
+    for output, fed in form.written.items() if form else ():
+        notes.append(f'The model writes into "{fed}". Triton gives the new values as "{served.outputs[output].name}".')
     if form and (lists := (*form.one_by_one, *form.packed)):
         how = "one item in each request" if form.one_by_one else "its items padded to one size, and their lengths"
         notes.append(f'Triton has no lists, so for "{lists[0]}" send {how}.')
     if not set(state.values()) < served.inputs.keys():
         no_state = no_state or "Triton needs an input that is not state, and every state input to be used"
     first = _initial_state(subject)
+    if set(state.values()) - first.keys():
+        no_state = no_state or "the bundle has no initial state"
     no_state = no_state or _why_it_cannot_start(served, first)
     if state and no_state:
         pairs = ", ".join(f'"{served.outputs[output].name}" as "{fed}"' for output, fed in state.items())
@@ -118,7 +122,7 @@ def _initial_state(subject: EntryToServe) -> Tensors:
         if spec.name in given
         else np.zeros([axes[size].min if isinstance(size, str) else size for size in spec.shape], spec.dtype)
         for spec in entry.signature.inputs
-        if spec.name in entry.state.values()
+        if spec.name in entry.state.values() and (spec.name in given or not entry.initial_state)
     }
 
 

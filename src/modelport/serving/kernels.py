@@ -9,6 +9,8 @@ from pathlib import Path
 from modelport.backends.onnx.kernels.library import LIBRARY, why_no_kernels
 from modelport.bundle.manifest import ArtifactRecord
 from modelport.bundle.open import Bundle
+from modelport.bundle.routing import wider_artifact
+from modelport.core.domain import left_out
 from modelport.core.errors import InputError
 from modelport.core.runtime import KERNELS
 from modelport.serving.served import Served
@@ -17,6 +19,22 @@ from modelport.serving.served import Served
 def choose_artifact(bundle: Bundle, named: str | None, with_kernels: bool) -> tuple[ArtifactRecord, list[str]]:
     """With notes on the choice. Without its library, such an artifact is slower than the exact one."""
     record, fallback = bundle.artifact(named), bundle.manifest.fallback
+    if wrong := left_out(record.options):
+        if named is None and (wider := wider_artifact(bundle.manifest, record)) and not left_out(wider.options):
+            return wider, [f"{record.name} is faster, but wrong for {wrong}, which Triton cannot keep from it."]
+        if named is None:
+            raise InputError(
+                f"{record.name} is wrong for {wrong}, which Triton cannot keep from it. "
+                f"If your clients never send that, add --artifact {record.name}."
+            )
+    notes = [f"{record.name} is wrong for {wrong}. Do not send that."] if wrong else []
+    record, more = _by_kernels(bundle, record, fallback if named is None else None, with_kernels)
+    return record, notes + more
+
+
+def _by_kernels(
+    bundle: Bundle, record: ArtifactRecord, fallback: str | None, with_kernels: bool
+) -> tuple[ArtifactRecord, list[str]]:
     if not record.options.get(KERNELS):
         if with_kernels:
             raise InputError(f"{record.name} does not use modelport's kernels. Drop --kernels.")
@@ -25,7 +43,7 @@ def choose_artifact(bundle: Bundle, named: str | None, with_kernels: bool) -> tu
         if reason := why_no_kernels():
             raise InputError(f"--kernels needs the library, and {reason}.")
         return record, []
-    if named is None and fallback:
+    if fallback:
         return bundle.artifact(fallback), [f"{record.name} is faster, but needs a library. Add --kernels to serve it."]
     return record, [f"{record.name} runs several times more slowly without its library. Add --kernels."]
 

@@ -19,6 +19,7 @@ from modelport.bundle.manifest import ArtifactRecord, Manifest
 from modelport.bundle.on_platform import replay_on, why_not_on
 from modelport.bundle.open import Bundle
 from modelport.bundle.snapshot import Snapshot, snapshot_of
+from modelport.core.domain import left_out
 from modelport.core.draws import SEED
 from modelport.core.errors import InputError, VerificationError
 from modelport.core.rows import ROWS_APART
@@ -113,6 +114,8 @@ def _choose(bundle: Snapshot, asked: str | None) -> tuple[list[tuple[ArtifactRec
     for record in (each for each in (first, *others) if each.precision not in chosen):
         bundle.take(record, with_golden=True)
         reason = why_not_on(WEB, record) or (record.precision not in _DTYPES and f"a browser has no {record.precision}")
+        if not reason and not asked and (wrong := left_out(record.options)):
+            reason = f"it is wrong for {wrong}, which a page cannot keep from it unless --artifact names it"
         if reason:
             problems.append(f"{record.name} is left out: {reason}.")
             continue

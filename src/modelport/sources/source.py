@@ -14,8 +14,9 @@ from modelport.core.forms import CallForm
 from modelport.core.gate import Gate
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Case, Tensors
-from modelport.core.tolerance import Noise, first_difference
+from modelport.core.tolerance import first_difference
 from modelport.samples.read import Sample
+from modelport.sources.disturbances import Disturbance, nudging_inputs
 from modelport.sources.watch import Watcher
 from modelport.sources.work import estimate_work
 from modelport.tasks.encode import Encoder
@@ -53,9 +54,17 @@ class SourceEntry(Protocol):
         """An entry that also takes as inputs what this one draws or remembers."""
         return Lifted(self)
 
+    def give_written_inputs(self, samples: Iterable[Sample]) -> dict[str, str]:
+        """From now on, each input that the model writes into is an output too. Gives the input of each such output."""
+        return {}
+
     def initial_state(self) -> Tensors:
         """What a lifted entry knows of its state before the first call."""
         return {}
+
+    def has_among_weights(self, array: Array) -> bool:
+        """Whether this array holds only values of one of the model's own tensors."""
+        return False
 
     def first_answer(self, inputs: Tensors) -> Tensors:
         """The answer of a model that has never been run."""
@@ -100,6 +109,10 @@ class SourceEntry(Protocol):
         """While this lasts, inputs whose sizes do not fit each other raise, where a fast kernel might let them pass."""
         return contextlib.nullcontext()
 
+    def check_copy(self, samples: Sequence[Tensors], gate: Gate) -> None:
+        """Raises VerificationError if this entry runs a copy, and the user's own object gives other answers."""
+        return
+
     def check_repeatable(self, samples: Sequence[Tensors], gate: Gate) -> None:
         """Raises VerificationError if the answer does not follow from the input, since nothing could be verified."""
         if name := first_difference(self(samples[0]), self(samples[0]), gate):
@@ -116,13 +129,9 @@ class SourceEntry(Protocol):
         """What records the model's branches, where its code can be read."""
         return None
 
-    def rounding_noise(self, case: Case, enough: Mapping[str, float]) -> Noise:
-        """It is worth measuring more thoroughly until an output's noise has reached what is `enough`."""
-        return Noise({})
-
-    def in_double(self, inputs: Tensors) -> Tensors:
-        """The answer in double precision; empty if the model does not run so."""
-        return {}
+    def disturbances(self, thorough: bool) -> Sequence[Disturbance]:
+        """Other ways to get an answer that is just as right. Unless `thorough`, only those that settle most cases."""
+        return nudging_inputs(self, thorough)
 
     def locate(self, inputs: Tensors, computed: Callable[[], Iterable[Array]], tolerance: float) -> str:
         """The first layer whose output is not among the tensors that an artifact `computed`; "" if that is unknown."""
@@ -214,6 +223,7 @@ class Source:
     check_entry: Callable[[SourceEntry, Tensors], None] = lambda entry, inputs: None  # Raises, given a first sample.
     getters: tuple[str, ...] = ()  # The constants that are methods of the model.
     token_limit: int | None = None
+    switch_lengths: tuple[int, ...] = ()  # Those at which its config changes its behaviour.
     offer_task: Callable[[str | None], TaskOffer | None] | None = None
     described_task: Any = None
     task: TaskOffer | None = None

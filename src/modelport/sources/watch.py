@@ -21,8 +21,11 @@ class Observation:
 
 @dataclass
 class Observed:
+    """On `open_lines`, a number that was read out of the input's contents may decide, though it never moved."""
+
     observations: dict[int, list[Observation]] = field(default_factory=dict)
     lines: dict[str, set[int]] = field(default_factory=dict)
+    open_lines: set[tuple[str, int]] = field(default_factory=set)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""How many of the source's spans, entities or boxes an artifact keeps. Near ties are not counted against it."""
+"""How many of the source's spans, entities or boxes an artifact keeps."""
 
 from __future__ import annotations
 
@@ -17,21 +17,17 @@ from modelport.tasks.record import TaskRecord
 # One row's outputs from the source and from the artifact, without padding, to how many are kept of how many.
 Count: TypeAlias = Callable[[TaskRecord, list[Array], list[Array]], tuple[int, int]]
 
-_NEAR_TIE = np.log(1.25)  # Between the source's logits for its own answer and for the artifact's.
-_NEAR_THRESHOLD = 0.1
 _SAME_BOX = 0.75  # Their overlap over their union.
 
 
 def _spans(record: TaskRecord, source: list[Array], artifact: list[Array]) -> tuple[int, int]:
     is_text = np.arange(len(source[0])) > 0
-    best = [span for starts, ends in (source, artifact) for span in best_spans(starts, ends, is_text, 1)]
-    scores = [source[0][first] + source[1][last] for first, last, _ in best]
-    return int(len(scores) != 1 and np.ptp(scores or [0]) <= _NEAR_TIE), 1
+    wanted, got = ([span[:2] for span in best_spans(starts, ends, is_text, 1)] for starts, ends in (source, artifact))
+    return int(wanted == got), 1
 
 
 def _entities(record: TaskRecord, source: list[Array], artifact: list[Array]) -> tuple[int, int]:
     logits, wanted, got = source[0], source[0].argmax(1), artifact[0].argmax(1)
-    got = np.where(logits.max(1) - logits[np.arange(len(got)), got] <= _NEAR_TIE, wanted, got)
     labels = record.labels or [f"LABEL_{number}" for number in range(logits.shape[1])]
     theirs, ours = (set(runs_of([labels[number] for number in tags])) for tags in (wanted, got))
     return len(theirs & ours), max(len(theirs), len(ours))
@@ -44,8 +40,8 @@ def _boxes(record: TaskRecord, source: list[Array], artifact: list[Array]) -> tu
     overlap = shared.clip(0).prod(-1)
     areas, own_areas = ((each[:, 2:] - each[:, :2]).prod(-1) for each in (boxes, own_boxes))
     is_same = (overlap >= _SAME_BOX * (areas[:, None] + own_areas - overlap)) & (classes[:, None] == own_classes)
-    found = (is_same & (own_scores > THRESHOLD - _NEAR_THRESHOLD)).any(1)[scores > THRESHOLD]
-    invented = ~(is_same.T & (scores > THRESHOLD - _NEAR_THRESHOLD)).any(1)[own_scores > THRESHOLD]
+    found = (is_same & (own_scores > THRESHOLD)).any(1)[scores > THRESHOLD]
+    invented = ~(is_same.T & (scores > THRESHOLD)).any(1)[own_scores > THRESHOLD]
     return int(found.sum()), len(found) + max(0, int(invented.sum()) - int((~found).sum()))
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from modelport.bundle.open import Bundle, files_of
 from modelport.core.admission import check_inputs
+from modelport.core.domain import domain_of
 from modelport.core.errors import InputError, StepError
 from modelport.core.job import Built
 from modelport.core.progress import Progress
@@ -15,7 +16,8 @@ from modelport.core.tensors import read_case
 from modelport.reference.probes import Probe
 from modelport.search import artifact_tasks
 from modelport.search.run import Run, open_run
-from modelport.search.verifier import Verifier, verify_generation
+from modelport.search.together import verify_generation
+from modelport.search.verifier import Scope, Verifier
 from modelport.sources.live import Live
 from modelport.system.worker import Executor
 from modelport.verify.verdict import PASSED, Verdict
@@ -71,11 +73,12 @@ def diff(ref: SourceRef, bundle: Bundle, name: str | None, request: Request, pro
 def _verdict(run: Run, verifier: Verifier, worker: Executor, artifact: Artifact, precision: str) -> Verdict:
     """An entry with a cache is also, or if it is lossy only, held to the gate for generation."""
     is_exact, entry = precision == "fp32", verifier.reference.name
+    scope = Scope(domain=domain_of(artifact.options, entry), is_settled=True)
     has_cache = run.reference.passages is not None and worker.call(artifact_tasks.keeps_cache, entry)
     if not is_exact and not has_cache:
         run.run_holdout()
-        return verifier.lossy(worker)
-    verdict = verifier.exact(worker, Built(kept_branches=("*",))) if is_exact else verifier.gross_faults(worker)
+        return verifier.lossy(worker, scope)
+    verdict = verifier.exact(worker, Built(kept_branches=("*",)), scope) if is_exact else verifier.gross_faults(worker)
     if not has_cache or verdict.status not in PASSED:
         return verdict
     for other in (each for each in run.reference.entries if each.name != entry):

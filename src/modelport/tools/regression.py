@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from modelport.bundle.golden import read_stored
+from modelport.bundle.golden import compare_within, read_stored, tolerance_of
 from modelport.bundle.load import open_checked
 from modelport.bundle.manifest import ArtifactRecord, EntryRecord, Manifest
 from modelport.bundle.open import Bundle
+from modelport.core.channels import scales_among
 from modelport.core.errors import InputError, VerificationError
 from modelport.core.gate import GROSS_SNR_DB
 from modelport.core.progress import Progress
 from modelport.core.tensors import Case, Tensors, describe_shapes
 from modelport.core.tolerance import compare_exactly, compare_form
 from modelport.fidelity.tally import Fidelity
+from modelport.fidelity.yardstick import make_yardsticks
 from modelport.tools.bench import Contender, timed_rounds
 
 _BOTH_LOSSY_DB = 6.0  # Two artifacts that each meet the gate can err in opposite directions.
 _TRIALS = 3
+_ANSWERS_FOR_SCALES = 16
 _LEAST_SECONDS = 5e-6  # Two processes differ by this much over the same call.
 
 
@@ -64,23 +68,24 @@ def compare_bundles(
                 f"{side.record.name} of {side.name} is not-run, so nothing can be compared with it."
             )
     progress("Comparing the outputs")
-    golden = {entry: [*_golden(old, entry), *_golden(new, entry)] for entry in old.bundle.manifest.entries}
-    everything = {entry: [*samples.get(entry, ()), *inputs] for entry, inputs in golden.items()}
+    real = {entry: [Case(inputs) for inputs in samples.get(entry, ())] for entry in old.bundle.manifest.entries}
+    golden = {entry: [*_golden(old, entry), *_golden(new, entry)] for entry in real}
     outputs = []
     if has_exact := bool(new.exact and old.exact):
-        exact = (dataclasses.replace(side, record=side.exact or side.record) for side in (new, old))
-        outputs += _output_changes(next(exact), next(exact), everything, threads, None)
+        ours, theirs = (dataclasses.replace(side, record=side.exact or side.record) for side in (new, old))
+        everything = {entry: [*real[entry], *_golden(theirs, entry), *_golden(ours, entry)] for entry in real}
+        outputs += _output_changes(ours, theirs, everything, threads, None)
     if lossy := sum(side.record.precision != "fp32" for side in (new, old)):
         least = old.bundle.manifest.gate.min_snr - _BOTH_LOSSY_DB * (lossy - 1)
         # Golden inputs are noise, which a lossy artifact was never held to. Equal exact artifacts say more.
         least = GROSS_SNR_DB if has_exact and not samples else least
-        outputs += _output_changes(
-            new, old, {e: samples.get(e) or inputs for e, inputs in golden.items()}, threads, least
-        )
-    timed = {entry: samples.get(entry, [])[:8] or inputs[:1] for entry, inputs in golden.items()}
+        outputs += _output_changes(new, old, {entry: real[entry] or golden[entry] for entry in real}, threads, least)
+    timed = {entry: [case.inputs for case in real[entry][:8] or golden[entry][:1]] for entry in real}
     slowdown, is_slower = _slowdown(new, old, timed, threads, seconds, allowed, progress)
     speed = f"{new.record.name} takes {slowdown:.2f}× the time of {old.name}; {1 + allowed:.2f}× is allowed"
-    return Changes((), tuple(outputs), (speed,) * is_slower, slowdown, sum(map(len, everything.values())))
+    return Changes(
+        (), tuple(outputs), (speed,) * is_slower, slowdown, sum(len(real[entry]) + len(golden[entry]) for entry in real)
+    )
 
 
 def _signature_changes(new: Manifest, old: Manifest) -> Iterator[str]:
@@ -110,27 +115,37 @@ def _described(entry: EntryRecord) -> dict[str, tuple[object, str]]:
     return parts | {"state": (entry.state, str(entry.state))}
 
 
-def _golden(side: Side, entry: str) -> list[Tensors]:
-    return [read_stored(side.bundle, each.path).inputs for each in side.record.golden if each.entry == entry]
+def _golden(side: Side, entry: str) -> list[Case]:
+    return [read_stored(side.bundle, each.path) for each in side.record.golden if each.entry == entry]
 
 
 def _output_changes(
-    new: Side, old: Side, inputs: Mapping[str, Sequence[Tensors]], threads: int | None, min_snr: float | None
+    new: Side, old: Side, inputs: Mapping[str, Sequence[Case]], threads: int | None, min_snr: float | None
 ) -> list[str]:
     """With no `min_snr`, the exact gate applies."""
     ours, theirs = (open_checked(side.bundle, side.record, threads, with_golden=False) for side in (new, old))
     gate, problems = old.bundle.manifest.gate, {}
-    for entry, calls in inputs.items():
-        fidelity = Fidelity(gate)
-        for call in calls:
-            expected = theirs.entry(entry)(**call)
+    for entry, cases in inputs.items():
+        answers = [theirs.entry(entry)(**copy.deepcopy(case.inputs)) for case in cases]
+        # Few answers cannot show a channel's scale. A golden vector brings its own.
+        is_enough = len(answers) >= _ANSWERS_FOR_SCALES
+        usual = scales_among(answers) if is_enough else {}
+        answered = [Case(case.inputs, each) for case, each in zip(cases, answers, strict=True)]
+        fidelity = Fidelity(gate, make_yardsticks(answered, {}) if is_enough and min_snr is not None else None)
+        for case, expected in zip(cases, answers, strict=True):
+            call = case.inputs
             try:
-                got = ours.entry(entry)(**call)
+                got = ours.entry(entry)(**copy.deepcopy(call))
             except InputError as error:
                 problems[entry, ""] = f"{entry} no longer takes {describe_shapes(call)}: {error}"
                 break
             for name, array in expected.items():
-                found = compare_exactly(array, got[name], gate) if min_snr is None else compare_form(array, got[name])
+                if min_snr is not None:
+                    found = compare_form(array, got[name])
+                elif (tolerance := tolerance_of(case, name)) is not None:
+                    found = compare_within(array, got[name], gate, tolerance)
+                else:
+                    found = compare_exactly(array, got[name], gate, usual.get(name, ()))
                 if found:
                     where = f'the output "{name}" of {entry} changed at {describe_shapes(call)}'
                     problems.setdefault((entry, name), f"{where}: {found.text.replace('the source', old.name)}")

@@ -14,6 +14,7 @@ from modelport.bundle.manifest import ArtifactRecord, Manifest, check_files
 from modelport.bundle.open import Bundle
 from modelport.bundle.staging import check_rewritable, replace_manifest
 from modelport.core.cpu import Cpu, this_cpu
+from modelport.core.domain import narrowness
 from modelport.core.errors import InputError, StepError, VerificationError
 from modelport.core.progress import Progress, listening
 from modelport.core.report import Objective, Status
@@ -185,12 +186,12 @@ def _noting(record: ArtifactRecord, standing: Standing) -> ArtifactRecord:
 
 
 def _fallback(manifest: Manifest, measures: dict[str, float]) -> str | None:
-    exact = [
-        each.name
+    exact = {
+        each.name: narrowness(each.options)
         for each in manifest.artifacts
         if (each.precision, each.status) == ("fp32", "verified")
         and not (each.options.get(KERNELS) or each.options.get("device") == "cuda")
-    ]
-    if manifest.default in exact:
+    }
+    if manifest.default in exact and exact[manifest.default] == min(exact.values()):
         return None
-    return min(exact, key=lambda name: measures.get(name, float("inf")), default=None)
+    return min(exact, key=lambda name: (exact[name], measures.get(name, float("inf"))), default=None)

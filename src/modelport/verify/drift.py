@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from modelport.core.errors import first_line
+from modelport.core.channels import Scales
 from modelport.core.fidelity import Meaning
-from modelport.core.gate import SCALE_TOLERANCE, Gate
+from modelport.core.gate import Gate
 from modelport.core.report import StreamInfo
 from modelport.core.state import next_state
 from modelport.core.tensors import Case, Tensors, read_case
-from modelport.core.tolerance import compare_exactly, compare_form, largest_value
+from modelport.core.tolerance import compare_exactly, compare_form
 from modelport.fidelity.tally import Fidelity
 from modelport.fidelity.yardstick import make_yardsticks
 from modelport.reference.probes import Probe
 from modelport.reference.streams import Streams
-from modelport.verify.gates import Mismatch
+from modelport.verify.gates import Mismatch, differing, raising
 
 _SPREAD = 100
 
@@ -53,10 +53,11 @@ def check_streams(
     entry: str,
     streams: Streams,
     gate: Gate,
-    usual: dict[str, float] | None,
+    usual: Scales | None,
     meanings: dict[str, Meaning],
+    noise: Mapping[Path, Tensors] = {},
 ) -> Drift:
-    """With `usual`, each output's largest value on the samples, every chunk is held to the exact gate."""
+    """With the `usual` scales, every chunk is held to the exact gate. `noise` is by each stream's first chunk."""
     longest = max(streams.recordings, key=len)
     quarter = max(1, len(longest) // 4)
     yardsticks = make_yardsticks(_spread_of(streams), {name: _for_chunks(each) for name, each in meanings.items()})
@@ -69,7 +70,7 @@ def check_streams(
         try:
             for case, outputs, seconds in replay(call, chunks, streams.pairs):
                 durations.append(seconds)
-                for miss in _misses(case, outputs, _probe(chunks, number), gate, usual):
+                for miss in _misses(case, outputs, _probe(chunks, number), gate, usual, noise.get(chunks[0], {})):
                     if miss.error is None:
                         return Drift((miss,))
                     worst[miss.output] = max(worst.get(miss.output, miss), miss, key=lambda each: each.error or 0)
@@ -78,8 +79,7 @@ def check_streams(
                     fidelity.add(case, outputs, _probe(chunks, number).label)
                 number += 1
         except Exception as error:
-            probe = _probe(chunks, number)
-            return Drift((Mismatch(probe, f"it raises at {probe.label}: {first_line(error, 200)}", raised=True),))
+            return Drift((raising(_probe(chunks, number), error),))
         mismatches += worst.values()
     p50, p99 = (1000 * float(each) for each in np.percentile(durations, (50, 99)))
     error_seen = max((output.max_error or 0.0 for output in whole.outputs()), default=0.0)
@@ -110,17 +110,13 @@ def _probe(chunks: Sequence[Path], number: int) -> Probe:
 
 
 def _misses(
-    case: Case, outputs: Tensors, probe: Probe, gate: Gate, usual: dict[str, float] | None
+    case: Case, outputs: Tensors, probe: Probe, gate: Gate, usual: Scales | None, noise: Tensors
 ) -> Iterator[Mismatch]:
     for name, expected in case.outputs.items():
         if usual is None:
             difference = compare_form(expected, outputs[name])
         else:
             # The stream is one long output, so a chunk that happens to lie near zero has the scale of the rest.
-            floor = SCALE_TOLERANCE * max(usual.get(name, 0.0), largest_value(expected))
-            scaled = gate if gate.atol is not None else dataclasses.replace(gate, atol=floor)
-            difference = compare_exactly(expected, outputs[name], scaled)
+            difference = compare_exactly(expected, outputs[name], gate, usual.get(name, ()), noise.get(name), quiet=1)
         if difference:
-            yield Mismatch(
-                probe, f'output "{name}" is wrong at {probe.label} ({difference.text})', name, difference.error
-            )
+            yield differing(probe, name, difference)

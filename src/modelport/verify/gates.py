@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from modelport.core.channels import Scales
 from modelport.core.draws import seeded
 from modelport.core.errors import first_line
 from modelport.core.fidelity import OutputFidelity
@@ -14,61 +17,59 @@ from modelport.core.gate import Gate
 from modelport.core.progress import tell
 from modelport.core.runtime import Runner
 from modelport.core.signature import Signature
-from modelport.core.tensors import Case, Tensors, read_case
-from modelport.core.tolerance import NOISE_FACTOR, Noise, compare_exactly, first_difference, largest_value
+from modelport.core.tensors import Case, Tensors, read_case, write_case
+from modelport.core.tolerance import Difference, compare_exactly, first_difference
 from modelport.fidelity.tally import Fidelity, Shortfall
 from modelport.fidelity.yardstick import yardsticks_of
 from modelport.reference.probes import Probe
 
-_MAX_MISMATCHES = 200
-_MAX_NOISE_SHARE = 0.02
+_MOST_MISSED = 12  # Checks, before someone has to look whether the rest are worth running.
 _MOST_PAIRS = 100  # A draw among few choices often comes out the same twice.
 _HAIR = 3.0  # Times the allowed error.
+_SMALL = 20.0
 
 
 @dataclass(frozen=True)
 class Mismatch:
-    """`error`, `allowed` and `scale` are set where only the values of `output` differ. If `raised`, it did not run."""
+    """`error` and `allowed` are set where only the values of `output` differ, and `share` of them do.
+
+    If `raised`, it did not run. `answer` is a Case file with what the artifact gave.
+    """
 
     probe: Probe
     text: str
     output: str = ""
     error: float | None = None
-    scale: float = 0.0
     raised: bool = False
     allowed: float = 0.0
+    share: float = 1.0
+    answer: Path | None = None
 
     @property
     def is_by_a_hair(self) -> bool:
         return self.error is not None and self.error < _HAIR * self.allowed
+
+    @property
+    def is_small(self) -> bool:
+        """Too small for another answer to hide in: at most 2% of the value."""
+        return self.error is not None and self.error < _SMALL * self.allowed
 
 
 @dataclass(frozen=True)
 class Comparison:
     """`mismatches` are against the exact gate, or gross faults; `shortfalls` are against the lossy gate.
 
-    `cautions` are what the user should know of an artifact that passes.
+    `cautions` are what the user should know of an artifact that passes. It stopped before the checks in `rest`.
     """
 
     mismatches: tuple[Mismatch, ...] = ()
     fidelity: tuple[OutputFidelity, ...] = ()
     shortfalls: tuple[Shortfall, ...] = ()
     cautions: tuple[str, ...] = ()
+    rest: tuple[Probe, ...] = ()
 
 
-def is_noise(mismatch: Mismatch, noise: Noise) -> bool:
-    """Whether the source is itself no surer of this answer. On a real sample, that may excuse only a small error."""
-    if mismatch.error is None:
-        return False
-    if mismatch.probe.kind != "sample" and mismatch.output in noise.tied:
-        return True
-    small = mismatch.probe.kind != "sample" or mismatch.error <= _MAX_NOISE_SHARE * mismatch.scale
-    return small and mismatch.error <= NOISE_FACTOR * noise.errors.get(mismatch.output, 0.0)
-
-
-def noise_to_excuse(mismatches: Iterable[Mismatch]) -> dict[str, float]:
-    """For each output that misses by a hair, the least noise that would explain it."""
-    return {each.output: each.error / NOISE_FACTOR for each in mismatches if each.error and each.is_by_a_hair}
+Call = Callable[[Tensors], Tensors]
 
 
 def call(runner: Runner, signature: Signature, inputs: Tensors) -> Tensors:
@@ -78,57 +79,68 @@ def call(runner: Runner, signature: Signature, inputs: Tensors) -> Tensors:
     return dict(zip(signature.output_names, map(np.asarray, results), strict=True))
 
 
-def answers(
-    runner: Runner, signature: Signature, probes: Sequence[Probe], failures: list[Mismatch]
-) -> Iterator[tuple[Probe, Case, Tensors]]:
-    """Stops once `failures` holds one that rounding noise cannot explain."""
+def raising(probe: Probe, error: Exception) -> Mismatch:
+    return Mismatch(probe, f"it raises at {probe.label}: {first_line(error, 200)}", raised=True)
+
+
+def differing(probe: Probe, output: str, difference: Difference, answer: Path | None = None) -> Mismatch:
+    text = f'output "{output}" is wrong at {probe.label} ({difference.text})'
+    return Mismatch(probe, text, output, difference.error, False, difference.allowed, difference.share, answer)
+
+
+def answers(run: Call, probes: Sequence[Probe], failures: list[Mismatch]) -> Iterator[tuple[Probe, Case, Tensors]]:
+    """Stops where the artifact raises, and adds that to `failures`."""
     for number, probe in enumerate(probes, 1):
-        if len(failures) > _MAX_MISMATCHES or any(failure.error is None for failure in failures):
-            return
         tell(f"check {number} of {len(probes)}")
         case = read_case(probe.path)
         try:
-            outputs = call(runner, signature, case.inputs)
+            outputs = run(case.inputs)
         except Exception as error:
-            failures.append(Mismatch(probe, f"it raises at {probe.label}: {first_line(error, 200)}", raised=True))
+            failures.append(raising(probe, error))
             return
         yield probe, case, outputs
 
 
+def differences(
+    expected: Tensors, got: Tensors, gate: Gate, usual: Scales, noise: Tensors
+) -> Iterator[tuple[str, Difference]]:
+    for name, array in expected.items():
+        if name not in got:
+            yield name, Difference("it is missing")
+        elif difference := compare_exactly(array, got[name], gate, usual.get(name, ()), noise.get(name)):
+            yield name, difference
+
+
 def check_exact(
-    runner: Runner, signature: Signature, probes: Sequence[Probe], gate: Gate, usual: dict[str, float]
+    run: Call,
+    probes: Sequence[Probe],
+    gate: Gate,
+    usual: Scales,
+    noise: Mapping[Path, Tensors] = {},
+    keep: Path | None = None,
 ) -> Comparison:
-    """The first probes are run again at the end, since an artifact can keep state too."""
+    """`noise` is the source's, where it has been measured. Answers that miss are kept in the folder `keep`."""
     mismatches: list[Mismatch] = []
-    samples = [probe.path for probe in probes if probe.kind == "sample"]
-    fidelity = Fidelity(gate, yardsticks_of(samples, gate))
-    for probe, case, outputs in answers(runner, signature, [*probes, *probes[:2]], mismatches):
-        mismatches += (missed := list(_mismatches(probe, case, outputs, gate, usual)))
-        if probe.kind == "sample" and all(each.error is not None for each in missed):
+    fidelity = Fidelity(gate, yardsticks_of(list({each.path: 0 for each in probes if each.kind == "sample"}), gate))
+    done, seen = 0, set[Probe]()
+    for probe, case, outputs in answers(run, probes, mismatches):
+        done += 1
+        missed = dict(differences(case.outputs, outputs, gate, usual, noise.get(probe.path, {})))
+        answer = _kept(outputs, keep) if missed and keep else None
+        mismatches += [differing(probe, name, difference, answer) for name, difference in missed.items()]
+        if probe.kind == "sample" and probe not in seen and all(each.error is not None for each in missed.values()):
             fidelity.add(case, outputs, probe.label)
-    if len(mismatches) > _MAX_MISMATCHES:  # Not every probe ran, so no excuse for these would be enough.
-        mismatches = [Mismatch(mismatches[0].probe, mismatches[0].text)]
-    return Comparison(tuple(mismatches), fidelity.outputs())
+        seen.add(probe)
+        if len({each.probe for each in mismatches}) >= _MOST_MISSED:
+            break
+    done += any(each.raised for each in mismatches)
+    return Comparison(tuple(mismatches), fidelity.outputs(), rest=tuple(probes[done:]))
 
 
-def check_each(
-    runner: Runner, signature: Signature, probes: Sequence[Probe], gate: Gate, usual: dict[str, float]
-) -> tuple[Mismatch, ...]:
-    """It goes on after a miss, to show which inputs miss and which do not."""
-    found: list[Mismatch] = []
-    for probe in probes:
-        raised: list[Mismatch] = []
-        for _, case, outputs in answers(runner, signature, [probe], raised):
-            found += _mismatches(probe, case, outputs, gate, usual)
-        found += raised
-    return tuple(found)
-
-
-def _mismatches(probe: Probe, case: Case, outputs: Tensors, gate: Gate, usual: dict[str, float]) -> Iterator[Mismatch]:
-    for name, expected in case.outputs.items():
-        if difference := compare_exactly(expected, outputs[name], gate, usual.get(name, 0.0)):
-            text = f'output "{name}" is wrong at {probe.label} ({difference.text})'
-            yield Mismatch(probe, text, name, difference.error, largest_value(expected), allowed=difference.allowed)
+def _kept(outputs: Tensors, folder: Path) -> Path:
+    path = Path(tempfile.mkdtemp(dir=folder)) / "answer.npz"
+    write_case(path, Case({}, outputs))
+    return path
 
 
 def repeats_draws(runner: Runner, signature: Signature, probes: Sequence[Probe]) -> bool:

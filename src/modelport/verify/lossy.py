@@ -6,18 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelport.core.fidelity import Meaning
+from modelport.core.fidelity import MAX_SNR_DB, Meaning, decibels
 from modelport.core.gate import GROSS_SNR_DB, Gate
-from modelport.core.report import Status, TaskMetric
-from modelport.core.runtime import Runner
-from modelport.core.signature import Signature
-from modelport.core.tensors import Case, read_case, write_case
-from modelport.core.tolerance import compare_form
+from modelport.core.report import TaskMetric
+from modelport.core.tensors import Case, Tensors, is_float, read_case, write_case
+from modelport.core.tolerance import Difference, compare_form, rms_error_and_size
 from modelport.fidelity.tally import Fidelity, Shortfall
-from modelport.fidelity.yardstick import Yardsticks, make_yardsticks
+from modelport.fidelity.yardstick import Yardsticks, make_yardsticks, yardsticks_of
 from modelport.reference.probes import Probe
 from modelport.reference.reference import EntryReference, Stretch
-from modelport.verify.gates import Comparison, Mismatch, answers, call
+from modelport.verify.gates import Call, Comparison, Mismatch, answers, differing
 from modelport.verify.metrics import relative_drop
 from modelport.verify.verdict import Verdict
 
@@ -40,8 +38,13 @@ def lossy_checks(reference: EntryReference, checks: Sequence[Probe]) -> LossyChe
     """`checks` are the exact gate's."""
     shared, signature = reference.shared, reference.signature
     probes = [each for each in checks if each.kind in ("shape", "gap") or each.padding in ("left", "right")]
-    if not reference.can_judge_lossy:
-        return LossyChecks((), (*(each for each in checks if each.kind == "sample"), *probes), (), shared.meanings)
+    samples = [each for each in checks if each.kind == "sample"]
+    if not shared.holdout:  # The samples are made up.
+        return LossyChecks((), (*samples, *probes), (), shared.meanings)
+    holdout = shared.holdout
+    if not reference.can_judge_lossy:  # They cannot show that it is sound, but any of them can show that it is not.
+        held = {each.path.name for each in holdout}
+        holdout += tuple(each for each in samples if each.path.name not in held)
     sampled = [signature.sizes_of(kept.shapes) for kept in reference.samples]
     longest = {axis: max(sizes[axis] for sizes in sampled) for axis in signature.axes if axis != "batch"}
 
@@ -50,16 +53,22 @@ def lossy_checks(reference: EntryReference, checks: Sequence[Probe]) -> LossyChe
         return any(sizes[axis] >= _LONGER * most for axis, most in longest.items())
 
     longer = tuple(probe.path for probe in probes if longest and probe.kind == "shape" and is_longer(probe))
-    stretches = shared.stretches + (Stretch("inputs longer than the samples", longer),) * bool(longer)
-    return LossyChecks(shared.holdout, tuple(probes), stretches, shared.meanings)
+    padded = tuple(probe.path for probe in probes if probe.padding in ("left", "right"))
+    has_mask = any(role.kind in ("mask", "length") for role in reference.prober.roles.values())
+    more = Stretch("inputs longer than the samples", longer), Stretch("inputs with padding", padded * has_mask)
+    stretches = shared.stretches + tuple(each for each in more if each.paths)
+    return LossyChecks(holdout, tuple(probes), stretches, shared.meanings)
 
 
-def lossy_verdict(found: Comparison, metric: TaskMetric | None, gate: Gate, narrow: str | None) -> Verdict:
-    """`narrow` says which classes the samples lack, if the artifact's ranges were fixed by those samples."""
-    reasons, doubt = [each.text for each in found.shortfalls], None
+def lossy_verdict(found: Comparison, metrics: Sequence[TaskMetric], gate: Gate, narrow: str | None) -> Verdict:
+    """The first of the `metrics` is the one to report, and the one that `--max-drop` is about.
+
+    `narrow` says which classes the samples lack, if the artifact's ranges were fixed by those samples.
+    """
+    reasons, doubt, metric = [each.text for each in found.shortfalls], None, next(iter(metrics), None)
     if gate.max_drop is not None and metric is not None:
         drop, allowed = relative_drop(metric), f"--max-drop allows {gate.max_drop:.1%}"
-        reasons = [f"{metric.name} drops by {drop:.1%}; {allowed}"] * (drop > gate.max_drop)
+        reasons = [f"{metric.name} drops by {drop:.1%}; {allowed}"] * (not drop <= gate.max_drop)
         reasons += [
             each.text for each in found.shortfalls if each.overrides_metric or each.output not in metric.outputs
         ]
@@ -68,8 +77,8 @@ def lossy_verdict(found: Comparison, metric: TaskMetric | None, gate: Gate, narr
                 f"{metric.samples} held-out samples show only that {metric.name} drops by at most "
                 f"{metric.drop_at_most:.1%}, and {allowed}. Add labelled samples"
             )
-    elif metric is not None and metric.is_agreement and metric.value < gate.min_agreement * metric.source:
-        reasons.append(f"it has {metric.value:.1%} {metric.name}; the gate asks for {gate.min_agreement:.1%}")
+        metrics = [each for each in metrics[1:] if not set(each.outputs) <= set(metric.outputs)]
+    reasons += filter(None, (_metric_shortfall(each, gate) for each in metrics))
     if reasons:
         return Verdict("rejected", reasons[0], found.fidelity, metric)
     if narrow:
@@ -77,9 +86,18 @@ def lossy_verdict(found: Comparison, metric: TaskMetric | None, gate: Gate, narr
     return Verdict("unjudged" if doubt else "verified", doubt, found.fidelity, metric, cautions=found.cautions)
 
 
-def reason_over_calls(shortfall: str | None, snr_db: float, status: Status, gate: Gate) -> str | None:
+def _metric_shortfall(metric: TaskMetric, gate: Gate) -> str | None:
+    """Accuracy and the like follow from decisions that are held already. What the user's own reads is not known."""
+    if metric.is_agreement and metric.value < gate.min_agreement * metric.source:
+        return f"it has {metric.value:.1%} {metric.name}; the gate asks for {gate.min_agreement:.1%}"
+    if metric.is_own and not (drop := relative_drop(metric)) <= 1 - gate.min_agreement:
+        return f"{metric.name} drops by {drop:.1%}; the gate allows {1 - gate.min_agreement:.1%}, or give --max-drop"
+    return None
+
+
+def reason_over_calls(shortfall: str | None, snr_db: float, gate: Gate, has_samples: bool) -> str | None:
     """For a check over many calls. Where the calls alone were not held to the SNR, only a gross fault counts."""
-    if status == "verified" and gate.max_drop is None:
+    if has_samples and gate.max_drop is None:
         return shortfall
     return f"over many calls, it is as much error as signal ({snr_db:.1f} dB SNR)" if snr_db < GROSS_SNR_DB else None
 
@@ -94,35 +112,75 @@ def gross_checks(checks: Sequence[Probe]) -> tuple[Probe, ...]:
     return tuple(dict.fromkeys(chosen))
 
 
-def rough_snr_db(runner: Runner, signature: Signature, probes: Sequence[Probe], gate: Gate) -> float:
+def rough_snr_db(run: Call, probes: Sequence[Probe], gate: Gate) -> float:
     """Against the values as they are, so it is the most that the gate could find."""
     fidelity = Fidelity(gate)
     for case in (read_case(probe.path) for probe in probes):
-        fidelity.add(case, call(runner, signature, case.inputs))
+        fidelity.add(case, run(case.inputs))
     return fidelity.snr_db()
 
 
-def find_gross_fault(runner: Runner, signature: Signature, probes: Sequence[Probe], gate: Gate) -> str | None:
+def find_gross_fault(run: Call, probes: Sequence[Probe], gate: Gate) -> str | None:
     for probe in probes:
-        if not (snr_db := rough_snr_db(runner, signature, [probe], gate)) >= GROSS_SNR_DB:
+        if not (snr_db := rough_snr_db(run, [probe], gate)) >= GROSS_SNR_DB:
             return f"at {probe.label}, it is as much error as signal ({snr_db:.1f} dB SNR)"
     return None
 
 
-def check_lossy(runner: Runner, signature: Signature, checks: LossyChecks, gate: Gate, keep: Path) -> Comparison:
+def gross_misses(run: Call, probes: Sequence[Probe], samples: Sequence[Probe], gate: Gate) -> tuple[Mismatch, ...]:
+    """Each probe by itself. A large integer that loses its last bits gives a plausible answer, but another row's."""
+    yardsticks, found = yardsticks_of([sample.path for sample in samples], gate), list[Mismatch]()
+    for probe in probes:
+        for _, case, outputs in answers(run, [probe], found):
+            if wrong := _misshapen(probe, case, outputs):
+                found += wrong
+                continue
+            is_large = probe.design is not None and probe.design.bits > 0
+            fidelity = Fidelity(gate, yardsticks if is_large else None, with_decisions=False)
+            fidelity.add(case, outputs)
+            snr_db = min(fidelity.usual_snr_db().values(), default=MAX_SNR_DB) if is_large else fidelity.snr_db()
+            agreement = min((each.agreement for each in fidelity.outputs() if each.agreement is not None), default=1.0)
+            if not snr_db >= (gate.min_snr - _WORTH_A_WARNING_DB if is_large else GROSS_SNR_DB) or (
+                is_large and agreement < 0.9
+            ):
+                found.append(Mismatch(probe, f"it is wrong at {probe.label} ({snr_db:.1f} dB SNR)"))
+    return tuple(found)
+
+
+def _misshapen(probe: Probe, case: Case, outputs: Tensors) -> list[Mismatch]:
+    found = {
+        name: compare_form(expected, outputs[name]) if name in outputs else Difference("it is missing")
+        for name, expected in case.outputs.items()
+    }
+    return [differing(probe, name, difference) for name, difference in found.items() if difference]
+
+
+def check_calls(run: Call, probes: Sequence[Probe], gate: Gate) -> Comparison:
+    """For outputs of which nothing is known but the source's answers to these probes."""
+    mismatches: list[Mismatch] = []
+    fidelity = Fidelity(gate, yardsticks_of([probe.path for probe in probes], gate))
+    for probe, case, outputs in answers(run, probes, mismatches):
+        mismatches += _misshapen(probe, case, outputs)
+        if mismatches:
+            break
+        fidelity.add(case, outputs, probe.label)
+    return Comparison(tuple(mismatches), fidelity.outputs(), fidelity.shortfalls())
+
+
+def check_lossy(run: Call, checks: LossyChecks, gate: Gate, keep: Path) -> Comparison:
     """The hold-out's outputs are kept in the folder `keep`."""
     samples = checks.holdout or [probe for probe in checks.probes if probe.kind == "sample"]
     yardsticks = make_yardsticks((read_case(probe.path) for probe in samples), checks.meanings)
-    judged, plain = Fidelity(gate, yardsticks), Fidelity(gate, _only_state(yardsticks))
-    stretched = {stretch: Fidelity(gate, yardsticks) for stretch in checks.stretches}
-    beyond = {path: stretch for stretch in checks.stretches for path in stretch.paths}
+    # How the answers to made-up inputs vary, and what follows from them, says nothing of real ones.
+    judged = Fidelity(gate, yardsticks if checks.holdout else _only_state(yardsticks))
+    plain = Fidelity(gate, _only_state(yardsticks))
+    stretched = {stretch: Fidelity(gate, yardsticks, with_decisions=False) for stretch in checks.stretches}
     known = {probe.path for probe in checks.probes}
-    more = [Probe(path, stretch.label, "value") for path, stretch in beyond.items() if path not in known]
+    beyond = {path: stretch for stretch in checks.stretches for path in stretch.paths if path not in known}
+    more = [Probe(path, stretch.label, "value") for path, stretch in beyond.items()]
     mismatches: list[Mismatch] = []
-    for probe, case, outputs in answers(runner, signature, [*checks.holdout, *checks.probes, *more], mismatches):
-        for name, expected in case.outputs.items():
-            if difference := compare_form(expected, outputs[name]):
-                mismatches.append(Mismatch(probe, f'output "{name}" is wrong at {probe.label} ({difference.text})'))
+    for probe, case, outputs in answers(run, [*checks.holdout, *checks.probes, *more], mismatches):
+        mismatches += _misshapen(probe, case, outputs) or _gross_error(probe, case, outputs, judged)
         if mismatches:
             break
         if probe in samples:
@@ -133,13 +191,29 @@ def check_lossy(runner: Runner, signature: Signature, checks: LossyChecks, gate:
                 return Comparison((), judged.outputs(), judged.shortfalls())
         elif probe.path in known:
             plain.add(case, outputs)
-        if probe.path in beyond:
-            stretched[beyond[probe.path]].add(case, outputs)
+        for stretch, fidelity in stretched.items():
+            if probe.path in stretch.paths:
+                fidelity.add(case, outputs)
     if not mismatches and checks.probes and plain.snr_db() < GROSS_SNR_DB:
         text = f"its outputs are as much error as signal on the probes ({plain.snr_db():.1f} dB SNR)"
         mismatches.append(Mismatch(checks.probes[0], text))
     shortfalls, cautions = _beyond_the_samples(stretched, gate)
-    return Comparison(tuple(mismatches), judged.outputs(), (*judged.shortfalls(), *shortfalls), tuple(cautions))
+    own = judged.shortfalls() if checks.holdout else judged.plain_shortfalls()
+    return Comparison(tuple(mismatches), judged.outputs(), (*own, *shortfalls), tuple(cautions))
+
+
+def _gross_error(probe: Probe, case: Case, outputs: Tensors, like: Fidelity) -> list[Mismatch]:
+    """One wrong size would hide among the others. An error counts only if it is as large as the usual answer too."""
+    found = []
+    for name, expected in case.outputs.items() if probe.kind != "sample" else ():
+        if is_float(expected) and name in like.floats:
+            error, size = rms_error_and_size(expected, outputs[name])
+            if (
+                snr_db := decibels(max(size, like.floats[name].views[-1].noise.rms_value) ** 2, error**2)
+            ) < GROSS_SNR_DB:
+                text = f'output "{name}" is as much error as signal at {probe.label} ({snr_db:.1f} dB SNR)'
+                found.append(Mismatch(probe, text, name))
+    return found
 
 
 def _only_state(yardsticks: Yardsticks) -> Yardsticks:

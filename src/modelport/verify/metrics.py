@@ -8,14 +8,15 @@ import re
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from modelport.core.fidelity import Meaning
 from modelport.core.report import TaskMetric
-from modelport.core.tensors import Array, Case, Tensors
-from modelport.fidelity.answers import as_rows, is_data
+from modelport.core.tensors import Array, Case, Tensors, read_case
+from modelport.fidelity.answers import as_rows, is_real
 from modelport.fidelity.neighbours import pooled_vectors
 from modelport.sources.source import Metric
 from modelport.tasks.agreement import COUNTS, count_kept
@@ -38,6 +39,7 @@ class Scorer:
     outputs: set[str]
     higher_is_better: bool = True
     is_agreement: bool = False
+    is_own: bool = False
 
 
 class _Watched(UserDict[str, Array]):
@@ -52,16 +54,22 @@ class _Watched(UserDict[str, Array]):
         return super().__getitem__(name)
 
 
-def choose_scorer(
+def choose_scorers(
     outputs: Tensors,
     labels: Sequence[Any],
     meanings: Mapping[str, Meaning],
     encoder: Encoder,
     hook: Metric | None,
     task: TaskRecord | None = None,
+) -> list[Scorer]:
+    """The user's own comes first, and takes no other's place."""
+    usual = _usual_scorer(outputs, labels, meanings, encoder, task)
+    return [each for each in (hook and _own_scorer(hook), usual) if each]
+
+
+def _usual_scorer(
+    outputs: Tensors, labels: Sequence[Any], meanings: Mapping[str, Meaning], encoder: Encoder, task: TaskRecord | None
 ) -> Scorer | None:
-    if hook is not None:
-        return _own_scorer(hook)
     if task is not None and task.name in COUNTS:
         return Scorer(
             COUNTS[task.name][0], lambda case, got, _: count_kept(task, case, got), set(task.outputs), is_agreement=True
@@ -87,7 +95,7 @@ def _own_scorer(hook: Metric) -> Scorer:
         read.update(got)
         return float(hook(got, label)), 1.0
 
-    return Scorer(getattr(hook, "__name__", "metric"), score, read)
+    return Scorer(getattr(hook, "__name__", "metric"), score, read, is_own=True)
 
 
 def _by_labels(name: str, scores: Array, labels: Sequence[Any], encoder: Encoder) -> Scorer | None:
@@ -106,6 +114,12 @@ def _if_labelled(score: Callable[[Tensors, Any], tuple[float, float]]) -> ScoreO
     return lambda _, got, label: (0.0, 0.0) if label is None else score(got, label)
 
 
+def measure_files(task: Scorer, cases: Sequence[Path], answers: Sequence[Path], labels: Sequence[Any]) -> TaskMetric:
+    """`answers` are Case files with the artifact's outputs."""
+    got = (read_case(path).outputs for path in answers)
+    return measure(task, zip(map(read_case, cases), got, labels, strict=True))
+
+
 def measure(task: Scorer, calls: Iterable[tuple[Case, Tensors, Any]]) -> TaskMetric:
     """The interval is a percentile bootstrap over samples, seeded."""
     pairs = [(task.score(case, got, label), task.score(case, case.outputs, label)) for case, got, label in calls]
@@ -118,7 +132,9 @@ def measure(task: Scorer, calls: Iterable[tuple[Case, Tensors, Any]]) -> TaskMet
     losses = (theirs[:, 0] - ours[:, 0]) * (1 if task.higher_is_better else -1)
     is_count = bool((ours[:, 0] == ours[:, 0].round()).all())
     margin = _margin(losses, is_count) / max(ours[:, 1].sum(), 1) / _base(metric)
-    return dataclasses.replace(metric, drop_at_most=relative_drop(metric) + margin, is_agreement=task.is_agreement)
+    return dataclasses.replace(
+        metric, drop_at_most=relative_drop(metric) + margin, is_agreement=task.is_agreement, is_own=task.is_own
+    )
 
 
 def _margin(losses: Array, is_count: bool) -> float:
@@ -158,6 +174,6 @@ def count_word_errors(label: str, transcript: str) -> tuple[float, float]:
 def _cosine(case: Case, got: Tensors, name: str, meaning: Meaning) -> tuple[float, float]:
     """Between each row's embedding and the source's."""
     rows = [as_rows(outputs[name], meaning.has_rows) for outputs in (case.outputs, got)]
-    pair = [pooled_vectors(each, is_data(rows[0], case.inputs), meaning.axis) for each in rows]
+    pair = [pooled_vectors(each, is_real(rows[0], case.inputs), meaning.axis) for each in rows]
     norms = np.linalg.norm(pair[0], axis=-1) * np.linalg.norm(pair[1], axis=-1)
     return float(((pair[0] * pair[1]).sum(-1) / np.maximum(norms, 1e-30)).sum()), float(len(norms))

@@ -16,13 +16,15 @@ import numpy as np
 
 from modelport.bundle.manifest import RESTORE, ArtifactRecord, Manifest, check_files
 from modelport.bundle.open import Bundle
+from modelport.core.channels import Scales, read_scales
+from modelport.core.domain import domain_of
 from modelport.core.errors import InputError
 from modelport.core.gate import Gate
 from modelport.core.report import TaskMetric
-from modelport.core.runtime import Runner, cache_of
+from modelport.core.runtime import SKIPPED_PADDING, Runner, cache_of
 from modelport.core.size_ranges import outside
-from modelport.core.tensors import read_case
-from modelport.core.tolerance import Noise
+from modelport.core.tensors import Tensors, read_case
+from modelport.core.tolerance import NOISE_FACTOR
 from modelport.generation.generator import TokenGenerator
 from modelport.reference.probes import Probe
 from modelport.reference.reference import Passage
@@ -30,17 +32,35 @@ from modelport.reference.streams import Streams
 from modelport.system.records import RECORD_NAME, load_record, with_paths
 from modelport.tasks.encode import Encoder
 from modelport.verify import drift, gates, lossy, metrics
-from modelport.verify.gates import Comparison, Mismatch
+from modelport.verify.gates import Comparison
 from modelport.verify.generation import check_exact_generation, check_lossy_generation
 from modelport.verify.lossy import LossyChecks
+from modelport.verify.stability import within_own_tolerance
 
 _OTHER_ROUNDING_DB = 3.0  # Twice the noise.
 
 
 @dataclass(frozen=True)
+class Noise:
+    """As it was stored up to format 4: the largest rounding error in each output, and those that hang on a tie."""
+
+    errors: dict[str, float] = field(default_factory=dict)
+    tied: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class KnownNoise:
+    """The source's on the check at `path`. `file` is a Case whose outputs are how far each value may lie off."""
+
     path: Path
-    noise: Noise
+    noise: Noise = field(default_factory=Noise)
+    file: Path | None = None
+
+    def read(self) -> Tensors:
+        if self.file:
+            return read_case(self.file).outputs
+        errors = {name: np.array(NOISE_FACTOR * error) for name, error in self.noise.errors.items()}
+        return errors | {name: np.array(np.inf) for name in self.noise.tied}
 
 
 @dataclass(frozen=True)
@@ -48,6 +68,7 @@ class StoredEntry:
     """`checks` are the exact gate's. `classes` are the hold-out's labels, and `metric` names what the build scored.
 
     `snr_db` is what each lossy artifact had on the hold-out. `timing` are inputs, and `calls` their weight.
+    `usual` is each output's largest value on the samples, and the file `scales` has its channels' too.
     """
 
     name: str
@@ -61,6 +82,7 @@ class StoredEntry:
     classes: tuple[tuple[int, ...], ...] = ()
     metric: str | None = None
     snr_db: dict[str, float] = field(default_factory=dict)
+    scales: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -102,30 +124,37 @@ class StoredCheck:
         self._stored, self._runner, self._manifest, self._record = stored, runner, manifest, record
         self._signature, self._gate = manifest.entries[stored.name].signature, manifest.gate
         self._sizes = record.options.get("profile", {}).get(stored.name)
-        self._noise = {each.path: each.noise for each in stored.noise}
+        self._domain = domain_of(record.options, stored.name)
+        self._call = functools.partial(gates.call, runner, self._signature)
+        self._noise = {each.path: each.read() for each in stored.noise}
+        if self._gate.has_own_tolerance:
+            self._noise = {path: within_own_tolerance(noise) for path, noise in self._noise.items()}
+        whole: Scales = {name: (np.array(largest),) for name, largest in stored.usual.items()}
+        self._usual = read_scales(stored.scales) if stored.scales else whole
         self.notes: list[str] = []
 
     def problem(self) -> str | None:
         stored, checks = self._stored, self._within(self._stored.checks)
         if self._record.precision == "fp32":
-            found = gates.check_exact(self._runner, self._signature, checks, self._gate, stored.usual)
-            return self._unexcused(found.mismatches) or self._over_streams(exact=True)
+            found = gates.check_exact(self._call, (*checks, *checks[:2]), self._gate, self._usual, self._noise)
+            return next((each.text for each in found.mismatches), None) or self._over_streams(exact=True)
         if cache_of(self._runner) or stored.lossy is None:
-            return lossy.find_gross_fault(self._runner, self._signature, lossy.gross_checks(checks), self._gate)
+            return lossy.find_gross_fault(self._call, lossy.gross_checks(checks), self._gate)
         return self._on_holdout(stored.lossy) or self._over_streams(exact=False)
 
     def _takes(self, path: Path) -> bool:
-        return not (self._sizes and outside(read_case(path).inputs, self._signature, self._sizes))
+        if not (self._sizes or self._domain.is_narrowed):
+            return True
+        inputs = read_case(path).inputs
+        is_outside = self._sizes and outside(inputs, self._signature, self._sizes)
+        return not is_outside and self._domain.holds(inputs, self._signature)
 
     def _within(self, probes: Sequence[Probe]) -> tuple[Probe, ...]:
-        return tuple(probe for probe in probes if self._takes(probe.path))
-
-    def _unexcused(self, mismatches: Sequence[Mismatch]) -> str | None:
-        for each in mismatches:
-            noise = self._noise.get(each.probe.path)
-            if noise is None or self._gate.has_own_tolerance or not gates.is_noise(each, noise):
-                return each.text
-        return None
+        """Up to format 4, an artifact that skipped padding gave zeros there, and was not judged on them."""
+        skips_padding = self._stored.name in self._record.options.get(SKIPPED_PADDING, {})
+        return tuple(
+            each for each in probes if self._takes(each.path) and not (skips_padding and each.padding == "right")
+        )
 
     def _on_holdout(self, checks: LossyChecks) -> str | None:
         stretches = (
@@ -133,25 +162,24 @@ class StoredCheck:
         )
         checks = dataclasses.replace(checks, probes=self._within(checks.probes), stretches=tuple(stretches))
         with tempfile.TemporaryDirectory() as outputs:
-            found = lossy.check_lossy(self._runner, self._signature, checks, self._gate, Path(outputs))
+            found = lossy.check_lossy(self._call, checks, self._gate, Path(outputs))
             if found.mismatches or not checks.holdout:
                 return next((each.text for each in found.mismatches), None)
-            metric = self._metric(checks, Path(outputs))
-        if metric is None and self._stored.metric and self._gate.max_drop is not None:
+            measured = self._metrics(checks, Path(outputs))
+        is_reported = any(each.name == self._stored.metric for each in measured)
+        if not is_reported and self._stored.metric and self._gate.max_drop is not None:
             return self._without_metric(found)
-        verdict = lossy.lossy_verdict(found, metric, self._gate, None)
+        verdict = lossy.lossy_verdict(found, measured, self._gate, None)
         return verdict.reason if verdict.status == "rejected" else None
 
-    def _metric(self, checks: LossyChecks, outputs: Path) -> TaskMetric | None:
-        """None also where the build's took the user's code, or a processor."""
+    def _metrics(self, checks: LossyChecks, outputs: Path) -> list[TaskMetric]:
+        """Without those that take the user's code, or a processor."""
         paths = [probe.path for probe in checks.holdout]
         labels = [np.array(classes) if classes else None for classes in self._stored.classes]
         first = read_case(paths[0]).outputs
-        scorer = metrics.choose_scorer(first, labels, checks.meanings, Encoder(), None, self._manifest.task)
-        if scorer is None or scorer.name != self._stored.metric:
-            return None
-        answers = (read_case(outputs / path.name).outputs for path in paths)
-        return metrics.measure(scorer, zip(map(read_case, paths), answers, labels, strict=True))
+        scorers = metrics.choose_scorers(first, labels, checks.meanings, Encoder(), None, self._manifest.task)
+        scorers = [each for each in scorers if each.name == self._stored.metric or each.is_agreement]
+        return [metrics.measure_files(each, paths, [outputs / path.name for path in paths], labels) for each in scorers]
 
     def _without_metric(self, found: Comparison) -> str | None:
         built = self._stored.snr_db.get(self._record.name, self._gate.min_snr)
@@ -168,12 +196,12 @@ class StoredCheck:
         stored = self._stored
         if stored.streams is None:
             return None
-        call = functools.partial(gates.call, self._runner, self._signature)
-        usual, meanings = (stored.usual, {}) if exact or not stored.lossy else (None, stored.lossy.meanings)
-        found = drift.check_streams(call, stored.name, stored.streams, self._gate, usual, meanings)
+        usual, meanings = (self._usual, {}) if exact or not stored.lossy else (None, stored.lossy.meanings)
+        found = drift.check_streams(self._call, stored.name, stored.streams, self._gate, usual, meanings, self._noise)
         if found.info and not exact:
-            return lossy.reason_over_calls(found.shortfall, found.info.end_snr_db, self._record.status, self._gate)
-        return self._unexcused(found.mismatches)
+            has_samples = stored.lossy is not None and bool(stored.lossy.holdout)
+            return lossy.reason_over_calls(found.shortfall, found.info.end_snr_db, self._gate, has_samples)
+        return next((each.text for each in found.mismatches), None)
 
 
 def problem_in_generation(stored: StoredGate, generator: TokenGenerator, precision: str, gate: Gate) -> str | None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from modelport.core.domain import Domain
 from modelport.core.fidelity import OutputFidelity
 from modelport.core.report import GenerationFidelity, Status, StreamInfo, TaskMetric
 from modelport.verify.gates import Mismatch
@@ -17,7 +18,7 @@ WORST_FIRST: tuple[Status, ...] = ("failed", "rejected", "skipped", "not-run", "
 class Verdict:
     """`mismatch` is what a rejection rests on. A `near_miss` is one where all else is right, and that by a hair.
 
-    `cautions` are warnings that follow the candidate's name.
+    `cautions` are warnings that follow the candidate's name. One that passes does so within its `domain`.
     """
 
     status: Status
@@ -30,3 +31,4 @@ class Verdict:
     near_miss: bool = False
     cautions: tuple[str, ...] = ()
     generation: GenerationFidelity | None = None
+    domain: Domain = field(default_factory=Domain)

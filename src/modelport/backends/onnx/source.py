@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
+import itertools
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
@@ -13,22 +15,29 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from modelport.backends.onnx.disturb import disturbances
 from modelport.backends.onnx.draws import draws_noise, seed_draws
 from modelport.backends.onnx.graph.files import as_model, save_model
 from modelport.backends.onnx.graph.maps import maps_as_arrays
+from modelport.backends.onnx.graph.nodes import clean, is_op
 from modelport.backends.onnx.operator_times import count_work
 from modelport.backends.onnx.runtime import open_session
 from modelport.backends.onnx.structures import as_runner, is_list, output_names
 from modelport.core.draws import SEED, seeded
 from modelport.core.errors import InputError, first_line
-from modelport.core.forms import CallForm
+from modelport.core.forms import MAX_VARIANTS, CallForm
+from modelport.core.rows import SKIP_PADDING
 from modelport.core.runtime import Settings
 from modelport.core.signature import Axis, Signature, TensorSpec
 from modelport.core.tensors import Tensors
+from modelport.sources.disturbances import Disturbance
 from modelport.sources.layout import by_name
 from modelport.sources.source import Context, Source, SourceEntry, T
 
 _PLACEHOLDERS = ("none", "null", "unk", "unknown", "dynamic", "any")
+_WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "Gather", "BatchNormalization")
+_FIRST_WITH_DEFAULTS = 4  # Before this version of the format, every initializer had to be an input.
+_ALL_SUBSETS = 3
 
 
 def read_graph(path: Path) -> tuple[ir.Model, dict[str, list[Any]]]:
@@ -62,20 +71,44 @@ def declared_signature(model: ir.Model) -> Signature:
     return Signature(inputs, tuple(map(spec, model.graph.outputs)), axes)
 
 
+def input_defaults(model: ir.Model) -> Tensors:
+    """Some exporters list every weight as an input. Those are no inputs that a caller would give."""
+    listed = [each for each in model.graph.inputs if each.is_initializer() and each.const_value is not None]
+    is_weight = (any(is_op(node, *_WITH_WEIGHTS) for node in each.consumers()) for each in listed)
+    lists_all = len(listed) == len(model.graph.initializers) and any(is_weight)
+    if model.ir_version < _FIRST_WITH_DEFAULTS or lists_all:
+        return {}
+    return {
+        str(each.name): each.const_value.numpy().copy()
+        for each in listed
+        if each.const_value is not None and each.name != SKIP_PADDING
+    }
+
+
+def _take_as_inputs(model: ir.Model, names: Sequence[str]) -> None:
+    for name in names:
+        model.graph.initializers.pop(name).const_value = None
+
+
 def _axis_name(size: int | ir.SymbolicDim) -> str | None:
     name = size.value if isinstance(size, ir.SymbolicDim) else None
     return name if name and re.search(r"[^\W\d]", name) and name.lower() not in _PLACEHOLDERS else None
 
 
 class OnnxEntry(SourceEntry):
-    """It declares no signature if an input is a sequence, is optional, or has no stated rank."""
+    """It declares no signature if an input is a sequence, is optional, or has no stated rank.
+
+    Of the inputs that have `defaults`, it takes those that are `given`. The others are constants.
+    """
 
     framework = "onnx-file"
     title = "ONNX Runtime"
 
-    def __init__(self, path: Path, threads: int) -> None:
-        self.path, self._threads = path, threads
+    def __init__(self, path: Path, threads: int, given: Sequence[str] = ()) -> None:
+        self.path, self._threads, self._given = path, threads, given
         model, self.map_keys = read_graph(path)
+        self.defaults = input_defaults(model)
+        _take_as_inputs(model, given)
         self._signature = declared_signature(model)
         inputs = [value for value in model.graph.inputs if not value.is_initializer()]
         is_stated = all(isinstance(value.type, ir.TensorType) and value.shape is not None for value in inputs)
@@ -92,18 +125,31 @@ class OnnxEntry(SourceEntry):
         self._run, self._outputs = as_runner(self.session), output_names(self.session)
         self._as_served, self.draws = self._run, draws_noise(model)
         if self.draws:
-            self._run = as_runner(self._open_seeded())
+            self._run = as_runner(self._open(self.graph()))
             inputs_and_seed = (*self._signature.inputs, TensorSpec(SEED, "int64", ()))
             self.declared = self.declared and dataclasses.replace(self.declared, inputs=inputs_and_seed)
 
-    def _open_seeded(self) -> Any:
+    def _open(self, model: ir.Model) -> Any:
         with tempfile.TemporaryDirectory() as folder:
-            save_model(self.graph(), path := Path(folder) / "seeded.onnx")
+            save_model(model, path := Path(folder) / "changed.onnx")
             return open_session(path, Settings(self._threads))
+
+    def disturbances(self, thorough: bool) -> Sequence[Disturbance]:
+        return self._disturbances(thorough)
+
+    @functools.cached_property
+    def _disturbances(self) -> Callable[[bool], list[Disturbance]]:
+        def open_graph(model: ir.Model) -> Callable[[Tensors], Tensors]:
+            clean(model)
+            run = as_runner(self._open(model))
+            return lambda inputs: dict(zip(self._outputs, run(inputs), strict=True))
+
+        return disturbances(self.graph, open_graph, self)
 
     def graph(self) -> ir.Model:
         """With arrays in place of its maps, and its draws following the seed."""
         model = read_graph(self.path)[0]
+        _take_as_inputs(model, self._given)
         if self.draws:
             seed_draws(model)
         return model
@@ -120,7 +166,12 @@ class OnnxEntry(SourceEntry):
 
     def bind(self, samples: Iterable[tuple[str, Any]]) -> Iterable[Tensors]:
         seed = seeded(1) if self.draws else {}
-        return (by_name(name, sample, self.parameters()) | seed for name, sample in samples)
+        names = self.parameters()
+        required = [name for name in names if name not in self._given]
+        for name, sample in samples:
+            arrays = {key: self.defaults[key] for key in self._given} | by_name(name, sample, required)
+            others = {key: array for key, array in arrays.items() if key not in names and key not in self.defaults}
+            yield {key: arrays[key] for key in names if key in arrays} | others | seed
 
     def __call__(self, inputs: Tensors) -> Tensors:
         return dict(zip(self._outputs, self._run(inputs), strict=True))
@@ -135,7 +186,7 @@ class OnnxEntry(SourceEntry):
         return call(inputs), count_work(self.path, inputs, self._threads)
 
     def fingerprint(self, folder: Path) -> str:
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(" ".join(self._given).encode())
         for file in self._files:
             with file.open("rb") as stream:
                 digest.update(hashlib.file_digest(stream, "sha256").digest())
@@ -156,4 +207,18 @@ def open_onnx(path: Path, context: Context) -> Source:
     )
     if taken or given:
         source.forms["forward"] = CallForm(packed=dict.fromkeys(taken, ()), listed_outputs=tuple(given))
+    if entry.defaults and not source.forms:
+        _add_variants(source, entry, context)
     return source
+
+
+def _add_variants(source: Source, entry: OnnxEntry, context: Context) -> None:
+    """An entry for each set of optional inputs, so that the plain call keeps its constants."""
+    optional = list(entry.defaults)
+    counts = range(1, len(optional) + 1) if len(optional) <= _ALL_SUBSETS else (1, len(optional))
+    subsets = [each for count in counts for each in itertools.combinations(optional, count)][1 - MAX_VARIANTS :]
+    parameters = (*entry.parameters(), *optional)
+    source.forms["forward"] = CallForm(parameters=parameters)
+    for number, given in enumerate(subsets, 2):
+        source.entries[f"forward-{number}"] = OnnxEntry(entry.path, context.threads, given)
+        source.forms[f"forward-{number}"] = CallForm(variant_of="forward", parameters=parameters)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import functools
 from collections.abc import Sequence
 
 _REPORTING = frozenset({"print", "warn", "warning", "warning_once", "info", "debug", "error"})
@@ -19,6 +21,19 @@ def is_check(node: ast.If) -> bool:
     """Whether this `if` only decides whether to raise or to print, and so has no place in a graph."""
     raises = any(is_harmless(side) and isinstance(side[-1], ast.Raise) for side in (node.body, node.orelse))
     return raises or (is_harmless(node.body) and not node.orelse)
+
+
+@functools.lru_cache(maxsize=64)
+def checking_lines(source: str) -> frozenset[int]:
+    """The lines that only assert, raise or print, or only decide whether to."""
+    lines: set[int] = set()
+    with contextlib.suppress(SyntaxError):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.If) and is_check(node):
+                lines.update(range(node.lineno, (node.test.end_lineno or node.lineno) + 1))
+            elif isinstance(node, ast.Raise) or (isinstance(node, ast.stmt) and _only_reports(node)):
+                lines.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
+    return frozenset(lines)
 
 
 def _only_reports(statement: ast.stmt) -> bool:

@@ -32,6 +32,7 @@ from modelport.backends.onnx.quantise.switchboard import Switchboard
 from modelport.backends.onnx.sessions import open_call
 from modelport.core.job import Built, Job
 from modelport.core.progress import tell
+from modelport.core.rows import SKIP_PADDING
 from modelport.core.tensors import Array
 from modelport.quantise.cases import Call, Clock, scratch
 from modelport.quantise.mix import Choice, attempt, improve
@@ -50,13 +51,15 @@ def run(job: Job) -> Built:
     mask = job.padding_mask
     if mask and not skip_padding(model.graph, mask, job.signature):
         mask = None
+    has_switch = any(value.name == SKIP_PADDING for value in model.graph.inputs)
+    built = functools.partial(Built, skipped_padding=mask, has_padding_switch=has_switch)
     _settle_the_rest(model, wide)
     if not (layers := [layer for _, layer in pending_layers(model.graph)]):
         return Built(declined=_TOO_LITTLE)
     mixer = _Mixer(job, model, wide, clock)
     if not job.calibration:
         mixer.write([Choice(Way(int8_on(path)), 0.0)] * len(layers), job.target)
-        return Built(f"{fusions}; {len(layers)} layers in int8, without calibration", skipped_padding=mask)
+        return built(f"{fusions}; {len(layers)} layers in int8, without calibration")
     with scratch(job) as folder:
         seen = mixer.observe(folder)
         with ThreadPoolExecutor(job.threads) as pool:
@@ -66,7 +69,7 @@ def run(job: Job) -> Built:
             return Built(declined=_TOO_LITTLE)
         mixer.prepare(mix)
         best = improve(mixer, options, attempt(mixer, mix, job, folder, clock), job, clock)
-        return Built(f"{fusions}; {best.keep(job.target)}", skipped_padding=mask)
+        return built(f"{fusions}; {best.keep(job.target)}")
 
 
 def _settle_the_rest(model: ir.Model, wide: Arithmetic) -> None:

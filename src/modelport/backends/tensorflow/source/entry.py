@@ -19,8 +19,9 @@ from modelport.core.errors import InputError
 from modelport.core.gate import Gate
 from modelport.core.nesting import children, flatten_outputs
 from modelport.core.signature import Signature, declare
-from modelport.core.tensors import Array, Case, Tensors, as_array
-from modelport.core.tolerance import Noise, first_difference
+from modelport.core.tensors import Array, Tensors, as_array
+from modelport.core.tolerance import first_difference
+from modelport.sources.disturbances import Disturbance
 from modelport.sources.layout import Layout, as_call, by_name, has_defaults, lay_out, parameter_names
 from modelport.sources.reachable import hash_reachable
 from modelport.sources.source import SourceEntry, T
@@ -176,10 +177,10 @@ class TensorFlowEntry(SourceEntry):
 
         check_stateless(self, samples[0], gate)
 
-    def rounding_noise(self, case: Case, enough: Mapping[str, float]) -> Noise:
-        from modelport.backends.tensorflow.diagnose.noise import estimate_noise
+    def disturbances(self, thorough: bool) -> Sequence[Disturbance]:
+        from modelport.backends.tensorflow.diagnose.disturb import disturbances
 
-        return estimate_noise(self, case)
+        return disturbances(self, thorough)
 
     def locate(self, inputs: Tensors, computed: Callable[[], Iterable[Array]], tolerance: float) -> str:
         from modelport.backends.tensorflow.diagnose.diverge import find_diverging_layer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 import math
 import sys
 import types
@@ -15,15 +16,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from modelport.backends.torch.call import to_tensor
+from modelport.backends.torch.diagnose import derived
 from modelport.backends.torch.diagnose.conditions import MarkConditions
 from modelport.backends.torch.source.entry import TorchEntry
+from modelport.backends.torch.syntax import checking_lines
 from modelport.core.errors import first_line
 from modelport.core.tensors import Tensors
 from modelport.sources.own_code import Rewritten, is_own, own_files
 from modelport.sources.watch import Condition, Observation, Observed
 
-_TO_PYTHON = frozenset({"__bool__", "item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__contains__"})
-_DERIVED = "_derives_from_inputs"
+_NOT_THE_MODEL = ("torch", "numpy", "modelport", *sys.stdlib_module_names)
 _MAX_OBSERVATIONS = 4096  # For one condition in one run: a loop over time repeats itself.
 
 
@@ -62,7 +64,7 @@ class Coverage(TorchFunctionMode):
 
     def _as_input(self, array: Any) -> torch.Tensor:
         tensor = to_tensor(array)
-        _mark_derived(tensor)
+        derived.mark_input(tensor)
         return tensor
 
     @contextlib.contextmanager
@@ -85,12 +87,27 @@ class Coverage(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if _has_derived(args) or (kwargs and _has_derived(kwargs.values())):
-            name = getattr(func, "__name__", "")
-            _mark_derived(args[0] if name == "__setitem__" else result)
-            if name in _TO_PYTHON:
-                self._converted(result, sys._getframe(1))
+        name = derived.name_of(func)
+        derived.follow(name, args, kwargs, result)
+        if derived.reads_contents(name, args):
+            caller = sys._getframe(1)
+            while caller.f_back and caller.f_globals.get("__name__") in ("torch._tensor", "torch.overrides"):
+                caller = caller.f_back
+            self._watch(caller)
+            if name in derived.TO_PYTHON:
+                self._converted(result, caller)
         return result
+
+    def _watch(self, caller: types.FrameType) -> None:
+        """Code that reads the input's contents is the model's own, in whatever package it lies."""
+        code, package = caller.f_code, caller.f_globals.get("__name__", "").partition(".")[0]
+        if package in _NOT_THE_MODEL or not (source := "".join(linecache.getlines(code.co_filename))):
+            return
+        if caller.f_lineno not in checking_lines(source):
+            self._files.add(code.co_filename)
+            self._run.lines.setdefault(code.co_filename, set()).add(caller.f_lineno)
+            if not self._open_tests:
+                self._run.open_lines |= {(code.co_filename, line) for *_, line in code.co_lines() if line}
 
     def _converted(self, result: Any, caller: types.FrameType) -> None:
         """A tensor became a Python value. A truth value that is kept for later is a branch in waiting."""
@@ -151,25 +168,6 @@ class Coverage(TorchFunctionMode):
         operands = self._operands.pop(number, None) or [0 if isinstance(value, bool) else value, 0]
         left, right = map(_number, operands[-2:])
         return None if left is None or right is None or not math.isfinite(left - right) else left - right
-
-
-def _mark_derived(value: Any) -> None:
-    """On the tensor itself. This runs for every operator, and a weak dictionary would take longer than most do."""
-    if isinstance(value, torch.Tensor):
-        value.__dict__[_DERIVED] = True
-    elif isinstance(value, tuple | list):
-        for part in value:
-            _mark_derived(part)
-
-
-def _has_derived(values: Iterable[Any]) -> bool:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            if _DERIVED in value.__dict__:
-                return True
-        elif isinstance(value, tuple | list) and _has_derived(value):
-            return True
-    return False
 
 
 def _number(value: Any) -> float | None:

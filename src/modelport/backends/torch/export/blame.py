@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
-import functools
 import io
+import itertools
 import linecache
 import logging
 import re
+import traceback
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.jit._trace import TracerWarning
 from torch.overrides import TorchFunctionMode
 
+from modelport.backends.torch.export import frozen as frozen_module
+from modelport.backends.torch.export.frozen import FrozenValues
 from modelport.backends.torch.repairs.nodes import INTERNALS
 from modelport.backends.torch.source.entry import TorchEntry, reference_mode
-from modelport.backends.torch.syntax import is_check
+from modelport.backends.torch.syntax import checking_lines
 from modelport.core.errors import InputError, StepError, first_line
 from modelport.core.job import Built, Job
 from modelport.core.tensors import read_case
@@ -40,13 +43,15 @@ class Attempt:
     frozen: dict[tuple[str, int], None] = field(default_factory=dict)
     sizes: set[int] = field(default_factory=set)
     warnings: tuple[str, ...] = ()
+    values: FrozenValues = field(default_factory=FrozenValues)
 
     def built(self, note: str, kept: tuple[str, ...] = ()) -> Built:
         for file, line in self.frozen:
             self.sizes |= {int(number) for number in re.findall(r"\b\d+\b", linecache.getline(file, line))}
         frozen = tuple(quote(*place) for place in self.frozen)
         sizes = tuple(sorted(size for size in self.sizes if size > 2))
-        return Built(note, None, kept, frozen, sizes, warnings=self.warnings)
+        values = tuple(quote(*place) for place in self.values.places)
+        return Built(note, None, kept, frozen, values, sizes, warnings=self.warnings)
 
 
 @contextlib.contextmanager
@@ -56,7 +61,10 @@ def attempt(job: Job, entry: TorchEntry) -> Iterator[Attempt]:
 
     def on_warning(message: Any, category: type[Warning], file: str, line: int, *rest: Any) -> None:
         freezes = issubclass(category, TracerWarning) and re.match("Converting|Using len|Iterat", str(message))
-        if freezes and is_own(file, files) and line not in _checks("".join(linecache.getlines(file))):
+        found.values.warnings += bool(freezes)
+        if freezes and file == frozen_module.__file__:
+            file, line = _caller_of_the_mode()
+        if freezes and is_own(file, files) and line not in checking_lines("".join(linecache.getlines(file))):
             found.frozen[file, line] = None
 
     silenced = logging.root.manager.disable
@@ -77,17 +85,12 @@ def attempt(job: Job, entry: TorchEntry) -> Iterator[Attempt]:
             INTERNALS._jit_onnx_log = log
 
 
-@functools.lru_cache(maxsize=32)
-def _checks(source: str) -> frozenset[int]:
-    """The lines that only assert, or only decide whether to raise or warn."""
-    with contextlib.suppress(SyntaxError):
-        return frozenset(
-            line
-            for node in ast.walk(ast.parse(source))
-            if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and is_check(node))
-            for line in range(node.lineno, (node.test.end_lineno or node.lineno) + 1)
-        )
-    return frozenset()
+def _caller_of_the_mode() -> tuple[str, int]:
+    """The tracer names the frame that called torch, which under a TorchFunctionMode is the mode's."""
+    places = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    outer = itertools.dropwhile(lambda place: place[0] != frozen_module.__file__, places)
+    passing = (frozen_module.__file__, torch.overrides.__file__, torch._tensor.__file__)
+    return next(place for place in outer if place[0] not in passing)
 
 
 def _explain(error: BaseException, job: Job, entry: TorchEntry, files: set[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import keyword
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from modelport.backends.torch.call import to_tensor
+from modelport.backends.torch.export.frozen import FrozenValues
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.core.nesting import flatten_outputs
 from modelport.core.signature import Signature
@@ -33,10 +35,11 @@ def flat_module(
     precision: str = "fp32",
     around: Around | None = None,
     as_tuple: bool = False,
+    frozen: FrozenValues | None = None,
 ) -> torch.nn.Module:
     """Its result is a tensor or a dict if the source's is, and otherwise a tuple. `around` makes the call itself.
 
-    In half precision it still takes and gives float32.
+    In half precision it still takes and gives float32. `frozen` watches the call, for an exporter that traces it.
     """
     half = HALF_TYPES.get(precision)
     names = signature.input_names
@@ -45,7 +48,9 @@ def flat_module(
     def run(model: torch.nn.Module, tensors: tuple[torch.Tensor, ...]) -> Any:
         cast = [tensor.to(half) if half and tensor.dtype == torch.float32 else tensor for tensor in tensors]
         named = dict(zip(names, cast, strict=True))
-        result = around(lambda: entry.invoke(model, named)) if around else entry.invoke(model, named)
+        call: Callable[[], Any] = functools.partial(entry.invoke, model, named)
+        call = functools.partial(around, call) if around else call
+        result = frozen.watching(call, cast) if frozen else call()
         outputs = {}
         for name, value in flatten_outputs(result).items():
             tensor = value if isinstance(value, torch.Tensor) else torch.scalar_tensor(value, dtype=dtypes[name])

@@ -62,6 +62,7 @@ def _run(job: Job, entry: TorchEntry) -> Built:
             with contextlib.suppress(OtherExampleNeeded):
                 return _export(job, entry, example, found)
             found.frozen.clear()
+            found.values.places.clear()
         return _export(job, entry, last, found)
 
 
@@ -98,7 +99,7 @@ def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built
         return result
 
     tensors = example_tensors(example, job.signature)
-    flat = flat_module(entry, module, job.signature, around=around, as_tuple=True)
+    flat = flat_module(entry, module, job.signature, around=around, as_tuple=True, frozen=found.values)
     if has_scripts(flat):
         # The exporter's own tracing cannot call into a scripted module.
         flat = torch.jit.trace(flat, tensors, check_trace=False)

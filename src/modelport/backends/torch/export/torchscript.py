@@ -11,6 +11,7 @@ import torch
 from modelport.backends.torch.export import torchscript_file
 from modelport.backends.torch.export.blame import attempt
 from modelport.backends.torch.export.flat import HALF_TYPES, example_tensors, flat_module
+from modelport.backends.torch.export.frozen import FrozenValues
 from modelport.backends.torch.export.precision import can_quantise, mix_half, quantise
 from modelport.backends.torch.export.torchscript_file import CompiledMethod
 from modelport.backends.torch.repairs.hooks import KeepPython
@@ -45,7 +46,7 @@ def trace(jobs: Sequence[Job], source: Source) -> Built:
 
             if repair == "script-parts" and not scripted and job is jobs[-1]:
                 return Built(declined="no submodule needs scripting")
-            methods.append(CompiledMethod(_traced(job, entry, module, precision, around), "forward"))
+            methods.append(CompiledMethod(_traced(job, entry, module, precision, around, found.values), "forward"))
         results.append(found.built("", kept))
     note = {
         None: "traced",
@@ -61,6 +62,7 @@ def trace(jobs: Sequence[Job], source: Source) -> Built:
         note,
         kept_branches=tuple(place for each in results for place in each.kept_branches if everywhere or place != "*"),
         frozen=tuple(dict.fromkeys(line for each in results for line in each.frozen)),
+        frozen_values=tuple(dict.fromkeys(line for each in results for line in each.frozen_values)),
         suspect_sizes=tuple(sorted({size for each in results for size in each.suspect_sizes})),
     )
 
@@ -86,7 +88,8 @@ def script(jobs: Sequence[Job], source: Source) -> Built:
                     modules[id(entry.module)], others = script_whole(prepared, wanted), []
                 extras |= {name: CompiledMethod(modules[id(entry.module)], name, entry.module) for name in others}
             module, names = modules[id(entry.module)], job.signature.input_names
-            if entry.parameters()[: len(names)] == names and not entry.layout.settings() and not cast_whole:
+            is_adapted = entry.layout.settings() or entry.writes or cast_whole
+            if entry.parameters()[: len(names)] == names and not is_adapted:
                 methods.append(CompiledMethod(module, entry.method))
             else:  # Only the adapter is traced; control flow stays.
                 methods.append(
@@ -118,6 +121,13 @@ def _prepared(entry: TorchEntry, precision: str) -> torch.nn.Module:
     return module.to(HALF_TYPES[precision]) if precision in HALF_TYPES else module
 
 
-def _traced(job: Job, entry: TorchEntry, module: torch.nn.Module, precision: str, around: Any = None) -> Any:
-    flat = flat_module(entry, module, job.signature, precision, around)
+def _traced(
+    job: Job,
+    entry: TorchEntry,
+    module: torch.nn.Module,
+    precision: str,
+    around: Any = None,
+    frozen: FrozenValues | None = None,
+) -> Any:
+    flat = flat_module(entry, module, job.signature, precision, around, frozen=frozen)
     return torch.jit.trace(flat, example_tensors(job.examples[0], job.signature), strict=False, check_trace=False)

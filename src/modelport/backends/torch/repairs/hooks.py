@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from modelport.backends.torch.diagnose.derived import is_derived
 from modelport.backends.torch.repairs import python_values
 from modelport.backends.torch.repairs.control_flow import (
     Either,
@@ -80,7 +81,9 @@ class KeepPython:
         return replacement
 
     def settle(self, value: Any) -> bool:
-        return bool(concrete(unwrap(value)))
+        """One that follows the input's contents after all is left for the tracer to see, and to report."""
+        value = unwrap(value)
+        return bool(value if is_derived(value) else concrete(value))
 
     def negate(self, value: Any) -> Any:
         return ~truth(unwrap(value)) if is_traced(unwrap(value)) else not value

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from modelport.backends.torch.source.closures import rebind_functions
 from modelport.core.nesting import leaves
 
 M = TypeVar("M", bound=torch.nn.Module)
@@ -60,4 +61,6 @@ def light_copy(module: M, share_weights: bool = True) -> M:
             memo[id(value)] = torch.nn.Parameter(value.data, value.requires_grad)
         elif isinstance(value, torch.Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()  # deepcopy refuses these, and weight_norm leaves them behind.
-    return copy.deepcopy(module, memo)
+    copied = copy.deepcopy(module, memo)
+    rebind_functions(memo)
+    return copied

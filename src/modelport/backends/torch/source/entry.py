@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -21,6 +22,7 @@ from modelport.backends.torch.repairs.nodes import concrete, is_traced
 from modelport.backends.torch.source.copies import light_copy, settings_restored
 from modelport.backends.torch.source.draws import Draws
 from modelport.backends.torch.source.kept_state import STATE, KeptState
+from modelport.backends.torch.source.original import Original, check_copy
 from modelport.backends.torch.source.weights import hash_module, keep_weights, weights_of
 from modelport.core.draws import SEED, seeded
 from modelport.core.errors import InputError
@@ -29,8 +31,8 @@ from modelport.core.gate import Gate
 from modelport.core.nesting import flatten_outputs
 from modelport.core.signature import Signature
 from modelport.core.tensors import Array, Case, Tensors
-from modelport.core.tolerance import Noise
 from modelport.samples.read import Sample
+from modelport.sources.disturbances import Disturbance
 from modelport.sources.layout import Layout, as_call, has_defaults, lay_out, parameter_names
 from modelport.sources.reachable import hash_reachable
 from modelport.sources.source import Lifted, SourceEntry, T
@@ -58,6 +60,7 @@ class TorchEntry(SourceEntry):
 
     An entry picked out of a larger model has that model as `whole`, and lies at `path` in it. One read from a file
     has it as `origin`; a .pt2 also fixes how many arguments go `unnamed`, and the values `baked` into it.
+    Each input that the model `writes` into is also given back as an output, by that output's name.
     """
 
     framework = "torch"
@@ -74,6 +77,8 @@ class TorchEntry(SourceEntry):
         self.layout = Layout({})
         self.packed: tuple[str, ...] = ()
         self.kept: KeptState | None = None
+        self.original: Original | None = None
+        self.writes: dict[str, str] = {}
         self.draws = self.needs_gradients = False
         self.spec = _read_signature(getattr(module, method))
         self.running = self.fresh()
@@ -95,8 +100,20 @@ class TorchEntry(SourceEntry):
 
         return lift(self, samples, has_state)
 
+    def give_written_inputs(self, samples: Iterable[Sample]) -> dict[str, str]:
+        from modelport.backends.torch.source.lifting import written_inputs
+
+        self.writes = {}
+        self.writes = written_inputs(self, samples)
+        return self.writes
+
     def initial_state(self) -> Tensors:
         return self.kept.initial() if self.kept else {}
+
+    def has_among_weights(self, array: Array) -> bool:
+        module = self.whole.module if self.whole else self.module
+        small = (each for each in weights_of(module).values() if each.numel() <= array.size and not each.is_quantized)
+        return any(np.isin(array, to_array(each)).all() for each in small)
 
     def first_answer(self, inputs: Tensors) -> Tensors:
         return self.run(self.fresh(), inputs)
@@ -106,8 +123,7 @@ class TorchEntry(SourceEntry):
 
     def invoke(self, module: torch.nn.Module, tensors: Mapping[str, Any]) -> Any:
         """Call this entry on `module`, a copy, with flat tensors nested as the samples were."""
-        args, kwargs = self.layout.fill(tensors)
-        kwargs |= {name: _unpacked(kwargs[name]) for name in self.packed if kwargs.get(name) is not None}
+        args, kwargs = self._arguments(tensors)
         state = kwargs.pop(STATE, None) if self.kept else None
         is_seeded = self.draws and SEED in tensors
         if is_seeded and has_scripts(module):  # Their draws can be reached in no other way.
@@ -121,7 +137,23 @@ class TorchEntry(SourceEntry):
                     modes.enter_context(Draws(tensors[SEED]))
                 return (module if self.method == "forward" else getattr(module, self.method))(*args, **kwargs)
 
-        return self.kept.around(module, state, call) if self.kept else call()
+        result = self.kept.around(module, state, call) if self.kept else call()
+        written = {output: tensors[name].clone() for output, name in self.writes.items() if name in tensors}
+        return flatten_outputs(result) | written if written else result
+
+    def _arguments(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = self.layout.fill(tensors)
+        return args, kwargs | {name: _unpacked(kwargs[name]) for name in self.packed if kwargs.get(name) is not None}
+
+    def check_copy(self, samples: Sequence[Tensors], gate: Gate) -> None:
+        def run(function: Any, inputs: Tensors) -> Tensors:
+            args, kwargs = self._arguments(self.values(inputs))
+            kwargs = {name: value for name, value in kwargs.items() if not (self.kept and name == STATE)}
+            with reference_mode(), torch.set_grad_enabled(self.needs_gradients):
+                return as_outputs(function(*args, **kwargs))
+
+        if self.original and not has_scripts(self.original.module):  # What TorchScript holds could not be put back.
+            check_copy(self.original, run, samples, gate)
 
     def values(self, inputs: Tensors, convert: Callable[[Array], torch.Tensor] = to_tensor) -> dict[str, Any]:
         numbers = {slot.name for slot in self.layout.slots() if slot.number}
@@ -190,7 +222,9 @@ class TorchEntry(SourceEntry):
     def fingerprint(self, folder: Path) -> str:
         if self.origin is None:
             keep_weights(self.module, folder / "weights.pt")
-        return hash_module(self.module, f"{self.method}({self.layout}){self.packed or ''}", self.origin)
+        return hash_module(
+            self.module, f"{self.method}({self.layout}){self.packed or ''}{self.writes or ''}", self.origin
+        )
 
     def hash_settings(self) -> str | None:
         return "" if self.origin else hash_reachable(self.module)
@@ -234,15 +268,10 @@ class TorchEntry(SourceEntry):
 
         return Coverage(self)
 
-    def rounding_noise(self, case: Case, enough: Mapping[str, float]) -> Noise:
-        from modelport.backends.torch.diagnose.noise import measure_noise
+    def disturbances(self, thorough: bool) -> Sequence[Disturbance]:
+        from modelport.backends.torch.diagnose.disturb import disturbances
 
-        return measure_noise(self, case, enough)
-
-    def in_double(self, inputs: Tensors) -> Tensors:
-        from modelport.backends.torch.diagnose.noise import run_in_double
-
-        return run_in_double(self, Case(inputs))
+        return disturbances(self, thorough)
 
     def locate(self, inputs: Tensors, computed: Callable[[], Iterable[Array]], tolerance: float) -> str:
         from modelport.backends.torch.diagnose.diverge import find_divergence

@@ -14,7 +14,7 @@ import torch
 
 from modelport.backends.torch.repairs.interpret import has_scripts, with_scripts_interpreted
 from modelport.backends.torch.source.draws import Draws
-from modelport.backends.torch.source.entry import TorchEntry
+from modelport.backends.torch.source.entry import TorchEntry, reference_mode
 from modelport.backends.torch.source.kept_state import (
     NEXT_STATE,
     STATE,
@@ -39,8 +39,8 @@ _CALLS = 12  # Some state shows only once a buffer has filled.
 def lift(entry: TorchEntry, given: Iterable[Sample], has_state: bool) -> Lifted:
     """Whatever cannot be lifted stays as it is, and the check for repeatability then says what it is."""
     entry = copy.copy(entry)
-    rest = iter(given)
-    sample, first = next(bind_samples(entry, rest))
+    samples = list(given)
+    first = next(bind_samples(entry, samples))[1]
     before, used = torch.get_rng_state(), entry.fresh()
     try:
         entry.run(used, first)
@@ -52,9 +52,22 @@ def lift(entry: TorchEntry, given: Iterable[Sample], has_state: bool) -> Lifted:
         entry.draws = _depends_on_draws(entry, first) and _is_interpreted_rightly(entry, first)
     if not has_state and _may_have_changed(entry, used):
         with contextlib.suppress(Exception):
-            if stateful := _with_state(entry, [sample, *rest]):
+            if stateful := _with_state(entry, samples):
                 return Lifted(stateful, {NEXT_STATE: STATE})
     return Lifted(entry)
+
+
+def written_inputs(entry: TorchEntry, samples: Iterable[Sample]) -> dict[str, str]:
+    """A caller may count on finding there what the model wrote, as in a cache. Samples may call it in several ways."""
+    written: dict[str, str] = {}
+    for sample in samples:
+        trial = copy.copy(entry)
+        with contextlib.suppress(Exception), reference_mode():
+            tensors = trial.values(next(bind_samples(trial, [sample]))[1])
+            trial.invoke(trial.fresh(), tensors)
+            names = [name for name, each in tensors.items() if isinstance(each, torch.Tensor) and each._version]
+            written |= {f"written.{name}": name for name in names}
+    return written
 
 
 def _depends_on_draws(entry: TorchEntry, inputs: Tensors) -> bool:

@@ -10,6 +10,7 @@ from torch.ao.quantization import FakeQuantizeBase
 
 from modelport.backends.torch.source.copies import light_copy
 from modelport.backends.torch.source.entry import TorchEntry
+from modelport.backends.torch.source.original import Original
 from modelport.backends.torch.source.whole import TorchWhole
 from modelport.core.errors import InputError
 from modelport.core.model import Model
@@ -25,11 +26,14 @@ def open_module(model: Any, name: str, context: Context) -> Source:
         _open_parts(model, source, context)
     elif not context.entries:
         module, method = _split(model)
-        source.entries[method] = TorchEntry(_for_inference(module, source, context), method)
+        entry = source.entries[method] = TorchEntry(_for_inference(module, source, context), method)
+        entry.original = Original(module, method, context.borrowed)
     else:
         module, method = _split(model)
         whole = TorchEntry(_for_inference(module, source, context), method)
-        picked = {entry: _pick(whole, entry) for entry in context.entries}
+        picked = {name: _pick(whole, name) for name in context.entries}
+        for entry in (whole, *picked.values()):
+            entry.original = Original(module.get_submodule(entry.path), entry.method, context.borrowed)
         source.entries |= picked
         source.whole = TorchWhole(whole, {name: (entry, entry.path) for name, entry in picked.items()}, required=False)
     for name, part in list(source.entries.items()):
@@ -38,16 +42,18 @@ def open_module(model: Any, name: str, context: Context) -> Source:
             add_constant(source, name, getattr(part.fresh(), part.method))
     if not source.entries:
         raise InputError("No entry of the model takes an input. Name one that does.")
-    for entry in source.entries:
-        check_name("entry", entry)
+    for name in source.entries:
+        check_name("entry", name)
     return source
 
 
 def _split(part: Any) -> tuple[torch.nn.Module, str]:
-    if isinstance(part, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return _split(part.module)
-    if hasattr(part, "_orig_mod"):  # torch.compile's wrapper
-        return _split(part._orig_mod)
+    is_parallel = isinstance(part, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel)
+    if is_parallel or hasattr(part, "_orig_mod"):  # The latter is torch.compile's wrapper.
+        if part._forward_hooks or part._forward_pre_hooks:
+            kind = type(part).__name__
+            raise InputError(f"The {kind} around the model has hooks, which would be lost. Register them on the model.")
+        return _split(part.module if is_parallel else part._orig_mod)
     return (part, "forward") if isinstance(part, torch.nn.Module) else (part.__self__, part.__name__)
 
 
@@ -58,6 +64,7 @@ def _open_parts(model: Model, source: Source, context: Context) -> None:
     if model.whole is not None:
         root, method = _split(model.whole)
         whole = TorchEntry(_for_inference(root, source, context), method)
+        whole.original = Original(root, method, context.borrowed)
         paths = {id(part): path for path, part in root.named_modules()}
         copies = {key: whole.module.get_submodule(path) for key, path in paths.items()}
     parts = {}
@@ -67,6 +74,7 @@ def _open_parts(model: Model, source: Source, context: Context) -> None:
         if id(module) not in copies:
             copies[id(module)] = _for_inference(module, source, context)
         entry = TorchEntry(copies[id(module)], method)
+        entry.original = Original(module, method, context.borrowed)
         if whole and id(module) not in paths:
             raise InputError(f'The entry "{name}" is no part of the whole model. Take it from there, or drop whole.')
         if whole and (entry.module is not whole.module or method != whole.method):

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import FLOAT, Writer, dims
 from modelport.backends.onnx.kernels.fused import MASK, pending_layers
 from modelport.backends.onnx.kernels.library import DOMAIN
 from modelport.backends.onnx.kernels.patterns.attention import ATTENTION_MASK, is_attention
+from modelport.core.rows import SKIP_PADDING
 from modelport.core.signature import Signature
 
 
 def skip_padding(graph: ir.Graph, name: str, signature: Signature) -> bool:
-    """The source has to answer the same with and without what the mask `name` hides. False if it is no use."""
+    """The source has to answer the same with and without what the mask `name` hides. False if it is no use.
+
+    Where the outputs have values at the padding, some callers read them. There it is skipped only on request.
+    """
     mask = next(value for value in graph.inputs if value.name == name)
     sizes = dims(mask) or []
     outputs = {index: spec for index, spec in enumerate(signature.outputs) if sizes[1] in spec.shape}
@@ -23,9 +28,14 @@ def skip_padding(graph: ir.Graph, name: str, signature: Signature) -> bool:
     places = {node: index for node, index in places.items() if (dims(node.inputs[0]) or [])[:-1] == sizes}
     if not places:
         return False
+    write = Writer(graph[0])
     if mask.dtype != ir.DataType.INT64:
-        write = Writer(graph[0])
         mask = write("Cast", write("Cast", mask, to=int(ir.DataType.BOOL)), to=int(ir.DataType.INT64))
+    if outputs:
+        switch = ir.val(SKIP_PADDING, ir.DataType.BOOL, [], const_value=ir.tensor(np.array(False), name=SKIP_PADDING))
+        graph.inputs.append(switch)
+        graph.register_initializer(switch)
+        mask = write("Where", switch, mask, np.int64(1))
     for node, index in places.items():
         node.resize_inputs(index + 1)
         node.replace_input_with(index, mask)

@@ -1,0 +1,27 @@
+"""Run a TensorFlow model with other rounding.
+
+Many of its kernels have no double precision to compare with. So every weight and input is moved by a few units in its
+last place, which is what rounding does to a value.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from modelport.backends.tensorflow.source.entry import TensorFlowEntry
+from modelport.backends.tensorflow.source.weights import restoring
+from modelport.core.tensors import Tensors
+from modelport.sources.disturbances import Disturbance, nudged, nudging_inputs
+
+
+def disturbances(entry: TensorFlowEntry, thorough: bool) -> list[Disturbance]:
+    random = np.random.default_rng(1)
+
+    def with_nudged_weights(inputs: Tensors) -> Tensors:
+        variables = entry.variables()
+        with restoring(variables):
+            for variable in variables:
+                variable.assign(nudged(np.asarray(variable.numpy()), random))
+            return entry(inputs)
+
+    return nudging_inputs(with_nudged_weights, thorough)

@@ -1,0 +1,49 @@
+"""Count the values of an integer output that an artifact keeps."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+
+from modelport.core.tensors import Array
+from modelport.fidelity.channels import NARROW
+from modelport.fidelity.decisions import most_lost
+
+_FEW_VALUES = 32  # So few are classes or flags, of which the rare ones matter most.
+
+
+class IntegerTally:
+    """The columns of a narrow output are counted apart."""
+
+    def __init__(self) -> None:
+        self._same, self._counts = Counter[int](), Counter[int]()
+        self._widths: set[int] = set()
+        self._sides = [(Counter[int](), Counter[int]()) for _ in range(2)]  # By the source's value, and the artifact's.
+
+    def add(self, expected: Array, got: Array) -> None:
+        is_same = expected == got
+        self._widths.add(width := expected.shape[-1] if expected.ndim > 1 else 1)
+        columns = is_same.reshape(-1, width if 0 < width <= NARROW else 1)
+        self._same.update(dict(enumerate(columns.sum(0).tolist())))
+        self._counts.update(dict.fromkeys(range(columns.shape[1]), len(columns)))
+        for values, (seen, lost) in zip((expected, got), self._sides, strict=True):
+            for tally, chosen in ((seen, values), (lost, values[~is_same])) if len(seen) <= _FEW_VALUES else ():
+                tally.update(dict(zip(*(each.tolist() for each in np.unique(chosen, return_counts=True)), strict=True)))
+
+    @property
+    def wrong_share(self) -> float:
+        return 1 - self._same.total() / self._counts.total() if self._counts.total() else 0.0
+
+    def agreement(self) -> float | None:
+        if not self._counts.total():
+            return None
+        if len(self._widths) > 1:
+            return 1 - self.wrong_share
+        return min(self._same[column] / count for column, count in self._counts.items())
+
+    def lost_value(self, allowed: float) -> str | None:
+        for (seen, lost), (verb, who) in zip(self._sides, (("loses", "the source"), ("invents", "it")), strict=True):
+            if len(seen) <= _FEW_VALUES and (value := most_lost(seen, lost, allowed)) is not None:
+                return f"{verb} the value {value} in {lost[value]} of the {seen[value]} places where {who} gives it"
+        return None
