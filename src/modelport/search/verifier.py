@@ -199,7 +199,7 @@ class Verifier:
         return self._with_empty_axes(verdict, worker, scope, exact=False)
 
     def lossy_checks(self, scope: Scope) -> LossyChecks:
-        return lossy_checks(self.reference, self._within(scope, self.checks))
+        return lossy_checks(self.reference, self._within(scope, self.checks), lambda p: self.extents.of(p).sizes)
 
     def _gross_misses(self, worker: Executor, probes: tuple[Probe, ...]) -> tuple[Mismatch, ...]:
         if not probes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,7 +34,9 @@ class LossyChecks:
     meanings: dict[str, Meaning]
 
 
-def lossy_checks(reference: EntryReference, checks: Sequence[Probe]) -> LossyChecks:
+def lossy_checks(
+    reference: EntryReference, checks: Sequence[Probe], sizes_of: Callable[[Probe], Mapping[str, int]]
+) -> LossyChecks:
     """`checks` are the exact gate's."""
     shared, signature = reference.shared, reference.signature
     probes = [each for each in checks if each.kind in ("shape", "gap") or each.padding in ("left", "right")]
@@ -49,7 +51,7 @@ def lossy_checks(reference: EntryReference, checks: Sequence[Probe]) -> LossyChe
     longest = {axis: max(sizes[axis] for sizes in sampled) for axis in signature.axes if axis != "batch"}
 
     def is_longer(probe: Probe) -> bool:
-        sizes = signature.sizes(read_case(probe.path).inputs)
+        sizes = sizes_of(probe)
         return any(sizes[axis] >= _LONGER * most for axis, most in longest.items())
 
     longer = tuple(probe.path for probe in probes if longest and probe.kind == "shape" and is_longer(probe))

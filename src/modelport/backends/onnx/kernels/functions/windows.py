@@ -22,7 +22,9 @@ def write_patches(write: Writer, source: ir.Value, window: Mapping[str, NodeInpu
     """[batch, rows, columns, taps down, taps across, channels]."""
     picture = write("Slice", joined(write, [1], write("Shape", source, start=1)), [-3], [END])
     result = reshaped(write, source, write("Shape", source, end=1), picture)
-    result = write("Pad", result, window["pads"], np.float32(fill), [1, 2])
+    # Every axis is spelt out, since ONNX Runtime goes wrong when it moves a Transpose through a Pad with `axes`.
+    pads = write("Gather", joined(write, [0], window["pads"]), [0, 1, 2, 0, 0, 3, 4, 0])
+    result = write("Pad", result, pads, np.float32(fill))
     for axis in (1, 0):
         taps, stride, dilation = (
             write("Gather", window[name], np.int64(axis)) for name in ("taps", "strides", "dilations")
