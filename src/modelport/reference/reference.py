@@ -145,12 +145,16 @@ class EntryReference:
 
 @dataclass(frozen=True)
 class Passage:
-    """The source has `written` up to so many tokens by itself, after the prompt, and perhaps with timestamps."""
+    """The source has `written` up to so many tokens by itself, after the prompt, and perhaps with timestamps.
+
+    One with a `seek` is the window of the long recording that begins at that frame.
+    """
 
     path: Path
     label: str
     written: int
     with_times: bool = False
+    seek: int | None = None
 
 
 @dataclass(frozen=True)

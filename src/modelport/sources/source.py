@@ -166,9 +166,9 @@ class Whole(Protocol):
 
 
 class Author(Protocol):
-    """The source's own ways to generate. Unless `window` is 0, some layer attends to only so many positions."""
+    """The source's own ways to generate. Past each of `switch_lengths` tokens, its decoder behaves in another way."""
 
-    window: int
+    switch_lengths: tuple[int, ...]
 
     def generate(
         self,
@@ -180,6 +180,12 @@ class Author(Protocol):
         with_times: bool = False,
     ) -> Array:
         """Up to `count` new tokens after the prompt, or if `is_full` exactly so many. With a `seed` it samples."""
+
+    def generate_with_scores(self, inputs: Tensors, count: int) -> tuple[Array, Array]:
+        """All tokens, with exactly `count` new ones, and the scores that each of those was chosen from."""
+
+    def transcribe(self, features: Array) -> list[tuple[int, Array]]:
+        """For each window of a long recording, its first frame and its tokens, with their prompt."""
 
     def scores(self, inputs: Tensors, tokens: Array, kept: int) -> Array:
         """Those that follow the last `kept` tokens, computed without a cache."""
