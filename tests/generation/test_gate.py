@@ -1,5 +1,7 @@
 """The gate for generation, on artifacts with faults that a call without a cache would never show."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from generation.families import VOCABULARY, constants_of, language_model
@@ -7,12 +9,14 @@ from generation.test_families import SIGNATURE, exported, opened
 
 from modelport.backends.huggingface.author import PretrainedAuthor
 from modelport.core.gate import Gate
+from modelport.core.report import Candidate
 from modelport.core.runtime import cache_of
 from modelport.core.tensors import Case, read_case, write_case
 from modelport.generation.generator import TokenGenerator, WritingEntry
 from modelport.reference.passages import PassageWriter
 from modelport.reference.reference import Reference
 from modelport.reference.store import Kept
+from modelport.report import wording
 from modelport.verify.generation import check_exact_generation, check_lossy_generation
 
 
@@ -105,3 +109,25 @@ def test_other_rules_than_those_of_generate_are_rejected(subject):
     constants["decoding"]["suppress"] = list(range(3, 80))
     for verdict in verdicts(subject, TokenGenerator(constants, WritingEntry(None, SIGNATURE, start)), limit=1e-4):
         assert verdict.status == "rejected" and "where generate() writes" in verdict.reason
+
+
+def test_the_agreement_counts_near_ties_and_the_clear_choices_do_not(subject):
+    lossy = verdicts(subject, with_fault(subject, change_scores=noisy(0.08)))[1]
+    found = lossy.generation
+    assert lossy.status == "verified" and lossy.fidelity[0].agreement == found.top_tokens < 0.98
+    assert found.clear_choices == 1
+    candidate = Candidate("onnx-int8", "onnx", "int8", "verified", fidelity=lossy.fidelity, generation=found)
+    assert wording.agreement(candidate) == f"{found.top_tokens:.1%}"
+    assert "100% of its clear choices" in wording.generation(candidate)[0]
+
+
+def test_one_lost_clear_choice_rejects_a_short_hold_out(subject, tmp_path):
+    held = subject[3].passages[0]
+    case = read_case(held.path)
+    scores = case.outputs["logits"].copy()
+    second, first = np.argsort(scores[0, 0])[-2:]
+    scores[0, 0, second] = scores[0, 0, first] + 1
+    write_case(tmp_path / "short.npz", Case(case.inputs, case.outputs | {"logits": scores}))
+    short = dataclasses.replace(held, path=tmp_path / "short.npz")
+    verdict = check_lossy_generation(with_fault(subject), (), [short], Gate(), 0.02)
+    assert verdict.status == "rejected" and "of the source's clear choices" in verdict.reason

@@ -140,3 +140,21 @@ def test_a_reply_has_whole_characters_and_holds_back_a_stop_string(stops, expect
     pieces = list(reply)
     assert "".join(pieces) == expected and len(list(filter(None, pieces))) > 4
     assert reply.is_cut == (not ends)
+
+
+@pytest.mark.parametrize("options", [{"no_repeat_ngram_size": 1}, {"repetition_penalty": 3.0}], ids=str)
+def test_beams_renormalise_their_scores_if_the_generation_config_says_so(options):
+    model, options = language_model("gpt2", initializer_range=0.5), options | {"num_beams": 3, "max_new_tokens": 12}
+    prompts = {"input_ids": np.random.default_rng(0).integers(3, VOCABULARY, (8, 4))}
+    plain = own_tokens(model, prompts, **options)
+    model.generation_config.renormalize_logits = True
+    assert written(generator_of(model), prompts, **options) == own_tokens(model, prompts, **options) != plain
+
+
+@pytest.mark.parametrize("token", [-1, VOCABULARY])
+@pytest.mark.parametrize("has_encoder", [False, True])
+def test_an_id_outside_the_table_is_refused(model, token, has_encoder):
+    encoder = dict if has_encoder else None
+    generator = TokenGenerator(constants_of(model), WritingEntry(None, SIGNATURE), encoder)
+    with pytest.raises(InputError, match=f"outside 0 to 95: {token}"):
+        written(generator, {"input_ids": [[5, token]]})

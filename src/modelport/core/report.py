@@ -59,7 +59,8 @@ class StreamInfo:
 class GenerationFidelity:
     """On held-out text: the mean KL divergence and its limit, and the share of `positions` with the source's top token.
 
-    Left to itself, it typically writes the first `same_tokens` of the source's `free_tokens`.
+    Near ties count in `top_tokens`, and not in `clear_choices`. Left to itself, it typically writes the first
+    `same_tokens` of the source's `free_tokens`. On a long recording, it keeps `long_form` of the source's text.
     """
 
     kl: float
@@ -68,6 +69,8 @@ class GenerationFidelity:
     positions: int
     same_tokens: int
     free_tokens: int
+    clear_choices: float | None = None
+    long_form: float | None = None
 
 
 @dataclass(frozen=True)

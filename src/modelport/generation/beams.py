@@ -47,6 +47,8 @@ class Beams:
         scores = by_the_rules(log_softmax(scores), self.tokens, course)
         if course.options.do_sample:
             scores = narrowed(scores, course.options, each)
+        if course.options.renormalize_logits:
+            scores = log_softmax(scores)
         totals = (scores + self._totals.reshape(-1, 1)).reshape(inputs, -1)
         # The highest after Gumbel noise are a draw without replacement.
         keys = totals + self._random.gumbel(size=totals.shape) if course.options.do_sample else totals

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -82,13 +84,17 @@ class TokenGenerator:
         options: GenerationOptions,
         is_answer: bool = False,
         is_finished: StopTest | None = None,
+        decoder_prompt: Sequence[int] = (),
     ) -> Begun:
+        """A `decoder_prompt` settles what the rules' prompt leaves to the model, such as the language."""
         if self._encoder is None:
             prompt, mask = self._checked_prompt(inputs)
             rules = rules_for(self.rules, self.habits, options, prompt.shape[1], is_answer)
             stepper, unseen, padding = self.stepper({MASK: mask}), prompt.shape[1], mask.argmax(1)
         else:
             rules = rules_for(self.rules, self.habits, options, None, is_answer)
+            if decoder_prompt:
+                rules = dataclasses.replace(rules, prompt=[[token] for token in decoder_prompt])
             stepper, rows = self._decoder(inputs)
             prompt, unseen, padding = follow_prompt(stepper, rows, rules), 1, np.zeros(rows, np.int64)
         times = self.habits.speech if options.return_timestamps else None
@@ -102,10 +108,12 @@ class TokenGenerator:
             return self._decoder(inputs)[0]
         if writer.start_cache is None:
             return Recomputed(writer.call, writer.signature, inputs[MASK])
-        return Cached(writer.start_cache({}, len(inputs[MASK])), inputs[MASK])
+        return Cached(functools.partial(writer.start_cache, {}), inputs[MASK], self.habits)
 
     def _decoder(self, inputs: Mapping[str, Any]) -> tuple[Stepper, int]:
         assert self._encoder is not None
+        if IDS in inputs:
+            _check_ids(_whole_numbers(IDS, inputs[IDS]), self.habits.input_vocabulary)
         writer, known = self._writer, {**inputs, **self._encoder(dict(inputs))}
         fixed = {
             spec.name: _with_batch(np.asarray(known[spec.name], spec.dtype), len(spec.shape))
@@ -122,19 +130,26 @@ class TokenGenerator:
             raise InputError(f'missing input "{IDS}". generate takes token ids; for text, use predict or chat.')
         ids = _whole_numbers(IDS, inputs[IDS])
         mask = np.ones_like(ids) if inputs.get(MASK) is None else _whole_numbers(MASK, inputs[MASK])
-        vocabulary, context = self.habits.vocabulary, self.habits.context
+        context = self.habits.context
         if mask.shape != ids.shape or not np.isin(mask, (0, 1)).all():
             raise InputError(f'"{MASK}" must hold zeros and ones, in the shape of "{IDS}", {list(ids.shape)}.')
         if not mask[:, -1].all():
             raise InputError('A prompt ends in padding. Pad on the left, with the tokenizer\'s padding_side="left".')
-        if vocabulary and not 0 <= ids.min() <= ids.max() < vocabulary:
-            raise InputError(f'"{IDS}" has a token outside 0 to {vocabulary - 1}. Use the model\'s own tokenizer.')
+        _check_ids(ids, self.habits.input_vocabulary or self.habits.vocabulary)
         if context and ids.shape[1] >= context:
             raise InputError(
                 f"The prompt has {ids.shape[1]:,} tokens, and the model's context of {context:,} must also hold "
                 "its answer. Shorten the prompt."
             )
         return ids, mask
+
+
+def _check_ids(ids: Array, vocabulary: int | None) -> None:
+    """A runtime would count a negative id from the end of its table."""
+    wrong = ids[(ids < 0) | (ids >= (vocabulary or np.inf))]
+    if wrong.size:
+        table = f"0 to {vocabulary - 1}" if vocabulary else "the vocabulary"
+        raise InputError(f'"{IDS}" has a token outside {table}: {wrong[0]}. Use the model\'s own tokenizer.')
 
 
 def _with_batch(array: Array, rank: int) -> Array:

@@ -46,6 +46,7 @@ class GenerationOptions(BaseModel):
     num_beams: _Rows = 1
     length_penalty: Annotated[float, Field(ge=-16, le=16)] = 1.0
     early_stopping: bool | Literal["never"] = False
+    renormalize_logits: bool = False
     num_return_sequences: _Rows = 1
     eos_token_id: _Count | list[_Count] | None = None
     pad_token_id: _Count | None = None

@@ -11,6 +11,7 @@ ENCODER, DECODER, FORWARD = "encoder", "decoder", "forward"
 TOKENS, LOGITS, IDS, MASK, POSITIONS = "tokens", "logits", "input_ids", "attention_mask", "position_ids"
 RULES = "decoding"  # The constant that holds the fields of Decoding.
 HABITS = "decoding_habits"  # And the one for Habits, which older bundles lack.
+RENORMALIZE = "renormalize_logits"
 
 _IN_FORMAT_1 = {"prompt", "stop", "pad", "max_length", "suppress", "suppress_first"}
 
@@ -62,7 +63,11 @@ class Speech:
 class Habits:
     """`defaults` are the options that the model's generation config states. `context` is the most tokens that it takes.
 
-    The last `forced` places of the rules' prompt count as new tokens, as they do in transformers.
+    The last `forced` places of the rules' prompt count as new tokens, as they do in transformers. `vocabulary` counts
+    the tokens that it writes, and `input_vocabulary` those that its prompt or its encoder's input may have.
+
+    A call that goes past one of `rope_switches` positions has other rotary frequencies, for all of its tokens. When a
+    text grows past one of `cache_resets` tokens, the model drops its KV cache and reads the text again.
     """
 
     defaults: dict[str, Any] = field(default_factory=dict)
@@ -70,10 +75,16 @@ class Habits:
     vocabulary: int | None = None
     forced: int = 0
     speech: Speech | None = None
+    input_vocabulary: int | None = None
+    rope_switches: tuple[int, ...] = ()
+    cache_resets: tuple[int, ...] = ()
 
 
 def least_reader(entries: Container[str], constants: Mapping[str, Any]) -> int:
     """The oldest bundle format whose readers follow these rules."""
+    habits = constants.get(HABITS)
+    if isinstance(habits, Mapping) and (habits.get("rope_switches") or RENORMALIZE in habits.get("defaults", ())):
+        return 5
     if is_language_model(entries, constants):
         return 3
     rules = constants.get(RULES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
@@ -12,7 +13,7 @@ from modelport.core.runtime import CacheRun
 from modelport.core.signature import Signature
 from modelport.core.state import Pairs, fit_state, next_state
 from modelport.core.tensors import Array, Tensors
-from modelport.generation.rules import IDS, LOGITS, MASK, POSITIONS, TOKENS
+from modelport.generation.rules import IDS, LOGITS, MASK, POSITIONS, TOKENS, Habits
 
 EntryCall: TypeAlias = Callable[[Tensors], Tensors]
 
@@ -28,16 +29,23 @@ class Stepper(Protocol):
 
 
 class Cached:
-    """A language model whose runtime keeps the cache. `mask` is the prompt's."""
+    """A language model whose runtime keeps the KV cache. `start` makes one for so many rows; `mask` is the prompt's."""
 
-    def __init__(self, run: CacheRun, mask: Array) -> None:
-        self._run, self._mask, self._seen = run, mask, 0
+    def __init__(self, start: Callable[[int], CacheRun], mask: Array, habits: Habits) -> None:
+        self._start, self._mask, self._habits = start, mask, habits
+        self._run, self._seen = start(len(mask)), 0
+        self._tokens = np.empty((len(mask), 0), np.int64)  # Kept only if they may have to be read again.
 
     def advance(self, tokens: Array, kept: int = 1) -> Array:
         end = self._seen + tokens.shape[1]
         self._mask, scores = _with_ones(self._mask, end), []
-        for start in range(0, tokens.shape[1], _MOST_AT_ONCE):
-            part = tokens[:, start : start + _MOST_AT_ONCE]
+        if self._habits.cache_resets:
+            self._tokens = np.concatenate([self._tokens, tokens], 1)
+        if any(0 < self._seen <= length < end for length in self._habits.cache_resets):
+            self._run, self._seen, tokens = self._start(len(tokens)), 0, self._tokens
+        first = max(_MOST_AT_ONCE, self._up_to_last_switch(end))
+        for start, stop in itertools.pairwise([0, *range(first, tokens.shape[1], _MOST_AT_ONCE), tokens.shape[1]]):
+            part = tokens[:, start:stop]
             count, self._seen = part.shape[1], self._seen + part.shape[1]
             mask, wanted = self._mask[:, : self._seen], min(count, kept - (end - self._seen))
             positions = (mask.cumsum(1)[:, -count:] - 1) * mask[:, -count:]
@@ -47,8 +55,16 @@ class Cached:
             check_wanted()
         return scores[0] if len(scores) == 1 else np.concatenate(scores, 1)
 
+    def _up_to_last_switch(self, end: int) -> int:
+        """The new tokens that the first part needs, so that every part has the rotary frequencies of the whole."""
+        if not self._habits.rope_switches or end - self._seen <= _MOST_AT_ONCE:
+            return 0
+        lengths = self._mask[:, :end].cumsum(1).max(0)
+        passed = [length for length in self._habits.rope_switches if length < lengths[-1]]
+        return int(np.argmax(lengths > max(passed))) + 1 - self._seen if passed else 0
+
     def reorder(self, rows: Array) -> None:
-        self._mask = self._mask[rows]
+        self._mask, self._tokens = self._mask[rows], self._tokens[rows]
         self._run.reorder(rows)
 
 

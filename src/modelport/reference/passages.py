@@ -1,11 +1,12 @@
 """Texts with the source's own continuations and scores, on which a model that generates is tuned and judged.
 
 A passage is a Case. Its inputs are what `generate` takes. Its outputs are all the tokens, with the prompt, and the
-scores from which the last of those tokens followed.
+scores from which the last of those tokens followed. The first window of a long recording also has all its features.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
@@ -25,8 +26,11 @@ from modelport.reference.store import hash_cases
 from modelport.sources.source import Author
 from modelport.tasks.rows import left_padded
 
+RECORDING = "recording"
+
 _CHECKED_TOKENS, _JUDGED_TOKENS = 12, 32  # Written after a prompt.
-_PROMPT, _TIMED_PROMPT, _LONG, _LONGEST = 40, 64, 540, 2100
+_PROMPT, _TIMED_PROMPT, _LONG = 40, 64, 540
+_RECORDING_WINDOWS = 1.5
 _FREE_RUNS, _CHECKED_RUNS, _JUDGED_RUNS = 4, 2, 16
 _SEARCHED = 96
 _TEXT = 512  # The most tokens of one sample that are used.
@@ -49,7 +53,9 @@ class PassageWriter:
     def for_exact_gate(self) -> Passages:
         """Its `problem` is why a language model cannot generate."""
         if not self._is_prompted:
-            return self._from_runs([run for _, run in self._reference.runs[:_CHECKED_RUNS]], 2 * _CHECKED_TOKENS)
+            runs = [run for _, run in self._reference.runs[:_CHECKED_RUNS]]
+            found = self._from_runs(runs, 2 * _CHECKED_TOKENS)
+            return dataclasses.replace(found, passages=(*found.passages, *self._past_decoder_switches(runs[0])))
         signature = self._entry.signature
         if not {IDS} <= set(signature.input_names) <= {IDS, MASK, POSITIONS} or LOGITS not in signature.output_names:
             return Passages(problem=f"its samples have other inputs than {IDS}, {MASK} and {POSITIONS}")
@@ -62,13 +68,16 @@ class PassageWriter:
         new = min(_CHECKED_TOKENS, self._context // 2)
         room = self._context - new
         ids = np.concatenate(list(itertools.islice(self._sample_texts(), 64)))
-        window = self._author.window + _PROMPT if self._author.window + _PROMPT <= _LONGEST else 0
-        short, long = (np.resize(ids, min(length, room)) for length in (_PROMPT, max(_LONG, window)))
+        short = np.resize(ids, min(_PROMPT, room))
+        past = [max(_LONG, length + _PROMPT) for length in self._author.switch_lengths if length < self._context]
+        # With these prompts, the switch comes among the new tokens.
+        across = [max(1, length - new // 2) for length in self._habits.rope_switches]
         prompts = {
             "a prompt of one token": [ids[:1]],
             "a batch that is padded on the left": [short[: len(short) // 2 + 1], short[-2:], short[len(short) // 4 :]],
-            f"a prompt of {len(long)} tokens": [long],
         }
+        for length in sorted({min(length, room) for length in (_LONG, *past, *across)}):
+            prompts[f"a prompt of {length} tokens"] = [np.resize(ids, length)]
         checks = tuple(self._continued(label, self._padded(rows), new) for label, rows in prompts.items())
         typical = self._padded([np.resize(ids, min(_TIMED_PROMPT, self._context // 2))])
         return Passages(checks, self._written(Case(typical)))
@@ -78,10 +87,35 @@ class PassageWriter:
         passages = [self._continued(run.label, read_case(run.path).inputs, count) for run in runs]
         speech = self._habits.speech
         typical = passages[len(passages) // 2].path
-        for run in runs if speech and speech.untimed + 1 < (self._habits.vocabulary or 0) else ():
-            label = f"{run.label}, with timestamps"
-            passages.append(self._continued(label, read_case(run.path).inputs, count, with_times=True))
+        if speech and speech.untimed + 1 < (self._habits.vocabulary or 0):
+            for run in runs:
+                label = f"{run.label}, with timestamps"
+                passages.append(self._continued(label, read_case(run.path).inputs, count, with_times=True))
+            passages += self._long_recording([read_case(run.path).inputs for run in runs])
         return Passages(tuple(passages), typical)
+
+    def _long_recording(self, clips: Sequence[Tensors]) -> Iterator[Passage]:
+        """The clips one after another, without their padding, as the source transcribes them: a window at a time."""
+        name = features_name(clips[0])
+        width = clips[0][name].shape[-1]
+        heard = np.concatenate([_without_padding(row) for clip in clips for row in clip[name]], -1)
+        recording = heard[:, np.arange(int(_RECORDING_WINDOWS * width)) % heard.shape[-1]]
+        for number, (seek, tokens) in enumerate(self._author.transcribe(recording[None])):
+            inputs = window_inputs(recording, seek, clips[0])
+            outputs = {TOKENS: tokens, LOGITS: self._author.scores(inputs, tokens[:, :-1], tokens.shape[1] - 1)}
+            path = self._written(Case(inputs, outputs | ({} if number else {RECORDING: recording})))
+            yield Passage(path, f"window {number + 1} of a long recording", tokens.shape[1], True, seek)
+
+    def _past_decoder_switches(self, run: Probe) -> Iterator[Passage]:
+        """An answer seldom gets that long, so the decoder is given one answer over and over."""
+        lengths = [length for length in self._author.switch_lengths if length < self._context]
+        if not lengths:
+            return
+        inputs = {name: array[:1] for name, array in read_case(run.path).inputs.items()}
+        answer = self._author.generate(inputs, min(_CHECKED_TOKENS, self._context // 2))
+        tokens = np.resize(answer, (1, min(max(lengths) + _CHECKED_TOKENS, self._context)))
+        with contextlib.suppress(IndexError):  # The length was the encoder's, and the decoder has no such positions.
+            yield self._scored(f"an answer of {tokens.shape[1]} tokens", inputs, tokens, 2 * _CHECKED_TOKENS, 0)
 
     def for_lossy_gate(self) -> Passages:
         if not self._is_prompted:
@@ -152,6 +186,10 @@ class PassageWriter:
 
     def _continued(self, label: str, inputs: Tensors, count: int, kept: int = 0, with_times: bool = False) -> Passage:
         """A language model is not let stop early, or an answer that has ended would show nothing."""
+        if self._is_prompted and self._habits.rope_switches:
+            # Across such a switch, one call without a cache does not give the scores that generate() had.
+            tokens, scores = self._author.generate_with_scores(inputs, count)
+            return Passage(self._written(Case(inputs, {TOKENS: tokens, LOGITS: scores})), label, count)
         tokens = self._author.generate(inputs, count, is_full=self._is_prompted, with_times=with_times)
         given = inputs[IDS].shape[1] if self._is_prompted else 1
         passage = self._scored(label, inputs, tokens, max(kept, tokens.shape[1] - given), count)
@@ -165,3 +203,23 @@ class PassageWriter:
         self._count += 1
         write_case(path := self._folder / f"passage-{self._count}.npz", case)
         return path
+
+
+def features_name(inputs: Tensors) -> str:
+    return next(name for name in inputs if name != MASK)
+
+
+def window_inputs(recording: Array, seek: int, like: Tensors) -> Tensors:
+    """The encoder's inputs for the window from this frame on, with the names, types and width of those `like` it."""
+    name = features_name(like)
+    width = like[name].shape[-1]
+    window = recording[None, :, seek : seek + width]
+    known = {name: np.pad(window, [(0, 0), (0, 0), (0, width - window.shape[-1])])}
+    known[MASK] = np.arange(width)[None] < window.shape[-1]
+    return {name: known[name].astype(array.dtype) for name, array in like.items()}
+
+
+def _without_padding(features: Array) -> Array:
+    """Padding is the frames at the end that are all alike."""
+    (differing,) = np.nonzero((features != features[:, -1:]).any(0))
+    return features[:, : differing[-1] + 2] if differing.size else features

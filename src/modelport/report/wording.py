@@ -105,11 +105,14 @@ def generation(measured: Candidate | SourceInfo) -> list[str]:
     if (first := measured.first_token_ms) and (rate := measured.tokens_per_second):
         lines.append(f"first token after {number(first)} ms, then {number(rate)} tokens a second")
     if isinstance(measured, Candidate) and (found := measured.generation):
+        clear = "" if found.clear_choices is None else f", and {percent(found.clear_choices)} of its clear choices"
         lines.append(
             f"KL divergence {found.kl:.2g} (limit {found.max_kl:g}); "
-            f"the source's top token at {percent(found.top_tokens)} of {found.positions:,} positions; "
+            f"the source's top token at {percent(found.top_tokens)} of {found.positions:,} positions{clear}; "
             f"left to itself, typically the first {found.same_tokens} of its {found.free_tokens} tokens"
         )
+        if found.long_form is not None:
+            lines.append(f"on a long recording, {percent(found.long_form)} of its text is the source's")
     return lines
 
 

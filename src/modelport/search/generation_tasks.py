@@ -75,7 +75,8 @@ def check_exact(reference: Reference, gate: Gate) -> Verdict:
 
 def check_lossy(reference: Reference, held: Passages, gate: Gate, precision: str) -> Verdict:
     assert reference.passages is not None
-    checks = reference.passages.passages if reference.is_language_model else ()
+    # An encoder-decoder model's own answers are in the hold-out. Those that it was given are not.
+    checks = [each for each in reference.passages.passages if reference.is_language_model or not each.written]
     return check_lossy_generation(open_generator(reference), checks, held.passages, gate, gate.kl_limit(precision))
 
 

@@ -6,13 +6,13 @@ Only one window is held in memory. The method and its results are those of trans
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from modelport.core.tensors import Tensors
 from modelport.generation.generator import TokenGenerator
 from modelport.generation.options import GenerationOptions
-from modelport.tasks.mel import Windows
-from modelport.tasks.sounds import SoundReader
+from modelport.generation.scores import Course
 
 
 @dataclass(frozen=True)
@@ -25,25 +25,41 @@ class Spoken:
     language: str | None
 
 
-def hear_whole(
-    windows: Windows, reader: SoundReader, generator: TokenGenerator, options: GenerationOptions
-) -> Iterator[Spoken]:
+@dataclass(frozen=True)
+class WindowTranscript:
+    """Of the window that begins at the frame `seek`. Its `tokens` include the prompt."""
+
+    seek: int
+    tokens: list[int]
+    course: Course
+    segments: list[Spoken]
+
+
+def transcribe_windows(
+    window_at: Callable[[int], tuple[Tensors, int] | None],
+    frame_seconds: float,
+    generator: TokenGenerator,
+    options: GenerationOptions,
+) -> Iterator[WindowTranscript]:
+    """`window_at` gives the encoder's inputs from a frame on, and how many frames have audio; or None at the end."""
     speech = generator.habits.speech
     assert speech is not None
-    zero, frame_seconds = speech.untimed + 1, reader.steps.hop / reader.steps.rate
+    zero = speech.untimed + 1
     options = options.model_copy(update={"return_timestamps": True, "num_return_sequences": 1})
-    names, seek = {token: name for name, token in reversed(speech.languages.items())}, 0
-    while window := windows.at(seek):
-        features, frames = window
-        begun = generator.begin({reader.feeds: features[None]}, options, is_answer=True)
+    names = {token: name for name, token in reversed(speech.languages.items())}
+    seek, prompt = 0, list[int]()
+    while window := window_at(seek):
+        inputs, frames = window
+        begun = generator.begin(inputs, options, is_answer=True, decoder_prompt=prompt)
         row = begun.finish()[0].tolist()
-        language = names.get(row[1])
-        options = options.model_copy(update={"language": language})  # It is detected once.
-        written = list(itertools.takewhile(lambda token: token not in generator.rules.stop, row[begun.course.start :]))
+        prompt = row[: begun.course.start]  # The language is detected once.
+        written = list(itertools.takewhile(lambda token: token not in generator.rules.stop, row[len(prompt) :]))
         stretches, taken = _split(written, zero, round(frames * frame_seconds / speech.tick))
-        for start, end, tokens in stretches:
-            times = (round(seek * frame_seconds + ticks * speech.tick, 2) for ticks in (start, end))
-            yield Spoken(next(times), next(times), [token for token in tokens if token < zero], language)
+        segments = []
+        for first, last, tokens in stretches:
+            start, end = (round(seek * frame_seconds + ticks * speech.tick, 2) for ticks in (first, last))
+            segments.append(Spoken(start, end, [token for token in tokens if token < zero], names.get(row[1])))
+        yield WindowTranscript(seek, row, begun.course, segments)
         seek += round(taken * speech.tick / frame_seconds) if taken else frames
 
 

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from modelport.backends.huggingface.generation import plain_search
+from modelport.backends.huggingface.lengths import switch_lengths
 from modelport.backends.torch.source.entry import reference_mode
 from modelport.core.tensors import Array, Tensors
 from modelport.generation.rules import IDS, MASK, POSITIONS
@@ -57,9 +58,7 @@ _BEGINNINGS = (
 class PretrainedAuthor:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self._tokenizer = model, tokenizer
-        config = model.config.get_text_config(decoder=True)
-        windows = (getattr(config, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size"))
-        self.window = max((each for each in windows if isinstance(each, int)), default=0)
+        self.switch_lengths = switch_lengths(model.config.get_text_config(decoder=True))
 
     def generate(
         self,
@@ -79,6 +78,29 @@ class PretrainedAuthor:
         with torch.no_grad():
             tokens: Array = self.model.generate(**tensors, **options, return_dict_in_generate=True).sequences.numpy()
         return tokens
+
+    def generate_with_scores(self, inputs: Tensors, count: int) -> tuple[Array, Array]:
+        options = plain_search(self.model) | {"max_new_tokens": count, "min_new_tokens": count, "use_cache": True}
+        tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
+        with torch.no_grad():
+            found = self.model.generate(**tensors, **options, output_logits=True, return_dict_in_generate=True)
+        return found.sequences.numpy(), torch.stack(found.logits, 1).numpy()
+
+    def transcribe(self, features: Array) -> list[tuple[int, Array]]:
+        seeks: list[int] = []
+        options = plain_search(self.model) | {"force_unique_generate_call": False, "return_timestamps": True}
+        with torch.no_grad():
+            found = self.model.generate(
+                torch.from_numpy(features),
+                **options,
+                use_cache=True,
+                return_segments=True,
+                return_dict_in_generate=False,
+                monitor_progress=lambda progress: seeks.append(int(progress[0, 0])),
+            )
+        # The segments of one window share its result.
+        results = {id(segment["result"]): segment["result"] for segment in found["segments"][0]}
+        return [(seek, tokens.numpy()[None]) for seek, tokens in zip(seeks, results.values(), strict=True)]
 
     def scores(self, inputs: Tensors, tokens: Array, kept: int) -> Array:
         tensors, ids = {name: torch.from_numpy(array) for name, array in inputs.items()}, torch.from_numpy(tokens)

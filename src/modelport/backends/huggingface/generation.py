@@ -7,9 +7,11 @@ import inspect
 from typing import Any
 
 import torch
+import transformers
 
+from modelport.backends.huggingface.lengths import rope_switch_lengths, switch_lengths
 from modelport.core.errors import InputError, first_line
-from modelport.generation.rules import HABITS, RULES, Decoding, Habits, Speech
+from modelport.generation.rules import HABITS, RENORMALIZE, RULES, Decoding, Habits, Speech
 
 _DEFAULT_LENGTH = 256
 _TRANSFORMERS_LENGTH = 20  # New tokens, where the model states no limit.
@@ -30,6 +32,9 @@ _NOT_FOLLOWED = {
     "constraints": None,
     "max_time": None,
     "watermarking_config": None,
+    "token_healing": False,
+    "remove_invalid_values": False,
+    "diversity_penalty": 0.0,
     "return_timestamps": False,
     "condition_on_prev_tokens": False,
     "no_speech_threshold": None,
@@ -40,6 +45,7 @@ _NOT_FOLLOWED = {
 _PLAIN_SEARCH = {"num_beams": 1, "num_return_sequences": 1, "do_sample": False, "stop_strings": None}
 _OPTIONS = (*_PLAIN_SEARCH, "temperature", "top_k", "top_p", "min_p", "length_penalty", "early_stopping")
 _LENGTHS = ("max_new_tokens", "max_length", "min_new_tokens")
+_LONGEST_PROBE = 8192  # The gate's longest prompt is a little longer. Attention's time grows with the square.
 _TICK = 0.02  # Seconds from one timestamp to the next.
 
 
@@ -91,8 +97,38 @@ def habits_of(model: Any) -> Habits:
     is_prompted = not model.config.is_encoder_decoder
     names = (*_OPTIONS, *(_LENGTHS if is_prompted else ()))
     defaults = {name: value for name in names if (value := _setting(model, name)) is not None}
+    if _setting(model, RENORMALIZE):
+        defaults[RENORMALIZE] = True
     forced = 0 if is_prompted else len(_prompt(model)[1])
-    return Habits(defaults, _context(model), _vocabulary(model), forced, _speech(model))
+    context = _context(model)
+    switches = tuple(each for each in rope_switch_lengths(_decoder_config(model)) if each < (context or each + 1))
+    resets = tuple(each for each in switches if is_prompted and _resets_cache(model, each))
+    return Habits(
+        defaults, context, _vocabulary(model), forced, _speech(model), _input_vocabulary(model), switches, resets
+    )
+
+
+def _resets_cache(model: Any, length: int) -> bool:
+    """Whether `generate` would drop a KV cache of this length before the next token. The gate tries the answer."""
+    cache, keys = transformers.DynamicCache(), torch.zeros(1, 1, length, 1)
+    cache.update(keys, keys, 0)
+    prepare = model.prepare_inputs_for_generation
+    name = "cache" if "cache" in inspect.signature(prepare).parameters else "past_key_values"
+    try:
+        inputs = prepare(torch.zeros(1, length + 1, dtype=torch.int64), **{name: cache}, use_cache=True)
+    except Exception:  # Its cache is of another kind.
+        return False
+    return not any(value is cache for value in inputs.values())
+
+
+def _input_vocabulary(model: Any) -> int | None:
+    if model.main_input_name != "input_ids":
+        return None
+    reader = model.get_encoder() if model.config.is_encoder_decoder else model
+    try:
+        return getattr(reader.get_input_embeddings(), "num_embeddings", None)
+    except (AttributeError, NotImplementedError):
+        return None
 
 
 def _vocabulary(model: Any) -> int | None:
@@ -123,6 +159,11 @@ def describe_differences(model: Any, rules: Decoding) -> list[str]:
     notes = []
     if ignored := _ignored(model):
         notes.append(f"The bundle generates without the model's own {', '.join(ignored)}.")
+    if _context(model) != _stated_context(model):
+        notes.append(
+            f"The model behaves in another way past {_context(model):,} tokens, which is too long to verify. "
+            "The bundle's context ends there."
+        )
     if rules.prompt and not _states_length(model) and rules.max_length > len(rules.prompt) + _TRANSFORMERS_LENGTH:
         notes.append(
             f"The model states no max_length, so generate() goes on for up to {rules.max_length} tokens, where "
@@ -185,8 +226,18 @@ def _max_length(model: Any, given: int) -> int:
     return int(min(length, _context(model) or length))
 
 
+def _decoder_config(model: Any) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
 def _context(model: Any) -> int | None:
-    config = model.config.get_text_config(decoder=True)
+    """It ends at the first switch that the gate cannot pass."""
+    limits = [length for length in switch_lengths(_decoder_config(model)) if length > _LONGEST_PROBE]
+    return min(filter(None, [_stated_context(model), *limits]), default=None)
+
+
+def _stated_context(model: Any) -> int | None:
+    config = _decoder_config(model)
     places = (
         getattr(config, name, None) for name in ("max_target_positions", "max_position_embeddings", "max_seq_len")
     )

@@ -6,13 +6,16 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from modelport.core.errors import InputError
-from modelport.core.tensors import Array
+from modelport.core.tensors import Array, Tensors
 from modelport.generation.options import GenerationOptions
-from modelport.generation.rules import TOKENS
+from modelport.generation.rules import MASK, TOKENS
 from modelport.tasks.kinds.generate import written_for
 from modelport.tasks.kinds.means import Answer, Means
-from modelport.tasks.long_form import hear_whole
+from modelport.tasks.long_form import transcribe_windows
+from modelport.tasks.rows import Row
 from modelport.tasks.sounds import SoundReader, as_sound
 
 # Attention's time grows with the square of the length, so a recording over the first of these is heard in windows.
@@ -67,7 +70,16 @@ def _generated(means: Means, items: Sequence[Any], given: dict[str, Any]) -> lis
 
 def _whole(means: Means, reader: SoundReader, item: Any, options: GenerationOptions, has_language: bool) -> Answer:
     windows, chunks = reader.windows(item), []
-    for each in hear_whole(windows, reader, means.generator, options):
+
+    def window_at(frame: int) -> tuple[Tensors, int] | None:
+        if (window := windows.at(frame)) is None:
+            return None
+        features, frames = window
+        row = Row({reader.feeds: features, MASK: np.arange(features.shape[-1]) < frames})
+        return means.batches.stacked([row]), frames
+
+    heard = transcribe_windows(window_at, reader.steps.hop / reader.steps.rate, means.generator, options)
+    for each in (segment for window in heard for segment in window.segments):
         if text := means.texts.tokenizer.decode(each.tokens):
             chunks.append(
                 {"timestamp": (each.start, each.end), "text": text}
