@@ -53,10 +53,10 @@ def sound(seed, seconds=0.4):
 class Settled:
     """The source's own model behind the task that a bundle would hold."""
 
-    def __init__(self, folder, **options):
-        ref = SourceRef(str(folder), **options)
-        self.source = source = open_source(ref, Live(), torch.get_num_threads(), False)
-        session, work = Session(ref, source, None), folder.parent / f"{folder.name}-work"
+    def __init__(self, folder, work=None, model=None, given=None, **options):
+        ref = SourceRef(folder and str(folder), **options)
+        self.source = source = open_source(ref, Live(model), torch.get_num_threads(), False)
+        session, work = Session(ref, source, given), work or folder.parent / f"{folder.name}-work"
         (assets := work / "assets").mkdir(parents=True)
         entry = session.new_entry("forward", work, None)
         entry.store(session.samples("forward"), Gate(), lossy=False)

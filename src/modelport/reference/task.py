@@ -7,7 +7,7 @@ import itertools
 import math
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,17 +17,31 @@ import numpy as np
 from modelport.core.errors import InputError, first_line
 from modelport.core.signature import Signature
 from modelport.generation.rules import ENCODER, TOKENS, is_encoder_decoder, is_language_model
+from modelport.reference import task_checks
+from modelport.reference.sentence_modules import layer_weights, with_sentence_modules
 from modelport.reference.session import Session
 from modelport.reference.task_inputs import awkward_inputs, inputs_to_answer
+from modelport.samples.read import Sample
+from modelport.sources.sentence_settings import EMBEDDING
 from modelport.sources.source import Source, TaskOffer
 from modelport.tasks.chat import ChatTemplate
+from modelport.tasks.chat_tokens import ChatEncoder
 from modelport.tasks.kinds.transcribe import spell
 from modelport.tasks.outputs import outputs_for
 from modelport.tasks.predictor import TaskPredictor
 from modelport.tasks.processor import ProcessorEncoder
 from modelport.tasks.proposals import letters_of, with_steps
 from modelport.tasks.readers import ProcessorReader, Reader, open_reader
-from modelport.tasks.record import MEL_FILTERS, PROCESSOR, TOKENIZER, PictureSteps, SoundSteps, TaskRecord, TextSteps
+from modelport.tasks.record import (
+    EMBEDDING_WEIGHTS,
+    MEL_FILTERS,
+    PROCESSOR,
+    TOKENIZER,
+    PictureSteps,
+    SoundSteps,
+    TaskRecord,
+    TextSteps,
+)
 from modelport.tasks.texts import TextReader
 
 _SAMPLES = 4
@@ -55,7 +69,7 @@ def settle_task(session: Session, signatures: dict[str, Signature], folder: Path
         with tempfile.TemporaryDirectory(dir=folder) as assets, warnings.catch_warnings(action="ignore"):
             record, notes = _settle(session, offer, signatures, Path(assets))
     except Exception as error:
-        reason = f'The task "{offer.record.name}" cannot be set up: {first_line(error).rstrip(".")}.'
+        reason = f'The task "{offer.record.name}" cannot be set up: {first_line(error, 500).rstrip(".")}.'
         if offer.is_asked:
             raise InputError(reason) from error
         return SettledTask(None, (f"{reason} The bundle takes and gives tensors only.",), ignored)
@@ -73,6 +87,11 @@ def write_task_assets(source: Source, record: TaskRecord, assets: Path) -> list[
     if record.sound and record.sound.frame and isinstance(source.encoder, ProcessorEncoder):
         np.save(assets / MEL_FILTERS, np.ascontiguousarray(source.encoder.parts["audio"].mel_filters.T, np.float32))
         return [MEL_FILTERS]
+    if record.embedding and "linear" in record.embedding.layers and isinstance(source.encoder, ProcessorEncoder):
+        assert source.encoder.location is not None
+        weights: dict[str, Any] = layer_weights(source.encoder.location)
+        np.savez(assets / EMBEDDING_WEIGHTS, **weights)
+        return [EMBEDDING_WEIGHTS]
     return []
 
 
@@ -87,9 +106,13 @@ def _settle(
     if is_generated and record.name not in ("generate", "transcribe"):
         raise InputError('the model generates text. Use the task "generate"')
     entry = ENCODER if is_generated and not is_prompted else next(iter(signatures))
-    signature, outputs = signatures[entry], (TOKENS,) if is_generated else outputs_for(record, signatures[entry])
+    signature, encoder = signatures[entry], source.encoder
+    if record.name in ("embed", "rerank") and isinstance(encoder, ProcessorEncoder) and encoder.medium == "text":
+        record = with_sentence_modules(record, encoder, signature, EMBEDDING in source.hints)
+    outputs = (TOKENS,) if is_generated else outputs_for(record, signature)
     samples = list(itertools.islice(session.samples(None if entry == ENCODER and is_generated else entry), _SAMPLES))
     record = _with_medium(dataclasses.replace(record, outputs=outputs), source, signature, samples[0].kind)
+    task_checks.check_medium(record)
     own = [sample.data for sample in samples if sample.kind == record.medium]
     for name, write in source.assets.items():
         write(assets / name)
@@ -112,6 +135,9 @@ def _settle(
         return record, notes
     # A picture's pixels may be a level apart, which would hide a small fault in what follows.
     reader = theirs if record.medium == "image" else None
+    write_task_assets(source, record, assets)
+    is_described = source.offer_task is None or isinstance(session.ref.task, Mapping) or bool(session.ref.tokenizer)
+    record = _check_tensors(record, source, entry, signature, assets, samples, is_described)
     record, more = _check_answers(offer, record, source, entry, signature, assets, reader, own)
     return record, notes + more
 
@@ -193,13 +219,48 @@ def _with_chat(record: TaskRecord, tokenizer: Any, assets: Path) -> tuple[TaskRe
     said = (("user", "Is 2 < 3? Sag's mir."), ("assistant", "Yes."), ("user", " Why?\n"))
     messages = [{"role": role, "content": content} for role, content in said]
     try:
-        prompt = ChatTemplate(assets / PROCESSOR).prompt(messages, {})
-        ours = TextReader(record.text, assets / TOKENIZER, "").whole_ids(prompt, adds_special=False)
+        texts = TextReader(record.text, assets / TOKENIZER, "")
+        ours = ChatEncoder(ChatTemplate(assets / PROCESSOR), texts.whole_tokenizer).encode(messages, {})
         if ours != tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]:
             raise InputError("it gives other tokens than in transformers")
     except Exception as error:
         return record, [f"The bundle cannot chat, since its template fails: {first_line(error, 150)}"]
     return dataclasses.replace(record, chats=True), []
+
+
+def _check_tensors(
+    record: TaskRecord,
+    source: Source,
+    entry: str,
+    signature: Signature,
+    assets: Path,
+    samples: Sequence[Sample],
+    is_described: bool,
+) -> TaskRecord:
+    """A task that `is_described` by hand has no pipeline to be compared with, so more of it is checked here."""
+    call, encoder = source.entries[entry], source.encoder
+    own = [sample.data for sample in samples if sample.kind == record.medium]
+    items = inputs_to_answer(record, own, encoder.sample_rate)[0]
+    reader = open_reader(record, assets, signature)
+    alone = dataclasses.replace(record, joins="never")
+    inputs = task_checks.model_inputs(alone, signature, reader.read(items[:1])[0])
+    if is_described and record.medium == "text" and isinstance(encoder, ProcessorEncoder):
+        task_checks.check_token_ids(encoder.parts["text"], record.feeds, inputs, call)
+    outputs = call(inputs)
+    task_checks.check_outputs(record, inputs, outputs)
+    if record.name == "segment" and (record.squash == "sigmoid" or task_checks.count_classes(record, outputs) == 1):
+        record = dataclasses.replace(record, threshold=0.0 if record.squash == "sigmoid" else 0.5)
+    if not is_described:
+        return record
+    if not (record.name == "transcribe" and isinstance(encoder, ProcessorEncoder)):  # Its letters are the tokenizer's.
+        task_checks.check_labels(record, outputs)
+    task_checks.check_scores(record, inputs, outputs, call)
+    if record.picture:
+        given = call.bind((sample.name, sample.data) for sample in samples if sample.kind == "arrays")
+        task_checks.check_sample_range(record.picture, [each[record.feeds] for each in given])
+        for row in reader.read(awkward_inputs("image", None)) if record.picture.short else ():
+            task_checks.model_inputs(alone, signature, row)
+    return record
 
 
 def _check_answers(

@@ -46,6 +46,8 @@ def awkward_inputs(medium: Medium, rate: int | None) -> list[Any]:
 def inputs_to_answer(record: TaskRecord, samples: Sequence[Any], rate: int | None) -> tuple[list[Any], dict[str, Any]]:
     """A few short inputs, since each takes a call of the source; and options under which no answer is empty."""
     options = dict(_SAYING_ALL.get(record.name, {}))
+    if record.embedding and (prompts := record.embedding.prompts) and record.embedding.takes_prompts:
+        options["prompt_name"] = max(prompts, key=lambda name: len(prompts[name]))
     if record.medium == "text":
         takes_pairs = record.name in ("rerank", "answer")
         own = [each for each in samples if isinstance(each, tuple) == takes_pairs and len("".join(each)) < 400]

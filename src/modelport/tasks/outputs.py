@@ -20,12 +20,21 @@ _USUAL = {
 }
 
 
+def token_states(signature: Signature) -> str | None:
+    """The output that has a vector for each token."""
+    names = [spec.name for spec in signature.outputs if len(spec.shape) == 3 and "logits" not in spec.name]
+    return next((name for name in (*_STATES, *names) if name in names), None)
+
+
 def outputs_for(record: TaskRecord, signature: Signature) -> tuple[str, ...]:
     """Those that the record names; or those of the usual names; or else the first."""
     if record.name == "generate":
         raise InputError("only a Hugging Face language model or encoder-decoder model generates text")
+    ranks: tuple[int, ...]
     specs = {spec.name: spec for spec in signature.outputs}
-    if record.name == "embed":
+    if record.name == "embed" and record.embedding and record.embedding.pooling and not record.embedding.states:
+        usual, ranks = [token_states(signature) or "token states"], (3,)
+    elif record.name == "embed":
         # A text model's pooler is trained for something else, if at all.
         pooled = () if "input_ids" in signature.input_names else ("pooler_output",)
         others = [name for name in specs if "logits" not in name]
@@ -34,7 +43,7 @@ def outputs_for(record: TaskRecord, signature: Signature) -> tuple[str, ...]:
             (2, 3, 4),
         )
     else:
-        names, ranks = _USUAL[record.name]  # type: ignore[assignment]
+        names, ranks = _USUAL[record.name]
         usual = list(names if specs.keys() >= set(names) or len(specs) < len(names) else list(specs)[: len(names)])
     chosen = record.outputs or tuple(usual)
     if len(chosen) != len(usual) or not all(name in specs and len(specs[name].shape) in ranks for name in chosen):

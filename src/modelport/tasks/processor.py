@@ -14,6 +14,7 @@ from modelport.core.errors import InputError, first_line, require
 from modelport.core.signature import Signature
 from modelport.samples.read import Sample
 from modelport.tasks.encode import Encoder
+from modelport.tasks.hub_files import file_at_hand, find_file
 from modelport.tasks.record import Medium
 
 _PARTS = {
@@ -23,6 +24,7 @@ _PARTS = {
 }
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "spiece.model", "sentencepiece.bpe.model", "vocab.txt")
 _OTHER_FILES = ("preprocessor_config.json", "processor_config.json")
+PROCESSOR_CONFIGS = ("tokenizer_config.json", *_OTHER_FILES)
 _LOADERS = ("AutoProcessor", "AutoFeatureExtractor", "AutoImageProcessor", "AutoTokenizer")
 _NEVER_CUT_SECONDS = 5
 _ENDING_SECONDS = 0.1
@@ -49,17 +51,6 @@ class TextRules:
         return (self.prefix + text).lower() if self.lower_case else self.prefix + text
 
 
-def find_file(name: str, file: str) -> Path | None:
-    """A file of the model that has this name or folder."""
-    from transformers.utils import cached_file
-
-    try:
-        found = cached_file(name, file)
-    except OSError:
-        return None
-    return Path(found) if found else None
-
-
 def open_processor(name: str) -> tuple[Any, str | None]:
     """The model's processor, or as much of it as loads here, or None; and what went wrong, if anything did."""
     import transformers
@@ -67,11 +58,13 @@ def open_processor(name: str) -> tuple[Any, str | None]:
     transformers.logging.set_verbosity_error()
     processor = next(filter(None, (_try_loading(kind, name)[0] for kind in _LOADERS)), None)
     parts = set(_parts_of(processor))
+    if "text" in parts:
+        find_file(name, "tokenizer_config.json")  # Offline, transformers would go on without its settings.
     for what, kinds, files, loaders in (
         ("tokenizer", {"text"}, _TOKENIZER_FILES, _LOADERS[3:]),
         ("processor", {"audio", "image"}, _OTHER_FILES, _LOADERS[:3]),
     ):
-        if not parts & kinds and any(find_file(name, file) for file in files):
+        if not parts & kinds and any(file_at_hand(name, file) for file in files):
             errors = [error for kind in loaders if (error := _try_loading(kind, name)[1])]
             return processor, _failure(what, errors) if errors or not processor else None
     return processor, None
@@ -131,7 +124,7 @@ class FailedProcessor(Encoder):
 
 
 class ProcessorEncoder(Encoder):
-    """`problem` says why a part of the processor is missing."""
+    """`problem` says why a part of the processor is missing. `location` is the name or folder that it came from."""
 
     def __init__(
         self,
@@ -140,15 +133,19 @@ class ProcessorEncoder(Encoder):
         max_tokens: int | None = None,
         rules: TextRules | None = None,
         problem: str | None = None,
+        location: str | None = None,
     ) -> None:
         self._processor, self.labels, self.rules, self._problem = processor, labels, rules or TextRules(), problem
-        self.parts = _parts_of(processor)
+        self.parts, self.location, self._most_tokens = _parts_of(processor), location, max_tokens or _NO_LIMIT
         if "audio" in self.parts:
             self.sample_rate = self.parts["audio"].sampling_rate
-        if max_tokens and "text" in self.parts:
-            self.parts["text"].model_max_length = min(self.parts["text"].model_max_length, max_tokens)
-        if "text" in self.parts and self.parts["text"].model_max_length < _NO_LIMIT:
-            self.token_limit = self.parts["text"].model_max_length
+        if "text" in self.parts:
+            self.set_token_limit(self.parts["text"].model_max_length)
+
+    def set_token_limit(self, limit: int) -> None:
+        """It stays within what the model has positions for."""
+        if (limit := min(limit, self._most_tokens)) < _NO_LIMIT:
+            self.token_limit = self.parts["text"].model_max_length = limit
 
     def encode(self, sample: Sample, parameters: Sequence[str], declared: Signature | None) -> Any:
         if sample.kind == "arrays":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import ConfigDict, Field
@@ -11,6 +11,8 @@ from modelport.core.errors import InputError
 
 Medium: TypeAlias = Literal["text", "image", "audio"]
 Squash: TypeAlias = Literal["softmax", "sigmoid", "none"]
+Pooling: TypeAlias = Literal["cls", "mean", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+EmbeddingLayer: TypeAlias = Literal["linear", "tanh", "relu", "normalize"]
 _Size: TypeAlias = Annotated[int, Field(ge=1, le=1 << 14)]
 _Count: TypeAlias = Annotated[int, Field(ge=1, le=1 << 30)]
 _STRICT = ConfigDict(extra="forbid")  # Users write these, and a misspelt step must not be left out in silence.
@@ -19,6 +21,7 @@ _STRICT = ConfigDict(extra="forbid")  # Users write these, and a misspelt step m
 PROCESSOR = "processor"
 TOKENIZER = f"{PROCESSOR}/tokenizer.json"
 MEL_FILTERS = "mel_filters.npy"
+EMBEDDING_WEIGHTS = "embedding_weights.npz"
 
 # Each task's name, and the other names that --task takes for it.
 TASKS = {
@@ -92,13 +95,41 @@ class SoundSteps:
 
 
 @dataclass(frozen=True)
+class EmbeddingSteps:
+    """A model's named `prompts`, and what follows its output. The names are those of sentence-transformers.
+
+    With `pooling`, the output is the tokens' states: each mode gives a part of a vector, which then passes the
+    `layers`, whose weights are the asset EMBEDDING_WEIGHTS. Any vector is cut to `width`, and if it `normalizes` is
+    last brought to length 1. A model that `skips_prompt` leaves the prompt's tokens out of its pooling.
+
+    With `states`, the output is a vector already, for the default prompt and `width`. Only for others is the output
+    of that name pooled.
+    """
+
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt: str = ""
+    skips_prompt: bool = False
+    width: _Count | None = None
+    pooling: tuple[Pooling, ...] = ()
+    layers: tuple[EmbeddingLayer, ...] = ()
+    normalizes: bool = False
+    states: str | None = None
+
+    @property
+    def takes_prompts(self) -> bool:
+        """A graph that skips the prompt holds the length of the default one."""
+        return bool(self.pooling) or not self.skips_prompt
+
+
+@dataclass(frozen=True)
 class TaskRecord:
     """The steps for its `medium` make the input `feeds`. Without steps, the saved processor does, in transformers.
 
     `outputs` are those that the task reads, and `squash` makes scores of them. An embedding is `pooled` over a
     sequence, if its output has one. `labels` name the classes; for a transcript they are its letters, with "" for the
     blank. Inputs may be `batched` if they have one shape, or if `padded` too, or else go one at a time. A model
-    `chats` if its saved tokenizer has a chat template that modelport follows.
+    `chats` if its saved tokenizer has a chat template that modelport follows. With a `threshold`, a segmenter's
+    classes do not compete: each has the pixels where its output is above that.
     """
 
     name: str
@@ -113,6 +144,21 @@ class TaskRecord:
     sound: SoundSteps | None = None
     joins: Literal["padded", "batched", "never"] = "padded"
     chats: bool = False
+    embedding: EmbeddingSteps | None = None
+    threshold: float | None = None
+
+    @property
+    def outputs_read(self) -> tuple[str, ...]:
+        states = self.embedding and self.embedding.states
+        return (*self.outputs, states) if states else self.outputs
+
+    @property
+    def needs_format_5(self) -> bool:
+        """Whether a reader that knows neither `embedding` nor `threshold` would give other answers."""
+        steps = self.embedding or EmbeddingSteps()
+        has_unread_prompt = steps.default_prompt and not self.text
+        has_steps = not steps.states and (steps.pooling or steps.width or steps.normalizes)
+        return bool(has_steps or has_unread_prompt) or self.threshold is not None
 
     @property
     def steps(self) -> TextSteps | PictureSteps | SoundSteps | None:

@@ -62,7 +62,7 @@ class Batches:
         results: dict[int, T] = {}
         for numbers in self._share_out(rows):
             outputs = (call or self._call)(self.stacked([rows[number] for number in numbers]))
-            wanted = {name: outputs[name] for name in self._record.outputs}
+            wanted = {name: outputs[name] for name in self._record.outputs_read}
             for place, number in enumerate(numbers):
                 results[number] = finish(rows[number], {name: array[place] for name, array in wanted.items()})
         return [results[number] for number in range(len(rows))]

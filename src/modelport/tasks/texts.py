@@ -36,6 +36,10 @@ def as_text(item: Any) -> Text:
     return (item[0], item[1]) if is_pair else item
 
 
+def with_prefix(prefix: str, text: Text) -> Text:
+    return prefix + text if isinstance(text, str) else (prefix + text[0], text[1])
+
+
 class TextReader:
     def __init__(self, steps: TextSteps, file: Path, feeds: str) -> None:
         require("tokenizers", "text", "Reading text")
@@ -58,9 +62,12 @@ class TextReader:
             tokenizer.enable_truncation(limit, stride=overlap, strategy=strategy, direction=side)
         return tokenizer
 
-    def read(self, items: Sequence[Any], cuts: str = "longest_first") -> list[Row]:
-        """What is over the limit is cut, with a note. `cuts` says which text of a pair loses its end."""
-        texts = [self._prepared(as_text(item)) for item in items]
+    def read(self, items: Sequence[Any], cuts: str = "longest_first", prefix: str | None = None) -> list[Row]:
+        """What is over the limit is cut, with a note. `cuts` says which text of a pair loses its end.
+
+        A `prefix` takes the place of the steps' own.
+        """
+        texts = [self._prepared(as_text(item), self.steps.prefix if prefix is None else prefix) for item in items]
         encodings = self._encoded(self._cutting(self.steps.limit, 0, cuts).encode_batch_fast, texts)
         note = f"was cut to the model's limit of {self.steps.limit} tokens"
         return [self._row(each, note if each.overflowing else None) for each in encodings]
@@ -74,12 +81,23 @@ class TextReader:
     def count_tokens(self, text: str) -> int:
         return len(self.whole_ids(text, adds_special=False))
 
-    def whole_ids(self, text: str, adds_special: bool) -> list[int]:
-        """Nothing is cut."""
-        return list(self._cutting(None, 0, "").encode(text, add_special_tokens=adds_special).ids)
+    def count_prompt_tokens(self, prompt: str) -> int:
+        """With the special tokens before it, and without one that ends it."""
+        (row,) = self.read([prompt], prefix="")
+        ids = row.inputs[self._feeds]
+        last = self.tokenizer.get_added_tokens_decoder().get(int(ids[-1]))
+        return len(ids) - bool(last and last.special)
 
-    def _prepared(self, text: Text) -> Text:
-        first = self.steps.prefix + (text if isinstance(text, str) else text[0])
+    def whole_ids(self, text: str, adds_special: bool) -> list[int]:
+        return list(self.whole_tokenizer.encode(text, add_special_tokens=adds_special).ids)
+
+    @property
+    def whole_tokenizer(self) -> Any:
+        """It cuts nothing."""
+        return self._cutting(None, 0, "")
+
+    def _prepared(self, text: Text, prefix: str) -> Text:
+        first = prefix + (text if isinstance(text, str) else text[0])
         first = first.lower() if self.steps.lower_case else first
         return first if isinstance(text, str) else (first, text[1])
 

@@ -12,6 +12,7 @@ BACKEND = Backend(
     "huggingface",
     (
         SourceKind("Hugging Face model", f"{_SOURCE}:open_pretrained", _NEEDS, markers=_MARKERS, prefix="hf:"),
+        SourceKind("model in transformers' own code", f"{_SOURCE}:open_stock", _NEEDS, prefix="transformers:"),
         SourceKind("timm model", f"{_SOURCE}:open_timm", (*_NEEDS, Need("timm", "timm")), prefix="timm:"),
         Step(
             "onnx-decoder",

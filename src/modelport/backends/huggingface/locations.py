@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from modelport.core.errors import InputError, first_line, require
-from modelport.tasks.processor import find_file
+from modelport.tasks.hub_files import Snapshot, file_at_hand
 
 _ONNX_FILES = ("onnx/model.onnx", "model.onnx")
 _TORCH_FILES = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
@@ -31,7 +31,9 @@ def at_revision(name: str) -> str:
             f"Cannot get the revision {revision} of {repository}: {first_line(error).rstrip('.')}. "
             "Check that it is a branch, a tag or a commit there."
         ) from error
-    return str(folder)
+    snapshot = Snapshot(folder)
+    snapshot.repository = repository
+    return snapshot
 
 
 def timm_repository(name: str) -> str:
@@ -64,7 +66,7 @@ def graph_in(folder: Path) -> Path | None:
 
 def graph_on_hub(name: str) -> Path | None:
     for file in _ONNX_FILES:
-        if graph := find_file(name, file):
-            find_file(name, f"{file}_data")
+        if graph := file_at_hand(name, file):
+            file_at_hand(name, f"{file}_data")
             return graph
     return None

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,9 @@ from modelport.core.errors import InputError, first_line, require
 from modelport.core.gate import Gate
 from modelport.core.tolerance import compare_exactly
 from modelport.samples.read import Sample
-from modelport.tasks.processor import ProcessorEncoder, TextRules, find_file
+from modelport.sources.sentence_settings import EMBEDDING
+from modelport.tasks.processor import ProcessorEncoder, TextRules
 
-EMBEDDING = "sentence_embedding"
 _TEXTS = ("A Short One.", "  Über-long CAFÉ names, 3.5 of them!\n", "It goes on and on, past any limit. " * 120)
 
 
@@ -34,17 +33,6 @@ class SentenceModules(torch.nn.Module):
         return embedding if self.width is None else embedding[..., : self.width]
 
 
-def read_modules(name: str) -> tuple[list[str], str]:
-    """The types of the modules that follow the transformer, and the class that runs them."""
-    modules, config = (find_file(name, file) for file in ("modules.json", "config_sentence_transformers.json"))
-    try:
-        types = [each["type"] for each in json.loads(modules.read_bytes())] if modules else []
-        kind = json.loads(config.read_bytes()).get("model_type") if modules and config else None
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise InputError(f"The modules.json of {name} is damaged: {first_line(error)}. Copy it again.") from None
-    return types[1:], kind or "SentenceTransformer"
-
-
 def add_embedding(model: Any, name: str, missing: Collection[str]) -> tuple[ProcessorEncoder, list[str]]:
     """From now on the model also returns what `encode` does. Gives the encoder for its text, and warnings."""
     reference = _load(name)
@@ -56,9 +44,13 @@ def add_embedding(model: Any, name: str, missing: Collection[str]) -> tuple[Proc
     model.sentence_modules = SentenceModules(reference, settings, dropped)
     model.register_forward_hook(_with_embedding, with_kwargs=True)
     rules = TextRules(prompt, bool(getattr(reference[0], "do_lower_case", False)))
-    encoder = ProcessorEncoder(reference.tokenizer, max_tokens=reference.max_seq_length, rules=rules)
+    encoder = ProcessorEncoder(reference.tokenizer, max_tokens=reference.max_seq_length, rules=rules, location=name)
     _check(model, encoder, reference)
     return encoder, ['"pooler_output" is left out, since the checkpoint has no weights for it.'] * len(dropped)
+
+
+def encode(name: str, texts: Sequence[str], **options: Any) -> Any:
+    return _load(name).encode(list(texts), show_progress_bar=False, **options)
 
 
 def _load(name: str) -> Any:

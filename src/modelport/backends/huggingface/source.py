@@ -17,20 +17,22 @@ from modelport.backends.huggingface.adapters import load_merged
 from modelport.backends.huggingface.author import PretrainedAuthor
 from modelport.backends.huggingface.backend import CONFIG
 from modelport.backends.huggingface.generation import describe_differences, generation_constants, rules_of
-from modelport.backends.huggingface.tasks import offer_task
+from modelport.backends.huggingface.tasks import may_be_sentence_model, offer_task
 from modelport.backends.huggingface.weights import check_fresh_weights, check_head
 from modelport.backends.torch.source.module import open_module
 from modelport.core.errors import InputError, first_line, require
 from modelport.core.fidelity import Hint
 from modelport.core.model import Model
+from modelport.sources.sentence_settings import EMBEDDER, EMBEDDING, SentenceSettings, read_sentence_settings
 from modelport.sources.source import Context, Source
 from modelport.tasks.encode import Encoder, NoiseEncoder, TokenIdEncoder
+from modelport.tasks.hub_files import UnreachableFile, file_at_hand, find_file, refuse_own_code
 from modelport.tasks.processor import (
+    PROCESSOR_CONFIGS,
     TEXT_RULES,
     FailedProcessor,
     ProcessorEncoder,
     TextRules,
-    find_file,
     open_processor,
 )
 from modelport.tasks.record import PROCESSOR
@@ -42,19 +44,28 @@ def open_timm(name: str, context: Context) -> Source:
     return open_pretrained(locations.timm_repository(name), context)
 
 
-def open_pretrained(location: str | Path, context: Context) -> Source:
+def open_stock(name: str, context: Context) -> Source:
+    """With transformers' classes, even if the model brings code of its own."""
+    return open_pretrained(name, context, is_stock=True)
+
+
+def open_pretrained(location: str | Path, context: Context, is_stock: bool = False) -> Source:
     given = str(location)
     name, title = locations.at_revision(given), Path(given).resolve().name if Path(given).is_dir() else f"hf:{given}"
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    load = functools.partial(_load, is_stock=is_stock)
+    processor_configs = () if is_stock else PROCESSOR_CONFIGS
+    refuse_own_code(name, processor_configs)
     if Path(name).is_dir() and (graph := locations.graph_in(Path(name))):
         return _open_graph(graph, name, title, context)
-    if find_file(name, "adapter_config.json"):
-        model, loading, base = load_merged(name, _load)
+    if file_at_hand(name, "adapter_config.json"):
+        model, loading, base = load_merged(name, load)
         has_processor = any(find_file(name, file) for file in ("tokenizer_config.json", "preprocessor_config.json"))
+        refuse_own_code(base, () if has_processor else processor_configs)
         return _open_model(model, loading, name, name if has_processor else base, title, context)
     try:
-        model, loading = _load(name)
+        model, loading = load(name)
     except InputError as error:
         lacks_weights = "does not appear to have a file named" in str(error.__cause__)
         if not lacks_weights or Path(name).is_dir() or not (graph := locations.graph_on_hub(name)):
@@ -63,24 +74,39 @@ def open_pretrained(location: str | Path, context: Context) -> Source:
     return _open_model(model, loading, name, name, title, context)
 
 
+def _sentence_settings(name: str, head: str, config: Any) -> SentenceSettings | None:
+    """Offline, a model whose head settles its task does without them, as it does in transformers."""
+    try:
+        return read_sentence_settings(name)
+    except UnreachableFile:
+        if may_be_sentence_model(head, config) or file_at_hand(name, "modules.json"):
+            raise
+        return None
+
+
 def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, title: str, context: Context) -> Source:
     config, missing = model.config, loading["missing_keys"]
-    modules, kind = ([], "") if context.entries else sentences.read_modules(name)
-    embeds = bool(modules) and kind == "SentenceTransformer"
+    settings = None if context.entries else _sentence_settings(name, type(model).__name__, config)
+    embeds = settings is not None and bool(settings.modules) and settings.kind == EMBEDDER
     named = (config.architectures or [None])[0]
     if embeds and model.base_model is not model and any(not key.startswith(model.base_model_prefix) for key in missing):
         # The config names the class that it was trained from. `encode` never loads that head, so none was saved.
-        model, loading = _load(name, type(model.base_model))
+        model, loading = _load(name, type(model.base_model), is_stock=True)
         config, missing = model.config, loading["missing_keys"]
     notes = check_head(model, named, loading["unexpected_keys"], is_whole=not context.entries and not embeds)
     encoder, whole = None, model
     if embeds:
         encoder, more = sentences.add_embedding(model, name, missing)
         notes += more
-    elif modules:
-        notes.append(f"This {kind} was exported without the modules that follow its transformer: {', '.join(modules)}.")
+    elif settings and settings.modules:
+        notes.append(
+            f"This {settings.kind} was exported without the modules that follow its transformer: "
+            f"{settings.module_names}."
+        )
     # Detectors and classifiers have an encoder and a decoder too, and are called like any other model.
     generates = model.can_generate() and not context.entries and not embeds
+    if generates and processor == name:
+        find_file(name, "generation_config.json")  # Offline, transformers would go on without it.
     if generates and config.is_encoder_decoder:
         from modelport.backends.huggingface.seq2seq import as_entries
 
@@ -100,7 +126,7 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
     if generates and (config.is_encoder_decoder or model.main_input_name == "input_ids"):
         _add_author(source, model)
     if not context.entries:
-        source.offer_task = functools.partial(offer_task, source, config, type(model).__name__, model, name)
+        source.offer_task = functools.partial(offer_task, source, config, type(model).__name__, model, name, settings)
     return source
 
 
@@ -139,14 +165,16 @@ def _open_graph(graph: Path, name: str, title: str, context: Context) -> Source:
     head = "Model" if has_states else (config.architectures or [""])[0]
     source.name, source.hints, source.token_limit = title, _hints(head, config, False), _token_limit(config, None)
     _add_encoder(source, None, name, config)
-    source.offer_task = functools.partial(offer_task, source, config, head, None, name)
+    settings = _sentence_settings(name, head, config)
+    source.offer_task = functools.partial(offer_task, source, config, head, None, name, settings)
     return source
 
 
-def _load(name: str, kind: Any = None, labels: int | None = None) -> tuple[Any, dict[str, Any]]:
+def _load(name: str, kind: Any = None, labels: int | None = None, is_stock: bool = False) -> tuple[Any, dict[str, Any]]:
     """`kind` and `labels` are for the base of an adapter, which brings a head of its own."""
     name = locations.at_revision(name)
     torch.manual_seed(0)  # Weights that a checkpoint lacks are drawn at random.
+    configs = () if is_stock else (CONFIG,)
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.model_type == "timm_wrapper":  # Its config names no class, and it has a head if it has classes.
@@ -170,12 +198,15 @@ def _load(name: str, kind: Any = None, labels: int | None = None) -> tuple[Any, 
     except InputError:
         raise
     except Exception as error:
+        if "trust_remote_code" in str(error):
+            refuse_own_code(name, configs)
         if isinstance(error, ImportError) and "timm" in str(error):
             require("timm", "timm", name)
         raise InputError(
             f"Cannot load the Hugging Face model {name}: {first_line(error).rstrip('.')}. "
             "Check its name, and that its files are whole and can be reached."
         ) from error
+    refuse_own_code(name, configs)
     return loaded
 
 
@@ -194,7 +225,7 @@ def _token_limit(config: Any, model: Any) -> int | None:
 def _hints(head: str, config: Any, embeds: bool) -> dict[str, Hint]:
     """What the model's pipeline takes its outputs for."""
     if embeds:
-        return {sentences.EMBEDDING: "embedding", "last_hidden_state": "values", "pooler_output": "values"}
+        return {EMBEDDING: "embedding", "last_hidden_state": "values", "pooler_output": "values"}
     problem = getattr(config, "problem_type", None)
     if "Classification" in head and getattr(config, "num_labels", 0) == 1:
         return {"logits": "ranking"}
@@ -209,7 +240,7 @@ def _add_encoder(source: Source, encoder: ProcessorEncoder | None, name: str, co
     labels = [config.id2label[index] for index in sorted(config.id2label or ())]
     processor, problem = (None, None) if encoder else open_processor(name)
     if processor:
-        encoder = ProcessorEncoder(processor, labels, source.token_limit, problem=problem)
+        encoder = ProcessorEncoder(processor, labels, source.token_limit, problem=problem, location=name)
     assets: dict[str, Any] = {}
     if encoder:
         source.encoder, assets[PROCESSOR] = encoder, encoder.save

@@ -34,7 +34,7 @@ def entities(means: Means, items: Sequence[Any]) -> list[Answer]:
     windows = means.texts.windows(texts, limit, (limit or 0) // 4)
 
     def finish(row: Row, outputs: Tensors) -> Array:
-        return squashed(outputs[means.record.outputs[0]][: len(row.origin)], "softmax")
+        return squashed(outputs[means.record.outputs[0]][: len(row.origin)], means.record.squash)
 
     chances = iter(means.batches.run([row for rows in windows for row in rows], finish))
     return [Answer(_in_text(means, text, rows, chances)) for text, rows in zip(texts, windows, strict=True)]

@@ -68,45 +68,51 @@ def reply_to(means: Means, item: Any, options: Mapping[str, Any]) -> Reply:
             )
         inputs = means.batches.stacked([row])
     is_joined = means.generator.continues_prompt and _is_continued(item)
-    return Reply(
-        _begin(means, inputs, settled), means.texts.tokenizer, is_joined, inputs[IDS].shape[1] if IDS in inputs else 0
-    )
+    prompt_tokens = inputs[IDS].shape[1] if IDS in inputs else 0
+    # A stop string is left out of a reply, so all of it has to lie in the new text.
+    begun = _begin(means, inputs, settled, prompt_tokens if means.generator.continues_prompt else 1)
+    return Reply(begun, means.texts.tokenizer, is_joined, prompt_tokens)
 
 
-def _begin(means: Means, inputs: Tensors, options: GenerationOptions) -> Begun:
-    return means.generator.begin(inputs, options, True, stop_test(means.texts.tokenizer, options.stops))
+def _begin(means: Means, inputs: Tensors, options: GenerationOptions, stops_from: int = 0) -> Begun:
+    return means.generator.begin(inputs, options, True, stop_test(means.texts.tokenizer, options.stops, stops_from))
 
 
 def _text_of(means: Means, row: list[int], begun: Begun, is_joined: bool) -> str:
     """A row that ended before the others is padded, and not always with a token that decodes to nothing."""
     course, tokens = begun.course, np.array([row])
     ends = (end for end in range(course.start + 1, len(row)) if course.ends(tokens[:, :end])[0])
-    return new_text(means.texts.tokenizer, row[: next(ends, None)], course.start - course.forced, is_joined)
+    start = course.start - course.forced
+    return new_text(means.texts.tokenizer, row[: next(ends, None)], 0 if is_joined else start, start)
 
 
 def _prompt(means: Means, item: Any, variables: Any) -> list[int]:
     if not isinstance(variables, Mapping | None):
         raise InputError(f"{_VARIABLES} must be a dict of the chat template's variables.")
-    text = as_text(means.chat_template.prompt(as_messages(item), variables or {}) if is_chat(item) else item)
-    if not isinstance(text, str):
+    if is_chat(item):
+        ids = means.chat_encoder.encode(as_messages(item), variables or {})
+    elif isinstance(text := as_text(item), str):
+        ids = means.texts.whole_ids(text, adds_special=True)
+    else:
         raise InputError("This model continues one text, and was given a pair. Give several texts as a list.")
-    if not (ids := means.texts.whole_ids(text, adds_special=not is_chat(item))):
+    if not ids:
         raise InputError("The prompt is empty. Give some text to continue.")
     return ids
 
 
 def _batches(prompts: Sequence[list[int]], means: Means, options: GenerationOptions) -> list[list[int]]:
-    """Padding counts towards a limit on the whole length, so prompts that might meet one go alone."""
+    """Prompts go alone if they might meet a limit on the whole length, or a switch that the longest makes for all."""
     order = sorted(range(len(prompts)), key=lambda number: len(prompts[number]), reverse=True)
     new = options.max_new_tokens or options.max_tokens or UNSTATED_ANSWER
-    context = means.generator.habits.context or 1 << 30
+    habits = means.generator.habits
+    context = min([habits.context or 1 << 30, *habits.rope_switches])
     has_room = not (options.max_length or options.min_length) and len(prompts[order[0]]) + new <= context
     size = max(1, _MOST_ROWS // max(options.num_beams, options.num_return_sequences)) if has_room else 1
     return [order[start : start + size] for start in range(0, len(order), size)]
 
 
 def _is_continued(item: Any) -> bool:
-    return not is_chat(item) or item[-1]["role"] == "assistant"
+    return not is_chat(item) or as_messages(item)[-1]["role"] == "assistant"
 
 
 def _whole(item: Any, text: str) -> Any:
@@ -114,4 +120,5 @@ def _whole(item: Any, text: str) -> Any:
         return as_text(item) + text  # type: ignore[operator]
     if not _is_continued(item):
         return [*item, {"role": "assistant", "content": text}]
-    return [*item[:-1], {**item[-1], "content": as_messages(item)[-1]["content"] + text}]
+    last = as_messages(item)[-1]
+    return [*item[:-1], last | {"content": last["content"] + text}]

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from modelport.core.errors import InputError
-from modelport.core.tensors import Array
+from modelport.core.tensors import Array, Tensors
 from modelport.generation.generator import TokenGenerator
 from modelport.tasks.chat import ChatTemplate
+from modelport.tasks.chat_tokens import ChatEncoder
 from modelport.tasks.readers import Reader
-from modelport.tasks.record import PROCESSOR, TOKENIZER, Squash, TaskRecord, TextSteps
+from modelport.tasks.record import EMBEDDING_WEIGHTS, PROCESSOR, TOKENIZER, Squash, TaskRecord, TextSteps
 from modelport.tasks.rows import Batches, Row
 from modelport.tasks.texts import TextReader
 
@@ -61,6 +62,17 @@ class Means:
         if not (self.assets / TOKENIZER).is_file():
             raise InputError(f'The task "{self.record.name}" needs a tokenizer.json, and this model has none.')
         return TextReader(TextSteps(), self.assets / TOKENIZER, self.record.feeds)
+
+    @functools.cached_property
+    def chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.chat_template, self.texts.whole_tokenizer)
+
+    @functools.cached_property
+    def embedding_weights(self) -> Tensors:
+        if not (self.record.embedding and "linear" in self.record.embedding.layers):
+            return {}
+        with np.load(self.assets / EMBEDDING_WEIGHTS, allow_pickle=False) as file:
+            return dict(file)
 
     def label(self, number: int) -> str:
         return self.record.labels[number] if number < len(self.record.labels) else f"LABEL_{number}"
