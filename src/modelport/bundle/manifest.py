@@ -135,11 +135,15 @@ class _Options:
 
 
 def least_version(
-    artifacts: Sequence[ArtifactRecord], entries: Mapping[str, EntryRecord], constants: Mapping[str, Any]
+    artifacts: Sequence[ArtifactRecord],
+    entries: Mapping[str, EntryRecord],
+    constants: Mapping[str, Any],
+    task: TaskRecord | None = None,
 ) -> int:
     """A bundle is written in the oldest format whose readers would get it right."""
     is_narrowed = any(narrowness(each.options)[0] for each in artifacts)
-    if is_narrowed or any(entry.form and entry.form.written for entry in entries.values()):
+    writes = any(entry.form and entry.form.written for entry in entries.values())
+    if is_narrowed or writes or least_reader(entries, constants) == 5 or (task and task.needs_format_5):
         return 5
     for entry in entries.values():
         specs = (*entry.signature.inputs, *entry.signature.outputs)

@@ -27,7 +27,7 @@ def find_hints(
 
 
 def _read_by(task: TaskRecord) -> dict[str, Hint]:
-    if task.name in ("classify", "detect") and task.squash != "softmax":
+    if (task.name in ("classify", "detect") and task.squash != "softmax") or task.threshold is not None:
         return {task.outputs[0]: "labels"} if task.squash == "sigmoid" else {}
     usual: dict[str, Hint] = {"embed": "embedding", "rerank": "ranking", "answer": "scores"}
     return dict.fromkeys(task.outputs[: 2 if task.name == "answer" else 1], usual.get(task.name, "classes"))

@@ -39,7 +39,7 @@ def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bo
             for each in report.entries
         }
         manifest = Manifest(
-            format_version=least_version(artifacts, entries, reference.constants),
+            format_version=least_version(artifacts, entries, reference.constants, run.task.record),
             source=reference.name,
             default=kept[0].name,
             fallback=fallback.name if fallback and fallback is not kept[0] else None,
