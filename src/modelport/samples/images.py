@@ -1,4 +1,4 @@
-"""Image files, as a viewer shows them: upright, 8-bit RGB."""
+"""Image files, upright and in 8-bit RGB."""
 
 from __future__ import annotations
 
@@ -84,6 +84,6 @@ def as_rgb(image: Image) -> Image:
         values = np.asarray(image, np.float32)
         scaled = np.nan_to_num(values * (255 / _white(image.mode, values)))
         image = Image.fromarray(np.rint(scaled).clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:  # The colour under a transparent pixel is arbitrary.
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    if image.mode == "P":  # Pillow would warn that a palette's transparency is lost.
+        image = image.convert("RGBA")
+    return image.convert("RGB")  # Alpha is dropped, as in transformers' pipelines and torchvision's loaders.
