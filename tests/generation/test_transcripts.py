@@ -120,3 +120,6 @@ def test_openais_client_gets_the_transcript(built, bundle):
         for options, message in (({"file": b"not a sound"}, "input 1"), ({"prompt": "Names"}, '"prompt"')):
             with pytest.raises(openai.BadRequestError, match=message):
                 heard(**options)
+        for name, value in (("languages", ["de"]), ("keywords", ["Ada"]), ("include", ["logprobs"])):
+            with pytest.raises(openai.BadRequestError, match=f'"{name}"'):
+                heard(**{name: value})

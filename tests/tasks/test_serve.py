@@ -16,10 +16,12 @@ import numpy as np
 import openai
 import pytest
 import torch
+import transformers
 import tritonclient.http as triton
 from driving import command, export
 from everyday.onnx_files import write
-from tasks.tiny_models import TEXTS, picture, tokenizer
+from sentence_transformers import SentenceTransformer
+from tasks.tiny_models import TEXTS, bert, picture, tokenizer
 
 import modelport
 
@@ -194,3 +196,19 @@ def test_a_picture_comes_in_the_request_and_never_from_a_path(tmp_path):
             assert status == 400 and str(tmp_path.parent) not in text
         assert ask(server, "/predict", huge.getvalue())[0] == 413
         assert ask(server, "/v1/embeddings", {"input": "a"})[0] == 404
+
+
+def test_openais_embeddings_have_length_one_and_are_never_cut(tmp_path):
+    folder = bert(tmp_path / "model", transformers.BertModel)
+    modelport.export(folder, None, tmp_path / "out", budget=1)
+    wanted = SentenceTransformer(str(folder)).encode(TEXTS, normalize_embeddings=True)
+    with (
+        serving(tmp_path / "out") as server,
+        openai.OpenAI(base_url=f"http://{server.address}/v1", api_key="-", max_retries=0) as client,
+    ):
+        got = client.embeddings.create(model="tiny", input=TEXTS, user="me")
+        np.testing.assert_allclose([each.embedding for each in got.data], wanted, atol=1e-5)
+        with pytest.raises(openai.BadRequestError, match=r"Input 2 is too long.*48 tokens"):
+            client.embeddings.create(model="tiny", input=["a", "good " * 50])
+        with pytest.raises(openai.BadRequestError, match='"input_type"'):
+            client.embeddings.create(model="tiny", input="a", extra_body={"input_type": "query"})

@@ -18,6 +18,7 @@ from starlette.responses import Response
 from modelport.core.errors import InputError
 from modelport.server.batcher import Batcher, Waiting
 from modelport.server.bodies import parse, reply
+from modelport.server.fields import refuse_cut, refuse_unread
 from modelport.server.limits import MOST_CHARACTERS, MOST_PIXELS, MOST_SECONDS, Refused, ServerLimits, check_size
 from modelport.tasks.chat import is_chat
 from modelport.tasks.kinds.means import Answer
@@ -36,7 +37,10 @@ class PredictBody(BaseModel):
 
 
 class EmbeddingsBody(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
     input: Any
+    prompt_name: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
 
@@ -68,22 +72,22 @@ class TaskRoutes:
         if (self.predictor.record.name, self.predictor.record.medium) != ("embed", "text"):
             raise Refused(404, "This model does not embed text. Use /predict.")
         given = parse(EmbeddingsBody, body)
+        refuse_unread(given.model_extra or {}, {})
         texts = given.input if isinstance(given.input, list) else [given.input]
         if not texts or not all(isinstance(text, str) for text in texts):
             raise InputError("input must be a text or a list of texts. Token numbers would be another tokenizer's.")
-        answers = await self.answer(texts, {})
+        # OpenAI's vectors have length 1, so its clients rank by the dot product.
+        answers = await self.answer(texts, {"normalize_embeddings": True, "prompt_name": given.prompt_name})
+        refuse_cut(answers)
         if given.dimensions not in (None, width := len(answers[0].value)):
             raise InputError(f"dimensions is {given.dimensions}, and this model's vectors have {width}. Leave it out.")
         vectors = [each.value for each in answers]
         if given.encoding_format == "base64":
             vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
         data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
-        tokens, note = sum(each.tokens for each in answers), self.predictor.describe_notes(answers)
+        tokens = sum(each.tokens for each in answers)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return reply(
-            {"object": "list", "model": self._name, "data": data, "usage": usage}
-            | ({"warnings": [note]} if note else {})
-        )
+        return reply({"object": "list", "model": self._name, "data": data, "usage": usage})
 
     async def models(self, request: Request, body: bytes) -> Response:
         return reply({"object": "list", "data": [{"id": self._name, "object": "model", "created": 0, "owned_by": ""}]})

@@ -12,12 +12,17 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from modelport.core.errors import InputError, require
+from modelport.generation.rules import TOKENS
 from modelport.server.answers import TaskRoutes
 from modelport.server.bodies import reply
+from modelport.server.fields import refuse_cut, refuse_unread
 from modelport.server.limits import Refused
+from modelport.tasks.predictor import TaskPredictor
 
 _FORMATS = ("json", "text", "verbose_json", "srt", "vtt")
-_NOT_OFFERED = {"prompt": "", "stream": "false", "timestamp_granularities[]": "segment"}  # With their idle values.
+_READ = ("file", "language", "temperature", "response_format")
+# What is not offered, with the values at which each changes nothing.
+_IDLE = {"prompt": ("",), "stream": ("false",), "timestamp_granularities": ("segment",), "chunking_strategy": ("auto",)}
 
 
 class TranscriptRoute:
@@ -32,13 +37,14 @@ class TranscriptRoute:
             if isinstance(upload := form.get("file", ""), str):
                 raise InputError('The form has no "file". Send the recording as multipart/form-data.')
             content = await upload.read()
-            format, options = _read_options(form, self._task.predictor.tells_times)
+            format, options = _read_options(form, self._task.predictor)
         finally:
             await form.close()
         (answer,) = await self._task.answer([content], options)
+        refuse_cut([answer])
         text, chunks = answer.value["text"].strip(), answer.value.get("chunks", [])
         if format == "json":
-            return reply({"text": text} | ({"warnings": [f"The input {answer.note}."]} if answer.note else {}))
+            return reply({"text": text})
         if format != "verbose_json":
             return PlainTextResponse(f"{text}\n" if format == "text" else "".join(_subtitles(chunks, format)))
         segments = [
@@ -63,19 +69,23 @@ async def _read_form(request: Request, body: bytes) -> FormData:
         raise InputError(f"The form is not valid: {getattr(error, 'detail', error)}") from None
 
 
-def _read_options(form: FormData, tells_times: bool) -> tuple[str, dict[str, Any]]:
-    for name, idle in _NOT_OFFERED.items():
-        if set(form.getlist(name)) - {idle}:
-            raise InputError(f'This server does not offer "{name.removesuffix("[]")}" with that value. Leave it out.')
+def _read_options(form: FormData, predictor: TaskPredictor) -> tuple[str, dict[str, Any]]:
+    tells_times = predictor.tells_times
+    for name, value in form.multi_items():
+        if name not in _READ:
+            refuse_unread({name.partition("[")[0]: value}, _IDLE)
     format, formats = str(form.get("response_format", "json")), _FORMATS if tells_times else _FORMATS[:2]
     if format not in formats:
         raise InputError(f"response_format must be one of {', '.join(formats)} for this model.")
-    if not tells_times:
-        return format, {}
     try:
         temperature = float(str(form.get("temperature", 0)))
     except ValueError:
         raise InputError("temperature must be a number.") from None
+    if predictor.record.outputs != (TOKENS,):  # It generates nothing, so there is nothing to sample.
+        refuse_unread({"temperature": temperature}, {"temperature": (0,)})
+        return format, {}
+    if not tells_times:
+        return format, {"temperature": temperature}
     options = {"language": str(form.get("language", "")) or None, "temperature": temperature}
     return format, options | dict.fromkeys(("return_timestamps", "return_language"), format in _FORMATS[2:])
 

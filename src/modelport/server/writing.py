@@ -15,6 +15,7 @@ from starlette.responses import Response, StreamingResponse
 from modelport.core.errors import InputError, ModelportError
 from modelport.server.batcher import Batcher, Waiting
 from modelport.server.bodies import parse, reply
+from modelport.server.fields import refuse_unread
 from modelport.server.limits import MOST_CHARACTERS, Refused, ServerLimits, check_size
 from modelport.tasks.chat import as_messages
 from modelport.tasks.plain import json_bytes
@@ -26,19 +27,25 @@ T = TypeVar("T")
 _AT_ONCE = 4  # Generations, each of which holds a cache. The others wait.
 _LONGEST_REPLY = 32768  # Tokens.
 _SAME_NAME = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed"}
-# What would change the answer and is not offered, with the values at which each changes nothing.
-_NOT_OFFERED: dict[str, tuple[Any, ...]] = {
+# What is not offered, with the values at which each changes nothing.
+_IDLE: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "best_of": (1,),
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
     "logit_bias": ({},),
     "logprobs": (False,),
+    "top_logprobs": (0,),
     "echo": (False,),
     "suffix": ("",),
     "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "parallel_tool_calls": (True, False),
     "functions": ([],),
+    "function_call": ("none", "auto"),
     "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
 }
 
 
@@ -56,9 +63,7 @@ class WritingBody(BaseModel):
 
     def options(self) -> dict[str, Any]:
         more = self.model_extra or {}
-        for name, idle in _NOT_OFFERED.items():
-            if more.get(name) not in (None, *idle):
-                raise InputError(f'This server does not offer "{name}". Leave it out.')
+        refuse_unread({name: value for name, value in more.items() if name not in _SAME_NAME}, _IDLE)
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         check_size(limit or 0, _LONGEST_REPLY, "new tokens to generate")
         own = {"max_new_tokens": limit, "stop_strings": self.stop, "chat_template_kwargs": self.chat_template_kwargs}
@@ -72,6 +77,7 @@ class WritingRoutes:
 
     async def chat(self, request: Request, body: bytes) -> Response:
         given = parse(WritingBody, body)
+        refuse_unread({"prompt": given.prompt}, {})
         messages = [
             each | {"role": "system"} if each["role"] == "developer" else each for each in as_messages(given.messages)
         ]
@@ -80,6 +86,7 @@ class WritingRoutes:
 
     async def completions(self, request: Request, body: bytes) -> Response:
         given = parse(WritingBody, body)
+        refuse_unread({"messages": given.messages, "chat_template_kwargs": given.chat_template_kwargs}, {})
         prompts = [given.prompt] if isinstance(given.prompt, str) else given.prompt
         if not prompts:
             raise InputError("prompt must be a text or a list of texts.")
