@@ -66,7 +66,7 @@ def test_snr_is_in_decibels():
     assert "SNR" in judged(f32(10, 10), f32(11.1, 8.9), name="y").shortfall()
 
 
-def test_a_flipped_label_counts_unless_it_was_a_near_tie_or_padding():
+def test_a_flipped_label_counts_also_at_a_near_tie_and_under_a_mask():
     expected = np.tile(f32(5, -5, -5, 5).reshape(2, 2), (1, 5, 1))
     flipped, gate = expected.copy(), {"min_snr": -30}
     flipped[0, -1] = 5, -5
@@ -75,15 +75,15 @@ def test_a_flipped_label_counts_unless_it_was_a_near_tie_or_padding():
     assert judged(expected, flipped, ids, **gate).shortfall()
     assert judged(expected, flipped, ids, name="hidden", **gate).shortfall() is None
     assert judged(expected, flipped, ids, name="hidden", scores=("hidden",), **gate).shortfall()
-    assert judged(expected, flipped, {"attention_mask": np.array([[1] * 9 + [0]])}, **gate).shortfall() is None
+    assert judged(expected, flipped, {"attention_mask": np.array([[1] * 9 + [0]])}, **gate).shortfall()
     expected[0, -1], flipped[0, -1] = (0.1, 0), (0, 0.1)
-    assert judged(expected, flipped, ids).shortfall() is None
+    assert judged(expected, flipped, ids, scores=("logits",)).outputs()[0].agreement == 0.9
 
 
-def test_near_ties_are_measured_against_all_calls():
+def test_near_ties_count_in_the_agreement():
     pairs = [((4, -4), (4, -4)), ((-4, 4), (-4, 4))] * 5 + [((0.1, -0.1), (-0.1, 0.1))]
     calls = [(Case({}, {"logits": f32(*scores)}), {"logits": f32(*got)}) for scores, got in pairs]
-    assert judged_together(calls, Gate(min_snr=0)).outputs()[0].agreement == 1
+    assert judged_together(calls, Gate(min_snr=0)).outputs()[0].agreement == pytest.approx(10 / 11)
 
 
 def test_nested_values_get_stable_names():

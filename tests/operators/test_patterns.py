@@ -15,6 +15,7 @@ from modelport.backends.onnx.kernels import mixed, uniform
 from modelport.backends.onnx.rewrites.tidy import tidy
 from modelport.backends.onnx.sessions import open_call
 from modelport.core.gate import Gate
+from modelport.core.rows import SKIP_PADDING
 from modelport.core.signature import Signature, TensorSpec
 
 
@@ -231,7 +232,9 @@ def test_padding_is_skipped_and_a_sentence_gets_the_same_answer_in_any_batch(tmp
     batch = sentences(4, 20, 11)
     for kernels in (True, False):
         call = open_call(result.path, 2, kernels)
-        (together,), (alone,) = call(batch), call({name: array[2:, :11] for name, array in batch.items()})
+        (together,) = call(batch | {SKIP_PADDING: np.array(True)})
+        (alone,) = call({name: array[2:, :11] for name, array in batch.items()})
+        assert np.abs(call(batch)[0] - graph(**batch)[0]).max() < 0.15  # Unless it is asked, it computes the padding.
         assert not together[batch["mask"] == 0].any()
         np.testing.assert_allclose(together[2, :11], alone[0], atol=0 if kernels else 0.05)
         assert np.abs(together - graph(**batch)[0])[batch["mask"] == 1].max() < 0.15

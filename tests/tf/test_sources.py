@@ -15,13 +15,14 @@ from keras_models import assert_close, classifier, export_here, images, trained
 
 import modelport
 from modelport.backends.tensorflow.diagnose.diverge import find_diverging_layer
-from modelport.backends.tensorflow.diagnose.noise import estimate_noise
 from modelport.core.request import SourceRef
 from modelport.core.runtime import find_runtime
 from modelport.core.tensors import Case
+from modelport.core.tolerance import NOISE_FACTOR
 from modelport.sources.live import Live
 from modelport.sources.open import check_location, open_source
 from modelport.tools.describe import describe
+from modelport.verify.stability import measure_noise
 
 
 def opened(source, *entries):
@@ -170,7 +171,8 @@ def test_rounding_noise_is_large_only_where_the_source_cancels():
     shift = tf.Variable(1000.1)
     entry = opened(tf.function(lambda x: {"calm": 2 * x, "cancels": x + shift - 1000})).entries["forward"]
     inputs = next(iter(entry.bind([("", np.full((1, 4), 0.3, np.float32))])))
-    errors = estimate_noise(entry, Case(inputs, entry(inputs))).errors
+    noise = measure_noise(entry, Case(inputs, entry(inputs)), {}, is_sample=False, thorough=True)
+    errors = {name: array.max() / NOISE_FACTOR for name, array in noise.items()}
     assert errors["calm"] < 1e-6 < 1e-5 < errors["cancels"] < 1e-3
     assert shift.numpy() == np.float32(1000.1)
 

@@ -12,7 +12,7 @@ import modelport
 from modelport.bundle.golden import compare
 from modelport.bundle.manifest import ArtifactRecord, Golden
 from modelport.core.gate import Gate
-from modelport.core.rows import RowSplit, one_row_at_a_time
+from modelport.core.rows import SKIP_PADDING, RowSplit, one_row_at_a_time
 from modelport.core.signature import Axis, Signature, TensorSpec
 from modelport.core.tensors import Case, write_case
 from modelport.reference.probes import Probe
@@ -102,11 +102,6 @@ def test_ranges_from_samples_that_lack_a_class_are_not_trusted(tmp_path):
     assert chosen.status == "unjudged" and "and lack 3" in chosen.reason
 
 
-WAVES = Signature(
-    (TensorSpec("x", "float32", ("batch", 64)),), (TensorSpec("y", "float32", ("batch", 64)),), {"batch": Axis()}
-)
-
-
 @pytest.mark.parametrize(
     ("artifact", "shortfall", "caution"),
     [
@@ -133,8 +128,7 @@ def test_louder_and_quieter_inputs_are_judged_too(tmp_path, artifact, shortfall,
     ]
     (tmp_path / "kept").mkdir()
     found = check_lossy(
-        lambda inputs: [artifact(inputs["x"])],
-        WAVES,
+        lambda inputs: {"y": artifact(inputs["x"])},
         LossyChecks(holdout, (), tuple(stretches), {}),
         Gate(),
         tmp_path / "kept",
@@ -168,9 +162,9 @@ def test_a_row_that_runs_alone_loses_its_padding_and_gets_its_length_back():
     run = one_row_at_a_time(
         lambda row: [row["ids"] - 9.0, np.array([row["ids"].size])], signature, RowSplit("batch", "mask")
     )
-    start, length = run(
-        {"ids": np.array([[1, 2, 3], [5, 4, 0], [0, 0, 7]]), "mask": np.array([[1, 1, 1], [1, 1, 0], [0, 0, 1]])}
-    )
+    batch = {"ids": np.array([[1, 2, 3], [5, 4, 0], [0, 0, 7]]), "mask": np.array([[1, 1, 1], [1, 1, 0], [0, 0, 1]])}
+    np.testing.assert_array_equal(run(batch)[0], batch["ids"] - 9)
+    start, length = run(batch | {SKIP_PADDING: np.array(True)})
     assert length.tolist() == [3, 2, 3]
     assert start.tolist() == [[-8, -7, -6], [-4, -5, -5], [-9, -9, -2]]
 

@@ -60,7 +60,7 @@ class Exploration:
         affordable = max(0, int(_CHECK_WORK / max(typical, _LEAST_CALL_WORK)) - len(few))
         others = [kept for kept in prepared.kept if kept not in few][:affordable]
         checked = [self._answered(kept, prober) for kept in (*few, *others)]
-        prober.explore([signature.sizes(each) for each in inputs], prepared.source.switch_lengths)
+        prober.explore([signature.sizes(each) for each in inputs], self._entry.switch_lengths())
         state = self._streams.initial if self._streams else {}
         axes = without_counter_bounds(prober.probed_axes(), signature, inputs[0], state)
         signature = Signature(signature.inputs, _outputs(prepared.first.outputs, prober), axes)

@@ -116,7 +116,7 @@ class PreparedEntry:
             samples,
             hash_cases([self.first]),
             flags,
-            (state, self.source.forms.get(self.name), self.source.switch_lengths),
+            (state, self.source.forms.get(self.name)),
             real,
             self.captured,
         )

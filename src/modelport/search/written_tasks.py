@@ -79,7 +79,8 @@ def check_loaded(
             if problem := _check_entry(model, each, gate):
                 return problem
         if generated:
-            tokens = model.generate(**(_NEW_TOKENS | read_case(generated.inputs).inputs)).tolist()
+            given: dict[str, Any] = _NEW_TOKENS | read_case(generated.inputs).inputs
+            tokens = model.generate(**given).tolist()
             if tokens != generated.tokens:
                 return f"it generates {tokens[0][-4:]}, and not {generated.tokens[0][-4:]}"
         if task := model._bundle.manifest.task:

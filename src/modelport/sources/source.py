@@ -97,6 +97,10 @@ class SourceEntry(Protocol):
         """Make a `call` that runs this entry on `inputs`. Gives its result, and its work in nominal seconds."""
         return call(inputs), estimate_work(self.size_bytes(), inputs)
 
+    def switch_lengths(self) -> tuple[int, ...]:
+        """The lengths past which its config changes its behaviour."""
+        return ()
+
     def has_native_loop(self, signature: Signature) -> bool:
         """Whether it runs a loop outside Python. That could not be stopped, if a NaN or an infinity kept it going."""
         return False
@@ -229,7 +233,6 @@ class Source:
     check_entry: Callable[[SourceEntry, Tensors], None] = lambda entry, inputs: None  # Raises, given a first sample.
     getters: tuple[str, ...] = ()  # The constants that are methods of the model.
     token_limit: int | None = None
-    switch_lengths: tuple[int, ...] = ()  # Those at which its config changes its behaviour.
     offer_task: Callable[[str | None], TaskOffer | None] | None = None
     described_task: Any = None
     task: TaskOffer | None = None

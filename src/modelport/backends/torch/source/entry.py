@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from modelport.backends.huggingface.lengths import switch_lengths
 from modelport.backends.torch.call import to_array, to_tensor
 from modelport.backends.torch.diagnose.work import Counting
 from modelport.backends.torch.repairs.counted import Given
@@ -235,6 +236,12 @@ class TorchEntry(SourceEntry):
     def weigh(self, inputs: Tensors, call: Callable[[Tensors], T]) -> tuple[T, float]:
         with Counting() as counting:
             return call(inputs), counting.tally.seconds
+
+    def switch_lengths(self) -> tuple[int, ...]:
+        """Those of each transformers model in it."""
+        configs = {id(each): each for part in self.module.modules() if (each := vars(part).get("config")) is not None}
+        own = (each for each in configs.values() if hasattr(each, "to_dict"))
+        return tuple(sorted({length for config in own for length in switch_lengths(config)}))
 
     def has_native_loop(self, signature: Signature) -> bool:
         if isinstance(method := getattr(self.module, self.method), torch.ScriptMethod):
