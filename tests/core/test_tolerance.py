@@ -83,7 +83,7 @@ def test_a_flipped_label_counts_also_at_a_near_tie_and_under_a_mask():
 def test_near_ties_count_in_the_agreement():
     pairs = [((4, -4), (4, -4)), ((-4, 4), (-4, 4))] * 5 + [((0.1, -0.1), (-0.1, 0.1))]
     calls = [(Case({}, {"logits": f32(*scores)}), {"logits": f32(*got)}) for scores, got in pairs]
-    assert judged_together(calls, Gate(min_snr=0)).outputs()[0].agreement == pytest.approx(10 / 11)
+    assert judged_together(calls, Gate(min_snr=0, scores=("logits",))).outputs()[0].agreement == pytest.approx(10 / 11)
 
 
 def test_nested_values_get_stable_names():

@@ -20,7 +20,7 @@ class Letters(Encoder):
 
 def measured(source, artifact, labels, name="logits", hook=None):
     cases = [Case({"x": np.zeros(1)}, {name: each}) for each in source]
-    task = metrics.choose_scorer(cases[0].outputs, labels, find_meanings(cases, {}), Letters(), hook)
+    task = metrics.choose_scorers(cases[0].outputs, labels, find_meanings(cases, {}), Letters(), hook)[0]
     return task and metrics.measure(task, zip(cases, ({name: each} for each in artifact), labels, strict=True))
 
 
@@ -55,7 +55,7 @@ def test_transcripts_and_classes_say_nothing_of_hidden_states():
 
 
 def test_the_users_metric_describes_the_outputs_that_it_reads():
-    scorer = metrics.choose_scorer({}, [], {}, Letters(), lambda outputs, label: outputs["b"].sum())
+    (scorer,) = metrics.choose_scorers({}, [], {}, Letters(), lambda outputs, label: outputs["b"].sum())
     outputs = {"a": np.zeros(1), "b": np.ones(1)}
     assert metrics.measure(scorer, [(Case({}, outputs), outputs, None)]).outputs == ("b",)
 
@@ -66,7 +66,7 @@ def test_the_users_metric_describes_the_outputs_that_it_reads():
 )
 def test_max_drop_passes_only_where_the_samples_show_it(count, lost, status):
     metric = measured([one_hot(1)] * count, [one_hot(0)] * lost + [one_hot(1)] * (count - lost), [1] * count)
-    assert lossy_verdict(Comparison(), metric, Gate(max_drop=0.01), None).status == status
+    assert lossy_verdict(Comparison(), [metric], Gate(max_drop=0.01), None).status == status
 
 
 @pytest.mark.parametrize(
@@ -79,4 +79,4 @@ def test_max_drop_passes_only_where_the_samples_show_it(count, lost, status):
 )
 def test_max_drop_excuses_only_the_outputs_that_its_metric_describes(shortfall, status):
     metric = measured([one_hot(1)] * 100, [one_hot(1)] * 100, [1] * 100)
-    assert lossy_verdict(Comparison(shortfalls=(shortfall,)), metric, Gate(max_drop=0.1), None).status == status
+    assert lossy_verdict(Comparison(shortfalls=(shortfall,)), [metric], Gate(max_drop=0.1), None).status == status

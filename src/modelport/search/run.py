@@ -177,7 +177,10 @@ class Run:
         large = probes(empty=False) if entry.prober.unbounded else ()
         # A stream's state and a chained part's inputs come from calls that were not empty.
         is_alone = entry.streams is None and self.reference.passages is None and not self.reference.chained
-        return dataclasses.replace(entry, large_integers=large, empty_axes=probes(empty=True) if is_alone else ())
+        # Other runtimes than torch abort on some, which in this process would end the caller's.
+        is_safe = entry.framework == "torch" or not live.is_held(self.folder)
+        empty_axes = probes(empty=True) if is_alone and is_safe else ()
+        return dataclasses.replace(entry, large_integers=large, empty_axes=empty_axes)
 
     def _with_passages(self, reference: Reference) -> Reference:
         passages = self._passages(lossy=False)

@@ -47,7 +47,7 @@ class Scope:
 
     Unless that `is_settled`, the gate may leave out large integers, for which `load` then raises. If the artifact
     `has_fallback`, an exact one that `load` can send inputs to, it may leave out anything far outside the samples.
-    `reopen` gives the worker again, with the artifact open, after a crash.
+    `reopen` gives the worker again, with the artifact open, after a crash. Without it, no empty axis is tried.
     """
 
     sizes: SizeRanges = field(default_factory=dict)
@@ -154,7 +154,7 @@ class Verifier:
 
     def _with_empty_axes(self, verdict: Verdict, worker: Executor, scope: Scope, exact: bool) -> Verdict:
         """They come last, since a runtime may crash on one. `load` refuses those that do not pass."""
-        if scope.is_settled or verdict.status == "rejected":
+        if scope.reopen is None or verdict.status == "rejected":
             return verdict
         taken = []
         for probe in self._within(dataclasses.replace(scope, domain=verdict.domain), self.reference.empty_axes):
@@ -164,8 +164,6 @@ class Verifier:
                 else:
                     misses = next(iter(self._gross_misses(worker, (probe,))), None)
             except StepError:
-                if scope.reopen is None:
-                    break
                 worker = scope.reopen()
                 continue
             taken += [] if misses else [self.extents.empty(probe)]
