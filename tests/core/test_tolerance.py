@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from modelport.core.channels import scales_among
 from modelport.core.gate import Gate
 from modelport.core.nesting import flatten_outputs, nest
 from modelport.core.tensors import Case
@@ -94,3 +95,22 @@ def test_nested_values_get_stable_names():
         "state": (2, 3),
         "extra": {"mask": 4},
     }
+
+
+@pytest.mark.parametrize("shape", [(2,), (1, 2), (7, 2, 5), (3, 2, 2)], ids=str)
+def test_each_channel_is_held_to_its_own_scale(shape):
+    """The small one lies along the first axis of size 2, or in a table of four in one cell."""
+    random = np.random.default_rng(0)
+    scales = np.full(shape, 1e6)
+    small = (..., 0, 1) if shape == (3, 2, 2) else (slice(None),) * shape.index(2) + (slice(1, 2),)
+    scales[small] = 1e-3
+    answers = [{"y": (scales * random.uniform(0.5, 1, shape)).astype(np.float32)} for _ in range(4)]
+    usual, expected = scales_among(answers)["y"], answers[0]["y"]
+    wrong = expected.copy()
+    wrong[small] *= 1.01
+    assert compare_exactly(expected, expected + np.float32(1e-5 * scales), Gate(), usual) is None
+    assert compare_exactly(expected, wrong, Gate(), usual)
+
+
+def test_a_modest_fill_does_not_widen_the_tolerance_either():
+    assert compare_exactly(f32(-900, -900, 1, 2), f32(-900, -900, 1.01, 2), Gate())

@@ -210,3 +210,56 @@ def test_an_output_that_never_varies_is_held_to_its_values():
     expected = np.tile(np.linspace(1, 640, 40), (ROWS, 1))
     assert judge(expected, expected.astype(np.float16)).shortfall() is None
     assert judge(expected, expected * 0.8).shortfall()
+
+
+@pytest.mark.parametrize("spread", [50_000, 2_000])
+@few
+@seeds
+def test_large_values_beside_small_ones_are_no_fill(spread, random):
+    expected = np.array([400_000, 20]) + np.array([spread, 5]) * random.standard_normal((ROWS, 2))
+    assert_caught(expected, expected + np.array([spread / 2, 0]) * noise(random, expected), "in channel 0")
+
+
+@pytest.mark.parametrize("fill", [-100, -1e4, -1e9])
+@pytest.mark.parametrize("is_added", [False, True])
+@few
+@seeds
+def test_a_fill_hides_nothing_and_has_to_be_given_too(fill, is_added, random):
+    scores, is_masked = random.standard_normal((ROWS, 30, 4)), random.random((ROWS, 30, 1)) < 0.3
+    expected = np.where(is_masked, fill + scores * is_added * (fill < -100), scores)
+    assert_caught(expected, expected + ~is_masked * noise(random, expected, 0.3), "dB SNR", hints={"y": "values"})
+    assert judge(expected, np.where(is_masked, 0, expected), hints={"y": "values"}).shortfall()
+
+
+@few
+@seeds
+def test_one_channel_among_many_like_it_is_held_by_itself(random):
+    expected = random.standard_normal((ROWS, 300))
+    got = expected.copy()
+    got[:, 77] += 0.3 * random.standard_normal(ROWS)
+    assert_caught(expected, got, "in channel 77", hints={"y": "values"})
+
+
+@few
+@seeds
+def test_masked_positions_are_judged(random):
+    mask = np.tile(np.arange(30) < 27, (ROWS, 1))
+    expected = random.standard_normal((ROWS, 30, 8))
+    assert judge(expected, expected * mask[..., None], inputs={"mask": mask}, hints={"y": "values"}).shortfall()
+
+
+def test_errors_that_would_flip_close_calls_are_caught_though_none_of_these_flipped():
+    random = np.random.default_rng(0)
+    scores = random.standard_normal((ROWS, 2))
+    got = scores + noise(random, scores, 0.08)
+    got = np.where((got.argmax(1) == scores.argmax(1))[:, None], got, 2 * scores - got)
+    fidelity = judge(scores, got, name="logits", hints={"logits": "classes"})
+    assert fidelity.outputs()[0].agreement == 1 and "can be expected to agree" in fidelity.shortfall()
+
+
+@pytest.mark.parametrize("change", [np.zeros_like, lambda flags: flags | np.roll(flags, 1)], ids=["lost", "invented"])
+def test_a_rare_flag_is_held_whatever_the_total(change):
+    flags = np.random.default_rng(0).random((ROWS, 200)) < 0.004
+    fidelity = Fidelity(Gate())
+    fidelity.add(Case({}, {"y": flags}), {"y": change(flags)})
+    assert fidelity.outputs()[0].agreement > 0.99 and "the value True" in fidelity.shortfall()

@@ -211,3 +211,21 @@ def test_a_model_that_handles_missing_values_is_right_on_them_or_refused(tmp_pat
         x = randn((2, 6, 4))[0]["x"]
         x[:, 3, :2] = torch.nan
         assert_same_answers(modelport.load(tmp_path / "out"), Floor(), [{"x": x}])
+
+
+def test_a_measured_shortfall_rejects_however_few_the_samples(tmp_path):
+    """The second product reads the differences of pairs of like features."""
+    half, head = weight(64, 128), weight(128, 32)
+    weights = {"a": np.hstack([half, half + 0.03 * RANDOM.permutation(half)]), "b": 50 * np.vstack([head, -head])}
+    nodes = [helper.make_node("MatMul", ["x", "a"], ["p"]), helper.make_node("Relu", ["p"], ["q"])]
+    nodes.append(helper.make_node("MatMul", ["q", "b"], ["y"]))
+    onnx.save(graph_model(nodes, {"x": ["batch", 64]}, weights, ("y",)), tmp_path / "model.onnx")
+    with pytest.raises(modelport.VerificationError, match="onnx-int8 rejected"):
+        in_int8(tmp_path / "model.onnx", list(RANDOM.standard_normal((12, 1, 64), np.float32)), tmp_path)
+
+
+def test_the_cache_keeps_no_sample(classifier, tmp_path, monkeypatch):
+    monkeypatch.setenv("MODELPORT_CACHE_DIR", str(tmp_path / "cache"))
+    in_int8(classifier, list(points([0, 1, 2] * 5)[:, None]), tmp_path)
+    kept = {file.suffix for file in (tmp_path / "cache").rglob("*") if file.is_file()}
+    assert ".onnx" in kept and not kept & {".npz", ".npy", ".pickle"}

@@ -6,6 +6,7 @@ from modelport.core.tensors import Case
 from modelport.fidelity.meanings import find_meanings
 from modelport.fidelity.tally import Shortfall
 from modelport.tasks.encode import Encoder
+from modelport.tasks.record import TaskRecord
 from modelport.verify import metrics
 from modelport.verify.gates import Comparison
 from modelport.verify.lossy import lossy_verdict
@@ -20,7 +21,7 @@ class Letters(Encoder):
 
 def measured(source, artifact, labels, name="logits", hook=None):
     cases = [Case({"x": np.zeros(1)}, {name: each}) for each in source]
-    task = metrics.choose_scorers(cases[0].outputs, labels, find_meanings(cases, {}), Letters(), hook)[0]
+    task = next(iter(metrics.choose_scorers(cases[0].outputs, labels, find_meanings(cases, {}), Letters(), hook)), None)
     return task and metrics.measure(task, zip(cases, ({name: each} for each in artifact), labels, strict=True))
 
 
@@ -80,3 +81,17 @@ def test_max_drop_passes_only_where_the_samples_show_it(count, lost, status):
 def test_max_drop_excuses_only_the_outputs_that_its_metric_describes(shortfall, status):
     metric = measured([one_hot(1)] * 100, [one_hot(1)] * 100, [1] * 100)
     assert lossy_verdict(Comparison(shortfalls=(shortfall,)), [metric], Gate(max_drop=0.1), None).status == status
+
+
+def test_the_users_metric_is_held_and_takes_no_others_place():
+    task = TaskRecord("entities", outputs=("logits",))
+    own, kept = metrics.choose_scorers({}, [], {}, Letters(), lambda outputs, label: outputs["logits"].max(), task)
+    case, gate = Case({"x": np.zeros(1)}, {"logits": one_hot(1, 2, 0)[None]}), Gate()
+
+    def verdict(got):
+        found = [metrics.measure(each, [(case, {"logits": got}, None)]) for each in (own, kept)]
+        return lossy_verdict(Comparison(), found, gate, None)
+
+    assert verdict(case.outputs["logits"]).status == "verified"
+    assert "entities kept" in verdict(one_hot(1, 1, 0)[None]).reason
+    assert "drops by 5.0%" in verdict(0.95 * case.outputs["logits"]).reason

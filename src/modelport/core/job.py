@@ -63,7 +63,8 @@ class Built:
     The rest is for routes. `kept_branches` names the places (`file:line`) whose control flow is still in the
     artifact; "*" is all of them. `frozen` quotes the lines where the tracer stored a value as a constant, and
     `suspect_sizes` are the numbers in those lines and in the exporter's guards: probes are aimed at them.
-    `frozen_values` quotes those where it stored what the model read out of its input's contents.
+    `frozen_values` quotes those where it stored what the model read out of its input's contents. An artifact that
+    `does_all_work` was traced where the model skipped nothing.
     """
 
     note: str = ""
@@ -71,6 +72,7 @@ class Built:
     kept_branches: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()
     frozen_values: tuple[str, ...] = ()
+    does_all_work: bool = False
     suspect_sizes: tuple[int, ...] = ()
     has_fixed_ranges: bool = False
     skipped_padding: str | None = None

@@ -120,7 +120,7 @@ class DecisionTally:
         reach = min(float(leads[-1]), _REACH * math.sqrt(np.square(swings).mean()))
         if not reach > 0:
             return 0.0
-        close = np.count_nonzero(leads <= reach)
+        close = 2 * float(np.maximum(1 - leads / reach, 0).sum())  # The nearest to a tie say most.
         # Half of the errors widen the lead. One deviation more than was counted leans towards refusing.
         flips = (close + math.sqrt(close)) * np.minimum(swings / reach, 1).mean() / 2
         return float(flips / len(contests) / share)

@@ -22,6 +22,7 @@ class Code:
     unsettled: tuple[tuple[str, int], ...] = ()
     untaken: tuple[Branch, ...] = ()
     lines_run: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    turned: tuple[str, ...] = ()  # The branches that the probes took both ways, as `file:line`.
 
 
 def describe_code(prober: Prober, conditions: Sequence[Condition]) -> Code:
@@ -48,12 +49,14 @@ def describe_code(prober: Prober, conditions: Sequence[Condition]) -> Code:
     turning = {n for n in history.dependent() if conditions[n].is_loop or history.has_turned(n)}
     turning |= {each.number for each in history.one_sided(prober.base, prober.axes)}
     unsettled = {(conditions[n].file, conditions[n].line) for n in turning}
+    turned = {(conditions[n].file, conditions[n].line) for n in history.dependent() if history.has_turned(n)}
     return Code(
         tuple(sorted(lines)),
         tuple(sorted(measured - unknown - unsettled)),
         tuple(sorted(unsettled)),
         tuple(untaken[place] for place in sorted(untaken)),
         {Path(file).name: tuple(sorted(numbers)) for file, numbers in lines.items()},
+        tuple(sorted(f"{Path(file).name}:{line}" for file, line in turned - untaken.keys())),
     )
 
 

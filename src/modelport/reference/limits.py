@@ -24,6 +24,7 @@ Observe: TypeAlias = Callable[[Tensors], Watched]
 MAX_ELEMENTS = 1 << 23
 WORK_PER_ELEMENT = 2e-8  # Drawing, writing and reading a large probe can take longer than the model does.
 _SLOW_WORK = 0.25  # A size that takes this much is not multiplied again: attention would take 16 times as much.
+_WORK_PER_LINE = 1e-5  # Of Python that is being watched, as in a loop over every value.
 _GROWS = 1.3
 _RUNAWAY_SECONDS = 3.0
 _FAR = 1100  # Sizes are tried up to here, past the usual thresholds of 256, 512 and 1024.
@@ -75,7 +76,7 @@ class Limits:
             return None
         self._elements = count_elements(inputs) + count_elements(run[0])
         self._runs[axis] = design, run
-        return max(work, WORK_PER_ELEMENT * count_elements(inputs))
+        return max(work, WORK_PER_ELEMENT * count_elements(inputs), _WORK_PER_LINE * run[1].steps)
 
     def known_run(self, design: ProbeDesign) -> Watched | None:
         return next((run for tried, run in self._runs.values() if tried == design), None)

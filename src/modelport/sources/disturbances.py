@@ -17,10 +17,14 @@ ULPS = 4
 
 @dataclass(frozen=True)
 class Disturbance:
-    """`call` gives the disturbed answer. It raises, or gives nothing, where it does not apply."""
+    """`call` gives the disturbed answer. It raises, or gives nothing, where it does not apply.
+
+    One that `tips_steps` moves the values of a quantised model from one step of a grid to the next.
+    """
 
     call: Callable[[Tensors], Tensors]
     reorders_ties: bool = False
+    tips_steps: bool = False
 
 
 def nudged(array: Array, random: np.random.Generator) -> Array:

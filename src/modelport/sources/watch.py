@@ -25,6 +25,7 @@ class Observed:
 
     observations: dict[int, list[Observation]] = field(default_factory=dict)
     lines: dict[str, set[int]] = field(default_factory=dict)
+    steps: int = 0  # How many lines ran, counting each time.
     open_lines: set[tuple[str, int]] = field(default_factory=set)
 
 

@@ -25,9 +25,10 @@ class _Movement:
         self.expected, self.usual = expected, usual
         self.rounding = np.zeros(expected.shape, np.float32)
         self.jumped = np.zeros(expected.shape, bool)
+        self.step = 0.0  # A quantised tensor has one for all its channels, and few of them are seen to tip.
         self.changes_shape = self.flips = False  # It flips if rounding changes an integer.
 
-    def add(self, got: Array | None, is_tie: bool) -> None:
+    def add(self, got: Array | None, disturbance: Disturbance) -> None:
         expected = self.expected
         if got is None or got.shape != expected.shape:
             self.changes_shape = True
@@ -36,10 +37,12 @@ class _Movement:
         if is_float(expected):
             # A fill may follow the dtype, as its lowest value does, and is no less certain for that.
             error = np.where(np.isfinite(expected) & (np.abs(expected) >= outlier_level(expected)), 0, error)
-        if is_tie:
+        if disturbance.reorders_ties:
             self.jumped |= error > (absolute_tolerance(expected, Gate(), self.usual) if is_float(expected) else 0)
         else:
             self.jumped |= np.isinf(error)
+            if disturbance.tips_steps:
+                self.step = max(self.step, float(error.max(where=np.isfinite(error), initial=0)))
             self.flips |= not is_float(expected) and bool(error.any())
             with np.errstate(over="ignore"):
                 self.rounding = np.maximum(self.rounding, np.where(np.isinf(error), 0, error).astype(np.float32))
@@ -49,7 +52,7 @@ class _Movement:
         rounding = np.where(self.jumped, 0, self.rounding)
         shapes = [known.shape for known in self.usual[1:] if fits(known.shape, rounding.shape)]
         maxima = [channel_maxima(rounding, shape) for shape in shapes]
-        return NOISE_FACTOR * least([np.asarray(rounding.max(initial=0)), *maxima])
+        return NOISE_FACTOR * np.maximum(least([np.asarray(rounding.max(initial=0)), *maxima]), self.step)
 
     def noise(self, is_sample: bool) -> Array:
         """A probe that is very noisy can be drawn again. On a sample, a large error needs that very value to move."""
@@ -68,7 +71,7 @@ def measure_noise(entry: SourceEntry, case: Case, usual: Scales, is_sample: bool
     for disturbance in entry.disturbances(thorough):
         for outputs in _answer(disturbance, case.inputs):
             for name, movement in movements.items():
-                movement.add(outputs.get(name), disturbance.reorders_ties)
+                movement.add(outputs.get(name), disturbance)
     return {name: movement.noise(is_sample) for name, movement in movements.items()}
 
 
@@ -92,7 +95,7 @@ def measure_drift(disturbances: Sequence[Disturbance], replay: Replay, usual: Sc
             for case, outputs, _ in replay(disturbance.call):
                 for name, expected in case.outputs.items():
                     movement = _Movement(expected, usual.get(name, ()))
-                    movement.add(outputs[name], is_tie=False)
+                    movement.add(outputs[name], disturbance)
                     noise[name] = np.maximum(noise.get(name, 0), movement.by_channel())
     return noise
 

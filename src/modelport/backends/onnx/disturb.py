@@ -47,7 +47,8 @@ def disturbances(
 
         return lambda inputs: call(inputs) if (call := opened()) else {}
 
-    rounding = Disturbance(changed(_nudge_operands))
+    is_quantised = any("QuantizeLinear" in node.op_type for node in graph().graph.all_nodes())
+    rounding = Disturbance(changed(_nudge_operands), tips_steps=is_quantised)
     ties = Disturbance(changed(lambda model: rewrite(model, _reordering_ties())), reorders_ties=True)
 
     def choose(thorough: bool) -> list[Disturbance]:

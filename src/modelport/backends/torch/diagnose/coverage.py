@@ -71,6 +71,7 @@ class Coverage(TorchFunctionMode):
     def _recording(self) -> Iterator[None]:
         def on_line(frame: types.FrameType, event: str, arg: Any) -> Any:
             self._run.lines.setdefault(frame.f_code.co_filename, set()).add(frame.f_lineno)
+            self._run.steps += 1
             return on_line
 
         def on_call(frame: types.FrameType, event: str, arg: Any) -> Any:

@@ -33,7 +33,8 @@ def disturbances(entry: TorchEntry, thorough: bool) -> list[Disturbance]:
     if is_quantised(entry.module):
         directions = (0, 1, -1, *[None] * (DRAWS * thorough))
         random = torch.Generator().manual_seed(0)
-        found += [Disturbance(functools.partial(_with_tipped_steps, entry, each, random)) for each in directions]
+        tipping = (functools.partial(_with_tipped_steps, entry, each, random) for each in directions)
+        found += [Disturbance(call, tips_steps=True) for call in tipping]
     found.append(Disturbance(functools.partial(_in_double, entry)))
     return found + [Disturbance(functools.partial(_rounded_otherwise, entry, n)) for n in range(DRAWS * thorough)]
 

@@ -51,7 +51,7 @@ class Attempt:
         frozen = tuple(quote(*place) for place in self.frozen)
         sizes = tuple(sorted(size for size in self.sizes if size > 2))
         values = tuple(quote(*place) for place in self.values.places)
-        return Built(note, None, kept, frozen, values, sizes, warnings=self.warnings)
+        return Built(note, None, kept, frozen, values, suspect_sizes=sizes, warnings=self.warnings)
 
 
 @contextlib.contextmanager

@@ -53,7 +53,7 @@ def _run(job: Job, entry: TorchEntry) -> Built:
     *spares, last = job.examples if job.options.get("repair") == "python" else job.examples[:1]
     if job.options.get("repair") == "interpreted":
         *spares, last = *job.examples[:1], *job.calibration[:2]
-    if job.options.get("repair") == "busiest":
+    if is_busiest := job.options.get("repair") == "busiest":
         if not job.examples[1:]:
             return Built(declined="the model has no branch")
         job, last = dataclasses.replace(job, options=job.options | {"repair": "python"}), job.examples[1]
@@ -63,7 +63,7 @@ def _run(job: Job, entry: TorchEntry) -> Built:
                 return _export(job, entry, example, found)
             found.frozen.clear()
             found.values.places.clear()
-        return _export(job, entry, last, found)
+        return dataclasses.replace(_export(job, entry, last, found), does_all_work=is_busiest)
 
 
 def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built:
