@@ -84,7 +84,7 @@ def test_max_drop_excuses_only_the_outputs_that_its_metric_describes(shortfall, 
 
 
 def test_the_users_metric_is_held_and_takes_no_others_place():
-    task = TaskRecord("entities", outputs=("logits",))
+    task = TaskRecord("entities", "text", outputs=("logits",))
     own, kept = metrics.choose_scorers({}, [], {}, Letters(), lambda outputs, label: outputs["logits"].max(), task)
     case, gate = Case({"x": np.zeros(1)}, {"logits": one_hot(1, 2, 0)[None]}), Gate()
 

@@ -93,7 +93,7 @@ class Forgetful(nn.Linear):
 
 def test_a_copy_with_other_answers_is_never_the_reference(tmp_path):
     with pytest.raises(modelport.VerificationError, match=r"copy of the model|random"):
-        export(nn.Sequential(Forgetful(6, 2, bias=False)).eval(), SAMPLES, tmp_path / "out")
+        export(nn.Sequential(Forgetful(6, 2, bias=False)).eval(), [torch.randn(2, 6)], tmp_path / "out")
 
 
 class Step(nn.Module):

@@ -48,7 +48,7 @@ def outside_table(array: Array, ids: IdRange) -> str | None:
     if not array.size or (len(ids.low) == 1 and ids.low[0] <= array.min() and array.max() <= ids.high[0]):
         return None
     low, high = (np.broadcast_to(np.array(each, array.dtype), array.shape or 1) for each in (ids.low, ids.high))
-    wrong = (array < low) | (array > high)
+    wrong = ((array < low) | (array > high)) & ~np.isin(array, ids.markers)
     if not wrong.any():
         return None
     kind, first = np.iinfo(array.dtype), int(np.flatnonzero(wrong)[0])

@@ -37,10 +37,14 @@ class Axis:
 
 @dataclass(frozen=True)
 class IdRange:
-    """The integers that an input may hold: for all of it, or for each place along its last axis."""
+    """The integers that an input may hold: for all of it, or for each place along its last axis.
+
+    It may also hold the `markers` for a missing value, such as -100.
+    """
 
     low: tuple[int, ...]
     high: tuple[int, ...]
+    markers: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

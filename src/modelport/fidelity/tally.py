@@ -84,12 +84,14 @@ class FloatTally:
         has_rows = yardstick.has_rows and expected.ndim > 0
         wanted, given = as_rows(expected, has_rows), as_rows(got, has_rows)
         counted = np.isfinite(wanted) if yardstick.outlier_level is None else is_real(wanted, inputs)
-        self.noise.add(*self._without_fills(wanted, given, counted), name)
+        signal, noisy, data = self._without_fills(wanted, given, counted)
+        self.noise.add(signal, noisy, data, name)
         if self._after_softmax:
             ours, theirs = (
                 softmax(np.where(counted, rows, np.nan), yardstick.meaning.axis) for rows in (given, wanted)
             )
-            self._after_softmax.add(theirs, ours, counted, name)
+            has_data = data.any(tuple(range(1, data.ndim)), keepdims=True)
+            self._after_softmax.add(theirs, ours, counted & has_data, name)
         for tally in self._decisions:
             tally.add(wanted, given, counted)
         if self.neighbours:

@@ -38,21 +38,24 @@ def find_id_range(entry: SourceEntry, spec: TensorSpec, role: Role, calls: Seque
 
         return takes
 
-    lows, highs = list[int | None](), list[int | None]()
+    lows, highs, markers = list[int | None](), list[int | None](), set[int]()
     for column in columns:
         first, anywhere = taker(column, calls[:1]), taker(column, calls)
         given = calls[0][spec.name] if column is None else calls[0][spec.name][..., column]
         inside = int(given.flat[-1])
-        low = _edge(first, inside, min(role.low, 0), -_LARGEST_TABLE)
+        low = _edge(first, inside, min(inside, 0), -_LARGEST_TABLE)
         high = _edge(first, inside, highs[-1] or role.high if highs else role.high, _LARGEST_TABLE)
         lows.append(low if low is not None and _is_wall(anywhere, low, -1) else None)
         highs.append(high if high is not None and _is_wall(anywhere, high, 1) else None)
+        outside = (each for each in _MARKERS if _is_beyond(each, lows[-1], -1) or _is_beyond(each, highs[-1], 1))
+        markers.update(filter(anywhere, outside))
     if all(each is None for each in (*lows, *highs)):
         return None
     lowest = tuple(int(kind.min) if each is None else each for each in lows)
     highest = tuple(int(kind.max) if each is None else each for each in highs)
     is_uniform = len(set(lowest)) == len(set(highest)) == 1
-    return IdRange(lowest[:1], highest[:1]) if is_uniform else IdRange(lowest, highest)
+    count = 1 if is_uniform else len(lowest)
+    return IdRange(lowest[:count], highest[:count], tuple(sorted(markers)))
 
 
 def _takes(entry: SourceEntry, inputs: Tensors, name: str, column: int | None, value: int) -> bool:
@@ -77,5 +80,9 @@ def _edge(takes: Callable[[int], bool], inside: int, guess: int, far: int) -> in
 
 
 def _is_wall(takes: Callable[[int], bool], edge: int, step: int) -> bool:
-    beyond = {edge + step, edge + 2 * step, edge + step * (abs(edge) + 3), *_MARKERS}
-    return not any(takes(value) for value in sorted(beyond) if (value - edge) * step > 0)
+    beyond = {edge + step * distance for distance in (1, 3, 4, abs(edge) + 7)}
+    return not any(map(takes, sorted(beyond - set(_MARKERS) | {edge + step})))
+
+
+def _is_beyond(value: int, edge: int | None, step: int) -> bool:
+    return edge is not None and (value - edge) * step > 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import linecache
 import math
 import sys
 import types
@@ -19,13 +18,11 @@ from modelport.backends.torch.call import to_tensor
 from modelport.backends.torch.diagnose import derived
 from modelport.backends.torch.diagnose.conditions import MarkConditions
 from modelport.backends.torch.source.entry import TorchEntry
-from modelport.backends.torch.syntax import checking_lines
 from modelport.core.errors import first_line
 from modelport.core.tensors import Tensors
 from modelport.sources.own_code import Rewritten, is_own, own_files
 from modelport.sources.watch import Condition, Observation, Observed
 
-_NOT_THE_MODEL = ("torch", "numpy", "modelport", *sys.stdlib_module_names)
 _MAX_OBSERVATIONS = 4096  # For one condition in one run: a loop over time repeats itself.
 
 
@@ -94,21 +91,12 @@ class Coverage(TorchFunctionMode):
             caller = sys._getframe(1)
             while caller.f_back and caller.f_globals.get("__name__") in ("torch._tensor", "torch.overrides"):
                 caller = caller.f_back
-            self._watch(caller)
+            if caller.f_code.co_filename in self._marked and not self._open_tests:
+                lines = (line for *_, line in caller.f_code.co_lines() if line)
+                self._run.open_lines |= {(caller.f_code.co_filename, line) for line in lines}
             if name in derived.TO_PYTHON:
                 self._converted(result, caller)
         return result
-
-    def _watch(self, caller: types.FrameType) -> None:
-        """Code that reads the input's contents is the model's own, in whatever package it lies."""
-        code, package = caller.f_code, caller.f_globals.get("__name__", "").partition(".")[0]
-        if package in _NOT_THE_MODEL or not (source := "".join(linecache.getlines(code.co_filename))):
-            return
-        if caller.f_lineno not in checking_lines(source):
-            self._files.add(code.co_filename)
-            self._run.lines.setdefault(code.co_filename, set()).add(caller.f_lineno)
-            if not self._open_tests:
-                self._run.open_lines |= {(code.co_filename, line) for *_, line in code.co_lines() if line}
 
     def _converted(self, result: Any, caller: types.FrameType) -> None:
         """A tensor became a Python value. A truth value that is kept for later is a branch in waiting."""

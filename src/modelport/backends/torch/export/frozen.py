@@ -7,6 +7,7 @@ import linecache
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -20,6 +21,7 @@ from modelport.backends.torch.syntax import checking_lines
 # torch's parser of arguments calls these too, on sizes that it then keeps in the graph. The tracer is silent there.
 _IF_WARNED = frozenset({"__index__", "__int__", "__len__", "__iter__"})
 _COPYING = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+_TORCH = f"{Path(torch.__file__).parent}/"
 _PLUMBING = ("torch._tensor", "torch.overrides", "torch._numpy", "numpy", "modelport.backends.")
 
 
@@ -30,6 +32,11 @@ class FrozenValues(TorchFunctionMode):
         super().__init__()
         self.places: dict[tuple[str, int], None] = {}
         self.warnings = 0
+
+    @property
+    def files(self) -> set[str]:
+        """Those of the places, but for torch's own."""
+        return {file for file, _ in self.places if not file.startswith(_TORCH)}
 
     def watching(self, call: Callable[[], Any], inputs: Sequence[torch.Tensor]) -> Any:
         for tensor in inputs:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,16 +58,25 @@ def _run(job: Job, entry: TorchEntry) -> Built:
             return Built(declined="the model has no branch")
         job, last = dataclasses.replace(job, options=job.options | {"repair": "python"}), job.examples[1]
     with attempt(job, entry) as found:
-        for example in spares:
-            with contextlib.suppress(OtherExampleNeeded):
-                return _export(job, entry, example, found)
-            found.frozen.clear()
-            found.values.places.clear()
-        return dataclasses.replace(_export(job, entry, last, found), does_all_work=is_busiest)
+        built = _on_some_example(job, entry, spares, last, found)
+        # Code that reads the input's contents is rewritten like the model's own, in whatever package it lies.
+        while job.options.get("repair") == "python" and (more := found.values.files - set(job.options["files"])):
+            job = dataclasses.replace(job, options=job.options | {"files": [*job.options["files"], *sorted(more)]})
+            built = _on_some_example(job, entry, spares, last, found)
+    return dataclasses.replace(built, does_all_work=is_busiest)
+
+
+def _on_some_example(job: Job, entry: TorchEntry, spares: Sequence[Path], last: Path, found: Attempt) -> Built:
+    for example in spares:
+        with contextlib.suppress(OtherExampleNeeded):
+            return _export(job, entry, example, found)
+    return _export(job, entry, last, found)
 
 
 def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built:
     repair, module = job.options.get("repair"), entry.fresh()
+    found.frozen.clear()
+    found.values.places.clear()
     notes, kept = ["legacy exporter"], ("*",) if isinstance(module, torch.jit.ScriptModule) else tuple[str, ...]()
     lost: list[str] = []
     if repair == "interpreted" or (entry.draws and has_scripts(module)):

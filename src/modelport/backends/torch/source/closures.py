@@ -6,8 +6,9 @@ deepcopy shares functions, so a hook that is a closure over the model would go o
 from __future__ import annotations
 
 import contextlib
+import functools
 import types
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -22,6 +23,9 @@ def rebind_functions(memo: dict[int, Any]) -> None:
         places = copied.items() if isinstance(copied, dict) else enumerate(copied)
         for place, value in [each for each in places if type(each[1]) in _FUNCTIONS]:
             copied[place] = rebinder.rebound(value)
+    for partial in [each for each in memo.values() if type(each) is functools.partial]:
+        parts = map(rebinder.rebound, (partial.func, partial.args, partial.keywords))
+        cast(Any, partial).__setstate__((*parts, vars(partial)))
 
 
 def _holders(memo: dict[int, Any]) -> list[Any]:
