@@ -123,3 +123,10 @@ def test_openais_client_gets_the_transcript(built, bundle):
         for name, value in (("languages", ["de"]), ("keywords", ["Ada"]), ("include", ["logprobs"])):
             with pytest.raises(openai.BadRequestError, match=f'"{name}"'):
                 heard(**{name: value})
+
+
+@pytest.mark.slow
+def test_an_artifact_without_a_cache_is_judged_on_the_long_recording_too(built, tmp_path):
+    report = modelport.export(built[2] / "tiny", built[2] / "clips", tmp_path / "out", precision="fp16", budget=1)
+    (found,) = report.candidates
+    assert 0 < found.generation.long_form <= 1 and found.generation.kl < 1e-3

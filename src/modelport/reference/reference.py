@@ -173,6 +173,10 @@ class Passages:
     own_share: float = 0.0
     problem: str | None = None
 
+    @property
+    def has_long_recording(self) -> bool:
+        return any(each.seek is not None for each in self.passages)
+
 
 @dataclass(frozen=True)
 class Reference:

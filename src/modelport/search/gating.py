@@ -56,6 +56,9 @@ class Gating:
             here = generate(self._opened.worker(stored))
         else:
             here = verify_chain(self._run, artifact, self._plan.is_exact)
+            if here.status in USABLE and (passages := self._run.reference.passages) and passages.has_long_recording:
+                found = generate(self._opened.worker(stored))
+                here = dataclasses.replace(here, generation=found.generation) if found.status in USABLE else found
         if not elsewhere or here.status not in USABLE:
             return here
         if has_cache:
