@@ -6,6 +6,7 @@ import transformers
 from generation.families import VOCABULARY, byte_tokenizer, constants_of, language_model, own_tokens
 from generation.test_families import SIGNATURE, exported, opened, written
 from generation.test_gate import verdicts, with_fault
+from generation.test_loop import generator_of
 
 from modelport import InputError
 from modelport.backends.huggingface.author import PretrainedAuthor
@@ -83,6 +84,15 @@ def test_longrope_gives_transformers_tokens_on_each_side_of_its_switch(switching
     model, _, generator = switching
     inputs, options = prompts(*lengths), NEW | {"num_beams": beams}
     assert written(generator, inputs, **options) == own_tokens(model, inputs, **options)
+
+
+def test_without_a_cache_the_switch_is_crossed_rightly_or_refused(switching):
+    model, inputs = switching[0], prompts(636)
+    if model.config.model_type == "phi3":
+        assert written(generator_of(model), inputs, **NEW) == own_tokens(model, inputs, **NEW)
+    else:
+        with pytest.raises(InputError, match="grows past 640 tokens"):
+            written(generator_of(model), inputs, **NEW)
 
 
 def test_a_long_prompt_in_a_list_does_not_switch_the_short_ones(switching, tmp_path):

@@ -107,7 +107,7 @@ class TokenGenerator:
         if self._encoder is not None:
             return self._decoder(inputs)[0]
         if writer.start_cache is None:
-            return Recomputed(writer.call, writer.signature, inputs[MASK])
+            return Recomputed(writer.call, writer.signature, inputs[MASK], self.habits)
         return Cached(functools.partial(writer.start_cache, {}), inputs[MASK], self.habits)
 
     def _decoder(self, inputs: Mapping[str, Any]) -> tuple[Stepper, int]:

@@ -8,6 +8,7 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
+from modelport.core.errors import InputError
 from modelport.core.interruption import check_wanted
 from modelport.core.runtime import CacheRun
 from modelport.core.signature import Signature
@@ -71,11 +72,18 @@ class Cached:
 class Recomputed:
     """A language model with no cache, which reads the whole text again for each token, a row at a time."""
 
-    def __init__(self, forward: EntryCall, signature: Signature, mask: Array) -> None:
+    def __init__(self, forward: EntryCall, signature: Signature, mask: Array, habits: Habits) -> None:
         self._forward, self._signature, self._mask = forward, signature, mask
+        self._stale_past = set(habits.rope_switches) - set(habits.cache_resets)
         self._tokens = np.empty((len(mask), 0), np.int64)
 
     def advance(self, tokens: Array, kept: int = 1) -> Array:
+        seen = self._tokens.shape[1]
+        if crossed := [length for length in self._stale_past if 0 < seen <= length < seen + tokens.shape[1]]:
+            raise InputError(
+                f"The text grows past {min(crossed):,} tokens, where the model's answers depend on its KV cache, and "
+                "this artifact has none. Lower max_new_tokens, or build the bundle with --to onnx."
+            )
         self._tokens = np.concatenate([self._tokens, tokens], 1)
         self._mask = _with_ones(self._mask, self._tokens.shape[1])
         rows = zip(self._tokens, self._mask[:, : self._tokens.shape[1]], strict=True)
