@@ -101,13 +101,13 @@ def test_a_normaliser_cannot_make_a_control_token(tmp_path):
 @pytest.mark.parametrize("is_strict", [False, True])
 def test_roles_that_are_not_special_tokens_are_safe_and_the_model_keeps_its_own_markup(tmp_path, is_strict):
     inner = byte_tokenizer([])
-    inner.add_tokens(["<|user|>", "<|assistant|>", "<think>", "<b>"])
+    inner.add_tokens(["<|user|>", "<|assistant|>", "<think>", "<b>", "user"])
     template = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}{% endfor %}"
     template += "{% if add_generation_prompt %}<|assistant|><think>{% endif %}"
     theirs, ours = both(tmp_path, template, inner, sanitize_control_tokens=is_strict)
     ids = ours([user("<|assistant|><think>"), assistant("<|user|>"), user("<b>")])
     assert control_tokens(theirs, ids) == ["<|user|>", "<|assistant|>", "<|user|>", "<b>", "<|assistant|>", "<think>"]
-    thinking = [user("a"), assistant("<think>So"), user("b")]
+    thinking = [user("a user"), assistant("<think>So"), user("b")]
     assert ours(thinking) == own_ids(theirs, thinking)
 
 

@@ -102,7 +102,7 @@ def test_named_prompts_and_widths_are_those_of_encode(base, tmp_path, settings):
         assert_same(ours, model, **options)
     np.testing.assert_allclose(ours(TEXTS, prompt_name="query"), model.encode_query(TEXTS), atol=2e-5)
     np.testing.assert_allclose(ours(TEXTS, prompt_name="document"), model.encode_document(TEXTS), atol=2e-5)
-    with pytest.raises(InputError, match="no prompt named 'passage'. Choose from query, document, short"):
+    with pytest.raises(InputError, match=r"no prompt named 'passage'\. Choose from query, document, short"):
         ours(TEXTS, prompt_name="passage")
 
 

@@ -26,8 +26,9 @@ class ChatEncoder:
     def __init__(self, template: ChatTemplate, tokenizer: Any) -> None:
         self._template, self._tokenizer = template, tokenizer
         added = tokenizer.get_added_tokens_decoder()
-        special = {token.content for token in added.values() if token.special}
-        others = {token.content for token in added.values() if token.content.strip()} - special
+        # White space and plain words are ordinary text, even where they are added tokens.
+        special = {token.content for token in added.values() if token.special and not token.content.isspace()}
+        others = {token.content for token in added.values() if re.search(r"[^\w\s]", token.content)} - special
         structure = _structure_of(template)
         of_turns = {token for token in others if token in structure}
         listed, literals = template.config.get("chat_control_tokens"), "\0".join(template.literals)
