@@ -74,7 +74,8 @@ def test_what_no_route_keeps_is_refused_with_its_line(form, with_installed, tmp_
 
 
 def test_a_check_or_a_log_in_a_helper_is_no_frozen_value(with_installed, tmp_path):
-    body = "assert x.abs().max() < 1e30\nif x.isnan().any():\n    raise ValueError\nimport logging\nlogging.debug(x.max().item())"
+    body = "assert x.abs().max() < 1e30\nif x.isnan().any():\n    raise ValueError"
+    body += "\nimport logging\nlogging.debug(x.max().item())"
     report = export(with_installed(body), SAMPLES, tmp_path / "out")
     assert report.candidates[0].steps == ("legacy exporter",)
 
