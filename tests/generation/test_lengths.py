@@ -11,7 +11,6 @@ from generation.test_loop import generator_of
 from modelport import InputError
 from modelport.backends.huggingface.author import PretrainedAuthor
 from modelport.backends.huggingface.generation import describe_differences, rules_of
-from modelport.backends.huggingface.lengths import switch_lengths
 from modelport.core.gate import Gate
 from modelport.core.runtime import cache_of
 from modelport.core.tensors import Case, write_case
@@ -20,6 +19,7 @@ from modelport.generation.rules import least_reader
 from modelport.reference.passages import PassageWriter
 from modelport.reference.reference import Reference
 from modelport.reference.store import Kept
+from modelport.sources.lengths import switch_lengths
 from modelport.tasks.predictor import TaskPredictor
 from modelport.tasks.record import TaskRecord, TextSteps
 from modelport.tasks.rows import left_padded

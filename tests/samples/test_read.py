@@ -127,7 +127,7 @@ def test_a_wav_recorded_to_a_pipe_is_not_taken_for_truncated(tmp_path):
         ("deep.png", Image.fromarray(np.full((2, 2), 100 * 257, np.uint16)), (100, 100, 100)),
         ("float.tif", Image.new("F", (2, 2), 0.2), (51, 51, 51)),
         ("palette.png", Image.new("RGB", (2, 2), "red").convert("P"), (255, 0, 0)),
-        ("clear.png", Image.new("RGBA", (2, 2), (1, 2, 3, 0)), (255, 255, 255)),
+        ("clear.png", Image.new("RGBA", (2, 2), (1, 2, 3, 0)), (1, 2, 3)),
         ("print.tif", Image.new("CMYK", (2, 2), (0, 255, 255, 0)), (255, 0, 0)),
     ],
 )

@@ -28,7 +28,8 @@ COUNTING = """
 CLAMP = "def clamp(x):\n    return x.clamp(max={})"
 
 
-def test_a_new_gate_or_budget_takes_the_probes_and_answers_from_the_cache_and_new_code_does_not(tmp_path):
+def test_a_new_gate_or_budget_takes_the_probes_and_answers_from_the_cache_and_new_code_does_not(tmp_path, monkeypatch):
+    monkeypatch.setenv("MODELPORT_CACHE_SAMPLES", "1")
     path, log = write_model(tmp_path / "counting.py", COUNTING), tmp_path / "calls"
     (tmp_path / "limits.py").write_text(CLAMP.format(50))
 

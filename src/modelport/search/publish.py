@@ -24,6 +24,7 @@ from modelport.verify.verdict import PASSED
 Renderer: TypeAlias = Callable[[Report], str]
 
 _EMBEDDED_SAMPLES = 4
+_STORED_GATE_VERSION = 5  # An older `tune` would not find the source's noise, and would reject right artifacts.
 
 
 def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bool, render: Renderer) -> Report:
@@ -38,8 +39,9 @@ def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bo
             each.name: _write_entry(each, reference.entry(each.name), folder, run.request.embed_samples)
             for each in report.entries
         }
+        version = least_version(artifacts, entries, reference.constants, run.task.record)
         manifest = Manifest(
-            format_version=least_version(artifacts, entries, reference.constants, run.task.record),
+            format_version=max(version, _STORED_GATE_VERSION * run.request.embed_holdout),
             source=reference.name,
             default=kept[0].name,
             fallback=fallback.name if fallback and fallback is not kept[0] else None,

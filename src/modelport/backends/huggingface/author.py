@@ -11,10 +11,10 @@ import torch
 import transformers
 
 from modelport.backends.huggingface.generation import plain_search
-from modelport.backends.huggingface.lengths import switch_lengths
 from modelport.backends.torch.source.entry import reference_mode
 from modelport.core.tensors import Array, Tensors
 from modelport.generation.rules import IDS, MASK, POSITIONS
+from modelport.sources.lengths import switch_lengths
 
 _LIKELIEST = 50
 _REQUESTS = (

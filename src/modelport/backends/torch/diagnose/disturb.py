@@ -16,7 +16,7 @@ from modelport.backends.torch.repairs.lacking.linear_algebra import grouped_mm
 from modelport.backends.torch.repairs.quantised import Quantisers, is_quantised
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.core.cpu import this_cpu
-from modelport.core.tensors import Tensors
+from modelport.core.tensors import Array, Tensors, is_float
 from modelport.sources.disturbances import DRAWS, ULPS, Disturbance
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
@@ -160,4 +160,9 @@ def _with_tipped_steps(entry: TorchEntry, direction: int | None, random: torch.G
         tipped = entry(inputs)
     # Only the move counts. Otherwise a fault in our own account of the quantisers would excuse itself.
     own = entry(inputs)
-    return {name: np.where(tipped[name] == level[name], own[name], tipped[name]) for name in own}
+    return {name: _moved_alike(own[name], level[name], tipped[name]) for name in own}
+
+
+def _moved_alike(array: Array, before: Array, after: Array) -> Array:
+    moved = array + (after - before) if is_float(array) else np.where(after == before, array, after)
+    return np.asarray(moved)

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from modelport.backends.huggingface.lengths import switch_lengths
 from modelport.backends.torch.call import to_array, to_tensor
 from modelport.backends.torch.diagnose.work import Counting
 from modelport.backends.torch.repairs.counted import Given
@@ -35,6 +34,7 @@ from modelport.core.tensors import Array, Case, Tensors
 from modelport.samples.read import Sample
 from modelport.sources.disturbances import Disturbance
 from modelport.sources.layout import Layout, as_call, has_defaults, lay_out, parameter_names
+from modelport.sources.lengths import switch_lengths
 from modelport.sources.reachable import hash_reachable
 from modelport.sources.source import Lifted, SourceEntry, T
 from modelport.sources.watch import Watcher

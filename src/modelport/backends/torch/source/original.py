@@ -57,15 +57,13 @@ def check_copy(
     if failure:
         raise VerificationError(f"The model runs, but a copy of it raises {failure}\n{_ADVICE}")
     usual = scales_among(expected)
-    for wanted, outputs in zip(expected, got, strict=True):
-        if (name := first_difference(wanted, outputs, gate, usual)) and _is_repeatable(answers, original):
-            raise VerificationError(f'A copy of the model gives another "{name}" than the model itself.\n{_ADVICE}')
-
-
-def _is_repeatable(answers: Callable[[torch.nn.Module], list[Tensors]], original: Original) -> bool:
-    """A model that is random, or remembers its calls in a global, gets a message of its own later."""
-    again = [answers(light_copy(original.module, share_weights=not original.is_borrowed)) for _ in range(2)]
-    return not any(first_difference(one, other, Gate()) for one, other in zip(*again, strict=True))
+    for number, (wanted, outputs) in enumerate(zip(expected, got, strict=True)):
+        if name := first_difference(wanted, outputs, gate, usual):
+            with _restoring(original):
+                again = answers(original.module)[number]
+            # One that is random, or remembers its calls in a global, gets a message of its own later.
+            if not first_difference(wanted, again, gate, usual):
+                raise VerificationError(f'A copy of the model gives another "{name}" than the model itself.\n{_ADVICE}')
 
 
 @contextlib.contextmanager
