@@ -11,18 +11,25 @@ import modelport
 from modelport.core.cpu import this_cpu
 from modelport.core.tensors import read_case
 
+RANDOM = torch.Generator().manual_seed(0)
+CENTRES, CLASSES = torch.randn(4, 64, generator=RANDOM), torch.arange(320) % 4
+POINTS = CENTRES[CLASSES] + 0.6 * torch.randn(320, 64, generator=RANDOM)
+MANY = [{"x": rows} for rows in POINTS.split(8)]
+
 
 class Classifier(nn.Module):
+    """Its head is fitted, so that it has as few close calls as a trained model."""
+
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
         self.layers = nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 4))
+        with torch.no_grad():
+            hidden, wanted = self.layers[:-1](POINTS), 8 * torch.eye(4)[CLASSES] - 4
+            self.layers[-1].weight.copy_(torch.linalg.solve(hidden.T @ hidden + torch.eye(512), hidden.T @ wanted).T)
 
     def forward(self, x):
         return {"logits": self.layers(x)}
-
-
-MANY = randn(*[(8, 64)] * 40)
 
 
 def by_name(report):

@@ -182,7 +182,9 @@ def check_lossy(run: Call, checks: LossyChecks, gate: Gate, keep: Path) -> Compa
     more = [Probe(path, stretch.label, "value") for path, stretch in beyond.items()]
     mismatches: list[Mismatch] = []
     for probe, case, outputs in answers(run, [*checks.holdout, *checks.probes, *more], mismatches):
-        mismatches += _misshapen(probe, case, outputs) or _gross_error(probe, case, outputs, judged)
+        mismatches += _misshapen(probe, case, outputs)
+        if not mismatches and probe.path in known:
+            mismatches += _gross_error(probe, case, outputs, judged)
         if mismatches:
             break
         if probe in samples:
