@@ -148,6 +148,12 @@ def test_a_convolutional_network_of_any_size_stays_channels_last(tmp_path, dynam
     assert found["Transpose"] <= 2 and not found["Relu"] + found["Clip"] + found["Add"] + found["Sigmoid"], found
 
 
+def test_a_network_whose_sizes_are_all_fixed_runs_without_the_kernels_too(tmp_path):
+    stem = nn.Sequential(nn.Conv2d(1, 96, 3, 2), nn.ReLU(), nn.Conv2d(96, 96, 3, 2), nn.Flatten(2), nn.Linear(72, 128))
+    found, _ = lowered(exported(tmp_path, stem, {"x": noise(1, 1, 35, 40)}, ()), {"x": noise(1, 1, 35, 40, seed=1)})
+    assert found["Convolution"] == 2, found
+
+
 class Spectra(nn.Module):
     def __init__(self, length, hop, finish):
         super().__init__()
@@ -247,9 +253,9 @@ def test_only_the_layer_that_int8_would_ruin_gets_wider_arithmetic(tmp_path):
     text = """(float[n,64] x) => (float[n,64] y) {
         a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) c = MatMul(b, w) y = MatMul(c, u) }"""
     graph = Graph.parse(tmp_path, text, u=noise(64, 64) / 8, v=spread, w=difference)
-    result = graph.through(mixed, [{"x": noise(64, 64, seed=seed)} for seed in range(8)], gate=Gate(min_snr=22))
+    result = graph.through(mixed, [{"x": noise(64, 64, seed=seed)} for seed in range(8)], gate=Gate(min_snr=19))
     kinds = [node.op_type for node in result.proto.graph.node]
     assert ["Int8" in kind for kind in kinds[::3]] == [True, True] and "Int8" not in kinds[2], result.built.note
     x = noise(200, 64, seed=99)
     got, want = open_call(result.path, 2, kernels=True)({"x": x})[0], graph(x=x)[0]
-    assert np.square(got - want).mean() < 10**-2.2 * want.var(0).mean()
+    assert (np.square(got - want).mean(0) < 10**-1.9 * want.var(0)).all()

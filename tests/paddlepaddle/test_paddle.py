@@ -95,7 +95,8 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("source", ["old/inference.pdmodel", slow("new")])
 def test_both_kinds_of_saved_model_reach_onnx_and_int8(source, saved, tmp_path):
     flags = "--samples", saved / "samples", "--to", "paddle,onnx", "--precision", "fp32,int8"
-    found = exported(saved / source, tmp_path / "out", *flags)
+    untrained = "--min-agreement", "0.98"  # Its scores crowd around the threshold, and near ties count.
+    found = exported(saved / source, tmp_path / "out", *flags, *untrained)
     assert set(statuses(found).values()) == {"verified"}
     assert len(found) == 4
     assert json.loads(command("verify", tmp_path / "out", "--json").stdout)["ok"]

@@ -109,7 +109,7 @@ def test_what_goes_wrong_only_late_in_a_stream_is_right_or_refused(tmp_path):
         assert [stream(first["x"])["output_0"][0, 0] for _ in range(202)][198:] == [1, 1, 2, 2]
 
 
-@pytest.mark.parametrize("usual", [{"after": 1.0}, None], ids=["exact", "lossy"])
+@pytest.mark.parametrize("usual", [{"after": (np.array(1.0),)}, None], ids=["exact", "lossy"])
 @pytest.mark.parametrize(("gain", "passes"), [(1.0, True), (1.0009, False)])
 def test_an_error_that_passes_each_call_is_caught_once_it_feeds_on_itself(tmp_path, usual, gain, passes):
     one, chunks = np.ones(4, np.float32), [tmp_path / f"{number}.npz" for number in range(300)]

@@ -229,3 +229,20 @@ def test_the_cache_keeps_no_sample(classifier, tmp_path, monkeypatch):
     in_int8(classifier, list(points([0, 1, 2] * 5)[:, None]), tmp_path)
     kept = {file.suffix for file in (tmp_path / "cache").rglob("*") if file.is_file()}
     assert ".onnx" in kept and not kept & {".npz", ".npy", ".pickle"}
+
+
+@pytest.mark.parametrize(
+    ("held_out", "in_a_batch", "shortfall"),
+    [(0, 0, None), (1, 5, None), (2, 0, "can be expected to agree on only 98.6%"), (0, 20, "98.0% of the rows")],
+)
+def test_classes_are_not_passed_on_a_lucky_count(tmp_path, held_out, in_a_batch, shortfall):
+    def probe(kind, rows, flips):
+        case = Case({"x": np.arange(rows) % 100 + (np.arange(rows) < flips)}, {"y": np.arange(rows) % 100})
+        write_case(tmp_path / f"{kind}.npz", case)
+        return (Probe(tmp_path / f"{kind}.npz", kind, kind),)
+
+    batches = probe("shape", 1000, in_a_batch)
+    checks = LossyChecks(probe("sample", 250, held_out), batches, (), {}, batches)
+    (tmp_path / "kept").mkdir()
+    found = check_lossy(lambda inputs: {"y": inputs["x"]}, checks, Gate(), tmp_path / "kept")
+    assert [shortfall in each.text for each in found.shortfalls] == [True] * bool(shortfall)

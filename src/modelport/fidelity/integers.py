@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -41,6 +42,13 @@ class IntegerTally:
         if len(self._widths) > 1:
             return 1 - self.wrong_share
         return min(self._same[column] / count for column, count in self._counts.items())
+
+    def expected_loss(self) -> float:
+        """A count of two or three flips is mostly luck. One deviation more than was counted leans towards refusing."""
+        counts = self._counts if len(self._widths) == 1 else {0: self._counts.total()}
+        same = self._same if len(self._widths) == 1 else {0: self._same.total()}
+        flips = [(count - same[column], count) for column, count in counts.items() if count]
+        return max(((lost + math.sqrt(lost)) / count for lost, count in flips), default=0.0)
 
     def lost_value(self, allowed: float) -> str | None:
         for (seen, lost), (verb, who) in zip(self._sides, (("loses", "the source"), ("invents", "it")), strict=True):

@@ -172,6 +172,7 @@ class Fidelity:
         self._gate, self._yardsticks, self._with_decisions = gate, yardsticks or {}, with_decisions
         self.floats: dict[str, FloatTally] = {}
         self._integers: dict[str, IntegerTally] = {}
+        self._evidence: dict[str, IntegerTally] = {}
         self._names: dict[str, None] = {}
 
     def add(self, case: Case, outputs: Tensors, name: str = "a sample") -> None:
@@ -187,6 +188,11 @@ class Fidelity:
                     self.floats[output].add(expected, outputs[output], case.inputs, name)
             else:
                 self._integers.setdefault(output, IntegerTally()).add(expected, outputs[output])
+
+    def add_evidence(self, case: Case, outputs: Tensors) -> None:
+        """More rows like the samples. An integer shows nothing of how close its call was, so only a count can tell."""
+        for output in self._integers:
+            self._evidence.setdefault(output, IntegerTally()).add(case.outputs[output], outputs[output])
 
     def outputs(self) -> tuple[OutputFidelity, ...]:
         with quietly():
@@ -242,7 +248,7 @@ class Fidelity:
                     texts = list(self._float_shortfalls(tally))
                 else:
                     lost = [self._integers[name].lost_value(allowed)]
-                    texts = list(self._disagreement(self._integers[name].agreement()))
+                    texts = list(self._integer_shortfalls(name))
                 found += [Shortfall(name, f'output "{name}" {text}', overrides_metric=True) for text in lost if text]
                 found += [Shortfall(name, f'output "{name}" {text}') for text in texts]
         return tuple(sorted(found, key=lambda each: not each.overrides_metric))
@@ -274,6 +280,17 @@ class Fidelity:
                     f"can be expected to agree on only {expected:.1%} {_WHAT[decisions.decision]}, going by its errors "
                     f"and the source's close calls; the gate asks for {least:.1%}"
                 )
+
+    def _integer_shortfalls(self, name: str) -> Iterator[str]:
+        least, tally = self._gate.min_agreement, self._integers[name]
+        yield from self._disagreement(tally.agreement())
+        if (expected := 1 - tally.expected_loss()) < least:
+            yield (
+                f"can be expected to agree on only {expected:.1%} of rows, going by so few; "
+                f"the gate asks for {least:.1%}"
+            )
+        if name in self._evidence:
+            yield from self._disagreement(self._evidence[name].agreement(), "of the rows of larger batches")
 
     def _uneven(self, tally: FloatTally) -> Iterator[str]:
         """Channels and samples that are much worse than the whole."""

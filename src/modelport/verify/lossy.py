@@ -26,12 +26,16 @@ _LONGER = 1.15  # Times the longest sample.
 
 @dataclass(frozen=True)
 class LossyChecks:
-    """Fidelity is judged on the `holdout` and on the `stretches`. The `probes` can show only gross faults."""
+    """Fidelity is judged on the `holdout` and on the `stretches`. The `probes` can show only gross faults.
+
+    The `batches` are those of the probes that have the samples' sizes, and more rows.
+    """
 
     holdout: tuple[Probe, ...]
     probes: tuple[Probe, ...]
     stretches: tuple[Stretch, ...]
     meanings: dict[str, Meaning]
+    batches: tuple[Probe, ...] = ()
 
 
 def lossy_checks(
@@ -54,12 +58,17 @@ def lossy_checks(
         sizes = sizes_of(probe)
         return any(sizes[axis] >= _LONGER * most for axis, most in longest.items())
 
+    def is_batch(probe: Probe) -> bool:
+        sizes = sizes_of(probe)
+        return any(all(sizes[axis] == each[axis] for axis in longest) for each in sampled)
+
+    batches = tuple(probe for probe in probes if probe.kind == "shape" and probe.padding == "none" and is_batch(probe))
     longer = tuple(probe.path for probe in probes if longest and probe.kind == "shape" and is_longer(probe))
     padded = tuple(probe.path for probe in probes if probe.padding in ("left", "right"))
     has_mask = any(role.kind in ("mask", "length") for role in reference.prober.roles.values())
     more = Stretch("inputs longer than the samples", longer), Stretch("inputs with padding", padded * has_mask)
     stretches = shared.stretches + tuple(each for each in more if each.paths)
-    return LossyChecks(holdout, tuple(probes), stretches, shared.meanings)
+    return LossyChecks(holdout, tuple(probes), stretches, shared.meanings, batches)
 
 
 def lossy_verdict(found: Comparison, metrics: Sequence[TaskMetric], gate: Gate, narrow: str | None) -> Verdict:
@@ -189,6 +198,8 @@ def check_lossy(run: Call, checks: LossyChecks, gate: Gate, keep: Path) -> Compa
             break
         if probe in samples:
             judged.add(case, outputs, probe.label)
+        elif probe in checks.batches:
+            judged.add_evidence(case, outputs)
         if probe in checks.holdout:
             write_case(keep / probe.path.name, Case({}, outputs))
             if probe == checks.holdout[-1] and gate.max_drop is None and judged.shortfalls():
@@ -209,7 +220,7 @@ def check_lossy(run: Call, checks: LossyChecks, gate: Gate, keep: Path) -> Compa
 def _gross_error(probe: Probe, case: Case, outputs: Tensors, like: Fidelity) -> list[Mismatch]:
     """One wrong size would hide among the others. An error counts only if it is as large as the usual answer too."""
     found = []
-    for name, expected in case.outputs.items() if probe.kind != "sample" else ():
+    for name, expected in case.outputs.items() if probe.kind not in ("sample", "gap") else ():
         if is_float(expected) and name in like.floats:
             error, size = rms_error_and_size(expected, outputs[name])
             if (
