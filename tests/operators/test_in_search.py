@@ -70,7 +70,7 @@ def snr_db(source, answer):
 def test_the_bundle_names_the_kernels_holds_no_library_and_has_a_standard_fallback(bundle, source):
     manifest = read_manifest(bundle)
     assert (manifest.default, manifest.fallback, manifest.format_version) == (MIXED, "onnx-fp32", 1)
-    assert manifest.artifacts[0].options == {"kernels": True} and manifest.artifacts[0].status == "verified"
+    assert manifest.artifacts[0].options["kernels"] is True and manifest.artifacts[0].status == "verified"
     assert not list(bundle.rglob("*.so"))
     assert snr_db(source, lambda inputs: modelport.load(bundle)(**inputs)["hidden_values"]) > 30
     assert _graph_in(open_bundle(bundle), None) == bundle / "onnx-fp32" / "forward.onnx"

@@ -156,6 +156,15 @@ class Generator:
             return np.where(_kept(shape, design, random), values, role.low if role.pad is None else role.pad)
         return values
 
+    def unsampled_signs(self) -> list[int]:
+        """Those that some float input has in no sample. Scaling the samples would never reach far on that side."""
+        floats = [[each[name] for each in self._samples] for name, role in self.roles.items() if role.kind == "float"]
+        return [
+            sign
+            for sign in (-1, 1)
+            if not all(any((sign * array.real > 0).any() for array in arrays) for arrays in floats)
+        ]
+
     def _resized(self, spec: TensorSpec, shape: tuple[int, ...], random: np.random.Generator) -> Array:
         """The samples' content, wrapped round to `shape`. Rows come from different samples."""
         arrays = [sample[spec.name] for sample in self._samples if sample[spec.name].size]

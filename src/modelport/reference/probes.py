@@ -32,6 +32,7 @@ _MODERATE_WORK = 0.2
 _REDRAWN = 1000  # What each further draw adds to the seed.
 _MOST_REDRAWS = 3
 _ALL_BUT_SILENT = 1e-3
+_FAINT = (1e-5, 1e-8)  # Where an epsilon counts, and where 1 + x is 1.
 _MISSING: tuple[Missing, ...] = ("nan", "inf", "-inf")
 _PADDINGS: dict[Padding, str] = {
     "right": "padding on the right",
@@ -294,6 +295,8 @@ class Prober:
             designs += [change(base, scale=scale) for scale in (20.0, 1000.0, 0.01)]
             if quick:
                 designs += [change(base, shift=shift) for shift in (3.0, -3.0)] + [change(base, sign=1)]
+                designs += [change(base, sign=sign, scale=100.0) for sign in self._generator.unsampled_signs()]
+                designs += [change(base, scale=scale) for scale in _FAINT]
                 designs += [change(roomy, scale=scale, seed=seed) for seed, scale in enumerate((1.0, 4.0, 4.0, 30.0))]
                 for name in names["float"][:4] if len(names["float"]) > 1 else ():
                     designs += [change(base, silent=1.0, only=name), change(base, scale=50.0, only=name)]

@@ -88,6 +88,18 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
     return (x1 * x2).sum(dim)
 
 
+def log1p(input: Tensor) -> Any:
+    """Exporters add the 1, which rounds a small value away."""
+    if not input.is_floating_point():
+        return NotImplemented
+    return torch.where(input.abs() < 0.01, input * (1 - input * (0.5 - input / 3)), (1 + input).log())
+
+
+def log_sigmoid(input: Tensor) -> Any:
+    """Exporters take the logarithm of a sigmoid, which runtimes round to 0 from -18 down."""
+    return input.clamp(max=0) - log1p((-input.abs()).exp())
+
+
 def sinc(input: Tensor) -> Tensor:
     return torch.where(input == 0, torch.ones_like(input), (math.pi * input).sin() / (math.pi * input))
 
@@ -103,7 +115,7 @@ _REAL: dict[str, Callable[..., Any]] = {
     "angle": _angle,
     **{
         function.__name__: function
-        for function in (unflatten, diff, outer, sort, argsort, hypot, cosine_similarity, sinc)
+        for function in (unflatten, diff, outer, sort, argsort, hypot, cosine_similarity, log1p, log_sigmoid, sinc)
     },
     **pooling.OPERATORS,
     **scatter.OPERATORS,
