@@ -14,7 +14,8 @@ def test_int8_of_a_convolutional_network_is_static_small_and_runs_on_xnnpack_alo
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(8, 64, 3), nn.ReLU(), nn.Conv2d(64, 32, 3)).eval()
     samples = randn(*[(1, 8, 8, 8)] * 130, name="input")
-    report = export(model, samples, tmp_path / "out", to="executorch", precision="int8", max_batch_size=4, threads=1)
+    options = {"max_batch_size": 4, "threads": 1, "min_agreement": 0.95}  # An untrained model has many near ties.
+    report = export(model, samples, tmp_path / "out", to="executorch", precision="int8", **options)
     (found,) = (each for each in report.candidates if each.path)
     assert (found.status, found.size_bytes < report.source.size_bytes / 2) == ("verified", True)
     assert found.steps[-1].startswith("static int8; ExecuTorch, with 1 part(s) on XNNPACK")

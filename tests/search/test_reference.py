@@ -1,5 +1,6 @@
 """What the source model is asked, and when: never by the clock, and not again while nothing has changed."""
 
+import importlib
 import time
 
 import numpy as np
@@ -121,3 +122,15 @@ def test_whatever_the_models_code_can_reach_outdates_its_probes(change, monkeypa
     assert before is not None and before == hash_reachable(Reaching())
     CHANGES[change](model, monkeypatch)
     assert hash_reachable(model) not in (before, None)
+
+
+def test_another_installed_function_or_version_outdates_the_probes(tmp_path, monkeypatch):
+    (site := tmp_path / "site-packages").mkdir()
+    monkeypatch.syspath_prepend(site)
+    hashes, model = set(), Reaching()
+    for name, limit in (("clamping", 1), ("limiting", 1), ("limiting", 10)):
+        (site / f"{name}.py").write_text(f"LIMIT = {limit}\ndef finish(x):\n    return x.clamp(max=LIMIT)\n")
+        importlib.invalidate_caches()
+        model.finish = importlib.reload(importlib.import_module(name)).finish
+        hashes.add(hash_reachable(model))
+    assert len(hashes - {None}) == 3

@@ -35,6 +35,7 @@ class Strided(nn.Module):
 
 def test_a_dynamic_axis_of_the_whole_reaches_its_parts_and_a_part_without_weights_stays_in_float(tmp_path):
     options = {"entry": ["front", "back"], "dynamic": "audio:1", "precision": "int8", "budget": 10}
+    options["min_agreement"] = 0.95  # An untrained model's scores are full of near ties.
     report = export(Strided().eval(), list(torch.randn(8, 1, 60, 128)), tmp_path / "out", **options)
     front, back = (entry.signature.inputs[0].shape[1] for entry in report.entries)
     assert isinstance(front, str) and isinstance(back, str) and front != back
@@ -72,6 +73,7 @@ def test_methods_and_constants_survive_freezing_in_one_file(tmp_path, format, mo
     model = example.get_model()
     source = in_process(model.whole)
     options = {"to": format, "precision": "fp32,bf16,int8", "budget": 10}
+    options["min_agreement"] = 0.95  # An untrained model's scores are full of near ties.
     report = modelport.export(model, example.get_samples(), tmp_path / "out", **options)
     features, skip = torch.randn(2, 31, 40), 2 if format == "ts-script" else torch.tensor(2)
     expected = source(features).detach()

@@ -13,8 +13,8 @@ def kept(record, source, artifact, inputs=None):
     return count_kept(record, Case(inputs or {}, sides[0]), sides[1])
 
 
-@pytest.mark.parametrize(("ends", "count"), [([0, 0, 9, 0, 8.9], 1), ([0, 0, 8, 0, 9], 1), ([0, 0, 0, 9, 0], 0)])
-def test_a_span_is_kept_unless_another_that_was_no_near_tie_takes_its_place(ends, count):
+@pytest.mark.parametrize(("ends", "count"), [([0, 0, 9, 0, 8.9], 1), ([0, 0, 8, 0, 9], 0), ([0, 0, 0, 9, 0], 0)])
+def test_a_span_is_lost_if_another_takes_its_place_even_in_a_near_tie(ends, count):
     record, starts = TaskRecord("answer", "text", ("start", "end")), [0, 9, 0, 0, 0]
     assert kept(record, [starts, [0, 0, 9, 0, 8.9]], [starts, ends]) == (count, 1)
 

@@ -73,6 +73,19 @@ def test_what_no_route_keeps_is_refused_with_its_line(form, with_installed, tmp_
         assert_same_answers(modelport.load(tmp_path / "out"), model, LATER)
 
 
+@pytest.mark.parametrize(
+    ("condition", "rows"), [("x.shape[0] > limit", 5001), ("x.size(0) == limit", 300), ("x.size(0) % limit == 0", 250)]
+)
+def test_an_installed_helper_that_branches_on_a_size_is_right_or_refused(condition, rows, with_installed, tmp_path):
+    model = with_installed(f"limit = {rows - ('>' in condition)}\nif {condition}:\n    x = x * 2")
+    try:
+        export(model, SAMPLES, tmp_path / "out")
+    except modelport.VerificationError as error:
+        assert "is wrong at" in str(error)
+    else:
+        assert_same_answers(modelport.load(tmp_path / "out"), model, randn((rows, 4)))
+
+
 def test_a_check_or_a_log_in_a_helper_is_no_frozen_value(with_installed, tmp_path):
     body = "assert x.abs().max() < 1e30\nif x.isnan().any():\n    raise ValueError"
     body += "\nimport logging\nlogging.debug(x.max().item())"

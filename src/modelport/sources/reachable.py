@@ -15,7 +15,7 @@ import re
 import sys
 import types
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,7 @@ def hash_reachable(root: object, opaque: Collection[str] = ()) -> str | None:
 
 def _parts(value: Any, opaque: Collection[str]) -> Iterator[object]:
     if isinstance(value, types.ModuleType):
-        yield value.__name__
+        yield from (value.__name__, _installed(value))
     elif isinstance(value, type):
         yield from _of_class(value)
     elif isinstance(value, types.FunctionType):
@@ -86,7 +86,7 @@ def _of_array(value: Any) -> Iterator[object]:
 
 
 def _of_class(kind: type) -> Iterator[object]:
-    yield f"{kind.__module__}.{kind.__qualname__}"
+    yield from (f"{kind.__module__}.{kind.__qualname__}", _installed(sys.modules.get(kind.__module__)))
     if _is_own(sys.modules.get(kind.__module__)):
         yield from (kind.__bases__, {name: part for name, part in vars(kind).items() if name != "_abc_impl"})
 
@@ -95,6 +95,7 @@ def _of_function(function: types.FunctionType) -> Iterator[object]:
     yield from (function.__qualname__, function.__defaults__, function.__kwdefaults__)
     yield from (cell.cell_contents for cell in function.__closure__ or ())
     if is_library(function.__code__.co_filename):
+        yield from (function.__module__, function.__code__.co_code, _installed(sys.modules.get(function.__module__)))
         return
     codes = list(_with_nested(function.__code__))
     names = sorted({name for code in codes for name in code.co_names})
@@ -115,6 +116,15 @@ def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _with_nested(constant)
+
+
+def _installed(module: types.ModuleType | None) -> str:
+    """A library's code is not followed. But installing another version of it writes each of its files anew."""
+    file = vars(module).get("__file__") if module else None
+    if not isinstance(file, str) or not is_library(file) or not Path(file).exists():
+        return ""
+    status = Path(file).stat()
+    return f"{status.st_size} at {status.st_mtime_ns}"
 
 
 def _is_own(module: types.ModuleType | None) -> bool:

@@ -16,7 +16,7 @@ class UnreachableFile(InputError):
     """The model may have the file: the Hub cannot be asked, and its cache does not say."""
 
 
-class Snapshot(str):
+class CommitFolder(str):
     """The cache's folder for one commit of a repository. A file that is not in it may still be in the repository."""
 
     repository: str
@@ -26,11 +26,11 @@ def find_file(name: str, file: str) -> Path | None:
     """A file of the model that has this name or folder, or None if it has no such file. Raises UnreachableFile."""
     if (path := Path(name, file)).is_file():
         return path
-    if Path(name).is_dir() and not isinstance(name, Snapshot):
+    if Path(name).is_dir() and not isinstance(name, CommitFolder):
         return None
     from huggingface_hub import errors, hf_hub_download
 
-    repository, commit = (name.repository, Path(name).name) if isinstance(name, Snapshot) else (name, None)
+    repository, commit = (name.repository, Path(name).name) if isinstance(name, CommitFolder) else (name, None)
     try:
         return Path(hf_hub_download(repository, file, revision=commit))
     except (errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError):

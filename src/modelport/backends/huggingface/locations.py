@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from modelport.core.errors import InputError, first_line, require
-from modelport.tasks.hub_files import Snapshot, file_at_hand
+from modelport.tasks.hub_files import CommitFolder, file_at_hand
 
 _ONNX_FILES = ("onnx/model.onnx", "model.onnx")
 _TORCH_FILES = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
@@ -31,7 +31,7 @@ def at_revision(name: str) -> str:
             f"Cannot get the revision {revision} of {repository}: {first_line(error).rstrip('.')}. "
             "Check that it is a branch, a tag or a commit there."
         ) from error
-    snapshot = Snapshot(folder)
+    snapshot = CommitFolder(folder)
     snapshot.repository = repository
     return snapshot
 

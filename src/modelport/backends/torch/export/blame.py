@@ -49,7 +49,7 @@ class Attempt:
         for file, line in self.frozen:
             self.sizes |= {int(number) for number in re.findall(r"\b\d+\b", linecache.getline(file, line))}
         frozen = tuple(quote(*place) for place in self.frozen)
-        sizes = tuple(sorted(size for size in self.sizes if size > 2))
+        sizes = tuple(sorted(size for size in self.sizes | self.values.thresholds if size > 2))
         values = tuple(quote(*place) for place in self.values.places)
         return Built(note, None, kept, frozen, values, suspect_sizes=sizes, warnings=self.warnings)
 

@@ -21,16 +21,21 @@ from modelport.backends.torch.syntax import checking_lines
 # torch's parser of arguments calls these too, on sizes that it then keeps in the graph. The tracer is silent there.
 _IF_WARNED = frozenset({"__index__", "__int__", "__len__", "__iter__"})
 _COPYING = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+_NUMBERS = "_numbers_behind_it"
 _TORCH = f"{Path(torch.__file__).parent}/"
 _PLUMBING = ("torch._tensor", "torch.overrides", "torch._numpy", "numpy", "modelport.backends.")
 
 
 class FrozenValues(TorchFunctionMode):
-    """`places` are the lines that do it. The exporter counts the tracer's `warnings` here."""
+    """`places` are the lines that do it. The exporter counts the tracer's `warnings` here.
+
+    `thresholds` are the numbers that went into a branch on a size, so that probes can be aimed at its other side.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.places: dict[tuple[str, int], None] = {}
+        self.thresholds: set[int] = set()
         self.warnings = 0
 
     @property
@@ -52,7 +57,26 @@ class FrozenValues(TorchFunctionMode):
             frames = _model_frames(sys._getframe())
             if frames and not any(_only_checks(*each) for each in frames):
                 self.places[frames[0][0].f_code.co_filename, frames[0][1]] = None
+        elif is_tracing():
+            self._follow_numbers(name, args, result)
         return result
+
+    def _follow_numbers(self, name: str, args: Sequence[Any], result: Any) -> None:
+        """While tracing, a size is an integer tensor with no axes, and so is what is worked out from it."""
+        if name != "__bool__" and not _is_like_a_size(result):
+            return
+        numbers = {each for arg in args if _is_like_a_size(arg) for each in arg.__dict__.get(_NUMBERS, ())}
+        if name != "__bool__":
+            is_arithmetic = name.strip("_") not in ("size", "getitem")
+            result.__dict__[_NUMBERS] = numbers | {abs(arg) for arg in args if is_arithmetic and type(arg) is int}
+        elif numbers and (frames := _model_frames(sys._getframe())):
+            is_torch = frames[0][0].f_code.co_filename.startswith(_TORCH)
+            if not is_torch and not any(_only_checks(*each) for each in frames):
+                self.thresholds |= numbers
+
+
+def _is_like_a_size(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim == 0 and value.dtype in (torch.int64, torch.bool)
 
 
 def _freezes(name: str, args: Sequence[Any]) -> bool:
