@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 from gate_cases import code, faults, harm, models
 from gate_cases.harm import BORDERLINE, HARMFUL, SOUND
@@ -93,9 +94,11 @@ def subject_of(model, samples, folder, lossy=False, as_onnx=False):
         torch.onnx.export(
             model, example, location, input_names=names, output_names=outputs, dynamic_axes=axes, dynamo=False
         )
+        if len(onnx.load(location).graph.input) < len(names):  # The exporter drops a mask that no head reads.
+            location = None
     model.closure = lambda: None  # It cannot be pickled, so the model stays in this process.
     with open_run(SourceRef(location), Request(search=False, threads=1), lambda _: None) as run:
-        yield Subject(run, Live(None if as_onnx else model, samples), lossy)
+        yield Subject(run, Live(None if location else model, samples), lossy)
 
 
 def changed(artifact, head, change):

@@ -54,7 +54,9 @@ def test_a_program_of_assorted_operators_is_rewritten_as_pdmodel(tmp_path):
 
 
 def test_only_the_layer_that_int8_would_ruin_stays_in_float(tmp_path):
-    found = exported(NETWORKS, tmp_path / "out", "--kind", "touchy", "--to", "paddle", "--precision", "int8")
+    flags = "--kind", "touchy", "--to", "paddle", "--precision", "int8"
+    untrained = "--min-agreement", "0.9", "--min-snr", "15"  # Some of its channels hardly move, and each one counts.
+    found = exported(NETWORKS, tmp_path / "out", *flags, *untrained)
     assert (found["paddle-int8"]["status"], found["paddle-int8"]["steps"][-1]) == ("verified", "4 of 5 layers in int8")
 
 

@@ -31,6 +31,7 @@ _QUICK_WORK = 0.02
 _MODERATE_WORK = 0.2
 _REDRAWN = 1000  # What each further draw adds to the seed.
 _MOST_REDRAWS = 3
+_CROWDED = 32  # Rows.
 _ALL_BUT_SILENT = 1e-3
 _FAINT = (1e-5, 1e-8)  # Where an epsilon counts, and where 1 + x is 1.
 _MISSING: tuple[Missing, ...] = ("nan", "inf", "-inf")
@@ -309,6 +310,11 @@ class Prober:
             if quick and extremes.get("batch"):  # In a short row, no one id is averaged away.
                 short = {name: (extremes[name] or [size])[0] for name, size in base.sizes.items()}
                 yield ProbeDesign(short | {"batch": extremes["batch"][1]}, integers="sweep"), _INTEGERS["sweep"]
+        if quick and extremes.get("batch") and names.keys() & {"float", "integer"}:
+            # The other batches repeat the few samples, and each size comes once.
+            crowded = turn(base, "batch", min(extremes["batch"][1], _CROWDED))
+            for seed, scale in ((1, 1.0), (3, 1.0), (5, 4.0)):
+                yield change(crowded, scale=scale, integers="sweep", seed=seed), "other values"
         for wording, what in WORDINGS.items() if "text" in names else ():
             yield change(roomy, wording=wording), what
         if names.keys() - {"float", "text", "seed"}:
