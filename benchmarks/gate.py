@@ -117,13 +117,20 @@ def rounded_otherwise(model, random, number, like):
         twin.double()
     for weight in twin.parameters() if number else ():
         weight.data *= 1 + 2.0**-23 * torch.from_numpy(random.integers(-1, 2, weight.shape)).to(weight.dtype)
-    return lambda inputs: {name: a.astype(like[name].dtype) for name, a in models.answer(twin, inputs).items()}
+
+    def call(inputs):
+        if model.inputs == "tokens":  # An ONNX source counts a negative id from the end of its table.
+            inputs = {"x": np.where(inputs["x"] < 0, inputs["x"] + models.VOCABULARY, inputs["x"])}
+        return {name: a.astype(like[name].dtype) for name, a in models.answer(twin, inputs).items()}
+
+    return call
 
 
 def exact_outcomes(random, folder):
     model = models.draw_model(random, has_ties=True)
     draw = functools.partial(models.draw_inputs, random, model.inputs)
-    samples = [draw(1 + number % 2, int(random.integers(4, 12))) for number in range(random.choice((2, 3, 12)))]
+    lengths = 4 + random.permutation(8)  # Samples of one length would fix that axis.
+    samples = [draw(1 + number % 2, int(lengths[number % 8])) for number in range(random.choice((2, 3, 12)))]
     ordinary = [draw(rows, length) for rows, length in ((8, 7), (8, 7), (1, 5), (40, 9))]
     others = [draw(2, 1), draw(2, 90), draw(1, 600), draw(8, 6, 50.0), draw(2, 6, 0.0), draw(8, 6, largest=10**10)]
     groups = [ordinary, *([each] for each in others)]

@@ -15,6 +15,7 @@ from modelport.core.gate import Gate
 from modelport.core.rows import SKIP_PADDING, RowSplit, one_row_at_a_time
 from modelport.core.signature import Axis, Signature, TensorSpec
 from modelport.core.tensors import Case, write_case
+from modelport.fidelity.tally import Fidelity
 from modelport.reference.probes import Probe
 from modelport.reference.reference import IndependentRows, Stretch
 from modelport.verify.lossy import LossyChecks, check_lossy
@@ -233,7 +234,7 @@ def test_the_cache_keeps_no_sample(classifier, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("held_out", "in_a_batch", "shortfall"),
-    [(0, 0, None), (1, 5, None), (2, 0, "can be expected to agree on only 98.6%"), (0, 20, "98.0% of the rows")],
+    [(0, 0, None), (1, 5, None), (2, None, "can be expected to agree on only 98.6%"), (0, 20, "98.0% of the rows")],
 )
 def test_classes_are_not_passed_on_a_lucky_count(tmp_path, held_out, in_a_batch, shortfall):
     def probe(kind, rows, flips):
@@ -241,8 +242,17 @@ def test_classes_are_not_passed_on_a_lucky_count(tmp_path, held_out, in_a_batch,
         write_case(tmp_path / f"{kind}.npz", case)
         return (Probe(tmp_path / f"{kind}.npz", kind, kind),)
 
-    batches = probe("shape", 1000, in_a_batch)
+    batches = () if in_a_batch is None else probe("shape", 1000, in_a_batch)
     checks = LossyChecks(probe("sample", 250, held_out), batches, (), {}, batches)
     (tmp_path / "kept").mkdir()
     found = check_lossy(lambda inputs: {"y": inputs["x"]}, checks, Gate(), tmp_path / "kept")
     assert [shortfall in each.text for each in found.shortfalls] == [True] * bool(shortfall)
+
+
+@pytest.mark.parametrize(("flips", "shortfall"), [(5, None), (30, 'output "y" differs in column 7 on 30 of 1000 rows')])
+def test_one_column_of_many_flags_does_not_hide_among_the_others(flips, shortfall):
+    flags, fidelity = RANDOM.random((1000, 40)) < 0.5, Fidelity(Gate())
+    got = flags.copy()
+    got[:flips, 7] ^= True
+    fidelity.add(Case({}, {"y": flags}), {"y": got})
+    assert fidelity.shortfall() == shortfall

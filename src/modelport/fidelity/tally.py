@@ -284,13 +284,15 @@ class Fidelity:
     def _integer_shortfalls(self, name: str) -> Iterator[str]:
         least, tally = self._gate.min_agreement, self._integers[name]
         yield from self._disagreement(tally.agreement())
-        if (expected := 1 - tally.expected_loss()) < least:
+        evidence = self._evidence.get(name)
+        yield from filter(None, (each.lost_column(1 - least) for each in (tally, evidence) if each))
+        if evidence:
+            yield from self._disagreement(evidence.agreement(), "of the rows of larger batches")
+        elif (expected := 1 - tally.expected_loss()) < least:
             yield (
                 f"can be expected to agree on only {expected:.1%} of rows, going by so few; "
                 f"the gate asks for {least:.1%}"
             )
-        if name in self._evidence:
-            yield from self._disagreement(self._evidence[name].agreement(), "of the rows of larger batches")
 
     def _uneven(self, tally: FloatTally) -> Iterator[str]:
         """Channels and samples that are much worse than the whole."""

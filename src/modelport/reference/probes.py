@@ -321,6 +321,10 @@ class Prober:
             rows = turn(base, "batch", 3) if "batch" in base.sizes else base
             for padding, what in _PADDINGS.items():
                 yield change(base if padding == "empty" else rows, padding=padding), what
+            for name, sizes in extremes.items() if quick and names.keys() & {"mask", "length"} else ():
+                if sizes:
+                    larger = turn(rows, name, min(sizes[1], _CROWDED) if name == "batch" else sizes[1])
+                    yield change(larger, padding="right"), _PADDINGS["right"]
 
     def _gaps(self) -> Iterator[ProbeDesign]:
         """A model may handle them in only one of its inputs, and then has no finite answer if all have them."""
