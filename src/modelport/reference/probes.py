@@ -208,6 +208,8 @@ class Prober:
                 self._limits.widen_integers(name)
         for design, what in self._values(extremes):
             self.add(design, what)
+        for design in self._padded(extremes):
+            self.add(design, ", ".join(filter(None, (_describe(design), _PADDINGS["right"]))))
         for design in filter(self._is_handled, self._gaps()):
             self.add(design, _describe(design), kind="gap")
         for _ in range(4):
@@ -313,18 +315,29 @@ class Prober:
         if quick and extremes.get("batch") and names.keys() & {"float", "integer"}:
             # The other batches repeat the few samples, and each size comes once.
             crowded = turn(base, "batch", min(extremes["batch"][1], _CROWDED))
-            for seed, scale in ((1, 1.0), (3, 1.0), (5, 4.0)):
-                yield change(crowded, scale=scale, integers="sweep", seed=seed), "other values"
+            for seed, scale in ((1, 1.0), (3, 1.0), (5, 4.0), (7, 100.0)):
+                design = change(crowded, scale=scale if "float" in names else 1.0, integers="sweep", seed=seed)
+                yield design, _describe(design) or "other values"
         for wording, what in WORDINGS.items() if "text" in names else ():
             yield change(roomy, wording=wording), what
         if names.keys() - {"float", "text", "seed"}:
             rows = turn(base, "batch", 3) if "batch" in base.sizes else base
             for padding, what in _PADDINGS.items():
                 yield change(base if padding == "empty" else rows, padding=padding), what
-            for name, sizes in extremes.items() if quick and names.keys() & {"mask", "length"} else ():
-                if sizes:
-                    larger = turn(rows, name, min(sizes[1], _CROWDED) if name == "batch" else sizes[1])
-                    yield change(larger, padding="right"), _PADDINGS["right"]
+
+    def _padded(self, extremes: dict[str, list[int]]) -> Iterator[ProbeDesign]:
+        """The other probes of sizes and values mask nothing, so a quick model gets the far ones again with padding."""
+        kinds = {role.kind for role in self._generator.roles.values()}
+        if self.call_work >= _QUICK_WORK or not kinds & {"mask", "length"}:
+            return
+        rows = turn(self.base, "batch", 3) if "batch" in self.base.sizes else self.base
+        rows = dataclasses.replace(rows, padding="right")
+        for name, sizes in extremes.items():
+            if sizes:
+                yield turn(rows, name, min(sizes[1], _CROWDED) if name == "batch" else sizes[1])
+        if "float" in kinds:
+            yield dataclasses.replace(rows, silent=1.0)
+            yield from (dataclasses.replace(rows, scale=scale) for scale in (0.01, 100.0))
 
     def _gaps(self) -> Iterator[ProbeDesign]:
         """A model may handle them in only one of its inputs, and then has no finite answer if all have them."""

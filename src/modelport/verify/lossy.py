@@ -43,7 +43,7 @@ def lossy_checks(
 ) -> LossyChecks:
     """`checks` are the exact gate's."""
     shared, signature = reference.shared, reference.signature
-    probes = [each for each in checks if each.kind in ("shape", "gap") or each.padding in ("left", "right")]
+    probes = [each for each in checks if each.kind in ("shape", "gap") or _is_only_padded(each)]
     samples = [each for each in checks if each.kind == "sample"]
     if not shared.holdout:  # The samples are made up.
         return LossyChecks((), (*samples, *probes), (), shared.meanings)
@@ -69,6 +69,12 @@ def lossy_checks(
     more = Stretch("inputs longer than the samples", longer), Stretch("inputs with padding", padded * has_mask)
     stretches = shared.stretches + tuple(each for each in more if each.paths)
     return LossyChecks(holdout, tuple(probes), stretches, shared.meanings, batches)
+
+
+def _is_only_padded(probe: Probe) -> bool:
+    """At the samples' level. Other levels are the stretches' to judge."""
+    is_level = probe.design is None or (probe.design.scale == 1 and not probe.design.silent)
+    return probe.padding in ("left", "right") and is_level
 
 
 def lossy_verdict(found: Comparison, metrics: Sequence[TaskMetric], gate: Gate, narrow: str | None) -> Verdict:
@@ -118,7 +124,7 @@ def gross_checks(checks: Sequence[Probe]) -> tuple[Probe, ...]:
     chosen: list[Probe] = []
     for kind in ("sample", "shape"):
         by_size = sorted((each for each in checks if each.kind == kind), key=lambda each: each.path.stat().st_size)
-        padded = [each for each in by_size if each.padding in ("left", "right")]
+        padded = list(filter(_is_only_padded, by_size))
         chosen += [*by_size[:_GROSS_CHECKS], *padded[:2]]
     return tuple(dict.fromkeys(chosen))
 
