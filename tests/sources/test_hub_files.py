@@ -1,7 +1,12 @@
 """Models that bring their own code, and models whose files are only partly in the Hub's cache."""
 
+import http.server
 import json
+import os
 import shutil
+import subprocess
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -107,3 +112,18 @@ def test_offline_a_whole_embedder_gives_its_vectors(snapshot, embedder, tmp_path
     shutil.copytree(embedder[1], snapshot)
     ours = Settled("hf:org/name", tmp_path / "work")
     np.testing.assert_allclose(ours(TEXTS), embedder[0].encode(TEXTS), atol=1e-5)
+
+
+@pytest.mark.parametrize(("status", "said"), [(404, "None"), (403, "Cannot tell whether")])
+def test_a_mirrors_plain_404_says_that_a_file_is_absent(status, said, tmp_path):
+    class Mirror(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(status)
+
+    code = "from modelport.tasks.hub_files import find_file; print(find_file('org/name', 'modules.json'))"
+    with http.server.HTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | hub)
+        server.shutdown()
+    assert said in (done.stdout or done.stderr)

@@ -36,7 +36,9 @@ def find_file(name: str, file: str) -> Path | None:
     except (errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError):
         return None  # Loading the model says what is wrong with its name.
     except OSError as error:
-        if _is_known_absent(repository, commit, file):
+        # A mirror answers a plain 404, without the header by which the client knows a missing file.
+        is_missing = isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404
+        if is_missing or _is_known_absent(repository, commit, file):
             return None
         raise UnreachableFile(
             f"Cannot tell whether {repository} has the file {file}, which would change its answers: it is not cached, "
