@@ -198,13 +198,13 @@ class TiedScores(nn.Module):
         return (x.relu().topk(6).values.sum(1).clamp(max=50),)
 
 
+def raise_limit(graph):
+    limit = next(node for node in graph if node.op_type == "Clip").inputs[2]
+    limit.const_value = ir.tensor(np.float32(1e9), name=limit.name)
+
+
 def test_a_tie_that_does_not_change_an_output_excuses_nothing():
     """Half of the scores are zero, so every probe has ties; only large values show that the clamp is gone."""
-
-    def raise_limit(graph):
-        limit = next(node for node in graph if node.op_type == "Clip").inputs[2]
-        limit.const_value = ir.tensor(np.float32(1e9), name=limit.name)
-
     torch.manual_seed(0)
     with subject(TiedScores(), [{"x": torch.randn(8, 8)}]) as made:
         assert made.passes(made.mutated(lambda graph: None))

@@ -2,12 +2,11 @@
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 import torch
 from driving import assert_same_answers, export
 from torch import nn
-from verify.test_mutations import subject
+from verify.test_mutations import raise_limit, subject
 
 import modelport
 from modelport.backends.onnx.source import OnnxEntry
@@ -50,10 +49,6 @@ class Pairs(nn.Module):
 
 
 def test_a_tie_in_one_part_of_an_output_excuses_nothing_in_another():
-    def raise_limit(graph):
-        limit = next(node for node in graph if node.op_type == "Clip").inputs[2]
-        limit.const_value = ir.tensor(np.float32(1e9), name=limit.name)
-
     torch.manual_seed(0)
     with subject(Pairs(), [{"x": torch.randn(8, 8)}]) as made:
         assert made.passes(made.mutated(lambda graph: None))
