@@ -13,7 +13,8 @@ from types import SimpleNamespace
 import onnx
 import pytest
 import torch
-from driving import export
+from driving import ROOT, export
+from generation.families import save_chat_model, save_whisper
 from tiny_onnx import convolutional, weight
 from torch import nn
 
@@ -109,3 +110,31 @@ def test_the_bytes_from_an_onnx_file(tmp_path):
     onnx.save(convolutional(), tmp_path / "model.onnx")
     modelport.export(tmp_path / "model.onnx", None, tmp_path / "out", to="onnx,openvino", budget=1)
     assert_pinned("bytes from an ONNX file", hashes(tmp_path / "out"))
+
+
+def source_of(workload, folder):
+    """The source, and the options that it needs."""
+    if workload == "stream":
+        return ROOT / "examples/streaming_denoiser.py", {"params": {"chunks": 60}}
+    if workload == "parts":
+        return ROOT / "examples/two_parts.py", {"entry": ["encoder", "decoder"]}
+    save = save_chat_model if workload == "language model" else save_whisper
+    save(folder / "model")
+    return folder / "model", {}
+
+
+@pytest.mark.parametrize("workload", ["stream", "parts", "language model", "encoder and decoder"])
+def test_the_checks_and_the_bundle_of(workload, tmp_path):
+    source, options = source_of(workload, tmp_path)
+    report = modelport.export(source, None, tmp_path / "out", to="onnx", budget=1, embed_holdout=True, **options)
+    manifest = json.loads((tmp_path / "out/manifest.json").read_text())
+    (candidate,) = report.candidates
+    found = {
+        "checks": {entry.name: entry.probes for entry in report.entries},
+        "outputs": [output.name for output in candidate.fidelity],
+        "streams": [[stream.entry, stream.chunks] for stream in candidate.streams],
+        "options": candidate.options,
+        "is timed by the token": candidate.tokens_per_second is not None,
+        "files": [name for name in sorted(manifest["files"]) if not name.startswith("holdout/")],
+    }
+    assert_pinned(f"bundle of {workload}", json.loads(json.dumps(found)))
