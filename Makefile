@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 EXTRAS := torch,hf,openvino,tensorflow,paddle,executorch,audio,vision,parquet,ray,serve,dev
 READY := .venv/.installed
 NATIVE := $(wildcard native/*.h native/*.cpp native/vector/*)
-CPP := $(NATIVE) $(wildcard tests/operators/*.cpp tests/operators/*.h benchmarks/*.cpp)
+CPP := $(NATIVE) $(wildcard tests/native/*.cpp tests/native/*.h benchmarks/*.cpp)
 
 .PHONY: demo test test-all lint format install
 

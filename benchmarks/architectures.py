@@ -27,8 +27,8 @@ import torch
 import transformers
 
 import modelport
-from modelport.core.errors import first_line
-from modelport.core.tensors import Case, write_case
+from modelport.runtime.core.errors import first_line
+from modelport.runtime.core.tensors import Case, write_case
 
 SECONDS = 600
 TOLERANCE = 1e-3  # Of the largest value of the answer.
@@ -156,7 +156,7 @@ def main():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    for module in ("modelport.api", "modelport.backends.huggingface.source", "transformers.modeling_utils"):
+    for module in ("modelport.build.api", "modelport.backends.huggingface.source", "transformers.modeling_utils"):
         __import__(module)  # Once, for all the forks.
     for kind in arguments.only or ():
         (work / kind / "ours.json").unlink(missing_ok=True)

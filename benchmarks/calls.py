@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from modelport.core.tensors import Case, count_elements, read_case, write_case
+from modelport.runtime.core.tensors import Case, count_elements, read_case, write_case
 
 BATCH_SIZES = {"sst2/dev.tsv": 32, "images": 16}
 

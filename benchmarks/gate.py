@@ -26,16 +26,16 @@ import torch
 from gate_cases import code, faults, harm, models
 from gate_cases.harm import BORDERLINE, HARMFUL, SOUND
 
-from modelport.core.errors import ModelportError
-from modelport.core.request import Artifact, Request, SourceRef
-from modelport.core.runtime import open_runner
-from modelport.search import artifact_tasks
-from modelport.search.routes import find_routes
-from modelport.search.run import open_run
-from modelport.search.steps import Steps
-from modelport.search.verifier import Verifier
-from modelport.sources.live import Live
-from modelport.system.worker import InProcess
+from modelport.build.candidates.steps import Steps
+from modelport.build.core.request import Artifact, Request, SourceRef
+from modelport.build.search.routes import find_routes
+from modelport.build.sources.live import Live
+from modelport.build.verify.verifier import Verifier
+from modelport.build.workers import artifact_tasks
+from modelport.build.workers.run import open_run
+from modelport.runtime.core.errors import ModelportError
+from modelport.runtime.engines.runner import open_runner
+from modelport.runtime.rpc.worker import InProcess
 
 FAMILIES = ("exact", "lossy", "code", "exact", "lossy", "code", "exact")
 EXACT_FAULTS, EXACT_ROUNDINGS, LOSSY_CHANGES = 22, 10, 28

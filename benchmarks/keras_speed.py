@@ -18,7 +18,7 @@ import tensorflow as tf
 from PIL import Image
 from rounds import best_ms
 
-from modelport.core.cpu import default_threads, this_cpu
+from modelport.runtime.system.cpu import default_threads, this_cpu
 
 WIDTH, LAYERS, WORDS = 4096, 34, 20000
 

@@ -18,7 +18,7 @@ import torch
 import transformers
 from specialists import Contender, alternating, downloaded
 
-from modelport.core.cpu import default_threads, this_cpu
+from modelport.runtime.system.cpu import default_threads, this_cpu
 
 PROMPT, NEW_TOKENS, ROUNDS, TEXTS, TEXT_TOKENS = 128, 64, 9, 4, 512
 CLASSES = {

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import subjects
 
-from modelport.backends.onnx.kernels.library import usable_paths
-from modelport.core.tensors import read_case
+from modelport.runtime.core.tensors import read_case
+from modelport.runtime.engines.onnx.kernels import usable_paths
 
 HERE = Path(__file__).parent
 

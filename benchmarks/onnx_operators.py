@@ -17,8 +17,8 @@ import onnx
 import onnxruntime
 
 import modelport
-from modelport.core.errors import first_line
-from modelport.core.nesting import flatten_inputs
+from modelport.runtime.core.errors import first_line
+from modelport.runtime.core.nesting import flatten_inputs
 
 
 def all_cases():

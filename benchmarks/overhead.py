@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import modelport
-from modelport.core.cpu import this_cpu
+from modelport.runtime.system.cpu import this_cpu
 
 
 def raw_call(folder, format):

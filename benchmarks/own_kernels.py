@@ -18,13 +18,13 @@ from rounds import best_ms
 import modelport
 from modelport.backends.onnx.kernels.choices import int8_on
 from modelport.backends.onnx.kernels.fused import pending_layers
-from modelport.backends.onnx.kernels.library import usable_paths
 from modelport.backends.onnx.kernels.lower import lower, save_lowered
 from modelport.backends.onnx.kernels.operators import Arithmetic
 from modelport.backends.onnx.kernels.packing import install, pack
-from modelport.backends.onnx.runtime import open_session
-from modelport.core.cpu import default_threads, this_cpu
-from modelport.core.runtime import KERNELS, Settings
+from modelport.runtime.engines.onnx.kernels import usable_paths
+from modelport.runtime.engines.onnx.runner import open_session
+from modelport.runtime.engines.runner import KERNELS, Settings
+from modelport.runtime.system.cpu import default_threads, this_cpu
 
 SHAPES = (
     (1, 768, 3072),

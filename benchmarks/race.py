@@ -15,13 +15,13 @@ import numpy as np
 import subjects
 
 import modelport
-from modelport.bundle.manifest import read_manifest
-from modelport.core.cpu import this_cpu
-from modelport.core.gate import Gate
-from modelport.core.tensors import Case, describe_shapes, read_case
-from modelport.fidelity.meanings import find_meanings
-from modelport.fidelity.tally import Fidelity
-from modelport.fidelity.yardstick import make_yardsticks
+from modelport.build.reference.outputs.meanings import find_meanings
+from modelport.build.reference.outputs.statistics import make_yardsticks
+from modelport.build.verify.tally import Fidelity
+from modelport.runtime.bundle.manifest import read_manifest
+from modelport.runtime.core.gate import Gate
+from modelport.runtime.core.tensors import Case, describe_shapes, read_case
+from modelport.runtime.system.cpu import this_cpu
 
 CONTENDERS = Path(__file__).parent / "contenders"
 EAGER, OURS, PLAIN = "eager PyTorch", "modelport", "stock ONNX Runtime fp32"

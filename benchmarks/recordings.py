@@ -18,9 +18,9 @@ import torch
 import transformers
 from specialists import Contender, alternating, downloaded
 
-from modelport.core.cpu import default_threads, this_cpu
-from modelport.samples.audio import read_audio
-from modelport.verify.metrics import count_word_errors
+from modelport.build.verify.metrics import count_word_errors
+from modelport.runtime.media.audio import read_audio
+from modelport.runtime.system.cpu import default_threads, this_cpu
 
 RATE, ROUNDS = 16000, 3
 KINDS = [("modelport", "int8"), ("faster-whisper", "int8"), ("openvino-genai", "int8"), ("openvino-genai", "fp32")]

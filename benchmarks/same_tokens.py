@@ -13,7 +13,7 @@ import modelport  # isort: skip - switches telemetry off
 import torch
 import transformers
 
-from modelport.samples.audio import read_audio
+from modelport.runtime.media.audio import read_audio
 
 MODELS = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -18,8 +18,8 @@ import peers
 import race
 import subjects
 
-from modelport.core.cpu import default_threads, this_cpu
-from modelport.core.tensors import count_elements, read_case
+from modelport.runtime.core.tensors import count_elements, read_case
+from modelport.runtime.system.cpu import default_threads, this_cpu
 
 SEARCH_SECONDS = {"distilbert": 75, "minilm": 75, "e5-small": 75}
 OTHER_SEARCH_SECONDS = 120

@@ -15,7 +15,7 @@ from neighbours import TARGET as LEAST_KEPT
 from neighbours import read_sentences, share_kept
 from peers import PEERS, environment
 
-from modelport.core.gate import Gate
+from modelport.runtime.core.gate import Gate
 
 COUNT, ROUNDS, TARGET = 2000, 2, 1.5
 SCRIPT = Path(__file__).parent / "contenders/embedders.py"

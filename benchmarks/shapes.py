@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 import modelport
-from modelport.core.cpu import this_cpu
-from modelport.system.memory import give_back_memory
+from modelport.runtime.rpc.memory import give_back_memory
+from modelport.runtime.system.cpu import this_cpu
 
 CHANNELS = 32
 RECURRING = range(5, 61)

@@ -20,9 +20,9 @@ import onnxruntime
 import torch
 from rounds import best_ms
 
-from modelport.core.cpu import default_threads, this_cpu
+from modelport.build.report import wording
 from modelport.recipes.deepfilternet import INPUTS, OUTPUTS
-from modelport.report import wording
+from modelport.runtime.system.cpu import default_threads, this_cpu
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "wenet_streaming.py"
 CHUNKS = 24

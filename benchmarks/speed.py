@@ -14,8 +14,8 @@ import race
 import subjects
 from race import BEFORE, EAGER, OURS, PLAIN, WITHOUT_LIBRARY
 
-from modelport.core.cpu import default_threads, this_cpu
-from modelport.search.artifact_tasks import time_operators
+from modelport.build.workers.artifact_tasks import time_operators
+from modelport.runtime.system.cpu import default_threads, this_cpu
 
 RIVALS = {
     "eager": [EAGER],

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 import modelport  # noqa: F401 - switches telemetry off
-from modelport.core.request import SampleFiles
-from modelport.core.tensors import Case, write_case
-from modelport.reference.roles import assign_roles
-from modelport.samples import gather
-from modelport.tasks.processor import ProcessorEncoder, load_processor
+from modelport.build.core.request import SampleFiles
+from modelport.build.encoders.processor import ProcessorEncoder, load_processor
+from modelport.build.reference.roles import assign_roles
+from modelport.build.samples import gather
+from modelport.runtime.core.tensors import Case, write_case
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "spectrogram_classifier.py"
 

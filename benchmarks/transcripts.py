@@ -16,8 +16,8 @@ import torch
 import transformers
 from rounds import best_ms
 
-from modelport.core.cpu import default_threads, this_cpu
-from modelport.verify.metrics import count_word_errors
+from modelport.build.verify.metrics import count_word_errors
+from modelport.runtime.system.cpu import default_threads, this_cpu
 
 MODEL = "facebook/wav2vec2-base-960h"
 

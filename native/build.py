@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-LIBRARY = HERE.parent / "src" / "modelport" / "backends" / "onnx" / "kernels" / "libmodelport_kernels.so"
+LIBRARY = HERE.parent / "src" / "modelport" / "runtime" / "engines" / "onnx" / "libmodelport_kernels.so"
 
 # Nothing like -ffast-math: the kernels rely on NaN, on infinity and on the order of their additions.
 FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno", "-pthread")

@@ -1,7 +1,7 @@
 // The few entries of ONNX Runtime's C API that the operators use. Its wheel has no header.
 //
 // The API is a table of functions that only ever grows, so an entry is known by its place in it.
-// tests/operators/against_header.cpp checks every place, signature and layout here against the real header.
+// tests/native/against_header.cpp checks every place, signature and layout here against the real header.
 #pragma once
 
 #include <cstddef>

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import modelport
-from modelport.core.nesting import flatten_outputs
+from modelport.runtime.core.nesting import flatten_outputs
 
 ROOT = Path(__file__).parents[1]
 

@@ -15,18 +15,18 @@ import onnx
 import pytest
 import soundfile
 import torch
-from driving import ROOT, write_model
-from latency.test_paddleslim import TEXT
-from paddlepaddle.running import has_lite
-from recipes.test_speech_recipes import MODEL as WAVE_MODEL
-from recipes.test_speech_recipes import vocabulary
-from tiers import slow
-from tiny_onnx import convolutional, linear
 
 import modelport
-from modelport.backends.paddle.lite.programs import lite_python
-from modelport.core.gpu import this_gpu
-from modelport.core.platforms import folder_of
+from modelport.build.targets.platforms import folder_of
+from modelport.runtime.engines.paddle.lite_programs import lite_python
+from modelport.runtime.system.gpu import this_gpu
+from tests.backends.paddle.running import has_lite
+from tests.driving import ROOT, write_model
+from tests.latency.test_paddleslim import TEXT
+from tests.recipes.test_speech_recipes import MODEL as WAVE_MODEL
+from tests.recipes.test_speech_recipes import vocabulary
+from tests.tiers import slow
+from tests.tiny_onnx import convolutional, linear
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 SLOW_PAGES = {"batch", "CONTRIBUTING", "generation", "paddle", "recipes", "targets"}
@@ -77,7 +77,8 @@ def prepare(folder, page):
 def for_tasks(folder, _):
     """A folder of that name takes the place of the download."""
     import transformers
-    from tasks.tiny_models import bert
+
+    from tests.runtime.tasks.tiny_models import bert
 
     return bert(folder / SENTIMENT, transformers.BertForSequenceClassification)
 
@@ -112,7 +113,7 @@ def for_tensorflow(folder, _):
 
 def for_generation(folder, _):
     """Folders of those names take the place of the downloads."""
-    from generation.families import save_chat_model, save_whisper
+    from tests.backends.huggingface.families import save_chat_model, save_whisper
 
     save_chat_model(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
     save_whisper(folder / "openai/whisper-tiny")

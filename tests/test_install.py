@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from driving import ROOT
-from platforms.served_elsewhere import two_layers
+
+from tests.build.targets.served_elsewhere import two_layers
+from tests.driving import ROOT
 
 JOB = """
 import json, numpy, modelport

@@ -3,7 +3,7 @@ from collections import Counter
 from pathlib import Path
 
 import modelport
-from modelport.core.table import built_in, resolve
+from modelport.build.core.table import built_in, resolve
 
 PACKAGE = Path(modelport.__file__).parent
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import modelport
-from modelport.api import Options
+from modelport.build.api import Options
 
 
 def python(code, **env):

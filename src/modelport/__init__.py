@@ -3,16 +3,16 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from modelport.core.errors import InputError, ModelportError, VerificationError
-from modelport.core.forks import watch_forks as _watch_forks
-from modelport.core.telemetry import switch_off_telemetry as _switch_off_telemetry
+from modelport.runtime.core.errors import InputError, ModelportError, VerificationError
+from modelport.runtime.system.forks import watch_forks as _watch_forks
+from modelport.runtime.system.telemetry import switch_off_telemetry as _switch_off_telemetry
 
 if _TYPE_CHECKING:
-    from modelport.api import export, optimize
-    from modelport.bundle.load import load
-    from modelport.core.model import Model
-    from modelport.core.report import Report
+    from modelport.build.api import export, optimize
+    from modelport.build.core.model import Model
+    from modelport.build.core.report import Report
     from modelport.latency.predictor import LatencyPredictor
+    from modelport.runtime.model.load import load
 
 __all__ = [
     "InputError",
@@ -29,11 +29,11 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `--help` is quick and `load` brings in no exporter.
 _HOMES = {
-    "export": "api",
-    "optimize": "api",
-    "load": "bundle.load",
-    "Model": "core.model",
-    "Report": "core.report",
+    "export": "build.api",
+    "optimize": "build.api",
+    "load": "runtime.model.load",
+    "Model": "build.core.model",
+    "Report": "build.core.report",
     "LatencyPredictor": "latency.predictor",
 }
 

@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 import pytest
-from driving import command
 from safetensors.numpy import save_file
-from tiny_onnx import linear, weight
 
 import modelport
+from tests.driving import command
+from tests.tiny_onnx import linear, weight
 
 HOSTILE = '=HYPERLINK("x")<script>alert(1)</script>'
 

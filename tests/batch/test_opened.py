@@ -12,9 +12,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from modelport.batch.opened import record_opened
-from modelport.system import seccomp
-from modelport.system.file_log import logging_files, report_to
-from modelport.system.worker import Worker
+from modelport.runtime.rpc import seccomp
+from modelport.runtime.rpc.file_log import logging_files, report_to
+from modelport.runtime.rpc.worker import Worker
 
 SCRIPT = """
 import glob, os, pathlib, subprocess, tempfile

@@ -10,14 +10,14 @@ from unittest import mock
 import numpy as np
 import psutil
 import pytest
-from driving import command
-from tiny_onnx import linear, weight
 
 import modelport
 from modelport.batch import parcel
 from modelport.batch.cluster import connected
 from modelport.batch.inputs import files_read
 from modelport.batch.jobs import read_jobs
+from tests.driving import command
+from tests.tiny_onnx import linear, weight
 
 
 def write_jobs(folder, count):

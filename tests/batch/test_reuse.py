@@ -4,13 +4,13 @@ import dataclasses
 import pkgutil
 
 import pytest
-from bundle.stub_bundle import fill
-from report.stub_report import REPORT
 
-from modelport import api
 from modelport.batch import job, run
 from modelport.batch.jobs import read_jobs
-from modelport.system.worker import Worker
+from modelport.build import api
+from modelport.runtime.rpc.worker import Worker
+from tests.build.report.stub_report import REPORT
+from tests.runtime.bundle.stub_bundle import fill
 
 
 @pytest.fixture

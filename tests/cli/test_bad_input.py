@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from driving import command, write_model
+
+from tests.driving import command, write_model
 
 
 @pytest.fixture(scope="module")

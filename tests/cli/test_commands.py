@@ -6,12 +6,12 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import soundfile
-from driving import command, write_model
-from paddlepaddle.running import has_lite
 
 import modelport
-from modelport.bundle.manifest import read_manifest, write_manifest
-from modelport.core.gpu import this_gpu
+from modelport.runtime.bundle.manifest import read_manifest, write_manifest
+from modelport.runtime.system.gpu import this_gpu
+from tests.backends.paddle.running import has_lite
+from tests.driving import command, write_model
 
 MODEL = """
     class Net(nn.Module):

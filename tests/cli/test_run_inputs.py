@@ -7,7 +7,7 @@ import pytest
 
 from modelport.cli.inputs import check_texts
 from modelport.cli.output import print_json
-from modelport.core.errors import InputError
+from modelport.runtime.core.errors import InputError
 
 READ = """
 from modelport.cli.inputs import with_stdin

@@ -9,12 +9,12 @@ from xml.etree import ElementTree
 import onnx
 import pytest
 import torch
-from driving import command, write_model
-from tiny_onnx import convolutional
 
 import modelport
 from modelport.latency.calibrate import _shares
 from modelport.latency.profile import read_profile, write_profile
+from tests.driving import command, write_model
+from tests.tiny_onnx import convolutional
 
 ELSEWHERE = Path(__file__).with_name("profile-format-1.json")
 BASE_ONLY = """

@@ -5,7 +5,6 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import helper
-from tiny_onnx import convolutional, graph_model, weight
 
 from modelport.latency import int8, regressor
 from modelport.latency.bench import Timed, steady
@@ -13,6 +12,7 @@ from modelport.latency.builder import write_noise
 from modelport.latency.graph import Sessions, fix_shapes
 from modelport.latency.networks import THEMES, random_network
 from modelport.latency.reference import Pace, reference_networks
+from tests.tiny_onnx import convolutional, graph_model, weight
 
 
 def kernels(model, **shapes):

@@ -3,13 +3,13 @@ import os
 import pickle
 
 import pytest
-from driving import command
 from onnx import helper
-from tiny_onnx import graph_model, weight
 
 import modelport
 from modelport.latency.paddleslim import import_table
 from modelport.recipes.paddle_lite import load_predictor, nearest_interpolate
+from tests.driving import command
+from tests.tiny_onnx import graph_model, weight
 
 TEXT = """phone,paddle-lite 2.0,2020-01-01
 conv2d,1,1,1,16,28,28,32,1,3,1,1,1\t2.5

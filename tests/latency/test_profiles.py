@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 from onnx import helper
-from tiny_onnx import convolutional, graph_model
 
 import modelport
 from modelport.latency import download, kernel
@@ -17,6 +16,7 @@ from modelport.latency.download import open_profile
 from modelport.latency.kernel import Kernel
 from modelport.latency.predict import Estimator
 from modelport.latency.profile import read_profile
+from tests.tiny_onnx import convolutional, graph_model
 
 PROFILE = Path(__file__).with_name("profile-format-1.json")
 WHOLE = PROFILE.read_bytes()

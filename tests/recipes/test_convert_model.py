@@ -14,14 +14,14 @@ import pytest
 import tensorflow as tf
 import torch
 import yaml
-from driving import command
 
 import modelport
-from modelport.core.gpu import this_gpu
 from modelport.recipes import convert_model
 from modelport.recipes.convert_flags import PAIRS
 from modelport.recipes.convert_source import Conversion
 from modelport.recipes.outputs import Output
+from modelport.runtime.system.gpu import this_gpu
+from tests.driving import command
 
 ESTIMATOR_PYTHON = os.environ.get("MODELPORT_ESTIMATOR_PYTHON")
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from driving import command, write_model
 
 import modelport
 from modelport.recipes import deepfilternet, wave_classifier, wenet
+from tests.driving import command, write_model
 
 MODEL = """
     from typing import Dict

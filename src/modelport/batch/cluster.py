@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from modelport.core.cpu import default_threads
-from modelport.core.errors import InputError, first_line, require
+from modelport.runtime.core.errors import InputError, first_line, require
+from modelport.runtime.system.cpu import default_threads
 
 _CONNECT_SECONDS = 10
 _CONNECT_TRIES = 3

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 import modelport
-from modelport.system.cache import STORE_NAME
-from modelport.system.file_log import FileLog, stamp_of
-from modelport.system.workspace import is_workspace
+from modelport.build.system.cache import STORE_NAME
+from modelport.runtime.rpc.file_log import FileLog, stamp_of
+from modelport.runtime.system.workspace import is_workspace
 
 Use: TypeAlias = Literal["opened", "looked up"]
 

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from modelport.batch.jobs import BatchJob, texts_in
-from modelport.core.errors import InputError
-from modelport.core.table import SourceKind, kind_of_file, resolve
-from modelport.sources.open import check_location, split_function, split_prefix
-from modelport.system.cache import digest
-from modelport.system.file_log import Stamp, stamp_of
+from modelport.build.core.table import SourceKind, kind_of_file, resolve
+from modelport.build.sources.open import check_location, split_function, split_prefix
+from modelport.build.system.cache import digest
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.rpc.file_log import Stamp, stamp_of
 
 
 def files_read(job: BatchJob) -> list[Path]:

@@ -13,9 +13,9 @@ from typing import Any, get_type_hints
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from modelport.api import Options
-from modelport.core.errors import InputError
-from modelport.samples.text_files import read_text
+from modelport.build.api import Options
+from modelport.build.samples.text_files import read_text
+from modelport.runtime.core.errors import InputError
 
 MAX_JOBS_BYTES = 4 << 20
 MAX_JOBS = 10_000

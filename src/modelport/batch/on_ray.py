@@ -15,7 +15,7 @@ from modelport.batch import parcel
 from modelport.batch.job import JobResult
 from modelport.batch.reservations import Reservation, Reservations
 from modelport.batch.run import Progress, Work
-from modelport.core.errors import first_line
+from modelport.runtime.core.errors import first_line
 
 MAX_ATTEMPTS = 3
 _NO_NODE_SECONDS = 60.0

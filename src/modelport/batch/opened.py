@@ -18,9 +18,9 @@ from pathlib import Path
 
 from modelport.batch.dependencies import Use, changed_since_opened, dependencies, is_installed
 from modelport.batch.inputs import content_hash
-from modelport.system.cache import digest
-from modelport.system.file_log import FileLog
-from modelport.system.workspace import is_workspace
+from modelport.build.system.cache import digest
+from modelport.runtime.rpc.file_log import FileLog
+from modelport.runtime.system.workspace import is_workspace
 
 _HASH_CHARACTERS = 12
 

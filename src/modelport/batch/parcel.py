@@ -16,12 +16,12 @@ import modelport
 from modelport.batch import job as one
 from modelport.batch.job import JobResult
 from modelport.batch.jobs import BatchJob
-from modelport.bundle.manifest import is_contained
-from modelport.core.cpu import default_threads
-from modelport.core.errors import InputError
-from modelport.core.tensors import Array
-from modelport.sources.open import split_function
-from modelport.system.workspace import workspace
+from modelport.build.sources.open import split_function
+from modelport.runtime.bundle.manifest import is_contained
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.tensors import Array
+from modelport.runtime.system.cpu import default_threads
+from modelport.runtime.system.workspace import workspace
 
 
 def pack(files: Mapping[str, Path]) -> Array:

@@ -11,7 +11,7 @@ from modelport.batch import job as one
 from modelport.batch.inputs import files_read, fingerprint
 from modelport.batch.job import JobResult
 from modelport.batch.jobs import BatchJob
-from modelport.bundle.staging import check_destination
+from modelport.build.system.bundles import check_destination
 
 Progress = Callable[[str], None]
 

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from modelport.batch.job import JobResult
-from modelport.report import wording
-from modelport.report.html import render_template
-from modelport.system.staging import staged_file
+from modelport.build.report import wording
+from modelport.build.report.html import render_template
+from modelport.build.system.staging import staged_file
 
 NAMES = ("summary.json", "summary.csv", "summary.html")
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001 - Excel takes the wide forms too

@@ -27,7 +27,7 @@ from modelport.cli import (
     verify,
 )
 from modelport.cli.output import print_error
-from modelport.core.errors import ModelportError
+from modelport.runtime.core.errors import ModelportError
 
 app = typer.Typer(
     help=modelport.__doc__,

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from modelport.bundle.load import LoadedModel, open_predictor
 from modelport.cli.inputs import check_texts, with_stdin
 from modelport.cli.output import json_text, say, warn
-from modelport.core.errors import InputError
-from modelport.tasks.plain import json_bytes
-from modelport.tasks.predictor import TaskPredictor
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.model.load import LoadedModel, open_predictor
+from modelport.runtime.tasks.plain import json_bytes
+from modelport.runtime.tasks.predictor import TaskPredictor
 
 _AT_A_TIME = 256
 _FIRST_OF_PAIR = {"rerank": "a query and then passages", "answer": "a question and then contexts"}

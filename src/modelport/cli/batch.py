@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 from modelport.cli import flags
 from modelport.cli.output import print_error, print_table, progress, say, warn
-from modelport.core.errors import InputError
+from modelport.runtime.core.errors import InputError
 
 
 def batch(
@@ -27,8 +27,8 @@ def batch(
     from modelport.batch.cluster import connected
     from modelport.batch.jobs import read_jobs
     from modelport.batch.on_ray import Scheduler
-    from modelport.report import wording
-    from modelport.system.staging import check_file_destination
+    from modelport.build.report import wording
+    from modelport.build.system.staging import check_file_destination
 
     listed, folder = read_jobs(jobs), (output or jobs.with_name(f"{jobs.stem}-summary")).absolute()
     for name in summary.NAMES:

@@ -25,12 +25,12 @@ def bench(
     """
     import dataclasses
 
-    from modelport.bundle.open import open_bundle
-    from modelport.core.cpu import this_cpu
-    from modelport.core.request import SampleFiles
-    from modelport.report.wording import number, size
-    from modelport.tools.bench import Contender, benchmark
-    from modelport.tools.inputs import timing_inputs
+    from modelport.build.core.request import SampleFiles
+    from modelport.build.examine.bench import Contender, benchmark
+    from modelport.build.examine.inputs import timing_inputs
+    from modelport.build.report.wording import number, size
+    from modelport.runtime.bundle.open import open_bundle
+    from modelport.runtime.system.cpu import this_cpu
 
     files = SampleFiles(samples, sample_rate, tuple(text_column or ())) if samples else None
     contenders = []

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from typer import Context, Exit, Option
 
+from modelport.build.core.table import Format, built_in, records
 from modelport.cli import flags
 from modelport.cli.output import print_error, progress
-from modelport.core.errors import VerificationError
-from modelport.core.table import Format, built_in, records
+from modelport.runtime.core.errors import VerificationError
 
 Names = list[str] | None
 _FORMATS = ", ".join(records(Format, built_in()))
@@ -124,8 +124,8 @@ def _build(
 ) -> None:
     from rich.console import Console
 
-    from modelport.api import build
-    from modelport.report.terminal import print_report
+    from modelport.build.api import build
+    from modelport.build.report.terminal import print_report
 
     options: Any = {name: value for name, value in given.items() if value is not None}
     failure = None

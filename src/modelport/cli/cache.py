@@ -9,8 +9,8 @@ from modelport.cli.output import say
 
 def cache(clear: Annotated[bool, Option("--clear", help="Remove all that no running job is using.")] = False) -> None:
     """Show the cache of built steps, or clear it."""
-    from modelport.report.wording import size
-    from modelport.system.cache import Cache
+    from modelport.build.report.wording import size
+    from modelport.build.system.cache import Cache
 
     steps = Cache()
     if clear:

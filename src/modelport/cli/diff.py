@@ -27,10 +27,10 @@ def diff(
     """Compare a bundle with its source, and name the first module that diverges."""
     import dataclasses
 
-    from modelport.api import make_ref, make_request
-    from modelport.bundle.open import open_bundle
-    from modelport.generation.rules import generates
-    from modelport.tools.diff import diff
+    from modelport.build.api import make_ref, make_request
+    from modelport.build.examine.diff import diff
+    from modelport.runtime.bundle.open import open_bundle
+    from modelport.runtime.generation.rules import generates
 
     opened = open_bundle(bundle)
     built = opened.manifest.entries

@@ -4,10 +4,10 @@ import importlib
 import sys
 from typing import Any
 
+from modelport.build.core.table import Format, Need, Step, backends, records, resolve
 from modelport.cli import flags
 from modelport.cli.output import print_json, print_table, say
-from modelport.core.errors import ModelportError, StepError, is_installed
-from modelport.core.table import Format, Need, Step, backends, records, resolve
+from modelport.runtime.core.errors import ModelportError, StepError, is_installed
 
 _SAMPLE_READERS = {
     "audio samples": (Need("soundfile", "audio"), Need("soxr", "audio")),
@@ -23,8 +23,8 @@ def version_of(module: str) -> str:
 
 
 def _gpu_problem(runtime: str) -> str | None:
-    from modelport.search.artifact_tasks import gpu_library
-    from modelport.system.worker import Worker
+    from modelport.build.workers.artifact_tasks import gpu_library
+    from modelport.runtime.rpc.worker import Worker
 
     try:
         with Worker("doctor") as worker:
@@ -58,9 +58,9 @@ def _kernels(format: Format) -> dict[str, str | None]:
 
 def doctor(as_json: flags.Json = False) -> None:
     """Which formats can be written and run here, and what is missing."""
-    from modelport.core.cpu import default_threads, this_cpu
-    from modelport.core.gpu import lacking_for_gpu, this_gpu
-    from modelport.system.worker import Worker
+    from modelport.runtime.rpc.worker import Worker
+    from modelport.runtime.system.cpu import default_threads, this_cpu
+    from modelport.runtime.system.gpu import lacking_for_gpu, this_gpu
 
     readers = {name: needs for backend in backends() for name, needs in backend.reads.items()} | _SAMPLE_READERS
     formats, steps = records(Format), records(Step).values()

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from modelport.build.core.environments import default_folder
+from modelport.build.core.table import Platform, built_in, records
 from modelport.cli.output import print_table, progress
-from modelport.core.environments import default_folder
-from modelport.core.errors import InputError
-from modelport.core.table import Platform, built_in, records
+from modelport.runtime.core.errors import InputError
 
 _ENVIRONMENTS = {name: each for backend in built_in() for name, each in backend.environments.items()}
 _PLATFORMS = records(Platform, built_in())
@@ -26,8 +26,8 @@ def env(
     For a --target, set up what stands in for it, and print its folder. One that exists already is only printed. With
     no NAME, list them.
     """
-    from modelport.core.platforms import folder_of, stand_in_for
-    from modelport.system.environment import create
+    from modelport.build.targets.environment import create
+    from modelport.build.targets.platforms import folder_of, stand_in_for
 
     if name is None:
         print_table(list(_PURPOSES.items()))

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
-from modelport.core.errors import InputError
+from modelport.runtime.core.errors import InputError
 
 _STDIN = 0
 _NOT_TEXT = "stdin is not text in UTF-8, UTF-16 or UTF-32. Convert it to UTF-8, or give a table to --samples."

@@ -16,8 +16,8 @@ def inspect(
     """The signature, size and operators of a bundle or a model file."""
     import dataclasses
 
-    from modelport.report.wording import size
-    from modelport.tools.describe import describe
+    from modelport.build.examine.describe import describe
+    from modelport.build.report.wording import size
 
     found = describe(path)
     if as_json:

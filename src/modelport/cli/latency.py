@@ -8,7 +8,7 @@ from typer import Argument, Context, Option
 
 from modelport.cli import flags
 from modelport.cli.output import plain_warnings, print_json, print_table, progress, say, warn
-from modelport.core.errors import InputError
+from modelport.runtime.core.errors import InputError
 
 app = typer.Typer(
     help="Predict latency on a device without running the model.", no_args_is_help=True, rich_markup_mode=None
@@ -34,8 +34,8 @@ def calibrate(
     as_json: flags.Json = False,
 ) -> None:
     """Time ONNX Runtime's kernels on this machine, and write a device profile. A rerun adds to it."""
-    from modelport.core.cpu import default_threads
     from modelport.latency.calibrate import calibrate
+    from modelport.runtime.system.cpu import default_threads
 
     if not 1 <= budget <= 1e7:
         raise InputError(f"--budget is {budget:g}. Give a number of seconds, 1 or more.")
@@ -104,9 +104,9 @@ def predict(
     """The total, its interval and each kernel's time. Other flags go to the model file's functions."""
     import dataclasses
 
+    from modelport.build.report.wording import number
     from modelport.latency.predictor import LatencyPredictor, load_graph
     from modelport.latency.sizes import parse_shapes
-    from modelport.report.wording import number
 
     options: Any = {"shapes": parse_shapes(shape or ()), "precision": precision, "entry": entry, "python": python}
     options |= {"sample_rate": sample_rate, "text_column": text_column}
@@ -155,12 +155,12 @@ def evaluate(
     import contextlib
     import tempfile
 
+    from modelport.build.system.staging import staged_file
     from modelport.latency import evaluate, page
     from modelport.latency.download import open_profile
     from modelport.latency.predict import Estimator
     from modelport.latency.predictor import graph_of, prepared
     from modelport.latency.sizes import parse_shapes
-    from modelport.system.staging import staged_file
 
     page.check_output(output, force)
     options: Any = {"shapes": parse_shapes(shape or ()), "precision": precision}
@@ -188,7 +188,7 @@ def evaluate(
 
 
 def _onnx_files(location: str) -> list[str]:
-    from modelport.bundle.open import is_bundle
+    from modelport.runtime.bundle.open import is_bundle
 
     if not Path(location).is_dir() or is_bundle(location) or Path(location, "config.json").exists():
         return []

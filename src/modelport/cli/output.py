@@ -15,7 +15,7 @@ _HEARTBEAT_SECONDS = 20
 
 
 def _plain(text: str) -> str:
-    from modelport.report.wording import visible
+    from modelport.build.report.wording import visible
 
     return visible(text)
 

@@ -8,7 +8,7 @@ from typer import Option
 
 from modelport.cli import flags
 from modelport.cli.output import print_json, say
-from modelport.core.errors import InputError
+from modelport.runtime.core.errors import InputError
 
 
 def package(
@@ -29,8 +29,8 @@ def package(
     as_json: flags.Json = False,
 ) -> None:
     """Write a bundle into a Triton model repository, as a new model or a new version, or as a folder for the web."""
-    from modelport.bundle.open import open_bundle
-    from modelport.serving import repository
+    from modelport.build.deploy import repository
+    from modelport.runtime.bundle.open import open_bundle
 
     if server.lower() == "web":
         for_triton = {"--name": name, "--version": version, "--max-batch-size": max_batch_size}
@@ -58,8 +58,8 @@ def package(
 
 
 def _for_web(bundle: Path, output: Path, artifact: str | None, entries: list[str], force: bool, as_json: bool) -> None:
-    from modelport.bundle.open import open_bundle
-    from modelport.serving.web import package_for_web
+    from modelport.build.deploy.web import package_for_web
+    from modelport.runtime.bundle.open import open_bundle
 
     folder = package_for_web(open_bundle(bundle), output.expanduser(), artifact, entries, force)
     if as_json:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Context
 
-from modelport.core.errors import InputError
 from modelport.recipes import MODULES
+from modelport.runtime.core.errors import InputError
 
 
 def recipe(context: Context, name: Annotated[str, Argument(metavar="NAME", help=", ".join(MODULES))]) -> None:

@@ -9,10 +9,10 @@ from typer import Argument, Option
 
 from modelport.cli import flags
 from modelport.cli.output import plain_warnings, print_json, say
-from modelport.core.errors import InputError
+from modelport.runtime.core.errors import InputError
 
 if TYPE_CHECKING:
-    from modelport.core.request import SampleFiles
+    from modelport.build.core.request import SampleFiles
 
 
 def run(
@@ -52,8 +52,8 @@ def run(
     For one sample, OUT.npz is keyed by output name; for several, by "N/NAME", counting from 0.
     A streaming entry carries its state from each sample to the next. An encoder-decoder model generates "tokens".
     """
-    from modelport.bundle.load import load
-    from modelport.core.request import SampleFiles
+    from modelport.build.core.request import SampleFiles
+    from modelport.runtime.model.load import load
 
     if bool(given) == (samples is not None):
         raise InputError('Give either inputs, as in: run BUNDLE "a sentence", or --samples PATH.')
@@ -94,11 +94,11 @@ def _run_samples(
 ) -> None:
     import json
 
-    from modelport.bundle.load import load
-    from modelport.core.tensors import dtype_name, npz_writer
-    from modelport.generation.rules import ENCODER, TOKENS, is_encoder_decoder
-    from modelport.system.staging import staged_file
-    from modelport.tools.inputs import main_entry, open_encoder, read_inputs
+    from modelport.build.examine.inputs import main_entry, open_encoder, read_inputs
+    from modelport.build.system.staging import staged_file
+    from modelport.runtime.core.tensors import dtype_name, npz_writer
+    from modelport.runtime.generation.rules import ENCODER, TOKENS, is_encoder_decoder
+    from modelport.runtime.model.load import load
 
     if output and output.suffix.lower() not in ("", ".npz"):
         raise InputError(

@@ -6,7 +6,7 @@ from typer import Option
 
 from modelport.cli import flags
 from modelport.cli.output import plain_warnings, say, warn
-from modelport.core.errors import InputError, require
+from modelport.runtime.core.errors import InputError, require
 
 
 def serve(
@@ -30,12 +30,12 @@ def serve(
         raise InputError("--api-key is empty. Give a key, or leave the flag out.")
     import sys
 
-    from modelport.bundle.load import load
-    from modelport.bundle.snapshot import snapshot_of
-    from modelport.server.app import listen, make_app, run_app
-    from modelport.server.door import is_loopback
-    from modelport.server.limits import ServerLimits
-    from modelport.serving.repository import Order, model_names
+    from modelport.build.deploy.repository import Order, model_names
+    from modelport.runtime.bundle.snapshot import snapshot_of
+    from modelport.runtime.model.load import load
+    from modelport.runtime.server.app import listen, make_app, run_app
+    from modelport.runtime.server.limits import ServerLimits
+    from modelport.runtime.server.middleware import is_loopback
 
     with plain_warnings():
         model = load(bundle, artifact, threads)

@@ -23,11 +23,11 @@ def tune(
     """
     import dataclasses
 
-    from modelport.bundle.open import open_bundle
-    from modelport.core.cpu import default_threads
-    from modelport.core.request import SampleFiles
-    from modelport.report.wording import ABSENT, number
-    from modelport.tools import tune as tool
+    from modelport.build.core.request import SampleFiles
+    from modelport.build.report.wording import ABSENT, number
+    from modelport.build.tune import tune as tool
+    from modelport.runtime.bundle.open import open_bundle
+    from modelport.runtime.system.cpu import default_threads
 
     files = SampleFiles(samples, sample_rate, tuple(text_column or ())) if samples else None
     with progress() as show:

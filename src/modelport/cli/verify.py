@@ -7,7 +7,7 @@ from typer import Exit, Option
 
 from modelport.cli import flags
 from modelport.cli.output import print_error, print_json, progress, say
-from modelport.core.errors import InputError, VerificationError
+from modelport.runtime.core.errors import InputError, VerificationError
 
 _COMPARED_SAMPLES = 64
 
@@ -30,12 +30,12 @@ def verify(
     """Compare the checksums, then replay the golden vectors on this machine, or on a --target."""
     import dataclasses
 
-    from modelport.bundle.load import open_checked
-    from modelport.bundle.manifest import check_files
-    from modelport.bundle.on_platform import replay_on
-    from modelport.bundle.open import open_bundle
-    from modelport.core.cpu import this_cpu
-    from modelport.core.platforms import find_platform, stand_in_for
+    from modelport.build.targets.platforms import find_platform, stand_in_for
+    from modelport.build.targets.replay import replay_on
+    from modelport.runtime.bundle.manifest import check_files
+    from modelport.runtime.bundle.open import open_bundle
+    from modelport.runtime.model.load import open_checked
+    from modelport.runtime.system.cpu import this_cpu
 
     if samples and not against:
         raise InputError(
@@ -71,9 +71,9 @@ def verify(
     ]
     changes = None
     if old and not problems:
-        from modelport.core.request import SampleFiles
-        from modelport.tools.inputs import timing_inputs
-        from modelport.tools.regression import Side, compare_bundles
+        from modelport.build.core.request import SampleFiles
+        from modelport.build.examine.inputs import timing_inputs
+        from modelport.build.examine.regression import Side, compare_bundles
 
         check_files(old.folder, old.manifest)
         real = (

@@ -15,12 +15,12 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from modelport.core.tensors import Tensors
 from modelport.latency.builder import Builder, write_noise
 from modelport.latency.graph import Sessions
 from modelport.latency.kernel import RUN, Kernel
 from modelport.latency.networks import random_network
 from modelport.latency.reference import REFERENCE_BYTES, Pace, reference_networks, typical_pace
+from modelport.runtime.core.tensors import Tensors
 
 _WARM_RUNS, _PROFILED_RUNS = 2, 3
 _LEAST_MS = 0.0002

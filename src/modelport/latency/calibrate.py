@@ -15,9 +15,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from modelport.core.cpu import this_cpu
-from modelport.core.errors import InputError
-from modelport.core.tensors import Array
+from modelport.build.system.staging import check_file_destination
 from modelport.latency import bench, regressor
 from modelport.latency.bench import Timed
 from modelport.latency.graph import channel_block
@@ -33,11 +31,13 @@ from modelport.latency.profile import (
     write_profile,
 )
 from modelport.latency.reference import REFERENCE_BYTES, typical_pace
-from modelport.system.full_disk import explaining_full_disk
-from modelport.system.memory import default_memory_limit
-from modelport.system.staging import check_file_destination
-from modelport.system.worker import Worker
-from modelport.system.workspace import workspace
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.tensors import Array
+from modelport.runtime.rpc.memory import default_memory_limit
+from modelport.runtime.rpc.worker import Worker
+from modelport.runtime.system.cpu import this_cpu
+from modelport.runtime.system.full_disk import explaining_full_disk
+from modelport.runtime.system.workspace import workspace
 
 DEFAULT_BUDGET_SECONDS = 600.0
 _MAX_NOISE_BYTES = 160 << 20

@@ -14,10 +14,10 @@ import urllib.request
 import warnings
 from pathlib import Path
 
-from modelport.core.errors import InputError
+from modelport.build.system.cache import Cache
+from modelport.build.system.staging import staged_file
 from modelport.latency.profile import MAX_PROFILE_BYTES, DeviceProfile, read_profile
-from modelport.system.cache import Cache
-from modelport.system.staging import staged_file
+from modelport.runtime.core.errors import InputError
 
 _PAUSES = (0.5, 1.0, 2.0)  # Between the attempts.
 _SILENCE_SECONDS, _ATTEMPT_SECONDS = 10.0, 120.0

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import numpy as np
 
-from modelport.core.cpu import this_cpu
-from modelport.core.errors import InputError, StepError
-from modelport.core.tensors import Array
 from modelport.latency import bench
 from modelport.latency.kernel import Kernel
 from modelport.latency.predict import Estimator
 from modelport.latency.profile import DeviceProfile
 from modelport.latency.reference import Pace
-from modelport.system.worker import Worker
+from modelport.runtime.core.errors import InputError, StepError
+from modelport.runtime.core.tensors import Array
+from modelport.runtime.rpc.worker import Worker
+from modelport.runtime.system.cpu import this_cpu
 
 TOLERANCE = 0.1
 _PASSES = 4  # The odd ones against the even ones are the repeat noise.

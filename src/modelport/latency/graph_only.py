@@ -7,21 +7,21 @@ import dataclasses
 import shutil
 from pathlib import Path
 
-from modelport.core.errors import InputError, StepError
-from modelport.core.job import Job
-from modelport.core.progress import Progress
-from modelport.core.request import Request, SourceRef
-from modelport.core.signature import Signature, TensorSpec
-from modelport.core.tensors import Case, Tensors, read_case, write_case
-from modelport.reference.axes import Shapes
-from modelport.search import source_tasks
-from modelport.search.routes import find_routes
-from modelport.search.run import open_run
-from modelport.search.steps import Steps
-from modelport.sources import live
-from modelport.sources.frameworks import framework_of
-from modelport.sources.live import Live
-from modelport.system.worker import InProcess
+from modelport.build.candidates.steps import Steps
+from modelport.build.core.job import Job
+from modelport.build.core.request import Request, SourceRef
+from modelport.build.reference.axes import Shapes
+from modelport.build.search.routes import find_routes
+from modelport.build.sources import live
+from modelport.build.sources.frameworks import framework_of
+from modelport.build.sources.live import Live
+from modelport.build.workers import source_tasks
+from modelport.build.workers.run import open_run
+from modelport.runtime.core.errors import InputError, StepError
+from modelport.runtime.core.progress import Progress
+from modelport.runtime.core.signature import Signature, TensorSpec
+from modelport.runtime.core.tensors import Case, Tensors, read_case, write_case
+from modelport.runtime.rpc.worker import InProcess
 
 
 def as_onnx(ref: SourceRef, objects: Live, request: Request, folder: Path, progress: Progress) -> tuple[Path, Shapes]:

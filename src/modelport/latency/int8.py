@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from modelport.backends.onnx.quantise.int8_static import CONNECTING
+from modelport.backends.onnx.quantize.int8_static import CONNECTING
 
 _CONTRIB = "com.microsoft"
 _LEAST_WEIGHTS = 1024  # A smaller product gains nothing, and stays in float.

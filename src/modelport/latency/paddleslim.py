@@ -10,13 +10,13 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from modelport.core.cpu import Cpu
-from modelport.core.errors import InputError
+from modelport.build.samples.text_files import read_text
 from modelport.latency import paddle_kernels as paddle
 from modelport.latency import regressor
 from modelport.latency.kernel import Kernel
 from modelport.latency.profile import MAX_PROFILE_BYTES, DeviceProfile, Table, new_profile
-from modelport.samples.text_files import read_text
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.system.cpu import Cpu
 
 _LEAST_FOR_REGRESSOR, _TREES = 40, 200
 _STRUCTURE = {"PROTO", "FRAME", "EMPTY_DICT", "DICT", "MARK", "SETITEM", "SETITEMS", "MEMOIZE", "STOP"}

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-from modelport.core.errors import InputError
+from modelport.build.report import wording
+from modelport.build.report.html import render_template
+from modelport.build.system.staging import check_file_destination
 from modelport.latency.evaluate import TOLERANCE, Evaluation
-from modelport.report import wording
-from modelport.report.html import render_template
-from modelport.system.staging import check_file_destination
+from modelport.runtime.core.errors import InputError
 
 _TITLE = "Predicted against measured latency"
 _LEFT, _TOP, _SIDE = 52, 10, 330

@@ -12,12 +12,12 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from modelport.core.errors import InputError
-from modelport.core.tensors import Array
 from modelport.latency.kernel import RUN, Kernel
 from modelport.latency.profile import DeviceProfile, Table
 from modelport.latency.reference import Pace
 from modelport.latency.regressor import Compiled
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.tensors import Array
 
 Method: TypeAlias = Literal["regressor", "table"]
 

@@ -14,14 +14,13 @@ from typing import Any, TypedDict, Unpack, get_args
 import onnx
 import onnx_ir as ir
 
-from modelport.api import Options, keeping_torch_settings, make_ref, make_request
 from modelport.backends.onnx.source import declared_signature, read_graph
-from modelport.bundle.checks import check_artifact
-from modelport.bundle.load import default_entry
-from modelport.bundle.open import Bundle, is_bundle, open_bundle
-from modelport.core.errors import InputError, first_line
-from modelport.core.request import SampleFiles
-from modelport.core.runtime import KERNELS
+from modelport.build.api import Options, keeping_torch_settings, make_ref, make_request
+from modelport.build.core.request import SampleFiles
+from modelport.build.encoders.encoder import Encoder
+from modelport.build.samples import gather
+from modelport.build.sources.layout import by_name
+from modelport.build.sources.live import Live
 from modelport.latency import int8
 from modelport.latency.download import open_profile
 from modelport.latency.evaluate import present_pace
@@ -33,10 +32,11 @@ from modelport.latency.predict import Estimator, Method, Prediction
 from modelport.latency.profile import ONNX_RUNTIME
 from modelport.latency.reference import Pace
 from modelport.latency.sizes import choose_shapes
-from modelport.samples import gather
-from modelport.sources.layout import by_name
-from modelport.sources.live import Live
-from modelport.tasks.encode import Encoder
+from modelport.runtime.bundle.checks import check_artifact
+from modelport.runtime.bundle.open import Bundle, is_bundle, open_bundle
+from modelport.runtime.core.errors import InputError, first_line
+from modelport.runtime.engines.runner import KERNELS
+from modelport.runtime.model.load import default_entry
 
 
 class GraphOptions(TypedDict, total=False):

@@ -16,13 +16,13 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, TypeAdapter, ValidationError
 
-from modelport.core.cpu import Cpu
-from modelport.core.errors import InputError, first_line
-from modelport.core.tensors import Array
+from modelport.build.system.staging import staged_file
 from modelport.latency.kernel import traffic
 from modelport.latency.reference import Pace, Positive
 from modelport.latency.regressor import TERMS, Regressor, feature
-from modelport.system.staging import staged_file
+from modelport.runtime.core.errors import InputError, first_line
+from modelport.runtime.core.tensors import Array
+from modelport.runtime.system.cpu import Cpu
 
 FORMAT_VERSION = 1
 MAX_PROFILE_BYTES = 128 << 20

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from modelport.core.tensors import Array
+from modelport.runtime.core.tensors import Array
 
 Columns: TypeAlias = Mapping[str, Array]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from modelport.core.errors import InputError
-from modelport.core.signature import Signature
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.signature import Signature
 
 _MAX_SIZE = 1 << 31
 

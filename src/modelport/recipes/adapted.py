@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from modelport.core.signature import Signature
-from modelport.core.tensors import Tensors
+from modelport.runtime.core.signature import Signature
+from modelport.runtime.core.tensors import Tensors
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from modelport.core.errors import InputError
+from modelport.build.sources.model_file import ModelFile, convert_flag
 from modelport.recipes.flags import Parser
-from modelport.sources.model_file import ModelFile, convert_flag
+from modelport.runtime.core.errors import InputError
 
 _FROM_TENSORFLOW = ("tf-savedmodel", "tf-trt", "onnx", "trt")
 PAIRS = {

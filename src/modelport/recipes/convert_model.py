@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from modelport.backends.tensorflow.kinds import is_saved_model
-from modelport.core.errors import InputError
 from modelport.recipes.convert_flags import PAIRS, TENSORRT, own_parser
 from modelport.recipes.convert_notes import describe_tensors, read_notes
 from modelport.recipes.folders import staged_saved_model
 from modelport.recipes.outputs import MODEL_FILES, Output, check_writable, deliver, exported, tell
+from modelport.runtime.core.errors import InputError
 
 _FOLDERS = ("tf-savedmodel", "tf-trt")
 _SCRIPTS = ("ts-trace", "ts-script")

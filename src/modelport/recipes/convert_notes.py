@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from modelport.core.signature import Signature, TensorSpec
+from modelport.runtime.core.signature import Signature, TensorSpec
 
 
 @dataclass(frozen=True)

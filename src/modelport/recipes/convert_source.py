@@ -9,15 +9,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from modelport.core.errors import InputError, require
-from modelport.core.request import SampleFiles
+from modelport.build.core.request import SampleFiles
+from modelport.build.encoders.encoder import Encoder
+from modelport.build.samples import gather
+from modelport.build.sources.layout import by_name
+from modelport.build.sources.model_file import RECEIVER, ModelFile
 from modelport.recipes.adapted import Adapted
 from modelport.recipes.convert_flags import UserFlags
 from modelport.recipes.convert_notes import Notes
-from modelport.samples import gather
-from modelport.sources.layout import by_name
-from modelport.sources.model_file import RECEIVER, ModelFile
-from modelport.tasks.encode import Encoder
+from modelport.runtime.core.errors import InputError, require
 
 _LOADER = "get_dataloader_fn"
 

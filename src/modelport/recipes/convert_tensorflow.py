@@ -14,11 +14,11 @@ from modelport.backends.tensorflow.source.entry import input_specs
 from modelport.backends.tensorflow.source.estimator import load_predictions
 from modelport.backends.tensorflow.source.model import open_model
 from modelport.backends.tensorflow.source.savedmodel import load_saved_model
-from modelport.core.errors import InputError
-from modelport.core.nesting import flatten_outputs
-from modelport.core.tensors import Tensors
+from modelport.build.sources.source import Context
 from modelport.recipes.adapted import Adapted
-from modelport.sources.source import Context
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.nesting import flatten_outputs
+from modelport.runtime.core.tensors import Tensors
 
 
 def adapt_keras(returned: Any) -> Adapted:

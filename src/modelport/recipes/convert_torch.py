@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from modelport.backends.torch.repairs.scripting import script_whole
-from modelport.core.errors import InputError
-from modelport.core.nesting import flatten_inputs, flatten_outputs
-from modelport.core.tensors import Tensors
 from modelport.recipes.adapted import Adapted
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.nesting import flatten_inputs, flatten_outputs
+from modelport.runtime.core.tensors import Tensors
 
 
 class Converted(torch.nn.Module):

@@ -13,10 +13,10 @@ from importlib import metadata
 from pathlib import Path
 
 import modelport
-from modelport.core.errors import InputError
 from modelport.recipes.flags import Parser
 from modelport.recipes.outputs import MODEL_FILES, Exported, Output, check_writable, deliver, exported, tell
 from modelport.recipes.standard_onnx import check_standard, simplified
+from modelport.runtime.core.errors import InputError
 
 FULL = "deepfilternet2"
 INPUTS = {"enc": ("feat_erb", "feat_spec"), "erb_dec": ("emb", "e3", "e2", "e1", "e0"), "df_dec": ("emb", "c0")}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from modelport.core.errors import InputError
+from modelport.runtime.core.errors import InputError
 
 
 class Parser(argparse.ArgumentParser):

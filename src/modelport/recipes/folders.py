@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from modelport.backends.tensorflow.kinds import is_saved_model
-from modelport.core.errors import InputError
-from modelport.system.staging import flush, staged_beside
-from modelport.system.swap import recover
-from modelport.system.unlisted import replace_keeping_unlisted
+from modelport.build.system.staging import flush, staged_beside
+from modelport.build.system.unlisted import replace_keeping_unlisted
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.system.swap import recover
 
 _OWN = re.compile(
     r"saved_model\.pb(txt)?|fingerprint\.pb|keras_metadata\.pb|debug/saved_model_debug_info\.pb"

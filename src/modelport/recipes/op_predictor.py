@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from modelport.core.errors import InputError
-from modelport.core.tensors import Array
 from modelport.latency import paddle_kernels as paddle
 from modelport.latency.download import open_profile
 from modelport.latency.kernel import Kernel, with_footprint
 from modelport.latency.predict import Estimator
 from modelport.latency.profile import ONNX_RUNTIME, is_profile
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.tensors import Array
 
 _FEATURES = {
     "conv2d_fp32": "batch, input channels, output channels, kernel, groups, stride, padding, input area, output area",

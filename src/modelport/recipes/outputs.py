@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import modelport
-from modelport.core.report import Report
+from modelport.build.core.report import Report
+from modelport.build.report.wording import visible
+from modelport.build.system.staging import staged_file
 from modelport.recipes.folders import staged_saved_model
-from modelport.report.wording import visible
-from modelport.system.staging import staged_file
 
 MODEL_FILES = Path(__file__).with_name("model_files")
 Stage = Callable[[Path], contextlib.AbstractContextManager[Path]]

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from modelport.backends.paddle.files import PaddleFiles
-from modelport.backends.paddle.lite import programs as lite
 from modelport.backends.paddle.lite.convert import run_opt
-from modelport.core.errors import InputError, StepError, VerificationError
+from modelport.build.system.staging import flush, staged_beside
 from modelport.recipes.op_predictor import OpPredictor
 from modelport.recipes.outputs import Output
 from modelport.recipes.paddle_saving import Location, check_data_type, detector_inputs, save
-from modelport.system.staging import flush, staged_beside
-from modelport.system.worker import Worker
+from modelport.runtime.core.errors import InputError, StepError, VerificationError
+from modelport.runtime.engines.paddle import lite_programs as lite
+from modelport.runtime.engines.paddle.files import PaddleFiles
+from modelport.runtime.rpc.worker import Worker
 
 __all__ = ["load_predictor", "nearest_interpolate", "opt_model", "save_cls_model", "save_det_model"]
 

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from modelport.backends.paddle.lite import programs as lite
-from modelport.core.errors import InputError
+from modelport.build.samples.text_files import read_text
 from modelport.recipes import paddle_lite
 from modelport.recipes.flags import Parser
 from modelport.recipes.outputs import Output, list_outputs, tell
 from modelport.recipes.paddle_saving import detector_inputs, save
-from modelport.samples.text_files import read_text
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.engines.paddle import lite_programs as lite
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from modelport.core.errors import InputError, VerificationError
+from modelport.build.samples.gather import as_list
 from modelport.recipes.outputs import MODEL_FILES, Output, check_writable, exported, place
-from modelport.samples.gather import as_list
+from modelport.runtime.core.errors import InputError, VerificationError
 
 Location = str | os.PathLike[str]
 

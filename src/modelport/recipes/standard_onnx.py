@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from modelport.core.errors import VerificationError, first_line
-from modelport.core.gate import Gate
-from modelport.core.tensors import read_case
-from modelport.core.tolerance import first_difference
+from modelport.runtime.core.errors import VerificationError, first_line
+from modelport.runtime.core.gate import Gate
+from modelport.runtime.core.tensors import read_case
+from modelport.runtime.core.tolerance import first_difference
 
 
 def check_standard(path: Path) -> None:
@@ -33,8 +33,8 @@ def simplified(source: Path, target: Path, cases: Sequence[Path]) -> str | None:
     import onnx
     import onnxruntime
 
-    from modelport.backends.onnx.runtime import open_session
-    from modelport.core.runtime import Settings
+    from modelport.runtime.engines.onnx.runner import open_session
+    from modelport.runtime.engines.runner import Settings
 
     basic = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     try:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from modelport.core.errors import InputError
+from modelport.build.samples.text_files import read_text
 from modelport.recipes.flags import Parser
 from modelport.recipes.outputs import MODEL_FILES, check_writable, deliver, exported
-from modelport.samples.text_files import read_text
+from modelport.runtime.core.errors import InputError
 
 _RATE = 16000
 _FILES = {

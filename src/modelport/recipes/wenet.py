@@ -6,15 +6,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from modelport.bundle.manifest import read_manifest
-from modelport.core.errors import InputError, StepError, VerificationError
-from modelport.core.gate import Gate
-from modelport.core.tensors import read_case
-from modelport.core.tolerance import first_difference
+from modelport.build.report import wording
 from modelport.recipes.flags import Parser
 from modelport.recipes.outputs import MODEL_FILES, check_writable, deliver, exported, tell
-from modelport.report import wording
-from modelport.system.worker import Worker
+from modelport.runtime.bundle.manifest import read_manifest
+from modelport.runtime.core.errors import InputError, StepError, VerificationError
+from modelport.runtime.core.gate import Gate
+from modelport.runtime.core.tensors import read_case
+from modelport.runtime.core.tolerance import first_difference
+from modelport.runtime.rpc.worker import Worker
 
 CHUNK = "forward_encoder_chunk"
 TUNED_WITH = "tuned_with"

@@ -12,9 +12,9 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from modelport.backends.executorch.lower import bounded, load_parent, save_lowered
 from modelport.backends.torch.export.flat import example_tensors
-from modelport.core.job import Built, Job
-from modelport.core.progress import tell
-from modelport.quantise.cases import Clock
+from modelport.build.core.job import Built, Job
+from modelport.build.quantize.cases import Clock
+from modelport.runtime.core.progress import tell
 
 _CONVOLUTIONAL = 0.3  # Of the weights in convolutions and linear layers.
 _WATCHED_SAMPLES = 16

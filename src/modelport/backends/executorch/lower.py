@@ -6,12 +6,12 @@ import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
-from modelport.backends.torch.call import to_tensor
-from modelport.core.errors import StepError, first_line
-from modelport.core.job import Built, Job
-from modelport.core.progress import tell
-from modelport.core.size_ranges import cut_to
-from modelport.core.tensors import read_case
+from modelport.build.core.job import Built, Job
+from modelport.runtime.core.errors import StepError, first_line
+from modelport.runtime.core.progress import tell
+from modelport.runtime.core.size_ranges import cut_to
+from modelport.runtime.core.tensors import read_case
+from modelport.runtime.engines.torch.call import to_tensor
 
 
 def run(job: Job) -> Built:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from modelport.backends.tensorrt.sizes import choose_profile
-from modelport.core.size_ranges import SizeRanges
-from modelport.search.plan import Move, Plan, ending, exact_plan
-from modelport.search.planner import Planner
+from modelport.build.core.plan import Move, Plan, ending, exact_plan
+from modelport.build.search.planner import Planner
+from modelport.runtime.core.size_ranges import SizeRanges
 
 _FORMAT = "executorch"
 # The first that passes is taken.

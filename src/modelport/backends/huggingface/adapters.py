@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from modelport.core.errors import InputError, first_line, require
+from modelport.runtime.core.errors import InputError, first_line, require
 
 _CLASSES = {
     "SEQ_CLS": "AutoModelForSequenceClassification",

@@ -12,19 +12,19 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from modelport.backends.huggingface.seq2seq import Cache, as_cache, as_tensors
-from modelport.backends.onnx.cache.entries import drop_cache
-from modelport.backends.onnx.cache.names import KEPT
-from modelport.backends.onnx.cache.pair import add_cached_form
 from modelport.backends.onnx.finish import conform
 from modelport.backends.onnx.graph.files import load_model, save_beside
+from modelport.backends.onnx.kv_cache.entries import drop_cache
+from modelport.backends.onnx.kv_cache.pair import add_cached_form
 from modelport.backends.torch.export import onnx_dynamo, onnx_legacy
 from modelport.backends.torch.source.entry import TorchEntry, reference_mode
-from modelport.core.errors import first_line
-from modelport.core.job import Built, Job
-from modelport.core.signature import Axis, Signature, TensorSpec
-from modelport.core.tensors import Case, Tensors, write_case
-from modelport.generation.rules import IDS, LOGITS, MASK, POSITIONS
-from modelport.quantise.cases import scratch
+from modelport.build.core.job import Built, Job
+from modelport.build.quantize.cases import scratch
+from modelport.runtime.core.errors import first_line
+from modelport.runtime.core.signature import Axis, Signature, TensorSpec
+from modelport.runtime.core.tensors import Case, Tensors, write_case
+from modelport.runtime.engines.onnx.kv_cache_names import KEPT
+from modelport.runtime.generation.rules import IDS, LOGITS, MASK, POSITIONS
 
 _SEEN = 5  # Of the example's positions.
 _EXAMPLE_MASK = np.array([[1] * 9, [0] + [1] * 8])

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import transformers
 
-from modelport.core.errors import InputError, first_line
-from modelport.generation.rules import HABITS, RENORMALIZE, RULES, Decoding, Habits, Speech
-from modelport.sources.lengths import rope_switch_lengths, switch_lengths
+from modelport.build.sources.lengths import rope_switch_lengths, switch_lengths
+from modelport.runtime.core.errors import InputError, first_line
+from modelport.runtime.generation.rules import HABITS, RENORMALIZE, RULES, Decoding, Habits, Speech
 
 _DEFAULT_LENGTH = 256
 _TRANSFORMERS_LENGTH = 20  # New tokens, where the model states no limit.

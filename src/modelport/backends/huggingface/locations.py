@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from modelport.core.errors import InputError, first_line, require
-from modelport.tasks.hub_files import CommitFolder, file_at_hand
+from modelport.build.encoders.hub_files import CommitFolder, file_at_hand
+from modelport.runtime.core.errors import InputError, first_line, require
 
 _ONNX_FILES = ("onnx/model.onnx", "model.onnx")
 _TORCH_FILES = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from modelport.reference.code import Code
-from modelport.search.plan import Move, Route
-from modelport.search.planner import Planner
-from modelport.search.routes import LANGUAGE_MODEL
+from modelport.build.core.plan import Move, Route
+from modelport.build.reference.code import Code
+from modelport.build.search.planner import Planner
+from modelport.build.search.routes import LANGUAGE_MODEL
 
 
 class PretrainedPlanner(Planner):

@@ -17,11 +17,11 @@ from modelport.backends.huggingface.generation import (
     generation_constants,
     rules_of,
 )
-from modelport.core.errors import InputError, first_line
-from modelport.core.model import Model
-from modelport.core.tensors import Array
-from modelport.generation.loop import decode_greedily
-from modelport.generation.rules import DECODER, ENCODER, Decoding
+from modelport.build.core.model import Model
+from modelport.runtime.core.errors import InputError, first_line
+from modelport.runtime.core.tensors import Array
+from modelport.runtime.generation.loop import decode_greedily
+from modelport.runtime.generation.rules import DECODER, ENCODER, Decoding
 
 Cache = tuple[dict[str, torch.Tensor], ...]  # A key and a value for each layer.
 

@@ -14,20 +14,17 @@ import transformers
 
 from modelport.backends.huggingface import locations, sentences
 from modelport.backends.huggingface.adapters import load_merged
-from modelport.backends.huggingface.author import PretrainedAuthor
 from modelport.backends.huggingface.backend import CONFIG
 from modelport.backends.huggingface.generation import describe_differences, generation_constants, rules_of
+from modelport.backends.huggingface.reference_generator import PretrainedAuthor
 from modelport.backends.huggingface.tasks import may_be_sentence_model, offer_task
 from modelport.backends.huggingface.weights import check_fresh_weights, check_head
 from modelport.backends.torch.source.module import open_module
-from modelport.core.errors import InputError, first_line, require
-from modelport.core.fidelity import Hint
-from modelport.core.model import Model
-from modelport.sources.sentence_settings import EMBEDDER, EMBEDDING, SentenceSettings, read_sentence_settings
-from modelport.sources.source import Context, Source
-from modelport.tasks.encode import Encoder, NoiseEncoder, TokenIdEncoder
-from modelport.tasks.hub_files import UnreachableFile, file_at_hand, find_file, refuse_own_code
-from modelport.tasks.processor import (
+from modelport.build.core.fidelity import Hint
+from modelport.build.core.model import Model
+from modelport.build.encoders.encoder import Encoder, NoiseEncoder, TokenIdEncoder
+from modelport.build.encoders.hub_files import UnreachableFile, file_at_hand, find_file, refuse_own_code
+from modelport.build.encoders.processor import (
     PROCESSOR_CONFIGS,
     TEXT_RULES,
     FailedProcessor,
@@ -35,7 +32,10 @@ from modelport.tasks.processor import (
     TextRules,
     open_processor,
 )
-from modelport.tasks.record import PROCESSOR
+from modelport.build.sources.sentence_settings import EMBEDDER, EMBEDDING, SentenceSettings, read_sentence_settings
+from modelport.build.sources.source import Context, Source
+from modelport.runtime.core.errors import InputError, first_line, require
+from modelport.runtime.tasks.record import PROCESSOR
 
 _USUAL_SIDE = 224
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from modelport.backends.huggingface import sentences
-from modelport.core.errors import InputError
-from modelport.generation.rules import generates
-from modelport.sources.sentence_settings import EMBEDDER, EMBEDDING, SentenceSettings
-from modelport.sources.source import Source, TaskOffer
-from modelport.tasks.processor import ProcessorEncoder
-from modelport.tasks.record import Squash, TaskRecord
+from modelport.build.encoders.processor import ProcessorEncoder
+from modelport.build.sources.sentence_settings import EMBEDDER, EMBEDDING, SentenceSettings
+from modelport.build.sources.source import Source, TaskOffer
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.generation.rules import generates
+from modelport.runtime.tasks.record import Squash, TaskRecord
 
 # By the end of the model's class, which is how transformers itself tells.
 _HEADS = {

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 import transformers
 
-from modelport.core.errors import InputError
-from modelport.core.tensors import Tensors
-from modelport.sources.source import SourceEntry
+from modelport.build.sources.source import SourceEntry
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.tensors import Tensors
 
 _NAMED = 4
 _TRIED_APART = 8

@@ -1,35 +1,41 @@
 """ONNX files and ONNX Runtime, with the rewrites and quantisers for them."""
 
-from modelport.backends.onnx.cache.names import CACHED_FILE
-from modelport.core.table import Backend, Format, Inspector, SourceKind, Step
+from modelport.build.core.table import Backend, Format, Inspector, SourceKind, Step
+from modelport.runtime.engines.onnx.kv_cache_names import CACHED_FILE
 
 _HERE = "modelport.backends.onnx"
 
 
 def _quantiser(name: str, precision: str = "int8", uses_samples: bool = False) -> Step:
-    target = f"{_HERE}.quantise.{name.replace('-', '_')}:run"
+    target = f"{_HERE}.quantize.{name.replace('-', '_')}:run"
     return Step(name, target, (), "onnx", "onnx", uses_samples, precision=precision)
 
 
 BACKEND = Backend(
     "onnx",
     (
-        SourceKind("ONNX", f"{_HERE}.source:open_onnx", (), (".onnx",), files=f"{_HERE}.locations:with_weights"),
+        SourceKind(
+            "ONNX",
+            f"{_HERE}.source:open_onnx",
+            (),
+            (".onnx",),
+            files="modelport.runtime.engines.onnx.locations:with_weights",
+        ),
         Inspector("ONNX", f"{_HERE}.describe:read", (), (".onnx",)),
         Format(
             "onnx",
-            f"{_HERE}.runtime",
+            "modelport.runtime.engines.onnx.runner",
             runtime="onnxruntime",
             suffix=".onnx",
             precisions=("fp32", "fp16", "bf16", "int8", "int4"),
             gpu_optional=True,
             specialises=True,
-            side_files=f"{_HERE}.locations:side_files",
+            side_files="modelport.runtime.engines.onnx.locations:side_files",
             operator_times=f"{_HERE}.operator_times:time_operators",
             convolution_share=f"{_HERE}.graph.summary:convolution_share",
-            kernels=f"{_HERE}.kernels.library",
+            kernels="modelport.runtime.engines.onnx.kernels",
             cached=CACHED_FILE,
-            add_cache=f"{_HERE}.cache.pair:offer_cached_form",
+            add_cache=f"{_HERE}.kv_cache.pair:offer_cached_form",
         ),
         Step("onnx-copy", f"{_HERE}.copy:run", (), "onnx-file", "onnx"),
         Step("keep-nans", f"{_HERE}.rewrites.mends:keep_nans", (), "onnx", "onnx", mends=("gap",)),

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from modelport.backends.onnx.finish import declare_inputs, finish
 from modelport.backends.onnx.graph.files import save_model
 from modelport.backends.onnx.source import OnnxEntry
-from modelport.core.job import Built, Job
+from modelport.build.core.job import Built, Job
 
 
 def run(job: Job, entry: OnnxEntry) -> Built:

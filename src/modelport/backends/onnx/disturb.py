@@ -22,8 +22,8 @@ from modelport.backends.onnx.graph.nodes import (
     replace,
     rewrite,
 )
-from modelport.core.tensors import Tensors
-from modelport.sources.disturbances import DRAWS, ULPS, Disturbance, nudging_inputs
+from modelport.build.sources.disturbances import DRAWS, ULPS, Disturbance, nudging_inputs
+from modelport.runtime.core.tensors import Tensors
 
 Call = Callable[[Tensors], Tensors]
 

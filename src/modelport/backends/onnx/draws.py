@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import FLOAT, Writer, attribute, clean, is_op, operand, opset, rewrite
-from modelport.core.draws import PERIOD, SEED, SEED_STEP, Distribution, table
+from modelport.runtime.core.draws import PERIOD, SEED, SEED_STEP, Distribution, table
 
 _DRAWS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli")
 _APART = 1543  # How far along the table each draw starts after the one before.

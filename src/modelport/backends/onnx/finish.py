@@ -10,9 +10,9 @@ from modelport.backends.onnx.graph.files import save_model
 from modelport.backends.onnx.graph.nodes import forget_inner_axes
 from modelport.backends.onnx.rewrites.kernel_types import cast_for_kernels
 from modelport.backends.onnx.rewrites.tidy import tidy
-from modelport.core.errors import StepError
-from modelport.core.job import Job
-from modelport.core.signature import Signature, TensorSpec
+from modelport.build.core.job import Job
+from modelport.runtime.core.errors import StepError
+from modelport.runtime.core.signature import Signature, TensorSpec
 
 
 def output_names(signature: Signature) -> list[str]:

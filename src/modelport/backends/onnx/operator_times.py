@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from modelport.backends.onnx.runtime import AS_WRITTEN, open_session
-from modelport.backends.onnx.structures import as_feeds
-from modelport.core.runtime import Settings
-from modelport.core.tensors import Tensors
-from modelport.sources.work import Tally
+from modelport.build.sources.work import Tally
+from modelport.runtime.core.tensors import Tensors
+from modelport.runtime.engines.onnx.runner import AS_WRITTEN, open_session
+from modelport.runtime.engines.onnx.structures import as_feeds
+from modelport.runtime.engines.runner import Settings
 
 _RUNS = 5
 _CONTROL_FLOW = ("If", "Loop", "Scan")  # The operators inside them are listed too.

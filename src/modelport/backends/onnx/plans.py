@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from modelport.backends.onnx.kernels.library import chosen_path, why_no_kernels
-from modelport.core.platforms import stand_in_for
-from modelport.core.runtime import KERNELS
-from modelport.reference.code import Code
-from modelport.search.plan import Move, Plan, Route, ending, exact_plan
-from modelport.search.planner import Planner, Situation
+from modelport.build.core.plan import Move, Plan, Route, ending, exact_plan
+from modelport.build.reference.code import Code
+from modelport.build.search.planner import Planner, Situation
+from modelport.build.targets.platforms import stand_in_for
+from modelport.runtime.engines.onnx.kernels import chosen_path, why_no_kernels
+from modelport.runtime.engines.runner import KERNELS
 
 PLAIN = exact_plan("onnx", rank=0)
 FUSED = Plan("onnx-fp32-fused", "onnx", bases=(PLAIN,), endings=ending("fuse"), rank=5)

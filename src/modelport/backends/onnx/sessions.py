@@ -9,10 +9,10 @@ from typing import Any
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.files import save_model
-from modelport.backends.onnx.kernels.library import DOMAIN
-from modelport.backends.onnx.runtime import open_session
-from modelport.core.runtime import KERNELS, Settings
-from modelport.quantise.cases import Call
+from modelport.build.quantize.cases import Call
+from modelport.runtime.engines.onnx.kernels import DOMAIN
+from modelport.runtime.engines.onnx.runner import open_session
+from modelport.runtime.engines.runner import KERNELS, Settings
 
 
 def open_call(path: Path, threads: int, kernels: bool = False, **more: Any) -> Call:

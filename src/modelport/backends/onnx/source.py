@@ -21,18 +21,18 @@ from modelport.backends.onnx.graph.files import as_model, save_model
 from modelport.backends.onnx.graph.maps import maps_as_arrays
 from modelport.backends.onnx.graph.nodes import clean, is_op
 from modelport.backends.onnx.operator_times import count_work
-from modelport.backends.onnx.runtime import open_session
-from modelport.backends.onnx.structures import as_runner, is_list, output_names
-from modelport.core.draws import SEED, seeded
-from modelport.core.errors import InputError, first_line
-from modelport.core.forms import MAX_VARIANTS, CallForm
-from modelport.core.rows import SKIP_PADDING
-from modelport.core.runtime import Settings
-from modelport.core.signature import Axis, Signature, TensorSpec
-from modelport.core.tensors import Tensors
-from modelport.sources.disturbances import Disturbance
-from modelport.sources.layout import by_name
-from modelport.sources.source import Context, Source, SourceEntry, T
+from modelport.build.sources.disturbances import Disturbance
+from modelport.build.sources.layout import by_name
+from modelport.build.sources.source import Context, Source, SourceEntry, T
+from modelport.runtime.core.draws import SEED, seeded
+from modelport.runtime.core.errors import InputError, first_line
+from modelport.runtime.core.forms import MAX_VARIANTS, CallForm
+from modelport.runtime.core.rows import SKIP_PADDING
+from modelport.runtime.core.signature import Axis, Signature, TensorSpec
+from modelport.runtime.core.tensors import Tensors
+from modelport.runtime.engines.onnx.runner import open_session
+from modelport.runtime.engines.onnx.structures import as_runner, is_list, output_names
+from modelport.runtime.engines.runner import Settings
 
 _PLACEHOLDERS = ("none", "null", "unk", "unknown", "dynamic", "any")
 _WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "Gather", "BatchNormalization")

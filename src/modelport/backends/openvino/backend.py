@@ -1,6 +1,6 @@
 """OpenVINO IR, converted from ONNX and quantised by NNCF."""
 
-from modelport.core.table import Backend, Format, Inspector, Need, Step
+from modelport.build.core.table import Backend, Format, Inspector, Need, Step
 
 _HERE = "modelport.backends.openvino"
 OPENVINO = Need("openvino", "openvino")
@@ -12,14 +12,14 @@ BACKEND = Backend(
         Inspector("OpenVINO IR", f"{_HERE}.describe:read", (), (".xml",)),
         Format(
             "openvino",
-            f"{_HERE}.runtime",
+            "modelport.runtime.engines.openvino.runner",
             (OPENVINO,),
             runtime="openvino",
             suffix=".xml",
             precisions=("fp32", "fp16", "bf16", "int8"),
             specialises=True,
             beside="{stem}.bin",
-            operator_times=f"{_HERE}.runtime:time_operators",
+            operator_times="modelport.runtime.engines.openvino.runner:time_operators",
         ),
         Step("openvino", f"{_HERE}.convert:run", (OPENVINO,), "onnx", "openvino"),
         Step("int8-nncf", f"{_HERE}.int8:run", (OPENVINO, NNCF), "openvino", "openvino", True, precision="int8"),

@@ -10,10 +10,10 @@ import openvino
 
 from modelport.backends.onnx.graph.files import load_model
 from modelport.backends.openvino.workarounds import work_around_faults
-from modelport.core.draws import SEED
-from modelport.core.errors import StepError, first_line
-from modelport.core.job import Built, Job
-from modelport.quantise.cases import scratch
+from modelport.build.core.job import Built, Job
+from modelport.build.quantize.cases import scratch
+from modelport.runtime.core.draws import SEED
+from modelport.runtime.core.errors import StepError, first_line
 
 
 def run(job: Job) -> Built:

@@ -6,9 +6,9 @@ from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
-from modelport.core.contents import Contents
-from modelport.core.errors import InputError, first_line
-from modelport.core.signature import Signature, TensorSpec
+from modelport.build.core.contents import Contents
+from modelport.runtime.core.errors import InputError, first_line
+from modelport.runtime.core.signature import Signature, TensorSpec
 
 
 def read(path: Path) -> Contents:

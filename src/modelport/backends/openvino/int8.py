@@ -5,7 +5,7 @@ from __future__ import annotations
 import openvino
 
 from modelport.backends.openvino import int8_draft
-from modelport.core.job import Built, Job
+from modelport.build.core.job import Built, Job
 
 
 def run(job: Job) -> Built:

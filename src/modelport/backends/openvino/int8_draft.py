@@ -9,7 +9,7 @@ import openvino
 from openvino import opset13 as opset
 from openvino._offline_transformations import compress_quantize_weights_transformation
 
-from modelport.core.job import Built, Job
+from modelport.build.core.job import Built, Job
 
 LAYERS = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "MatMul")
 # The lowest value, the highest, and the number of levels.

@@ -17,14 +17,14 @@ from openvino import opset13 as opset
 from openvino._offline_transformations import compress_quantize_weights_transformation
 
 from modelport.backends.openvino.int8_draft import LAYERS
-from modelport.backends.openvino.runtime import compile_model, feeds
-from modelport.core.job import Built, Job
-from modelport.core.progress import tell
-from modelport.core.runtime import Settings
-from modelport.core.tensors import Array, read_case
-from modelport.quantise.cases import Call, Clock, scratch
-from modelport.quantise.mix import Choice, attempt, improve, int8_or_float
-from modelport.quantise.sensitivity import measure_harm
+from modelport.build.core.job import Built, Job
+from modelport.build.quantize.cases import Call, Clock, scratch
+from modelport.build.quantize.mix import Choice, attempt, improve, int8_or_float
+from modelport.build.quantize.sensitivity import measure_harm
+from modelport.runtime.core.progress import tell
+from modelport.runtime.core.tensors import Array, read_case
+from modelport.runtime.engines.openvino.runner import compile_model, feeds
+from modelport.runtime.engines.runner import Settings
 
 _LAYOUT = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Convert")
 # Collecting statistics takes several slow passes over the samples; this many plain calls are about as long.

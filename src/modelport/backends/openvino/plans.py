@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Iterator
 
 from modelport.backends.onnx.plans import DYNAMIC, FUSED, PLAIN, all_layers, has_timed_kernels, int8_gain
-from modelport.search.plan import Plan, ending, exact_plan
-from modelport.search.planner import Planner
+from modelport.build.core.plan import Plan, ending, exact_plan
+from modelport.build.search.planner import Planner
 
 _PLAIN = exact_plan("openvino", rank=20)
 _NNCF = Plan("openvino-int8", "openvino", "int8", (_PLAIN,), ending("int8-nncf"), rank=30)

@@ -1,14 +1,14 @@
 """Paddle Layers and inference models as sources; Paddle Inference and Paddle-Lite as formats."""
 
-from modelport.core.environments import Environment
-from modelport.core.table import Backend, Format, Framework, Inspector, Need, SourceKind, Step
+from modelport.build.core.environments import Environment
+from modelport.build.core.table import Backend, Format, Framework, Inspector, Need, SourceKind, Step
 
 _HERE = "modelport.backends.paddle"
 PADDLE = Need("paddle", "paddle", apart=True)
 PADDLE2ONNX = Need(
     "paddle2onnx", "paddle", apart=True, install="pip install --no-deps paddle2onnx==2.1.0, on Python 3.11 or 3.12"
 )
-_FINDER = f"{_HERE}.files:find_paddle_files"
+_FINDER = "modelport.runtime.engines.paddle.files:find_paddle_files"
 
 BACKEND = Backend(
     "paddle",
@@ -25,12 +25,12 @@ BACKEND = Backend(
             f"{_HERE}.saved_source:open_saved",
             suffixes=(".pdmodel",),
             finder=_FINDER,
-            files=f"{_HERE}.files:list_paddle_files",
+            files="modelport.runtime.engines.paddle.files:list_paddle_files",
         ),
         Inspector("Paddle model", f"{_HERE}.describe:read", (PADDLE,), (".pdmodel",), finder=_FINDER),
         Format(
             "paddle",
-            f"{_HERE}.runtime",
+            "modelport.runtime.engines.paddle.runner",
             (PADDLE,),
             "paddle",
             ".paddle",
@@ -40,11 +40,11 @@ BACKEND = Backend(
         ),
         Format(
             "paddle-lite",
-            f"{_HERE}.lite.runtime",
+            "modelport.runtime.engines.paddle.lite",
             runtime="paddle-lite",
             suffix=".lite",
             precisions=("fp32", "fp16", "int8"),
-            check=f"{_HERE}.lite.programs:lite_python",
+            check="modelport.runtime.engines.paddle.lite_programs:lite_python",
             alone=True,
         ),
         Step("paddle-save", f"{_HERE}.save:from_layer", (PADDLE,), "paddle-layer", "paddle"),

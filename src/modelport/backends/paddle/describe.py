@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from modelport.backends.paddle.files import find_paddle_files
 from modelport.backends.paddle.read_program import read_program
-from modelport.core.contents import Contents
-from modelport.core.signature import Signature, TensorSpec
+from modelport.build.core.contents import Contents
+from modelport.runtime.core.signature import Signature, TensorSpec
+from modelport.runtime.engines.paddle.files import find_paddle_files
 
 
 def read(path: Path) -> Contents:

@@ -8,14 +8,14 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from modelport.backends.paddle.files import PaddleFiles
 from modelport.backends.paddle.legacy import legacy_files
-from modelport.backends.paddle.runtime import open_files
-from modelport.core.job import Built, Job
-from modelport.core.tensors import Case, Tensors, read_case
-from modelport.fidelity.yardstick import Yardsticks
-from modelport.quantise.cases import Clock, scratch
-from modelport.quantise.forecast import noise_shares, predict, yardsticks_for
+from modelport.build.core.job import Built, Job
+from modelport.build.quantize.cases import Clock, scratch
+from modelport.build.quantize.forecast import noise_shares, predict, yardsticks_for
+from modelport.build.reference.outputs.statistics import Yardsticks
+from modelport.runtime.core.tensors import Case, Tensors, read_case
+from modelport.runtime.engines.paddle.files import PaddleFiles
+from modelport.runtime.engines.paddle.runner import open_files
 
 _WEIGHTS = {"conv2d": "Filter", "depthwise_conv2d": "Filter", "matmul_v2": "Y", "matmul": "Y", "mul": "Y"}
 _MAX_CALIBRATION, _RANKING_CASES = 32, 2

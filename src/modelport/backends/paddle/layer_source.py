@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 import paddle
 
-from modelport.core.errors import InputError, StepError
-from modelport.core.model import Model
-from modelport.core.nesting import flatten_outputs
-from modelport.core.signature import Signature
-from modelport.core.tensors import Tensors, npz_writer
-from modelport.sources.layout import Layout, as_call, lay_out, parameter_names
-from modelport.sources.parts import check_name, open_parts
-from modelport.sources.reachable import hash_reachable
-from modelport.sources.source import Context, Source, SourceEntry, T
+from modelport.build.core.model import Model
+from modelport.build.sources.layout import Layout, as_call, lay_out, parameter_names
+from modelport.build.sources.parts import check_name, open_parts
+from modelport.build.sources.reachable import hash_reachable
+from modelport.build.sources.source import Context, Source, SourceEntry, T
+from modelport.runtime.core.errors import InputError, StepError
+from modelport.runtime.core.nesting import flatten_outputs
+from modelport.runtime.core.signature import Signature
+from modelport.runtime.core.tensors import Tensors, npz_writer
 
 _EAGER_SLOWNESS = 8  # Paddle's eager CPU kernels, over the nominal rate.
 

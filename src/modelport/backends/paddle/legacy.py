@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import paddle
 
-from modelport.backends.paddle.files import DTYPES, PaddleFiles, find_paddle_files
 from modelport.backends.paddle.write_program import ProgramWriter, prototype
-from modelport.core.errors import StepError, first_line
-from modelport.core.job import Built, Job
-from modelport.core.tensors import Array
+from modelport.build.core.job import Built, Job
+from modelport.runtime.core.errors import StepError, first_line
+from modelport.runtime.core.tensors import Array
+from modelport.runtime.engines.paddle.files import DTYPES, PaddleFiles, find_paddle_files
 
 _OPERATORS = {
     "add": "elementwise_add", "subtract": "elementwise_sub", "multiply": "elementwise_mul", "divide": "elementwise_div",

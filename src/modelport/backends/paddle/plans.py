@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from modelport.backends.paddle.lite.programs import OUT_TYPES, cannot_run
-from modelport.reference.code import Code
-from modelport.search.plan import Move, Plan, Route, ending, exact_plan
-from modelport.search.planner import Planner
+from modelport.build.core.plan import Move, Plan, Route, ending, exact_plan
+from modelport.build.reference.code import Code
+from modelport.build.search.planner import Planner
+from modelport.runtime.engines.paddle.lite_programs import OUT_TYPES, cannot_run
 
 _PLAIN = exact_plan("paddle", rank=70)
 _INT8 = Plan("paddle-int8", "paddle", "int8", (_PLAIN,), ending("int8-paddle"), {"int8": True})

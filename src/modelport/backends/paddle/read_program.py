@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modelport.backends.paddle.files import DTYPES, PaddleFiles, require_paddle
-from modelport.core.errors import InputError
-from modelport.core.signature import Signature, declare
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.signature import Signature, declare
+from modelport.runtime.engines.paddle.files import DTYPES, PaddleFiles, require_paddle
 
 _PLUMBING = ("feed", "fetch", "data", "p", "full", "full_int_array", "combine")
 

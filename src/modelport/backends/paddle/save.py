@@ -13,9 +13,9 @@ import paddle
 
 from modelport.backends.paddle.layer_source import LayerEntry
 from modelport.backends.paddle.saved_source import SavedEntry
-from modelport.core.errors import StepError, first_line
-from modelport.core.job import Built, Job
-from modelport.core.nesting import flatten_outputs
+from modelport.build.core.job import Built, Job
+from modelport.runtime.core.errors import StepError, first_line
+from modelport.runtime.core.nesting import flatten_outputs
 
 
 class _Flat(paddle.nn.Layer):  # type: ignore[misc]

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from modelport.backends.paddle.files import PaddleFiles, find_paddle_files
 from modelport.backends.paddle.read_program import read_program
-from modelport.backends.paddle.runtime import Predictor, open_files
-from modelport.core.errors import InputError, first_line
-from modelport.core.signature import Signature
-from modelport.core.tensors import Tensors
-from modelport.sources.layout import by_name
-from modelport.sources.source import Context, Source, SourceEntry
+from modelport.build.sources.layout import by_name
+from modelport.build.sources.source import Context, Source, SourceEntry
+from modelport.runtime.core.errors import InputError, first_line
+from modelport.runtime.core.signature import Signature
+from modelport.runtime.core.tensors import Tensors
+from modelport.runtime.engines.paddle.files import PaddleFiles, find_paddle_files
+from modelport.runtime.engines.paddle.runner import Predictor, open_files
 
 
 class SavedEntry(SourceEntry):

@@ -12,10 +12,10 @@ import paddle2onnx
 
 from modelport.backends.onnx.finish import finish
 from modelport.backends.onnx.graph.files import load_model
-from modelport.backends.paddle.files import PaddleFiles, find_paddle_files
-from modelport.core.errors import StepError
-from modelport.core.job import Built, Job
-from modelport.quantise.cases import scratch
+from modelport.build.core.job import Built, Job
+from modelport.build.quantize.cases import scratch
+from modelport.runtime.core.errors import StepError
+from modelport.runtime.engines.paddle.files import PaddleFiles, find_paddle_files
 
 # Paddle 3.3 writes an interpolation's factors as doubles, and paddle2onnx reads only floats there.
 _DOUBLE_SCALES = re.compile(rb'\{"#":"0\.a_array","D":\[(\{"#":"0\.a_f64","D":[^}]*\},?)+\]\},"N":"scale"')

@@ -11,9 +11,9 @@ import numpy as np
 import paddle
 from paddle.base.proto import framework_pb2 as messages
 
-from modelport.backends.paddle.files import DTYPES
-from modelport.core.errors import StepError
-from modelport.core.tensors import Array
+from modelport.runtime.core.errors import StepError
+from modelport.runtime.core.tensors import Array
+from modelport.runtime.engines.paddle.files import DTYPES
 
 _TENSOR, _FEEDS, _FETCHES = 7, 9, 10  # In VarType.
 _FIELDS = {

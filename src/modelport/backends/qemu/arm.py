@@ -12,20 +12,20 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from modelport.backends.onnx.kernels.library import LIBRARY, LIBRARY_VARIABLE, sources
 from modelport.backends.qemu.backend import ARM64
 from modelport.backends.qemu.debian import fetch_packages
 from modelport.backends.qemu.emulator import QEMU, emulated_cpu, not_set_up, open_emulated, put_qemu
-from modelport.core.cpu import Cpu, this_cpu
-from modelport.core.errors import InputError, StepError
-from modelport.core.platforms import folder_of
-from modelport.core.progress import Progress
-from modelport.core.request import Artifact
-from modelport.core.runtime import Runner
-from modelport.core.signature import Signature
-from modelport.system.cache import digest
-from modelport.system.environment import make_folder, read_record, run_program
-from modelport.system.worker import Worker
+from modelport.build.core.request import Artifact
+from modelport.build.system.cache import digest
+from modelport.build.targets.environment import make_folder, read_record, run_program
+from modelport.build.targets.platforms import folder_of
+from modelport.runtime.core.errors import InputError, StepError
+from modelport.runtime.core.progress import Progress
+from modelport.runtime.core.signature import Signature
+from modelport.runtime.engines.onnx.kernels import LIBRARY, LIBRARY_VARIABLE, sources
+from modelport.runtime.engines.runner import Runner
+from modelport.runtime.rpc.worker import Worker
+from modelport.runtime.system.cpu import Cpu, this_cpu
 
 _COMPILER = "aarch64-linux-gnu-g++"
 _NO_COMPILER = "for ARM they need the package g++-aarch64-linux-gnu. Install it, and run: modelport env arm64"

@@ -1,7 +1,7 @@
 """The CPUs that `--target` names, for which QEMU stands in."""
 
-from modelport.core.cpu import Cpu
-from modelport.core.table import Backend, Platform
+from modelport.build.core.table import Backend, Platform
+from modelport.runtime.system.cpu import Cpu
 
 _HERE = "modelport.backends.qemu"
 

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from modelport.system.environment import run_program
+from modelport.build.targets.environment import run_program
 
 
 def fetch_packages(names: Sequence[str], target: Path, architecture: str | None = None) -> None:

@@ -9,15 +9,15 @@ import subprocess
 from pathlib import Path
 
 from modelport.backends.qemu.debian import fetch_packages
-from modelport.core.cpu import Cpu
-from modelport.core.errors import InputError, StepError
-from modelport.core.platforms import folder_of
-from modelport.core.request import Artifact
-from modelport.core.runtime import Runner
-from modelport.core.signature import Signature
-from modelport.core.table import Platform
-from modelport.system.remote import Remote, open_there
-from modelport.system.worker import Worker
+from modelport.build.core.request import Artifact
+from modelport.build.core.table import Platform
+from modelport.build.targets.platforms import folder_of
+from modelport.runtime.core.errors import InputError, StepError
+from modelport.runtime.core.signature import Signature
+from modelport.runtime.engines.runner import Runner
+from modelport.runtime.rpc.remote import Remote, open_there
+from modelport.runtime.rpc.worker import Worker
+from modelport.runtime.system.cpu import Cpu
 
 QEMU = "bin/qemu"  # In a platform's folder.
 _LEAST_VERSION = (7, 2)  # Older ones have no AVX, and the runtimes would take other kernels in silence.

@@ -1,7 +1,7 @@
 """Keras models, SavedModels and Estimators as sources; SavedModel and TensorFlow Lite as formats."""
 
-from modelport.core.environments import Environment
-from modelport.core.table import Backend, Format, Framework, Inspector, Need, SourceKind, Step
+from modelport.build.core.environments import Environment
+from modelport.build.core.table import Backend, Format, Framework, Inspector, Need, SourceKind, Step
 
 _HERE = "modelport.backends.tensorflow"
 TENSORFLOW = Need("tensorflow", "tensorflow")
@@ -41,10 +41,17 @@ BACKEND = Backend(
         Inspector("Keras", f"{_HERE}.describe:read_keras", (TENSORFLOW,), _KERAS_SUFFIXES),
         Inspector("SavedModel", f"{_HERE}.describe:read_saved_model", (TENSORFLOW,), (), SAVED_MODEL_FILES),
         Inspector("TensorFlow Lite", f"{_HERE}.describe:read_tflite", (LITERT,), (".tflite",)),
-        Format("tf-savedmodel", f"{_HERE}.savedmodel_runtime", (TENSORFLOW,), "tensorflow", ".savedmodel", alone=True),
+        Format(
+            "tf-savedmodel",
+            "modelport.runtime.engines.tensorflow.savedmodel",
+            (TENSORFLOW,),
+            "tensorflow",
+            ".savedmodel",
+            alone=True,
+        ),
         Format(
             "tflite",
-            f"{_HERE}.tflite_runtime",
+            "modelport.runtime.engines.tensorflow.litert",
             (LITERT,),
             runtime="litert",
             suffix=".tflite",

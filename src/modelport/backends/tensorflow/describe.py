@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from modelport.core.contents import Contents
-from modelport.core.errors import InputError, first_line
-from modelport.core.nesting import flatten_outputs
-from modelport.core.signature import Signature, TensorSpec
-from modelport.sources.source import Context
+from modelport.build.core.contents import Contents
+from modelport.build.sources.source import Context
+from modelport.runtime.core.errors import InputError, first_line
+from modelport.runtime.core.nesting import flatten_outputs
+from modelport.runtime.core.signature import Signature, TensorSpec
 
 _PLUMBING = ("Const", "Identity", "NoOp", "Placeholder", "ReadVariableOp", "VarHandleOp")
 

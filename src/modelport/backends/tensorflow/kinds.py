@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from modelport.backends.tensorflow.backend import SAVED_MODEL_FILES
-from modelport.sources.frameworks import packages_of
+from modelport.build.sources.frameworks import packages_of
 
 
 def is_keras(part: Any) -> bool:

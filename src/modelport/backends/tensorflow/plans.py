@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from modelport.search.plan import Plan, exact_plan
-from modelport.search.planner import Planner
+from modelport.build.core.plan import Plan, exact_plan
+from modelport.build.search.planner import Planner
 
 _SAVED_MODEL_GAIN = 1.2  # It runs the graph that the source is timed on.
 

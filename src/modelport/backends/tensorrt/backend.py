@@ -1,8 +1,8 @@
 """TensorRT engines, built from ONNX or inside a SavedModel, and ONNX Runtime on the GPU."""
 
 from modelport.backends.tensorflow.backend import BESIDE_TF_2_15, OVER_TF_2_15, TENSORFLOW, TF_IMPORTS
-from modelport.core.environments import Environment
-from modelport.core.table import Backend, Format, Need, Step
+from modelport.build.core.environments import Environment
+from modelport.build.core.table import Backend, Format, Need, Step
 
 _HERE = "modelport.backends.tensorrt"
 _NEEDS = (Need("tensorrt", "tensorrt"), Need("cuda", "tensorrt"))
@@ -17,8 +17,25 @@ _WHERE_TENSORFLOW_LOOKS = tuple(
 BACKEND = Backend(
     "tensorrt",
     (
-        Format("trt", f"{_HERE}.runtime", _NEEDS, "tensorrt", ".plan", _PRECISIONS, gpu=True, beside="{name}.json"),
-        Format("tf-trt", f"{_HERE}.tf_runtime", (TENSORFLOW,), "tf-trt", ".savedmodel", _PRECISIONS[:3], gpu=True),
+        Format(
+            "trt",
+            "modelport.runtime.engines.tensorrt.runner",
+            _NEEDS,
+            "tensorrt",
+            ".plan",
+            _PRECISIONS,
+            gpu=True,
+            beside="{name}.json",
+        ),
+        Format(
+            "tf-trt",
+            "modelport.runtime.engines.tensorflow.tf_trt",
+            (TENSORFLOW,),
+            "tf-trt",
+            ".savedmodel",
+            _PRECISIONS[:3],
+            gpu=True,
+        ),
         Step("trt", f"{_HERE}.build:run", _NEEDS, "onnx", "trt", uses_samples=True, alone=True),
         Step(
             "tf-trt", f"{_HERE}.tf_build:run", (TENSORFLOW,), "tf-savedmodel", "tf-trt", uses_samples=True, alone=True

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import tensorrt as trt
 
-from modelport.backends.tensorrt.plan_ports import Port, Ports, write_ports
-from modelport.backends.tensorrt.runtime import gpu_library, load_engine, the_log
-from modelport.core.errors import StepError
-from modelport.core.job import Built, Job
-from modelport.core.size_ranges import shapes_at
+from modelport.build.core.job import Built, Job
+from modelport.runtime.core.errors import StepError
+from modelport.runtime.core.size_ranges import shapes_at
+from modelport.runtime.engines.tensorrt.plan_ports import Port, Ports, write_ports
+from modelport.runtime.engines.tensorrt.runner import gpu_library, load_engine, the_log
 
 
 def run(job: Job) -> Built:

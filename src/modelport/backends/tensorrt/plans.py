@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from modelport.backends.tensorrt.sizes import ChosenSizes, choose_profile
-from modelport.core.errors import InputError
-from modelport.core.gpu import this_gpu
-from modelport.core.table import Format, Step, records
-from modelport.search.plan import Plan, ending, exact_plan
-from modelport.search.planner import Planner
+from modelport.build.core.plan import Plan, ending, exact_plan
+from modelport.build.core.table import Format, Step, records
+from modelport.build.search.planner import Planner
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.system.gpu import this_gpu
 
 _ONNX = (exact_plan("onnx"),)
 _CAST = {

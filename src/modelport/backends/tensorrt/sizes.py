@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from modelport.core.errors import InputError
-from modelport.core.size_ranges import outside
-from modelport.core.tensors import Array, read_case
-from modelport.reference.reference import EntryReference
+from modelport.build.reference.reference import EntryReference
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.size_ranges import outside
+from modelport.runtime.core.tensors import Array, read_case
 
 _MAX_SHAPE_VALUES = 64  # TensorRT's limit on an input whose values decide shapes.
 

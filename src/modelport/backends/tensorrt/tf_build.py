@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from modelport.backends.tensorrt.tf_runtime import allow_tf32, gpu_library
-from modelport.core.errors import StepError
-from modelport.core.job import Built, Job
-from modelport.core.size_ranges import resized, shapes_at
-from modelport.core.tensors import Tensors, read_case
+from modelport.build.core.job import Built, Job
+from modelport.runtime.core.errors import StepError
+from modelport.runtime.core.size_ranges import resized, shapes_at
+from modelport.runtime.core.tensors import Tensors, read_case
+from modelport.runtime.engines.tensorflow.tf_trt import allow_tf32, gpu_library
 
 
 def run(job: Job) -> Built:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from modelport.core.table import Backend, Format, Framework, Inspector, Need, SourceKind, Step
+from modelport.build.core.table import Backend, Format, Framework, Inspector, Need, SourceKind, Step
 
 _HERE = "modelport.backends.torch"
 TORCH = Need("torch", "torch")
@@ -20,7 +20,13 @@ def _to_onnx(name: str, *needs: Need) -> Step:
 
 def _torchscript(name: str) -> Format:
     return Format(
-        name, f"{_HERE}.torchscript_runtime", (TORCH,), "torchscript", ".pt", _PRECISIONS, distribution="torch"
+        name,
+        "modelport.runtime.engines.torch.torchscript",
+        (TORCH,),
+        "torchscript",
+        ".pt",
+        _PRECISIONS,
+        distribution="torch",
     )
 
 
@@ -44,7 +50,9 @@ BACKEND = Backend(
         Inspector("torch.export", f"{_HERE}.describe:read_program", (TORCH,), (".pt2",)),
         _torchscript("ts-trace"),
         _torchscript("ts-script"),
-        Format("pt2", f"{_HERE}.pt2_runtime", (TORCH,), "pt2", ".pt2", _PRECISIONS[:3], distribution="torch"),
+        Format(
+            "pt2", "modelport.runtime.engines.torch.pt2", (TORCH,), "pt2", ".pt2", _PRECISIONS[:3], distribution="torch"
+        ),
         _to_onnx("onnx-legacy"),
         _to_onnx("onnx-dynamo", ONNXSCRIPT),
         Step("ts-trace", f"{_HERE}.export.torchscript:trace", (TORCH,), "torch", "ts-trace", **_JOINT, **_TRACED),

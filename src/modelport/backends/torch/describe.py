@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from modelport.backends.torch.source.files import open_program, open_script
-from modelport.core.contents import Contents
-from modelport.core.signature import Signature, TensorSpec
-from modelport.sources.source import Context
+from modelport.build.core.contents import Contents
+from modelport.build.sources.source import Context
+from modelport.runtime.core.signature import Signature, TensorSpec
 
 
 def read_script(path: Path) -> Contents:

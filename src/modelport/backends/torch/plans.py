@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from modelport.reference.code import Code
-from modelport.search.plan import Move, Plan, Route, exact_plan
-from modelport.search.planner import Planner
+from modelport.build.core.plan import Move, Plan, Route, exact_plan
+from modelport.build.reference.code import Code
+from modelport.build.search.planner import Planner
 
 _REPAIRS = {
     "onnx": (

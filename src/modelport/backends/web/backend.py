@@ -1,11 +1,11 @@
 """The browser as a `--target`, for which headless Chromium stands in."""
 
-from modelport.core.cpu import Cpu
-from modelport.core.table import Backend, Platform
+from modelport.build.core.table import Backend, Platform
+from modelport.runtime.system.cpu import Cpu
 
 WEB = Platform(
     "web",
-    "modelport.backends.web.stand_in",
+    "modelport.backends.web.emulator",
     purpose="onnxruntime-web, for --target web",
     cpu=Cpu("onnxruntime-web", "wasm32", ("simd128",)),
     formats=("onnx",),

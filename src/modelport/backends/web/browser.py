@@ -21,9 +21,9 @@ import psutil
 
 from modelport.backends.web.messages import decode_message, encode_message
 from modelport.backends.web.one_file import write_one_file
-from modelport.core.errors import StepError
-from modelport.core.tensors import Array, Tensors
-from modelport.system.workspace import workspace
+from modelport.runtime.core.errors import StepError
+from modelport.runtime.core.tensors import Array, Tensors
+from modelport.runtime.system.workspace import workspace
 
 _FLAGS = (
     "--headless",

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from modelport.core.tensors import Tensors, dtype_name
+from modelport.runtime.core.tensors import Tensors, dtype_name
 
 _LENGTH = struct.Struct("<I")
 

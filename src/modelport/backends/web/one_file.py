@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.files import load_model, weight_bytes
-from modelport.core.errors import StepError
+from modelport.runtime.core.errors import StepError
 
 _MOST_BYTES = 2_000_000_000  # Protobuf's limit is a little more, and the browser holds the weights twice in its 4 GB.
 

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from modelport.core.errors import InputError
-from modelport.core.model import Model
-from modelport.core.tensors import Array, Tensors, npz_writer
+from modelport.build.core.model import Model
 from modelport.recipes.deepfilternet import FULL, INPUTS, OUTPUTS
 from modelport.recipes.model_files.loading import check_complete, explaining, read_clips, weights_only
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.tensors import Array, Tensors, npz_writer
 
 _MAX_CLIPS = 8
 _LOADED: dict[str, Any] = {}

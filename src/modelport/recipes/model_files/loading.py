@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from unittest import mock
 
-from modelport.core.errors import InputError, first_line
-from modelport.core.tensors import Array
-from modelport.samples.gather import shuffled
-from modelport.samples.read import read_samples
+from modelport.build.samples.gather import shuffled
+from modelport.build.samples.read import read_samples
+from modelport.runtime.core.errors import InputError, first_line
+from modelport.runtime.core.tensors import Array
 
 
 @contextlib.contextmanager

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import paddle
 
-from modelport.core.errors import InputError
-from modelport.core.signature import Signature, TensorSpec
-from modelport.core.tensors import Tensors
-from modelport.samples import gather
-from modelport.samples.read import Sample, read_samples
-from modelport.sources.model_file import ModelFile
-from modelport.sources.open import check_location, split_function
-from modelport.tasks.encode import Encoder
+from modelport.build.encoders.encoder import Encoder
+from modelport.build.samples import gather
+from modelport.build.samples.read import Sample, read_samples
+from modelport.build.sources.model_file import ModelFile
+from modelport.build.sources.open import check_location, split_function
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.signature import Signature, TensorSpec
+from modelport.runtime.core.tensors import Tensors
 
 _MADE_UP = 4
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from modelport.core.errors import InputError
 from modelport.recipes.model_files.loading import explaining
+from modelport.runtime.core.errors import InputError
 
 _LENGTHS = (16000, 8000, 24000, 20001)
 _MODELS: list[Any] = []

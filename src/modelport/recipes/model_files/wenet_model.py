@@ -14,13 +14,13 @@ import torch
 import yaml
 
 from modelport.backends.torch.source.entry import as_outputs
-from modelport.core.errors import InputError, first_line, is_installed
-from modelport.core.gate import Gate
-from modelport.core.model import Model
-from modelport.core.tolerance import first_difference
+from modelport.build.core.model import Model
+from modelport.build.samples.text_files import read_text
 from modelport.recipes.model_files.loading import check_complete, explaining, read_clips, weights_only
 from modelport.recipes.wenet import CHUNK, TUNED_WITH
-from modelport.samples.text_files import read_text
+from modelport.runtime.core.errors import InputError, first_line, is_installed
+from modelport.runtime.core.gate import Gate
+from modelport.runtime.core.tolerance import first_difference
 
 _METHODS = (CHUNK, "ctc_activation", "forward_attention_decoder")
 _GETTERS = ("subsampling_rate", "right_context", "sos_symbol", "eos_symbol", "is_bidirectional_decoder")

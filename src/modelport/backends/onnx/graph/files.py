@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from modelport.core.draws import SEED, seeded
+from modelport.runtime.core.draws import SEED, seeded
 
 # Protobuf copies what it parses, while a side file is mapped. It also cannot pass 2 GB.
 SINGLE_FILE_BYTES = 32 << 20

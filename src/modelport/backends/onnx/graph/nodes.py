@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from modelport.core.tensors import Array
+from modelport.runtime.core.tensors import Array
 
 CONTRIB = "com.microsoft"
 FLOAT = ir.DataType.FLOAT

@@ -28,8 +28,8 @@ from modelport.backends.onnx.graph.nodes import (
     subgraphs,
     with_dims,
 )
-from modelport.backends.onnx.kernels.library import DOMAIN
-from modelport.core.tensors import Array
+from modelport.runtime.core.tensors import Array
+from modelport.runtime.engines.onnx.kernels import DOMAIN
 
 _MAX_SIZES = 16
 _SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32)  # TensorFlow counts in 32 bits.

@@ -10,12 +10,12 @@ import numpy as np
 from modelport.backends.onnx.kernels.fused import FusedLayer
 from modelport.backends.onnx.kernels.operators import SQUARE, Arithmetic
 from modelport.backends.onnx.kernels.packing import INT16_LENGTH
-from modelport.backends.onnx.quantise.schemes import Smoothing, floored
-from modelport.backends.onnx.quantise.statistics import Activations
-from modelport.core.tensors import Array
-from modelport.quantise.blocks import set_steps
-from modelport.quantise.mix import Choice, pareto_front
-from modelport.quantise.rounding import RUN, steps
+from modelport.backends.onnx.quantize.schemes import Smoothing, floored
+from modelport.backends.onnx.quantize.statistics import Activations
+from modelport.build.quantize.blocks import set_steps
+from modelport.build.quantize.mix import Choice, pareto_front
+from modelport.build.quantize.rounding import RUN, steps
+from modelport.runtime.core.tensors import Array
 
 # For each path, the time of a multiply-add over that of one in fp32, with int8 first. They follow from how many
 # instructions each takes, and only rank the choices.

@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import Writer, operand, optional
-from modelport.backends.onnx.kernels.library import DOMAIN
 from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Finish, NormKind, SlidingWindow
-from modelport.core.tensors import Array
+from modelport.runtime.core.tensors import Array
+from modelport.runtime.engines.onnx.kernels import DOMAIN
 
 SOURCE, RESIDUAL, MASK = range(3)  # The inputs of a layer's node.
 _PENDING = "Layer"

@@ -22,8 +22,8 @@ from modelport.backends.onnx.kernels.functions.layers import write_fields
 from modelport.backends.onnx.kernels.fused import FusedLayer, pending_layers
 from modelport.backends.onnx.kernels.operators import PANEL, Arithmetic
 from modelport.backends.onnx.kernels.packing import PackedWeights, install
-from modelport.core.tensors import Array
-from modelport.quantise.groups import GROUP
+from modelport.build.quantize.groups import GROUP
+from modelport.runtime.core.tensors import Array
 
 
 def table_of(node: ir.Node) -> Array | None:

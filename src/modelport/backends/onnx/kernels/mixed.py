@@ -13,7 +13,6 @@ from modelport.backends.onnx.graph.nodes import Writer, operand
 from modelport.backends.onnx.kernels.choices import Way, fastest_wide_on, int8_on, list_ways
 from modelport.backends.onnx.kernels.functions.windows import write_patches
 from modelport.backends.onnx.kernels.fused import SOURCE, FusedLayer, pending_layers
-from modelport.backends.onnx.kernels.library import DOMAIN, VERSION, chosen_path
 from modelport.backends.onnx.kernels.lower import NOTHING_TO_DO, describe_fusions, lower, save_lowered
 from modelport.backends.onnx.kernels.operators import Arithmetic
 from modelport.backends.onnx.kernels.packing import (
@@ -26,16 +25,17 @@ from modelport.backends.onnx.kernels.packing import (
 )
 from modelport.backends.onnx.kernels.patterns.attention import is_attention
 from modelport.backends.onnx.kernels.patterns.padding import skip_padding
-from modelport.backends.onnx.quantise.layers import MIN_WEIGHTS
-from modelport.backends.onnx.quantise.statistics import SAMPLE_BYTES, Activations, Watched, observe
-from modelport.backends.onnx.quantise.switchboard import Switchboard
+from modelport.backends.onnx.quantize.layers import MIN_WEIGHTS
+from modelport.backends.onnx.quantize.statistics import SAMPLE_BYTES, Activations, Watched, observe
+from modelport.backends.onnx.quantize.switchboard import Switchboard
 from modelport.backends.onnx.sessions import open_call
-from modelport.core.job import Built, Job
-from modelport.core.progress import tell
-from modelport.core.rows import SKIP_PADDING
-from modelport.core.tensors import Array
-from modelport.quantise.cases import Call, Clock, scratch
-from modelport.quantise.mix import Choice, attempt, improve
+from modelport.build.core.job import Built, Job
+from modelport.build.quantize.cases import Call, Clock, scratch
+from modelport.build.quantize.mix import Choice, attempt, improve
+from modelport.runtime.core.progress import tell
+from modelport.runtime.core.rows import SKIP_PADDING
+from modelport.runtime.core.tensors import Array
+from modelport.runtime.engines.onnx.kernels import DOMAIN, VERSION, chosen_path
 
 _MOST_INPUTS = 1 << 16  # More could overflow a sum of 32 bits in int8.
 _TOO_LITTLE = "no layer does enough work to gain from int8"

@@ -12,14 +12,14 @@ import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import Writer, discard, replace
 from modelport.backends.onnx.kernels.fused import FusedLayer, new_layer, variable_operands
-from modelport.backends.onnx.kernels.library import DOMAIN
 from modelport.backends.onnx.kernels.operators import BLOCK_STEPS, PANEL, TAPS_TO_POINTS, Arithmetic, NormKind
-from modelport.backends.onnx.quantise.schemes import Smoothing
-from modelport.backends.onnx.quantise.statistics import Activations
-from modelport.core.tensors import Array
-from modelport.quantise.blocks import round_in_blocks
-from modelport.quantise.groups import round_in_groups
-from modelport.quantise.rounding import round_weights
+from modelport.backends.onnx.quantize.schemes import Smoothing
+from modelport.backends.onnx.quantize.statistics import Activations
+from modelport.build.quantize.blocks import round_in_blocks
+from modelport.build.quantize.groups import round_in_groups
+from modelport.build.quantize.rounding import round_weights
+from modelport.runtime.core.tensors import Array
+from modelport.runtime.engines.onnx.kernels import DOMAIN
 
 INT16_LENGTH = 32000  # Rows and columns are scaled to this Euclidean length, so no sum can leave 32 bits.
 

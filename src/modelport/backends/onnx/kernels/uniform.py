@@ -6,7 +6,7 @@ from modelport.backends.onnx.kernels.lookup import install_with_lookups
 from modelport.backends.onnx.kernels.lower import NOTHING_TO_DO, describe_fusions, lower, save_lowered
 from modelport.backends.onnx.kernels.operators import Arithmetic
 from modelport.backends.onnx.kernels.packing import pack
-from modelport.core.job import Built, Job
+from modelport.build.core.job import Built, Job
 
 
 def run(job: Job) -> Built:

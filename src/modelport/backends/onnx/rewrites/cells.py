@@ -20,7 +20,7 @@ from modelport.backends.onnx.graph.nodes import (
     producer,
     scalar,
 )
-from modelport.core.tensors import Array
+from modelport.runtime.core.tensors import Array
 
 _ACTIVATIONS = ("Sigmoid", "Tanh", "Relu")
 # A sum of products: each operand's matrix, and under None the bias.

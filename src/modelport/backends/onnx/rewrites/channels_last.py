@@ -31,7 +31,7 @@ from modelport.backends.onnx.graph.nodes import (
 )
 from modelport.backends.onnx.rewrites import simplify
 from modelport.backends.onnx.rewrites.tidy import settle
-from modelport.core.tensors import Array
+from modelport.runtime.core.tensors import Array
 
 _ELEMENTWISE = (
     "Abs", "Add", "Cast", "Clip", "Div", "Elu", "Erf", "Exp", "Greater", "HardSigmoid", "HardSwish", "LeakyRelu",

@@ -22,7 +22,7 @@ from modelport.backends.onnx.graph.nodes import (
     rank,
     split_constant,
 )
-from modelport.core.tensors import Array
+from modelport.runtime.core.tensors import Array
 
 _SWAP = [0, 2, 1]
 _MIN_BLOCK = 16  # Channels. Copying patches in smaller pieces costs more than the product gains.

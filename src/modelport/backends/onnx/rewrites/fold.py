@@ -18,8 +18,8 @@ from modelport.backends.onnx.graph.nodes import (
     subgraphs,
 )
 from modelport.backends.onnx.graph.shapes import ShapeInference, sizes
-from modelport.backends.onnx.runtime import AS_WRITTEN, open_session
-from modelport.core.tensors import Array
+from modelport.runtime.core.tensors import Array
+from modelport.runtime.engines.onnx.runner import AS_WRITTEN, open_session
 
 _FREE_BYTES = 1 << 20  # A result may outgrow its operands by this much.
 _NEVER_FOLDED = (

@@ -23,7 +23,7 @@ from modelport.backends.onnx.graph.nodes import (
     rank,
     scalar,
 )
-from modelport.core.tensors import Array
+from modelport.runtime.core.tensors import Array
 
 _MAX_BASIS = 1 << 22  # Entries. Beyond this the operator's own FFT wins, and the file would swell.
 TWO_STAGES_FROM = 384  # Below this length, the extra operators cost more than the arithmetic saved.

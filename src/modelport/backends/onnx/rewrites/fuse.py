@@ -12,9 +12,9 @@ from modelport.backends.onnx.graph.nodes import Rule, clean, rewrite
 from modelport.backends.onnx.rewrites import activations, attention, convolutions
 from modelport.backends.onnx.rewrites.tidy import settle
 from modelport.backends.onnx.sessions import open_model
-from modelport.core.job import Built, Job
-from modelport.core.tensors import read_case
-from modelport.quantise.cases import Clock, race, scratch, search_cases
+from modelport.build.core.job import Built, Job
+from modelport.build.quantize.cases import Clock, race, scratch, search_cases
+from modelport.runtime.core.tensors import read_case
 
 Form: TypeAlias = Literal["products", "lifted"]
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from modelport.backends.onnx.graph.files import load_model, save_model
 from modelport.backends.onnx.graph.nodes import FLOAT, Rule, Writer, attribute_values, clean, is_op, operand, rewrite
-from modelport.core.job import Built, Job
+from modelport.build.core.job import Built, Job
 
 _OVER_MANY = {
     "ReduceMax": "ReduceMax",

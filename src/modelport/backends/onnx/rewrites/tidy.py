@@ -11,7 +11,7 @@ from modelport.backends.onnx.rewrites import fourier, simplify
 from modelport.backends.onnx.rewrites.fold import fold_constants
 from modelport.backends.onnx.rewrites.measuring import drop_only_measured
 from modelport.backends.onnx.rewrites.select_early import select_early
-from modelport.core.job import Built, Job
+from modelport.build.core.job import Built, Job
 
 _MAX_ROUNDS = 8
 

@@ -7,11 +7,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from modelport.backends.paddle.files import PaddleFiles
-from modelport.backends.paddle.lite.programs import find_opt, last_words
 from modelport.backends.paddle.read_program import read_message
-from modelport.core.errors import StepError, is_installed
-from modelport.core.job import Built, Job
+from modelport.build.core.job import Built, Job
+from modelport.runtime.core.errors import StepError, is_installed
+from modelport.runtime.engines.paddle.files import PaddleFiles
+from modelport.runtime.engines.paddle.lite_programs import find_opt, last_words
 
 _SPARSE_THRESHOLD = 0.4
 # Paddle 3 leaves out what it no longer reads. Paddle-Lite still does, and crashes without it.

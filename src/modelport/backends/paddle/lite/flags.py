@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
-from modelport.backends.paddle.lite.programs import cannot_run, check_out_type, check_targets, find_opt
-from modelport.core.errors import InputError
-from modelport.core.request import Request
+from modelport.build.core.request import Request
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.engines.paddle.lite_programs import cannot_run, check_out_type, check_targets, find_opt
 
 
 def check_request(request: Request) -> Request:

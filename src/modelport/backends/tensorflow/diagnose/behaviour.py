@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from modelport.backends.tensorflow.source.entry import TensorFlowEntry
 from modelport.backends.tensorflow.source.weights import restoring
-from modelport.core.errors import VerificationError
-from modelport.core.gate import Gate
-from modelport.core.tensors import Tensors
-from modelport.core.tolerance import first_difference
+from modelport.runtime.core.errors import VerificationError
+from modelport.runtime.core.gate import Gate
+from modelport.runtime.core.tensors import Tensors
+from modelport.runtime.core.tolerance import first_difference
 
 
 def check_stateless(entry: TensorFlowEntry, inputs: Tensors, gate: Gate) -> None:

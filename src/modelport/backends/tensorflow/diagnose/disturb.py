@@ -10,8 +10,8 @@ import numpy as np
 
 from modelport.backends.tensorflow.source.entry import TensorFlowEntry
 from modelport.backends.tensorflow.source.weights import restoring
-from modelport.core.tensors import Tensors
-from modelport.sources.disturbances import Disturbance, nudged, nudging_inputs
+from modelport.build.sources.disturbances import Disturbance, nudged, nudging_inputs
+from modelport.runtime.core.tensors import Tensors
 
 
 def disturbances(entry: TensorFlowEntry, thorough: bool) -> list[Disturbance]:

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from modelport.backends.tensorflow.source.entry import TensorFlowEntry
 from modelport.backends.tensorflow.source.layers import changed
-from modelport.core.tensors import Array, Tensors
+from modelport.runtime.core.tensors import Array, Tensors
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ import tensorflow as tf
 from tensorflow.python.framework import convert_to_constants
 
 from modelport.backends.tensorflow.source.entry import TensorFlowEntry
-from modelport.core.errors import StepError, first_line
-from modelport.core.signature import Signature
-from modelport.core.tensors import Array, as_array
-from modelport.sources.own_code import quote, raising_line
+from modelport.build.sources.own_code import quote, raising_line
+from modelport.runtime.core.errors import StepError, first_line
+from modelport.runtime.core.signature import Signature
+from modelport.runtime.core.tensors import Array, as_array
 
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 

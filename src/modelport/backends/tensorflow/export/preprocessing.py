@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import FLOAT, Writer, attribute, constant, is_op, operand, producer
 from modelport.backends.onnx.rewrites.strings import lower_ascii, replace_text, split_text
-from modelport.core.errors import StepError
-from modelport.core.tensors import Array
+from modelport.runtime.core.errors import StepError
+from modelport.runtime.core.tensors import Array
 
 Table = tuple[Array, Array]  # Keys, and their values.
 

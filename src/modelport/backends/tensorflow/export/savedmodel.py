@@ -7,7 +7,7 @@ from tensorflow.python.trackable.resource import CapturableResource
 
 from modelport.backends.tensorflow.export.graph import trace
 from modelport.backends.tensorflow.source.entry import TensorFlowEntry
-from modelport.core.job import Built, Job
+from modelport.build.core.job import Built, Job
 
 
 def run(job: Job, entry: TensorFlowEntry) -> Built:

@@ -10,12 +10,12 @@ import tensorflow as tf
 
 from modelport.backends.tensorflow.export.graph import Frozen, freeze, trace
 from modelport.backends.tensorflow.source.entry import TensorFlowEntry
-from modelport.core.errors import StepError, first_line, is_installed
-from modelport.core.job import Built, Job
-from modelport.core.runtime import Settings, find_runtime
-from modelport.core.tensors import Tensors
-from modelport.quantise.cases import Clock, cases_within
-from modelport.quantise.forecast import predict
+from modelport.build.core.job import Built, Job
+from modelport.build.quantize.cases import Clock, cases_within
+from modelport.build.quantize.forecast import predict
+from modelport.runtime.core.errors import StepError, first_line, is_installed
+from modelport.runtime.core.tensors import Tensors
+from modelport.runtime.engines.runner import Settings, find_runtime
 
 _MAX_BYTES = 2**31 - 1  # Of the protobuf that the converter is handed.
 _CONVOLUTIONS = {"Conv2D", "DepthwiseConv2dNative", "Conv2DBackpropInput"}

@@ -24,9 +24,9 @@ from modelport.backends.tensorflow.export.dense_text import dense_calls
 from modelport.backends.tensorflow.export.graph import Frozen, freeze, trace
 from modelport.backends.tensorflow.source.entry import TensorFlowEntry
 from modelport.backends.tensorflow.source.layers import changed
-from modelport.core.errors import StepError
-from modelport.core.job import Built, Job
-from modelport.core.request import DEFAULT_OPSET
+from modelport.build.core.job import Built, Job
+from modelport.build.core.request import DEFAULT_OPSET
+from modelport.runtime.core.errors import StepError
 
 _NEWEST_OPSET = 18  # tf2onnx writes no later one.
 _LARGE_MODEL_BYTES = 256 << 20  # From here on, the converter's many copies of the graph are kept free of weights.

@@ -12,20 +12,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from modelport.backends.tensorflow.call import ON_CPU, to_array
 from modelport.backends.tensorflow.source import layers as tf_layers
 from modelport.backends.tensorflow.source import weights as tf_weights
-from modelport.core.errors import InputError
-from modelport.core.gate import Gate
-from modelport.core.nesting import children, flatten_outputs
-from modelport.core.signature import Signature, declare
-from modelport.core.tensors import Array, Tensors, as_array
-from modelport.core.tolerance import first_difference
-from modelport.sources.disturbances import Disturbance
-from modelport.sources.layout import Layout, as_call, by_name, has_defaults, lay_out, parameter_names
-from modelport.sources.reachable import hash_reachable
-from modelport.sources.source import SourceEntry, T
-from modelport.sources.work import estimate_work
+from modelport.build.sources.disturbances import Disturbance
+from modelport.build.sources.layout import Layout, as_call, by_name, has_defaults, lay_out, parameter_names
+from modelport.build.sources.reachable import hash_reachable
+from modelport.build.sources.source import SourceEntry, T
+from modelport.build.sources.work import estimate_work
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.gate import Gate
+from modelport.runtime.core.nesting import children, flatten_outputs
+from modelport.runtime.core.signature import Signature, declare
+from modelport.runtime.core.tensors import Array, Tensors, as_array
+from modelport.runtime.core.tolerance import first_difference
+from modelport.runtime.engines.tensorflow.call import ON_CPU, to_array
 
 _MIN_COMPARED = 6
 _COMPARING_SECONDS = 3.0  # Nominal ones.

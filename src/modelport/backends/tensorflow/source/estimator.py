@@ -14,9 +14,9 @@ import tensorflow as tf
 
 from modelport.backends.tensorflow.kinds import is_estimator
 from modelport.backends.tensorflow.source.savedmodel import load_saved_model, signature_entry
-from modelport.core.errors import InputError, first_line
-from modelport.sources.model_file import RECEIVER
-from modelport.sources.source import Context, Source
+from modelport.build.sources.model_file import RECEIVER
+from modelport.build.sources.source import Context, Source
+from modelport.runtime.core.errors import InputError, first_line
 
 
 def open_estimator(estimator: Any, name: str, context: Context) -> Source:

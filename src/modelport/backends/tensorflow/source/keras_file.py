@@ -15,8 +15,8 @@ import h5py
 
 from modelport.backends.tensorflow.source.entry import TensorFlowEntry
 from modelport.backends.tensorflow.source.model import open_model
-from modelport.core.errors import InputError, first_line, is_installed
-from modelport.sources.source import Context, Source
+from modelport.build.sources.source import Context, Source
+from modelport.runtime.core.errors import InputError, first_line, is_installed
 
 _OWN_LOADER = "write a model file whose get_model() loads it"
 # What a file may have Keras import. Keras 2 would import any module that it names, and call what it finds there.

@@ -14,7 +14,7 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl.api import convert
 
 from modelport.backends.tensorflow.kinds import is_keras
-from modelport.core.nesting import leaves
+from modelport.runtime.core.nesting import leaves
 
 _ABSENT = object()
 

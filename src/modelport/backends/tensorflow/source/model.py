@@ -14,12 +14,12 @@ from modelport.backends.tensorflow.kinds import is_keras
 from modelport.backends.tensorflow.source import layers as tf_layers
 from modelport.backends.tensorflow.source.entry import CallableEntry, NamedEntry, TensorFlowEntry
 from modelport.backends.tensorflow.source.savedmodel import open_signatures, signature_entry
-from modelport.core.errors import InputError
-from modelport.core.model import Model
-from modelport.core.nesting import flatten_inputs
-from modelport.sources.layout import map_leaves
-from modelport.sources.parts import check_name, open_parts
-from modelport.sources.source import Context, Source
+from modelport.build.core.model import Model
+from modelport.build.sources.layout import map_leaves
+from modelport.build.sources.parts import check_name, open_parts
+from modelport.build.sources.source import Context, Source
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.nesting import flatten_inputs
 
 
 def open_model(model: Any, name: str, context: Context) -> Source:

@@ -10,9 +10,9 @@ from typing import Any
 import tensorflow as tf
 
 from modelport.backends.tensorflow.source.entry import NamedEntry, is_numeric
-from modelport.core.errors import InputError, first_line
-from modelport.sources.parts import check_name
-from modelport.sources.source import Context, Source
+from modelport.build.sources.parts import check_name
+from modelport.build.sources.source import Context, Source
+from modelport.runtime.core.errors import InputError, first_line
 
 
 def open_saved_model(path: Path, context: Context) -> Source:

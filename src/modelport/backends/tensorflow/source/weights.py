@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from modelport.backends.tensorflow.kinds import is_keras
 from modelport.backends.tensorflow.source.layers import held_by, holders_of
-from modelport.core.errors import StepError
-from modelport.core.tensors import Array, npz_writer
+from modelport.runtime.core.errors import StepError
+from modelport.runtime.core.tensors import Array, npz_writer
 
 
 def variables_of(root: Any) -> list[Any]:

@@ -12,11 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from modelport.backends.torch.source.copies import attributes
 from modelport.backends.torch.source.entry import TorchEntry, as_outputs
-from modelport.core.errors import VerificationError
-from modelport.core.gate import Gate
-from modelport.core.tensors import Case, Tensors
-from modelport.core.tolerance import first_difference
-from modelport.sources.own_code import calling_line, own_files, quote
+from modelport.build.sources.own_code import calling_line, own_files, quote
+from modelport.runtime.core.errors import VerificationError
+from modelport.runtime.core.gate import Gate
+from modelport.runtime.core.tensors import Case, Tensors
+from modelport.runtime.core.tolerance import first_difference
 
 
 def check_repeatable(entry: TorchEntry, samples: Sequence[Tensors], gate: Gate) -> None:

@@ -6,8 +6,8 @@ import ast
 from typing import Any
 
 from modelport.backends.torch.syntax import harmless_sides, is_scripted
-from modelport.sources.own_code import hook_call
-from modelport.sources.watch import Condition
+from modelport.build.sources.own_code import hook_call
+from modelport.build.sources.watch import Condition
 
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq)
 

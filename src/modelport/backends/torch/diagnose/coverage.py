@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from modelport.backends.torch.call import to_tensor
 from modelport.backends.torch.diagnose import derived
 from modelport.backends.torch.diagnose.conditions import MarkConditions
 from modelport.backends.torch.source.entry import TorchEntry
-from modelport.core.errors import first_line
-from modelport.core.tensors import Tensors
-from modelport.sources.own_code import Rewritten, is_own, own_files
-from modelport.sources.watch import Condition, Observation, Observed
+from modelport.build.sources.own_code import Rewritten, is_own, own_files
+from modelport.build.sources.watch import Condition, Observation, Observed
+from modelport.runtime.core.errors import first_line
+from modelport.runtime.core.tensors import Tensors
+from modelport.runtime.engines.torch.call import to_tensor
 
 _MAX_OBSERVATIONS = 4096  # For one condition in one run: a loop over time repeats itself.
 

@@ -13,11 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from modelport.backends.torch.repairs.lacking.linear_algebra import grouped_mm
-from modelport.backends.torch.repairs.quantised import Quantisers, is_quantised
+from modelport.backends.torch.repairs.quantized import Quantisers, is_quantised
 from modelport.backends.torch.source.entry import TorchEntry
-from modelport.core.cpu import this_cpu
-from modelport.core.tensors import Array, Tensors, is_float
-from modelport.sources.disturbances import DRAWS, ULPS, Disturbance
+from modelport.build.sources.disturbances import DRAWS, ULPS, Disturbance
+from modelport.runtime.core.tensors import Array, Tensors, is_float
+from modelport.runtime.system.cpu import this_cpu
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _SUMS = re.compile("mm$|mv$|convolution|attention|_norm|softmax|sum$|mean$|fft|rnn")

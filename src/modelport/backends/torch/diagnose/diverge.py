@@ -17,10 +17,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from modelport.backends.torch.call import to_array
 from modelport.backends.torch.source.entry import TorchEntry
-from modelport.core.tensors import Array, Tensors
-from modelport.sources.own_code import calling_line, own_files, quote
+from modelport.build.sources.own_code import calling_line, own_files, quote
+from modelport.runtime.core.tensors import Array, Tensors
+from modelport.runtime.engines.torch.call import to_array
 
 
 @dataclass(frozen=True)

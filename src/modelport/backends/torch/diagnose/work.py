@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from modelport.sources.work import Tally
+from modelport.build.sources.work import Tally
 
 _LOOKUPS = ("embedding", "index", "index_select", "gather")  # They read only as much as they write.
 

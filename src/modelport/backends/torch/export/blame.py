@@ -23,10 +23,10 @@ from modelport.backends.torch.export.frozen import FrozenValues
 from modelport.backends.torch.repairs.nodes import INTERNALS
 from modelport.backends.torch.source.entry import TorchEntry, reference_mode
 from modelport.backends.torch.syntax import checking_lines
-from modelport.core.errors import InputError, StepError, first_line
-from modelport.core.job import Built, Job
-from modelport.core.tensors import read_case
-from modelport.sources.own_code import calling_line, is_own, own_files, quote, raising_line
+from modelport.build.core.job import Built, Job
+from modelport.build.sources.own_code import calling_line, is_own, own_files, quote, raising_line
+from modelport.runtime.core.errors import InputError, StepError, first_line
+from modelport.runtime.core.tensors import read_case
 
 _UNSUPPORTED = (
     r"Exporting the operator '(?:\w+::)?(\w+)'",

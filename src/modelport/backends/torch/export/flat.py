@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from modelport.backends.torch.call import to_tensor
 from modelport.backends.torch.export.frozen import FrozenValues
 from modelport.backends.torch.source.entry import TorchEntry
-from modelport.core.nesting import flatten_outputs
-from modelport.core.signature import Signature
-from modelport.core.tensors import read_case
+from modelport.runtime.core.nesting import flatten_outputs
+from modelport.runtime.core.signature import Signature
+from modelport.runtime.core.tensors import read_case
+from modelport.runtime.engines.torch.call import to_tensor
 
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 

@@ -11,8 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
 from modelport.backends.torch.source.entry import TorchEntry
-from modelport.core.job import Job
-from modelport.core.tensors import read_case
+from modelport.build.core.job import Job
+from modelport.runtime.core.tensors import read_case
 
 _ATEN: Any = torch.ops.aten
 

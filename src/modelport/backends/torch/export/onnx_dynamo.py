@@ -9,7 +9,7 @@ from modelport.backends.torch.export.blame import attempt
 from modelport.backends.torch.export.gradients import takes_gradients
 from modelport.backends.torch.export.pt2 import capture
 from modelport.backends.torch.source.entry import TorchEntry
-from modelport.core.job import Built, Job
+from modelport.build.core.job import Built, Job
 
 
 def run(job: Job, entry: TorchEntry) -> Built:

@@ -21,12 +21,12 @@ from modelport.backends.torch.repairs.control_flow import OtherExampleNeeded
 from modelport.backends.torch.repairs.hooks import KeepPython
 from modelport.backends.torch.repairs.interpret import has_scripts, with_scripts_interpreted
 from modelport.backends.torch.repairs.operators import Replacements
-from modelport.backends.torch.repairs.quantised import Quantisers, is_quantised
+from modelport.backends.torch.repairs.quantized import Quantisers, is_quantised
 from modelport.backends.torch.repairs.scripting import script_parts, script_whole
 from modelport.backends.torch.repairs.subgraphs import build_subgraphs
 from modelport.backends.torch.source.entry import TorchEntry
-from modelport.core.errors import StepError
-from modelport.core.job import Built, Job
+from modelport.build.core.job import Built, Job
+from modelport.runtime.core.errors import StepError
 
 _NEWEST_OPSET = 20  # This exporter writes no later one.
 _NEEDS_NEWER_OPSET = re.compile(r"was added in version|GridSample with 5D|try exporting with|Please try opset", re.I)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from modelport.core.errors import StepError
+from modelport.runtime.core.errors import StepError
 
 
 def quantise(module: nn.Module) -> nn.Module:

@@ -13,7 +13,7 @@ from modelport.backends.torch.export.flat import example_tensors, flat_module
 from modelport.backends.torch.export.gradients import with_gradients_spelt_out
 from modelport.backends.torch.repairs.operators import Replacements
 from modelport.backends.torch.source.entry import TorchEntry
-from modelport.core.job import Built, Job
+from modelport.build.core.job import Built, Job
 
 
 def run(job: Job, entry: TorchEntry) -> Built:

@@ -17,9 +17,9 @@ from modelport.backends.torch.export.torchscript_file import CompiledMethod
 from modelport.backends.torch.repairs.hooks import KeepPython
 from modelport.backends.torch.repairs.scripting import exported_methods, script_parts, script_whole
 from modelport.backends.torch.source.entry import TorchEntry
-from modelport.core.errors import StepError
-from modelport.core.job import Built, Job, method_names
-from modelport.sources.source import Source
+from modelport.build.core.job import Built, Job, method_names
+from modelport.build.sources.source import Source
+from modelport.runtime.core.errors import StepError
 
 
 def trace(jobs: Sequence[Job], source: Source) -> Built:

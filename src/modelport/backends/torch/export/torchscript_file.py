@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from modelport.backends.torch.call import to_array
 from modelport.backends.torch.source.copies import light_copy
-from modelport.core.errors import StepError
-from modelport.core.job import Job
-from modelport.core.nesting import flatten_outputs
-from modelport.generation.rules import HABITS, RULES, is_language_model
-from modelport.sources.source import Source
+from modelport.build.core.job import Job
+from modelport.build.sources.source import Source
+from modelport.runtime.core.errors import StepError
+from modelport.runtime.core.nesting import flatten_outputs
+from modelport.runtime.engines.torch.call import to_array
+from modelport.runtime.generation.rules import HABITS, RULES, is_language_model
 
 
 @dataclass(frozen=True)

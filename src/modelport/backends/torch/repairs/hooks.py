@@ -27,7 +27,7 @@ from modelport.backends.torch.repairs.nodes import as_tensor, concrete, is_trace
 from modelport.backends.torch.repairs.python_values import unwrap
 from modelport.backends.torch.repairs.rewrite import RewriteFunctions
 from modelport.backends.torch.repairs.views import Views
-from modelport.sources.own_code import Rewritten
+from modelport.build.sources.own_code import Rewritten
 
 
 class KeepPython:

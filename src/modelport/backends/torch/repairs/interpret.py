@@ -12,7 +12,7 @@ from modelport.backends.torch.repairs.control_flow import choose, truth
 from modelport.backends.torch.repairs.lacking.repeat import repeat
 from modelport.backends.torch.repairs.nodes import as_tensor, concrete, is_traced, untraced
 from modelport.backends.torch.repairs.script_operators import run_operator
-from modelport.core.errors import first_line
+from modelport.runtime.core.errors import first_line
 
 
 class Interpreted(torch.nn.Module):

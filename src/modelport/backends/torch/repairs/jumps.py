@@ -6,7 +6,7 @@ import ast
 import copy
 from collections.abc import Callable, Iterator
 
-from modelport.sources.own_code import hook_call
+from modelport.build.sources.own_code import hook_call
 
 RESULT = "_modelport_result"
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)

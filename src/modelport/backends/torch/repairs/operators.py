@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from modelport.backends.torch.repairs import complex_tensor, pooling, scatter, spectral
 from modelport.backends.torch.repairs.complex_tensor import atan2
-from modelport.backends.torch.repairs.lacking import layouts, linear_algebra, pictures, ranks, scans, special
+from modelport.backends.torch.repairs.lacking import images as pictures
+from modelport.backends.torch.repairs.lacking import layouts, linear_algebra, ranks, scans, special
 from modelport.backends.torch.repairs.nodes import is_tracing
 from modelport.backends.torch.repairs.views import Views
 

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 
 from modelport.backends.torch.repairs.jumps import has_loop_jump, has_return, remove_jumps, thunk, walk_scope
 from modelport.backends.torch.syntax import is_check, is_scripted
-from modelport.sources.own_code import hook_call
+from modelport.build.sources.own_code import hook_call
 
 _OPERATORS = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod",

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from modelport.backends.torch.source.closures import rebind_functions
-from modelport.core.nesting import leaves
+from modelport.runtime.core.nesting import leaves
 
 M = TypeVar("M", bound=torch.nn.Module)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from modelport.core.draws import PERIOD, SEED_STEP, Distribution, table
+from modelport.runtime.core.draws import PERIOD, SEED_STEP, Distribution, table
 
 _LIBRARIES = ("torch", "modelport")
 _COMPOSITE = ("gumbel_softmax",)  # Written in Python, over the functions below.

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from modelport.backends.torch.call import to_array, to_tensor
 from modelport.backends.torch.diagnose.work import Counting
 from modelport.backends.torch.repairs.counted import Given
 from modelport.backends.torch.repairs.interpret import has_scripts, with_scripts_interpreted
@@ -24,20 +23,21 @@ from modelport.backends.torch.source.draws import Draws
 from modelport.backends.torch.source.kept_state import STATE, KeptState
 from modelport.backends.torch.source.original import Original, check_copy
 from modelport.backends.torch.source.weights import hash_module, keep_weights, weights_of
-from modelport.core.draws import SEED, seeded
-from modelport.core.errors import InputError
-from modelport.core.forms import ITEMS, unpacked_item
-from modelport.core.gate import Gate
-from modelport.core.nesting import flatten_outputs
-from modelport.core.signature import Signature
-from modelport.core.tensors import Array, Case, Tensors
-from modelport.samples.read import Sample
-from modelport.sources.disturbances import Disturbance
-from modelport.sources.layout import Layout, as_call, has_defaults, lay_out, parameter_names
-from modelport.sources.lengths import switch_lengths
-from modelport.sources.reachable import hash_reachable
-from modelport.sources.source import Lifted, SourceEntry, T
-from modelport.sources.watch import Watcher
+from modelport.build.samples.read import Sample
+from modelport.build.sources.disturbances import Disturbance
+from modelport.build.sources.layout import Layout, as_call, has_defaults, lay_out, parameter_names
+from modelport.build.sources.lengths import switch_lengths
+from modelport.build.sources.reachable import hash_reachable
+from modelport.build.sources.source import Lifted, SourceEntry, T
+from modelport.build.sources.watch import Watcher
+from modelport.runtime.core.draws import SEED, seeded
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.forms import ITEMS, unpacked_item
+from modelport.runtime.core.gate import Gate
+from modelport.runtime.core.nesting import flatten_outputs
+from modelport.runtime.core.signature import Signature
+from modelport.runtime.core.tensors import Array, Case, Tensors
+from modelport.runtime.engines.torch.call import to_array, to_tensor
 
 
 class _Captured(BaseException):

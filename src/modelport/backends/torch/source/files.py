@@ -9,13 +9,13 @@ from typing import NoReturn
 
 import torch
 
-from modelport.backends.torch.pt2_file import load_program
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.backends.torch.source.module import open_module
-from modelport.core.errors import InputError, first_line
-from modelport.core.nesting import flatten_inputs
-from modelport.core.signature import Axis, Signature, TensorSpec
-from modelport.sources.source import Context, Source
+from modelport.build.sources.source import Context, Source
+from modelport.runtime.core.errors import InputError, first_line
+from modelport.runtime.core.nesting import flatten_inputs
+from modelport.runtime.core.signature import Axis, Signature, TensorSpec
+from modelport.runtime.engines.torch.pt2_file import load_program
 
 _MOST_SEARCHED = 16 << 20
 

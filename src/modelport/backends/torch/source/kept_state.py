@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modelport.backends.torch.call import to_array
 from modelport.backends.torch.repairs.control_flow import choose
 from modelport.backends.torch.repairs.nodes import is_traced
 from modelport.backends.torch.source.copies import own_attributes
-from modelport.core.nesting import flatten_inputs, flatten_outputs, leaves
-from modelport.core.tensors import Tensors
-from modelport.sources.layout import map_leaves
+from modelport.build.sources.layout import map_leaves
+from modelport.runtime.core.nesting import flatten_inputs, flatten_outputs, leaves
+from modelport.runtime.core.tensors import Tensors
+from modelport.runtime.engines.torch.call import to_array
 
 STATE, NEXT_STATE = "kept_state", "next_kept_state"
 _STARTED = "has_started"

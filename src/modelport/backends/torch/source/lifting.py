@@ -24,14 +24,14 @@ from modelport.backends.torch.source.kept_state import (
     held_by,
     with_scripts_opened,
 )
-from modelport.core.gate import Gate
-from modelport.core.state import next_state
-from modelport.core.tensors import Tensors
-from modelport.core.tolerance import first_difference
-from modelport.reference.binding import bind_samples
-from modelport.reference.initial_state import find_initial_state
-from modelport.samples.read import Sample
-from modelport.sources.source import Lifted
+from modelport.build.reference.binding import bind_samples
+from modelport.build.reference.initial_state import find_initial_state
+from modelport.build.samples.read import Sample
+from modelport.build.sources.source import Lifted
+from modelport.runtime.core.gate import Gate
+from modelport.runtime.core.state import next_state
+from modelport.runtime.core.tensors import Tensors
+from modelport.runtime.core.tolerance import first_difference
 
 _CALLS = 12  # Some state shows only once a buffer has filled.
 

@@ -12,11 +12,11 @@ from modelport.backends.torch.source.copies import light_copy
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.backends.torch.source.original import Original
 from modelport.backends.torch.source.whole import TorchWhole
-from modelport.core.errors import InputError
-from modelport.core.model import Model
-from modelport.sources.own_code import lacks_source
-from modelport.sources.parts import add_constant, check_name, open_parts
-from modelport.sources.source import Context, Source
+from modelport.build.core.model import Model
+from modelport.build.sources.own_code import lacks_source
+from modelport.build.sources.parts import add_constant, check_name, open_parts
+from modelport.build.sources.source import Context, Source
+from modelport.runtime.core.errors import InputError
 
 
 def open_module(model: Any, name: str, context: Context) -> Source:

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from modelport.backends.torch.source.copies import attributes, light_copy
-from modelport.core.channels import scales_among
-from modelport.core.errors import VerificationError, first_line
-from modelport.core.gate import Gate
-from modelport.core.tensors import Tensors
-from modelport.core.tolerance import first_difference
+from modelport.runtime.core.channels import scales_among
+from modelport.runtime.core.errors import VerificationError, first_line
+from modelport.runtime.core.gate import Gate
+from modelport.runtime.core.tensors import Tensors
+from modelport.runtime.core.tolerance import first_difference
 
 _MOST_DEPTH = 3
 _ADVICE = (

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from modelport.backends.torch.source.copies import attributes
-from modelport.core.errors import StepError
-from modelport.sources.own_code import own_files
+from modelport.build.sources.own_code import own_files
+from modelport.runtime.core.errors import StepError
 
 
 def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:

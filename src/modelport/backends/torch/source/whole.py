@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from modelport.backends.torch.call import to_array, to_tensor
 from modelport.backends.torch.source.entry import TorchEntry
-from modelport.core.errors import InputError
-from modelport.core.nesting import flatten_outputs
-from modelport.core.tensors import Tensors
-from modelport.sources.layout import lay_out, map_leaves
-from modelport.sources.source import SourceEntry
+from modelport.build.sources.layout import lay_out, map_leaves
+from modelport.build.sources.source import SourceEntry
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.nesting import flatten_outputs
+from modelport.runtime.core.tensors import Tensors
+from modelport.runtime.engines.torch.call import to_array, to_tensor
 
 
 class TorchWhole:

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import NodeInput, Writer
-from modelport.core.tensors import Array
+from modelport.runtime.core.tensors import Array
 
 END = 2**62  # Of a slice that runs to the end.
 _KINDS = {"value_int": ir.AttributeType.INT, "value_ints": ir.AttributeType.INTS, "value_float": ir.AttributeType.FLOAT}

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from modelport.backends.onnx.kernels.functions import attention, cache, layers, padding, spectrum, windows
 from modelport.backends.onnx.kernels.functions.body import FunctionBody
-from modelport.backends.onnx.kernels.library import DOMAIN, VERSION
 from modelport.backends.onnx.kernels.operators import Arithmetic
+from modelport.runtime.engines.onnx.kernels import DOMAIN, VERSION
 
 LEAST_OPSET = 18  # The bodies are written for it, and hold for every later one.
 

@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import FLOAT, Writer
 from modelport.backends.onnx.kernels.functions.body import FunctionBody, joined, reshaped, row_of
-from modelport.backends.onnx.kernels.functions.finish import activated, clipped
+from modelport.backends.onnx.kernels.functions.epilogue import activated, clipped
 from modelport.backends.onnx.kernels.functions.padding import without_padding
 from modelport.backends.onnx.kernels.functions.windows import like_source, window_of, write_patches
 from modelport.backends.onnx.kernels.operators import BLOCK_STEPS, PANEL, TAPS_TO_POINTS, Arithmetic, NormKind
-from modelport.quantise.groups import GROUP
+from modelport.build.quantize.groups import GROUP
 
 
 def write_fields(write: Writer, numbers: ir.Value, arithmetic: Arithmetic) -> ir.Value:

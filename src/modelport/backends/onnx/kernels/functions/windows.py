@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import NodeInput, Writer
 from modelport.backends.onnx.kernels.functions.body import END, FunctionBody, joined, reshaped, row_of
-from modelport.backends.onnx.kernels.functions.finish import activated, clipped
+from modelport.backends.onnx.kernels.functions.epilogue import activated, clipped
 
 _ZERO, _ONE = np.int64(0), np.int64(1)
 

@@ -19,9 +19,9 @@ from modelport.backends.onnx.graph.nodes import (
     producer,
     with_dims,
 )
-from modelport.backends.onnx.kernels.library import DOMAIN
 from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Arithmetic
 from modelport.backends.onnx.rewrites.attention import match_attention
+from modelport.runtime.engines.onnx.kernels import DOMAIN
 
 ATTENTION_MASK = 4  # Which of the operator's inputs it is.
 _LARGEST_HEAD = 1 << 14

@@ -22,10 +22,10 @@ from modelport.backends.onnx.graph.nodes import (
     with_dims,
 )
 from modelport.backends.onnx.kernels.fused import new_layer, write_pending
-from modelport.backends.onnx.kernels.library import DOMAIN
 from modelport.backends.onnx.kernels.operators import Finish, SlidingWindow
-from modelport.backends.onnx.kernels.patterns.curves import find_activation
+from modelport.backends.onnx.kernels.patterns.activations import find_activation
 from modelport.backends.onnx.rewrites.channels_last import sink_past
+from modelport.runtime.engines.onnx.kernels import DOMAIN
 
 _LARGEST_WINDOW = 1 << 14
 

@@ -24,7 +24,7 @@ from modelport.backends.onnx.graph.nodes import (
 )
 from modelport.backends.onnx.kernels.fused import RESIDUAL, SOURCE, FusedLayer, layer_of, pending_layers, write_pending
 from modelport.backends.onnx.kernels.operators import Curve
-from modelport.backends.onnx.kernels.patterns.curves import find_activation
+from modelport.backends.onnx.kernels.patterns.activations import find_activation
 from modelport.backends.onnx.kernels.patterns.norms import find_norm
 
 

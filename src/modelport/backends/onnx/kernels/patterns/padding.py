@@ -7,10 +7,10 @@ import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import FLOAT, Writer, dims
 from modelport.backends.onnx.kernels.fused import MASK, pending_layers
-from modelport.backends.onnx.kernels.library import DOMAIN
 from modelport.backends.onnx.kernels.patterns.attention import ATTENTION_MASK, is_attention
-from modelport.core.rows import SKIP_PADDING
-from modelport.core.signature import Signature
+from modelport.runtime.core.rows import SKIP_PADDING
+from modelport.runtime.core.signature import Signature
+from modelport.runtime.engines.onnx.kernels import DOMAIN
 
 
 def skip_padding(graph: ir.Graph, name: str, signature: Signature) -> bool:

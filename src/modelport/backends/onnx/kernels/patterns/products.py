@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import Writer, operand, optional
 from modelport.backends.onnx.kernels.fused import new_layer, write_pending
-from modelport.backends.onnx.quantise.layers import read_product
+from modelport.backends.onnx.quantize.layers import read_product
 
 
 def product_as_layer(node: ir.Node) -> ir.Value | None:

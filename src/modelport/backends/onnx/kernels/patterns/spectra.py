@@ -21,8 +21,8 @@ from modelport.backends.onnx.graph.nodes import (
     scalar,
     split_constant,
 )
-from modelport.backends.onnx.kernels.library import DOMAIN
-from modelport.core.tensors import Array
+from modelport.runtime.core.tensors import Array
+from modelport.runtime.engines.onnx.kernels import DOMAIN
 
 _LARGEST_RADIX = 31
 _LENGTHS = range(

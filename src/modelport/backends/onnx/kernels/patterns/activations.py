@@ -1,0 +1,98 @@
+"""Recognise an activation by what it computes, however an exporter has spelt it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from modelport.backends.onnx.graph.nodes import CONTRIB, attribute, rank, scalar
+from modelport.backends.onnx.kernels.operators import Curve, Finish
+from modelport.runtime.core.tensors import Array
+
+_MOST_NODES = 12
+_FAR = 1e30
+_REACH = np.concatenate([[1, 2], np.linspace(0.01, 12, 400), np.geomspace(12, _FAR, 200)])
+_POINTS = np.concatenate([_REACH, -_REACH])
+_TANH_GELU = Finish(Curve.SWISH, 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)
+
+_erf = np.vectorize(math.erf)
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
+
+
+def _computed(finish: Finish, x: Array) -> Array:
+    if finish.activation is Curve.GELU:
+        x = x * (1 + _erf(x / math.sqrt(2))) / 2
+    elif finish.activation is Curve.SWISH:
+        x = x * _sigmoid(x * (finish.slope + finish.cubic * x * x))
+    return np.asarray(np.clip(x, finish.low, finish.high))
+
+
+def _function_of(node: ir.Node) -> Callable[..., Array] | None:
+    gelu = _TANH_GELU if attribute(node, "approximate") == "tanh" else Finish(Curve.GELU)
+    known: dict[str, Callable[..., Array]] = {
+        "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power, "Neg": np.negative,
+        "Max": lambda *terms: np.max(np.broadcast_arrays(*terms), 0),
+        "Min": lambda *terms: np.min(np.broadcast_arrays(*terms), 0),
+        "Tanh": np.tanh, "Sigmoid": _sigmoid, "Erf": _erf, "Relu": lambda x: np.maximum(x, 0),
+        "Clip": lambda x, low=None, high=None: np.clip(x, low, high),
+        "Gelu": lambda x: _computed(gelu, x),
+        "Swish": lambda x: x * _sigmoid(attribute(node, "alpha", 1.0) * x),
+    }  # fmt: skip
+    return known.get(node.op_type) if node.domain in ("", CONTRIB) else None
+
+
+def find_activation(source: ir.Value) -> tuple[ir.Value, Finish] | None:
+    """The furthest value that is an activation or a clipping of `source`, and that alone reads the values between."""
+    curves: dict[ir.Value, Array] = {source: _POINTS}
+    with np.errstate(all="ignore"):
+        while len(curves) <= _MOST_NODES and _extend(curves):
+            pass
+        for end in reversed(list(curves)[1:]):
+            if _is_only_exit(source, end, curves) and (finish := _recognise(curves[end])):
+                return end, finish
+    return None
+
+
+def _extend(curves: dict[ir.Value, Array]) -> bool:
+    """Evaluate one more node that depends on the source alone."""
+    for node in (node for value in curves for node in value.consumers()):
+        function = _function_of(node)
+        if function is None or node.outputs[0] in curves or node.graph is not next(iter(curves)).graph:
+            continue
+        terms = {
+            value: curves.get(value, scalar(value) if rank(value) in (0, 1) else None) for value in node.inputs if value
+        }
+        if all(term is not None for term in terms.values()):
+            curves[node.outputs[0]] = function(*(terms[value] if value else None for value in node.inputs))
+            return True
+    return False
+
+
+def _is_only_exit(source: ir.Value, end: ir.Value, curves: dict[ir.Value, Array]) -> bool:
+    needed = {end}
+    for value in reversed(curves):
+        if value in needed and value is not source and (node := value.producer()):
+            needed.update(each for each in node.inputs if each in curves)
+    inner = needed - {end}
+    return not any(
+        value.is_graph_output() or any(n.outputs[0] not in needed for n in value.consumers()) for value in inner
+    )
+
+
+def _recognise(curve: Array) -> Finish | None:
+    low, high = float(curve.min()), float(curve.max())
+    clipping = Finish(low=low if low > -_FAR else -math.inf, high=high if high < _FAR else math.inf)
+    # A swish's two numbers follow from its values at -1 and -2.
+    at_one, at_two = (np.log(-x / curve[len(_REACH) + x - 1] - 1) / x for x in (1, 2))
+    cubic = float(at_two - at_one) / 3
+    cubic = cubic if abs(cubic) > 1e-9 else 0.0
+    for finish in (clipping, Finish(Curve.GELU), Finish(Curve.SWISH, float(at_one) - cubic, cubic)):
+        if finish != Finish() and np.allclose(curve, _computed(finish, _POINTS), rtol=1e-6, atol=1e-6):
+            return finish
+    return None

@@ -1,0 +1,166 @@
+"""The ways to run one layer in int8, each with an estimate of its time and of the noise that it adds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from modelport.backends.onnx.graph.nodes import producer
+from modelport.backends.onnx.quantize.layers import Layer
+from modelport.backends.onnx.quantize.statistics import Activations
+from modelport.build.quantize.mix import Choice, pareto_front
+from modelport.build.quantize.rounding import steps
+from modelport.runtime.core.tensors import Array
+
+# Times are in float multiply-adds. They only rank schemes, so rough figures serve.
+_OPERATOR = 250_000
+_ELEMENT = 16
+_GATHERED = 1000
+_OUTLIERS = 16
+_COMPENSATED = 0.5  # The share of the weights' rounding noise that compensation leaves.
+_EXPONENTS = ((0.25, 0.25), (0.5, 0.5), (0.5, 0.0), (0.75, 0.25), (1.0, 0.0))
+_COLUMNS = 256
+_TIME_PER_NOISE = 0.02  # Before anything is measured, a tenth of the noise is worth 5% of a layer's time.
+
+
+@dataclass(frozen=True, eq=False)
+class Smoothing:
+    """The input becomes (x - shift) · gain, channel by channel, and the weights make up for it.
+
+    A channel whose gain is 0 is an outlier, and goes through a narrow float product instead.
+    """
+
+    gain: Array | None = None
+    shift: Array | None = None
+
+    def apply(self, rows: Array) -> Array:
+        rows = rows if self.shift is None else rows - self.shift
+        return rows if self.gain is None else rows * self.gain
+
+    def offset(self, weight: Array) -> Array:
+        if self.gain is None:
+            return weight
+        inverse = np.divide(1, self.gain, out=np.zeros_like(self.gain), where=self.gain != 0)
+        scaled: Array = weight * inverse[:, None]
+        return scaled
+
+    @property
+    def outliers(self) -> Array:
+        return np.empty(0, np.int64) if self.gain is None else np.flatnonzero(self.gain == 0)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """`per_row` scales each token by itself, where otherwise the largest sets the step for all."""
+
+    smoothing: Smoothing
+    per_row: bool = False
+
+
+def list_choices(layer: Layer, seen: Activations | None, saturates: bool) -> list[Choice[Scheme]]:
+    """From the fastest to float, each quieter than the one before."""
+    choices = [_in_float(layer, seen)]
+    if seen is None:
+        return choices
+    rows, estimate = seen.rows_per_call, _Estimate(layer, seen, saturates)
+    for smoothing in estimate.smoothings():
+        for per_row in (False, True) if rows > 1 else (False,):
+            time = _time(layer, rows, smoothing, per_row, saturates)
+            choices.append(Choice(Scheme(smoothing, per_row), time, estimate.noise(smoothing, per_row)))
+    return pareto_front(choices)
+
+
+def plainest_choice(layer: Layer, seen: Activations | None, saturates: bool) -> Choice[Scheme]:
+    """The fastest way, whatever its noise."""
+    in_float = _in_float(layer, seen)
+    if seen is None:
+        return in_float
+    plain = Choice(Scheme(Smoothing()), _time(layer, seen.rows_per_call, Smoothing(), False, saturates))
+    return plain if plain.time < in_float.time else in_float
+
+
+def _in_float(layer: Layer, seen: Activations | None) -> Choice[Scheme]:
+    return Choice(None, max(seen.rows_per_call if seen else 1, 4) * layer.inputs * layer.outputs)
+
+
+def first_choice(choices: list[Choice[Scheme]]) -> Choice[Scheme]:
+    """Int8 if it is faster, with the refinements that cost next to nothing."""
+    return min(choices[:-1] or choices, key=lambda choice: choice.time * choice.noise**_TIME_PER_NOISE)
+
+
+def _time(layer: Layer, rows: float, smoothing: Smoothing, per_row: bool, saturates: bool) -> float:
+    def sweep(width: float) -> float:
+        return _OPERATOR + _ELEMENT * rows * width
+
+    width, outliers = layer.inputs / layer.taps, len(smoothing.outliers)
+    # With few rows, a product is bound by reading its weights.
+    time = (0.5 if saturates else 0.3) * max(rows, 4) * layer.inputs * layer.outputs + sweep(width)
+    folds = producer(layer.rows, "LayerNormalization") and len(layer.rows.uses()) == len(layer.products)
+    if outliers or not folds:
+        time += sweep(width) * ((smoothing.gain is not None) + (smoothing.shift is not None))
+    if outliers:
+        time += rows * outliers * (layer.outputs + _GATHERED) + _OPERATOR + 2 * sweep(layer.outputs)
+    if per_row:
+        time += (2 + (layer.taps > 1)) * sweep(layer.inputs) + 2 * sweep(layer.outputs) + 3 * _OPERATOR
+    return time
+
+
+class _Estimate:
+    """Rounding errors are taken as uniform and independent, so noise follows from ranges and norms alone."""
+
+    def __init__(self, layer: Layer, seen: Activations, saturates: bool) -> None:
+        weight = layer.weight()
+        self._weight = np.ascontiguousarray(weight[:, :: max(1, weight.shape[1] // _COLUMNS)])
+        self._energy = np.einsum("ij,ij->i", weight, weight)[:, None] / weight.shape[1]
+        self._seen, self._saturates, self._taps = seen, saturates, layer.taps
+        every = max(1, len(seen.sample) // 128)
+        self._rows, self._importance = seen.sample[::every], seen.importance[::every] / seen.importance[::every].sum()
+        self._variance = (seen.importance @ np.square(seen.sample - seen.importance @ seen.sample))[None]
+
+    def smoothings(self) -> Iterator[Smoothing]:
+        """No smoothing, and the best gains with and without a shift and outliers."""
+        yield Smoothing()
+        low, high = self._by_channel(self._seen.low.min(0), np.min), self._by_channel(self._seen.high.max(0), np.max)
+        centre = self._by_channel((self._seen.low + self._seen.high).mean(0) / 2, np.mean)
+        norm = floored(np.sqrt(self._by_channel(self._energy[:, 0], np.mean)))
+        for shift in (None, centre):
+            reach = floored(np.maximum(high, -low) if shift is None else np.maximum(high - shift, shift - low))
+            masks = [np.ones_like(reach)]
+            if (channels := len(reach) // self._taps) >= 8 * _OUTLIERS:
+                worst = np.argsort((reach * norm)[:channels], kind="stable")[-_OUTLIERS:]
+                masks.append(np.tile(np.isin(np.arange(channels), worst, invert=True), self._taps))
+            for mask in masks:
+                gains = [mask * reach**-a * norm**b for a, b in _EXPONENTS]
+                options = [Smoothing(gain.astype(np.float32), shift) for gain in gains]
+                yield min(options, key=lambda option: self.noise(option, per_row=False))
+                yield min(options[:3], key=lambda option: self.noise(option, per_row=True))
+
+    def noise(self, smoothing: Smoothing, per_row: bool) -> float:
+        """The mean squared error of an output."""
+        rows = smoothing.apply(self._rows)
+        if per_row:
+            reach = np.abs(rows).max(1, keepdims=True) + 1e-30
+            span = (rows / reach).max(initial=0) - (rows / reach).min(initial=0)
+            squared_span = self._importance @ np.square(span * reach[:, 0])
+        else:
+            low, high = smoothing.apply(self._seen.low), smoothing.apply(self._seen.high)
+            squared_span = np.square(high.max(1, initial=0) - low.min(1, initial=0)).mean()
+        # A channel that hardly leaves zero loses no more than it has.
+        error = np.minimum(squared_span / 255**2 / 12, 4 * self._importance @ np.square(rows))
+        of_inputs = error @ smoothing.offset(smoothing.offset(self._energy))[:, 0]
+        variance = self._variance if smoothing.gain is None else self._variance * smoothing.gain**2
+        of_weights = variance.sum() * np.square(steps(smoothing.offset(self._weight), self._saturates)).mean() / 12
+        return float(of_inputs + _COMPENSATED * of_weights)
+
+    def _by_channel(self, values: Array, pool: Callable[..., Array]) -> Array:
+        """A convolution's input is smoothed before it is cut into patches, so all taps of a channel go alike."""
+        return np.tile(pool(values.reshape(self._taps, -1), axis=0), self._taps)
+
+
+def floored(values: Array) -> Array:
+    """Relative to the median. A channel that was quiet in calibration may not stay so, and must not be blown up."""
+    typical = float(np.median(values)) or float(values.max()) or 1.0
+    relative: Array = np.maximum(values / typical, 0.5)
+    return relative

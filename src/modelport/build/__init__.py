@@ -1,0 +1,1 @@
+"""From a source model to a verified bundle. It names no backend."""

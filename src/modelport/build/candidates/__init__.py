@@ -1,0 +1,1 @@
+"""Build, time and verify the candidates that the search chooses."""

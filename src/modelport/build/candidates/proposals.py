@@ -1,0 +1,175 @@
+"""Ask the backends for their plans, tell them what is known, and leave out what cannot be built here."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from modelport.build.candidates.in_worker import WorkerCandidate
+from modelport.build.core.plan import Plan
+from modelport.build.core.report import Status
+from modelport.build.core.request import Request
+from modelport.build.core.table import Format, Platform, backends, records
+from modelport.build.reference.reference import EntryReference
+from modelport.build.search.routes import find_routes, planner_of
+from modelport.build.workers import artifact_tasks
+from modelport.build.workers.run import Run
+from modelport.runtime.core.errors import InputError, StepError, is_installed
+from modelport.runtime.system.cpu import Cpu, this_cpu
+
+_CONVOLUTIONAL = 0.3  # Of the weights that are multiplied with.
+FEWER_THREADS_BELOW = 0.05  # Seconds for a call of the source.
+
+
+def fewer_threads(threads: int) -> list[int]:
+    """The counts that are worth a try."""
+    return [count for count in dict.fromkeys((threads // 2, 1)) if 0 < count < threads]
+
+
+class Proposals:
+    """Also the planners' `Situation`."""
+
+    def __init__(self, run: Run, candidates: Mapping[str, WorkerCandidate]) -> None:
+        self._run, self._candidates = run, candidates
+        self._planners = [planner_of(backend)(backend, self) for backend in backends()]
+        self._convolution_share: float | None = None
+        if other := [format for format in self.request.formats if format not in self._reachable]:
+            choices = ", ".join(self._reachable)
+            raise InputError(f"{run.reference.name} cannot be written as {other[0]}. Choose from {choices}.")
+
+    @functools.cached_property
+    def _reachable(self) -> list[str]:
+        entry = self.entries[0]
+        return [name for name in records(Format) if find_routes(entry.framework, name, entry.code, self.request)]
+
+    def search_plans(self) -> list[Plan]:
+        is_cached_text = self.is_language_model and self.has_cache
+        can_judge = is_cached_text or all(entry.can_judge_lossy for entry in self.entries)
+        plans: dict[str, Plan] = {}
+        for plan in (plan for planner in self._planners for plan in planner.search_plans()):
+            if self._can_be_served(plan) and (plan.is_exact or can_judge or self._is_named(plan.precision)):
+                plans.setdefault(plan.name, self._as_things_stand(plan))
+        if (
+            is_cached_text and not self.request.thorough
+        ):  # Without a cache, each token would take a whole prompt's time.
+            wanted = self.request.formats or [name for name, format in records(Format).items() if format.cached]
+            plans = {name: plan for name, plan in plans.items() if plan.format in wanted}
+        return sorted(plans.values(), key=lambda plan: plan.rank)
+
+    def _can_be_served(self, plan: Plan) -> bool:
+        platform = self._run.platform
+        runs_there = platform is None or (plan.format in platform.formats and not plan.on_gpu)
+        return plan.format in self._reachable and runs_there
+
+    def _is_named(self, precision: str) -> bool:
+        return precision in self.request.precisions
+
+    def _as_things_stand(self, plan: Plan) -> Plan:
+        """A format that the user named is tried, whatever is expected of it."""
+        if plan.format in self.request.formats and not plan.bases:
+            plan = dataclasses.replace(plan, best_case=0.0)
+        for need in () if self.request.python else records(Format)[plan.format].needs:
+            if not is_installed(need.module):
+                return dataclasses.replace(plan, obstacle=f"it {need.lack}")
+        return plan
+
+    def export_plan(self, format: str, precision: str) -> Plan:
+        planner = next(each for each in self._planners if format in records(Format, [each.backend]))
+        return planner.export_plan(format, precision)
+
+    def tunings(self, leader: Plan) -> Iterator[Plan]:
+        """None for another machine, which has other cores."""
+        if leader.on_gpu or self.request.objective == "size" or self._run.elsewhere:
+            return
+        is_tuned = bool(leader.bases) and leader.endings == ((),) and leader.precision == leader.bases[0].precision
+        untuned = leader.bases[0].name if is_tuned and not leader.amend else None
+        for suffix, options in self._runtime_options(leader):
+            # An option that did nothing for the artifact by itself is not tried again on top of another.
+            if untuned is None or 0 < self.measure(f"{untuned}-{suffix}") < self.measure(untuned):
+                name = f"{leader.name}-{suffix}"
+                yield Plan(name, leader.format, leader.precision, (leader,), options=leader.options | options)
+
+    def _runtime_options(self, leader: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
+        """A suffix for the name, and the options to add."""
+        threads = self.request.threads
+        fixed = {entry.name: entry.fixed_sizes for entry in self.entries if entry.fixed_sizes}
+        if (
+            fixed
+            and not self._run.reference.passages
+            and records(Format)[leader.format].specialises
+            and "specialize" not in leader.options
+        ):
+            yield "shaped", {"specialize": fixed}
+        fewer = fewer_threads(threads)
+        if self.request.objective == "throughput":
+            if leader.options.get("streams") == threads:
+                yield from ((f"{count}s", {"streams": count}) for count in fewer)
+        elif "threads" not in leader.options and self._run.call_seconds < FEWER_THREADS_BELOW and not self.has_cache:
+            yield from ((f"{count}t", {"threads": count}) for count in fewer)
+
+    @property
+    def request(self) -> Request:
+        return self._run.request
+
+    @property
+    def cpu(self) -> Cpu:
+        return self._run.elsewhere.cpu if self._run.elsewhere else this_cpu()
+
+    @property
+    def elsewhere(self) -> Platform | None:
+        return self._run.elsewhere
+
+    @property
+    def entries(self) -> tuple[EntryReference, ...]:
+        return self._run.reference.entries
+
+    @property
+    def is_language_model(self) -> bool:
+        return self._run.reference.is_language_model
+
+    @property
+    def has_cache(self) -> bool:
+        return any(each.has_cache and each.status == "verified" for each in self._candidates.values())
+
+    @property
+    def is_convolutional(self) -> bool:
+        if self._convolution_share is None:
+            self._convolution_share = self._find_convolution_share()
+        return (self._convolution_share or 0.0) > _CONVOLUTIONAL
+
+    def _find_convolution_share(self) -> float | None:
+        """From the first verified artifact that is, or was made from, a format that can tell."""
+        verified = (each for each in self._candidates.values() if each.status == "verified")
+        for candidate in verified:
+            steps = [step for stored in candidate.stored.values() for step in stored.lineage]
+            if telling := [step for step in steps if step.format.convolution_share]:
+                with contextlib.suppress(StepError), self._run.pool.borrowed("", "graph") as worker:
+                    task = artifact_tasks.convolution_share
+                    return max(worker.call(task, step.format.name, step.path) for step in telling)
+                return 0.0
+        return None
+
+    @property
+    def source_measure(self) -> float:
+        if self.request.objective == "size":
+            return sum(entry.size_bytes for entry in self.entries)
+        seconds = sum(entry.calls * entry.seconds_per_call for entry in self.entries)
+        return seconds / self.request.threads if self.request.objective == "throughput" else seconds
+
+    def status(self, candidate: str) -> Status | None:
+        return self._candidates[candidate].status if candidate in self._candidates else None
+
+    def measure(self, candidate: str) -> float:
+        return self._candidates[candidate].measure if candidate in self._candidates else 0.0
+
+    def draft_measure(self, candidate: str) -> float:
+        return self._candidates[candidate].draft_measure if candidate in self._candidates else 0.0
+
+    def draft_snr_db(self, candidate: str) -> float | None:
+        return self._candidates[candidate].draft_snr_db if candidate in self._candidates else None
+
+    def gpu_library(self, format: str) -> str:
+        return self._run.gpu_library(format)

@@ -1,0 +1,161 @@
+"""Run one step in a worker, or take its result from the cache."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelport.build.core.job import Built, Job
+from modelport.build.core.plan import Move, Route
+from modelport.build.core.table import Format, Step, records
+from modelport.build.reference.reference import EntryReference, SharedSamples
+from modelport.build.system.cache import digest, our_code
+from modelport.build.system.records import load_record, save_record
+from modelport.build.workers import artifact_tasks, source_tasks
+from modelport.build.workers.run import Run
+from modelport.runtime.core.errors import StepError, is_installed
+from modelport.runtime.core.signature import Signature
+from modelport.runtime.system.cpu import this_cpu
+
+_DRAFT_CASES = 2
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One entry's artifact in the cache, as `move` made it from `parent`. Its folder holds nothing else."""
+
+    path: Path
+    key: str
+    format: Format
+    move: Move
+    built: Built
+    parent: Stored | None
+
+    @property
+    def lineage(self) -> tuple[Stored, ...]:
+        """From the first step to this one."""
+        return (*self.parent.lineage, self) if self.parent else (self,)
+
+    @property
+    def has_cache(self) -> bool:
+        name = self.format.cached.format(name=self.path.name, stem=self.path.stem)
+        return bool(name) and self.path.with_name(name).exists()
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.path.parent.rglob("*") if file.is_file())
+
+
+class Steps:
+    """`export_seconds` is the longest that a step from the source has taken."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._failures: dict[str, StepError] = {}
+        self._checked = {entry.name: entry.shared for entry in run.reference.entries}
+        self.export_seconds = 0.0
+
+    def follow(
+        self, route: Route, start: Stored | None, entry: str, lossy: bool = False, draft: bool = False
+    ) -> Stored:
+        """It ends at a step that declines. Only the last step makes a `draft`. Raises StepError."""
+        stored = start
+        for number, move in enumerate(route, 1):
+            is_draft = draft and number == len(route)
+            stored = self._take(move, stored, self._entry_for(move, entry, lossy and not is_draft), is_draft)
+            if stored.built.declined:
+                break
+        assert stored is not None
+        return stored
+
+    def _entry_for(self, move: Move, name: str, is_tuned: bool) -> EntryReference:
+        """Only a step that is tuned on the samples needs them all. The others always get the checked ones."""
+        step = records(Step)[move.step]
+        if is_tuned and step.uses_passages and self._run.reference.is_language_model:
+            held = self._run.held_passages
+            shared = SharedSamples(held.calibration, held.search, digest=held.digest)
+            return dataclasses.replace(self._run.reference.entry(name), shared=shared)
+        if is_tuned and step.uses_samples:
+            self._run.run_holdout()
+            return self._run.reference.entry(name)
+        return dataclasses.replace(self._run.reference.entry(name), shared=self._checked[name])
+
+    def _take(self, move: Move, parent: Stored | None, entry: EntryReference, draft: bool) -> Stored:
+        run, step = self._run, records(Step)[move.step]
+        for need in () if run.request.python else step.needs:
+            if not is_installed(need.module):
+                raise StepError(f"it {need.lack}")
+        covered = run.reference.entries if step.joint else (entry,)
+        format = records(Format)[step.gives]
+        name = (entry.name if len(covered) == 1 else "model") + format.suffix
+        origin = parent.key if parent else self._origin(covered, step)
+        key = digest(origin, move, draft, self._tuning(entry, step), run.reference.versions, our_code())
+
+        def make(folder: Path) -> None:
+            (folder / "files").mkdir()
+            jobs = tuple(self._job(each, folder / "files" / name, parent, move, draft) for each in covered)
+            save_record(folder, self._from_parent(step, jobs[0]) if parent else self._from_source(step, jobs))
+
+        if key in self._failures:
+            raise self._failures[key]
+        try:
+            with run.budget.phase("building"):
+                folder = run.cache.fetch(key, make)
+        except StepError as error:
+            self._failures[key] = error
+            raise
+        return Stored(folder / "files" / name, key, format, move, load_record(folder, Built), parent)
+
+    def _origin(self, covered: tuple[EntryReference, ...], step: Step) -> object:
+        entries = [(each.name, each.fingerprint, _unprobed(each.signature)) for each in covered]
+        return entries, self._run.ref.flags, self._run.reference.constants if step.joint else None
+
+    def _tuning(self, entry: EntryReference, step: Step) -> object:
+        request = self._run.request
+        samples = entry.shared.digest, entry.shared.meanings, entry.shared.lacks
+        tuned_to = (samples, request.gate, request.threads, request.budget, this_cpu()) * step.uses_samples
+        return tuned_to, step.precision == "int8" and self._run.saturates_int8
+
+    def _job(self, entry: EntryReference, target: Path, parent: Stored | None, move: Move, draft: bool) -> Job:
+        run, shared = self._run, entry.shared
+        entries = run.reference.entries
+        afterwards = 2 * sum(each.check_seconds for each in entries)
+        return Job(
+            entry=entry.name,
+            signature=_unprobed(entry.signature),
+            target=target,
+            parent=parent.path if parent else None,
+            options=move.options,
+            calibration=(shared.calibration or entry.timing)[:_DRAFT_CASES] if draft else shared.calibration,
+            search=() if draft else shared.search,
+            gate=run.request.gate,
+            threads=run.request.threads,
+            seconds=run.budget.step_seconds(afterwards) / len(entries),
+            examples=entry.examples,
+            draft=draft,
+            louder=shared.louder,
+            quieter=shared.quieter,
+            meanings=shared.meanings,
+            lack_classes=shared.lack("narrow") is not None,
+            padding_mask=shared.rows.split.mask if shared.rows and shared.rows.split else None,
+            cache_pairs=entry.streams.pairs if entry.streams and run.reference.passages else {},
+            saturates_int8=run.saturates_int8,
+        )
+
+    def _from_source(self, step: Step, jobs: tuple[Job, ...]) -> Built:
+        run, started = self._run, self._run.budget.elapsed
+        built = run.source.limited(run.budget.step_limit()).call(source_tasks.build, run.folder, step.name, jobs)
+        self.export_seconds = max(self.export_seconds, run.budget.elapsed - started)
+        return built
+
+    def _from_parent(self, step: Step, job: Job) -> Built:
+        pool = self._run.pool
+        with pool.new(step.name) if step.alone else pool.borrowed(step.library, step.name) as worker:
+            return worker.limited(self._run.budget.step_limit()).call(artifact_tasks.build, step.name, job)
+
+
+def _unprobed(signature: Signature) -> Signature:
+    """Which sizes were probed does not change an artifact."""
+    axes = {name: dataclasses.replace(axis, probed=()) for name, axis in signature.axes.items()}
+    return dataclasses.replace(signature, axes=axes)

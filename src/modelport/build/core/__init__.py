@@ -1,0 +1,1 @@
+"""Plain data that the build and the backends share: requests, plans, jobs and reports."""

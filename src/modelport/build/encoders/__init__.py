@@ -1,0 +1,1 @@
+"""Turn samples of audio, images and text into a model's inputs."""

@@ -1,0 +1,1 @@
+"""Write the chosen artifacts and the report as a bundle, and check it as its user will load it."""

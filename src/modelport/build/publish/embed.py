@@ -1,0 +1,75 @@
+"""Store the gate's inputs and the source's answers in a bundle, for `tune`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+from modelport.build.candidates.in_worker import WorkerCandidate
+from modelport.build.reference.reference import Passages
+from modelport.build.system.records import save_record, with_paths
+from modelport.build.verify.stored import KnownNoise, StoredEntry, StoredGate
+from modelport.build.verify.verdict import PASSED
+from modelport.build.verify.verifier import Scope
+from modelport.build.workers import source_tasks
+from modelport.build.workers.run import Run
+from modelport.runtime.core.channels import read_scales
+from modelport.runtime.core.tensors import read_case, write_case
+
+_FOLDER = "holdout"
+
+
+def embed_holdout(run: Run, kept: Sequence[WorkerCandidate], bundle: Path) -> str:
+    """Gives its folder in the bundle."""
+    judged = [each for each in kept if each.status in PASSED]
+    passages = run.reference.passages or Passages()
+    has_lossy_cache = any(each.has_cache and not each.plan.is_exact for each in judged)
+    stored = StoredGate(
+        tuple(_stored_entry(run, entry.name, kept[0], judged) for entry in run.reference.entries),
+        passages.passages,
+        run.held_passages.passages if has_lossy_cache else (),
+        passages.typical,
+        bool(run.reference.chain),
+    )
+    (folder := bundle / _FOLDER).mkdir()
+    numbers = itertools.count()
+
+    @functools.cache
+    def copied(path: Path) -> Path:
+        write_case(target := folder / f"{next(numbers)}.npz", read_case(path), compress=True)
+        return target
+
+    save_record(folder, with_paths(stored, copied))
+    return _FOLDER
+
+
+def _stored_entry(run: Run, name: str, first: WorkerCandidate, judged: Sequence[WorkerCandidate]) -> StoredEntry:
+    verifier, reference = first.verifiers[name], run.reference.entry(name)
+    for candidate in (each for each in judged if each.plan.is_exact and not each.plan.sizes(name)):
+        verifier.measure_near_the_limit(candidate.opened.worker(candidate.stored), candidate.verdicts[name].domain)
+    noise = (*verifier.excuses.measured, *verifier.stream_excuses.measured)
+    lossy = {
+        each.name: each.verdicts[name] for each in judged if not each.plan.is_exact and not each.stored[name].has_cache
+    }
+    checks = verifier.lossy_checks(Scope()) if lossy else None
+    snr_db = {
+        artifact: min((output.snr_db for output in verdict.fidelity if output.snr_db is not None), default=0.0)
+        for artifact, verdict in lossy.items()
+    }
+    holdout = checks.holdout if checks else ()
+    return StoredEntry(
+        name,
+        (*verifier.checks, *reference.large_integers),
+        {output: float(scale[0]) for output, scale in read_scales(reference.scales).items()},
+        tuple(KnownNoise(path, file=file) for path, file in noise),
+        reference.timing,
+        reference.calls,
+        reference.streams,
+        checks,
+        run.source.call(source_tasks.classes_of, run.folder, name, holdout) if holdout else (),
+        next((verdict.metric.name for verdict in lossy.values() if verdict.metric), None),
+        snr_db,
+        reference.scales,
+    )

@@ -1,0 +1,63 @@
+"""Choose the layers of a model that generates which may be narrow, by what each adds to the KL divergence."""
+
+from __future__ import annotations
+
+import bisect
+import math
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from modelport.build.quantize.cases import Clock
+from modelport.build.verify.divergence import Chances
+from modelport.runtime.core.progress import tell
+from modelport.runtime.core.tensors import Array, Tensors, read_case
+
+WithOnly: TypeAlias = Callable[[Sequence[int], Tensors], Sequence[Array]]  # These layers narrow, and the rest wide.
+_Text: TypeAlias = tuple[Tensors, Chances]
+
+_FEW_POSITIONS = 96  # For one layer's harm.
+_MOST_SCORES = 50_000_000
+
+
+def choose_sensitive(
+    with_only: WithOnly, sizes: Sequence[int], cases: Sequence[Path], aim: float, clock: Clock
+) -> list[int]:
+    """The layers that stay wide, taken by their harm for each weight until the divergence is at most `aim`."""
+    texts: list[_Text] = []
+    few, scores, positions = 0, 0, 0
+    for inputs in (read_case(path).inputs for path in cases):
+        wide = with_only([], inputs)[0]
+        texts.append((inputs, Chances(wide)))
+        few += positions < _FEW_POSITIONS
+        scores, positions = scores + wide.size, positions + wide.size // wide.shape[-1]
+        if scores > _MOST_SCORES:
+            break
+    if _divergence(with_only, range(len(sizes)), texts) <= aim:
+        return []
+    order: list[int] = np.argsort(
+        -_harm(with_only, len(sizes), texts[:few], clock.share(0.6)) / sizes, kind="stable"
+    ).tolist()
+    count = bisect.bisect_left(
+        range(len(order)), True, 1, key=lambda n: _divergence(with_only, order[n:], texts) <= aim
+    )
+    return order[:count]
+
+
+def _divergence(with_only: WithOnly, narrow: Sequence[int], texts: Sequence[_Text]) -> float:
+    return float(np.concatenate([wide.divergences(with_only(narrow, inputs)[0]) for inputs, wide in texts]).mean())
+
+
+def _harm(with_only: WithOnly, count: int, texts: Sequence[_Text], clock: Clock) -> Array:
+    """With no time for each, neighbours are measured together, but never more than eight."""
+    harm, start, spent = np.zeros(count), 0, 0.0
+    while start < count:
+        tell(f"measuring the divergence of layer {start + 1} of {count}")
+        size = math.ceil((count - start) * spent / max(clock.left, spent, 1e-6))
+        group, started = range(start, min(count, start + min(max(1, size), 8))), time.monotonic()
+        harm[group] = _divergence(with_only, group, texts) / len(group)
+        start, spent = group.stop, time.monotonic() - started
+    return harm

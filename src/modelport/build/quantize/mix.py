@@ -1,0 +1,207 @@
+"""Choose how to run each layer: the least time for which the model's outputs still pass the gate."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+
+from modelport.build.core.fidelity import MAX_SNR_DB
+from modelport.build.core.job import Job
+from modelport.build.quantize.cases import Call, Clock
+from modelport.build.quantize.forecast import Forecast, predict
+from modelport.runtime.core.progress import tell
+from modelport.runtime.core.tensors import Array
+
+_MAX_TRIALS = 7
+_CLOSE_ENOUGH_DB = 0.5
+_HARDLY_FASTER = 1.03
+# A quieter mix is likelier to pass on other samples. That is worth this much time, and more if the verdict is doubtful.
+_NEGLIGIBLE = 1.01
+_INSURANCE = 1.10
+
+How = TypeVar("How")
+
+
+@dataclass(frozen=True)
+class Choice(Generic[How]):
+    """One way to run a layer; in float if `how` is None. `noise` is what it adds to the layer's own output."""
+
+    how: How | None
+    time: float
+    noise: float = 0.0
+    precision: str = "int8"
+
+
+class Mixer(Protocol[How]):
+    """A quantiser that can build the model with any choice for each layer."""
+
+    def build(self, mix: Sequence[Choice[How]], path: Path) -> Call:
+        """Write the artifact, and open it."""
+
+    def harm(self, mix: Sequence[Choice[How]], cases: Sequence[Path], clock: Clock) -> Array:
+        """[layers, outputs]: the noise that each layer alone adds to each output, under its choice."""
+
+
+@dataclass(frozen=True)
+class TriedMix(Generic[How]):
+    mix: Sequence[Choice[How]]
+    forecast: Forecast
+    path: Path
+    seconds: float
+
+    @property
+    def merit(self) -> tuple[bool, float]:
+        """Of those that pass, the fastest is best; of the others, the closest."""
+        passes = self.forecast.passes
+        return passes, -_time(self.mix) if passes else self.forecast.spare_db
+
+    def keep(self, target: Path) -> str:
+        """Move the artifact to `target`, and describe it."""
+        for file in self.path.parent.iterdir():
+            shutil.move(file, target.parent / file.name)
+        return f"{_describe(self.mix)}, {self.forecast.snr_db:.1f} dB in the search"
+
+
+def _describe(mix: Sequence[Choice[How]]) -> str:
+    counts = Counter(choice.precision for choice in mix if choice.how is not None)
+    in_int8 = f"{counts.pop('int8', 0)} of {len(mix)} layers in int8"
+    return ", ".join([in_int8, *(f"{count} in {precision}" for precision, count in counts.items())])
+
+
+def pareto_front(choices: Sequence[Choice[How]]) -> list[Choice[How]]:
+    """From the fastest on, those that are clearly quieter than the one before."""
+    front: list[Choice[How]] = []
+    for choice in sorted(choices, key=lambda choice: (choice.time, choice.noise)):
+        if np.isfinite(choice.noise) and (not front or choice.noise < 0.9 * front[-1].noise):
+            front.append(choice)
+    return front
+
+
+def int8_or_float(count: int) -> list[list[Choice[bool]]]:
+    """The options of layers that are either quantised or not, and alike in cost. Float includes two conversions."""
+    return [[Choice(True, 1.0, 1.0), Choice(None, 2.7)] for _ in range(count)]
+
+
+def attempt(mixer: Mixer[How], mix: Sequence[Choice[How]], job: Job, folder: Path, clock: Clock) -> TriedMix[How]:
+    tell(f"trying {_describe(mix)}")
+    started, path = time.monotonic(), Path(tempfile.mkdtemp(dir=folder)) / job.target.name
+    call = mixer.build(mix, path)
+    forecast = predict(call, job, clock.share(0.4))
+    return TriedMix(mix, forecast, path, time.monotonic() - started)
+
+
+def improve(
+    mixer: Mixer[How], options: Sequence[Sequence[Choice[How]]], first: TriedMix[How], job: Job, clock: Clock
+) -> TriedMix[How]:
+    """If `first` will not do, measure each layer's harm; then predict a mix, try it, and correct the prediction.
+
+    With the option `all_layers`, it always will.
+    """
+    will_do = job.options.get("all_layers") or (first.forecast.passes and not first.forecast.doubtful)
+    if will_do or clock.left < 2 * first.seconds:
+        return first
+    started, folder = time.monotonic(), first.path.parent.parent
+    gains = _gains(mixer, first, Clock(min(0.4 * clock.left, clock.left - 1.5 * first.seconds)))
+    measuring, tried, best = time.monotonic() - started, [first], first
+    while not _is_settled(best, tried) and clock.left > 1.2 * tried[-1].seconds:
+        if len(tried) == 3 and not best.forecast.passes and clock.left > measuring + 4 * first.seconds:
+            # The estimates of what the other choices gain were off; measure them where the search has got to.
+            again = _gains(mixer, tried[-1], Clock(measuring))
+            gains = np.where(again > 0, again, gains)
+        mix = _quietest_mix(options, gains, _next_allowance(tried, gains), _NEGLIGIBLE)
+        if any(mix == tried_mix.mix for tried_mix in tried) or all(choice.how is None for choice in mix):
+            break
+        tried.append(attempt(mixer, mix, job, folder, clock))
+        loser, best = sorted((tried[-1], best), key=lambda tried_mix: tried_mix.merit)
+        shutil.rmtree(loser.path.parent, ignore_errors=True)
+    if best.forecast.passes and best.forecast.doubtful and clock.left > 1.2 * tried[-1].seconds:
+        mix = _quietest_mix(options, gains, float(_noise(best.mix, gains).max()), _INSURANCE)
+        if mix != best.mix and any(choice.how is not None for choice in mix):
+            safer = attempt(mixer, mix, job, folder, clock)
+            return safer if safer.forecast.passes and safer.forecast.snr_db > best.forecast.snr_db else best
+    return best
+
+
+def _is_settled(best: TriedMix[How], tried: Sequence[TriedMix[How]]) -> bool:
+    """A passing mix is final once it is in doubt, has nothing to spare, or a mix that is hardly faster has missed."""
+    missed = [_time(tried_mix.mix) for tried_mix in tried if not tried_mix.forecast.passes]
+    is_tight = (
+        not missed
+        or best.forecast.doubtful
+        or best.forecast.spare_db < _CLOSE_ENOUGH_DB
+        or _time(best.mix) < _HARDLY_FASTER * max(missed)
+    )
+    return len(tried) >= _MAX_TRIALS or (best.forecast.passes and is_tight)
+
+
+def _quietest_mix(
+    options: Sequence[Sequence[Choice[How]]], gains: Array, allowed: float, slack: float
+) -> list[Choice[How]]:
+    """The quietest mix that takes at most `slack` times as long as the cheapest one within `allowed`."""
+    mix = cheapest_mix(options, gains, allowed)
+    limit = slack * _time(mix)
+    for decibels in range(1, 19):
+        quieter = cheapest_mix(options, gains, allowed * 10 ** (-decibels / 10))
+        if _time(quieter) > limit:
+            break
+        mix = quieter
+    return mix
+
+
+def _gains(mixer: Mixer[How], tried_mix: TriedMix[How], clock: Clock) -> Array:
+    """Scaled so that each output's noise is 1 where it has nothing to spare, since some bear more than others."""
+    own = np.array([choice.noise or np.inf for choice in tried_mix.mix])
+    harm = mixer.harm(tried_mix.mix, tried_mix.forecast.noisiest, clock)
+    spares = np.array(tried_mix.forecast.spares or np.inf)
+    scales = 10 ** (-np.maximum(spares, -MAX_SNR_DB) / 10) / np.maximum(harm.sum(0), 1e-100)
+    return np.asarray(harm * (scales if scales.any() else 1) / own[:, None])
+
+
+def _time(mix: Sequence[Choice[How]]) -> float:
+    return sum(choice.time for choice in mix)
+
+
+def _next_allowance(tried: Sequence[TriedMix[How]], gains: Array) -> float:
+    """Move by what the last trial had to spare, further with each miss, and stay between a pass and a miss."""
+    noises = [float(_noise(tried_mix.mix, gains).max()) for tried_mix in tried]
+    passed = [noise for noise, tried_mix in zip(noises, tried, strict=True) if tried_mix.forecast.passes]
+    missed = [noise for noise, tried_mix in zip(noises, tried, strict=True) if not tried_mix.forecast.passes]
+    caution = _CLOSE_ENOUGH_DB / 2 * (1 if passed else len(missed))
+    wanted = noises[-1] * 10 ** (max(tried[-1].forecast.spare_db - caution, -20) / 10)
+    return float(np.sqrt(max(passed) * min(missed))) if passed and not max(passed) < wanted < min(missed) else wanted
+
+
+def _noise(mix: Sequence[Choice[How]], gains: Array) -> Array:
+    return np.asarray(np.array([choice.noise for choice in mix]) @ gains)
+
+
+def cheapest_mix(options: Sequence[Sequence[Choice[How]]], gains: Array, allowed: float) -> list[Choice[How]]:
+    """Take the step that removes most noise for its time until the noise is `allowed`, then undo what is spare.
+
+    Each layer's options run from the fastest to float. `gains` says how much of its noise reaches each output.
+    """
+    mix = [choices[0] for choices in options]
+    while (noise := _noise(mix, gains)).max() > allowed:
+        gain, excess = gains[:, noise.argmax()], noise.max() - allowed
+        moves = [
+            (min(excess, gain[number] * (now.noise - choice.noise)) / (choice.time - now.time + 1e-9), number, choice)
+            for number, now in enumerate(mix)
+            for choice in options[number]
+            if choice.noise < now.noise
+        ]
+        _, number, choice = max(moves, key=lambda move: move[0])
+        mix[number] = choice
+    for number in sorted(range(len(mix)), key=lambda number: options[number][0].time - mix[number].time):
+        others = noise - gains[number] * mix[number].noise
+        fitting = (choice for choice in options[number] if (others + gains[number] * choice.noise).max() <= allowed)
+        mix[number] = next(fitting, mix[number])
+        noise = others + gains[number] * mix[number].noise
+    return mix

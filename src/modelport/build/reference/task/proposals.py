@@ -1,0 +1,87 @@
+"""Steps that may do what a Hugging Face processor does, going by its settings. Each is then tried against it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from modelport.build.encoders.processor import ProcessorEncoder
+from modelport.runtime.tasks.record import PictureSteps, SoundSteps, TaskRecord, TextSteps
+
+_FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}
+
+
+def with_steps(record: TaskRecord, encoder: ProcessorEncoder) -> Iterator[TaskRecord]:
+    part = encoder.parts[record.medium]
+    if record.medium == "text":
+        rules, cuts_start = encoder.rules, part.truncation_side == "left"
+        text = TextSteps(encoder.token_limit, rules.prefix, rules.lower_case, part.pad_token_id or 0, cuts_start)
+        yield dataclasses.replace(record, text=text)
+    elif record.medium == "image":
+        yield from (dataclasses.replace(record, picture=steps) for steps in _for_pictures(part))
+    else:
+        sound = SoundSteps(part.sampling_rate, bool(getattr(part, "do_normalize", False)))
+        yield dataclasses.replace(record, sound=sound)
+        if all(hasattr(part, name) for name in ("mel_filters", "n_fft", "hop_length", "n_samples")):
+            sound = dataclasses.replace(sound, frame=part.n_fft, hop=part.hop_length, samples=part.n_samples)
+            yield dataclasses.replace(record, sound=sound)
+
+
+def _for_pictures(part: Any) -> Iterator[PictureSteps]:
+    if config := getattr(part, "data_config", None):
+        yield from _from_timm(config)
+        return
+
+    def setting(flag: str, name: str) -> Any:
+        return getattr(part, name, None) if getattr(part, flag, None) else None
+
+    size, crop = dict(setting("do_resize", "size") or {}), dict(setting("do_center_crop", "crop_size") or {})
+    mean, std = setting("do_normalize", "image_mean"), setting("do_normalize", "image_std")
+    steps = PictureSteps(
+        size=_both(size),
+        short=size.get("shortest_edge"),
+        long=size.get("longest_edge"),
+        crop=_both(crop),
+        resample=int(getattr(part, "resample", None) or 2),
+        scale=float(setting("do_rescale", "rescale_factor") or 1),
+        mean=_numbers(0.0 if mean is None else mean),
+        std=_numbers(1.0 if std is None else std),
+        channels="BGR" if getattr(part, "do_flip_channel_order", False) else "RGB",
+    )
+    variants = [steps, dataclasses.replace(steps, size=None, short=None, long=None)]
+    if edge := steps.short:
+        # The short side is what is left after the crop, or it is both sides.
+        share = getattr(part, "crop_pct", None) or 224 / 256
+        variants += [dataclasses.replace(steps, short=int(edge / share), crop=steps.crop or (edge, edge))]
+        variants += [dataclasses.replace(steps, size=(edge, edge))]
+    for variant in variants:
+        yield variant
+        yield dataclasses.replace(variant, rounds_crop=True)
+
+
+def _from_timm(config: dict[str, Any]) -> Iterator[PictureSteps]:
+    _, height, width = config["input_size"]
+    larger = math.floor(height / config["crop_pct"]), math.floor(width / config["crop_pct"])
+    resample, mean, std = _FILTERS.get(config["interpolation"], 2), _numbers(config["mean"]), _numbers(config["std"])
+    steps = PictureSteps(short=larger[0], crop=(height, width), resample=resample, rounds_crop=True, mean=mean, std=std)
+    yield from (steps, dataclasses.replace(steps, size=larger))
+
+
+def _both(size: dict[str, Any]) -> tuple[int, int] | None:
+    return (size["height"], size["width"]) if size.get("height") and size.get("width") else None
+
+
+def _numbers(values: Any) -> tuple[float, ...]:
+    return tuple(np.ravel(values).astype(float).tolist())
+
+
+def letters_of(tokenizer: Any) -> tuple[str, ...]:
+    """What each of a CTC model's classes spells."""
+    special = {tokenizer.pad_token: "", getattr(tokenizer, "word_delimiter_token", None): " "}
+    tokens = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
+    letters = [special.get(token, token.replace("▁", " ")) for token in tokens]
+    return tuple(letter.lower() if getattr(tokenizer, "do_lower_case", False) else letter for letter in letters)

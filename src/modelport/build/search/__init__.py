@@ -1,0 +1,1 @@
+"""The policy: which candidate is built, timed or verified next, and which are kept."""

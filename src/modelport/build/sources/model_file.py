@@ -1,0 +1,180 @@
+"""A user's model file: import it, turn its functions' parameters into flags, and call them."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import importlib.machinery
+import importlib.util
+import inspect
+import random
+import sys
+import traceback
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelport.runtime.core.errors import InputError, first_line, install_hint
+
+_BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_EXTRAS = {
+    "torch": "torch",
+    "transformers": "hf",
+    "tensorflow": "tensorflow",
+    "keras": "tensorflow",
+    "paddle": "paddle",
+}
+RECEIVER = "get_serving_input_receiver_fn"  # It states an Estimator's inputs.
+
+
+class ModelFile:
+    def __init__(self, path: Path, function: str, returns: str = "the model") -> None:
+        self.path, self.function = path, function
+        self._location = str(path.resolve())
+        name = f"_model_file_{path.stem}" if path.stem in sys.modules or not path.stem.isidentifier() else path.stem
+        loader = importlib.machinery.SourceFileLoader(name, self._location)
+        spec = importlib.util.spec_from_file_location(name, self._location, loader=loader)
+        assert spec is not None
+        self._module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        sys.path.insert(0, str(path.resolve().parent))  # It may import its neighbours, as a script can.
+        with self.blame("importing it"):
+            loader.exec_module(self._module)
+        if not self.has(function):
+            raise InputError(f"{path} has no function {function}. Define {function}(), which returns {returns}.")
+
+    def has(self, name: str) -> bool:
+        return callable(getattr(self._module, name, None))
+
+    def parse(self, flags: Sequence[str], params: Mapping[str, Any]) -> dict[str, Any]:
+        """The values of the parameters, from `--name value` flags and from Python."""
+        known: dict[str, inspect.Parameter] = {}
+        open_ended = False
+        for name in filter(self.has, (self.function, "get_samples", "get_metric", "get_task", RECEIVER)):
+            for parameter in self.parameters(name):
+                open_ended |= parameter.kind is parameter.VAR_KEYWORD
+                if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+                    known.setdefault(parameter.name, parameter)
+        values = dict(params)
+        for name, words in _split_flags(flags):
+            if name not in known and name.removeprefix("no_") in known and not words:
+                name, words = name.removeprefix("no_"), ["false"]
+            if name in known:
+                values[name] = convert_flag(known[name], words)
+            else:
+                values[name] = " ".join(words) if words else True
+        for name in values:
+            if name not in known and not open_ended:
+                offered = ", ".join(map(_flag, known)) or "no parameters"
+                raise InputError(f"Unknown option {_flag(name)}. {self.path.name} takes {offered}.")
+        return values
+
+    def call(self, name: str, values: Mapping[str, Any]) -> Any:
+        parameters = self.parameters(name)
+        for parameter in parameters:
+            named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if named and parameter.default is parameter.empty and parameter.name not in values:
+                raise InputError(f"{self.path.name}: {name} needs {_flag(parameter.name)}. Add that option.")
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            values = {parameter.name: values[parameter.name] for parameter in parameters if parameter.name in values}
+        # A model that is random only because nothing seeded it comes out the same on a rerun, which can then resume.
+        random.seed(0)
+        np.random.seed(0)
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(0)
+        if tensorflow := sys.modules.get("tensorflow"):
+            tensorflow.random.set_seed(0)
+        if paddle := sys.modules.get("paddle"):
+            paddle.seed(0)
+        with self.blame(f"{name}()"):
+            return getattr(self._module, name)(**values)
+
+    def samples(self, values: Mapping[str, Any]) -> Any:
+        samples = self.call("get_samples", values)
+        return self._guarded(samples) if isinstance(samples, Iterator) else samples
+
+    def _guarded(self, samples: Iterator[Any]) -> Iterator[Any]:
+        with self.blame("get_samples()"):
+            yield from samples
+
+    def parameters(self, name: str) -> list[inspect.Parameter]:
+        function = getattr(self._module, name)
+        try:
+            return list(inspect.signature(function, eval_str=True).parameters.values())
+        except NameError:  # An annotation that only a type checker can see.
+            return list(inspect.signature(function).parameters.values())
+
+    @contextlib.contextmanager
+    def blame(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except (Exception, SystemExit) as error:
+            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self._location]
+            line = frames[-1].lineno if frames else getattr(error, "lineno", None)
+            place = f"{self.path}:{line}" if line else str(self.path)
+            raise InputError(f"{place}: {doing} raised {first_line(error).rstrip('.')}. {_fix(error)}") from error
+
+
+def _fix(error: BaseException) -> str:
+    missing = str(error) if isinstance(error, AttributeError | ImportError) else ""
+    if "tensorflow" in missing and "estimator" in missing:
+        return 'Estimators need TensorFlow 2.15: add --python "$(modelport env estimator)".'
+    if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+        return f"Install it: {install_hint(_EXTRAS[error.name])}"
+    return "Fix the model file and run again."
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _split_flags(flags: Sequence[str]) -> list[tuple[str, list[str]]]:
+    parsed: list[tuple[str, list[str]]] = []
+    for word in flags:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            parsed.append((name.replace("-", "_"), [value] if equals else []))
+        elif parsed:
+            parsed[-1][1].append(word)
+        else:
+            raise InputError(f'Unexpected argument "{word}". A model file\'s parameters are given as --name value.')
+    return parsed
+
+
+def convert_flag(parameter: inspect.Parameter, words: list[str]) -> Any:
+    kind = parameter.annotation
+    if kind is parameter.empty or isinstance(kind, str):
+        kind = str if parameter.default is None or parameter.default is parameter.empty else type(parameter.default)
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        kind = next(option for option in typing.get_args(kind) if option is not type(None))
+    container = typing.get_origin(kind) or kind
+    try:
+        if container in (list, tuple, Sequence):
+            default = parameter.default if isinstance(parameter.default, list | tuple) else ()
+            item = next(iter(typing.get_args(kind)), type(default[0]) if default else str)
+            items = [_parser(item)(part) for word in words for part in word.split(",")]
+            return tuple(items) if container is tuple else items
+        if kind is bool and not words:
+            return True
+        (word,) = words
+        return _parser(kind)(word)
+    except (ValueError, KeyError, TypeError):
+        wanted = str(kind).removeprefix("typing.") if typing.get_args(kind) else kind.__name__
+        raise InputError(f'{_flag(parameter.name)} takes one {wanted}, not "{" ".join(words)}".') from None
+
+
+def _parser(kind: Any) -> Callable[[str], Any]:
+    if kind is bool:
+        return lambda word: _BOOLEANS[word.lower()]
+    if typing.get_origin(kind) is typing.Literal:
+        return {str(choice): choice for choice in typing.get_args(kind)}.__getitem__
+    if isinstance(kind, type) and issubclass(kind, enum.Enum):
+        return {word: choice for choice in kind for word in (choice.name, str(choice.value))}.__getitem__
+    if isinstance(kind, type) and issubclass(kind, int | float | Path):
+        return kind
+    return str

@@ -1,0 +1,136 @@
+"""The task that a source offers, or that the user names for it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from modelport.build.encoders.from_task import StepsEncoder
+from modelport.build.encoders.hub_files import STOCK_PREFIX, refuse_own_code
+from modelport.build.encoders.processor import PROCESSOR_CONFIGS, ProcessorEncoder, load_processor
+from modelport.build.sources.source import Source, TaskOffer
+from modelport.runtime.core.errors import InputError, require
+from modelport.runtime.tasks.record import (
+    PROCESSOR,
+    EmbeddingSteps,
+    PictureSteps,
+    Pooling,
+    SoundSteps,
+    Squash,
+    TaskRecord,
+    task_named,
+)
+
+
+@dataclass(frozen=True)
+class TaskDescription:
+    """What a model file's `get_task` returns, as a dict."""
+
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    name: str
+    labels: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    scores: Squash | None = None
+    tokenizer: str | Path | None = None
+    picture: PictureSteps | None = None
+    sound: SoundSteps | None = None
+    pooling: Pooling | None = None
+    normalize: bool = False
+
+
+def add_tokenizer(source: Source, location: str) -> None:
+    require("transformers", "hf", "A tokenizer")
+    path = Path(location)
+    name = location.removeprefix("hf:").removeprefix(STOCK_PREFIX)
+    if Path(name).suffix and not path.exists() and name == location:
+        raise InputError(
+            f"The tokenizer {location} does not exist. Name its folder, its tokenizer.json, or hf:ORG/NAME."
+        )
+    name = str(path.parent) if path.is_file() else name
+    refuse_own_code(name, () if location.startswith(STOCK_PREFIX) else PROCESSOR_CONFIGS)
+    if path.is_file() and not path.with_name("tokenizer_config.json").is_file():
+        processor = _from_file_alone(path)
+    else:
+        processor = load_processor(name)
+    encoder = ProcessorEncoder(processor, source.encoder.labels, source.token_limit, location=name)
+    if "text" not in encoder.parts:
+        raise InputError(f"{location} has no tokenizer. Name a folder with a tokenizer.json, or hf:ORG/NAME.")
+    source.encoder, source.assets = encoder, {**source.assets, PROCESSOR: encoder.save}
+
+
+def _from_file_alone(path: Path) -> Any:
+    import transformers
+
+    try:
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(path))
+    except Exception:  # The library raises plain Exception.
+        raise InputError(f"{path} is not a tokenizer.json. Name that file, or the tokenizer's folder.") from None
+    tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
+    return tokenizer
+
+
+def add_task(source: Source, asked: str | Mapping[str, Any] | None) -> None:
+    """`asked` is from the command or the call. A name there goes over the one in a model file's description."""
+    if source.offer_task and not isinstance(asked, Mapping):
+        source.task = source.offer_task(asked and task_named(asked))
+        return
+    parts = [{"name": each} if isinstance(each, str) else each for each in (source.described_task, asked) if each]
+    if not all(isinstance(part, Mapping) for part in parts):
+        raise InputError("get_task() has to return a task's name, or a dict that describes it.")
+    if parts:
+        _describe(source, {key: value for part in parts for key, value in part.items()})
+
+
+def _describe(source: Source, given: Mapping[str, Any]) -> None:
+    try:
+        told = TypeAdapter(TaskDescription).validate_python(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "it"
+        raise InputError(f"The task is not valid: {place}: {first['msg']}. Correct that key.") from None
+    if told.tokenizer and not isinstance(source.encoder, ProcessorEncoder):
+        add_tokenizer(source, str(told.tokenizer))
+    name = task_named(told.name)
+    record = TaskRecord(name, "text", tuple(told.outputs), labels=tuple(told.labels or source.encoder.labels))
+    record = dataclasses.replace(record, squash=told.scores or ("none" if name == "rerank" else "softmax"))
+    if problem := next(_contradictions(told, name, source), None):
+        raise InputError(f"The task is not valid: {problem}.")
+    if told.pooling or told.normalize:
+        steps = EmbeddingSteps(pooling=(told.pooling,) if told.pooling else (), normalizes=told.normalize)
+        record = dataclasses.replace(record, embedding=steps)
+    if told.picture or told.sound:
+        feeds = next(iter(source.entries.values())).parameters()[0]
+        medium: Any = "image" if told.picture else "audio"
+        record = dataclasses.replace(record, medium=medium, feeds=feeds, picture=told.picture, sound=told.sound)
+        source.encoder = StepsEncoder(record, Path())  # Such steps have no assets.
+    source.task = TaskOffer(record, is_asked=True)
+
+
+def _contradictions(told: TaskDescription, name: str, source: Source) -> Iterator[str]:
+    """What would go unused, or cannot be done, whatever the tensors are."""
+    if told.sound and told.sound.frame:
+        yield "its sound takes rate and normalise. Compute a spectrogram inside the model"
+    if told.picture and told.sound:
+        yield "it has both picture and sound. Keep the one that the model takes"
+    if told.sound and (rate := source.constants.get("sample_rate")) not in (None, told.sound.rate):
+        yield f"its sound has the rate {told.sound.rate}, and the model's sample_rate is {rate}. Make them equal"
+    if told.labels and name in ("embed", "rerank", "answer", "generate"):
+        yield f'"{name}" has no classes. Leave out labels'
+    if (told.pooling or told.normalize) and name != "embed":
+        yield 'only "embed" takes pooling and normalize. Leave them out'
+    if name == "answer" and told.scores not in (None, "softmax"):
+        yield '"answer" always takes a softmax over the tokens. Return logits, and leave out scores'
+    if steps := told.picture:
+        channels = 1 if steps.channels == "L" else 3
+        if {len(steps.mean), len(steps.std)} - {1, channels}:
+            yield f"mean and std need one number, or one for each channel, and {steps.channels} has {channels}"
+        if 0 in (steps.scale, *steps.std):
+            yield "scale or std is 0, which leaves nothing of the image. Correct it"
+        if (steps.size and steps.short) or (steps.long and not steps.short):
+            yield "its picture is resized to size, or else to short with an optional long. Give one of the two"

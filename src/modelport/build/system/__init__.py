@@ -1,0 +1,1 @@
+"""The cache, timing, and outputs that appear whole or not at all."""

@@ -1,0 +1,1 @@
+"""The platforms that `--target` names, their emulators, and the environments that `modelport env` creates."""

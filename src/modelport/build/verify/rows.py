@@ -1,0 +1,48 @@
+"""Whether an artifact's answer for one row depends on the other rows of its batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from modelport.build.reference.reference import IndependentRows
+from modelport.runtime.core.gate import Gate
+from modelport.runtime.core.rows import take_rows
+from modelport.runtime.core.tensors import Tensors, is_float, read_case
+from modelport.runtime.core.tolerance import compare_exactly
+
+_OUTLIER = 1000.0
+
+
+def mixes_rows(call: Callable[[Tensors], Tensors], rows: IndependentRows) -> bool:
+    """Every batch has the same shape, so the same kernels run and nothing should differ at all."""
+    inputs = read_case(rows.path).inputs
+    others = rows.count(inputs) - 1
+    for row, other in ((0, -1), (-1, 0)):
+        alone = take_rows(call(take_rows(inputs, rows.inputs, [row] * (others + 1))), rows.outputs, [0])
+        for batch in _with_neighbours(take_rows(inputs, rows.inputs, [row] + [other] * others), rows):
+            try:
+                among = take_rows(call(batch), rows.outputs, [0])
+            except Exception:
+                continue  # To refuse such a batch is no wrong answer.
+            if any(_differs(alone, among, name) for name in rows.outputs):
+                return True
+        if any(is_float(inputs[name]) for name in rows.inputs):
+            break  # A neighbour that is so much louder would have shown it, whichever row came first.
+    return False
+
+
+def _differs(alone: Tensors, among: Tensors, name: str) -> bool:
+    return alone[name].shape == among[name].shape and compare_exactly(alone[name], among[name], Gate()) is not None
+
+
+def _with_neighbours(batch: Tensors, rows: IndependentRows) -> Iterator[Tensors]:
+    """The first row stays as it is. The others' floats become huge, and then infinite."""
+    floats = [name for name in rows.inputs if is_float(batch[name])]
+    for gain in (_OUTLIER, np.inf) if floats else (1.0,):
+        changed = {name: batch[name].copy() for name in floats}
+        for name, array in changed.items():
+            with np.errstate(all="ignore"):
+                np.moveaxis(array, rows.inputs[name], 0)[1:] *= gain
+        yield batch | changed

@@ -1,0 +1,125 @@
+"""The workers' tasks for a model that generates: write its passages, hold a candidate to them, and time it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from modelport.build.reference.continuations import PassageWriter
+from modelport.build.reference.reference import Passages, Reference
+from modelport.build.system import stopwatch
+from modelport.build.system.records import save_record
+from modelport.build.verify import gates
+from modelport.build.verify.generation import check_exact_generation, check_lossy_generation
+from modelport.build.verify.verdict import Verdict
+from modelport.build.workers.artifact_tasks import opened
+from modelport.build.workers.source_tasks import session_of, source_of
+from modelport.runtime.core.gate import Gate
+from modelport.runtime.core.tensors import Tensors, read_case
+from modelport.runtime.engines.runner import cache_of
+from modelport.runtime.generation.generator import TokenGenerator, WritingEntry, read_rules
+from modelport.runtime.generation.rules import DECODER, ENCODER, FORWARD, HABITS, RULES
+from modelport.runtime.rpc.memory import give_back_memory
+
+TIMED_TOKENS = 32
+
+
+def has_author(folder: Path) -> bool:
+    return source_of(folder).author is not None
+
+
+def write_passages(folder: Path, reference: Reference, lossy: bool, target: Path) -> None:
+    session = session_of(folder)
+    assert session.source.author is not None
+    writer = PassageWriter(session.source.author, reference, session.has_real_samples, target)
+    passages = writer.for_lossy_gate() if lossy else writer.for_exact_gate()
+    if reference.is_language_model and not lossy and not passages.problem:
+        # Decoding by the bundle's rules has to give generate()'s tokens before any artifact is held to them.
+        entry = WritingEntry(session.source.entries[FORWARD], reference.entries[0].signature)
+        verdict = check_exact_generation(TokenGenerator(reference.constants, entry), passages.passages[:1], Gate())
+        passages = dataclasses.replace(
+            passages, problem=verdict.reason and f"its generate() has ways of its own ({verdict.reason})"
+        )
+    save_record(target, passages)
+    give_back_memory()
+
+
+def stop_generating(folder: Path) -> None:
+    source = source_of(folder)
+    source.author = None
+    for name in (RULES, HABITS):
+        source.constants.pop(name, None)
+    if source.task and source.task.record.name == "generate" and not source.task.is_asked:
+        source.task = None
+
+
+def open_generator(reference: Reference) -> TokenGenerator:
+    """With the entries that this worker has open."""
+    entry = reference.entry(FORWARD if reference.is_language_model else DECODER)
+    runner, signature = opened(entry.name)
+    writer = WritingEntry(functools.partial(gates.call, runner, signature), signature, cache_of(runner))
+    if entry.streams is None:
+        return TokenGenerator(reference.constants, writer)
+    writer = dataclasses.replace(writer, pairs=entry.streams.pairs, initial=read_case(entry.streams.initial).inputs)
+    return TokenGenerator(reference.constants, writer, functools.partial(gates.call, *opened(ENCODER)))
+
+
+def check_exact(reference: Reference, gate: Gate) -> Verdict:
+    assert reference.passages is not None
+    return check_exact_generation(open_generator(reference), reference.passages.passages, gate)
+
+
+def check_lossy(reference: Reference, held: Passages, gate: Gate, precision: str) -> Verdict:
+    assert reference.passages is not None
+    # An encoder-decoder model's own answers are in the hold-out. Those that it was given are not.
+    checks = [each for each in reference.passages.passages if reference.is_language_model or not each.written]
+    return check_lossy_generation(open_generator(reference), checks, held.passages, gate, gate.kl_limit(precision))
+
+
+def count_timed_tokens(constants: Mapping[str, Any]) -> int:
+    rules, habits = read_rules(constants)
+    return max(2, min(TIMED_TOKENS, (habits.context or 1 << 30) // 2 - len(rules.prompt)))
+
+
+def load_for_timing(folder: Path, reference: Reference, streams: int) -> None:
+    time_generator(folder, open_generator(reference), reference.constants, typical_inputs(reference), streams)
+
+
+def time_generator(
+    folder: Path, generator: TokenGenerator, constants: Mapping[str, Any], typical: Path, streams: int
+) -> None:
+    count = count_timed_tokens(constants)
+    options = generator.options({"max_new_tokens": count, "min_new_tokens": count})
+
+    def write(inputs: Tensors, note: Callable[[], None]) -> None:
+        for _ in generator.begin(inputs, options).steps:
+            note()
+
+    _load(folder, typical, write, streams)
+
+
+def load_source_for_timing(folder: Path, reference: Reference) -> None:
+    author, count = source_of(folder).author, count_timed_tokens(reference.constants)
+    assert author is not None
+    typical = typical_inputs(reference)
+    _load(folder, typical, lambda inputs, note: author.generate(inputs, count, is_full=True, on_token=note), 1)
+
+
+def typical_inputs(reference: Reference) -> Path:
+    assert reference.passages is not None and reference.passages.typical is not None
+    return reference.passages.typical
+
+
+def _load(folder: Path, typical: Path, write: Callable[[Tensors, Callable[[], None]], object], streams: int) -> None:
+    shares: list[float] = []
+
+    def call(inputs: Tensors) -> None:
+        times = [time.perf_counter()]
+        write(inputs, lambda: times.append(time.perf_counter()))
+        shares.append((times[1] - times[0]) / (time.perf_counter() - times[0]))
+
+    stopwatch.load(folder, "generation", call, [typical], streams, first_shares=shares)

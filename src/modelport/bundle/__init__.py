@@ -1,1 +1,0 @@
-"""The folder that modelport hands over: write it, check it, load it."""

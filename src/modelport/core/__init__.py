@@ -1,1 +1,0 @@
-"""Plain data and arithmetic shared by every layer. No framework is imported here."""

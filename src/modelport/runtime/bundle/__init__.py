@@ -1,0 +1,1 @@
+"""The bundle's format: its manifest, archives, checksums and golden vectors."""

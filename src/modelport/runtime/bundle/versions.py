@@ -1,0 +1,30 @@
+"""Tell whether an artifact's runtime is still the one that it was verified with."""
+
+from __future__ import annotations
+
+from importlib import metadata
+
+from modelport.build.core.table import format_of_runtime
+from modelport.runtime.bundle.manifest import ArtifactRecord, Manifest
+from modelport.runtime.engines.runner import KERNELS, WITH_METHODS
+
+
+def has_same_runtime(manifest: Manifest, record: ArtifactRecord) -> bool:
+    """False too where the manifest has no version for it."""
+    runtime = record.runtime.removesuffix(WITH_METHODS)
+    format = format_of_runtime(runtime)
+    package = (format and format.distribution) or runtime
+    # One library can come under several names, such as tensorflow and tensorflow-cpu.
+    names = [name for name in manifest.versions if name == package or name.startswith(f"{package}-")]
+    if not names:
+        return False
+    if record.options.get(KERNELS):
+        names.append("modelport")
+    return all(_installed_version(name) == manifest.versions.get(name) for name in names)
+
+
+def _installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

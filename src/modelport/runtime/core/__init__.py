@@ -1,0 +1,1 @@
+"""Signatures, tensors, tolerances and errors: the plain data that every layer shares."""

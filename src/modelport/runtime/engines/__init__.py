@@ -1,0 +1,1 @@
+"""A runner for each format, in a folder for each library."""

@@ -1,0 +1,76 @@
+"""Run a cached form. Each cache is bound as both an input and its output, so a step writes only its own positions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from modelport.runtime.core.errors import InputError, first_line
+from modelport.runtime.core.tensors import Array, Tensors
+from modelport.runtime.engines.onnx.kv_cache_names import FILLED, KEPT, WRITTEN
+
+_SPARE = 64  # Positions.
+
+
+class CachedSession:
+    def __init__(self, session: Any) -> None:
+        self.session, (self.scores, *written) = session, session.get_outputs()
+        self.inputs = {each.name: each for each in session.get_inputs()}
+        self.caches = [self.inputs[each.name.removesuffix(WRITTEN)] for each in written]
+
+    def start(self, fixed: Tensors, rows: int) -> InPlaceRun:
+        return InPlaceRun(self, {name: array for name, array in fixed.items() if name in self.inputs}, rows)
+
+
+class InPlaceRun:
+    def __init__(self, opened: CachedSession, fixed: Tensors, rows: int) -> None:
+        self._opened, self._fixed, self._rows = opened, fixed, rows
+        self._binding = opened.session.io_binding()
+        self._caches: Tensors = {}
+        self._filled = self._capacity = 0
+
+    def __call__(self, inputs: Tensors, count: int, kept: int) -> Array:
+        opened, binding = self._opened, self._binding
+        if self._filled + count > self._capacity:
+            self._move(np.arange(self._rows), (self._filled + count) * 5 // 4 + _SPARE)
+        given = inputs | {FILLED: np.array([self._filled]), KEPT: np.arange(count - kept, count)}
+        given = {name: np.ascontiguousarray(array) for name, array in given.items() if name in opened.inputs}
+        for name, array in given.items():
+            binding.bind_cpu_input(name, array)
+        *leading, vocabulary = opened.scores.shape
+        scores = np.empty((*(self._rows, kept)[: len(leading)], vocabulary), np.float32)
+        binding.bind_output(opened.scores.name, *_memory_of(scores))
+        try:
+            opened.session.run_with_iobinding(binding)
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise InputError(f"The artifact refuses {self._filled + count} tokens: {first_line(error)}") from error
+        self._filled += count
+        return scores
+
+    def reorder(self, rows: Array) -> None:
+        if len(rows) != self._rows:
+            self._fixed = {name: array[rows] for name, array in self._fixed.items()}
+            self._move(rows, self._capacity)
+        elif (changed := np.flatnonzero(rows != np.arange(len(rows)))).size:
+            for cache in self._caches.values():
+                cache[changed, :, : self._filled] = cache[rows[changed], :, : self._filled]
+
+    def _move(self, rows: Array, capacity: int) -> None:
+        """To new caches."""
+        self._rows, self._capacity = len(rows), capacity
+        for port in self._opened.caches:
+            dtype = np.float16 if "float16" in port.type else np.float32
+            cache = np.zeros((len(rows), port.shape[1], capacity, port.shape[3]), dtype)
+            if self._filled:
+                cache[:, :, : self._filled] = self._caches[port.name][rows, :, : self._filled]
+            self._caches[port.name] = cache
+            self._binding.bind_input(port.name, *_memory_of(cache))
+            self._binding.bind_output(port.name + WRITTEN, *_memory_of(cache))
+        self._fixed = {name: np.ascontiguousarray(array) for name, array in self._fixed.items()}
+        for name, array in self._fixed.items():
+            self._binding.bind_cpu_input(name, array)
+
+
+def _memory_of(array: Array) -> tuple[Any, ...]:
+    return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data

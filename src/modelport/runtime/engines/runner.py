@@ -1,0 +1,148 @@
+"""Open an artifact with the runtime that it names, and nothing else."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol, TypeAlias, cast
+
+from modelport.build.core.request import Artifact
+from modelport.build.core.table import format_of_runtime, resolve
+from modelport.build.targets.platforms import stand_in_for
+from modelport.runtime.core.errors import InputError, require
+from modelport.runtime.core.rows import ROWS_APART, RowSplit, one_row_at_a_time
+from modelport.runtime.core.signature import Signature
+from modelport.runtime.core.size_ranges import SizeRanges, outside
+from modelport.runtime.core.tensors import Array, Tensors
+from modelport.runtime.system.gpu import require_gpu
+
+# Ends the runtime's name in a manifest, so that a reader which knows nothing of methods refuses the artifact.
+WITH_METHODS = "+methods"
+
+# The runtime option of an artifact that has modelport's own operators. It also runs without them, more slowly.
+KERNELS = "kernels"
+SKIPPED_PADDING = "skipped_padding"  # For each entry, the mask whose padding on the right is never computed.
+GENERATES = "generates"  # Its entries are called in turn, a token at a time.
+
+Runner: TypeAlias = Callable[[Tensors], Sequence[Array]]
+
+
+class CacheRun(Protocol):
+    """One generation's calls of the entry that gives the scores, with the cache that they share."""
+
+    def __call__(self, inputs: Tensors, count: int, kept: int) -> Array:
+        """Takes `count` more positions, and gives the scores of the last `kept`."""
+
+    def reorder(self, rows: Array) -> None: ...
+
+
+StartCache: TypeAlias = Callable[[Tensors, int], CacheRun]  # From the inputs that never change, and the rows.
+
+
+@dataclass(frozen=True)
+class CachingRunner:
+    """A runner whose runtime can also keep the cache of a generation."""
+
+    run: Runner
+    start_cache: StartCache
+
+    def __call__(self, inputs: Tensors) -> Sequence[Array]:
+        return self.run(inputs)
+
+
+def cache_of(runner: Runner) -> StartCache | None:
+    return runner.start_cache if isinstance(runner, CachingRunner) else None
+
+
+# What a forked child can do with a runner that its parent opened. A runtime's module may tell it, with a function
+# `after_fork(settings)`. Without one, the child opens the artifact again.
+AfterFork: TypeAlias = Literal["works", "works on one thread", "needs reopening", "needs a new process"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`threads` are shared evenly among `streams` concurrent calls. `sizes` fixes dynamic axes, where that helps."""
+
+    threads: int
+    streams: int = 1
+    sizes: dict[str, int] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    method: str | None = None  # Where one file holds several entries.
+
+
+class Runtime(Protocol):
+    def open_artifact(self, path: Path, signature: Signature, settings: Settings) -> Runner:
+        """A function from named inputs to the outputs, in order. Several threads may call it at once."""
+
+    def intermediates(self, path: Path, signature: Signature, inputs: Tensors) -> Iterable[Array]:
+        """Every tensor that the artifact computes for these inputs, for locating a divergence."""
+
+
+def find_runtime(name: str) -> Runtime:
+    format = format_of_runtime(name.removesuffix(WITH_METHODS))
+    if format is None:
+        raise InputError(
+            f'The runtime "{name}" is unknown here. Upgrade modelport, or install the plugin that adds it.'
+        )
+    for need in format.needs:
+        require(need.module, need.extra, f"Running a {name} artifact")
+    return cast(Runtime, format.load())
+
+
+def lacks_kernels(runtime: str) -> str | None:
+    """Why this installation cannot run modelport's own operators in that runtime, if it has any."""
+    format = format_of_runtime(runtime)
+    return resolve(format.kernels).why_no_kernels() if format and format.kernels else None
+
+
+def open_runner(artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:
+    runner = _open_for_sizes(artifact, entry, signature, threads)
+    split = artifact.options.get(ROWS_APART, {}).get(entry)
+    return one_row_at_a_time(runner, signature, RowSplit(split["axis"], split.get("mask"))) if split else runner
+
+
+def _open_for_sizes(artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:
+    """With the option `specialize`, calls at those sizes go to a copy compiled for them; others, to a general one."""
+    options = artifact.options
+    if artifact.platform:
+        return stand_in_for(artifact.platform).open_runner(artifact, entry, signature, threads)
+    if options.get("device") == "cuda":
+        require_gpu(f"This {artifact.runtime} artifact")
+
+    def open_at(sizes: dict[str, int]) -> Runner:
+        settings = Settings(
+            threads, min(options.get("streams", 1), threads), sizes, options, options.get("methods", {}).get(entry)
+        )
+        return find_runtime(artifact.runtime).open_artifact(artifact.files[entry], signature, settings)
+
+    if profile := options.get("profile", {}).get(entry):
+        return _refusing_outside(open_at({}), signature, profile)
+    sizes: dict[str, int] = options.get("specialize", {}).get(entry, {})
+    if not sizes:
+        return open_at({})
+    special, general = open_at(sizes), functools.cache(lambda: open_at({}))
+    fixed = [
+        (spec.name, index, sizes[axis])
+        for spec in signature.inputs
+        for index, axis in enumerate(spec.shape)
+        if isinstance(axis, str) and axis in sizes
+    ]
+
+    def run(inputs: Tensors) -> Sequence[Array]:
+        for name, index, size in fixed:
+            if inputs[name].shape[index] != size:
+                return general()(inputs)
+        return special(inputs)
+
+    return run
+
+
+def _refusing_outside(runner: Runner, signature: Signature, profile: SizeRanges) -> Runner:
+    def run(inputs: Tensors) -> Sequence[Array]:
+        if problem := outside(inputs, signature, profile):
+            raise InputError(problem)
+        return runner(inputs)
+
+    return run

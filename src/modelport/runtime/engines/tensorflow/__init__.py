@@ -1,0 +1,1 @@
+"""SavedModels, TF-TRT and LiteRT."""

@@ -1,0 +1,1 @@
+"""TorchScript, torch.export programs and ExecuTorch."""

@@ -1,0 +1,167 @@
+"""Generate with a model's entries, whoever runs them: a loaded bundle, or a candidate that is being verified."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.signature import Signature
+from modelport.runtime.core.state import Pairs
+from modelport.runtime.core.tensors import Array, Tensors
+from modelport.runtime.engines.runner import StartCache
+from modelport.runtime.generation.loop import follow_prompt, write_tokens
+from modelport.runtime.generation.options import GenerationOptions, read_options, rules_for
+from modelport.runtime.generation.rules import HABITS, IDS, MASK, RULES, Decoding, Habits
+from modelport.runtime.generation.scores import Course
+from modelport.runtime.generation.steppers import Cached, CarriedCache, Decoded, EntryCall, Recomputed, Stepper
+
+StopTest: TypeAlias = Callable[[Sequence[int]], bool]
+
+_HABITS = TypeAdapter(Habits)
+
+
+@dataclass(frozen=True)
+class WritingEntry:
+    """The entry that gives the scores. `start_cache` is its runtime's, if that keeps one; `pairs` are its state."""
+
+    call: EntryCall
+    signature: Signature
+    start_cache: StartCache | None = None
+    pairs: Pairs = field(default_factory=dict)
+    initial: Tensors = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Begun:
+    """A generation whose inputs have been checked. No token of its `steps` is written until it is asked for."""
+
+    course: Course
+    steps: Iterator[Array]
+
+    def finish(self) -> Array:
+        return deque(self.steps, 1)[0]
+
+    def new_tokens(self) -> Iterator[Array]:
+        shown = self.course.start
+        for tokens in self.steps:
+            if tokens.shape[1] > shown:
+                yield tokens[:, shown:]
+                shown = tokens.shape[1]
+
+
+def read_rules(constants: Mapping[str, Any]) -> tuple[Decoding, Habits]:
+    try:
+        return Decoding(**constants[RULES]), _HABITS.validate_python(constants.get(HABITS, {}))
+    except (TypeError, ValidationError):
+        raise InputError("The bundle's rules for decoding are damaged. Copy it again, or build it again.") from None
+
+
+class TokenGenerator:
+    """A language model has no `encoder`."""
+
+    def __init__(self, constants: Mapping[str, Any], writer: WritingEntry, encoder: EntryCall | None = None) -> None:
+        self.rules, self.habits = read_rules(constants)
+        self._writer, self._encoder = writer, encoder
+
+    @property
+    def continues_prompt(self) -> bool:
+        return self._encoder is None
+
+    def options(self, given: Mapping[str, Any], is_answer: bool = False) -> GenerationOptions:
+        return read_options(given, self.habits, is_answer)
+
+    def begin(
+        self,
+        inputs: Mapping[str, Any],
+        options: GenerationOptions,
+        is_answer: bool = False,
+        is_finished: StopTest | None = None,
+        decoder_prompt: Sequence[int] = (),
+    ) -> Begun:
+        """A `decoder_prompt` settles what the rules' prompt leaves to the model, such as the language."""
+        if self._encoder is None:
+            prompt, mask = self._checked_prompt(inputs)
+            rules = rules_for(self.rules, self.habits, options, prompt.shape[1], is_answer)
+            stepper, unseen, padding = self.stepper({MASK: mask}), prompt.shape[1], mask.argmax(1)
+        else:
+            rules = rules_for(self.rules, self.habits, options, None, is_answer)
+            if decoder_prompt:
+                rules = dataclasses.replace(rules, prompt=[[token] for token in decoder_prompt])
+            stepper, rows = self._decoder(inputs)
+            prompt, unseen, padding = follow_prompt(stepper, rows, rules), 1, np.zeros(rows, np.int64)
+        times = self.habits.speech if options.return_timestamps else None
+        course = Course(rules, options, prompt.shape[1], padding, self.habits.forced, times, is_finished)
+        return Begun(course, write_tokens(stepper, prompt, unseen, course))
+
+    def stepper(self, inputs: Tensors) -> Stepper:
+        """That has seen no token yet. Of a language model's inputs it takes only the mask."""
+        writer = self._writer
+        if self._encoder is not None:
+            return self._decoder(inputs)[0]
+        if writer.start_cache is None:
+            return Recomputed(writer.call, writer.signature, inputs[MASK], self.habits)
+        return Cached(functools.partial(writer.start_cache, {}), inputs[MASK], self.habits)
+
+    def _decoder(self, inputs: Mapping[str, Any]) -> tuple[Stepper, int]:
+        assert self._encoder is not None
+        if IDS in inputs:
+            _check_ids(_whole_numbers(IDS, inputs[IDS]), self.habits.input_vocabulary)
+        writer, known = self._writer, {**inputs, **self._encoder(dict(inputs))}
+        fixed = {
+            spec.name: _with_batch(np.asarray(known[spec.name], spec.dtype), len(spec.shape))
+            for spec in writer.signature.inputs
+            if spec.name in known
+        }
+        rows = len(next(iter(fixed.values())))
+        if writer.start_cache:
+            return Decoded(writer.start_cache(fixed, rows)), rows
+        return Decoded(CarriedCache(writer.call, writer.signature, writer.pairs, writer.initial, fixed)), rows
+
+    def _checked_prompt(self, inputs: Mapping[str, Any]) -> tuple[Array, Array]:
+        if IDS not in inputs:
+            raise InputError(f'missing input "{IDS}". generate takes token ids; for text, use predict or chat.')
+        ids = _whole_numbers(IDS, inputs[IDS])
+        mask = np.ones_like(ids) if inputs.get(MASK) is None else _whole_numbers(MASK, inputs[MASK])
+        context = self.habits.context
+        if mask.shape != ids.shape or not np.isin(mask, (0, 1)).all():
+            raise InputError(f'"{MASK}" must hold zeros and ones, in the shape of "{IDS}", {list(ids.shape)}.')
+        if not mask[:, -1].all():
+            raise InputError('A prompt ends in padding. Pad on the left, with the tokenizer\'s padding_side="left".')
+        _check_ids(ids, self.habits.input_vocabulary or self.habits.vocabulary)
+        if context and ids.shape[1] >= context:
+            raise InputError(
+                f"The prompt has {ids.shape[1]:,} tokens, and the model's context of {context:,} must also hold "
+                "its answer. Shorten the prompt."
+            )
+        return ids, mask
+
+
+def _check_ids(ids: Array, vocabulary: int | None) -> None:
+    """A runtime would count a negative id from the end of its table."""
+    wrong = ids[(ids < 0) | (ids >= (vocabulary or np.inf))]
+    if wrong.size:
+        table = f"0 to {vocabulary - 1}" if vocabulary else "the vocabulary"
+        raise InputError(f'"{IDS}" has a token outside {table}: {wrong[0]}. Use the model\'s own tokenizer.')
+
+
+def _with_batch(array: Array, rank: int) -> Array:
+    """For one text, a tokenizer gives plain lists."""
+    return array[None] if array.ndim == rank - 1 else array
+
+
+def _whole_numbers(name: str, value: Any) -> Array:
+    try:
+        array = np.atleast_2d(value)
+    except ValueError:
+        raise InputError(f'The rows of "{name}" differ in length. Pad them on the left, and give "{MASK}".') from None
+    if array.ndim != 2 or not array.size or array.dtype.kind not in "biu":
+        raise InputError(f'"{name}" is {array.dtype}{list(array.shape)}. Give whole numbers, as [rows, length].')
+    return array.astype(np.int64)

@@ -1,0 +1,137 @@
+"""The ways to get a model's scores for the next token, and to remember the tokens before it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.interruption import check_wanted
+from modelport.runtime.core.signature import Signature
+from modelport.runtime.core.state import Pairs, fit_state, next_state
+from modelport.runtime.core.tensors import Array, Tensors
+from modelport.runtime.engines.runner import CacheRun
+from modelport.runtime.generation.rules import IDS, LOGITS, MASK, POSITIONS, TOKENS, Habits
+
+EntryCall: TypeAlias = Callable[[Tensors], Tensors]
+
+_MOST_AT_ONCE = 512  # Tokens of a prompt. Its mask grows with their square.
+
+
+class Stepper(Protocol):
+    def advance(self, tokens: Array, kept: int = 1) -> Array:
+        """Takes the next `[rows, count]` tokens, and gives the scores that follow each of the last `kept`."""
+
+    def reorder(self, rows: Array) -> None:
+        """Each row becomes a copy of the one at that index. If their number stays, so must the input of each."""
+
+
+class Cached:
+    """A language model whose runtime keeps the KV cache. `start` makes one for so many rows; `mask` is the prompt's."""
+
+    def __init__(self, start: Callable[[int], CacheRun], mask: Array, habits: Habits) -> None:
+        self._start, self._mask, self._habits = start, mask, habits
+        self._run, self._seen = start(len(mask)), 0
+        self._tokens = np.empty((len(mask), 0), np.int64)  # Kept only if they may have to be read again.
+
+    def advance(self, tokens: Array, kept: int = 1) -> Array:
+        end = self._seen + tokens.shape[1]
+        self._mask, scores = _with_ones(self._mask, end), []
+        if self._habits.cache_resets:
+            self._tokens = np.concatenate([self._tokens, tokens], 1)
+        if any(0 < self._seen <= length < end for length in self._habits.cache_resets):
+            self._run, self._seen, tokens = self._start(len(tokens)), 0, self._tokens
+        first = max(_MOST_AT_ONCE, self._up_to_last_switch(end))
+        for start, stop in itertools.pairwise([0, *range(first, tokens.shape[1], _MOST_AT_ONCE), tokens.shape[1]]):
+            part = tokens[:, start:stop]
+            count, self._seen = part.shape[1], self._seen + part.shape[1]
+            mask, wanted = self._mask[:, : self._seen], min(count, kept - (end - self._seen))
+            positions = (mask.cumsum(1)[:, -count:] - 1) * mask[:, -count:]
+            found = self._run({IDS: part, MASK: mask, POSITIONS: positions}, count, max(wanted, 1))
+            if wanted > 0:
+                scores.append(found)
+            check_wanted()
+        return scores[0] if len(scores) == 1 else np.concatenate(scores, 1)
+
+    def _up_to_last_switch(self, end: int) -> int:
+        """The new tokens that the first part needs, so that every part has the rotary frequencies of the whole."""
+        if not self._habits.rope_switches or end - self._seen <= _MOST_AT_ONCE:
+            return 0
+        lengths = self._mask[:, :end].cumsum(1).max(0)
+        passed = [length for length in self._habits.rope_switches if length < lengths[-1]]
+        return int(np.argmax(lengths > max(passed))) + 1 - self._seen if passed else 0
+
+    def reorder(self, rows: Array) -> None:
+        self._mask, self._tokens = self._mask[rows], self._tokens[rows]
+        self._run.reorder(rows)
+
+
+class Recomputed:
+    """A language model with no cache, which reads the whole text again for each token, a row at a time."""
+
+    def __init__(self, forward: EntryCall, signature: Signature, mask: Array, habits: Habits) -> None:
+        self._forward, self._signature, self._mask = forward, signature, mask
+        self._stale_past = set(habits.rope_switches) - set(habits.cache_resets)
+        self._tokens = np.empty((len(mask), 0), np.int64)
+
+    def advance(self, tokens: Array, kept: int = 1) -> Array:
+        seen = self._tokens.shape[1]
+        if crossed := [length for length in self._stale_past if 0 < seen <= length < seen + tokens.shape[1]]:
+            raise InputError(
+                f"The text grows past {min(crossed):,} tokens, where the model's answers depend on its KV cache, and "
+                "this artifact has none. Lower max_new_tokens, or build the bundle with --to onnx."
+            )
+        self._tokens = np.concatenate([self._tokens, tokens], 1)
+        self._mask = _with_ones(self._mask, self._tokens.shape[1])
+        rows = zip(self._tokens, self._mask[:, : self._tokens.shape[1]], strict=True)
+        return np.stack([self._scores(row[mask > 0][None])[0, -kept:] for row, mask in rows])
+
+    def _scores(self, ids: Array) -> Array:
+        return self._forward(forward_inputs(ids, self._signature))[LOGITS]
+
+    def reorder(self, rows: Array) -> None:
+        self._tokens, self._mask = self._tokens[rows], self._mask[rows]
+
+
+def forward_inputs(ids: Array, signature: Signature) -> Tensors:
+    """For texts without padding."""
+    known = {IDS: ids, MASK: np.ones_like(ids), POSITIONS: np.indices(ids.shape)[1]}
+    return {spec.name: known[spec.name].astype(spec.dtype) for spec in signature.inputs}
+
+
+def _with_ones(mask: Array, length: int) -> Array:
+    missing = length - mask.shape[1]
+    return np.concatenate([mask, np.ones((len(mask), missing + 64), mask.dtype)], 1) if missing > 0 else mask
+
+
+class Decoded:
+    """The decoder of an encoder-decoder model, which takes one token at a time."""
+
+    def __init__(self, run: CacheRun) -> None:
+        self._run = run
+        self.reorder = run.reorder
+
+    def advance(self, tokens: Array, kept: int = 1) -> Array:
+        scores = [self._run({TOKENS: np.ascontiguousarray(column[:, None])}, 1, 1) for column in tokens.T]
+        return np.stack(scores[-kept:], 1)
+
+
+class CarriedCache:
+    """For a runtime that keeps no cache: the entry's state goes out with each call, and comes back with the next."""
+
+    def __init__(self, entry: EntryCall, signature: Signature, pairs: Pairs, initial: Tensors, fixed: Tensors) -> None:
+        self._entry, self._pairs, self._fixed = entry, pairs, fixed
+        self._state = fit_state(initial, signature, fixed)
+
+    def __call__(self, inputs: Tensors, count: int, kept: int) -> Array:
+        outputs = self._entry(self._fixed | self._state | inputs)
+        self._state = next_state(self._pairs, outputs)
+        return outputs[LOGITS]
+
+    def reorder(self, rows: Array) -> None:
+        if any(len(array) != len(rows) for array in self._fixed.values()):
+            self._fixed = {name: array[rows] for name, array in self._fixed.items()}
+        self._state = {name: array[rows] for name, array in self._state.items()}

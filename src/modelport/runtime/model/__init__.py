@@ -1,0 +1,1 @@
+"""A loaded model: `load`, and the entries, streams and generator that it gives."""

@@ -1,0 +1,47 @@
+"""Generate with a loaded bundle's entries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from modelport.runtime.bundle.golden import read_stored
+from modelport.runtime.bundle.open import Bundle
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.tensors import Tensors
+from modelport.runtime.engines.runner import CacheRun, cache_of
+from modelport.runtime.generation.generator import StopTest, TokenGenerator, WritingEntry
+from modelport.runtime.generation.rules import DECODER, ENCODER, FORWARD, generates, is_language_model
+from modelport.runtime.model.runners import Runners
+from modelport.runtime.tasks.record import TOKENIZER, TextSteps
+
+
+def open_generator(
+    runners: Runners, entries: Mapping[str, Callable[..., Tensors]], constants: Mapping[str, Any]
+) -> TokenGenerator:
+    if not generates(entries, constants):
+        raise InputError(
+            "The bundle was not built from a language model or an encoder-decoder model. Call one of its entries."
+        )
+    name = FORWARD if is_language_model(entries, constants) else DECODER
+    record = runners.bundle.manifest.entries[name]
+
+    def start_cache(fixed: Tensors, rows: int) -> CacheRun:
+        """The runner is looked up each time, since a forked child has its own."""
+        start = cache_of(runners[name])
+        assert start is not None
+        return start(fixed, rows)
+
+    initial = read_stored(runners.bundle, record.initial_state).inputs if record.initial_state else {}
+    keeper = start_cache if cache_of(runners[name]) else None
+    writer = WritingEntry(lambda inputs: entries[name](**inputs), record.signature, keeper, record.state, initial)
+    return TokenGenerator(constants, writer, None if name == FORWARD else lambda inputs: entries[ENCODER](**inputs))
+
+
+def open_stop_test(bundle: Bundle, stops: Sequence[str]) -> StopTest | None:
+    from modelport.runtime.tasks.replies import stop_test
+    from modelport.runtime.tasks.texts import TextReader
+
+    if not (file := bundle.folder / "assets" / TOKENIZER).is_file():
+        raise InputError("stop_strings need a tokenizer, and the bundle has none. Stop at tokens, with eos_token_id.")
+    return stop_test(TextReader(TextSteps(), file, "").tokenizer, stops)

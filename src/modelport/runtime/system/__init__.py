@@ -1,0 +1,1 @@
+"""The machine: its CPU and GPU, forks, and work folders."""

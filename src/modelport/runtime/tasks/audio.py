@@ -1,0 +1,82 @@
+"""Sound to tensors, with NumPy and soundfile alone."""
+
+from __future__ import annotations
+
+import os
+import reprlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.tensors import Array
+from modelport.runtime.generation.rules import MASK
+from modelport.runtime.media.audio import read_audio, read_audio_blocks, resampled
+from modelport.runtime.tasks.images import existing_file
+from modelport.runtime.tasks.mel import Mel, Windows
+from modelport.runtime.tasks.record import SoundSteps
+from modelport.runtime.tasks.rows import Row
+
+
+def as_sound(item: Any, rate: int) -> Array:
+    """Mono float32 at `rate`, from a path, an array at that rate, or a dict as transformers' pipelines take it."""
+    if isinstance(item, str | os.PathLike):
+        return read_audio(existing_file(item, "sound"), rate)
+    own_rate = rate
+    if isinstance(item, dict) and "sampling_rate" in item:
+        own_rate, item = item["sampling_rate"], item.get("raw", item.get("array"))
+    array = np.asarray(item) if hasattr(item, "shape") else None
+    if array is None or array.ndim != 1 or not array.size or array.dtype.kind != "f":
+        given = reprlib.repr(item) if array is None else f"{array.dtype}{list(array.shape)}"
+        raise InputError(f"This model takes sound: a path, or floats along one axis at {rate} Hz. It got {given}.")
+    if not np.isfinite(array).all() or not (isinstance(own_rate, int | np.integer) and own_rate > 0):
+        raise InputError("A sound must be finite, and its sampling_rate a positive whole number.")
+    return resampled(array.astype(np.float32, copy=False), int(own_rate), rate)
+
+
+class SoundReader:
+    def __init__(self, steps: SoundSteps, filters: Path, feeds: str) -> None:
+        self.steps, self.feeds = steps, feeds
+        self._mel = (
+            Mel(np.load(filters, allow_pickle=False), steps.frame, steps.hop, steps.samples) if steps.frame else None
+        )
+
+    def read(self, items: Sequence[Any]) -> list[Row]:
+        return [self._row(as_sound(item, self.steps.rate)) for item in items]
+
+    def _row(self, sound: Array) -> Row:
+        steps, note = self.steps, None
+        if steps.frame and len(sound) > steps.samples:
+            note = f"was cut to the first {steps.samples / steps.rate:g} s, which is all that the model hears"
+            sound = sound[: steps.samples]
+        if steps.normalise:
+            sound = (sound - sound.mean()) / np.sqrt(sound.var() + np.float32(1e-7))
+        if self._mel:
+            heard = np.arange(0, steps.samples, steps.hop) < len(sound)
+            return Row({self.feeds: self._mel.of_clip(sound), MASK: heard}, note=note)
+        return Row({self.feeds: sound, MASK: np.broadcast_to(np.int64(1), sound.shape)})
+
+    @property
+    def has_windows(self) -> bool:
+        return self._mel is not None and not self.steps.normalise
+
+    def clip(self, item: Any) -> Array | None:
+        """The whole sound, or None if it is longer than a window. No more than that is read."""
+        blocks, length = [], 0
+        for block in self._blocks(item):
+            blocks.append(block)
+            if (length := length + len(block)) > self.steps.samples:
+                return None
+        return np.concatenate(blocks)
+
+    def windows(self, item: Any) -> Windows:
+        assert self._mel is not None
+        return Windows(self._mel, lambda: self._blocks(item), self.clip(item))
+
+    def _blocks(self, item: Any) -> Iterator[Array]:
+        if isinstance(item, str | os.PathLike):
+            return filter(len, read_audio_blocks(existing_file(item, "sound"), self.steps.rate))
+        sound = as_sound(item, self.steps.rate)
+        return (sound[start : start + self.steps.samples] for start in range(0, len(sound), self.steps.samples))

@@ -1,0 +1,74 @@
+"""Labels with scores for each text, picture or sound. A model of entailment also takes labels that it never saw."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.tensors import Tensors
+from modelport.runtime.tasks.kinds.context import Answer, Means, answers_of, check_count, squashed
+from modelport.runtime.tasks.rows import Row
+from modelport.runtime.tasks.texts import TextReader, as_text
+
+_USUAL_TOP = {"text": 1, "image": 5, "audio": None}
+
+
+def classify(
+    means: Means,
+    items: Sequence[Any],
+    top_k: int | Literal["usual"] | None = "usual",
+    candidate_labels: str | Sequence[str] | None = None,
+    hypothesis_template: str = "This example is {}.",
+    multi_label: bool = False,
+) -> list[Answer]:
+    if candidate_labels is not None:
+        return _zero_shot(means, items, _listed(candidate_labels), hypothesis_template, multi_label)
+    record, count = means.record, _USUAL_TOP[means.record.medium] if top_k == "usual" else top_k
+    check_count("top_k", count)
+
+    def finish(row: Row, outputs: Tensors) -> Any:
+        scores = squashed(outputs[record.outputs[0]].ravel(), record.squash)
+        best = np.argsort(-scores, kind="stable")[:count]
+        ranked = [{"label": means.label(number), "score": float(scores[number])} for number in best]
+        return ranked[0] if top_k == "usual" and record.medium == "text" else ranked
+
+    rows = means.reader.read(items)
+    return answers_of(rows, means.batches.run(rows, finish))
+
+
+def _listed(labels: Any) -> list[str]:
+    if isinstance(labels, str):
+        labels = [label.strip() for label in labels.split(",") if label.strip()]
+    if not isinstance(labels, list | tuple) or not labels or not all(isinstance(label, str) for label in labels):
+        raise InputError("candidate_labels must be a list of one or more texts.")
+    return list(labels)
+
+
+def _zero_shot(means: Means, items: Sequence[Any], labels: list[str], template: Any, is_multi: bool) -> list[Answer]:
+    """Each label makes a hypothesis, and scores by how far the text entails that."""
+    record = means.record
+    entails = next((number for number, name in enumerate(record.labels) if name.lower().startswith("entail")), None)
+    if entails is None:
+        raise InputError('candidate_labels needs a model of entailment, and this one has no label "entailment".')
+    if not isinstance(template, str) or "{}" not in template:
+        raise InputError('hypothesis_template needs "{}" where the label goes.')
+    texts = [as_text(item) for item in items]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError("With candidate_labels, each input is one text, not a pair.")
+    pairs = [(text, template.replace("{}", label)) for text in texts for label in labels]
+    reader = means.reader
+    rows = reader.read(pairs, cuts="only_first") if isinstance(reader, TextReader) else reader.read(pairs)
+    logits = np.array(means.batches.run(rows, lambda _, outputs: outputs[record.outputs[0]].copy()))
+    logits = logits.reshape(len(texts), len(labels), -1)
+    if is_multi or len(labels) == 1:
+        scores = squashed(logits[..., [0 if entails else -1, entails]], "softmax")[..., 1]
+    else:
+        scores = squashed(logits[..., entails], "softmax")
+    values = []
+    for text, own in zip(texts, scores, strict=True):
+        order = np.argsort(-own, kind="stable")
+        values.append({"sequence": text, "labels": [labels[number] for number in order], "scores": own[order].tolist()})
+    return answers_of(rows[:: len(labels)], values)

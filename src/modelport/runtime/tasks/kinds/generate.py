@@ -1,0 +1,124 @@
+"""The text that a model writes for each input. A language model continues a prompt, or answers a chat."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.tensors import Tensors
+from modelport.runtime.generation.generator import Begun
+from modelport.runtime.generation.options import UNSTATED_ANSWER, GenerationOptions
+from modelport.runtime.generation.rules import IDS, TOKENS
+from modelport.runtime.tasks.chat import as_messages, is_chat
+from modelport.runtime.tasks.kinds.context import Answer, Means, answers_of
+from modelport.runtime.tasks.replies import Reply, new_text, stop_test
+from modelport.runtime.tasks.rows import left_padded
+from modelport.runtime.tasks.texts import as_text
+
+_MOST_ROWS = 8  # Prompts at a time. They share each reading of the weights.
+_VARIABLES = "chat_template_kwargs"
+
+
+def generate(means: Means, items: Sequence[Any], **options: Any) -> list[Answer]:
+    if not means.generator.continues_prompt:
+        return written_for(means, items, options, "generated_text")
+    is_whole, variables = options.pop("return_full_text", True), options.pop(_VARIABLES, None)
+    settled = means.generator.options(options, is_answer=True)
+    prompts, texts = [_prompt(means, item, variables) for item in items], dict[int, list[str]]()
+    for numbers in _batches(prompts, means, settled):
+        begun = _begin(means, left_padded([prompts[number] for number in numbers], means.generator.rules.pad), settled)
+        rows = iter(begun.finish().tolist())
+        for number in numbers:
+            own = itertools.islice(rows, settled.num_return_sequences)
+            texts[number] = [_text_of(means, row, begun, _is_continued(items[number])) for row in own]
+    return [
+        Answer([{"generated_text": _whole(item, text) if is_whole else text} for text in texts[number]])
+        for number, item in enumerate(items)
+    ]
+
+
+def written_for(means: Means, items: Sequence[Any], options: Mapping[str, Any], key: str) -> list[Answer]:
+    """By an encoder-decoder model."""
+    settled, rows = means.generator.options(options, is_answer=True), means.reader.read(items)
+
+    def write(inputs: Tensors) -> Tensors:
+        begun = _begin(means, inputs, settled)
+        texts = [_text_of(means, row, begun, False) for row in begun.finish().tolist()]
+        return {TOKENS: np.array(texts, object).reshape(-1, settled.num_return_sequences)}
+
+    values = means.batches.run(rows, lambda _, outputs: [{key: text} for text in outputs[TOKENS]], write)
+    return answers_of(rows, [each[0] if len(each) == 1 else each for each in values])
+
+
+def reply_to(means: Means, item: Any, options: Mapping[str, Any]) -> Reply:
+    """The new text for one input, as it is written."""
+    given = {name: value for name, value in options.items() if name != _VARIABLES}
+    settled = means.generator.options(given | {"num_return_sequences": 1}, is_answer=True)
+    if means.generator.continues_prompt:
+        inputs = left_padded([_prompt(means, item, options.get(_VARIABLES))], 0)
+    else:
+        (row,) = means.reader.read([item])
+        if row.note:
+            raise InputError(
+                f"The input is past the model's context: it {row.note.replace('was', 'would be', 1)}. Shorten it."
+            )
+        inputs = means.batches.stacked([row])
+    is_joined = means.generator.continues_prompt and _is_continued(item)
+    prompt_tokens = inputs[IDS].shape[1] if IDS in inputs else 0
+    # A stop string is left out of a reply, so all of it has to lie in the new text.
+    begun = _begin(means, inputs, settled, prompt_tokens if means.generator.continues_prompt else 1)
+    return Reply(begun, means.texts.tokenizer, is_joined, prompt_tokens)
+
+
+def _begin(means: Means, inputs: Tensors, options: GenerationOptions, stops_from: int = 0) -> Begun:
+    return means.generator.begin(inputs, options, True, stop_test(means.texts.tokenizer, options.stops, stops_from))
+
+
+def _text_of(means: Means, row: list[int], begun: Begun, is_joined: bool) -> str:
+    """A row that ended before the others is padded, and not always with a token that decodes to nothing."""
+    course, tokens = begun.course, np.array([row])
+    ends = (end for end in range(course.start + 1, len(row)) if course.ends(tokens[:, :end])[0])
+    start = course.start - course.forced
+    return new_text(means.texts.tokenizer, row[: next(ends, None)], 0 if is_joined else start, start)
+
+
+def _prompt(means: Means, item: Any, variables: Any) -> list[int]:
+    if not isinstance(variables, Mapping | None):
+        raise InputError(f"{_VARIABLES} must be a dict of the chat template's variables.")
+    if is_chat(item):
+        ids = means.chat_encoder.encode(as_messages(item), variables or {})
+    elif isinstance(text := as_text(item), str):
+        ids = means.texts.whole_ids(text, adds_special=True)
+    else:
+        raise InputError("This model continues one text, and was given a pair. Give several texts as a list.")
+    if not ids:
+        raise InputError("The prompt is empty. Give some text to continue.")
+    return ids
+
+
+def _batches(prompts: Sequence[list[int]], means: Means, options: GenerationOptions) -> list[list[int]]:
+    """Prompts go alone if they might meet a limit on the whole length, or a switch that the longest makes for all."""
+    order = sorted(range(len(prompts)), key=lambda number: len(prompts[number]), reverse=True)
+    new = options.max_new_tokens or options.max_tokens or UNSTATED_ANSWER
+    habits = means.generator.habits
+    context = min([habits.context or 1 << 30, *habits.rope_switches])
+    has_room = not (options.max_length or options.min_length) and len(prompts[order[0]]) + new <= context
+    size = max(1, _MOST_ROWS // max(options.num_beams, options.num_return_sequences)) if has_room else 1
+    return [order[start : start + size] for start in range(0, len(order), size)]
+
+
+def _is_continued(item: Any) -> bool:
+    return not is_chat(item) or as_messages(item)[-1]["role"] == "assistant"
+
+
+def _whole(item: Any, text: str) -> Any:
+    if not is_chat(item):
+        return as_text(item) + text  # type: ignore[operator]
+    if not _is_continued(item):
+        return [*item, {"role": "assistant", "content": text}]
+    last = as_messages(item)[-1]
+    return [*item[:-1], last | {"content": last["content"] + text}]

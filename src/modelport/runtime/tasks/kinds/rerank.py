@@ -1,0 +1,19 @@
+"""A score for each pair of a query and a passage."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.tasks.kinds.context import Answer, Means, answers_of, squashed
+from modelport.runtime.tasks.texts import as_text
+
+
+def rerank(means: Means, items: Sequence[Any]) -> list[Answer]:
+    if lone := [text for text in map(as_text, items) if isinstance(text, str)]:
+        raise InputError(f"A reranker takes pairs, as in (query, passage), and was given {reprlib.repr(lone[0])}.")
+    record, rows = means.record, means.reader.read(items)
+    scores = means.batches.run(rows, lambda _, outputs: squashed(outputs[record.outputs[0]].ravel(), record.squash)[0])
+    return answers_of(rows, scores)

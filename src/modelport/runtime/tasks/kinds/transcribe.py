@@ -1,0 +1,104 @@
+"""Speech to text: from a letter for each frame (CTC), or from generated tokens."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.tensors import Array, Tensors
+from modelport.runtime.generation.options import GenerationOptions
+from modelport.runtime.generation.rules import MASK, TOKENS
+from modelport.runtime.tasks.audio import SoundReader, as_sound
+from modelport.runtime.tasks.kinds.context import Answer, Means
+from modelport.runtime.tasks.kinds.generate import written_for
+from modelport.runtime.tasks.long_form import transcribe_windows
+from modelport.runtime.tasks.rows import Row
+
+# Attention's time grows with the square of the length, so a recording over the first of these is heard in windows.
+_WHOLE_SECONDS, _WINDOW_SECONDS, _MARGIN_SECONDS = 60, 30, 5
+
+
+def spell(letters: Sequence[str], numbers: Iterable[int]) -> str:
+    return "".join(letters[number] for number, _ in itertools.groupby(numbers) if number < len(letters)).strip()
+
+
+def transcribe(means: Means, items: Sequence[Any], **options: Any) -> list[Answer]:
+    record = means.record
+    if record.outputs == (TOKENS,):
+        return _generated(means, items, options)
+    if options:
+        raise InputError(f'The task "{record.name}" has no option "{min(options)}". It takes none.')
+    if record.sound is None:
+        rows = means.reader.read(items)
+        heard = means.batches.run(rows, lambda _, outputs: outputs[record.outputs[0]].argmax(-1).tolist())
+        return [Answer({"text": spell(record.labels, each)}, row.note) for row, each in zip(rows, heard, strict=True)]
+    rate = record.sound.rate
+    return [Answer({"text": spell(record.labels, _letters(means, as_sound(item, rate), rate))}) for item in items]
+
+
+def tells_times(means: Means) -> bool:
+    """And so can hear a recording of any length."""
+    has_windows = isinstance(means.reader, SoundReader) and means.reader.has_windows
+    return has_windows and means.record.outputs == (TOKENS,) and means.generator.habits.speech is not None
+
+
+def _generated(means: Means, items: Sequence[Any], given: dict[str, Any]) -> list[Answer]:
+    """Transformers' pipeline takes some options in a dict of their own."""
+    if not isinstance(more := given.pop("generate_kwargs", {}), Mapping):
+        raise InputError("generate_kwargs must be a dict of options.")
+    options, reader = {**more, **given}, means.reader
+    options["return_timestamps"] = options.pop("timestamps", options.get("return_timestamps"))
+    has_language = options.pop("return_language", False)
+    settled = means.generator.options(options, is_answer=True)
+    if not tells_times(means) or not isinstance(reader, SoundReader):
+        if settled.return_timestamps:
+            raise InputError(
+                "This bundle's processor is one that modelport cannot take timestamps from. Leave them out."
+            )
+        return written_for(means, items, options, "text")
+    clips = [None if settled.return_timestamps else reader.clip(item) for item in items]
+    short = iter(written_for(means, [clip for clip in clips if clip is not None], options, "text"))
+    return [
+        _whole(means, reader, item, settled, has_language) if clip is None else next(short)
+        for item, clip in zip(items, clips, strict=True)
+    ]
+
+
+def _whole(means: Means, reader: SoundReader, item: Any, options: GenerationOptions, has_language: bool) -> Answer:
+    windows, chunks = reader.windows(item), []
+
+    def window_at(frame: int) -> tuple[Tensors, int] | None:
+        if (window := windows.at(frame)) is None:
+            return None
+        features, frames = window
+        row = Row({reader.feeds: features, MASK: np.arange(features.shape[-1]) < frames})
+        return means.batches.stacked([row]), frames
+
+    heard = transcribe_windows(window_at, reader.steps.hop / reader.steps.rate, means.generator, options)
+    for each in (segment for window in heard for segment in window.segments):
+        if text := means.texts.tokenizer.decode(each.tokens):
+            chunks.append(
+                {"timestamp": (each.start, each.end), "text": text}
+                | ({"language": each.language} if has_language else {})
+            )
+    whole = {"text": "".join(str(chunk["text"]) for chunk in chunks)}
+    seconds = windows.frames_heard * reader.steps.hop / reader.steps.rate
+    return Answer(whole | ({"chunks": chunks} if options.return_timestamps else {}), seconds=seconds)
+
+
+def _letters(means: Means, sound: Array, rate: int) -> list[int]:
+    """Each window's margins serve only as context."""
+    margin = _MARGIN_SECONDS * rate
+    step = len(sound) if len(sound) <= _WHOLE_SECONDS * rate else _WINDOW_SECONDS * rate - 2 * margin
+    letters: list[int] = []
+    for start in range(0, len(sound), step):
+        first, end = max(0, start - margin), min(len(sound), start + step + margin)
+        rows = means.reader.read([sound[first:end]])
+        (frames,) = means.batches.run(rows, lambda _, outputs: outputs[means.record.outputs[0]].argmax(-1))
+        per_sample = len(frames) / (end - first)
+        letters += frames[round((start - first) * per_sample) : round((start + step - first) * per_sample)].tolist()
+    return letters

@@ -1,0 +1,165 @@
+"""What a bundle knows of its task: how raw input becomes tensors, and what the outputs stand for. It is all data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import ConfigDict, Field
+
+from modelport.runtime.core.errors import InputError
+
+Medium: TypeAlias = Literal["text", "image", "audio"]
+Squash: TypeAlias = Literal["softmax", "sigmoid", "none"]
+Pooling: TypeAlias = Literal["cls", "mean", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+EmbeddingLayer: TypeAlias = Literal["linear", "tanh", "relu", "normalize"]
+_Size: TypeAlias = Annotated[int, Field(ge=1, le=1 << 14)]
+_Count: TypeAlias = Annotated[int, Field(ge=1, le=1 << 30)]
+_STRICT = ConfigDict(extra="forbid")  # Users write these, and a misspelt step must not be left out in silence.
+
+# Paths among a bundle's assets.
+PROCESSOR = "processor"
+TOKENIZER = f"{PROCESSOR}/tokenizer.json"
+MEL_FILTERS = "mel_filters.npy"
+EMBEDDING_WEIGHTS = "embedding_weights.npz"
+
+# Each task's name, and the other names that --task takes for it.
+TASKS = {
+    "embed": ("feature-extraction", "sentence-similarity", "image-feature-extraction"),
+    "rerank": ("text-ranking",),
+    "classify": ("text-classification", "zero-shot-classification", "image-classification", "audio-classification"),
+    "entities": ("token-classification", "ner"),
+    "answer": ("question-answering",),
+    "detect": ("object-detection",),
+    "segment": ("image-segmentation",),
+    "transcribe": ("automatic-speech-recognition",),
+    "generate": ("text-generation", "text2text-generation", "summarization", "translation", "image-to-text"),
+}
+
+
+def task_named(word: str) -> str:
+    for name, others in TASKS.items():
+        if word.lower() in (name, *others):
+            return name
+    raise InputError(f'The task "{word}" is unknown. Choose from {", ".join(TASKS)}.')
+
+
+@dataclass(frozen=True)
+class TextSteps:
+    """What is done around the tokenizer. `limit` counts tokens, the special ones too."""
+
+    limit: _Count | None = None
+    prefix: str = ""
+    lower_case: bool = False
+    pad_id: int = 0
+    cuts_start: bool = False
+
+
+@dataclass(frozen=True)
+class PictureSteps:
+    """Resize to `size`, or the short side to `short` and the long one to at most `long`. Then crop the centre.
+
+    Sizes are height and width. Each value becomes (value · scale - mean) / std. `resample` is Pillow's number for a
+    filter. With `rounds_crop`, an odd margin is rounded to even, as in torchvision, and otherwise down.
+    """
+
+    __pydantic_config__ = _STRICT
+
+    size: tuple[_Size, _Size] | None = None
+    short: _Size | None = None
+    long: _Size | None = None
+    crop: tuple[_Size, _Size] | None = None
+    resample: Annotated[int, Field(ge=0, le=5)] = 2
+    rounds_crop: bool = False
+    scale: float = 1 / 255
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    channels: Literal["RGB", "BGR", "L"] = "RGB"
+    channels_last: bool = False
+
+
+@dataclass(frozen=True)
+class SoundSteps:
+    """Mono sound at `rate`, perhaps brought to a mean of 0 and a variance of 1.
+
+    With a `frame`, it becomes the log-mel spectrogram of exactly `samples`, through the asset MEL_FILTERS.
+    """
+
+    __pydantic_config__ = _STRICT
+
+    rate: _Count
+    normalise: bool = False
+    frame: _Size | None = None
+    hop: _Size = 1
+    samples: _Count = 1
+
+
+@dataclass(frozen=True)
+class EmbeddingSteps:
+    """A model's named `prompts`, and what follows its output. The names are those of sentence-transformers.
+
+    With `pooling`, the output is the tokens' states: each mode gives a part of a vector, which then passes the
+    `layers`, whose weights are the asset EMBEDDING_WEIGHTS. Any vector is cut to `width`, and if it `normalizes` is
+    last brought to length 1. A model that `skips_prompt` leaves the prompt's tokens out of its pooling.
+
+    With `states`, the output is a vector already, for the default prompt and `width`. Only for others is the output
+    of that name pooled.
+    """
+
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt: str = ""
+    skips_prompt: bool = False
+    width: _Count | None = None
+    pooling: tuple[Pooling, ...] = ()
+    layers: tuple[EmbeddingLayer, ...] = ()
+    normalizes: bool = False
+    states: str | None = None
+
+    @property
+    def takes_prompts(self) -> bool:
+        """A graph that skips the prompt holds the length of the default one."""
+        return bool(self.pooling) or not self.skips_prompt
+
+
+@dataclass(frozen=True)
+class TaskRecord:
+    """The steps for its `medium` make the input `feeds`. Without steps, the saved processor does, in transformers.
+
+    `outputs` are those that the task reads, and `squash` makes scores of them. An embedding is `pooled` over a
+    sequence, if its output has one. `labels` name the classes; for a transcript they are its letters, with "" for the
+    blank. Inputs may be `batched` if they have one shape, or if `padded` too, or else go one at a time. A model
+    `chats` if its saved tokenizer has a chat template that modelport follows. With a `threshold`, a segmenter's
+    classes do not compete: each has the pixels where its output is above that.
+    """
+
+    name: str
+    medium: Medium
+    outputs: tuple[str, ...] = ()
+    feeds: str = ""
+    labels: tuple[str, ...] = ()
+    squash: Squash = "softmax"
+    pooled: Literal["mean", "first"] = "mean"
+    text: TextSteps | None = None
+    picture: PictureSteps | None = None
+    sound: SoundSteps | None = None
+    joins: Literal["padded", "batched", "never"] = "padded"
+    chats: bool = False
+    embedding: EmbeddingSteps | None = None
+    threshold: float | None = None
+
+    @property
+    def outputs_read(self) -> tuple[str, ...]:
+        states = self.embedding and self.embedding.states
+        return (*self.outputs, states) if states else self.outputs
+
+    @property
+    def needs_format_5(self) -> bool:
+        """Whether a reader that knows neither `embedding` nor `threshold` would give other answers."""
+        steps = self.embedding or EmbeddingSteps()
+        has_unread_prompt = steps.default_prompt and not self.text
+        has_steps = not steps.states and (steps.pooling or steps.width or steps.normalizes)
+        return bool(has_steps or has_unread_prompt) or self.threshold is not None
+
+    @property
+    def steps(self) -> TextSteps | PictureSteps | SoundSteps | None:
+        return {"text": self.text, "image": self.picture, "audio": self.sound}[self.medium]

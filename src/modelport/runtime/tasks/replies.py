@@ -1,0 +1,92 @@
+"""A generation as text, piece by piece."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from modelport.runtime.generation.generator import Begun, StopTest
+
+_INCOMPLETE = "\ufffd"  # What a part of a character decodes to.
+_MOST_BYTES = 4  # Of a character, and so the most tokens that it takes.
+
+
+def stop_test(tokenizer: Any, stops: Sequence[str], start: int = 0) -> StopTest | None:
+    """Whether the last token completes one of these strings, which begins at the token `start` or later."""
+    if not stops:
+        return None
+    reach = max(len(stop.encode()) for stop in stops) + _MOST_BYTES
+
+    def is_finished(tokens: Sequence[int]) -> bool:
+        before, text = (_ending(tokenizer, tokens, start, reach, end) for end in (len(tokens) - 1, len(tokens)))
+        return any(stop in text[max(0, len(before) - len(stop) + 1) :] for stop in stops)
+
+    return is_finished
+
+
+def _ending(tokenizer: Any, tokens: Sequence[int], start: int, reach: int, end: int) -> str:
+    """The text of about the last `reach` tokens, up to `end`, in whole characters.
+
+    Under byte fallback, a part of a character at either end would spoil its whole run of bytes.
+    """
+    first = max(start, len(tokens) - reach)
+    firsts = range(first, max(start - 1, first - _MOST_BYTES), -1)
+    first = next((each for each in firsts if _begins_character(tokenizer, tokens, each)), first)
+    ends = range(end, max(first - 1, end - _MOST_BYTES), -1)
+    texts = (tokenizer.decode(list(tokens[first:each]), skip_special_tokens=False) for each in ends)
+    return str(max((text.rstrip(_INCOMPLETE) for text in texts), key=len, default=""))
+
+
+def _begins_character(tokenizer: Any, tokens: Sequence[int], place: int) -> bool:
+    texts = (tokenizer.decode(list(tokens[place : place + count])) for count in range(1, _MOST_BYTES + 1))
+    return any(not text.startswith(_INCOMPLETE) for text in texts)
+
+
+def new_text(tokenizer: Any, tokens: Sequence[int], context: int, start: int) -> str:
+    """That of the tokens from `start` on. Those from `context` on are read too, so that a space between is kept.
+
+    `context` has to be where a character begins.
+    """
+    before, text = tokenizer.decode(list(tokens[context:start])), tokenizer.decode(list(tokens[context:]))
+    return str(text[len(before) :] if text.startswith(before) else tokenizer.decode(list(tokens[start:])))
+
+
+class Reply:
+    """One piece for each step, which is empty while a character or a stop string may be incomplete.
+
+    A stop string is left out. At the end, `is_cut` says that the limit of tokens ended it.
+    """
+
+    def __init__(self, begun: Begun, tokenizer: Any, is_joined: bool, prompt_tokens: int) -> None:
+        self.prompt_tokens, self.new_tokens, self.is_cut = prompt_tokens, 0, False
+        self._begun, self._tokenizer, self._is_joined = begun, tokenizer, is_joined
+
+    def __iter__(self) -> Iterator[str]:
+        stops, held = self._begun.course.options.stops, ""
+        for piece in self._pieces():
+            held += piece
+            if found := [held.index(stop) for stop in stops if stop in held]:
+                self.is_cut = False
+                yield held[: min(found)]
+                return
+            begun = (size for stop in stops for size in range(1, len(stop)) if held.endswith(stop[:size]))
+            safe = len(held) - max(begun, default=0)
+            yield held[:safe]
+            held = held[safe:]
+        yield held
+
+    def _pieces(self) -> Iterator[str]:
+        """The context of each is the one before. tokenizers' DecodeStream raises for bytes that are no character."""
+        course, row = self._begun.course, list[int]()
+        shown = course.start - course.forced
+        context = 0 if self._is_joined else shown
+        for tokens in self._begun.steps:
+            row = tokens[0].tolist()
+            self.new_tokens, self.is_cut = len(row) - course.start, not course.ends(tokens)[0]
+            piece = new_text(self._tokenizer, row, context, shown)
+            if not piece or piece.endswith(_INCOMPLETE):
+                yield ""
+            else:
+                context, shown = shown, len(row)
+                yield piece
+        yield new_text(self._tokenizer, row, context, shown)

@@ -1,1 +1,0 @@
-"""Plan candidates, spend the budget, choose."""

@@ -1,1 +1,0 @@
-"""Lay a bundle out as an inference server expects it."""

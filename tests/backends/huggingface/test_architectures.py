@@ -1,0 +1,30 @@
+"""A tiny model for each pattern that exporters stumble on: experts, a scan over time, and two kinds of window."""
+
+import pytest
+
+import modelport
+from tests.driving import benchmark
+from tests.tiers import slow
+
+tiny_architectures = benchmark("tiny_architectures")
+CHANGES = {
+    "mixtral": {"num_hidden_layers": 1},
+    "mamba": {"num_hidden_layers": 1},
+    "longformer": {"num_hidden_layers": 1, "attention_window": 8},
+    "swin": {"depths": [2], "num_heads": [2], "window_size": 4, "image_size": 16},
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [slow(kind) if kind in ("longformer", "swin") else kind for kind in CHANGES])
+def test_is_right_at_other_sizes(kind, tmp_path):
+    model, samples, checks = tiny_architectures.build(kind, **CHANGES[kind])
+    model.save_pretrained(tmp_path / "model")
+
+    class Unsendable(dict):
+        pass
+
+    modelport.export(tmp_path / "model", list(map(Unsendable, samples)), tmp_path / "out", budget=1)
+    loaded = modelport.load(tmp_path / "out")
+    for inputs in checks:
+        assert loaded(**inputs)["logits"] == pytest.approx(tiny_architectures.answer(model, inputs), abs=1e-3)

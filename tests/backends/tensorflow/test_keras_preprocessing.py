@@ -1,0 +1,19 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import modelport
+from tests.backends.tensorflow.keras_everyday import MODELS
+from tests.driving import export
+from tests.tiers import slow
+
+
+@pytest.mark.parametrize("name", [slow(name) if at % 2 else name for at, name in enumerate(MODELS)])
+def test_preprocessing_layers_go_into_the_graph(name, tmp_path):
+    keras.utils.set_random_seed(0)
+    model, samples, later = MODELS[name]()
+    export(model, samples, tmp_path / "out")
+    loaded = modelport.load(tmp_path / "out")
+    for inputs in later:
+        np.testing.assert_allclose(loaded(**inputs)["output_0"], model(tf.constant(inputs["x"])), atol=1e-5)
