@@ -3,7 +3,7 @@
 python benchmarks/gate.py [--seed N] [--models N] [--jobs N]
 
 Each seeded model is exported once. Faults are then planted in its artifact, and the gate is called on each, in one
-process. Harm is judged apart from the gate, on fresh inputs. Set PYTHONPATH to measure another checkout.
+process. Harm is judged apart from the gate, on fresh inputs.
 """
 
 import argparse
@@ -27,14 +27,15 @@ from gate_cases import code, faults, harm, models
 from gate_cases.harm import BORDERLINE, HARMFUL, SOUND
 
 from modelport.build.candidates.steps import Steps
-from modelport.build.core.request import Artifact, Request, SourceRef
+from modelport.build.core.request import Request, SourceRef
 from modelport.build.search.routes import find_routes
 from modelport.build.sources.live import Live
-from modelport.build.verify.verifier import Verifier
+from modelport.build.verify.sequence import Trial
 from modelport.build.workers import artifact_tasks
 from modelport.build.workers.run import open_run
+from modelport.build.workloads.choose import open_workload
 from modelport.runtime.core.errors import ModelportError
-from modelport.runtime.engines.runner import open_runner
+from modelport.runtime.engines.runner import Artifact, open_runner
 from modelport.runtime.rpc.worker import InProcess
 
 FAMILIES = ("exact", "lossy", "code", "exact", "lossy", "code", "exact")
@@ -62,22 +63,23 @@ class Subject:
     """A source with its reference, and its plainest export."""
 
     def __init__(self, run, live, lossy):
-        (self.reference,) = run.make_reference(live, lossy).entries
-        self.verifier, signature = Verifier(run, "forward"), self.reference.signature
+        self.workload = open_workload(run, live, lossy)
+        (self.reference,), signature = run.reference.entries, run.reference.entries[0].signature
         route = find_routes(self.reference.framework, "onnx", self.reference.code, run.request)[0]
-        self.export = Steps(run).follow(route, None, "forward")
+        self.export = Steps(self.workload).follow(route, None, "forward")
         runner = open_runner(Artifact("onnxruntime", {"forward": self.export.path}), "forward", signature, 1)
         self.right = lambda inputs: dict(zip(signature.output_names, runner(inputs), strict=True))
         if lossy:
             run.run_holdout()
 
     def verdict(self, artifact, lossy=False):
-        artifact_tasks._OPEN["forward"] = (lambda inputs: list(artifact(inputs).values())), self.reference.signature
-        return self.verifier.lossy(InProcess()) if lossy else self.verifier.exact(InProcess(), self.export.built)
+        artifact_tasks.hold("forward", lambda inputs: list(artifact(inputs).values()), self.reference.signature)
+        trial = Trial("forward", InProcess(), "int8" if lossy else "fp32", export=self.export.built)
+        return self.workload.check_entry(trial)
 
     def takes(self, verdict, inputs):
         """`load` refuses what lies outside an artifact's domain, so no harm can come of that."""
-        return not hasattr(verdict, "domain") or verdict.domain.holds(inputs, self.reference.signature)
+        return verdict.domain.holds(inputs, self.reference.signature)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,8 @@ from collections import Counter
 from pathlib import Path
 
 import modelport
-from modelport.build.core.table import built_in, resolve
+from modelport.build.core.table import built_in
+from modelport.runtime.engines.table import resolve
 
 PACKAGE = Path(modelport.__file__).parent
 

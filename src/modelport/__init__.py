@@ -3,9 +3,8 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from modelport.runtime import VERSION as _VERSION
 from modelport.runtime.core.errors import InputError, ModelportError, VerificationError
-from modelport.runtime.system.forks import watch_forks as _watch_forks
-from modelport.runtime.system.telemetry import switch_off_telemetry as _switch_off_telemetry
 
 if _TYPE_CHECKING:
     from modelport.build.api import export, optimize
@@ -25,7 +24,7 @@ __all__ = [
     "load",
     "optimize",
 ]
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 # Imported on first use, so that `--help` is quick and `load` brings in no exporter.
 _HOMES = {
@@ -36,9 +35,6 @@ _HOMES = {
     "Report": "build.core.report",
     "LatencyPredictor": "latency.predictor",
 }
-
-_switch_off_telemetry()
-_watch_forks()
 
 if not _TYPE_CHECKING:
 

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from modelport.batch import seccomp
+from modelport.batch.file_log import logging_files, report_to
 from modelport.batch.opened import record_opened
-from modelport.runtime.rpc import seccomp
-from modelport.runtime.rpc.file_log import logging_files, report_to
 from modelport.runtime.rpc.worker import Worker
 
 SCRIPT = """

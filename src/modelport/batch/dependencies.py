@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 import modelport
+from modelport.batch.file_log import FileLog, stamp_of
 from modelport.build.system.cache import STORE_NAME
-from modelport.runtime.rpc.file_log import FileLog, stamp_of
 from modelport.runtime.system.workspace import is_workspace
 
 Use: TypeAlias = Literal["opened", "looked up"]

@@ -9,12 +9,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from modelport.batch.file_log import Stamp, stamp_of
 from modelport.batch.jobs import BatchJob, texts_in
-from modelport.build.core.table import SourceKind, kind_of_file, resolve
+from modelport.build.core.table import SourceKind, kind_of_file
 from modelport.build.sources.open import check_location, split_function, split_prefix
-from modelport.build.system.cache import digest
+from modelport.runtime.core.digest import digest
 from modelport.runtime.core.errors import InputError
-from modelport.runtime.rpc.file_log import Stamp, stamp_of
+from modelport.runtime.engines.table import resolve
 
 
 def files_read(job: BatchJob) -> list[Path]:

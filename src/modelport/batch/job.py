@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
+from modelport.batch.file_log import logging_files
 from modelport.batch.inputs import reads_only_listed_files
 from modelport.batch.jobs import BatchJob
 from modelport.batch.opened import OpenedFiles, record_opened
@@ -21,7 +22,6 @@ from modelport.build.system.bundles import staged_bundle
 from modelport.runtime.bundle.manifest import check_files, read_manifest, write_manifest
 from modelport.runtime.bundle.open import is_bundle, open_bundle
 from modelport.runtime.core.errors import ModelportError, first_line
-from modelport.runtime.rpc.file_log import logging_files
 
 RECORD = "job.json"  # In the bundle, so that it appears with it.
 _SOURCE_WORKER = "source"

@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelport.batch.dependencies import Use, changed_since_opened, dependencies, is_installed
+from modelport.batch.file_log import FileLog
 from modelport.batch.inputs import content_hash
-from modelport.build.system.cache import digest
-from modelport.runtime.rpc.file_log import FileLog
+from modelport.runtime.core.digest import digest
 from modelport.runtime.system.workspace import is_workspace
 
 _HASH_CHARACTERS = 12

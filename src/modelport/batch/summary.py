@@ -15,6 +15,7 @@ from modelport.batch.job import JobResult
 from modelport.build.report import wording
 from modelport.build.report.html import render_template
 from modelport.build.system.staging import staged_file
+from modelport.runtime.cli.output import visible
 
 NAMES = ("summary.json", "summary.csv", "summary.html")
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001 - Excel takes the wide forms too
@@ -54,7 +55,7 @@ def _cell(value: object) -> object:
     """A spreadsheet runs text that begins like a formula, unless an apostrophe comes first."""
     if not isinstance(value, str | tuple):
         return value
-    text = wording.visible(value if isinstance(value, str) else "\n".join(value))
+    text = visible(value if isinstance(value, str) else "\n".join(value))
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, get_args
 
-from modelport.build.core.report import Objective, Report
+from modelport.build.core.report import Report
 from modelport.build.core.request import (
     DEFAULT_BUDGET_SECONDS,
     DEFAULT_OPSET,
@@ -20,7 +20,7 @@ from modelport.build.core.request import (
     SampleFiles,
     SourceRef,
 )
-from modelport.build.core.table import Format, backends, records, resolve
+from modelport.build.core.table import Format, backends, lacking_for_gpu, records
 from modelport.build.produce import produce
 from modelport.build.report.html import render_html
 from modelport.build.samples.gather import as_list
@@ -30,8 +30,10 @@ from modelport.build.system.bundles import check_destination
 from modelport.build.targets.platforms import find_platform
 from modelport.runtime.core.errors import InputError, require
 from modelport.runtime.core.gate import Gate
+from modelport.runtime.core.status import Objective
+from modelport.runtime.engines.table import resolve
 from modelport.runtime.system.cpu import default_threads
-from modelport.runtime.system.gpu import lacking_for_gpu, this_gpu
+from modelport.runtime.system.gpu import this_gpu
 
 _OPSETS = range(11, 24)
 
@@ -179,7 +181,7 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
     for format in formats:
         if known[format].gpu and (missing := lacking_for_gpu(known[format], here=not options.get("python"))):
             raise InputError(f"The format {format} needs {missing}. For the CPU, use --to onnx.")
-        for need in () if options.get("python") else known[format].needs:
+        for need in () if options.get("python") else known[format].engine.needs:
             require(need.module, need.extra, f"The format {format}")
         lacking = [each for each in precisions if each not in known[format].precisions]
         if lacking and (objective is None or (len(formats) == 1 and len(lacking) == len(precisions))):

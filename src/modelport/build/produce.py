@@ -22,9 +22,12 @@ from modelport.build.search.agenda import Agenda
 from modelport.build.search.loop import SearchLoop
 from modelport.build.sources.live import Live
 from modelport.build.system.timing import Timing, relative
+from modelport.build.verify import on_artifact
 from modelport.build.verify.verdict import USABLE
 from modelport.build.verify.verifier import Verifier
 from modelport.build.workers.run import Run, open_run
+from modelport.build.workloads.calls import Workload
+from modelport.build.workloads.choose import open_workload
 from modelport.runtime.core.errors import InputError, StepError, VerificationError
 from modelport.runtime.core.progress import Progress
 
@@ -34,51 +37,51 @@ def produce(
 ) -> Report:
     """Raises VerificationError, with the report, when there is nothing to hand over."""
     with open_run(ref, request, progress) as run:
-        _prepare(run, objects)
-        verifiers = {entry.name: Verifier(run, entry.name) for entry in run.reference.entries}
-        steps, candidates = Steps(run), dict[str, WorkerCandidate]()
+        workload = _prepare(run, objects)
+        steps, candidates = Steps(workload), dict[str, WorkerCandidate]()
 
         def make(plan: Plan) -> WorkerCandidate:
-            candidates[plan.name] = WorkerCandidate(plan, run, steps, verifiers, candidates)
+            candidates[plan.name] = WorkerCandidate(plan, workload, steps, candidates)
             return candidates[plan.name]
 
         agenda = Agenda(request, make)
-        loop = SearchLoop(agenda, Proposals(run, candidates), run.budget, progress)
-        _check_metric(run, list(verifiers.values()))
+        loop = SearchLoop(agenda, Proposals(workload, candidates), run.budget, progress)
+        _check_metric(run, list(workload.verifiers.values()))
         kept = [candidates[each.name] for each in (loop.optimize() if request.search else loop.export())]
-        if not (run.reference.is_language_model and kept and kept[0].has_cache):
+        if workload.needs_holdout(bool(kept) and kept[0].has_cache):
             _warn_of_few_samples(run)
         listed = [each for each in candidates.values() if agenda.is_wanted(each.plan) or each in kept or not kept]
-        source = _time_source(run, kept[0], listed) if kept else None
-        report = summarise(run, list(verifiers.values()), listed, kept, source)
+        source = _time_source(workload, kept[0], listed) if kept else None
+        report = summarise(workload, listed, kept, source)
         if not kept:
             raise VerificationError(_nothing_passed(report, request), with_time_taken(report, run.budget))
         report = dataclasses.replace(with_operator_times(report, kept[0], run), output=str(output))
         with run.doing("writing", "Writing the bundle"):
-            return publish(run, kept, report, force, render)
+            return publish(workload, kept, report, force, render)
 
 
-def _prepare(run: Run, objects: Live) -> None:
+def _prepare(run: Run, objects: Live) -> Workload:
     request, formats = run.request, records(Format)
     for name in request.formats:
         if formats[name].gpu:
             run.gpu_library(name)
-    run.start_ahead([formats[name] for name in request.formats or list(formats)[:1]])
+    run.start_ahead([formats[name] for name in request.formats or list(formats)[:1]], on_artifact.__name__)
     lossy = bool(set(request.precisions) - {"fp32"}) or (request.search and not request.precisions)
     try:
-        reference = run.make_reference(objects, lossy)
+        workload = open_workload(run, objects, lossy)
     except VerificationError as error:
         raise VerificationError(str(error), unverifiable(run, str(error))) from None
-    known = {name for entry in reference.entries for name in entry.signature.output_names}
+    known = {name for entry in run.reference.entries for name in entry.signature.output_names}
     if unknown := set(request.gate.scores) - known:
         outputs = ", ".join(sorted(known))
         raise InputError(f"--scores {min(unknown)}: there is no such output. The outputs are {outputs}.")
-    if "int4" in request.precisions and not reference.passages:
+    if "int4" in request.precisions and not workload.generates:
         raise InputError("--precision int4 is for Hugging Face models that generate text. Use int8.")
-    if reference.passages and not request.has_own_budget:
+    if workload.generates and not request.has_own_budget:
         run.budget.seconds = GENERATING_BUDGET_SECONDS
     run.settle_task()
     run.budget.closing = 8 + 30 * run.call_seconds
+    return workload
 
 
 def _check_metric(run: Run, verifiers: Sequence[Verifier]) -> None:
@@ -95,12 +98,12 @@ def _warn_of_few_samples(run: Run) -> None:
         run.warnings.append(f"{then}: {reason}. Add samples.")
 
 
-def _time_source(run: Run, winner: WorkerCandidate, candidates: Sequence[WorkerCandidate]) -> Timing | None:
+def _time_source(workload: Workload, winner: WorkerCandidate, candidates: Sequence[WorkerCandidate]) -> Timing | None:
     """Also puts every candidate's timing on the scale of this moment."""
     if (then := winner.timing) is None:
         return None
-    with contextlib.suppress(StepError), run.doing("timing", "Timing the source model"):
-        now, source = time_source(run, winner.run_round)
+    with contextlib.suppress(StepError), workload.run.doing("timing", "Timing the source model"):
+        now, source = time_source(workload, winner.run_round)
         for candidate in candidates:
             candidate.timing = candidate.timing and relative([candidate.timing], [then], now)
         return source

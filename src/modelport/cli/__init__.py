@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import signal
-import sys
 from typing import Annotated
 
 import typer
@@ -22,21 +20,13 @@ from modelport.cli import (
     package,
     recipe,
     run,
-    serve,
     tune,
     verify,
 )
-from modelport.cli.output import print_error
-from modelport.runtime.core.errors import ModelportError
+from modelport.runtime.cli import serve
+from modelport.runtime.cli.app import new_app, run_app
 
-app = typer.Typer(
-    help=modelport.__doc__,
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+app = new_app(modelport.__doc__)
 _WITH_MODEL_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 for _command in (build.optimize, build.export):
     app.command(context_settings=_WITH_MODEL_FLAGS)(_command)
@@ -65,15 +55,4 @@ def _options(
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that work folders are removed on the way out.
-    try:
-        app(prog_name="modelport")
-    except ModelportError as error:
-        print_error(str(error))
-        sys.exit(error.exit_status)
-    except OSError as error:
-        print_error(f"{error.filename or 'A file operation failed'}: {error.strerror or error}.")
-        sys.exit(2)
-    except UnicodeEncodeError as error:
-        print_error(f"This locale's encoding, {error.encoding}, cannot write {error.object[-80:]!a}. Set PYTHONUTF8=1.")
-        sys.exit(2)
+    run_app(app)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from modelport.cli.inputs import check_texts, with_stdin
-from modelport.cli.output import json_text, say, warn
+from modelport.cli.output import json_text
+from modelport.runtime.cli.output import say, warn
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.model.load import LoadedModel, open_predictor
 from modelport.runtime.tasks.plain import json_bytes

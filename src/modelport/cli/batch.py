@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from modelport.cli import flags
-from modelport.cli.output import print_error, print_table, progress, say, warn
+from modelport.cli.output import print_table, progress
+from modelport.runtime.cli.output import print_error, say, warn
 from modelport.runtime.core.errors import InputError
 
 

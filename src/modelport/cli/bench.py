@@ -6,7 +6,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from modelport.cli import flags
-from modelport.cli.output import print_json, print_table, progress, say
+from modelport.cli.output import print_json, print_table, progress
+from modelport.runtime.cli.flags import ArtifactName, Threads
+from modelport.runtime.cli.output import say
 
 
 def bench(
@@ -14,8 +16,8 @@ def bench(
     samples: flags.Samples = None,
     sample_rate: flags.SampleRate = None,
     text_column: flags.TextColumn = None,
-    artifact: flags.ArtifactName = None,
-    threads: flags.Threads = None,
+    artifact: ArtifactName = None,
+    threads: Threads = None,
     budget: Annotated[float, Option(metavar="SECONDS", min=0.1, help="Time to spend measuring.")] = 5.0,
     as_json: flags.Json = False,
 ) -> None:

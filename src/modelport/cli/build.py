@@ -9,7 +9,9 @@ from typer import Context, Exit, Option
 
 from modelport.build.core.table import Format, built_in, records
 from modelport.cli import flags
-from modelport.cli.output import print_error, progress
+from modelport.cli.output import progress
+from modelport.runtime.cli.flags import Threads
+from modelport.runtime.cli.output import print_error
 from modelport.runtime.core.errors import VerificationError
 
 Names = list[str] | None
@@ -24,7 +26,7 @@ def _shared(
     precision: Annotated[
         Names, Option(metavar="P[,P]", help="fp32, fp16, bf16, int8, int4 or, on a GPU, tf32.")
     ] = None,
-    threads: flags.Threads = None,
+    threads: Threads = None,
     budget: Annotated[
         float | None, Option(metavar="SECONDS", help="Time for the search. Default: 220; to generate, 600.")
     ] = None,

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from modelport.cli.output import say
+from modelport.runtime.cli.output import say
 
 
 def cache(clear: Annotated[bool, Option("--clear", help="Remove all that no running job is using.")] = False) -> None:

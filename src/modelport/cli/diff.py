@@ -5,21 +5,23 @@ from typing import Any
 from typer import Context, Exit
 
 from modelport.cli import flags
-from modelport.cli.output import print_json, progress, say
+from modelport.cli.output import print_json, progress
+from modelport.runtime.cli.flags import ArtifactName, BundlePath, Threads
+from modelport.runtime.cli.output import say
 
 
 def diff(
     context: Context,
     source: flags.Source,
-    bundle: flags.Bundle,
+    bundle: BundlePath,
     samples: flags.Samples = None,
-    artifact: flags.ArtifactName = None,
+    artifact: ArtifactName = None,
     entry: flags.Entries = None,
     sample_rate: flags.SampleRate = None,
     text_column: flags.TextColumn = None,
     label_column: flags.LabelColumn = None,
     dynamic: flags.Dynamic = None,
-    threads: flags.Threads = None,
+    threads: Threads = None,
     python: flags.Python = None,
     verbose: flags.Verbose = False,
     as_json: flags.Json = False,

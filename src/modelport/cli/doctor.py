@@ -4,10 +4,12 @@ import importlib
 import sys
 from typing import Any
 
-from modelport.build.core.table import Format, Need, Step, backends, records, resolve
+from modelport.build.core.table import Format, Step, backends, records
 from modelport.cli import flags
-from modelport.cli.output import print_json, print_table, say
+from modelport.cli.output import print_json, print_table
+from modelport.runtime.cli.output import say
 from modelport.runtime.core.errors import ModelportError, StepError, is_installed
+from modelport.runtime.engines.table import Need, resolve
 
 _SAMPLE_READERS = {
     "audio samples": (Need("soundfile", "audio"), Need("soxr", "audio")),
@@ -50,7 +52,7 @@ def _base_need(format: Format) -> tuple[Need, ...]:
 
 
 def _kernels(format: Format) -> dict[str, str | None]:
-    module = resolve(format.kernels)
+    module = resolve(format.engine.kernels)
     if missing := module.why_no_kernels():
         return {"path": None, "library": None, "missing": missing}
     return {"path": module.chosen_path(), "library": str(module.LIBRARY), "missing": None}
@@ -58,13 +60,14 @@ def _kernels(format: Format) -> dict[str, str | None]:
 
 def doctor(as_json: flags.Json = False) -> None:
     """Which formats can be written and run here, and what is missing."""
+    from modelport.build.core.table import lacking_for_gpu
     from modelport.runtime.rpc.worker import Worker
     from modelport.runtime.system.cpu import default_threads, this_cpu
-    from modelport.runtime.system.gpu import lacking_for_gpu, this_gpu
+    from modelport.runtime.system.gpu import this_gpu
 
     readers = {name: needs for backend in backends() for name, needs in backend.reads.items()} | _SAMPLE_READERS
     formats, steps = records(Format), records(Step).values()
-    to_run = {name: format.needs or _base_need(format) for name, format in formats.items()}
+    to_run = {name: format.engine.needs or _base_need(format) for name, format in formats.items()}
     needs = [need for each in (*to_run.values(), *(step.needs for step in steps)) for need in each]
     versions: dict[str, str] = {}
     problems: dict[str, str] = {}
@@ -105,7 +108,7 @@ def doctor(as_json: flags.Json = False) -> None:
     report["reads"] = {
         name: {"available": not missing(wanted), "missing": missing(wanted)} for name, wanted in readers.items()
     }
-    report["kernels"] = kernels = _kernels(next(format for format in formats.values() if format.kernels))
+    report["kernels"] = kernels = _kernels(next(format for format in formats.values() if format.engine.kernels))
     if as_json:
         print_json(report)
         return

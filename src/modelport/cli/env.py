@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from modelport.build.core.environments import default_folder
 from modelport.build.core.table import Platform, built_in, records
 from modelport.cli.output import print_table, progress
 from modelport.runtime.core.errors import InputError
+from modelport.runtime.system.workspace import default_folder
 
 _ENVIRONMENTS = {name: each for backend in built_in() for name, each in backend.environments.items()}
 _PLATFORMS = records(Platform, built_in())

@@ -12,17 +12,12 @@ Source = Annotated[
         help="model.py[:function], hf:ORG/NAME, a Hugging Face, SavedModel or Paddle folder, or a saved model's file.",
     ),
 ]
-Bundle = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's folder, or its .tar.gz.")]
-ArtifactName = Annotated[
-    str | None, Option("--artifact", metavar="NAME", help="An artifact's name or format, in place of the default one.")
-]
 Samples = Annotated[Path | None, Option(help="A file or folder of arrays, audio, images or text.")]
 SampleRate = Annotated[int | None, Option(metavar="HZ", help="Resample audio to this rate.")]
 TextColumn = Annotated[list[str] | None, Option(metavar="NAME", help="The column of text; twice for pairs.")]
 LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column of labels.")]
 Entries = Annotated[list[str] | None, Option(metavar="NAME", help="A submodule, method or signature. Repeatable.")]
 Dynamic = Annotated[list[str] | None, Option(metavar="NAME:AXIS[=MIN..MAX]", help="Make an axis dynamic, or bound it.")]
-Threads = Annotated[int | None, Option(metavar="N", min=1, help="Threads for inference. Default: the physical cores.")]
 Target = Annotated[
     str | None, Option(metavar="arm64|x86-avx2|web", help="Verify on this platform, in an emulator or a browser.")
 ]

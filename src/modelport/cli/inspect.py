@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Argument
 
 from modelport.cli import flags
-from modelport.cli.output import print_json, say
+from modelport.cli.output import print_json
+from modelport.runtime.cli.output import say
 
 
 def inspect(

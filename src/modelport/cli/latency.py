@@ -7,7 +7,9 @@ import typer
 from typer import Argument, Context, Option
 
 from modelport.cli import flags
-from modelport.cli.output import plain_warnings, print_json, print_table, progress, say, warn
+from modelport.cli.output import print_json, print_table, progress
+from modelport.runtime.cli.flags import Threads
+from modelport.runtime.cli.output import plain_warnings, say, warn
 from modelport.runtime.core.errors import InputError
 
 app = typer.Typer(
@@ -29,7 +31,7 @@ _LISTED = 12
 def calibrate(
     output: Output,
     budget: Annotated[float, Option(metavar="SECONDS", help="Time to spend.")] = 600,
-    threads: flags.Threads = None,
+    threads: Threads = None,
     force: Annotated[bool, Option("--force", help="Start afresh, in place of adding to the profile.")] = False,
     as_json: flags.Json = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""Results go to stdout; progress, warnings and errors go to stderr."""
+"""Tables, JSON and progress."""
 
 from __future__ import annotations
 
@@ -7,29 +7,12 @@ import json
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from modelport.runtime.cli.output import say, visible
+
 _HEARTBEAT_SECONDS = 20
-
-
-def _plain(text: str) -> str:
-    from modelport.build.report.wording import visible
-
-    return visible(text)
-
-
-def say(text: str = "", end: str = "\n") -> None:
-    print(_plain(text), end=end, flush=end != "\n")
-
-
-def print_error(text: str) -> None:
-    print(f"error: {_plain(text)}", file=sys.stderr)
-
-
-def warn(text: str) -> None:
-    print(f"warning: {_plain(text)}", file=sys.stderr)
 
 
 def print_json(data: Any) -> None:
@@ -49,13 +32,6 @@ def print_table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Non
 
 
 @contextlib.contextmanager
-def plain_warnings() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: warn(str(message))
-        yield
-
-
-@contextlib.contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
     """A spinner on a terminal; elsewhere a line for each step, repeated while a step lasts."""
     started, current = time.monotonic(), "Starting"
@@ -70,7 +46,7 @@ def progress() -> Iterator[Callable[[str], None]]:
 
     def show(step: str) -> None:
         nonlocal current
-        current = _plain(step)
+        current = visible(step)
         if spinner:
             spinner.update(spinner.task_ids[0], description=current)
         else:

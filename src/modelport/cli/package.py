@@ -6,16 +6,20 @@ from typing import Annotated
 
 from typer import Option
 
+from modelport.build.core.table import Platform, records
 from modelport.cli import flags
-from modelport.cli.output import print_json, say
+from modelport.cli.output import print_json
+from modelport.runtime.cli.flags import ArtifactName, BundlePath
+from modelport.runtime.cli.output import say
 from modelport.runtime.core.errors import InputError
+from modelport.runtime.engines.table import resolve
 
 
 def package(
-    bundle: flags.Bundle,
+    bundle: BundlePath,
     server: Annotated[str, Option("--for", metavar="triton|web", help="What to write for.")],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The repository or folder to write.")],
-    artifact: flags.ArtifactName = None,
+    artifact: ArtifactName = None,
     entry: Annotated[list[str] | None, Option(metavar="NAME", help="Only this entry. Repeatable.")] = None,
     name: Annotated[str | None, Option("--name", metavar="NAME", help="Default: the source's name.")] = None,
     version: Annotated[int | None, Option(metavar="N", min=1, max=2**63 - 1, help="Default: the next one.")] = None,
@@ -58,9 +62,9 @@ def package(
 
 
 def _for_web(bundle: Path, output: Path, artifact: str | None, entries: list[str], force: bool, as_json: bool) -> None:
-    from modelport.build.deploy.web import package_for_web
     from modelport.runtime.bundle.open import open_bundle
 
+    package_for_web = resolve(records(Platform)["web"].package)
     folder = package_for_web(open_bundle(bundle), output.expanduser(), artifact, entries, force)
     if as_json:
         print_json({"folder": str(output)} | dataclasses.asdict(folder))

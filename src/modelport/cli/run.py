@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from modelport.cli import flags
-from modelport.cli.output import plain_warnings, print_json, say
+from modelport.cli.output import print_json
+from modelport.runtime.cli.flags import ArtifactName, BundlePath, Threads
+from modelport.runtime.cli.output import plain_warnings, say
 from modelport.runtime.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def run(
-    bundle: flags.Bundle,
+    bundle: BundlePath,
     given: Annotated[
         list[str] | None, Argument(metavar="[INPUT]...", help='Texts, or files of pictures or sound. "-" reads lines.')
     ] = None,
@@ -37,8 +39,8 @@ def run(
     timestamps: Annotated[bool, Option("--timestamps", help="Print when each part of a transcript is spoken.")] = False,
     output: Annotated[Path | None, Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")] = None,
     entry: Annotated[str | None, Option(metavar="NAME", help="The entry to call, if there are several.")] = None,
-    artifact: flags.ArtifactName = None,
-    threads: flags.Threads = None,
+    artifact: ArtifactName = None,
+    threads: Threads = None,
     sample_rate: flags.SampleRate = None,
     text_column: flags.TextColumn = None,
     force: Annotated[bool, Option("--force", help="Replace an existing output.")] = False,

@@ -5,12 +5,14 @@ from typing import Annotated
 from typer import Exit, Option
 
 from modelport.cli import flags
-from modelport.cli.output import print_error, print_json, print_table, progress, say, warn
+from modelport.cli.output import print_json, print_table, progress
+from modelport.runtime.cli.flags import BundlePath, Threads
+from modelport.runtime.cli.output import print_error, say, warn
 
 
 def tune(
-    bundle: flags.Bundle,
-    threads: flags.Threads = None,
+    bundle: BundlePath,
+    threads: Threads = None,
     samples: flags.Samples = None,
     sample_rate: flags.SampleRate = None,
     text_column: flags.TextColumn = None,

@@ -6,16 +6,18 @@ from typing import Annotated
 from typer import Exit, Option
 
 from modelport.cli import flags
-from modelport.cli.output import print_error, print_json, progress, say
+from modelport.cli.output import print_json, progress
+from modelport.runtime.cli.flags import ArtifactName, BundlePath, Threads
+from modelport.runtime.cli.output import print_error, say
 from modelport.runtime.core.errors import InputError, VerificationError
 
 _COMPARED_SAMPLES = 64
 
 
 def verify(
-    bundle: flags.Bundle,
-    artifact: flags.ArtifactName = None,
-    threads: flags.Threads = None,
+    bundle: BundlePath,
+    artifact: ArtifactName = None,
+    threads: Threads = None,
     target: flags.Target = None,
     against: Annotated[
         Path | None, Option(metavar="OLD", help="Also fail on another signature or other outputs, or on a slowdown.")

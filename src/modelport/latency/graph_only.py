@@ -17,6 +17,7 @@ from modelport.build.sources.frameworks import framework_of
 from modelport.build.sources.live import Live
 from modelport.build.workers import source_tasks
 from modelport.build.workers.run import open_run
+from modelport.build.workloads.choose import open_workload
 from modelport.runtime.core.errors import InputError, StepError
 from modelport.runtime.core.progress import Progress
 from modelport.runtime.core.signature import Signature, TensorSpec
@@ -31,7 +32,7 @@ def as_onnx(ref: SourceRef, objects: Live, request: Request, folder: Path, progr
         with contextlib.suppress(StepError):
             return _trace_here(ref, objects, request, folder)
     with open_run(ref, request, progress) as run:
-        reference = run.make_reference(objects, lossy=False)
+        workload, reference = open_workload(run, objects, lossy=False), run.reference
         if len(reference.entries) > 1:
             names = ", ".join(each.name for each in reference.entries)
             raise InputError(f"{reference.name} has several entries. Pick one with --entry: {names}.")
@@ -39,7 +40,7 @@ def as_onnx(ref: SourceRef, objects: Live, request: Request, folder: Path, progr
         progress("Exporting the graph")
         for route in find_routes(entry.framework, "onnx", entry.code, request):
             try:
-                stored = Steps(run).follow(route, None, entry.name)
+                stored = Steps(workload).follow(route, None, entry.name)
             except StepError as error:
                 problems.append(str(error))
                 continue

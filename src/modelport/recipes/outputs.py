@@ -15,9 +15,9 @@ from typing import Any
 
 import modelport
 from modelport.build.core.report import Report
-from modelport.build.report.wording import visible
 from modelport.build.system.staging import staged_file
 from modelport.recipes.folders import staged_saved_model
+from modelport.runtime.cli.output import visible
 
 MODEL_FILES = Path(__file__).with_name("model_files")
 Stage = Callable[[Path], contextlib.AbstractContextManager[Path]]

@@ -64,7 +64,7 @@ def check_first_chunk(file: Path, chunk: Path, initial: Path) -> None:
     """The decoder starts with caches of shape [0, 0, 0, 0]. The streams were verified from ones of the real shape."""
     import torch
 
-    from modelport.backends.torch.source.entry import as_outputs
+    from modelport.backends.torch.source.call import as_outputs
 
     method = getattr(torch.jit.load(file), CHUNK)
     features = torch.from_numpy(read_case(chunk).inputs["xs"])

@@ -12,11 +12,10 @@ from modelport.backends.huggingface.source import open_pretrained
 from modelport.backends.onnx.kernels import grouped, uniform
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.build.core.job import Job
-from modelport.build.core.request import Artifact
 from modelport.build.sources.source import Context
 from modelport.build.verify.divergence import Chances
 from modelport.runtime.core.signature import Axis, Signature, TensorSpec
-from modelport.runtime.engines.runner import GENERATES, KERNELS, cache_of, open_runner
+from modelport.runtime.engines.runner import GENERATES, KERNELS, Artifact, cache_of, open_runner
 from modelport.runtime.generation.generator import TokenGenerator, WritingEntry
 from tests.backends.huggingface.families import FAMILIES, VOCABULARY, constants_of, language_model, own_tokens
 

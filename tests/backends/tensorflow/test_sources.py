@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras import layers
 
 import modelport
-from modelport.backends.tensorflow.diagnose.diverge import find_diverging_layer
+from modelport.backends.tensorflow.source.diagnose.diverge import find_diverging_layer
 from modelport.build.core.request import SourceRef
 from modelport.build.examine.describe import describe
 from modelport.build.sources.live import Live

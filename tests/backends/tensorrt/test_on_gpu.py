@@ -12,8 +12,8 @@ import onnxruntime
 import pytest
 
 import modelport
-from modelport.build.core.table import Format, records
-from modelport.runtime.system.gpu import lacking_for_gpu, this_gpu
+from modelport.build.core.table import Format, lacking_for_gpu, records
+from modelport.runtime.system.gpu import this_gpu
 from tests.backends.onnx.graphs import Graph, assert_close, noise
 
 pytestmark = pytest.mark.skipif(not this_gpu().name, reason=f"needs {this_gpu().missing}")

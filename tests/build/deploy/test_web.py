@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 import modelport
-from modelport.build.deploy.web import package_for_web
+from modelport.backends.web.package import package_for_web
 from modelport.build.targets.platforms import folder_of
 from modelport.runtime.bundle.open import open_bundle
 from modelport.runtime.core.errors import InputError

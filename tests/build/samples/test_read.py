@@ -7,10 +7,9 @@ import pytest
 import soundfile
 from PIL import Image
 
-from modelport.build.samples import files
 from modelport.build.samples.read import read_samples
 from modelport.runtime.core.errors import InputError
-from modelport.runtime.media import images
+from modelport.runtime.media import decoding, images
 
 NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, (16, 16, 3))
 
@@ -169,7 +168,7 @@ class TestEveryBinaryKind:
                 assert path.name in str(error)
 
     def test_a_sample_past_the_size_limit_is_refused(self, tmp_path, suffix, monkeypatch):
-        monkeypatch.setattr(files, "MAX_SAMPLE_BYTES", 100)
+        monkeypatch.setattr(decoding, "MAX_SAMPLE_BYTES", 100)
         monkeypatch.setattr(images, "MAX_PIXELS", 100)
         with pytest.raises(InputError, match="over the limit"):
             read_samples(save(tmp_path / f"a{suffix}"))[0]

@@ -7,6 +7,7 @@ import pytest
 
 import modelport
 from modelport.build.core import table
+from modelport.runtime.engines import table as engines
 from tests.tiny_onnx import linear
 
 PLUGIN = """
@@ -15,6 +16,7 @@ PLUGIN = """
     import onnx
     from modelport.build.core.job import Built
     from modelport.build.core.table import Format, Step
+    from modelport.runtime.engines.table import Engine
 
     def copy(job):
         model = onnx.load(job.parent)
@@ -35,10 +37,11 @@ PLUGIN = """
         weight = weight.T if path.name.endswith(".t.npy") else weight
         return lambda inputs: [inputs["x"] @ weight]
 
+    ENGINE = Engine("matrix", "mine")
     RECORDS = [
         Step("mine", "mine:copy", (), "onnx", "onnx"),
-        Format("matrix", "mine", (), "matrix", ".npy"),
-        Format("transposed", "mine", (), "transposed", ".t.npy"),
+        Format("matrix", "matrix", ".npy"),
+        Format("transposed", "matrix", ".t.npy"),
         Step("to-matrix", "mine:to_matrix", (), "onnx", "matrix"),
         Step("transpose", "mine:transpose", (), "matrix", "transposed"),
         Step("and-back", "mine:transpose", (), "transposed", "matrix"),
@@ -51,10 +54,12 @@ def model(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(textwrap.dedent(PLUGIN))
     (installed := tmp_path / "mine-1.dist-info").mkdir()
     (installed / "METADATA").write_text("Name: mine\nVersion: 1")
-    (installed / "entry_points.txt").write_text("[modelport.plugins]\nmine = mine:RECORDS")
+    (installed / "entry_points.txt").write_text(
+        "[modelport.plugins]\nmine = mine:RECORDS\n[modelport.engines]\nmine = mine:ENGINE"
+    )
     monkeypatch.syspath_prepend(tmp_path)
-    plugins = table._plugins.__wrapped__()
-    monkeypatch.setattr(table, "_plugins", lambda: plugins)
+    for module in (table, engines):
+        monkeypatch.setattr(module, "_plugins", module._plugins.__wrapped__)
     return linear(tmp_path / "model.onnx")
 
 

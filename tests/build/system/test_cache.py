@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import modelport
-from modelport.build.system.cache import Cache, digest
+from modelport.build.system.cache import Cache
+from modelport.runtime.core.digest import digest
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.gate import Gate
 from tests.tiny_onnx import linear

@@ -10,8 +10,8 @@ import pytest
 from onnx import numpy_helper
 
 import modelport
-from modelport.build.core.request import Artifact, Request, SourceRef
-from modelport.build.targets.platforms import find_platform, stand_in_for
+from modelport.build.core.request import Request, SourceRef
+from modelport.build.targets.platforms import find_platform, open_runner_on, stand_in_for
 from modelport.build.targets.replay import replay_on
 from modelport.build.workers.run import open_run
 from modelport.runtime.bundle.manifest import Golden, read_manifest
@@ -19,7 +19,7 @@ from modelport.runtime.bundle.open import open_bundle
 from modelport.runtime.core.errors import InputError, VerificationError
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import Case, write_case
-from modelport.runtime.engines.runner import open_runner
+from modelport.runtime.engines.runner import Artifact
 from modelport.runtime.system.cpu import Cpu, this_cpu
 from tests.build.deploy.served_bundle import parse, write_bundle
 from tests.build.targets.served_elsewhere import WIDTH, reach, samples, two_layers
@@ -125,7 +125,7 @@ def test_the_browser_takes_every_kind_of_tensor_and_leaves_nothing_behind(tmp_pa
     ports = [", ".join(f"{kind}[n] {prefix}{kind}" for kind in kinds) for prefix in "xy"]
     nodes = " ".join(f"y{kind} = Identity(x{kind})" for kind in kinds)
     onnx.save(parse(f"({ports[0]}) => ({ports[1]}) {{ {nodes} }}"), path := tmp_path / "m.onnx")
-    runner = open_runner(Artifact("onnxruntime", {"f": path}, platform="web"), "f", Signature((), (), {}), 1)
+    runner = open_runner_on("web", Artifact("onnxruntime", {"f": path}), "f", Signature((), (), {}), 1)
     for values in ([1, 0, 3], []):
         inputs = {f"x{kind}": np.array(values, np.int64).astype(dtype) for kind, dtype in kinds.items()}
         for got, given in zip(runner(inputs), inputs.values(), strict=True):

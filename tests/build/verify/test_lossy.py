@@ -9,13 +9,13 @@ from onnx import helper
 
 import modelport
 from modelport.build.reference.probes import Probe
-from modelport.build.reference.reference import IndependentRows, Stretch
+from modelport.build.reference.reference import Stretch
 from modelport.build.verify.lossy import LossyChecks, check_lossy
-from modelport.build.verify.rows import mixes_rows
 from modelport.build.verify.tally import Fidelity
 from modelport.runtime.bundle.golden import compare
 from modelport.runtime.bundle.manifest import ArtifactRecord, Golden
 from modelport.runtime.core.gate import Gate
+from modelport.runtime.core.row_mixing import IndependentRows, mixes_rows
 from modelport.runtime.core.rows import SKIP_PADDING, RowSplit, one_row_at_a_time
 from modelport.runtime.core.signature import Axis, Signature, TensorSpec
 from modelport.runtime.core.tensors import Case, write_case

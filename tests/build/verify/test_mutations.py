@@ -12,15 +12,15 @@ from hypothesis import strategies as st
 from torch import nn
 
 from modelport.build.candidates.steps import Steps
-from modelport.build.core.job import Built
-from modelport.build.core.request import Artifact, Request, SourceRef
+from modelport.build.core.request import Request, SourceRef
 from modelport.build.search.routes import find_routes
 from modelport.build.sources.live import Live
-from modelport.build.verify.verifier import Verifier
+from modelport.build.verify.sequence import Trial
 from modelport.build.workers import artifact_tasks
 from modelport.build.workers.run import open_run
+from modelport.build.workloads.choose import open_workload
 from modelport.runtime.core.gate import Gate
-from modelport.runtime.engines.runner import open_runner
+from modelport.runtime.engines.runner import Artifact, open_runner
 from modelport.runtime.rpc.worker import InProcess
 from tests.driving import in_process
 
@@ -29,10 +29,10 @@ SWAPS = {"Add": "Sub", "Mul": "Div", "Relu": "Abs", "Tanh": "Sigmoid", "Sigmoid"
 
 class Subject:
     def __init__(self, run, model, samples):
-        (self.reference,) = run.make_reference(Live(in_process(model), samples), lossy=False).entries
-        self.verifier, self.model = Verifier(run, "forward"), model
+        self.workload, self.model = open_workload(run, Live(in_process(model), samples), lossy=False), model
+        (self.reference,), self.verifier = run.reference.entries, self.workload.verifiers["forward"]
         plainest = find_routes("torch", "onnx", self.reference.code, run.request)[0]
-        self.good = Steps(run).follow(plainest, None, "forward").path
+        self.good = Steps(self.workload).follow(plainest, None, "forward").path
         self.path = run.folder / "mutant.onnx"
 
     def mutated(self, change):
@@ -43,7 +43,7 @@ class Subject:
 
     def verify(self, artifact):
         artifact_tasks.open_entry(artifact, "forward", self.reference.signature, 1)
-        return self.verifier.exact(InProcess(), Built())
+        return self.workload.check_entry(Trial("forward", InProcess()))
 
     def passes(self, artifact):
         return self.verify(artifact).status == "verified"

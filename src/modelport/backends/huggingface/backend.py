@@ -1,6 +1,7 @@
 """Hugging Face models, by name or from a folder. They are exported as PyTorch modules."""
 
-from modelport.build.core.table import Backend, Need, SourceKind, Step
+from modelport.build.core.table import Backend, SourceKind, Step
+from modelport.runtime.engines.table import Need
 
 _NEEDS = (Need("torch", "hf"), Need("transformers", "hf"))
 _HERE = "modelport.backends.huggingface"

@@ -14,16 +14,17 @@ from transformers.cache_utils import DynamicLayer
 from modelport.backends.huggingface.seq2seq import Cache, as_cache, as_tensors
 from modelport.backends.onnx.finish import conform
 from modelport.backends.onnx.graph.files import load_model, save_beside
-from modelport.backends.onnx.kv_cache.entries import drop_cache
+from modelport.backends.onnx.kernels.kv_cache_form import drop_cache
 from modelport.backends.onnx.kv_cache.pair import add_cached_form
 from modelport.backends.torch.export import onnx_dynamo, onnx_legacy
-from modelport.backends.torch.source.entry import TorchEntry, reference_mode
+from modelport.backends.torch.source.call import reference_mode
+from modelport.backends.torch.source.entry import TorchEntry
 from modelport.build.core.job import Built, Job
 from modelport.build.quantize.cases import scratch
 from modelport.runtime.core.errors import first_line
 from modelport.runtime.core.signature import Axis, Signature, TensorSpec
 from modelport.runtime.core.tensors import Case, Tensors, write_case
-from modelport.runtime.engines.onnx.kv_cache_names import KEPT
+from modelport.runtime.engines.kv_cache_names import KEPT
 from modelport.runtime.generation.rules import IDS, LOGITS, MASK, POSITIONS
 
 _SEEN = 5  # Of the example's positions.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from modelport.build.core.plan import Move, Route
 from modelport.build.reference.code import Code
 from modelport.build.search.planner import Planner
-from modelport.build.search.routes import LANGUAGE_MODEL
+from modelport.build.sources.source import LANGUAGE_MODEL
 
 
 class PretrainedPlanner(Planner):

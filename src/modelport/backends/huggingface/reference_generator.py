@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from modelport.backends.huggingface.generation import plain_search
-from modelport.backends.torch.source.entry import reference_mode
+from modelport.backends.torch.source.call import reference_mode
 from modelport.build.sources.lengths import switch_lengths
 from modelport.runtime.core.tensors import Array, Tensors
 from modelport.runtime.generation.rules import IDS, MASK, POSITIONS

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from modelport.build.encoders.processor import ProcessorEncoder, TextRules
+from modelport.build.encoders.processor import ProcessorEncoder
 from modelport.build.samples.read import Sample
 from modelport.build.sources.sentence_settings import EMBEDDING
 from modelport.runtime.core.errors import InputError, first_line, require
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.tolerance import compare_exactly
+from modelport.runtime.tasks.processor import TextRules
 
 _TEXTS = ("A Short One.", "  Über-long CAFÉ names, 3.5 of them!\n", "It goes on and on, past any limit. " * 120)
 

@@ -29,12 +29,12 @@ from modelport.build.encoders.processor import (
     TEXT_RULES,
     FailedProcessor,
     ProcessorEncoder,
-    TextRules,
     open_processor,
 )
 from modelport.build.sources.sentence_settings import EMBEDDER, EMBEDDING, SentenceSettings, read_sentence_settings
 from modelport.build.sources.source import Context, Source
 from modelport.runtime.core.errors import InputError, first_line, require
+from modelport.runtime.tasks.processor import TextRules
 from modelport.runtime.tasks.record import PROCESSOR
 
 _USUAL_SIDE = 224

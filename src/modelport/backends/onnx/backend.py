@@ -1,7 +1,6 @@
 """ONNX files and ONNX Runtime, with the rewrites and quantisers for them."""
 
 from modelport.build.core.table import Backend, Format, Inspector, SourceKind, Step
-from modelport.runtime.engines.onnx.kv_cache_names import CACHED_FILE
 
 _HERE = "modelport.backends.onnx"
 
@@ -19,23 +18,19 @@ BACKEND = Backend(
             f"{_HERE}.source:open_onnx",
             (),
             (".onnx",),
-            files="modelport.runtime.engines.onnx.locations:with_weights",
+            files=f"{_HERE}.copy:with_weights",
         ),
         Inspector("ONNX", f"{_HERE}.describe:read", (), (".onnx",)),
         Format(
             "onnx",
-            "modelport.runtime.engines.onnx.runner",
-            runtime="onnxruntime",
-            suffix=".onnx",
+            "onnxruntime",
+            ".onnx",
             precisions=("fp32", "fp16", "bf16", "int8", "int4"),
             gpu_optional=True,
             specialises=True,
-            side_files="modelport.runtime.engines.onnx.locations:side_files",
             operator_times=f"{_HERE}.operator_times:time_operators",
             convolution_share=f"{_HERE}.graph.summary:convolution_share",
-            kernels="modelport.runtime.engines.onnx.kernels",
-            cached=CACHED_FILE,
-            add_cache=f"{_HERE}.kv_cache.pair:offer_cached_form",
+            add_kv_cache=f"{_HERE}.kv_cache.pair:offer_cached_form",
         ),
         Step("onnx-copy", f"{_HERE}.copy:run", (), "onnx-file", "onnx"),
         Step("keep-nans", f"{_HERE}.rewrites.mends:keep_nans", (), "onnx", "onnx", mends=("gap",)),

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from pathlib import Path
 
+from modelport.backends.onnx.copy import with_weights
 from modelport.backends.onnx.source import declared_signature, read_graph
 from modelport.build.core.contents import Contents
-from modelport.runtime.engines.onnx.locations import with_weights
 
 
 def read(path: Path) -> Contents:

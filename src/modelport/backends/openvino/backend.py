@@ -1,9 +1,9 @@
 """OpenVINO IR, converted from ONNX and quantised by NNCF."""
 
-from modelport.build.core.table import Backend, Format, Inspector, Need, Step
+from modelport.build.core.table import Backend, Format, Inspector, Step
+from modelport.runtime.engines.table import OPENVINO, Need
 
 _HERE = "modelport.backends.openvino"
-OPENVINO = Need("openvino", "openvino")
 NNCF = Need("nncf", "openvino")
 
 BACKEND = Backend(
@@ -12,13 +12,10 @@ BACKEND = Backend(
         Inspector("OpenVINO IR", f"{_HERE}.describe:read", (), (".xml",)),
         Format(
             "openvino",
-            "modelport.runtime.engines.openvino.runner",
-            (OPENVINO,),
-            runtime="openvino",
-            suffix=".xml",
+            "openvino",
+            ".xml",
             precisions=("fp32", "fp16", "bf16", "int8"),
             specialises=True,
-            beside="{stem}.bin",
             operator_times="modelport.runtime.engines.openvino.runner:time_operators",
         ),
         Step("openvino", f"{_HERE}.convert:run", (OPENVINO,), "onnx", "openvino"),

@@ -1,13 +1,14 @@
 """Paddle Layers and inference models as sources; Paddle Inference and Paddle-Lite as formats."""
 
 from modelport.build.core.environments import Environment
-from modelport.build.core.table import Backend, Format, Framework, Inspector, Need, SourceKind, Step
+from modelport.build.core.table import Backend, Format, Framework, Inspector, SourceKind, Step
+from modelport.runtime.engines.table import PADDLE, Need
 
 _HERE = "modelport.backends.paddle"
-PADDLE = Need("paddle", "paddle", apart=True)
 PADDLE2ONNX = Need(
     "paddle2onnx", "paddle", apart=True, install="pip install --no-deps paddle2onnx==2.1.0, on Python 3.11 or 3.12"
 )
+_FIND_LITE = "modelport.runtime.engines.paddle.lite_programs:lite_python"
 _FINDER = "modelport.runtime.engines.paddle.files:find_paddle_files"
 
 BACKEND = Backend(
@@ -28,25 +29,8 @@ BACKEND = Backend(
             files="modelport.runtime.engines.paddle.files:list_paddle_files",
         ),
         Inspector("Paddle model", f"{_HERE}.describe:read", (PADDLE,), (".pdmodel",), finder=_FINDER),
-        Format(
-            "paddle",
-            "modelport.runtime.engines.paddle.runner",
-            (PADDLE,),
-            "paddle",
-            ".paddle",
-            ("fp32", "int8"),
-            distribution="paddlepaddle",
-            alone=True,
-        ),
-        Format(
-            "paddle-lite",
-            "modelport.runtime.engines.paddle.lite",
-            runtime="paddle-lite",
-            suffix=".lite",
-            precisions=("fp32", "fp16", "int8"),
-            check="modelport.runtime.engines.paddle.lite_programs:lite_python",
-            alone=True,
-        ),
+        Format("paddle", "paddle", ".paddle", ("fp32", "int8"), alone=True),
+        Format("paddle-lite", "paddle-lite", ".lite", ("fp32", "fp16", "int8"), check=_FIND_LITE, alone=True),
         Step("paddle-save", f"{_HERE}.save:from_layer", (PADDLE,), "paddle-layer", "paddle"),
         Step("paddle-copy", f"{_HERE}.save:from_file", (PADDLE,), "paddle-file", "paddle"),
         Step(

@@ -15,15 +15,14 @@ from typing import Any
 from modelport.backends.qemu.backend import ARM64
 from modelport.backends.qemu.debian import fetch_packages
 from modelport.backends.qemu.emulator import QEMU, emulated_cpu, not_set_up, open_emulated, put_qemu
-from modelport.build.core.request import Artifact
-from modelport.build.system.cache import digest
 from modelport.build.targets.environment import make_folder, read_record, run_program
 from modelport.build.targets.platforms import folder_of
+from modelport.runtime.core.digest import digest
 from modelport.runtime.core.errors import InputError, StepError
 from modelport.runtime.core.progress import Progress
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.engines.onnx.kernels import LIBRARY, LIBRARY_VARIABLE, sources
-from modelport.runtime.engines.runner import Runner
+from modelport.runtime.engines.runner import Artifact, Runner
 from modelport.runtime.rpc.worker import Worker
 from modelport.runtime.system.cpu import Cpu, this_cpu
 

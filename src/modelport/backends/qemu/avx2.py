@@ -6,13 +6,12 @@ from pathlib import Path
 
 from modelport.backends.qemu.backend import AVX2
 from modelport.backends.qemu.emulator import QEMU, emulated_cpu, installed_qemu, not_set_up, open_emulated, put_qemu
-from modelport.build.core.request import Artifact
 from modelport.build.targets.environment import make_folder
 from modelport.build.targets.platforms import folder_of
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.progress import Progress
 from modelport.runtime.core.signature import Signature
-from modelport.runtime.engines.runner import Runner
+from modelport.runtime.engines.runner import Artifact, Runner
 from modelport.runtime.rpc.worker import Worker
 from modelport.runtime.system.cpu import Cpu, this_cpu
 

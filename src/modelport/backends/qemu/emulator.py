@@ -9,12 +9,11 @@ import subprocess
 from pathlib import Path
 
 from modelport.backends.qemu.debian import fetch_packages
-from modelport.build.core.request import Artifact
 from modelport.build.core.table import Platform
 from modelport.build.targets.platforms import folder_of
 from modelport.runtime.core.errors import InputError, StepError
 from modelport.runtime.core.signature import Signature
-from modelport.runtime.engines.runner import Runner
+from modelport.runtime.engines.runner import Artifact, Runner
 from modelport.runtime.rpc.remote import Remote, open_there
 from modelport.runtime.rpc.worker import Worker
 from modelport.runtime.system.cpu import Cpu
@@ -61,7 +60,7 @@ def emulated_cpu(platform: Platform, qemu: Path) -> Cpu:
 
 def open_emulated(worker: Worker, artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:
     try:
-        keeps_cache = worker.call(open_there, dataclasses.replace(artifact, platform=None), entry, signature, threads)
+        keeps_cache = worker.call(open_there, artifact, entry, signature, threads)
     except StepError as error:
         worker.close()
         raise StepError(f"it does not load: {error}") from None

@@ -1,12 +1,11 @@
 """Keras models, SavedModels and Estimators as sources; SavedModel and TensorFlow Lite as formats."""
 
 from modelport.build.core.environments import Environment
-from modelport.build.core.table import Backend, Format, Framework, Inspector, Need, SourceKind, Step
+from modelport.build.core.table import Backend, Format, Framework, Inspector, SourceKind, Step
+from modelport.runtime.engines.table import LITERT, TENSORFLOW, Need
 
 _HERE = "modelport.backends.tensorflow"
-TENSORFLOW = Need("tensorflow", "tensorflow")
 TF2ONNX = Need("tf2onnx", "tensorflow")
-LITERT = Need("ai_edge_litert", "tensorflow")
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 
@@ -41,23 +40,8 @@ BACKEND = Backend(
         Inspector("Keras", f"{_HERE}.describe:read_keras", (TENSORFLOW,), _KERAS_SUFFIXES),
         Inspector("SavedModel", f"{_HERE}.describe:read_saved_model", (TENSORFLOW,), (), SAVED_MODEL_FILES),
         Inspector("TensorFlow Lite", f"{_HERE}.describe:read_tflite", (LITERT,), (".tflite",)),
-        Format(
-            "tf-savedmodel",
-            "modelport.runtime.engines.tensorflow.savedmodel",
-            (TENSORFLOW,),
-            "tensorflow",
-            ".savedmodel",
-            alone=True,
-        ),
-        Format(
-            "tflite",
-            "modelport.runtime.engines.tensorflow.litert",
-            (LITERT,),
-            runtime="litert",
-            suffix=".tflite",
-            precisions=("fp32", "fp16", "int8"),
-            distribution="ai-edge-litert",
-        ),
+        Format("tf-savedmodel", "tensorflow", ".savedmodel", alone=True),
+        Format("tflite", "litert", ".tflite", ("fp32", "fp16", "int8")),
         Step(
             "tf-onnx",
             f"{_HERE}.export.to_onnx:run",

@@ -1,11 +1,11 @@
 """TensorRT engines, built from ONNX or inside a SavedModel, and ONNX Runtime on the GPU."""
 
-from modelport.backends.tensorflow.backend import BESIDE_TF_2_15, OVER_TF_2_15, TENSORFLOW, TF_IMPORTS
+from modelport.backends.tensorflow.backend import BESIDE_TF_2_15, OVER_TF_2_15, TF_IMPORTS
 from modelport.build.core.environments import Environment
-from modelport.build.core.table import Backend, Format, Need, Step
+from modelport.build.core.table import Backend, Format, Step
+from modelport.runtime.engines.table import TENSORFLOW, TENSORRT
 
 _HERE = "modelport.backends.tensorrt"
-_NEEDS = (Need("tensorrt", "tensorrt"), Need("cuda", "tensorrt"))
 _PRECISIONS = ("fp32", "tf32", "fp16", "int8")
 # Its search path has the folder tensorrt, and it asks for the full version. The wheels have neither.
 _WHERE_TENSORFLOW_LOOKS = tuple(
@@ -17,26 +17,9 @@ _WHERE_TENSORFLOW_LOOKS = tuple(
 BACKEND = Backend(
     "tensorrt",
     (
-        Format(
-            "trt",
-            "modelport.runtime.engines.tensorrt.runner",
-            _NEEDS,
-            "tensorrt",
-            ".plan",
-            _PRECISIONS,
-            gpu=True,
-            beside="{name}.json",
-        ),
-        Format(
-            "tf-trt",
-            "modelport.runtime.engines.tensorflow.tf_trt",
-            (TENSORFLOW,),
-            "tf-trt",
-            ".savedmodel",
-            _PRECISIONS[:3],
-            gpu=True,
-        ),
-        Step("trt", f"{_HERE}.build:run", _NEEDS, "onnx", "trt", uses_samples=True, alone=True),
+        Format("trt", "tensorrt", ".plan", _PRECISIONS, gpu=True),
+        Format("tf-trt", "tf-trt", ".savedmodel", _PRECISIONS[:3], gpu=True),
+        Step("trt", f"{_HERE}.build:run", TENSORRT, "onnx", "trt", uses_samples=True, alone=True),
         Step(
             "tf-trt", f"{_HERE}.tf_build:run", (TENSORFLOW,), "tf-savedmodel", "tf-trt", uses_samples=True, alone=True
         ),

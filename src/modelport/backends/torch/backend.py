@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from modelport.build.core.table import Backend, Format, Framework, Inspector, Need, SourceKind, Step
+from modelport.build.core.table import Backend, Format, Framework, Inspector, SourceKind, Step
+from modelport.runtime.engines.table import TORCH, Need
 
 _HERE = "modelport.backends.torch"
-TORCH = Need("torch", "torch")
 ONNXSCRIPT = Need("onnxscript", "torch")
 _SCRIPT_SUFFIXES = (".pt", ".pth", ".ts", ".jit", ".zip")
 _PRECISIONS = ("fp32", "fp16", "bf16", "int8")
@@ -16,18 +16,6 @@ _JOINT: dict[str, Any] = {"joint": True, "reads": ("keep_parameters",)}
 def _to_onnx(name: str, *needs: Need) -> Step:
     target = f"{_HERE}.export.{name.replace('-', '_')}:run"
     return Step(name, target, (TORCH, *needs), "torch", "onnx", reads=("opset", "has_own_opset"), **_TRACED)
-
-
-def _torchscript(name: str) -> Format:
-    return Format(
-        name,
-        "modelport.runtime.engines.torch.torchscript",
-        (TORCH,),
-        "torchscript",
-        ".pt",
-        _PRECISIONS,
-        distribution="torch",
-    )
 
 
 BACKEND = Backend(
@@ -48,11 +36,9 @@ BACKEND = Backend(
         SourceKind("torch.export", f"{_HERE}.source.files:open_program", (TORCH,), (".pt2",)),
         Inspector("TorchScript", f"{_HERE}.describe:read_script", (TORCH,), _SCRIPT_SUFFIXES),
         Inspector("torch.export", f"{_HERE}.describe:read_program", (TORCH,), (".pt2",)),
-        _torchscript("ts-trace"),
-        _torchscript("ts-script"),
-        Format(
-            "pt2", "modelport.runtime.engines.torch.pt2", (TORCH,), "pt2", ".pt2", _PRECISIONS[:3], distribution="torch"
-        ),
+        Format("ts-trace", "torchscript", ".pt", _PRECISIONS),
+        Format("ts-script", "torchscript", ".pt", _PRECISIONS),
+        Format("pt2", "pt2", ".pt2", _PRECISIONS[:3]),
         _to_onnx("onnx-legacy"),
         _to_onnx("onnx-dynamo", ONNXSCRIPT),
         Step("ts-trace", f"{_HERE}.export.torchscript:trace", (TORCH,), "torch", "ts-trace", **_JOINT, **_TRACED),

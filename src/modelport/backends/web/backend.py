@@ -10,6 +10,7 @@ WEB = Platform(
     cpu=Cpu("onnxruntime-web", "wasm32", ("simd128",)),
     formats=("onnx",),
     runs_python=False,
+    package="modelport.backends.web.package:package_for_web",
 )
 
 BACKEND = Backend("web", (WEB,))

@@ -8,13 +8,12 @@ import shutil
 from pathlib import Path
 
 from modelport.backends.web.backend import WEB
-from modelport.build.core.request import Artifact
 from modelport.build.targets.environment import make_folder, read_record, run_program
 from modelport.build.targets.platforms import folder_of
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.progress import Progress
 from modelport.runtime.core.signature import Signature
-from modelport.runtime.engines.runner import Runner
+from modelport.runtime.engines.runner import Artifact, Runner
 from modelport.runtime.system.cpu import Cpu
 
 _PACKAGE, _VERSION = "onnxruntime-web", "1.31.1"

@@ -2,46 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from modelport.build.candidates.opened import Opened
-from modelport.build.candidates.steps import Stored
-from modelport.build.core.budget import Phase
 from modelport.build.core.plan import Plan
-from modelport.build.core.request import Artifact
 from modelport.build.verify.verdict import WORST_FIRST, Verdict
 from modelport.build.workers.run import Run
-from modelport.build.workloads.together import verify_chain
+from modelport.build.workloads.calls import Workload
 from modelport.runtime.core.errors import StepError
-from modelport.runtime.rpc.worker import Worker
 
 
-def gate_elsewhere(
-    run: Run, plan: Plan, stored: Mapping[str, Stored], gate: Callable[[Worker], Verdict], here: Verdict
+def check_elsewhere(
+    workload: Workload, plan: Plan, check: Callable[[Opened], Verdict | None], here: Verdict
 ) -> Verdict:
-    opened = Opened(run, plan, run.request.platform)
-    with _verifying(run, plan):
+    run, platform = workload.run, workload.run.elsewhere
+    assert platform is not None
+    opened = Opened(workload, plan, platform.name)
+    with run.doing("emulating" if platform.is_emulated else "verifying", f"Verifying {plan.name} on {platform.name}"):
         try:
-            there = gate(opened.worker(stored))
+            there = check(opened)
         except StepError as error:
             there = Verdict("failed", str(error))
         finally:
             opened.release()
+    assert there is not None
     return _together(here, there, run)
-
-
-def chain_elsewhere(run: Run, plan: Plan, artifact: Artifact, here: Verdict) -> Verdict:
-    with _verifying(run, plan):
-        there = verify_chain(run, dataclasses.replace(artifact, platform=run.request.platform), plan.is_exact)
-    return _together(here, there, run)
-
-
-def _verifying(run: Run, plan: Plan) -> contextlib.AbstractContextManager[None]:
-    assert run.elsewhere is not None
-    phase: Phase = "emulating" if run.elsewhere.is_emulated else "verifying"
-    return run.doing(phase, f"Verifying {plan.name} on {run.elsewhere.name}")
 
 
 def _together(here: Verdict, there: Verdict, run: Run) -> Verdict:

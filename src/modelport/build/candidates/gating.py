@@ -6,26 +6,24 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 
-from modelport.build.candidates.elsewhere import chain_elsewhere, gate_elsewhere
+from modelport.build.candidates.elsewhere import check_elsewhere
 from modelport.build.candidates.opened import Opened
 from modelport.build.candidates.steps import Stored
 from modelport.build.core.plan import Plan
-from modelport.build.core.request import Artifact
+from modelport.build.verify.sequence import Scope, Trial
 from modelport.build.verify.verdict import USABLE, Verdict
-from modelport.build.verify.verifier import Scope, Verifier
-from modelport.build.workers.run import Run
-from modelport.build.workloads.together import verify_chain, verify_generation
+from modelport.build.workloads.calls import Assembly, Workload
 from modelport.runtime.core.domain import Domain
 from modelport.runtime.core.errors import StepError
-from modelport.runtime.engines.runner import GENERATES, KERNELS
-from modelport.runtime.rpc.worker import Worker
+from modelport.runtime.engines.runner import GENERATES, KERNELS, Artifact
 
 
 class Gating:
     """The `plan` has all the runtime's options. With `elsewhere`, what passes here is tried on the run's platform."""
 
-    def __init__(self, run: Run, plan: Plan, opened: Opened, verifiers: Mapping[str, Verifier]) -> None:
-        self._run, self._plan, self._opened, self._verifiers = run, plan, opened, verifiers
+    def __init__(self, workload: Workload, plan: Plan, opened: Opened) -> None:
+        self._workload, self._plan, self._opened = workload, plan, opened
+        self._run, self._verifiers = workload.run, workload.verifiers
         self._passed_here: dict[tuple[str, str], Verdict] = {}
 
     def has_passed_here(self, entry: str, stored: Stored) -> bool:
@@ -45,68 +43,53 @@ class Gating:
         if here.status not in USABLE:
             return here
         self._passed_here[entry, stored.key] = here
-        gate = functools.partial(self._whole_gate, entry, stored, _settled(scope, here))
-        return self._elsewhere({entry: stored}, gate, here) if elsewhere else here
-
-    def check_chained(self, stored: Mapping[str, Stored], artifact: Artifact, elsewhere: bool) -> Verdict:
-        """The entries together."""
-        has_cache = any(each.has_cache for each in stored.values())
-        generate = functools.partial(self._with_generation, Verdict("verified"))
-        if has_cache:
-            here = generate(self._opened.worker(stored))
-        else:
-            here = verify_chain(self._run, artifact, self._plan.is_exact)
-            if here.status in USABLE and (passages := self._run.reference.passages) and passages.has_long_recording:
-                found = generate(self._opened.worker(stored))
-                here = dataclasses.replace(here, generation=found.generation) if found.status in USABLE else found
-        if not elsewhere or here.status not in USABLE:
+        if not (elsewhere and self._run.elsewhere):
             return here
-        if has_cache:
-            return self._elsewhere(stored, generate, here)
-        return chain_elsewhere(self._run, self._plan, artifact, here)
+        settled = dataclasses.replace(_settled(scope, here), is_emulated=self._run.elsewhere.is_emulated)
+        return self._elsewhere(lambda opened: self._judge(opened, entry, stored, settled), here)
 
-    def _elsewhere(self, stored: Mapping[str, Stored], gate: Callable[[Worker], Verdict], here: Verdict) -> Verdict:
-        return gate_elsewhere(self._run, self._with_options(self._opened.row_options), stored, gate, here)
+    def check_together(self, stored: Mapping[str, Stored], artifact: Artifact, elsewhere: bool) -> Verdict | None:
+        has_cache = any(each.has_cache for each in stored.values())
+
+        def check(opened: Opened) -> Verdict | None:
+            open_all = functools.partial(opened.worker, stored)
+            assembly = Assembly(artifact, self._plan.precision, has_cache, opened.platform, open_all)
+            return self._workload.check_together(assembly)
+
+        here = check(self._opened)
+        return self._elsewhere(check, here) if elsewhere and here and here.status in USABLE else here
+
+    def _elsewhere(self, check: Callable[[Opened], Verdict | None], here: Verdict) -> Verdict:
+        return check_elsewhere(self._workload, self._with_options(self._opened.row_options), check, here)
 
     def _with_options(self, options: Mapping[str, object]) -> Plan:
         return dataclasses.replace(self._plan, options={**self._plan.options, **options})
 
     def _check_here(self, entry: str, stored: Stored, scope: Scope) -> Verdict:
-        verdict = self._whole_gate(entry, stored, scope, self._opened.worker({entry: stored}))
+        verdict = self._judge(self._opened, entry, stored, scope)
         is_tuning = self._plan.endings == ((),)
         if self._plan.has_kernels and not is_tuning and verdict.status in USABLE:
             verdict = self._without_kernels(entry, stored, _settled(scope, verdict)) or verdict
         return self._verifiers[entry].noting_sizes(verdict, self._plan.name, scope.sizes)
 
-    def _whole_gate(self, entry: str, stored: Stored, scope: Scope, worker: Worker) -> Verdict:
-        verdict = self._call_by_call(entry, stored, scope, worker)
-        if stored.has_cache and self._run.reference.is_language_model and verdict.status in USABLE:
-            return self._with_generation(verdict, worker)
-        return verdict
-
-    def _call_by_call(self, entry: str, stored: Stored, scope: Scope, worker: Worker) -> Verdict:
-        verifier = self._verifiers[entry]
-        worker.limited(verifier.time_limit)
-        if self._plan.is_exact:
-            return verifier.exact(worker, stored.lineage[0].built, scope)
-        if stored.has_cache:
-            return dataclasses.replace(verifier.gross_faults(worker), domain=scope.domain)
-        return verifier.lossy(worker, scope, any(each.built.has_fixed_ranges for each in stored.lineage))
-
-    def _with_generation(self, verdict: Verdict, worker: Worker) -> Verdict:
-        found = verify_generation(self._run, worker, self._plan.precision)
-        is_enough = self._plan.is_exact and found.status in USABLE
-        return verdict if is_enough else dataclasses.replace(found, domain=verdict.domain)
+    def _judge(self, opened: Opened, entry: str, stored: Stored, scope: Scope, calls_only: bool = False) -> Verdict:
+        worker = opened.worker({entry: stored}).limited(self._verifiers[entry].time_limit)
+        export, has_fixed_ranges = stored.lineage[0].built, any(each.built.has_fixed_ranges for each in stored.lineage)
+        trial = Trial(
+            entry, worker, self._plan.precision, scope, stored.has_cache, export, has_fixed_ranges, calls_only
+        )
+        return self._workload.check_entry(trial)
 
     def _without_kernels(self, entry: str, stored: Stored, scope: Scope) -> Verdict | None:
         """A rejection, if the file is wrong in a runtime that runs the operators' functions in their place."""
         verifier = self._verifiers[entry]
         # Unpacking a language model's weights ahead of the calls would take several times the source's memory.
-        plain = Opened(self._run, self._with_options({KERNELS: False, GENERATES: False, "literal": stored.has_cache}))
+        options = {KERNELS: False, GENERATES: False, "literal": stored.has_cache}
+        plain = Opened(self._workload, self._with_options(options))
         try:
             worker = plain.worker({entry: stored}).limited(verifier.time_limit)
             if self._run.request.thorough:
-                verdict = self._call_by_call(entry, stored, scope, worker)
+                verdict = self._judge(plain, entry, stored, scope, calls_only=True)
                 reason = None if verdict.status in USABLE else verdict.reason
             else:
                 twin = None if self._plan.is_exact else self._opened.worker({entry: stored})

@@ -22,20 +22,19 @@ from modelport.build.candidates.race import time_against
 from modelport.build.candidates.steps import Steps, Stored
 from modelport.build.core.job import method_names
 from modelport.build.core.plan import Move, Plan, Route
-from modelport.build.core.request import Artifact
 from modelport.build.core.table import Format, Step, records
 from modelport.build.reference.code import merge_code
 from modelport.build.search.candidate import CandidateState, Stage
-from modelport.build.search.routes import LANGUAGE_MODEL, find_routes
+from modelport.build.search.fallback import can_be_fallback
+from modelport.build.search.routes import find_routes
 from modelport.build.system.timing import Timing
-from modelport.build.verify.verdict import USABLE, WORST_FIRST, Verdict
-from modelport.build.verify.verifier import Verifier
-from modelport.build.workers import artifact_tasks
-from modelport.build.workers.run import Run
+from modelport.build.verify import on_artifact
+from modelport.build.verify.verdict import PASSED, WORST_FIRST, Verdict
+from modelport.build.workloads.calls import Workload
 from modelport.runtime.core.domain import DOMAINS, Domain, narrowness
 from modelport.runtime.core.errors import StepError
 from modelport.runtime.core.rows import PADDING_SWITCH
-from modelport.runtime.engines.runner import GENERATES, SKIPPED_PADDING
+from modelport.runtime.engines.runner import SKIPPED_PADDING, Artifact
 
 Check: TypeAlias = Callable[[str, Stored], Verdict | None]
 Way: TypeAlias = tuple[Stored | None, Route]  # Where to start, and the steps from there.
@@ -55,34 +54,28 @@ class WorkerCandidate(CandidateState):
     `verdicts` are by entry, and `chained` is that of the entries together. `others` are all the run's candidates.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        run: Run,
-        steps: Steps,
-        verifiers: Mapping[str, Verifier],
-        others: Mapping[str, WorkerCandidate],
-    ) -> None:
+    def __init__(self, plan: Plan, workload: Workload, steps: Steps, others: Mapping[str, WorkerCandidate]) -> None:
         super().__init__(plan)
-        self._run, self._steps, self.verifiers, self._others = run, steps, verifiers, others
+        self._workload, self._steps, self._others = workload, steps, others
+        self._run, self.verifiers = workload.run, workload.verifiers
         self.format = records(Format)[plan.format]
         is_joint = any(step.joint and step.gives == plan.format for step in records(Step).values())
-        self.methods = method_names(list(verifiers)) if is_joint else {}
+        self.methods = method_names(list(self.verifiers)) if is_joint else {}
         self.stored: dict[str, Stored] = {}
         self.verdicts: dict[str, Verdict] = {}
         self.chained: Verdict | None = None
         self.timing: Timing | None = None
         self.draft_snr_db: float | None = None
-        self.awaits_emulator = run.elsewhere is not None and run.elsewhere.is_emulated
+        self.awaits_emulator = self._run.elsewhere is not None and self._run.elsewhere.is_emulated
 
     @functools.cached_property
     def opened(self) -> Opened:
-        return Opened(self._run, dataclasses.replace(self.plan, options=self._planned_options))
+        return Opened(self._workload, dataclasses.replace(self.plan, options=self._planned_options))
 
     @functools.cached_property
     def _gating(self) -> Gating:
         plan = dataclasses.replace(self.plan, options=self._planned_options)
-        return Gating(self._run, plan, self.opened, self.verifiers)
+        return Gating(self._workload, plan, self.opened)
 
     @property
     def _is_gated_elsewhere(self) -> bool:
@@ -90,8 +83,7 @@ class WorkerCandidate(CandidateState):
 
     @property
     def _planned_options(self) -> dict[str, object]:
-        options = self.plan.options | ({"methods": self.methods} if self.methods else {})
-        return options | ({GENERATES: True} if self._run.reference.passages else {})
+        return self.plan.options | ({"methods": self.methods} if self.methods else {}) | self._workload.runtime_options
 
     @property
     def has_cache(self) -> bool:
@@ -129,7 +121,7 @@ class WorkerCandidate(CandidateState):
     @property
     def complexity(self) -> int:
         steps = max((len(stored.lineage) for stored in self.stored.values()), default=0)
-        return steps + len(self._planned_options) + bool(self.format.needs)
+        return steps + len(self._planned_options) + bool(self.format.engine.needs)
 
     def seconds_to_finish(self) -> float:
         run, entries = self._run, self._run.reference.entries
@@ -146,7 +138,7 @@ class WorkerCandidate(CandidateState):
             self._walk(cast(WorkerCandidate | None, base), self._check_draft if draft else self._check_it_runs, draft)
 
     def verify(self, base: CandidateState | None) -> None:
-        if not self.plan.is_exact and not self._run.reference.is_language_model:
+        if not self.plan.is_exact and self._workload.needs_holdout(has_cache=True):
             self._run.run_holdout()
         title = "Verifying" if self.stage is Stage.BUILT else "Building and verifying"
         with self._run.doing("verifying", f"{title} {self.name}"):
@@ -217,9 +209,8 @@ class WorkerCandidate(CandidateState):
         reference = run.reference.entry(entry)
         # Where the entries share a file, one route has to repair the code of them all.
         code = merge_code([each.code for each in run.reference.entries]) if self.methods else reference.code
-        routes = find_routes(reference.framework, plan.format, code, run.request)
-        if run.reference.is_language_model:
-            routes = find_routes(LANGUAGE_MODEL, plan.format, code, run.request) + routes
+        frameworks = self._workload.frameworks(reference)
+        routes = [route for each in frameworks for route in find_routes(each, plan.format, code, run.request)]
         # What passed in one format is the likeliest to pass when it is converted onward.
         passed = [other.stored[entry] for other in self._others.values() if other.status == "verified"]
         proven = [tuple(each.move for each in stored.lineage) for stored in passed]
@@ -267,7 +258,7 @@ class WorkerCandidate(CandidateState):
         """Its noise on a few samples tells the planners whether the plainest recipes have any chance."""
         self._check_it_runs(entry, stored)
         samples = tuple(check for check in self._run.reference.entry(entry).checks if check.kind == "sample")
-        task, gate = artifact_tasks.rough_snr_db, self._run.request.gate
+        task, gate = on_artifact.rough_snr_db, self._run.request.gate
         snr_db = self.opened.worker({entry: stored}).call(task, entry, samples[1:4] or samples, gate)
         self.draft_snr_db = snr_db if self.draft_snr_db is None else min(snr_db, self.draft_snr_db)
 
@@ -281,7 +272,7 @@ class WorkerCandidate(CandidateState):
         if not request.search or request.objective == "size" or (platform and not platform.runs_python):
             return False
         plans = (each.plan for each in self._others.values() if each is not self and each.status == "verified")
-        exact = (plan for plan in plans if plan.is_exact and not (plan.has_kernels or plan.is_interim))
+        exact = (plan for plan in plans if can_be_fallback(plan.precision, plan.options) and not plan.is_interim)
         return any(plan.format in (request.formats or (plan.format,)) for plan in exact)
 
     def _explain(self, attempts: Sequence[RouteAttempt]) -> RouteAttempt:
@@ -331,9 +322,9 @@ class WorkerCandidate(CandidateState):
             return
         entry = min(self.verdicts, key=lambda name: WORST_FIRST.index(self.verdicts[name].status))
         worst, place = self.verdicts[entry], entry if len(self.verifiers) > 1 else None
-        if self._run.reference.chain and worst.status in USABLE and worst.status != "not-run":
+        if worst.status in PASSED:
             artifact = Artifact(self.format.runtime, {name: each.path for name, each in stored.items()}, self.options)
-            self.chained = self._gating.check_chained(stored, artifact, self._is_gated_elsewhere)
-            if WORST_FIRST.index(self.chained.status) < WORST_FIRST.index(worst.status):
+            self.chained = self._gating.check_together(stored, artifact, self._is_gated_elsewhere)
+            if self.chained and WORST_FIRST.index(self.chained.status) < WORST_FIRST.index(worst.status):
                 worst, place = self.chained, CHAINED
         self.settle(dataclasses.replace(worst, reason=f"{place}: {worst.reason}") if place and worst.reason else worst)

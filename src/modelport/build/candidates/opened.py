@@ -8,29 +8,30 @@ from collections.abc import Mapping
 
 from modelport.build.candidates.steps import Stored
 from modelport.build.core.plan import Plan
-from modelport.build.core.request import Artifact
 from modelport.build.core.table import Format, records
 from modelport.build.system import stopwatch
 from modelport.build.system.timing import Timing
+from modelport.build.verify import on_artifact
 from modelport.build.workers import artifact_tasks
-from modelport.build.workers.run import Run
-from modelport.build.workloads import generation_tasks
+from modelport.build.workloads.calls import Workload
 from modelport.runtime.core.errors import InputError, StepError
 from modelport.runtime.core.rows import ROWS_APART, RowSplit
+from modelport.runtime.engines.runner import Artifact
 from modelport.runtime.rpc.worker import Worker
 
 
 class Opened:
     """With a `platform`, the worker has them run in what stands in for that."""
 
-    def __init__(self, run: Run, plan: Plan, platform: str | None = None) -> None:
-        self._run, self._plan, self._platform = run, plan, platform
+    def __init__(self, workload: Workload, plan: Plan, platform: str | None = None) -> None:
+        self._workload, self._run, self._plan, self.platform = workload, workload.run, plan, platform
         self._format = records(Format)[plan.format]
         self._is_alone = self._format.alone or plan.on_gpu or platform is not None
         self._worker: Worker | None = None
         self._pid: int | None = None
         self._keys: dict[str, str] = {}
         self._warm: set[str] = set()
+        self._is_loaded = False
         self._splits: dict[str, RowSplit | None] = {}
 
     @property
@@ -48,8 +49,8 @@ class Opened:
         """The process starts up while the artifact is being built."""
         if self._worker is None:
             pool, name = self._run.pool, self._plan.name
-            self._worker = pool.new(name) if self._is_alone else pool.take(self._format.library, name)
-            self._worker.start([artifact_tasks.__name__])
+            self._worker = pool.new(name) if self._is_alone else pool.take(self._format.engine.library, name)
+            self._worker.start([on_artifact.__name__])
         return self._worker.limited(self._run.budget.patience)
 
     def worker(self, stored: Mapping[str, Stored]) -> Worker:
@@ -67,29 +68,29 @@ class Opened:
 
     def _open(self, worker: Worker, entry: str, stored: Stored) -> None:
         options = self._plan.options | self.row_options
-        artifact = Artifact(self._format.runtime, {entry: stored.path}, options, self._platform)
+        artifact = Artifact(self._format.runtime, {entry: stored.path}, options)
         threads = self._plan.options.get("threads", self._run.request.threads)
         try:
-            worker.call(artifact_tasks.open_entry, artifact, entry, self._run.reference.entry(entry).signature, threads)
+            signature = self._run.reference.entry(entry).signature
+            worker.call(artifact_tasks.open_entry, artifact, entry, signature, threads, self.platform)
         except InputError as error:
             if not self._plan.on_gpu:
                 raise
             raise StepError(str(error)) from None  # A faulty CUDA set-up costs only its candidates.
 
     def warm_up(self, entry: str, stored: Stored, limit: float) -> None:
-        worker, reference = self.worker({entry: stored}).limited(limit), self._run.reference.entry(entry)
-        if entry not in self._warm and not self._run.reference.passages:
-            streams, task = self._plan.options.get("streams", 1), artifact_tasks.load_for_timing
-            worker.call(task, self._run.folder, entry, reference.timing, streams, reference.calls)
+        worker = self.worker({entry: stored}).limited(limit)
+        if entry not in self._warm:
+            self._workload.warm_up(worker, self._run.reference.entry(entry), self._plan.options.get("streams", 1))
             self._warm.add(entry)
+            self._is_loaded = False
 
     def run_round(self, stored: Mapping[str, Stored], seconds: float) -> Timing:
         for entry, each in stored.items():
             self.warm_up(entry, each, self._run.budget.patience)
-        if self._run.reference.passages and self._warm != stored.keys():
-            streams = self._plan.options.get("streams", 1)
-            self.worker(stored).call(generation_tasks.load_for_timing, self._run.folder, self._run.reference, streams)
-            self._warm = set(stored)
+        if not self._is_loaded:
+            self._workload.load_whole_for_timing(self.worker(stored), self._plan.options.get("streams", 1))
+            self._is_loaded = True
         return self.worker(stored).call(stopwatch.run_round, self._run.folder, seconds)
 
     def emptied(self) -> Worker:
@@ -109,4 +110,4 @@ class Opened:
             if self._keys:
                 worker.call(artifact_tasks.close_all, self._run.folder)
         self._keys = {}
-        self._run.pool.give_back(self._format.library, worker)
+        self._run.pool.give_back(self._format.engine.library, worker)

@@ -10,14 +10,14 @@ from typing import Any
 
 from modelport.build.candidates.in_worker import WorkerCandidate
 from modelport.build.core.plan import Plan
-from modelport.build.core.report import Status
 from modelport.build.core.request import Request
 from modelport.build.core.table import Format, Platform, backends, records
 from modelport.build.reference.reference import EntryReference
 from modelport.build.search.routes import find_routes, planner_of
 from modelport.build.workers import artifact_tasks
-from modelport.build.workers.run import Run
+from modelport.build.workloads.calls import Workload
 from modelport.runtime.core.errors import InputError, StepError, is_installed
+from modelport.runtime.core.status import Status
 from modelport.runtime.system.cpu import Cpu, this_cpu
 
 _CONVOLUTIONAL = 0.3  # Of the weights that are multiplied with.
@@ -32,13 +32,13 @@ def fewer_threads(threads: int) -> list[int]:
 class Proposals:
     """Also the planners' `Situation`."""
 
-    def __init__(self, run: Run, candidates: Mapping[str, WorkerCandidate]) -> None:
-        self._run, self._candidates = run, candidates
+    def __init__(self, workload: Workload, candidates: Mapping[str, WorkerCandidate]) -> None:
+        self._workload, self._run, self._candidates = workload, workload.run, candidates
         self._planners = [planner_of(backend)(backend, self) for backend in backends()]
         self._convolution_share: float | None = None
         if other := [format for format in self.request.formats if format not in self._reachable]:
             choices = ", ".join(self._reachable)
-            raise InputError(f"{run.reference.name} cannot be written as {other[0]}. Choose from {choices}.")
+            raise InputError(f"{self._run.reference.name} cannot be written as {other[0]}. Choose from {choices}.")
 
     @functools.cached_property
     def _reachable(self) -> list[str]:
@@ -46,16 +46,16 @@ class Proposals:
         return [name for name in records(Format) if find_routes(entry.framework, name, entry.code, self.request)]
 
     def search_plans(self) -> list[Plan]:
-        is_cached_text = self.is_language_model and self.has_cache
-        can_judge = is_cached_text or all(entry.can_judge_lossy for entry in self.entries)
+        is_judged_by_generating = not self._workload.needs_holdout(self.has_cache)
+        can_judge = is_judged_by_generating or all(entry.can_judge_lossy for entry in self.entries)
         plans: dict[str, Plan] = {}
         for plan in (plan for planner in self._planners for plan in planner.search_plans()):
             if self._can_be_served(plan) and (plan.is_exact or can_judge or self._is_named(plan.precision)):
                 plans.setdefault(plan.name, self._as_things_stand(plan))
-        if (
-            is_cached_text and not self.request.thorough
-        ):  # Without a cache, each token would take a whole prompt's time.
-            wanted = self.request.formats or [name for name, format in records(Format).items() if format.cached]
+        if is_judged_by_generating and not self.request.thorough:
+            # Without a KV cache, each token would take a whole prompt's time.
+            caching = [name for name, format in records(Format).items() if format.engine.kv_cache_file]
+            wanted = self.request.formats or caching
             plans = {name: plan for name, plan in plans.items() if plan.format in wanted}
         return sorted(plans.values(), key=lambda plan: plan.rank)
 
@@ -71,7 +71,7 @@ class Proposals:
         """A format that the user named is tried, whatever is expected of it."""
         if plan.format in self.request.formats and not plan.bases:
             plan = dataclasses.replace(plan, best_case=0.0)
-        for need in () if self.request.python else records(Format)[plan.format].needs:
+        for need in () if self.request.python else records(Format)[plan.format].engine.needs:
             if not is_installed(need.module):
                 return dataclasses.replace(plan, obstacle=f"it {need.lack}")
         return plan
@@ -95,13 +95,8 @@ class Proposals:
     def _runtime_options(self, leader: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
         """A suffix for the name, and the options to add."""
         threads = self.request.threads
-        fixed = {entry.name: entry.fixed_sizes for entry in self.entries if entry.fixed_sizes}
-        if (
-            fixed
-            and not self._run.reference.passages
-            and records(Format)[leader.format].specialises
-            and "specialize" not in leader.options
-        ):
+        fixed = self._workload.fixed_sizes()
+        if fixed and records(Format)[leader.format].specialises and "specialize" not in leader.options:
             yield "shaped", {"specialize": fixed}
         fewer = fewer_threads(threads)
         if self.request.objective == "throughput":
@@ -128,7 +123,7 @@ class Proposals:
 
     @property
     def is_language_model(self) -> bool:
-        return self._run.reference.is_language_model
+        return self._workload.is_language_model
 
     @property
     def has_cache(self) -> bool:

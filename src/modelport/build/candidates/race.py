@@ -7,9 +7,8 @@ from typing import TypeAlias
 
 from modelport.build.system import stopwatch
 from modelport.build.system.timing import Timing, interleave, relative, typical
-from modelport.build.workers import source_tasks
 from modelport.build.workers.run import Run
-from modelport.build.workloads import generation_tasks
+from modelport.build.workloads.calls import Workload
 
 Round: TypeAlias = Callable[[float], Timing]
 
@@ -39,12 +38,10 @@ def time_against(run: Run, ours: Round, pace: tuple[Round, Timing] | None, remat
     return relative(mine, others, anchor)
 
 
-def time_source(run: Run, winner: Round) -> tuple[Timing, Timing]:
+def time_source(workload: Workload, winner: Round) -> tuple[Timing, Timing]:
     """The winner's timing and the source's, side by side. Raises StepError."""
-    if run.reference.passages:
-        run.source.call(generation_tasks.load_source_for_timing, run.folder, run.reference)
-    else:
-        run.source.call(source_tasks.load_for_timing, run.folder, run.reference.entries)
+    run = workload.run
+    workload.load_source_for_timing()
 
     def source(seconds: float) -> Timing:
         return run.source.call(stopwatch.run_round, run.folder, seconds)

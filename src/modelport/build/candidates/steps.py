@@ -9,11 +9,12 @@ from pathlib import Path
 from modelport.build.core.job import Built, Job
 from modelport.build.core.plan import Move, Route
 from modelport.build.core.table import Format, Step, records
-from modelport.build.reference.reference import EntryReference, SharedSamples
-from modelport.build.system.cache import digest, our_code
+from modelport.build.reference.reference import EntryReference
+from modelport.build.system.cache import our_code
 from modelport.build.system.records import load_record, save_record
 from modelport.build.workers import artifact_tasks, source_tasks
-from modelport.build.workers.run import Run
+from modelport.build.workloads.calls import Workload
+from modelport.runtime.core.digest import digest
 from modelport.runtime.core.errors import StepError, is_installed
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.system.cpu import this_cpu
@@ -39,7 +40,7 @@ class Stored:
 
     @property
     def has_cache(self) -> bool:
-        name = self.format.cached.format(name=self.path.name, stem=self.path.stem)
+        name = self.format.engine.kv_cache_file.format(name=self.path.name, stem=self.path.stem)
         return bool(name) and self.path.with_name(name).exists()
 
     @property
@@ -50,10 +51,9 @@ class Stored:
 class Steps:
     """`export_seconds` is the longest that a step from the source has taken."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, workload: Workload) -> None:
+        self._workload, self._run = workload, workload.run
         self._failures: dict[str, StepError] = {}
-        self._checked = {entry.name: entry.shared for entry in run.reference.entries}
         self.export_seconds = 0.0
 
     def follow(
@@ -70,16 +70,8 @@ class Steps:
         return stored
 
     def _entry_for(self, move: Move, name: str, is_tuned: bool) -> EntryReference:
-        """Only a step that is tuned on the samples needs them all. The others always get the checked ones."""
-        step = records(Step)[move.step]
-        if is_tuned and step.uses_passages and self._run.reference.is_language_model:
-            held = self._run.held_passages
-            shared = SharedSamples(held.calibration, held.search, digest=held.digest)
-            return dataclasses.replace(self._run.reference.entry(name), shared=shared)
-        if is_tuned and step.uses_samples:
-            self._run.run_holdout()
-            return self._run.reference.entry(name)
-        return dataclasses.replace(self._run.reference.entry(name), shared=self._checked[name])
+        shared = self._workload.samples_for(records(Step)[move.step], name, is_tuned)
+        return dataclasses.replace(self._run.reference.entry(name), shared=shared)
 
     def _take(self, move: Move, parent: Stored | None, entry: EntryReference, draft: bool) -> Stored:
         run, step = self._run, records(Step)[move.step]
@@ -139,7 +131,7 @@ class Steps:
             meanings=shared.meanings,
             lack_classes=shared.lack("narrow") is not None,
             padding_mask=shared.rows.split.mask if shared.rows and shared.rows.split else None,
-            cache_pairs=entry.streams.pairs if entry.streams and run.reference.passages else {},
+            cache_pairs=self._workload.cache_pairs(entry),
             saturates_int8=run.saturates_int8,
         )
 

@@ -71,13 +71,9 @@ class Budget:
         return max(600.0, 3 * self.seconds) * self.slowdown
 
     @property
-    def is_emulating(self) -> bool:
-        return self._current == "emulating"
-
-    @property
     def slowdown(self) -> float:
         """What time limits are multiplied by, for now."""
-        return _EMULATION if self.is_emulating else 1.0
+        return _EMULATION if self._current == "emulating" else 1.0
 
     @property
     def is_met(self) -> bool:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -21,8 +19,3 @@ class Environment:
     imports: tuple[str, ...]
     overrides: tuple[str, ...] = ()
     links: tuple[tuple[str, str], ...] = ()
-
-
-def default_folder(name: str) -> Path:
-    data = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser()
-    return data / "modelport" / "envs" / name

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from modelport.runtime.core.tensors import Array, Tensors
-
-MAX_SNR_DB = 200.0  # Stands for "identical", since JSON has no infinity.
 
 # The highest score among classes or among positions; the side of a threshold; the order of rows; the nearest rows.
 Decision: TypeAlias = Literal["class", "position", "threshold", "order", "neighbours"]
@@ -55,14 +52,6 @@ class OutputFidelity:
     decisions: tuple[Decision, ...] = ()
     neighbours: float | None = None
     worst: tuple[SampleFidelity, ...] = ()
-
-
-def decibels(signal: float, noise: float) -> float:
-    if noise == 0:
-        return MAX_SNR_DB
-    if signal == 0 or not math.isfinite(noise):
-        return -MAX_SNR_DB
-    return min(MAX_SNR_DB, 10 * math.log10(signal / noise))
 
 
 def real_positions(inputs: Tensors, shape: tuple[int, ...]) -> Array:

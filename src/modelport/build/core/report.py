@@ -5,15 +5,13 @@ from __future__ import annotations
 import dataclasses
 import json
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from modelport.build.core.fidelity import OutputFidelity
 from modelport.runtime.core.forms import CallForm
 from modelport.runtime.core.signature import Signature
+from modelport.runtime.core.status import Objective, Status
 from modelport.runtime.system.cpu import Cpu
-
-Status: TypeAlias = Literal["verified", "rejected", "failed", "not-run", "unjudged", "skipped"]
-Objective: TypeAlias = Literal["latency", "throughput", "size"]
 
 
 @dataclass(frozen=True)

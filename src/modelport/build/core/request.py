@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from modelport.build.core.report import Objective
 from modelport.runtime.core.gate import Gate
+from modelport.runtime.core.status import Objective
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "int4")
 DEFAULT_BUDGET_SECONDS = 220.0
@@ -81,16 +81,3 @@ class Request:
     def serves_elsewhere(self) -> bool:
         """Whether the bundle is meant for another machine, where another artifact may be the fastest."""
         return self.platform is not None or self.embed_holdout
-
-
-@dataclass(frozen=True)
-class Artifact:
-    """Files that a runtime can open, one for each entry, and the options to open them with.
-
-    With a `platform`, they are opened in what stands in for that.
-    """
-
-    runtime: str
-    files: dict[str, Path]
-    options: dict[str, Any] = field(default_factory=dict)
-    platform: str | None = None

@@ -17,27 +17,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from modelport.build.core.environments import Environment
-from modelport.runtime.core.errors import install_hint
+from modelport.runtime.core.errors import install_hint, is_installed
+from modelport.runtime.engines.table import Engine, Need, engine_of, resolve
 from modelport.runtime.system.cpu import Cpu
+from modelport.runtime.system.gpu import this_gpu
 
 _BACKENDS = "modelport.backends"
-
-
-@dataclass(frozen=True)
-class Need:
-    """A module to import, and the extra that installs it. One that is `apart` crashes beside other frameworks.
-
-    `install` says how, for one that the extra cannot bring.
-    """
-
-    module: str
-    extra: str
-    apart: bool = False
-    install: str = ""
-
-    @property
-    def lack(self) -> str:
-        return f"needs {self.module}: {self.install or install_hint(self.extra)}"
 
 
 @dataclass(frozen=True)
@@ -101,28 +86,29 @@ class Framework(Record):
 
 
 @dataclass(frozen=True)
-class Format(Record):
-    """`target` is the runtime's module, with `open_artifact` and `intermediates`.
+class Format:
+    """A kind of file, and the name of the engine that runs it. One that runs `alone` needs a worker of its own.
 
-    A format with `gpu` is built and run only on an NVIDIA GPU. Its module also has `gpu_library`, which names the
-    library or raises InputError with what it lacks.
+    A format with `gpu` is built and run only on an NVIDIA GPU. Its engine's module also has `gpu_library`, which names
+    the library or raises InputError with what it lacks.
     """
 
-    runtime: str = ""
+    name: str
+    runtime: str
     suffix: str = ""
     precisions: tuple[str, ...] = ("fp32",)
     gpu: bool = False
     gpu_optional: bool = False  # It runs on the CPU, or with the option `device` on a GPU.
     specialises: bool = False  # The runtime can compile for fixed sizes.
-    distribution: str = ""  # The package whose version matters, if that is not named like the runtime.
-    beside: str = ""  # A file that the runtime reads too, made from the artifact's {name} or {stem}.
-    side_files: str = ""  # (path) -> the names of the files that the artifact itself refers to.
     check: str = ""  # () raises InputError if something other than a module is missing.
     operator_times: str = ""  # (path, inputs, settings) -> milliseconds by type of operator.
     convolution_share: str = ""  # (path) -> the share of the weights that are in convolutions.
-    kernels: str = ""  # The module of modelport's own operators for it: `LIBRARY`, `why_no_kernels` and `chosen_path`.
-    cached: str = ""  # Like `beside`: the form of an entry that generates with a cache of the runtime's, if it has one.
-    add_cache: str = ""  # (job) writes that form for a decoder that has just been exported, if it can.
+    add_kv_cache: str = ""  # (job) writes the engine's `kv_cache_file` for a decoder that has just been exported.
+    alone: bool = False
+
+    @property
+    def engine(self) -> Engine:
+        return engine_of(self.runtime)
 
 
 @dataclass(frozen=True)
@@ -157,6 +143,7 @@ class Platform(Record):
     kernels_path: str = ""
     is_emulated: bool = False
     runs_python: bool = True
+    package: str = ""  # Writes a bundle as a folder for it, for `modelport package`.
 
 
 @dataclass(frozen=True)
@@ -168,7 +155,7 @@ class Backend:
     """
 
     name: str
-    records: tuple[Record, ...]
+    records: tuple[Record | Format, ...]
     rank: int = 100
     planner: str = ""
     check_request: str = ""
@@ -177,12 +164,8 @@ class Backend:
     environments: Mapping[str, Environment] = field(default_factory=dict)
 
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=Record | Format)
 K = TypeVar("K", bound=FileKind)
-
-
-def resolve(target: str) -> Any:
-    return pkgutil.resolve_name(target)
 
 
 @functools.cache
@@ -199,7 +182,7 @@ def _plugins() -> tuple[Backend, ...]:
         loaded = point.load()
         items = [loaded] if isinstance(loaded, Backend) else list(loaded)
         found += [item for item in items if isinstance(item, Backend)]
-        found.append(Backend(point.name, tuple(item for item in items if isinstance(item, Record))))
+        found.append(Backend(point.name, tuple(item for item in items if isinstance(item, Record | Format))))
     return tuple(sorted(found, key=lambda backend: backend.rank))
 
 
@@ -213,13 +196,18 @@ def records(kind: type[R], among: Iterable[Backend] | None = None) -> dict[str, 
     return {record.name: record for record in declared if isinstance(record, kind)}
 
 
-def format_of_runtime(runtime: str) -> Format | None:
-    return next((format for format in records(Format).values() if format.runtime == runtime), None)
-
-
 def kind_of_file(kind: type[K], path: Path) -> K | None:
     kinds = records(kind).values()
     marked = (each for each in kinds if each.is_marked(path))
     found = (each for each in kinds if each.finder and resolve(each.finder)(path))
     named = (each for each in kinds if path.suffix.lower() in each.suffixes and not path.is_dir())
     return next(marked, None) or next(found, None) or next(named, None)
+
+
+def lacking_for_gpu(format: Format, here: bool = True) -> str | None:
+    """All that is missing for a GPU format. Its modules are looked for only if they are to be imported `here`."""
+    absent = [need for need in format.engine.needs if here and not is_installed(need.module)]
+    parts = [this_gpu().missing]
+    if absent:
+        parts.append(f"{' and '.join(need.module for need in absent)}: {install_hint(absent[0].extra)}")
+    return ". It also needs ".join(filter(None, parts)) or None

@@ -15,13 +15,8 @@ from modelport.runtime.bundle.golden import read_stored
 from modelport.runtime.core.draws import SEED
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Array, Tensors
+from modelport.runtime.server.names import TYPES
 
-TYPES = {
-    "bool": "BOOL",
-    "str": "BYTES",
-    **{f"{kind}{bits}": f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
-}
 _OPEN_SEQUENCES = 64
 _IDLE_MICROSECONDS = 60_000_000  # Triton's own default drops a sequence that pauses for a second.
 

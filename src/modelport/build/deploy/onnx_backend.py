@@ -9,12 +9,13 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from modelport.build.deploy.served import EntryToServe, Served, ServedTensor, copy_to, dims_of, pairs_by_order
+from modelport.build.deploy.served import EntryToServe, Served, ServedTensor, copy_to, pairs_by_order
 from modelport.runtime.bundle.side_files import side_files
 from modelport.runtime.core.draws import without_seed
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.signature import TensorSpec
 from modelport.runtime.engines.onnx.runner import AS_WRITTEN, open_session
+from modelport.runtime.server.names import dims_of
 
 _FILE = "model.onnx"
 

@@ -12,17 +12,17 @@ from pathlib import Path
 
 from modelport.build.deploy.config import Config, make_config
 from modelport.build.deploy.kernels import choose_artifact, with_library
-from modelport.build.deploy.served import EntryToServe, check_entries, check_outside, plain_name
+from modelport.build.deploy.served import EntryToServe, check_outside
 from modelport.build.deploy.triton_backends import lay_out
 from modelport.build.system.staging import flush, staged_beside
 from modelport.runtime.bundle.open import Bundle
 from modelport.runtime.bundle.snapshot import snapshot_of
 from modelport.runtime.core.errors import InputError
+from modelport.runtime.server.names import model_names
 from modelport.runtime.system.swap import recover, replace_folder
 from modelport.runtime.system.workspace import workspace
 
 _CONFIG = "config.pbtxt"
-_PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class Packaged:
 
 def package(bundle: Bundle, repository: Path, order: Order) -> list[Packaged]:
     """Every model is staged before the first is moved in, and each arrives in one rename."""
-    (record, about_kernels), names = choose_artifact(bundle, order.artifact, order.kernels), model_names(bundle, order)
+    record, about_kernels = choose_artifact(bundle, order.artifact, order.kernels)
+    names = model_names(bundle, order.name, order.entries)
     _check_repository(repository, bundle)
     bundle = snapshot_of(bundle, record, with_golden=True)
     target = Path(os.path.realpath(repository))
@@ -83,21 +84,6 @@ def package(bundle: Bundle, repository: Path, order: Order) -> list[Packaged]:
         flush(staged, *staged.rglob("*"))
         _move_in([_Move(staged, target)] if is_new else moves)
     return results
-
-
-def model_names(bundle: Bundle, order: Order) -> dict[str, str]:
-    """Names go into URLs and paths, so they are kept plain."""
-    entries = list(bundle.manifest.entries)
-    check_entries(bundle, order.entries)
-    if order.name is not None and not _PLAIN_NAME.fullmatch(order.name):
-        raise InputError(f'--name "{order.name}" is not plain. Use letters, digits, "_", "-" and ".".')
-    stem = order.name or plain_name(bundle.manifest.source.rpartition("/")[2].removesuffix(".py")) or "model"
-    names = {
-        e: f"{stem}_{plain_name(e) or entries.index(e)}" if entries[1:] else stem for e in order.entries or entries
-    }
-    if len(set(names.values())) < len(names):
-        raise InputError("Two entries would get the same name. Package each with --entry and its own --name.")
-    return names
 
 
 def _check_repository(repository: Path, bundle: Bundle) -> None:

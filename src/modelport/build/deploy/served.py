@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -63,24 +62,9 @@ class Served:
     files: dict[str, bytes] = field(default_factory=dict)
 
 
-def check_entries(bundle: Bundle, names: Iterable[str]) -> None:
-    for name in names:
-        if name not in bundle.manifest.entries:
-            raise InputError(f'The bundle has no entry "{name}". It has {", ".join(bundle.manifest.entries)}.')
-
-
 def check_outside(output: Path, bundle: Bundle) -> None:
     if is_bundle(output) or output.resolve().is_relative_to(bundle.folder.resolve()):
         raise InputError(f"{output} is a bundle, or inside one. Choose another output.")
-
-
-def plain_name(text: str) -> str:
-    """For a URL or a path."""
-    return re.sub(r"[^A-Za-z0-9_-]+", "_", text).strip("_-")[:100]
-
-
-def dims_of(shape: Iterable[object]) -> tuple[int, ...]:
-    return tuple(size if isinstance(size, int) else -1 for size in shape)
 
 
 def pairs_by_order(pairs: Mapping[str, str]) -> bool:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from modelport.build.core.table import Format, records
-from modelport.build.deploy.served import EntryToServe, Served, ServedTensor, copy_to, dims_of, pairs_by_order
+from modelport.build.deploy.served import EntryToServe, Served, ServedTensor, copy_to, pairs_by_order
 from modelport.runtime.bundle.side_files import side_files
 from modelport.runtime.core.errors import InputError, ModelportError, first_line, require
 from modelport.runtime.core.signature import TensorSpec
 from modelport.runtime.engines.tensorrt.plan_ports import read_ports
+from modelport.runtime.server.names import dims_of
 
 _NO_BACKEND = {
     "pt2": "Triton loads only .pt2 packages that AOTInductor has compiled, not exported programs",

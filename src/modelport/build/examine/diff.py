@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from modelport.build.core.job import Built
-from modelport.build.core.request import Artifact, Request, SourceRef
+from modelport.build.core.request import Request, SourceRef
 from modelport.build.reference.probes import Probe
 from modelport.build.sources.live import Live
+from modelport.build.verify.sequence import Scope, Trial
 from modelport.build.verify.verdict import PASSED, Verdict
-from modelport.build.verify.verifier import Scope, Verifier
 from modelport.build.workers import artifact_tasks
-from modelport.build.workers.run import Run, open_run
-from modelport.build.workloads.together import verify_generation
+from modelport.build.workers.run import open_run
+from modelport.build.workloads.calls import Assembly, Workload
+from modelport.build.workloads.choose import open_workload
 from modelport.runtime.bundle.open import Bundle, files_of
 from modelport.runtime.core.admission import check_inputs
 from modelport.runtime.core.domain import domain_of
@@ -20,6 +21,7 @@ from modelport.runtime.core.errors import InputError, StepError
 from modelport.runtime.core.progress import Progress
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import read_case
+from modelport.runtime.engines.runner import Artifact
 from modelport.runtime.rpc.worker import Executor
 
 
@@ -38,7 +40,7 @@ def diff(ref: SourceRef, bundle: Bundle, name: str | None, request: Request, pro
     exact = record.precision == "fp32"
     results = []
     with open_run(ref, request, progress) as run:
-        run.make_reference(Live(), lossy=not exact)
+        workload = open_workload(run, Live(), lossy=not exact)
         for entry in run.reference.entries:
             if entry.name not in bundle.manifest.entries:
                 raise InputError(
@@ -47,7 +49,7 @@ def diff(ref: SourceRef, bundle: Bundle, name: str | None, request: Request, pro
                 )
             signature = bundle.manifest.entries[entry.name].signature
             progress(f"Comparing {record.name} with the source")
-            verifier = Verifier(run, entry.name)
+            verifier = workload.verifiers[entry.name]
             verifier.checks = tuple(probe for probe in verifier.checks if _fits(probe, signature))
             if not verifier.checks or signature.output_names != entry.signature.output_names:
                 sides = ["; ".join(map(str, (*each.inputs, *each.outputs))) for each in (entry.signature, signature)]
@@ -57,7 +59,7 @@ def diff(ref: SourceRef, bundle: Bundle, name: str | None, request: Request, pro
             worker = run.pool.new(record.name)
             try:
                 worker.call(artifact_tasks.open_entry, artifact, entry.name, signature, request.threads)
-                verdict = _verdict(run, verifier, worker, artifact, record.precision)
+                verdict = _verdict(workload, entry.name, worker, artifact, record.precision)
             except StepError as error:
                 results.append(EntryDiff(entry.name, record.name, False, 0, f"It does not run: {error}"))
                 continue
@@ -70,20 +72,18 @@ def diff(ref: SourceRef, bundle: Bundle, name: str | None, request: Request, pro
     return results
 
 
-def _verdict(run: Run, verifier: Verifier, worker: Executor, artifact: Artifact, precision: str) -> Verdict:
-    """An entry with a cache is also, or if it is lossy only, held to the gate for generation."""
-    is_exact, entry = precision == "fp32", verifier.reference.name
-    scope = Scope(domain=domain_of(artifact.options, entry), is_settled=True)
-    has_cache = run.reference.passages is not None and worker.call(artifact_tasks.keeps_cache, entry)
-    if not is_exact and not has_cache:
+def _verdict(workload: Workload, entry: str, worker: Executor, artifact: Artifact, precision: str) -> Verdict:
+    """A decoder with a KV cache is also checked together with its encoder."""
+    run, scope = workload.run, Scope(domain=domain_of(artifact.options, entry), is_settled=True)
+    has_cache = workload.generates and worker.call(artifact_tasks.keeps_cache, entry)
+    if precision != "fp32" and not has_cache:
         run.run_holdout()
-        return verifier.lossy(worker, scope)
-    verdict = verifier.exact(worker, Built(kept_branches=("*",)), scope) if is_exact else verifier.gross_faults(worker)
+    verdict = workload.check_entry(Trial(entry, worker, precision, scope, has_cache, Built(kept_branches=("*",))))
     if not has_cache or verdict.status not in PASSED:
         return verdict
     for other in (each for each in run.reference.entries if each.name != entry):
         worker.call(artifact_tasks.open_entry, artifact, other.name, other.signature, run.request.threads)
-    return verify_generation(run, worker, precision)
+    return workload.check_together(Assembly(artifact, precision, has_cache, None, lambda: worker)) or verdict
 
 
 def _fits(probe: Probe, signature: Signature) -> bool:

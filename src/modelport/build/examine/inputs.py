@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from modelport.build.core.request import SampleFiles
 from modelport.build.encoders.encoder import Encoder
 from modelport.build.encoders.from_task import StepsEncoder
-from modelport.build.encoders.processor import TEXT_RULES, ProcessorEncoder, TextRules, load_processor
+from modelport.build.encoders.processor import TEXT_RULES, ProcessorEncoder, load_processor
 from modelport.build.samples.files import find_files
 from modelport.build.samples.gather import cut_audio, from_files, split_label
 from modelport.build.samples.read import Sample
@@ -23,6 +23,7 @@ from modelport.runtime.core.state import fit_state
 from modelport.runtime.core.tensors import Tensors, read_case
 from modelport.runtime.generation.rules import ENCODER, is_encoder_decoder
 from modelport.runtime.model.load import default_entry
+from modelport.runtime.tasks.processor import TextRules
 
 
 def main_entry(bundle: Bundle, asked: str | None) -> str:

@@ -14,10 +14,13 @@ from modelport.build.publish.embed import embed_holdout
 from modelport.build.publish.summary import with_time_taken
 from modelport.build.publish.written import check_written
 from modelport.build.reference.reference import EntryReference
+from modelport.build.search.fallback import choose_fallback
 from modelport.build.system.bundles import staged_bundle
+from modelport.build.verify import on_source
 from modelport.build.verify.verdict import PASSED
 from modelport.build.workers import artifact_tasks, source_tasks
 from modelport.build.workers.run import Run
+from modelport.build.workloads.calls import Workload
 from modelport.runtime.bundle.manifest import (
     ArtifactRecord,
     EntryRecord,
@@ -26,7 +29,7 @@ from modelport.runtime.bundle.manifest import (
     least_version,
     write_manifest,
 )
-from modelport.runtime.engines.runner import WITH_METHODS
+from modelport.runtime.engines.table import WITH_METHODS
 
 Renderer: TypeAlias = Callable[[Report], str]
 
@@ -34,14 +37,15 @@ _EMBEDDED_SAMPLES = 4
 _STORED_GATE_VERSION = 5  # An older `tune` would not find the source's noise, and would reject right artifacts.
 
 
-def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bool, render: Renderer) -> Report:
+def publish(
+    workload: Workload, kept: Sequence[WorkerCandidate], report: Report, force: bool, render: Renderer
+) -> Report:
     assert report.output is not None
-    reference = run.reference
+    run, reference = workload.run, workload.run.reference
     with staged_bundle(Path(report.output), force) as folder:
-        artifacts = tuple(_write_artifact(candidate, run, folder, report) for candidate in kept)
+        artifacts = tuple(_write_artifact(candidate, workload, folder, report) for candidate in kept)
         assets = run.source.call(source_tasks.save_assets, run.folder, folder / "assets", run.task.record)
         (folder / "report.html").write_text(render(_for_the_page(report, run)), "utf-8")
-        fallback = _fallback(kept)
         entries = {
             each.name: _write_entry(each, reference.entry(each.name), folder, run.request.embed_samples)
             for each in report.entries
@@ -51,7 +55,7 @@ def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bo
             format_version=max(version, _STORED_GATE_VERSION * run.request.embed_holdout),
             source=reference.name,
             default=kept[0].name,
-            fallback=fallback.name if fallback and fallback is not kept[0] else None,
+            fallback=choose_fallback(kept[0].name, [each.as_contender() for each in kept if each.timing]),
             entries=entries,
             artifacts=artifacts,
             gate=run.request.gate,
@@ -63,11 +67,11 @@ def publish(run: Run, kept: Sequence[WorkerCandidate], report: Report, force: bo
             task=run.task.record,
             ignored_inputs=run.task.ignored,
             objective=run.request.objective,
-            holdout=embed_holdout(run, kept, folder) if run.request.embed_holdout else None,
+            holdout=embed_holdout(workload, kept, folder) if run.request.embed_holdout else None,
         )
         write_manifest(folder, manifest)
         for candidate in (each for each in kept if each.status in PASSED):
-            check_written(run, candidate, folder)
+            check_written(workload, candidate, folder)
     return with_time_taken(report, run.budget)
 
 
@@ -80,14 +84,6 @@ def _for_the_page(report: Report, run: Run) -> Report:
     return without_samples(report, names, sample_texts(run.reference))
 
 
-def _fallback(kept: Sequence[WorkerCandidate]) -> WorkerCandidate | None:
-    exact = [each for each in kept if each.plan.is_exact and each.timing and not each.plan.has_kernels]
-    on_cpu = [each for each in exact if not each.plan.on_gpu]
-    return min(
-        on_cpu or exact, key=lambda each: (each.narrowness, each.timing.latency if each.timing else 0), default=None
-    )
-
-
 def _write_entry(info: EntryInfo, entry: EntryReference, folder: Path, embeds_samples: bool) -> EntryRecord:
     if entry.streams is None:
         return EntryRecord(info.signature, form=entry.form, ids=entry.ids)
@@ -97,14 +93,14 @@ def _write_entry(info: EntryInfo, entry: EntryReference, folder: Path, embeds_sa
     return EntryRecord(info.signature, entry.streams.pairs, f"state/{entry.name}.npz", entry.form)
 
 
-def _write_artifact(candidate: WorkerCandidate, run: Run, folder: Path, report: Report) -> ArtifactRecord:
-    plan, status = candidate.plan, candidate.status
+def _write_artifact(candidate: WorkerCandidate, workload: Workload, folder: Path, report: Report) -> ArtifactRecord:
+    run, plan, status = workload.run, candidate.plan, candidate.status
     assert status is not None
     golden: list[Golden] = []
     for entry in run.reference.entries:
         shutil.copytree(candidate.stored[entry.name].path.parent, folder / plan.name, dirs_exist_ok=True)
         if status != "not-run":
-            golden += _write_golden(candidate, entry, run, folder)
+            golden += _write_golden(candidate, entry, workload, folder)
     files = {entry: f"{plan.name}/{stored.path.name}" for entry, stored in candidate.stored.items()}
     cpus = () if status == "not-run" else (report.cpu, *filter(None, [run.stand_in]))
     runtime = candidate.format.runtime + WITH_METHODS * bool(candidate.methods)
@@ -113,22 +109,19 @@ def _write_artifact(candidate: WorkerCandidate, run: Run, folder: Path, report: 
     )
 
 
-def _write_golden(candidate: WorkerCandidate, entry: EntryReference, run: Run, folder: Path) -> list[Golden]:
+def _write_golden(candidate: WorkerCandidate, entry: EntryReference, workload: Workload, folder: Path) -> list[Golden]:
+    run = workload.run
     samples = [check.path for check in entry.checks if check.kind == "sample" and run.request.embed_samples]
     most = {axis: sizes[2] for axis, sizes in candidate.plan.sizes(entry.name).items()}
     golden, is_exact = [], candidate.plan.is_exact
-    # What an encoder hands its decoder can outweigh the model.
-    is_bulky = run.reference.passages is not None and len(run.reference.entries) > 1
-    made_up = entry.golden[:1] if is_bulky else entry.golden
+    made_up, is_thinned = workload.golden_inputs(entry)
     for number, case in enumerate((*made_up, *samples[:_EMBEDDED_SAMPLES])):
         path = f"golden/{candidate.name}.{entry.name}.{number}.npz"
         (folder / "golden").mkdir(exist_ok=True)
         worker = candidate.opened.worker(candidate.stored)
-        worker.call(
-            artifact_tasks.write_golden, entry.name, case, folder / path, most, is_bulky and entry.streams is not None
-        )
+        worker.call(artifact_tasks.write_golden, entry.name, case, folder / path, most, is_thinned)
         noise = run.source.call(
-            source_tasks.golden_tolerance, run.folder, entry.name, folder / path, entry.scales, is_exact
+            on_source.golden_tolerance, run.folder, entry.name, folder / path, entry.scales, is_exact
         )
         if not is_exact:  # On one input with few outputs, the error can be small by luck.
             usual = {each.name: each.rms_error or 0.0 for each in candidate.verdicts[entry.name].fidelity}

@@ -8,31 +8,25 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from modelport.build.candidates.in_worker import WorkerCandidate
-from modelport.build.reference.reference import Passages
 from modelport.build.system.records import save_record, with_paths
+from modelport.build.verify import on_source
+from modelport.build.verify.sequence import Scope
 from modelport.build.verify.stored import KnownNoise, StoredEntry, StoredGate
 from modelport.build.verify.verdict import PASSED
-from modelport.build.verify.verifier import Scope
-from modelport.build.workers import source_tasks
 from modelport.build.workers.run import Run
+from modelport.build.workloads.calls import Workload
 from modelport.runtime.core.channels import read_scales
 from modelport.runtime.core.tensors import read_case, write_case
 
 _FOLDER = "holdout"
 
 
-def embed_holdout(run: Run, kept: Sequence[WorkerCandidate], bundle: Path) -> str:
+def embed_holdout(workload: Workload, kept: Sequence[WorkerCandidate], bundle: Path) -> str:
     """Gives its folder in the bundle."""
     judged = [each for each in kept if each.status in PASSED]
-    passages = run.reference.passages or Passages()
-    has_lossy_cache = any(each.has_cache and not each.plan.is_exact for each in judged)
-    stored = StoredGate(
-        tuple(_stored_entry(run, entry.name, kept[0], judged) for entry in run.reference.entries),
-        passages.passages,
-        run.held_passages.passages if has_lossy_cache else (),
-        passages.typical,
-        bool(run.reference.chain),
-    )
+    run, has_lossy_cache = workload.run, any(each.has_cache and not each.plan.is_exact for each in judged)
+    entries = tuple(_stored_entry(run, entry.name, kept[0], judged) for entry in run.reference.entries)
+    stored = workload.stored_gate(StoredGate(entries), has_lossy_cache)
     (folder := bundle / _FOLDER).mkdir()
     numbers = itertools.count()
 
@@ -49,7 +43,6 @@ def _stored_entry(run: Run, name: str, first: WorkerCandidate, judged: Sequence[
     verifier, reference = first.verifiers[name], run.reference.entry(name)
     for candidate in (each for each in judged if each.plan.is_exact and not each.plan.sizes(name)):
         verifier.measure_near_the_limit(candidate.opened.worker(candidate.stored), candidate.verdicts[name].domain)
-    noise = (*verifier.excuses.measured, *verifier.stream_excuses.measured)
     lossy = {
         each.name: each.verdicts[name] for each in judged if not each.plan.is_exact and not each.stored[name].has_cache
     }
@@ -63,12 +56,12 @@ def _stored_entry(run: Run, name: str, first: WorkerCandidate, judged: Sequence[
         name,
         (*verifier.checks, *reference.large_integers),
         {output: float(scale[0]) for output, scale in read_scales(reference.scales).items()},
-        tuple(KnownNoise(path, file=file) for path, file in noise),
+        tuple(KnownNoise(path, file=file) for path, file in verifier.excuses.measured),
         reference.timing,
         reference.calls,
         reference.streams,
         checks,
-        run.source.call(source_tasks.classes_of, run.folder, name, holdout) if holdout else (),
+        run.source.call(on_source.classes_of, run.folder, name, holdout) if holdout else (),
         next((verdict.metric.name for verdict in lossy.values() if verdict.metric), None),
         snr_db,
         reference.scales,

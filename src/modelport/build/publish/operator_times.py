@@ -28,7 +28,7 @@ def with_operator_times(report: Report, chosen: WorkerCandidate, run: Run) -> Re
     with (
         contextlib.suppress(ModelportError),
         run.budget.phase("timing"),
-        run.pool.borrowed(format.library, "operators") as worker,
+        run.pool.borrowed(format.engine.library, "operators") as worker,
     ):
         worker.limited(10 + 3 * estimate)
         for entry in run.reference.entries:

@@ -5,19 +5,19 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from modelport.build.candidates.in_worker import CHAINED, WorkerCandidate
 from modelport.build.core.budget import Budget
 from modelport.build.core.report import Candidate, EntryInfo, Report, SourceInfo
 from modelport.build.core.table import Format, records
+from modelport.build.search.fallback import can_be_fallback
 from modelport.build.search.loop import LEAST_GAIN
 from modelport.build.system.timing import Timing
 from modelport.build.verify.verdict import Verdict
 from modelport.build.verify.verifier import EMULATED_SIZE, Verifier
 from modelport.build.workers import source_tasks
 from modelport.build.workers.run import Run
-from modelport.build.workloads.generation_tasks import count_timed_tokens
+from modelport.build.workloads.calls import Workload
 from modelport.runtime.core.rows import ROWS_APART
 from modelport.runtime.core.tensors import read_case
 from modelport.runtime.generation.rules import generates
@@ -25,18 +25,15 @@ from modelport.runtime.system.cpu import this_cpu
 
 
 def summarise(
-    run: Run,
-    verifiers: Sequence[Verifier],
-    listed: Sequence[WorkerCandidate],
-    kept: Sequence[WorkerCandidate],
-    source: Timing | None,
+    workload: Workload, listed: Sequence[WorkerCandidate], kept: Sequence[WorkerCandidate], source: Timing | None
 ) -> Report:
     """`kept` go into the bundle; the first is the default artifact."""
+    run, verifiers = workload.run, list(workload.verifiers.values())
     request, reference = run.request, run.reference
     warnings = [*reference.warnings, *run.warnings]
     for candidate in kept:
         warnings += [warning for verdict in _verdicts(candidate).values() for warning in verdict.warnings]
-        warnings += _cautions(candidate, kept, run)
+        warnings += _cautions(candidate, kept, workload)
         if candidate.verdict and candidate.status != "verified":
             warnings.append(f"{candidate.name} is {candidate.status}: {candidate.verdict.reason}.")
     if request.search and kept:
@@ -51,9 +48,9 @@ def summarise(
             1000 * source.latency if source else None,
             1 / source.interval if source else None,
             sum(entry.size_bytes for entry in reference.entries),
-            **_token_speeds(source, run),
+            **(workload.speeds(source) if source else {}),
         ),
-        tuple(_with_standing(_describe(each, len(verifiers)), each, kept, source, run) for each in listed),
+        tuple(_with_standing(_describe(each, len(verifiers)), each, kept, source, workload) for each in listed),
         tuple(map(_describe_entry, verifiers)),
         this_cpu(),
         request.threads,
@@ -85,13 +82,6 @@ def _about_elsewhere(run: Run, verifiers: Sequence[Verifier], kept: Sequence[Wor
     return notes
 
 
-def _token_speeds(timing: Timing | None, run: Run) -> dict[str, Any]:
-    if timing is None or not timing.first_share:
-        return {}
-    first, later = timing.latency * timing.first_share, count_timed_tokens(run.reference.constants) - 1
-    return {"first_token_ms": 1000 * first, "tokens_per_second": later / (timing.latency - first)}
-
-
 def _if_slower(winner: WorkerCandidate, source: Timing | None, run: Run) -> list[str]:
     if source is None or winner.timing is None or run.request.objective == "size":
         return []
@@ -103,7 +93,8 @@ def _if_slower(winner: WorkerCandidate, source: Timing | None, run: Run) -> list
     ]
 
 
-def _cautions(candidate: WorkerCandidate, kept: Sequence[WorkerCandidate], run: Run) -> list[str]:
+def _cautions(candidate: WorkerCandidate, kept: Sequence[WorkerCandidate], workload: Workload) -> list[str]:
+    run = workload.run
     cautions = [f"{candidate.name} {text}." for verdict in candidate.verdicts.values() for text in verdict.cautions]
     for name, verdict in candidate.verdicts.items():
         if verdict.domain.is_narrowed:
@@ -119,10 +110,7 @@ def _cautions(candidate: WorkerCandidate, kept: Sequence[WorkerCandidate], run: 
             f"{candidate.name} is for one row at a time, since the rows of a batch would affect each other. "
             "modelport.load runs them apart; do the same if you open its file yourself."
         )
-    if run.reference.is_language_model and not candidate.has_cache:
-        cautions.append(
-            f"{candidate.name} has no cache, so it generates slowly: it reads the whole text for each token."
-        )
+    cautions += [f"{candidate.name} {text}." for text in workload.cautions(candidate.has_cache)]
     for entry in () if candidate.plan.is_exact or candidate.status != "verified" else run.reference.entries:
         if candidate.stored[entry.name].has_cache:
             continue
@@ -183,10 +171,14 @@ def _describe(candidate: WorkerCandidate, entries: int) -> Candidate:
 
 
 def _with_standing(
-    described: Candidate, candidate: WorkerCandidate, kept: Sequence[WorkerCandidate], source: Timing | None, run: Run
+    described: Candidate,
+    candidate: WorkerCandidate,
+    kept: Sequence[WorkerCandidate],
+    source: Timing | None,
+    workload: Workload,
 ) -> Candidate:
     """Its speed, its place in the bundle, and why it lost."""
-    objective = run.request.objective
+    run, objective = workload.run, workload.run.request.objective
     if timing := candidate.timing:
         ratio = source.measure(objective) / timing.measure(objective) if source else None
         described = dataclasses.replace(
@@ -194,7 +186,7 @@ def _with_standing(
             latency_ms=1000 * timing.latency,
             throughput=1 / timing.interval,
             speedup=ratio,
-            **_token_speeds(timing, run),
+            **workload.speeds(timing),
         )
     if candidate in kept:
         path = f"{candidate.name}/{next(iter(candidate.stored.values())).path.name}"
@@ -204,7 +196,7 @@ def _with_standing(
         word = "the size" if objective == "size" else "the time"
         reason = f"takes {behind:.2f}× {word} of {winner}" if behind > 1.02 else f"a tie, which goes to {winner}"
         if candidate in kept:
-            is_fallback = candidate.plan.is_exact and not candidate.plan.has_kernels and candidate is kept[1]
+            is_fallback = can_be_fallback(candidate.plan.precision, candidate.plan.options) and candidate is kept[1]
             reason += "; kept as the exact fallback" if is_fallback else "; kept, since it could win elsewhere"
         elif candidate.awaits_emulator:
             reason += f"; not run on {run.request.platform}"

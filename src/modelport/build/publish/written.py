@@ -8,17 +8,17 @@ from pathlib import Path
 from modelport.build.candidates.in_worker import WorkerCandidate
 from modelport.build.publish import written_tasks
 from modelport.build.publish.written_tasks import EntryChecks
-from modelport.build.workers.run import Run
+from modelport.build.workloads.calls import Workload
 from modelport.runtime.core.errors import StepError, VerificationError
 from modelport.runtime.generation.rules import TOKENS
 
 _SAMPLES = 3
 
 
-def check_written(run: Run, candidate: WorkerCandidate, bundle: Path) -> None:
+def check_written(workload: Workload, candidate: WorkerCandidate, bundle: Path) -> None:
     """Raises VerificationError. The candidate's artifacts are closed afterwards."""
     try:
-        problem = _find_problem(run, candidate, bundle)
+        problem = _find_problem(workload, candidate, bundle)
     except StepError as error:
         problem = str(error)
     if problem:
@@ -27,7 +27,8 @@ def check_written(run: Run, candidate: WorkerCandidate, bundle: Path) -> None:
         )
 
 
-def _find_problem(run: Run, candidate: WorkerCandidate, bundle: Path) -> str | None:
+def _find_problem(workload: Workload, candidate: WorkerCandidate, bundle: Path) -> str | None:
+    run = workload.run
     folder, reference, gate = Path(tempfile.mkdtemp(dir=run.folder)), run.reference, run.request.gate
     worker, is_exact = candidate.opened.worker(candidate.stored), candidate.plan.is_exact
     checks = []
@@ -36,7 +37,7 @@ def _find_problem(run: Run, candidate: WorkerCandidate, bundle: Path) -> str | N
         if not is_exact:  # Its own answers are what the gate held to the source's.
             samples = worker.call(written_tasks.own_answers, name, samples, folder).probes
         checks.append(EntryChecks(name, samples, verifier.reference.scales, verifier.excuses.measured * is_exact))
-    tokens = worker.call(written_tasks.own_tokens, reference) if reference.passages else None
+    tokens = workload.generate_a_little(worker)
     worker = candidate.opened.emptied()
     problem = worker.call(written_tasks.check_loaded, bundle, candidate.name, tuple(checks), gate, tokens, folder)
     if problem or run.task.record is None or run.task.record.outputs == (TOKENS,):

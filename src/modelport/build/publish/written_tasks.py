@@ -14,7 +14,7 @@ import numpy as np
 
 from modelport.build.core.fidelity import real_positions
 from modelport.build.reference.probes import Probe, Probes
-from modelport.build.reference.reference import EntryReference, Reference
+from modelport.build.reference.reference import EntryReference
 from modelport.build.reference.task.inputs import inputs_to_answer
 from modelport.build.reference.task.settle import is_same_answer
 from modelport.build.verify import gates
@@ -22,11 +22,12 @@ from modelport.build.verify.stability import measure_noise
 from modelport.build.verify.tally import Fidelity
 from modelport.build.workers import artifact_tasks
 from modelport.build.workers.source_tasks import source_of
-from modelport.build.workloads import generation_tasks
+from modelport.build.workloads.calls import FEW_TOKENS, Generated
 from modelport.runtime.core.channels import read_scales
 from modelport.runtime.core.draws import SEED
 from modelport.runtime.core.gate import GROSS_SNR_DB, Gate
 from modelport.runtime.core.tensors import Case, Tensors, describe_shapes, read_case, write_case
+from modelport.runtime.engines.runner import call_by_name
 from modelport.runtime.generation.rules import TOKENS
 from modelport.runtime.model.entries import LoadedEntry
 from modelport.runtime.model.load import LoadedModel, load, open_predictor
@@ -34,7 +35,6 @@ from modelport.runtime.tasks.predictor import TaskPredictor
 from modelport.runtime.tasks.record import TaskRecord
 
 _PREDICTIONS = "predictions.pickle"
-_NEW_TOKENS: dict[str, Any] = {"max_new_tokens": 4, "do_sample": False}
 
 
 @dataclass(frozen=True)
@@ -47,27 +47,14 @@ class EntryChecks:
     noise: tuple[tuple[Path, Path], ...]
 
 
-@dataclass(frozen=True)
-class Generated:
-    """What the generator that passed the gate makes of the Case file `inputs`."""
-
-    inputs: Path
-    tokens: list[list[int]]
-
-
 def own_answers(entry: str, samples: tuple[Probe, ...], folder: Path) -> Probes:
     """The samples again, with the open artifact's answers."""
     answered = []
     for sample in samples:
         inputs, path = read_case(sample.path).inputs, folder / f"{entry}-{sample.path.name}"
-        write_case(path, Case(inputs, gates.call(*artifact_tasks.opened(entry), inputs)))
+        write_case(path, Case(inputs, call_by_name(*artifact_tasks.opened(entry), inputs)))
         answered.append(dataclasses.replace(sample, path=path))
     return Probes(tuple(answered))
-
-
-def own_tokens(reference: Reference) -> Generated:
-    generator, path = generation_tasks.open_generator(reference), generation_tasks.typical_inputs(reference)
-    return Generated(path, generator.begin(read_case(path).inputs, generator.options(_NEW_TOKENS)).finish().tolist())
 
 
 def check_loaded(
@@ -80,7 +67,7 @@ def check_loaded(
             if problem := _check_entry(model, each, gate):
                 return problem
         if generated:
-            given: dict[str, Any] = _NEW_TOKENS | read_case(generated.inputs).inputs
+            given: dict[str, Any] = FEW_TOKENS | read_case(generated.inputs).inputs
             tokens = model.generate(**given).tolist()
             if tokens != generated.tokens:
                 return f"it generates {tokens[0][-4:]}, and not {generated.tokens[0][-4:]}"

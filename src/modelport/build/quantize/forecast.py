@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from modelport.build.core.fidelity import MAX_SNR_DB
 from modelport.build.core.job import Job
 from modelport.build.quantize.cases import Call, Clock, cases_within, search_cases
 from modelport.build.reference.outputs.statistics import Yardsticks, make_yardsticks
@@ -17,6 +16,7 @@ from modelport.build.verify.neighbours import NeighbourTally
 from modelport.build.verify.tally import Fidelity, FloatTally, least_neighbours
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.tensors import Array, Case, Tensors, read_case
+from modelport.runtime.core.tolerance import MAX_SNR_DB
 
 MARGIN_DB = 0.7
 _ENOUGH_ROWS = 300

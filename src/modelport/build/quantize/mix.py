@@ -13,12 +13,12 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from modelport.build.core.fidelity import MAX_SNR_DB
 from modelport.build.core.job import Job
 from modelport.build.quantize.cases import Call, Clock
 from modelport.build.quantize.forecast import Forecast, predict
 from modelport.runtime.core.progress import tell
 from modelport.runtime.core.tensors import Array
+from modelport.runtime.core.tolerance import MAX_SNR_DB
 
 _MAX_TRIALS = 7
 _CLOSE_ENOUGH_DB = 0.5

@@ -21,7 +21,7 @@ from modelport.build.reference.store import Kept, hash_cases, spread, store_samp
 from modelport.build.reference.streams import StreamRecorder
 from modelport.build.samples.read import Sample
 from modelport.build.sources.source import Source
-from modelport.build.system.cache import digest
+from modelport.runtime.core.digest import digest
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.tensors import Case, Tensors, read_case
 

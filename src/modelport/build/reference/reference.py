@@ -14,9 +14,8 @@ from modelport.build.reference.store import Kept
 from modelport.build.reference.streams import Streams
 from modelport.runtime.core.forms import CallForm
 from modelport.runtime.core.gate import MIN_HOLDOUT_ROWS
-from modelport.runtime.core.rows import RowSplit
+from modelport.runtime.core.row_mixing import IndependentRows
 from modelport.runtime.core.signature import IdRange, Signature
-from modelport.runtime.core.tensors import Tensors
 from modelport.runtime.generation.rules import is_language_model
 
 WholeRun: TypeAlias = tuple[int, Probe]  # With the group that its calls to the entries have.
@@ -29,23 +28,6 @@ class Stretch:
     label: str
     paths: tuple[Path, ...]
     is_far: bool = False
-
-
-@dataclass(frozen=True)
-class IndependentRows:
-    """A Case with rows that the source keeps apart, and the index of their axis in its `inputs` and `outputs`.
-
-    It has a `split` if a batch can be run one row at a time.
-    """
-
-    path: Path
-    inputs: dict[str, int]
-    outputs: dict[str, int]
-    split: RowSplit | None = None
-
-    def count(self, inputs: Tensors) -> int:
-        name, index = next(iter(self.inputs.items()))
-        return int(inputs[name].shape[index])
 
 
 @dataclass(frozen=True)
@@ -180,10 +162,7 @@ class Passages:
 
 @dataclass(frozen=True)
 class Reference:
-    """`runs` are those of the whole model. Its inputs to the entries in `chained` were captured.
-
-    It has `passages`, the exact gate's, if the source itself can generate.
-    """
+    """`runs` are those of the whole model. Its inputs to the entries in `chained` were captured."""
 
     name: str
     entries: tuple[EntryReference, ...]
@@ -192,7 +171,6 @@ class Reference:
     versions: dict[str, str]
     runs: tuple[WholeRun, ...] = ()
     chained: tuple[str, ...] = ()
-    passages: Passages | None = None
 
     @property
     def is_language_model(self) -> bool:

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from modelport.build.reference.generate import Generator, ProbeDesign
-from modelport.build.reference.reference import EntryReference, IndependentRows
+from modelport.build.reference.reference import EntryReference
 from modelport.build.sources.source import SourceEntry
+from modelport.runtime.core.row_mixing import IndependentRows
 from modelport.runtime.core.rows import RowSplit, places_of, take_rows
 from modelport.runtime.core.tensors import Array, Case, Tensors, is_float, read_case, write_case
 

@@ -12,6 +12,7 @@ import jinja2
 
 from modelport.build.core.report import Report
 from modelport.build.report import plot, wording
+from modelport.runtime.cli.output import visible
 
 _ABSOLUTE = re.compile(r"""(?<![\w./:~-])(/[^\s/"'()<>]+)(?:/[^\s/"'()<>]+)*/(?=[^\s/])""")
 _USUAL_ROOTS = ("/home", "/Users", "/root", "/tmp", "/var", "/usr", "/opt", "/mnt")
@@ -60,7 +61,7 @@ def _shown(folders: Sequence[str], value: object) -> object:
         return value
     for folder in folders:
         value = value.replace(folder, "")
-    return wording.visible(_ABSOLUTE.sub(_without_folder, value))
+    return visible(_ABSOLUTE.sub(_without_folder, value))
 
 
 def _without_folder(match: re.Match[str]) -> str:

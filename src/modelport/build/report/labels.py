@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from rich.cells import cell_len
 
-from modelport.build.report import wording
+from modelport.runtime.cli.output import visible
 
 Position: TypeAlias = tuple[float, float]
 
@@ -128,7 +128,7 @@ def _clutter(label: Label, labels: Sequence[Label], markers: Sequence[Marker]) -
 
 
 def _shortened(name: str) -> str:
-    text = " ".join(wording.visible(name).split())
+    text = " ".join(visible(name).split())
     if _width(text) <= _WIDEST:
         return text
     kept = 0

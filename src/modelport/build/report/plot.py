@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from modelport.build.core.fidelity import MAX_SNR_DB
 from modelport.build.core.report import Candidate, Report
 from modelport.build.report import labels, wording
+from modelport.runtime.core.tolerance import MAX_SNR_DB
 
 WIDTH = 400  # About a phone's width, so the text stays legible there.
 LEFT, RIGHT, TOP = 46, 392, 8

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from modelport.build.core.report import Candidate, Report
 from modelport.build.report import wording
+from modelport.runtime.cli.output import visible
 
 _STYLES = {"verified": "green", "rejected": "red", "failed": "red", "not-run": "yellow", "unjudged": "yellow"}
 _GAP = "  "
@@ -197,4 +198,4 @@ def _prose(console: Console, text: str) -> str:
 
 
 def _safe(console: Console, text: str) -> str:
-    return wording.visible(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
+    return visible(text).encode(console.encoding, "backslashreplace").decode(console.encoding)

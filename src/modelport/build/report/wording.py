@@ -5,26 +5,15 @@ from __future__ import annotations
 import itertools
 import keyword
 import math
-import re
 import shlex
-import unicodedata
 
-from modelport.build.core.fidelity import MAX_SNR_DB
 from modelport.build.core.report import Candidate, EntryInfo, Report, SourceInfo, StreamInfo, TaskMetric
 from modelport.runtime.core.draws import SEED
 from modelport.runtime.core.forms import CallForm
+from modelport.runtime.core.tolerance import MAX_SNR_DB
 
 ABSENT = "-"
 _LISTED_OPERATORS = 10
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-
-
-def visible(text: str) -> str:
-    """Spell out what a terminal or a browser would act on: escapes, other controls and changes of direction."""
-    return "".join(
-        c if c == "\n" or c.isprintable() or unicodedata.category(c) == "Zs" else repr(c)[1:-1]
-        for c in _COLOUR.sub("", text).expandtabs(4)
-    )
 
 
 def number(value: float) -> str:

@@ -9,9 +9,9 @@ from typing import IO
 
 import numpy as np
 
-from modelport.build.samples.files import check_size, damaged, decoding
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Array, Tensors
+from modelport.runtime.media.decoding import check_size, damaged, decoding
 
 MAX_ARRAYS = 10_000
 _WHAT = "a NumPy file"

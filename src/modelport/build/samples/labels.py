@@ -9,10 +9,11 @@ from pathlib import Path
 
 from modelport.build.samples.columns import LABEL_COLUMNS, ROW_NUMBERS
 from modelport.build.samples.file_names import FileIndex
-from modelport.build.samples.files import FoundFiles, decoding, within_memory
+from modelport.build.samples.files import FoundFiles
 from modelport.build.samples.kinds import PARQUET
 from modelport.build.samples.tables import TextTable, read_table
 from modelport.runtime.core.errors import InputError
+from modelport.runtime.media.decoding import decoding, within_memory
 
 _TRANSCRIPT_COLUMNS = ("transcription", "transcript", "text", "sentence")
 _FILE_COLUMNS = ("file_name", "filename", "file", "path")

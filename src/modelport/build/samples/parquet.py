@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from modelport.build.samples.files import decoding
 from modelport.build.samples.text_files import check_text_size
 from modelport.runtime.core.errors import InputError, require
+from modelport.runtime.media.decoding import decoding
 
 _BATCH_ROWS = 256
 _LEAST_CELL_BYTES = 8  # Empty cells take no room in the file, but do once they are read.

@@ -10,12 +10,13 @@ from typing import Any, overload
 
 from modelport.build.samples.arrays import read_arrays
 from modelport.build.samples.class_folders import folder_labels
-from modelport.build.samples.files import FoundFiles, find_files, within_memory
+from modelport.build.samples.files import FoundFiles, find_files
 from modelport.build.samples.kinds import Kind
 from modelport.build.samples.labels import read_labels
 from modelport.build.samples.text import read_texts
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.media.audio import check_same_rate, read_audio
+from modelport.runtime.media.decoding import within_memory
 from modelport.runtime.media.images import read_image
 
 MADE_UP = -1  # The group of samples that check an artifact, but neither tune nor judge a lossy one.

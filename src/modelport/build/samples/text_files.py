@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from modelport.build.samples.files import damaged, decoding
 from modelport.runtime.core.errors import InputError
+from modelport.runtime.media.decoding import damaged, decoding
 
 MAX_TEXT_BYTES = 256 << 20
 

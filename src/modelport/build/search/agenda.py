@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from modelport.build.core.plan import Plan
 from modelport.build.core.request import Request
 from modelport.build.search.candidate import CandidateState, Stage
+from modelport.build.search.fallback import choose_fallback
 
 REACH = 2.0  # Another CPU can overturn a lead like this between two kinds of artifact.
 _MOST_CONTENDERS = 3
@@ -88,14 +89,7 @@ class Agenda:
         return list(dict.fromkeys([*kept, *contenders]))
 
     def _winner_and_fallback(self) -> list[CandidateState]:
-        """The winner, and then the exact artifact to fall back on, which should take any input, on any machine."""
-        winner = self.leader
-        exact = [each for each in self.exact_finalists() if not each.plan.has_kernels]
-        exact.sort(key=lambda each: each.narrowness)
-        if winner is None:
+        if (winner := self.leader) is None:
             return []
-        on_cpu = [each for each in exact if not each.plan.on_gpu]
-        if winner.plan.on_gpu and on_cpu:
-            return [winner, on_cpu[0]]
-        is_its_own = winner in exact and winner.narrowness == exact[0].narrowness
-        return [winner] if is_its_own else [winner, *exact[:1]]
+        fallback = choose_fallback(winner.name, [each.as_contender() for each in self.exact_finalists()])
+        return [winner, self.candidates[fallback]] if fallback else [winner]

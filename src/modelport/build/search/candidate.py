@@ -6,8 +6,9 @@ import enum
 from abc import ABC, abstractmethod
 
 from modelport.build.core.plan import Plan
-from modelport.build.core.report import Status
+from modelport.build.search.fallback import Contender
 from modelport.build.verify.verdict import Verdict
+from modelport.runtime.core.status import Status
 
 # Measures this close are a tie, which goes to the more exact artifact, and then to the simpler one.
 _LOSSY_HANDICAP = 1.05
@@ -83,6 +84,9 @@ class CandidateState(ABC):
     def cost(self) -> float:
         """What the winner is chosen by."""
         return self.measure * _COMPLEXITY_HANDICAP**self.complexity * (1 if self.plan.is_exact else _LOSSY_HANDICAP)
+
+    def as_contender(self) -> Contender:
+        return Contender(self.name, self.plan.precision, self.plan.options, self.narrowness, self.cost)
 
     def settle(self, verdict: Verdict) -> None:
         self.verdict, self.stage = verdict, Stage.DECIDED

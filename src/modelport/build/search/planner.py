@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from modelport.build.core.plan import Plan, Route, ending, exact_plan
-from modelport.build.core.report import Status
 from modelport.build.core.request import Request
 from modelport.build.core.table import Backend, Format, Platform, Step, built_in, records
 from modelport.build.reference.code import Code
 from modelport.build.reference.reference import EntryReference
+from modelport.runtime.core.status import Status
 from modelport.runtime.system.cpu import Cpu
 
 

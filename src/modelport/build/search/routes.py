@@ -6,11 +6,10 @@ import dataclasses
 
 from modelport.build.core.plan import Move, Route
 from modelport.build.core.request import Request
-from modelport.build.core.table import Backend, Format, Step, backends, records, resolve
+from modelport.build.core.table import Backend, Format, Step, backends, records
 from modelport.build.reference.code import Code
 from modelport.build.search.planner import Planner
-
-LANGUAGE_MODEL = "language-model"  # What a step takes, in place of a framework, if it exports the model with a cache.
+from modelport.runtime.engines.table import resolve
 
 
 def planner_of(backend: Backend) -> type[Planner]:

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from modelport.build.core.table import Framework, records, resolve
+from modelport.build.core.table import Framework, records
 from modelport.build.sources.frameworks import framework_of, parts_of
 from modelport.runtime.core.errors import StepError, first_line
+from modelport.runtime.engines.table import resolve
 
 
 @dataclass(frozen=True)

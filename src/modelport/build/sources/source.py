@@ -24,6 +24,7 @@ from modelport.runtime.tasks.record import TaskRecord
 
 T = TypeVar("T")
 Metric: TypeAlias = Callable[[Tensors, Any], float]
+LANGUAGE_MODEL = "language-model"  # What a step takes, in place of a framework, if it exports the model with a cache.
 
 
 class SourceEntry(Protocol):

@@ -9,7 +9,6 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from modelport.build.system.cache import digest
 from modelport.build.system.staging import (
     check_parent,
     explaining_write,
@@ -22,6 +21,7 @@ from modelport.build.system.unlisted import refusal, replace_keeping_unlisted
 from modelport.runtime.bundle.archive import names_archive, pack, unlisted_members
 from modelport.runtime.bundle.manifest import MANIFEST_NAME, Manifest, listed_files, save_manifest
 from modelport.runtime.bundle.open import Bundle, is_bundle, open_bundle
+from modelport.runtime.core.digest import digest
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.system.swap import recover
 

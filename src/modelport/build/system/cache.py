@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
-import json
 import math
 import os
 import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path, PurePath
-from typing import Any
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from modelport.build.system.inventory import matches_inventory, take_inventory
+from modelport.runtime.core.digest import digest
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.system.full_disk import FullDiskError, explaining_full_disk, has_room, out_of_space
 from modelport.runtime.system.workspace import locked, sweep, workspace
@@ -28,35 +26,11 @@ _ENTRY = re.compile("[0-9a-f]{32}")
 _FIX = "set MODELPORT_CACHE_DIR to a folder on another disk"
 
 
-def digest(*parts: object) -> str:
-    """A hash that is the same in every process. A path counts by its name, and a dict's order does not count."""
-    return hashlib.sha256(json.dumps(_canonical(parts)).encode()).hexdigest()[:32]
-
-
 @functools.cache
 def our_code() -> str:
     """A hash of modelport itself, since a checkout changes without its version changing."""
     files = sorted(Path(__file__).parents[2].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-
-
-def _canonical(value: Any) -> Any:
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, list | tuple):
-        return [_canonical(item) for item in value]
-    if isinstance(value, Mapping):
-        return {"dict": sorted(json.dumps(_canonical(item)) for item in value.items())}
-    if isinstance(value, set | frozenset):
-        return {"set": sorted(json.dumps(_canonical(item)) for item in value)}
-    if isinstance(value, PurePath):
-        return {"path": value.as_posix()}
-    if isinstance(value, bytes):
-        return {"bytes": value.hex()}
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return {"class": type(value).__qualname__, "fields": _canonical(fields)}
-    raise TypeError(f"a {type(value).__name__} has no stable hash")
 
 
 class Cache:

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from typing import TypeAlias
 
-from modelport.build.core.report import Objective
+from modelport.runtime.core.status import Objective
 from modelport.runtime.core.tensors import Tensors
 
 TimedCall: TypeAlias = Callable[[Tensors], object]

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import Protocol, cast
 
-from modelport.build.core.environments import default_folder
-from modelport.build.core.request import Artifact
 from modelport.build.core.table import Platform, records
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.progress import Progress
 from modelport.runtime.core.signature import Signature
+from modelport.runtime.engines.runner import Artifact, Runner, keeping_rows_apart, open_runner
 from modelport.runtime.system.cpu import Cpu
-
-if TYPE_CHECKING:
-    from modelport.runtime.engines.runner import Runner
+from modelport.runtime.system.workspace import default_folder
 
 
 class StandIn(Protocol):
@@ -43,6 +40,14 @@ def find_platform(name: str) -> Platform:
 
 def stand_in_for(platform: str) -> StandIn:
     return cast(StandIn, records(Platform)[platform].load())
+
+
+def open_runner_on(platform: str | None, artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:
+    """In the platform's emulator, or with None on this machine."""
+    if platform is None:
+        return open_runner(artifact, entry, signature, threads)
+    runner = stand_in_for(platform).open_runner(artifact, entry, signature, threads)
+    return keeping_rows_apart(runner, artifact, entry, signature)
 
 
 def folder_of(platform: str) -> Path:

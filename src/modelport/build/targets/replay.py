@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 
 from modelport.build.core.table import Platform
-from modelport.build.targets.platforms import stand_in_for
+from modelport.build.targets.platforms import open_runner_on, stand_in_for
 from modelport.runtime.bundle.checks import check_artifact
 from modelport.runtime.bundle.golden import replay
 from modelport.runtime.bundle.manifest import ArtifactRecord
 from modelport.runtime.bundle.open import Bundle, files_of
 from modelport.runtime.core.errors import InputError, StepError, VerificationError
-from modelport.runtime.engines.runner import KERNELS, Runner, open_runner
+from modelport.runtime.engines.runner import KERNELS, Runner
 from modelport.runtime.model.load import default_thread_count
 
 
@@ -27,12 +26,12 @@ def replay_on(platform: Platform, bundle: Bundle, record: ArtifactRecord, thread
     if reason := why_not_on(platform, record):
         raise InputError(reason)
     check_artifact(bundle, record, with_golden=True)
-    artifact = dataclasses.replace(files_of(bundle, record), platform=platform.name)
+    artifact, threads = files_of(bundle, record), threads or default_thread_count(bundle, record)
 
     @functools.lru_cache(1)
     def runner_of(entry: str) -> Runner:
         signature = bundle.manifest.entries[entry].signature
-        return open_runner(artifact, entry, signature, threads or default_thread_count(bundle, record))
+        return open_runner_on(platform.name, artifact, entry, signature, threads)
 
     try:
         problem = replay(bundle, record, runner_of)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from modelport.build.system import stopwatch
-from modelport.build.verify.stored import StoredCheck, problem_in_generation, read_stored_gate
+from modelport.build.tune.stored_gate import StoredCheck
+from modelport.build.verify.generation import check_generation
+from modelport.build.verify.stored import read_stored_gate
+from modelport.build.workers.artifact_tasks import close_all, hold
 from modelport.build.workloads.generation_tasks import time_generator
 from modelport.runtime.bundle.checks import check_artifact
 from modelport.runtime.bundle.golden import replay
@@ -44,12 +48,18 @@ def examine(folder: Path, record: ArtifactRecord, threads: int) -> Examined:
         return Examined(problem)
     notes: list[str] = []
     for entry in stored.entries:
-        check = StoredCheck(entry, runners[entry.name], bundle.manifest, record)
-        if problem := check.problem():
+        hold(entry.name, runners[entry.name], bundle.manifest.entries[entry.name].signature)
+        with tempfile.TemporaryDirectory() as scratch:
+            check = StoredCheck(entry, bundle.manifest, record, Path(scratch))
+            problem = check.problem()
+        close_all(folder)
+        if problem:
             return Examined(f"{entry.name}: {problem}" if stored.entries[1:] else problem)
         notes += check.notes
     if any(cache_of(runners[entry.name]) for entry in stored.entries):
-        problem = problem_in_generation(stored, _generator(runners), record.precision, bundle.manifest.gate)
+        generator, gate = _generator(runners), bundle.manifest.gate
+        verdict = check_generation(generator, stored.passages, stored.held, record.precision, gate)
+        problem = verdict.reason if verdict.status == "rejected" else None
     elif stored.is_chained:
         notes.append("The parts were held to the gate one by one. Chaining them takes the source, and was not run.")
     return Examined(problem, tuple(notes))

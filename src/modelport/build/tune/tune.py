@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from modelport.build.candidates.proposals import FEWER_THREADS_BELOW, fewer_threads
-from modelport.build.core.report import Objective, Status
 from modelport.build.core.request import SampleFiles
+from modelport.build.search.fallback import Contender, choose_fallback
 from modelport.build.search.loop import LEAST_GAIN
 from modelport.build.system import stopwatch
 from modelport.build.system.bundles import check_rewritable, replace_manifest
@@ -27,6 +28,7 @@ from modelport.runtime.bundle.open import Bundle
 from modelport.runtime.core.domain import narrowness
 from modelport.runtime.core.errors import InputError, StepError, VerificationError
 from modelport.runtime.core.progress import Progress, listening
+from modelport.runtime.core.status import Objective, Status
 from modelport.runtime.engines.runner import KERNELS, lacks_kernels
 from modelport.runtime.rpc.worker import Worker
 from modelport.runtime.system.cpu import Cpu, this_cpu
@@ -186,12 +188,9 @@ def _noting(record: ArtifactRecord, standing: Standing) -> ArtifactRecord:
 
 
 def _fallback(manifest: Manifest, measures: dict[str, float]) -> str | None:
-    exact = {
-        each.name: narrowness(each.options)
+    contenders = [
+        Contender(each.name, each.precision, each.options, narrowness(each.options), measures.get(each.name, math.inf))
         for each in manifest.artifacts
-        if (each.precision, each.status) == ("fp32", "verified")
-        and not (each.options.get(KERNELS) or each.options.get("device") == "cuda")
-    }
-    if manifest.default in exact and exact[manifest.default] == min(exact.values()):
-        return None
-    return min(exact, key=lambda name: (exact[name], measures.get(name, float("inf"))), default=None)
+        if each.status == "verified"
+    ]
+    return choose_fallback(manifest.default, contenders)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from modelport.build.reference.outputs.statistics import log_softmax
 from modelport.runtime.core.tensors import Array
+from modelport.runtime.generation.scores import log_softmax
 
 _IMPOSSIBLE = np.float32(-1e4)  # Stands for minus infinity, which times a chance of zero would be NaN.
 

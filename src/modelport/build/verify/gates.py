@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from modelport.build.core.fidelity import OutputFidelity
 from modelport.build.reference.outputs.statistics import yardsticks_of
 from modelport.build.reference.probes import Probe
@@ -21,7 +19,7 @@ from modelport.runtime.core.progress import tell
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import Case, Tensors, read_case, write_case
 from modelport.runtime.core.tolerance import Difference, compare_exactly, first_difference
-from modelport.runtime.engines.runner import Runner
+from modelport.runtime.engines.runner import Runner, call_by_name
 
 _MOST_MISSED = 12  # Checks, before someone has to look whether the rest are worth running.
 _MOST_PAIRS = 100  # A draw among few choices often comes out the same twice.
@@ -70,13 +68,6 @@ class Comparison:
 
 
 Call = Callable[[Tensors], Tensors]
-
-
-def call(runner: Runner, signature: Signature, inputs: Tensors) -> Tensors:
-    results = runner(inputs)
-    if len(results) != len(signature.outputs):
-        raise ValueError(f"it gave {len(results)} outputs, and the source gives {len(signature.outputs)}")
-    return dict(zip(signature.output_names, map(np.asarray, results), strict=True))
 
 
 def raising(probe: Probe, error: Exception) -> Mismatch:
@@ -147,7 +138,7 @@ def repeats_draws(runner: Runner, signature: Signature, probes: Sequence[Probe])
     """Whether its own noise is the same each time, on an input where other noise gives other answers."""
 
     def varies(inputs: Tensors, seeds: Iterable[int]) -> bool:
-        first, *others = (call(runner, signature, inputs | seeded(seed)) for seed in seeds)
+        first, *others = (call_by_name(runner, signature, inputs | seeded(seed)) for seed in seeds)
         return any(first_difference(first, other, Gate()) for other in others)
 
     calls = (read_case(probe.path).inputs for probe in probes)

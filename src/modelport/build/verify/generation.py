@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from modelport.build.core.fidelity import OutputFidelity, decibels
+from modelport.build.core.fidelity import OutputFidelity
 from modelport.build.core.report import GenerationFidelity
 from modelport.build.reference.continuations import RECORDING, features_name, window_inputs
 from modelport.build.reference.reference import Passage
@@ -20,7 +20,7 @@ from modelport.runtime.core.errors import first_line
 from modelport.runtime.core.gate import GROSS_SNR_DB, MIN_HOLDOUT_ROWS, RELATIVE_TOLERANCE, Gate
 from modelport.runtime.core.progress import tell
 from modelport.runtime.core.tensors import Array, Case, Tensors, read_case
-from modelport.runtime.core.tolerance import compare_exactly, compare_form, largest_value
+from modelport.runtime.core.tolerance import compare_exactly, compare_form, decibels, largest_value
 from modelport.runtime.generation.generator import TokenGenerator
 from modelport.runtime.generation.rules import IDS, LOGITS, TOKENS
 from modelport.runtime.generation.scores import Course, by_the_rules
@@ -50,6 +50,17 @@ class _Compared:
 def clear_lead(limit: float) -> float:
     """Noise of deviation d in each score gives a divergence of about d² / 2. Three deviations of a difference."""
     return 3 * math.sqrt(4 * limit)
+
+
+def check_generation(
+    generator: TokenGenerator, checks: Sequence[Passage], held: Sequence[Passage], precision: str, gate: Gate
+) -> Verdict:
+    """`checks` are the exact gate's, and `held` the lossy gate's."""
+    if precision == "fp32":
+        return check_exact_generation(generator, checks, gate)
+    # An encoder-decoder model's own answers are in the hold-out. Those that it was given are not.
+    checks = [each for each in checks if generator.continues_prompt or not each.written]
+    return check_lossy_generation(generator, checks, held, gate, gate.kl_limit(precision))
 
 
 def check_exact_generation(generator: TokenGenerator, passages: Sequence[Passage], gate: Gate) -> Verdict:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelport.build.core.fidelity import MAX_SNR_DB, Meaning, decibels
+from modelport.build.core.fidelity import Meaning
 from modelport.build.core.report import TaskMetric
 from modelport.build.reference.outputs.statistics import Yardsticks, make_yardsticks, yardsticks_of
 from modelport.build.reference.probes import Probe
@@ -17,7 +17,7 @@ from modelport.build.verify.tally import Fidelity, Shortfall
 from modelport.build.verify.verdict import Verdict
 from modelport.runtime.core.gate import GROSS_SNR_DB, Gate
 from modelport.runtime.core.tensors import Case, Tensors, is_float, read_case, write_case
-from modelport.runtime.core.tolerance import Difference, compare_form, rms_error_and_size
+from modelport.runtime.core.tolerance import MAX_SNR_DB, Difference, compare_form, decibels, rms_error_and_size
 
 _WORTH_A_WARNING_DB = 6.0  # Under the gate.
 _GROSS_CHECKS = 3

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from modelport.build.core.fidelity import MAX_SNR_DB, decibels
 from modelport.build.reference.outputs.channels import ChannelTally
 from modelport.build.reference.outputs.statistics import Yardstick, channel_weights
 from modelport.runtime.core.tensors import Array
+from modelport.runtime.core.tolerance import MAX_SNR_DB, decibels
 
 _MANY_VALUES = 32  # A row with fewer can lie near the usual answer by chance, without being quiet.
 _QUIETEST = 1e-5  # Of the usual row's power. Silence has no SNR of its own.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from modelport.build.core.fidelity import MAX_SNR_DB, Meaning, OutputFidelity, SampleFidelity, decibels
+from modelport.build.core.fidelity import Meaning, OutputFidelity, SampleFidelity
 from modelport.build.reference.outputs.answers import as_rows, is_real
 from modelport.build.reference.outputs.decisions import DecisionTally, OrderTally
 from modelport.build.reference.outputs.missing import quietly
@@ -19,7 +19,7 @@ from modelport.build.verify.noise import NoiseTally
 from modelport.runtime.core.channels import outlier_level
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.tensors import Array, Case, Tensors, is_float
-from modelport.runtime.core.tolerance import FILL_TOLERANCE
+from modelport.runtime.core.tolerance import FILL_TOLERANCE, MAX_SNR_DB, decibels
 
 # How far under --min-snr a single sample may lie: all but one in fifty, and the very worst.
 _MOST_SAMPLES_DB = 6.0

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from modelport.build.core.fidelity import OutputFidelity
-from modelport.build.core.report import GenerationFidelity, Status, StreamInfo, TaskMetric
+from modelport.build.core.report import GenerationFidelity, StreamInfo, TaskMetric
 from modelport.build.verify.gates import Mismatch
 from modelport.runtime.core.domain import Domain
+from modelport.runtime.core.status import Status
 
 PASSED: tuple[Status, ...] = ("verified", "unjudged")
 USABLE: tuple[Status, ...] = (*PASSED, "not-run")

@@ -4,58 +4,39 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelport.build.core.fidelity import OutputFidelity
-from modelport.build.core.job import Built
-from modelport.build.core.report import Status, TaskMetric
-from modelport.build.core.request import Artifact
+from modelport.build.core.report import TaskMetric
 from modelport.build.reference.probes import Probe
 from modelport.build.reference.reference import EntryReference
+from modelport.build.verify import on_artifact, on_source
 from modelport.build.verify.domain import Extents
 from modelport.build.verify.excuses import Excuses, by_answer, describe_excused
 from modelport.build.verify.frozen import judge_frozen
 from modelport.build.verify.gates import Mismatch
-from modelport.build.verify.lossy import LossyChecks, gross_checks, lossy_checks, lossy_verdict, reason_over_calls
+from modelport.build.verify.lossy import LossyChecks, lossy_checks, lossy_verdict
+from modelport.build.verify.sequence import Scope, Trial
 from modelport.build.verify.verdict import Verdict
-from modelport.build.workers import artifact_tasks, source_tasks
 from modelport.build.workers.run import Run
-from modelport.build.workloads import chain_tasks
 from modelport.runtime.core.channels import read_scales
 from modelport.runtime.core.domain import Domain
-from modelport.runtime.core.draws import SEED
 from modelport.runtime.core.errors import StepError
 from modelport.runtime.core.size_ranges import SizeRanges, outside
+from modelport.runtime.core.status import Status
 from modelport.runtime.core.tensors import count_elements, read_case
+from modelport.runtime.engines.runner import Artifact
 from modelport.runtime.rpc.worker import Executor
 
 _EXACT_MATCH = 3e-4  # The relative error up to which two tensors count as one, when locating a divergence.
 EMULATED_SIZE = 4  # Times the largest sample's.
 _CHEAP_TO_EMULATE = 0.5  # Nominal seconds, for all the checks.
 _SPOT_CHECKS = 3
-_DRAW_CHECKS = 8
 _LUCK_DB = 6.0  # How far two roundings of one artifact may differ on so few inputs.
-
-
-@dataclass(frozen=True)
-class Scope:
-    """What an artifact is asked to be right on: the `sizes` that it takes, within the `domain` that it has so far.
-
-    Unless that `is_settled`, the gate may leave out large integers, for which `load` then raises. If the artifact
-    `has_fallback`, an exact one that `load` can send inputs to, it may leave out anything far outside the samples.
-    `reopen` gives the worker again, with the artifact open, after a crash. Without it, no empty axis is tried.
-    """
-
-    sizes: SizeRanges = field(default_factory=dict)
-    domain: Domain = field(default_factory=Domain)
-    is_settled: bool = False
-    has_fallback: bool = False
-    reopen: Callable[[], Executor] | None = None
 
 
 @dataclass
@@ -74,14 +55,13 @@ class Verifier:
     """`checks` grows as exporters' warnings and guards suggest sizes to probe, and as probes are drawn again."""
 
     def __init__(self, run: Run, entry: str) -> None:
-        self._run, self._entry, self._gate = run, entry, run.request.gate
-        self.checks = self.reference.checks
+        self._run, self._entry, self.gate = run, entry, run.request.gate
+        self.signature, self.checks = self.reference.signature, self.reference.checks
         self.extents = Extents(self.reference.signature, [each for each in self.checks if each.kind == "sample"])
         self._aimed: set[int] = set()
         self._mixing: dict[str, bool] = {}
         self._redrawn: dict[Probe, tuple[Probe, ...]] = {}
-        measure = functools.partial(self._measure, source_tasks.noise)
-        self.excuses = Excuses(self._gate, read_scales(self.reference.scales), measure, run.folder)
+        self.excuses = Excuses(self.gate, read_scales(self.reference.scales), self._measure_noise, run.folder)
 
     @property
     def reference(self) -> EntryReference:
@@ -94,9 +74,8 @@ class Verifier:
         calls = len(self.checks) + len(reference.shared.holdout)
         return (60 + 10 * (calls * reference.seconds_per_call + reference.check_seconds)) * self._run.budget.slowdown
 
-    def exact(self, worker: Executor, export: Built, scope: Scope = Scope()) -> Verdict:
-        """`export` is what the route's first step said."""
-        reference = self.reference
+    def exact(self, trial: Trial) -> Verdict:
+        reference, worker, export, scope = self.reference, trial.worker, trial.export, trial.scope
         if suspects := {*export.suspect_sizes, *([1] if export.frozen else [])} - self._aimed:
             self._aimed |= suspects
             self.checks += self._run.aim(reference, tuple(sorted(suspects)), self.checks)
@@ -113,16 +92,14 @@ class Verifier:
         notes = [describe_excused(found.excused, len(found.redrawn))] if found.excused else []
         unsure = {*found.far, *(each.probe for each in found.excused if not each.is_small)}
         domain = self._narrowed(scope, found.far, [check for check in checks if check not in unsure])
-        warnings = (*export.warnings, *notes, *waived)
-        verdict = self._over_calls(Verdict("verified", None, found.fidelity, warnings=warnings, domain=domain), worker)
-        return self._with_empty_axes(verdict, worker, scope, exact=True)
+        return Verdict("verified", None, found.fidelity, warnings=(*export.warnings, *notes, *waived), domain=domain)
 
     def _sift(self, worker: Executor, checks: Sequence[Probe], scope: Scope) -> _Findings:
         """Run the checks up to the first miss that neither the source's instability nor the `scope` allows."""
         reference, found, pending = self.reference, _Findings(), tuple(checks)
         while pending:
             ran = worker.call(
-                artifact_tasks.check_exact, self._entry, pending, self._gate, reference.scales, self._run.folder
+                on_artifact.check_exact, self._entry, pending, self.gate, reference.scales, self._run.folder
             )
             found.fidelity, pending = found.fidelity or ran.fidelity, ran.rest
             for mismatches in by_answer(ran.mismatches):
@@ -153,14 +130,15 @@ class Verifier:
     def _narrowed(self, scope: Scope, missed: Sequence[Probe], passed: Sequence[Probe]) -> Domain:
         return self.extents.without(scope.domain, missed, passed) if missed else scope.domain
 
-    def _with_empty_axes(self, verdict: Verdict, worker: Executor, scope: Scope, exact: bool) -> Verdict:
-        """They come last, since a runtime may crash on one. `load` refuses those that do not pass."""
-        if scope.reopen is None or verdict.status == "rejected":
+    def with_empty_axes(self, trial: Trial, verdict: Verdict) -> Verdict:
+        """`load` refuses those that do not pass."""
+        worker, scope = trial.worker, trial.scope
+        if scope.reopen is None:
             return verdict
         taken = []
         for probe in self._within(dataclasses.replace(scope, domain=verdict.domain), self.reference.empty_axes):
             try:
-                if exact:
+                if trial.is_exact:
                     misses = self._sift(worker, (probe,), Scope(is_settled=True)).fault
                 else:
                     misses = next(iter(self._gross_misses(worker, (probe,))), None)
@@ -170,8 +148,8 @@ class Verifier:
             taken += [] if misses else [self.extents.empty(probe)]
         return dataclasses.replace(verdict, domain=dataclasses.replace(verdict.domain, empty=tuple(taken)))
 
-    def lossy(self, worker: Executor, scope: Scope = Scope(), has_fixed_ranges: bool = False) -> Verdict:
-        reference, gate = self.reference, self._gate
+    def lossy(self, trial: Trial) -> Verdict:
+        reference, gate, worker, scope = self.reference, self.gate, trial.worker, trial.scope
         keep, unjudged = Path(tempfile.mkdtemp(dir=self._run.folder)), reference.why_unjudged()
         large = self._within(scope, reference.large_integers)
         apart = (*large, *(p for p in self.lossy_checks(scope).probes if self._may_leave_out(p, scope)))
@@ -179,11 +157,11 @@ class Verifier:
         far = [each.probe for each in missed if self._may_leave_out(each.probe, scope)]
         domain = self._narrowed(scope, far, [p for p in self._within(scope, (*self.checks, *large)) if p not in far])
         checks = self.lossy_checks(dataclasses.replace(scope, domain=domain))
-        found = worker.call(artifact_tasks.check_lossy, reference.name, checks, gate, keep)
+        found = worker.call(on_artifact.check_lossy, reference.name, checks, gate, keep)
         if mismatch := next((each for each in (*found.mismatches, *missed) if each.probe not in far), None):
             status: Status = "failed" if mismatch.raised else "rejected"
             return Verdict(status, mismatch.text, found.fidelity, mismatch=mismatch)
-        narrow = reference.shared.lack("narrow") if has_fixed_ranges else None
+        narrow = reference.shared.lack("narrow") if trial.has_fixed_ranges else None
         if checks.holdout:
             verdict = lossy_verdict(found, self.metrics(keep), gate, narrow)
         elif found.shortfalls and not self._run.ref.synthetic:
@@ -194,8 +172,7 @@ class Verifier:
             return verdict
         if unjudged:
             verdict = Verdict("unjudged", f"it shows no fault, but {unjudged}", found.fidelity)
-        verdict = self._over_calls(dataclasses.replace(verdict, domain=domain), worker, exact=False)
-        return self._with_empty_axes(verdict, worker, scope, exact=False)
+        return dataclasses.replace(verdict, domain=domain)
 
     def lossy_checks(self, scope: Scope) -> LossyChecks:
         return lossy_checks(self.reference, self._within(scope, self.checks), lambda p: self.extents.of(p).sizes)
@@ -204,13 +181,13 @@ class Verifier:
         if not probes:
             return ()
         samples = tuple(check for check in self.checks if check.kind == "sample")
-        return worker.call(artifact_tasks.gross_misses, self._entry, probes, samples, self._gate)
+        return worker.call(on_artifact.gross_misses, self._entry, probes, samples, self.gate)
 
     def spot_check(
         self, worker: Executor, lossy_twin: Executor | None, scope: Scope, is_slow: bool = False
     ) -> str | None:
         """What is wrong on a few samples and probes. A lossy artifact needs the gate's SNR, or nearly its twin's."""
-        gate, count, checks = self._gate, 1 if is_slow else _SPOT_CHECKS, self._within(scope, self.checks)
+        gate, count, checks = self.gate, 1 if is_slow else _SPOT_CHECKS, self._within(scope, self.checks)
         samples = tuple(check for check in checks if check.kind == "sample")[:count]
         by_size = sorted(checks, key=lambda check: check.path.stat().st_size)
         probes = (
@@ -222,21 +199,16 @@ class Verifier:
             return fault.text if fault else None
         for some in filter(None, (samples, probes)):
             snr_db, twin_db = (
-                each.call(artifact_tasks.rough_snr_db, self._entry, some, gate) for each in (worker, lossy_twin)
+                each.call(on_artifact.rough_snr_db, self._entry, some, gate) for each in (worker, lossy_twin)
             )
             if not snr_db >= min(gate.min_snr, twin_db - _LUCK_DB):
                 return f"it has {snr_db:.1f} dB SNR where it has {twin_db:.1f} with them"
         return None
 
-    def gross_faults(self, worker: Executor) -> Verdict:
-        """For a lossy entry that the gate for generation judges, and whose callers may use it in other ways too."""
-        reason = worker.call(artifact_tasks.find_gross_fault, self._entry, gross_checks(self.checks), self._gate)
-        return Verdict("rejected" if reason else "verified", reason)
-
     def measure_near_the_limit(self, worker: Executor, domain: Domain) -> None:
         """The source's noise, wherever this exact artifact leaves little room for another CPU's rounding."""
         checks = self._within(Scope(domain=domain), (*self.checks, *self.reference.large_integers))
-        task, scales = artifact_tasks.find_noisy, self.reference.scales
+        task, scales = on_artifact.find_noisy, self.reference.scales
         for probe in worker.limited(self.time_limit).call(task, self._entry, checks, scales):
             self.excuses.noise(probe, thorough=True)
 
@@ -248,44 +220,12 @@ class Verifier:
         self._run.run_holdout()
         if key not in self._mixing:
             rows = self.reference.shared.rows
-            self._mixing[key] = rows is not None and worker.call(artifact_tasks.mixes_rows, self._entry, rows)
+            self._mixing[key] = rows is not None and worker.call(on_artifact.mixes_rows, self._entry, rows)
         return self._mixing[key]
 
-    def _over_calls(self, verdict: Verdict, worker: Executor, exact: bool = True) -> Verdict:
-        """What passed call by call must also draw new noise for each, and pass over streams, where errors feed back."""
-        reference, gate = self.reference, self._gate
-        draws = SEED in reference.signature.input_names
-        if draws and worker.call(artifact_tasks.repeats_draws, reference.name, self.checks[:_DRAW_CHECKS]):
-            return dataclasses.replace(verdict, status="rejected", reason="it draws the same noise at every call")
-        if (streams := reference.streams) is None:
-            return verdict
-        scales, meanings = (reference.scales, {}) if exact else (None, reference.shared.meanings)
-        task = artifact_tasks.check_streams
-        drift = first = worker.call(task, self._entry, streams, gate, scales, meanings, ())
-        for thorough in (False, True) if exact and not gate.has_own_tolerance else ():
-            if drift.mismatches and all(each.error is not None for each in drift.mismatches):
-                for each in drift.mismatches:
-                    self.stream_excuses.noise(each.probe, thorough)
-                drift = worker.call(task, self._entry, streams, gate, scales, meanings, self.stream_excuses.measured)
-        reason = next((each.text for each in drift.mismatches), None)
-        if drift.info and not exact:
-            reason = reason_over_calls(drift.shortfall, drift.info.end_snr_db, gate, bool(reference.shared.holdout))
-        verdict = dataclasses.replace(verdict, stream=drift.info)
-        if reason:
-            return dataclasses.replace(verdict, status="rejected", reason=reason)
-        if first.mismatches:
-            note = f"Over a stream, the source's own rounding noise sets the limit: {first.mismatches[0].text}."
-            return dataclasses.replace(verdict, warnings=(*verdict.warnings, note))
-        return verdict
-
-    @functools.cached_property
-    def stream_excuses(self) -> Excuses:
-        """By the path of each stream's first chunk."""
-        return Excuses(self._gate, {}, functools.partial(self._measure, chain_tasks.stream_noise), self._run.folder)
-
-    def _measure(self, task: Callable[..., None], probe: Probe, thorough: bool, target: Path) -> None:
-        run, reference = self._run, self.reference
-        run.source.call(task, run.folder, self._entry, reference.scales, reference.streams, probe, thorough, target)
+    def _measure_noise(self, probe: Probe, thorough: bool, target: Path) -> None:
+        run = self._run
+        run.source.call(on_source.noise, run.folder, self._entry, self.reference.scales, probe, thorough, target)
 
     def noting_sizes(self, verdict: Verdict, candidate: str, sizes: SizeRanges) -> Verdict:
         if not sizes:
@@ -298,7 +238,7 @@ class Verifier:
 
     def _within(self, scope: Scope, checks: Sequence[Probe]) -> tuple[Probe, ...]:
         signature, sizes = self.reference.signature, scope.sizes
-        too_large = set(self.checks) - set(self.emulated_checks()) if self._run.budget.is_emulating else set()
+        too_large = set(self.checks) - set(self.emulated_checks()) if scope.is_emulated else set()
         taken = (check for check in checks if check not in too_large and self.extents.holds(scope.domain, check))
         return tuple(c for c in taken if not (sizes and outside(read_case(c.path).inputs, signature, sizes)))
 
@@ -318,7 +258,7 @@ class Verifier:
         self._run.run_holdout()
         run = self._run
         return run.source.call(
-            source_tasks.score, run.folder, self._entry, self.reference.shared, outputs, run.task.record
+            on_source.score, run.folder, self._entry, self.reference.shared, outputs, run.task.record
         )
 
     def explain(self, verdict: Verdict, artifact: Artifact, advice: Sequence[str] = ()) -> Verdict:
@@ -333,18 +273,16 @@ class Verifier:
 
     def misses(self, worker: Executor) -> dict[Probe, Mismatch]:
         """Every check that the artifact misses, where the gate itself stops at the first. No more noise is measured."""
-        found, pending, task = dict[Probe, Mismatch](), self.checks, artifact_tasks.check_exact
+        found, pending, task = dict[Probe, Mismatch](), self.checks, on_artifact.check_exact
         while pending:
-            ran = worker.call(
-                task, self._entry, pending, self._gate, self.reference.scales, None, self.excuses.measured
-            )
+            ran = worker.call(task, self._entry, pending, self.gate, self.reference.scales, None, self.excuses.measured)
             found, pending = found | {each.probe: each for each in ran.mismatches}, ran.rest
         return found
 
     def locate(self, artifact: Artifact, probe: Probe, tolerance: float) -> str:
         name, signature = self.reference.name, self.reference.signature
         return self._run.source.call(
-            source_tasks.locate, self._run.folder, name, artifact, signature, probe.path, tolerance
+            on_source.locate, self._run.folder, name, artifact, signature, probe.path, tolerance
         )
 
 

@@ -22,9 +22,10 @@ from modelport.build.reference.reference import EntryReference, Reference
 from modelport.build.reference.session import Session
 from modelport.build.reference.task.settle import SettledTask, settle_task
 from modelport.build.sources import live
-from modelport.build.system.cache import digest, our_code
+from modelport.build.system.cache import our_code
 from modelport.build.system.records import load_record, save_record
 from modelport.build.workers.source_tasks import LABELS, entry_folder, labels_of, session_of
+from modelport.runtime.core.digest import digest
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import read_case

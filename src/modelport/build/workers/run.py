@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -14,21 +13,20 @@ from modelport.build.core.budget import Budget, Phase
 from modelport.build.core.request import Request, SourceRef
 from modelport.build.core.table import Format, Platform, records
 from modelport.build.reference.probes import Probe, Probes
-from modelport.build.reference.reference import EntryReference, Passages, Reference, SharedSamples
+from modelport.build.reference.reference import EntryReference, Reference, SharedSamples
 from modelport.build.reference.task.settle import SettledTask
 from modelport.build.sources import live
 from modelport.build.sources.live import Live
-from modelport.build.system.cache import Cache, digest
+from modelport.build.system.cache import Cache
 from modelport.build.system.records import load_record
 from modelport.build.targets.platforms import stand_in_for
 from modelport.build.workers import artifact_tasks, reference_tasks, source_tasks
 from modelport.build.workers.pool import Pool
-from modelport.build.workloads import generation_tasks
+from modelport.runtime.core.digest import digest
 from modelport.runtime.core.errors import InputError, StepError
 from modelport.runtime.core.progress import Progress, listening
 from modelport.runtime.core.tensors import read_case
 from modelport.runtime.core.tolerance import first_difference
-from modelport.runtime.generation.rules import HABITS, RULES
 from modelport.runtime.rpc.worker import Executor, InProcess, Worker
 from modelport.runtime.system.cpu import this_cpu
 
@@ -80,10 +78,11 @@ class Run:
         with self.budget.phase(phase), listening(lambda detail: self.progress(f"{title}: {detail}"), _TELLING_SECONDS):
             yield
 
-    def start_ahead(self, formats: Sequence[Format]) -> None:
-        """While the model is loading, a core is free to import the runtimes."""
-        for library, format in {each.library: each for each in formats if not each.alone and not each.gpu}.items():
-            self.pool.start_ahead(library, [artifact_tasks.__name__, format.target])
+    def start_ahead(self, formats: Sequence[Format], tasks: str) -> None:
+        """While the model is loading, a core is free to import the runtimes and the module of `tasks`."""
+        engines = {each.engine.library: each.engine for each in formats if not each.alone and not each.gpu}
+        for library, engine in engines.items():
+            self.pool.start_ahead(library, [tasks, engine.module])
 
     def gpu_library(self, format: str) -> str:
         """Raises InputError if the format cannot use the GPU."""
@@ -145,24 +144,31 @@ class Run:
             f"time or memory limit ({why}). Define its classes in an importable module to avoid that."
         )
 
-    def make_reference(self, objects: Live, lossy: bool) -> Reference:
-        """Load the model and probe it. With `lossy`, enough samples are kept for `run_holdout`."""
-        self.load(objects)
-        keeps_samples = os.environ.get(_CACHE_SAMPLES) == "1"
+    @contextlib.contextmanager
+    def probing(self) -> Iterator[None]:
         try:
             with self.doing("probing", "Running the samples and probing the model"):
-                keys = self.source.call(reference_tasks.prepare, self.folder, self.request.gate, lossy, keeps_samples)
-                found = {entry: self._probe(entry, key) for entry, key in keys.items()}
-                self._reference = self.source.call(reference_tasks.assemble, self.folder, found)
-                if self.source.call(generation_tasks.has_author, self.folder):
-                    self._reference = self._with_passages(self._reference)
-                entries = tuple(map(self._with_extremes, self._reference.entries))
-                self._reference = dataclasses.replace(self._reference, entries=entries)
+                yield
         except StepError as error:
             raise InputError(f"The model could not be run on its samples and on probes: {error}") from error
+
+    def make_reference(self, lossy: bool) -> Reference:
+        """Probe the loaded model. With `lossy`, enough samples are kept for `run_holdout`."""
+        keeps_samples = os.environ.get(_CACHE_SAMPLES) == "1"
+        keys = self.source.call(reference_tasks.prepare, self.folder, self.request.gate, lossy, keeps_samples)
+        found = {entry: self._probe(entry, key) for entry, key in keys.items()}
+        self._reference = self.source.call(reference_tasks.assemble, self.folder, found)
         return self._reference
 
-    def _with_extremes(self, entry: EntryReference) -> EntryReference:
+    def drop_constants(self, *names: str) -> None:
+        constants = {name: value for name, value in self.reference.constants.items() if name not in names}
+        self._reference = dataclasses.replace(self.reference, constants=constants)
+
+    def add_extremes(self, takes_empty_axes: Callable[[EntryReference], bool]) -> None:
+        entries = tuple(self._with_extremes(each, takes_empty_axes(each)) for each in self.reference.entries)
+        self._reference = dataclasses.replace(self.reference, entries=entries)
+
+    def _with_extremes(self, entry: EntryReference, takes_empty_axes: bool) -> EntryReference:
         """They have calls of their own, since a source may crash on them, or not end. It has then refused them."""
 
         def probes(empty: bool) -> tuple[Probe, ...]:
@@ -171,45 +177,15 @@ class Run:
                 source.call(reference_tasks.probe_extremes, self.folder, entry.name, entry.prober, empty, target)
 
             try:
-                return load_record(self._kept(entry.key, ("extremes", empty), fill), Probes).probes
+                return load_record(self.kept(entry.key, ("extremes", empty), fill), Probes).probes
             except StepError:
                 return ()
 
         large = probes(empty=False) if entry.prober.unbounded else ()
-        # A stream's state and a chained part's inputs come from calls that were not empty.
-        is_alone = entry.streams is None and self.reference.passages is None and not self.reference.chained
         # Other runtimes than torch abort on some, which in this process would end the caller's.
         is_safe = entry.framework == "torch" or not live.is_held(self.folder)
-        empty_axes = probes(empty=True) if is_alone and is_safe else ()
+        empty_axes = probes(empty=True) if takes_empty_axes and is_safe else ()
         return dataclasses.replace(entry, large_integers=large, empty_axes=empty_axes)
-
-    def _with_passages(self, reference: Reference) -> Reference:
-        passages = self._passages(lossy=False)
-        if passages.problem is None:
-            return dataclasses.replace(reference, passages=passages)
-        self.source.call(generation_tasks.stop_generating, self.folder)
-        self.warnings.append(f"The bundle cannot generate, since {passages.problem}. It gives the logits only.")
-        constants = {name: value for name, value in reference.constants.items() if name not in (RULES, HABITS)}
-        return dataclasses.replace(reference, constants=constants)
-
-    @functools.cached_property
-    def held_passages(self) -> Passages:
-        """For the lossy gate."""
-        if not self.reference.is_language_model:
-            self.run_holdout()  # It tells which runs were tuned on.
-        try:
-            with self.doing("hold-out", "Running the model on held-out text"):
-                return self._passages(lossy=True)
-        except StepError as error:
-            raise InputError(f"The model could not be run on its samples: {error}") from error
-
-    def _passages(self, lossy: bool) -> Passages:
-        def write(target: Path) -> None:
-            self.source.call(generation_tasks.write_passages, self.folder, self.reference, lossy, target)
-
-        keys = [entry.key for entry in self.reference.entries]
-        details = "passages", lossy, keys, self.reference.constants
-        return load_record(self._kept(keys[0] if all(keys) else None, details, write), Passages)
 
     def settle_task(self) -> None:
         signatures = {entry.name: entry.signature for entry in self.reference.entries}
@@ -230,7 +206,7 @@ class Run:
             is_fresh = True
 
         while True:
-            found = self._kept(key, (), explore)
+            found = self.kept(key, (), explore)
             if is_fresh:
                 return found, key
             # Which files of code the probes ran through is known only from the probes.
@@ -257,7 +233,7 @@ class Run:
         def answer(target: Path) -> None:
             self.source.call(reference_tasks.answer_holdout, self.folder, entry, hints, target)
 
-        shared = load_record(self._kept(entry.key, ("hold-out", hints), answer), SharedSamples)
+        shared = load_record(self.kept(entry.key, ("hold-out", hints), answer), SharedSamples)
         return dataclasses.replace(entry, shared=shared, expected_rows=shared.holdout_rows)
 
     def aim(self, entry: EntryReference, sizes: tuple[int, ...], known: tuple[Probe, ...]) -> tuple[Probe, ...]:
@@ -267,7 +243,7 @@ class Run:
             self.source.call(reference_tasks.aim, self.folder, entry, sizes, known, target)
 
         with self.budget.phase("probing"):
-            folder = self._kept(entry.key, (sizes, [probe.label for probe in known]), aim)
+            folder = self.kept(entry.key, (sizes, [probe.label for probe in known]), aim)
         return load_record(folder, Probes).probes
 
     def redraw(self, entry: EntryReference, probe: Probe) -> tuple[Probe, ...]:
@@ -276,7 +252,7 @@ class Run:
         self.source.call(reference_tasks.redraw, self.folder, entry.name, entry.prober, probe, folder)
         return load_record(folder, Probes).probes
 
-    def _kept(self, key: str | None, details: tuple[object, ...], fill: Callable[[Path], None]) -> Path:
+    def kept(self, key: str | None, details: tuple[object, ...], fill: Callable[[Path], None]) -> Path:
         """With no `key`, the folder goes with the run: it holds samples, or nothing tells when it is out of date."""
         if key is not None:
             return self.cache.fetch(digest(key, details), fill)

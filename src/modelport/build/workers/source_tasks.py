@@ -4,32 +4,22 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Iterable
 from pathlib import Path
 
 from modelport.build.core.job import Built, Job
-from modelport.build.core.report import TaskMetric
-from modelport.build.core.request import Artifact, SourceRef
-from modelport.build.core.table import Format, Step, records, resolve
+from modelport.build.core.request import SourceRef
+from modelport.build.core.table import Format, Step, records
 from modelport.build.reference.initial_state import declare_state
-from modelport.build.reference.probes import Probe
-from modelport.build.reference.reference import EntryReference, SharedSamples
+from modelport.build.reference.reference import EntryReference
 from modelport.build.reference.session import Session
-from modelport.build.reference.streams import Streams
 from modelport.build.reference.task.settle import write_task_assets
-from modelport.build.samples.label_classes import as_classes
 from modelport.build.sources import live
 from modelport.build.sources.open import open_source
 from modelport.build.sources.source import Source
 from modelport.build.system import stopwatch
-from modelport.build.verify import metrics
-from modelport.build.verify.golden_noise import add_tolerances
-from modelport.build.verify.stability import measure_noise
-from modelport.runtime.core.channels import read_scales
 from modelport.runtime.core.gate import Gate
-from modelport.runtime.core.signature import Signature
-from modelport.runtime.core.tensors import Array, Case, read_case, write_case
-from modelport.runtime.engines.runner import find_runtime
+from modelport.runtime.core.tensors import Case, write_case
+from modelport.runtime.engines.table import resolve
 from modelport.runtime.rpc.memory import give_back_memory
 from modelport.runtime.tasks.record import TaskRecord
 
@@ -98,59 +88,11 @@ def build(folder: Path, step: str, jobs: tuple[Job, ...]) -> Built:
     source, record = _SESSIONS[folder].source, records(Step)[step]
     try:
         built: Built = record.load()(*((jobs, source) if record.joint else (jobs[0], source.entries[jobs[0].entry])))
-        if jobs[0].cache_pairs and not built.declined and (offer := records(Format)[record.gives].add_cache):
+        if jobs[0].cache_pairs and not built.declined and (offer := records(Format)[record.gives].add_kv_cache):
             resolve(offer)(jobs[0])
     finally:
         give_back_memory()
     return built
-
-
-def noise(
-    folder: Path, entry: str, scales: Path, streams: Streams | None, probe: Probe, thorough: bool, target: Path
-) -> None:
-    source, case = source_of(folder).entries[entry], read_case(probe.path)
-    write_case(target, Case({}, measure_noise(source, case, read_scales(scales), probe.kind == "sample", thorough)))
-
-
-def labels_of(folder: Path, entry: str) -> dict[str, object]:
-    """By the names of the samples' files."""
-    labels: dict[str, object] = pickle.loads((entry_folder(folder, entry) / LABELS).read_bytes())  # noqa: S301
-    return labels
-
-
-def score(
-    folder: Path, entry: str, shared: SharedSamples, outputs: Path | None, task: TaskRecord | None
-) -> tuple[TaskMetric, ...]:
-    """The task metrics of the hold-out's outputs that are kept in the folder `outputs`; or else the source's own."""
-    if not shared.holdout:
-        return ()
-    source, paths, by_name = source_of(folder), [probe.path for probe in shared.holdout], labels_of(folder, entry)
-    labels = [by_name[path.name] for path in paths]
-    first = read_case(paths[0]).outputs
-    scorers = metrics.choose_scorers(first, labels, shared.meanings, source.encoder, source.metric, task)
-    answers = [outputs / path.name if outputs else path for path in paths]
-    return tuple(metrics.measure_files(scorer, paths, answers, labels) for scorer in scorers)
-
-
-def classes_of(folder: Path, entry: str, holdout: tuple[Probe, ...]) -> tuple[tuple[int, ...], ...]:
-    """Each sample's label as class numbers, which are none where it has no such label."""
-    labels, names = labels_of(folder, entry), source_of(folder).encoder.labels
-    found = (None if (label := labels[probe.path.name]) is None else as_classes(label, names) for probe in holdout)
-    return tuple(() if classes is None else tuple(classes.tolist()) for classes in found)
-
-
-def golden_tolerance(folder: Path, entry: str, golden: Path, scales: Path, exact: bool) -> dict[str, float]:
-    return add_tolerances(source_of(folder).entries[entry], golden, read_scales(scales), exact)
-
-
-def locate(folder: Path, entry: str, artifact: Artifact, signature: Signature, case: Path, tolerance: float) -> str:
-    """Where an artifact first departs from the source on this case; "" if that cannot be told."""
-    inputs = read_case(case).inputs
-
-    def computed() -> Iterable[Array]:
-        return find_runtime(artifact.runtime).intermediates(artifact.files[entry], signature, inputs)
-
-    return source_of(folder).entries[entry].locate(inputs, computed, tolerance)
 
 
 def load_for_timing(folder: Path, entries: tuple[EntryReference, ...]) -> None:
@@ -164,3 +106,9 @@ def save_assets(folder: Path, target: Path, task: TaskRecord | None) -> tuple[st
         target.mkdir(exist_ok=True)
         write(target / name)
     return (*source.assets, *(write_task_assets(source, task, target) if task else ()))
+
+
+def labels_of(folder: Path, entry: str) -> dict[str, object]:
+    """By the names of the samples' files."""
+    labels: dict[str, object] = pickle.loads((entry_folder(folder, entry) / LABELS).read_bytes())  # noqa: S301
+    return labels

@@ -13,14 +13,14 @@ from modelport.build.reference.continuations import PassageWriter
 from modelport.build.reference.reference import Passages, Reference
 from modelport.build.system import stopwatch
 from modelport.build.system.records import save_record
-from modelport.build.verify import gates
-from modelport.build.verify.generation import check_exact_generation, check_lossy_generation
+from modelport.build.verify.generation import check_exact_generation, check_generation
 from modelport.build.verify.verdict import Verdict
 from modelport.build.workers.artifact_tasks import opened
 from modelport.build.workers.source_tasks import session_of, source_of
+from modelport.build.workloads.calls import FEW_TOKENS, Generated
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.tensors import Tensors, read_case
-from modelport.runtime.engines.runner import cache_of
+from modelport.runtime.engines.runner import cache_of, call_by_name
 from modelport.runtime.generation.generator import TokenGenerator, WritingEntry, read_rules
 from modelport.runtime.generation.rules import DECODER, ENCODER, FORWARD, HABITS, RULES
 from modelport.runtime.rpc.memory import give_back_memory
@@ -61,23 +61,20 @@ def open_generator(reference: Reference) -> TokenGenerator:
     """With the entries that this worker has open."""
     entry = reference.entry(FORWARD if reference.is_language_model else DECODER)
     runner, signature = opened(entry.name)
-    writer = WritingEntry(functools.partial(gates.call, runner, signature), signature, cache_of(runner))
+    writer = WritingEntry(functools.partial(call_by_name, runner, signature), signature, cache_of(runner))
     if entry.streams is None:
         return TokenGenerator(reference.constants, writer)
     writer = dataclasses.replace(writer, pairs=entry.streams.pairs, initial=read_case(entry.streams.initial).inputs)
-    return TokenGenerator(reference.constants, writer, functools.partial(gates.call, *opened(ENCODER)))
+    return TokenGenerator(reference.constants, writer, functools.partial(call_by_name, *opened(ENCODER)))
 
 
-def check_exact(reference: Reference, gate: Gate) -> Verdict:
-    assert reference.passages is not None
-    return check_exact_generation(open_generator(reference), reference.passages.passages, gate)
+def check(reference: Reference, exact: Passages, held: Passages, precision: str, gate: Gate) -> Verdict:
+    return check_generation(open_generator(reference), exact.passages, held.passages, precision, gate)
 
 
-def check_lossy(reference: Reference, held: Passages, gate: Gate, precision: str) -> Verdict:
-    assert reference.passages is not None
-    # An encoder-decoder model's own answers are in the hold-out. Those that it was given are not.
-    checks = [each for each in reference.passages.passages if reference.is_language_model or not each.written]
-    return check_lossy_generation(open_generator(reference), checks, held.passages, gate, gate.kl_limit(precision))
+def generate_a_little(reference: Reference, inputs: Path) -> Generated:
+    generator = open_generator(reference)
+    return Generated(inputs, generator.begin(read_case(inputs).inputs, generator.options(FEW_TOKENS)).finish().tolist())
 
 
 def count_timed_tokens(constants: Mapping[str, Any]) -> int:
@@ -85,8 +82,8 @@ def count_timed_tokens(constants: Mapping[str, Any]) -> int:
     return max(2, min(TIMED_TOKENS, (habits.context or 1 << 30) // 2 - len(rules.prompt)))
 
 
-def load_for_timing(folder: Path, reference: Reference, streams: int) -> None:
-    time_generator(folder, open_generator(reference), reference.constants, typical_inputs(reference), streams)
+def load_for_timing(folder: Path, reference: Reference, typical: Path, streams: int) -> None:
+    time_generator(folder, open_generator(reference), reference.constants, typical, streams)
 
 
 def time_generator(
@@ -102,16 +99,10 @@ def time_generator(
     _load(folder, typical, write, streams)
 
 
-def load_source_for_timing(folder: Path, reference: Reference) -> None:
+def load_source_for_timing(folder: Path, reference: Reference, typical: Path) -> None:
     author, count = source_of(folder).author, count_timed_tokens(reference.constants)
     assert author is not None
-    typical = typical_inputs(reference)
     _load(folder, typical, lambda inputs, note: author.generate(inputs, count, is_full=True, on_token=note), 1)
-
-
-def typical_inputs(reference: Reference) -> Path:
-    assert reference.passages is not None and reference.passages.typical is not None
-    return reference.passages.typical
 
 
 def _load(folder: Path, typical: Path, write: Callable[[Tensors, Callable[[], None]], object], streams: int) -> None:

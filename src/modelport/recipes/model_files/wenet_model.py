@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import yaml
 
-from modelport.backends.torch.source.entry import as_outputs
+from modelport.backends.torch.source.call import as_outputs
 from modelport.build.core.model import Model
 from modelport.build.samples.text_files import read_text
 from modelport.recipes.model_files.loading import check_complete, explaining, read_clips, weights_only

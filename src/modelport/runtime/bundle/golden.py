@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from modelport.build.core.fidelity import decibels
 from modelport.runtime.bundle.manifest import RESTORE, ArtifactRecord, Golden
 from modelport.runtime.bundle.open import Bundle
 from modelport.runtime.core.errors import InputError, VerificationError, first_line
@@ -20,6 +19,7 @@ from modelport.runtime.core.tolerance import (
     Difference,
     compare_exactly,
     compare_form,
+    decibels,
     rms_error_and_size,
 )
 from modelport.runtime.engines.runner import Runner

@@ -22,7 +22,6 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 from pydantic import Field, TypeAdapter, ValidationError
 
-from modelport.build.core.report import Objective, Status
 from modelport.runtime.core.domain import Domain, narrowness
 from modelport.runtime.core.draws import SEED
 from modelport.runtime.core.errors import InputError, VerificationError, first_line
@@ -30,6 +29,7 @@ from modelport.runtime.core.forms import CallForm
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.rows import ROWS_APART, RowSplit
 from modelport.runtime.core.signature import IdRange, Signature
+from modelport.runtime.core.status import Objective, Status
 from modelport.runtime.generation.rules import TOKENS, least_reader
 from modelport.runtime.system.cpu import Cpu
 from modelport.runtime.tasks.record import TaskRecord

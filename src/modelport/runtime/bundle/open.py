@@ -9,7 +9,6 @@ import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelport.build.core.request import Artifact
 from modelport.runtime.bundle.archive import holds_bundle, unpack
 from modelport.runtime.bundle.manifest import (
     MANIFEST_NAME,
@@ -20,6 +19,7 @@ from modelport.runtime.bundle.manifest import (
     read_manifest,
 )
 from modelport.runtime.core.errors import InputError
+from modelport.runtime.engines.runner import Artifact
 from modelport.runtime.system.swap import recover
 from modelport.runtime.system.workspace import workspace
 

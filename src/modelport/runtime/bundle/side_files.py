@@ -6,19 +6,17 @@ import os
 import posixpath
 from pathlib import PurePosixPath
 
-from modelport.build.core.table import format_of_runtime, resolve
 from modelport.runtime.bundle.manifest import RESTORE, ArtifactRecord, is_contained
 from modelport.runtime.bundle.open import Bundle
 from modelport.runtime.core.errors import InputError, VerificationError
+from modelport.runtime.engines.table import engine_of, resolve
 
 
 def side_files(bundle: Bundle, record: ArtifactRecord, path: str) -> list[str]:
     """Their paths in the bundle. Raises if one leaves the bundle, or is not in the manifest."""
-    format, names = format_of_runtime(record.runtime), []
-    if format and format.side_files and not (bundle.folder / path).is_dir():
-        names = [
-            posixpath.join(posixpath.dirname(path), name) for name in _referred_to(bundle, path, format.side_files)
-        ]
+    reader, names = engine_of(record.runtime).side_files, []
+    if reader and not (bundle.folder / path).is_dir():
+        names = [posixpath.join(posixpath.dirname(path), name) for name in _referred_to(bundle, path, reader)]
     return _listed(bundle, path, names) + files_beside(bundle, record, path)
 
 
@@ -32,8 +30,8 @@ def files_beside(bundle: Bundle, record: ArtifactRecord, path: str) -> list[str]
             raise InputError(f"cannot read {error.filename}: {error.strerror}.") from None
         names = sorted(each.relative_to(folder).as_posix() for each in held if not each.name.startswith("."))
         return _listed(bundle, path, names)
-    format = format_of_runtime(record.runtime)
-    patterns = filter(None, (format.beside, format.cached)) if format else ()
+    engine = engine_of(record.runtime)
+    patterns = filter(None, (engine.beside, engine.kv_cache_file))
     names = [str(inner.with_name(each.format(name=inner.name, stem=inner.stem))) for each in patterns]
     return _listed(bundle, path, [name for name in names if os.path.lexists(folder / name)])
 

@@ -21,11 +21,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from modelport.build.system.cache import digest
 from modelport.runtime.bundle.checks import asset_paths, check_artifact, needed_paths
 from modelport.runtime.bundle.manifest import ArtifactRecord, check_checksum, files_under, open_listed
 from modelport.runtime.bundle.open import Bundle
 from modelport.runtime.bundle.side_files import files_beside, side_files
+from modelport.runtime.core.digest import digest
 from modelport.runtime.core.errors import ModelportError
 from modelport.runtime.system.full_disk import explaining_full_disk
 from modelport.runtime.system.workspace import sweep, workspace

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from importlib import metadata
 
-from modelport.build.core.table import format_of_runtime
 from modelport.runtime.bundle.manifest import ArtifactRecord, Manifest
-from modelport.runtime.engines.runner import KERNELS, WITH_METHODS
+from modelport.runtime.engines.runner import KERNELS
+from modelport.runtime.engines.table import engine_of
 
 
 def has_same_runtime(manifest: Manifest, record: ArtifactRecord) -> bool:
     """False too where the manifest has no version for it."""
-    runtime = record.runtime.removesuffix(WITH_METHODS)
-    format = format_of_runtime(runtime)
-    package = (format and format.distribution) or runtime
+    engine = engine_of(record.runtime)
+    package = engine.distribution or engine.name
     # One library can come under several names, such as tensorflow and tensorflow-cpu.
     names = [name for name in manifest.versions if name == package or name.startswith(f"{package}-")]
     if not names:

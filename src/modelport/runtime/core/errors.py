@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import re
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from modelport.build.core.report import Report
-
+from typing import Any
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PLACE = r"[\w./\\:+-]+\.(?:cc|cpp|cu|h|hpp)\"?:\d+"
@@ -77,9 +73,9 @@ class InputError(ModelportError, ValueError):
 
 
 class VerificationError(ModelportError):
-    """No artifact passed, or a bundle failed its checks. `report` says what was tried, where a search ran."""
+    """No artifact passed, or a bundle failed its checks. Where a search ran, `report` is its Report."""
 
-    def __init__(self, message: str, report: Report | None = None) -> None:
+    def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
         self.report = report
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +29,7 @@ SMALL_SHARE = 0.02
 FILL_TOLERANCE = 0.01  # A fill in bf16 has three digits.
 # As an output's noise: not even its shape is stable in the source.
 ANY_SHAPE = np.array(np.nan)
+MAX_SNR_DB = 200.0  # Stands for "identical", since JSON has no infinity.
 
 
 @dataclass(frozen=True)
@@ -149,3 +151,11 @@ def rms_error_and_size(expected: Array, got: Array) -> tuple[float, float]:
     """Without NaNs, infinities and a mask's fill."""
     data = np.isfinite(expected) & ~is_shared_outlier(expected, got)
     return rms(errors_of(expected, got), data), rms(expected, data)
+
+
+def decibels(signal: float, noise: float) -> float:
+    if noise == 0:
+        return MAX_SNR_DB
+    if signal == 0 or not math.isfinite(noise):
+        return -MAX_SNR_DB
+    return min(MAX_SNR_DB, 10 * math.log10(signal / noise))

@@ -8,18 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias, cast
 
-from modelport.build.core.request import Artifact
-from modelport.build.core.table import format_of_runtime, resolve
-from modelport.build.targets.platforms import stand_in_for
+import numpy as np
+
 from modelport.runtime.core.errors import InputError, require
 from modelport.runtime.core.rows import ROWS_APART, RowSplit, one_row_at_a_time
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.size_ranges import SizeRanges, outside
 from modelport.runtime.core.tensors import Array, Tensors
+from modelport.runtime.engines.table import engine_of, resolve
 from modelport.runtime.system.gpu import require_gpu
-
-# Ends the runtime's name in a manifest, so that a reader which knows nothing of methods refuses the artifact.
-WITH_METHODS = "+methods"
 
 # The runtime option of an artifact that has modelport's own operators. It also runs without them, more slowly.
 KERNELS = "kernels"
@@ -62,6 +59,15 @@ AfterFork: TypeAlias = Literal["works", "works on one thread", "needs reopening"
 
 
 @dataclass(frozen=True)
+class Artifact:
+    """Files that a runtime can open, one for each entry, and the options to open them with."""
+
+    runtime: str
+    files: dict[str, Path]
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Settings:
     """`threads` are shared evenly among `streams` concurrent calls. `sizes` fixes dynamic axes, where that helps."""
 
@@ -80,25 +86,31 @@ class Runtime(Protocol):
         """Every tensor that the artifact computes for these inputs, for locating a divergence."""
 
 
+def call_by_name(runner: Runner, signature: Signature, inputs: Tensors) -> Tensors:
+    results = runner(inputs)
+    if len(results) != len(signature.outputs):
+        raise ValueError(f"it gave {len(results)} outputs, and the source gives {len(signature.outputs)}")
+    return dict(zip(signature.output_names, map(np.asarray, results), strict=True))
+
+
 def find_runtime(name: str) -> Runtime:
-    format = format_of_runtime(name.removesuffix(WITH_METHODS))
-    if format is None:
-        raise InputError(
-            f'The runtime "{name}" is unknown here. Upgrade modelport, or install the plugin that adds it.'
-        )
-    for need in format.needs:
+    engine = engine_of(name)
+    for need in engine.needs:
         require(need.module, need.extra, f"Running a {name} artifact")
-    return cast(Runtime, format.load())
+    return cast(Runtime, resolve(engine.module))
 
 
 def lacks_kernels(runtime: str) -> str | None:
     """Why this installation cannot run modelport's own operators in that runtime, if it has any."""
-    format = format_of_runtime(runtime)
-    return resolve(format.kernels).why_no_kernels() if format and format.kernels else None
+    kernels = engine_of(runtime).kernels
+    return resolve(kernels).why_no_kernels() if kernels else None
 
 
 def open_runner(artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:
-    runner = _open_for_sizes(artifact, entry, signature, threads)
+    return keeping_rows_apart(_open_for_sizes(artifact, entry, signature, threads), artifact, entry, signature)
+
+
+def keeping_rows_apart(runner: Runner, artifact: Artifact, entry: str, signature: Signature) -> Runner:
     split = artifact.options.get(ROWS_APART, {}).get(entry)
     return one_row_at_a_time(runner, signature, RowSplit(split["axis"], split.get("mask"))) if split else runner
 
@@ -106,8 +118,6 @@ def open_runner(artifact: Artifact, entry: str, signature: Signature, threads: i
 def _open_for_sizes(artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:
     """With the option `specialize`, calls at those sizes go to a copy compiled for them; others, to a general one."""
     options = artifact.options
-    if artifact.platform:
-        return stand_in_for(artifact.platform).open_runner(artifact, entry, signature, threads)
     if options.get("device") == "cuda":
         require_gpu(f"This {artifact.runtime} artifact")
 

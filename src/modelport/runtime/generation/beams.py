@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from modelport.build.reference.outputs.statistics import log_softmax
 from modelport.runtime.core.tensors import Array
-from modelport.runtime.generation.scores import Course, by_the_rules, narrowed
+from modelport.runtime.generation.scores import Course, by_the_rules, log_softmax, narrowed
 
 _NEVER = np.float32(-1e9)  # The score of a beam that only fills a place.
 

@@ -115,3 +115,10 @@ def draw(scores: Array, random: np.random.Generator) -> Array:
         mass = np.cumsum(np.exp(row[possible] - row.max()), dtype=np.float64)
         tokens.append(possible[np.searchsorted(mass, random.random() * mass[-1])] if possible.size else 0)
     return np.array(tokens)
+
+
+def log_softmax(scores: Array) -> Array:
+    """Along the last axis."""
+    below = scores - scores.max(-1, keepdims=True)
+    below -= np.log(np.exp(below).sum(-1, keepdims=True))
+    return np.asarray(below)

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from modelport.build.samples.files import check_size, damaged, decoding
 from modelport.runtime.core.errors import InputError, require
 from modelport.runtime.core.tensors import Array
 from modelport.runtime.media.audio_length import mp3_states_length, sign_of_truncation
+from modelport.runtime.media.decoding import check_size, damaged, decoding
 
 _WHAT = "audio that libsndfile reads"
 _UNKNOWN_FRAMES = 2**63 - 1

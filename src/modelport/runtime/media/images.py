@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from modelport.build.samples.files import decoding
 from modelport.runtime.core.errors import InputError, require
 from modelport.runtime.core.tensors import Array
+from modelport.runtime.media.decoding import decoding
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -13,12 +13,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from modelport.build.system.cache import digest
 from modelport.runtime.bundle.golden import read_stored, replay
 from modelport.runtime.bundle.manifest import MANIFEST_NAME, ArtifactRecord, Manifest
 from modelport.runtime.bundle.open import Bundle, open_bundle
 from modelport.runtime.bundle.snapshot import lasting_assets, snapshot_of
 from modelport.runtime.bundle.versions import has_same_runtime
+from modelport.runtime.core.digest import digest
 from modelport.runtime.core.errors import InputError, ModelportError, VerificationError
 from modelport.runtime.core.tensors import Array, Tensors
 from modelport.runtime.engines.runner import KERNELS, lacks_kernels

@@ -7,12 +7,12 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-from modelport.build.core.table import format_of_runtime
 from modelport.runtime.bundle.checks import check_artifact
 from modelport.runtime.bundle.manifest import ArtifactRecord
 from modelport.runtime.bundle.open import Bundle, files_of
 from modelport.runtime.core.errors import InputError, ModelportError, VerificationError, first_line
-from modelport.runtime.engines.runner import WITH_METHODS, AfterFork, Runner, Settings, find_runtime, open_runner
+from modelport.runtime.engines.runner import AfterFork, Runner, Settings, find_runtime, open_runner
+from modelport.runtime.engines.table import engine_of
 from modelport.runtime.model.outside import open_outside
 from modelport.runtime.system.forks import imported_before_fork, never_destroy, spared_in_forks
 
@@ -22,7 +22,7 @@ class Runners:
 
     def __init__(self, bundle: Bundle, record: ArtifactRecord, threads: int) -> None:
         self.bundle, self.record, self.threads = bundle, record, threads
-        self._format = format_of_runtime(record.runtime.removesuffix(WITH_METHODS))
+        self._engine = engine_of(record.runtime)
         self._runners: dict[str, Runner] = {}
         self._process: int | None = None
         self._locks: dict[int, threading.Lock] = {}  # By process, since a child may inherit one that is held.
@@ -69,15 +69,14 @@ class Runners:
         except ModelportError:
             raise
         except Exception as error:
-            version = manifest.versions.get((self._format and self._format.distribution) or record.runtime)
+            version = manifest.versions.get(self._engine.distribution or record.runtime)
             raise VerificationError(
                 f"{record.runtime} cannot open {record.files[name]}: {first_line(error)}. "
                 f"Use the version that built it, {version}."
             ) from error
 
     def _is_unusable_here(self) -> bool:
-        is_inherited = self._format is not None and imported_before_fork(self._format.library)
-        return is_inherited and self._after_fork() == "needs a new process"
+        return imported_before_fork(self._engine.library) and self._after_fork() == "needs a new process"
 
     def _after_fork(self) -> AfterFork:
         options = self.record.options

@@ -15,14 +15,15 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
+from typing import Protocol
 
 import psutil
 
 from modelport.runtime.core.errors import StepError
 from modelport.runtime.core.progress import tell
 from modelport.runtime.rpc import wire
-from modelport.runtime.rpc.file_log import log_for
 
 POLL_SECONDS = 0.1
 EXIT_SECONDS = 1.0
@@ -42,14 +43,26 @@ os.killpg(0, 9)
 # The package is loaded by its location, so another interpreter runs this very code with its own libraries.
 _BOOTSTRAP = """
 import importlib.util, json, sys
-package, path, descriptor, verbose, preload, file_log = json.loads(sys.argv.pop())
+package, path, descriptor, verbose, preload, observer = json.loads(sys.argv.pop())
 sys.path[:] = path or sys.path
 spec = importlib.util.spec_from_file_location("modelport", package)
 sys.modules["modelport"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["modelport"])
 from modelport.runtime.rpc.serve import serve
-serve(descriptor, verbose, preload, file_log)
+serve(descriptor, verbose, preload, observer)
 """
+
+
+class Observer(Protocol):
+    """Watches each worker called `name`. That first gives its end of `follow()` to the function `in_worker`."""
+
+    name: str
+    in_worker: str
+
+    def follow(self) -> socket.socket: ...
+
+
+OBSERVER: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
 class WorkerProcess:
@@ -79,10 +92,12 @@ class WorkerProcess:
         )
         self._channel, theirs = socket.socketpair()
         path = [str(entry) for entry in sys.path] if python in (None, sys.executable) else None
-        log = log_for(name)
-        passed = [theirs, log.follow()] if log else [theirs]
+        passed, observed = [theirs], None
+        if (observer := OBSERVER.get()) and observer.name == name:
+            passed.append(observer.follow())
+            observed = observer.in_worker, passed[1].fileno()
         package = str(Path(__file__).parents[2] / "__init__.py")
-        settings = [package, path, theirs.fileno(), verbose, preload, passed[1].fileno() if log else None]
+        settings = [package, path, theirs.fileno(), verbose, preload, observed]
         try:
             self._child = subprocess.Popen(
                 [*emulator, python or sys.executable, "-P", "-u", "-c", _BOOTSTRAP, json.dumps(settings)],

@@ -10,11 +10,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from modelport.build.core.request import Artifact
 from modelport.runtime.core.errors import StepError
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import Array, Case, Tensors, read_case, write_case
-from modelport.runtime.engines.runner import CacheRun, CachingRunner, Runner, cache_of, open_runner
+from modelport.runtime.engines.runner import Artifact, CacheRun, CachingRunner, Runner, cache_of, open_runner
 from modelport.runtime.rpc.worker import Worker
 from modelport.runtime.system.workspace import workspace
 

@@ -8,6 +8,7 @@ import faulthandler
 import gc
 import importlib
 import os
+import pkgutil
 import resource
 import socket
 import traceback
@@ -15,15 +16,14 @@ from pathlib import Path
 
 from modelport.runtime.core.progress import listening
 from modelport.runtime.rpc import wire
-from modelport.runtime.rpc.file_log import report_to
 
 _TELLING_SECONDS = 1.0
 _YOUNG_OBJECTS = 20_000  # With Python's 700, a seventh of the time of importing a framework goes on collecting.
 
 
-def serve(descriptor: int, verbose: bool, preload: list[str], file_log: int | None) -> None:
-    if file_log is not None:
-        report_to(file_log)
+def serve(descriptor: int, verbose: bool, preload: list[str], observer: tuple[str, int] | None) -> None:
+    if observer:
+        pkgutil.resolve_name(observer[0])(observer[1])
     _prepare_to_crash(verbose)
     # Registered first, so it runs last: every clean-up is done, and the slow teardown of frameworks is skipped.
     atexit.register(os._exit, 0)

@@ -15,14 +15,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from modelport.build.deploy.batching import most_joined_rows
-from modelport.build.deploy.served import EntryToServe
 from modelport.runtime.bundle.open import Bundle
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.model.entries import LoadedEntry
 from modelport.runtime.model.load import LoadedModel, open_predictor
 from modelport.runtime.server.answers import TaskRoutes
 from modelport.runtime.server.batcher import Batcher
+from modelport.runtime.server.batching import most_joined_rows
 from modelport.runtime.server.bodies import reply
 from modelport.runtime.server.completions import WritingRoutes
 from modelport.runtime.server.kserve import ServedEntry, TensorRoutes
@@ -47,7 +46,7 @@ def make_app(
     entries = {}
     for entry, name in names.items():  # The protocol has no lists, so each variant is a model of tensors.
         call = LoadedEntry(model._runners, entry, writes_back=False)
-        entries[name] = ServedEntry(call, most_joined_rows(EntryToServe(bundle, record, entry), call))
+        entries[name] = ServedEntry(call, most_joined_rows(bundle, record, entry, model._runners[entry], call))
     tensors = TensorRoutes(entries, batcher, limits)
     predictor = open_predictor(model) if model.task else None
     task = TaskRoutes(predictor, next(iter(entries)), batcher, limits)

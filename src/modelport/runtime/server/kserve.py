@@ -13,9 +13,7 @@ from pydantic import BaseModel, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-import modelport
-from modelport.build.deploy.config import TYPES
-from modelport.build.deploy.served import dims_of
+from modelport.runtime import VERSION
 from modelport.runtime.core.admission import check_inputs
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.nesting import leaves
@@ -25,6 +23,7 @@ from modelport.runtime.model.entries import LoadedEntry
 from modelport.runtime.server.batcher import Batcher, Waiting
 from modelport.runtime.server.bodies import parse, reply
 from modelport.runtime.server.limits import Refused, ServerLimits, check_size
+from modelport.runtime.server.names import TYPES, dims_of
 from modelport.runtime.tasks.plain import json_bytes
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -79,7 +78,7 @@ class TensorRoutes:
         return name, self._entries[name]
 
     async def server(self, request: Request, body: bytes) -> Response:
-        return reply({"name": "modelport", "version": modelport.__version__, "extensions": ["binary_tensor_data"]})
+        return reply({"name": "modelport", "version": VERSION, "extensions": ["binary_tensor_data"]})
 
     async def ready(self, request: Request, body: bytes) -> Response:
         return reply({"name": self._named(request)[0], "ready": True})

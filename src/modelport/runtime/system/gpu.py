@@ -6,8 +6,7 @@ import ctypes
 import functools
 from dataclasses import dataclass
 
-from modelport.build.core.table import Format
-from modelport.runtime.core.errors import InputError, install_hint, is_installed
+from modelport.runtime.core.errors import InputError
 
 _NO_DEVICE = 100
 _CAPABILITY_ATTRIBUTES = (75, 76)
@@ -36,15 +35,6 @@ def this_gpu() -> Gpu:
     for part, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
         driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, device)
     return Gpu(f"{name.value.decode(errors='replace')} (compute capability {major.value}.{minor.value})")
-
-
-def lacking_for_gpu(format: Format, here: bool = True) -> str | None:
-    """All that is missing for a GPU format. Its modules are looked for only if they are to be imported `here`."""
-    absent = [need for need in format.needs if here and not is_installed(need.module)]
-    parts = [this_gpu().missing]
-    if absent:
-        parts.append(f"{' and '.join(need.module for need in absent)}: {install_hint(absent[0].extra)}")
-    return ". It also needs ".join(filter(None, parts)) or None
 
 
 def require_gpu(purpose: str) -> None:

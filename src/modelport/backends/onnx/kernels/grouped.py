@@ -16,6 +16,7 @@ from modelport.backends.onnx.graph.nodes import FLOAT, Writer, discard, is_op, k
 from modelport.backends.onnx.kernels import mixed
 from modelport.backends.onnx.kernels.choices import best_smoothing, int8_on
 from modelport.backends.onnx.kernels.fused import FusedLayer, new_layer, pending_layers
+from modelport.backends.onnx.kernels.kv_cache_form import as_entry
 from modelport.backends.onnx.kernels.lookup import (
     install_lookup,
     install_with_lookups,
@@ -26,15 +27,14 @@ from modelport.backends.onnx.kernels.lookup import (
 from modelport.backends.onnx.kernels.lower import describe_fusions, lower, save_lowered
 from modelport.backends.onnx.kernels.operators import Arithmetic
 from modelport.backends.onnx.kernels.packing import PackedWeights, install, pack, replace_pending, write_packed
-from modelport.backends.onnx.kv_cache.entries import as_entry
 from modelport.backends.onnx.quantize.statistics import Activations
 from modelport.backends.onnx.quantize.switchboard import Switchboard
 from modelport.build.core.job import Built, Job
 from modelport.build.quantize.by_divergence import choose_sensitive
 from modelport.build.quantize.cases import Clock, scratch
 from modelport.runtime.core.progress import tell
+from modelport.runtime.engines.kv_cache_names import KEPT, cached_path
 from modelport.runtime.engines.onnx.kernels import DOMAIN, chosen_path
-from modelport.runtime.engines.onnx.kv_cache_names import KEPT, cached_path
 
 _SAMPLE_BYTES = {"int8": 400 << 20, "int4": 2 << 30}
 # Shares of the gate's limit. The hold-out is other text, and in int8 the wider layers add noise that counts.

@@ -13,18 +13,18 @@ from modelport.backends.onnx.graph.files import load_model, save_model
 from modelport.backends.onnx.graph.nodes import Writer, attribute, clean, constant, forget_inner_axes, is_op, rewrite
 from modelport.backends.onnx.kernels.functions.define import LEAST_OPSET, define_functions
 from modelport.backends.onnx.kernels.fused import pending_layers
+from modelport.backends.onnx.kernels.kv_cache_form import save_both
 from modelport.backends.onnx.kernels.patterns import attention, convolutions, spectra
 from modelport.backends.onnx.kernels.patterns.neighbours import fuse_neighbours
 from modelport.backends.onnx.kernels.patterns.products import product_as_layer
-from modelport.backends.onnx.kv_cache.entries import save_both
 from modelport.backends.onnx.quantize.layers import MIN_WEIGHTS
 from modelport.backends.onnx.rewrites import activations, simplify
 from modelport.backends.onnx.rewrites.convolutions import normalised_conv_as_product
 from modelport.backends.onnx.rewrites.tidy import settle
 from modelport.runtime.core.errors import StepError, first_line
 from modelport.runtime.core.signature import Signature
+from modelport.runtime.engines.kv_cache_names import FILLED, cached_path
 from modelport.runtime.engines.onnx.kernels import DOMAIN
-from modelport.runtime.engines.onnx.kv_cache_names import FILLED, cached_path
 
 NOTHING_TO_DO = "the graph has no large matrix product or convolution, no attention and no Fourier transform"
 

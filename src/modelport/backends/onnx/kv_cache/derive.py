@@ -15,18 +15,17 @@ from modelport.backends.onnx.graph.nodes import (
     FLOAT,
     Dim,
     Writer,
-    attribute,
     dims,
     discard,
     is_op,
     keep_first_output,
     operand,
-    producer,
     replace,
     rewrite,
     with_dims,
 )
 from modelport.backends.onnx.kernels.functions.define import LEAST_OPSET, define_functions
+from modelport.backends.onnx.kernels.kv_cache_form import find_growths
 from modelport.backends.onnx.kernels.operators import NO_TERM
 from modelport.backends.onnx.kernels.patterns import attention
 from modelport.backends.onnx.kv_cache.rotary import Rotation, find_rotation
@@ -34,8 +33,8 @@ from modelport.backends.onnx.rewrites.attention import match_attention
 from modelport.backends.onnx.rewrites.measuring import detach_shape, size_from
 from modelport.backends.onnx.rewrites.tidy import settle
 from modelport.runtime.core.errors import StepError
+from modelport.runtime.engines.kv_cache_names import FILLED, WRITTEN
 from modelport.runtime.engines.onnx.kernels import DOMAIN
-from modelport.runtime.engines.onnx.kv_cache_names import FILLED, WRITTEN
 
 
 def derive_cached(model: ir.Model, pairs: Mapping[str, str]) -> None:
@@ -46,22 +45,6 @@ def derive_cached(model: ir.Model, pairs: Mapping[str, str]) -> None:
     _Derivation(model, pairs).run()
     settle(model)
     define_functions(model)
-
-
-def find_growths(graph: ir.Graph, pairs: Mapping[str, str]) -> list[ir.Node]:
-    """For each cache, the node that appends to it. Raises StepError."""
-    inputs, outputs = ({value.name: value for value in values} for values in (graph.inputs, graph.outputs))
-    return [_growth_of(outputs[output], inputs[target]) for output, target in pairs.items()]
-
-
-def _growth_of(present: ir.Value, past: ir.Value) -> ir.Node:
-    while copy := producer(present, "Identity"):
-        present = operand(copy, 0)
-    node, shape = producer(present, "Concat"), dims(past) or []
-    is_plain = len(shape) == 4 and isinstance(shape[1], int) and isinstance(shape[3], int) and past.dtype == FLOAT
-    if not (node and is_plain and node.inputs[:-1] == (past,) and attribute(node, "axis") in (2, -2)):
-        raise StepError(f'the cache "{past.name}" is not a list of keys or values that only grows')
-    return node
 
 
 class _Derivation:

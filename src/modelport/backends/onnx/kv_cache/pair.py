@@ -8,14 +8,14 @@ from pathlib import Path
 
 from modelport.backends.onnx.graph.files import load_model, save_beside
 from modelport.backends.onnx.graph.nodes import forget_inner_axes
+from modelport.backends.onnx.kernels.kv_cache_form import as_entry
 from modelport.backends.onnx.kv_cache.derive import derive_cached
-from modelport.backends.onnx.kv_cache.entries import as_entry
 from modelport.backends.onnx.sessions import open_call, open_model
 from modelport.build.core.job import Job
 from modelport.build.quantize.cases import scratch
 from modelport.runtime.core.tensors import read_case
 from modelport.runtime.core.tolerance import first_difference
-from modelport.runtime.engines.onnx.kv_cache_names import cached_path
+from modelport.runtime.engines.kv_cache_names import cached_path
 
 
 def add_cached_form(path: Path, pairs: Mapping[str, str], metadata: Mapping[str, str]) -> None:

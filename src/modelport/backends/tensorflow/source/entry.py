@@ -14,6 +14,9 @@ import tensorflow as tf
 
 from modelport.backends.tensorflow.source import layers as tf_layers
 from modelport.backends.tensorflow.source import weights as tf_weights
+from modelport.backends.tensorflow.source.diagnose.behaviour import check_stateless
+from modelport.backends.tensorflow.source.diagnose.disturb import disturbances
+from modelport.backends.tensorflow.source.diagnose.diverge import find_diverging_layer
 from modelport.build.sources.disturbances import Disturbance
 from modelport.build.sources.layout import Layout, as_call, by_name, has_defaults, lay_out, parameter_names
 from modelport.build.sources.reachable import hash_reachable
@@ -173,19 +176,14 @@ class TensorFlowEntry(SourceEntry):
         return _SECONDS_PER_EAGER_LAYER * (max(len(self.layers), 1) + _LAYERS_IN_A_STEP * cells * steps)
 
     def check_repeatable(self, samples: Sequence[Tensors], gate: Gate) -> None:
-        from modelport.backends.tensorflow.diagnose.behaviour import check_stateless
-
-        check_stateless(self, samples[0], gate)
+        check_stateless(self.run_eagerly, self.variables(), samples[0], gate)
 
     def disturbances(self, thorough: bool) -> Sequence[Disturbance]:
-        from modelport.backends.tensorflow.diagnose.disturb import disturbances
-
-        return disturbances(self, thorough)
+        return disturbances(self, self.variables(), thorough)
 
     def locate(self, inputs: Tensors, computed: Callable[[], Iterable[Array]], tolerance: float) -> str:
-        from modelport.backends.tensorflow.diagnose.diverge import find_diverging_layer
-
-        return find_diverging_layer(self, inputs, computed(), tolerance) if self.layers else ""
+        parts = [layer for layer in self.layers if layer is not self.root]
+        return find_diverging_layer(self.first_answer, parts, inputs, computed(), tolerance) if self.layers else ""
 
     def variables(self) -> list[Any]:
         return tf_weights.variables_of(self.root)

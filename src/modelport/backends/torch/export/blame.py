@@ -21,7 +21,8 @@ from torch.overrides import TorchFunctionMode
 from modelport.backends.torch.export import frozen as frozen_module
 from modelport.backends.torch.export.frozen import FrozenValues
 from modelport.backends.torch.repairs.nodes import INTERNALS
-from modelport.backends.torch.source.entry import TorchEntry, reference_mode
+from modelport.backends.torch.source.call import reference_mode
+from modelport.backends.torch.source.entry import TorchEntry
 from modelport.backends.torch.syntax import checking_lines
 from modelport.build.core.job import Built, Job
 from modelport.build.sources.own_code import calling_line, is_own, own_files, quote, raising_line

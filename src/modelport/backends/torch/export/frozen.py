@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from modelport.backends.torch.diagnose import derived
+from modelport.backends.torch.repairs import derived
 from modelport.backends.torch.repairs.nodes import is_tracing
 from modelport.backends.torch.syntax import checking_lines
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from modelport.backends.torch.diagnose.derived import is_derived
 from modelport.backends.torch.repairs import python_values
 from modelport.backends.torch.repairs.control_flow import (
     Either,
@@ -23,6 +22,7 @@ from modelport.backends.torch.repairs.control_flow import (
     truth,
 )
 from modelport.backends.torch.repairs.counted import Counted, as_counted
+from modelport.backends.torch.repairs.derived import is_derived
 from modelport.backends.torch.repairs.nodes import as_tensor, concrete, is_traced, is_tracing
 from modelport.backends.torch.repairs.python_values import unwrap
 from modelport.backends.torch.repairs.rewrite import RewriteFunctions

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from modelport.backends.torch.repairs.interpret import has_scripts, with_scripts_interpreted
+from modelport.backends.torch.source.call import TorchCall, reference_mode
 from modelport.backends.torch.source.draws import Draws
-from modelport.backends.torch.source.entry import TorchEntry, reference_mode
 from modelport.backends.torch.source.kept_state import (
     NEXT_STATE,
     STATE,
@@ -36,7 +36,7 @@ from modelport.runtime.core.tolerance import first_difference
 _CALLS = 12  # Some state shows only once a buffer has filled.
 
 
-def lift(entry: TorchEntry, given: Iterable[Sample], has_state: bool) -> Lifted:
+def lift(entry: TorchCall, given: Iterable[Sample], has_state: bool) -> Lifted:
     """Whatever cannot be lifted stays as it is, and the check for repeatability then says what it is."""
     entry = copy.copy(entry)
     samples = list(given)
@@ -57,7 +57,7 @@ def lift(entry: TorchEntry, given: Iterable[Sample], has_state: bool) -> Lifted:
     return Lifted(entry)
 
 
-def written_inputs(entry: TorchEntry, samples: Iterable[Sample]) -> dict[str, str]:
+def written_inputs(entry: TorchCall, samples: Iterable[Sample]) -> dict[str, str]:
     """A caller may count on finding there what the model wrote, as in a cache. Samples may call it in several ways."""
     written: dict[str, str] = {}
     for sample in samples:
@@ -70,7 +70,7 @@ def written_inputs(entry: TorchEntry, samples: Iterable[Sample]) -> dict[str, st
     return written
 
 
-def _depends_on_draws(entry: TorchEntry, inputs: Tensors) -> bool:
+def _depends_on_draws(entry: TorchCall, inputs: Tensors) -> bool:
     """Also where a temperature of zero hides it. A model that seeds the generator itself does not."""
     answers, ends = [], []
     for seed in range(2):
@@ -88,7 +88,7 @@ def _depends_on_draws(entry: TorchEntry, inputs: Tensors) -> bool:
         return True
 
 
-def _is_interpreted_rightly(entry: TorchEntry, inputs: Tensors) -> bool:
+def _is_interpreted_rightly(entry: TorchCall, inputs: Tensors) -> bool:
     """Seeded, TorchScript runs in our interpreter. From one state of the generator, that must give torch's answer."""
     if not has_scripts(entry.module):
         return True
@@ -99,11 +99,11 @@ def _is_interpreted_rightly(entry: TorchEntry, inputs: Tensors) -> bool:
     return not first_difference(answers[0], answers[1], Gate())
 
 
-def _may_have_changed(entry: TorchEntry, used: torch.nn.Module) -> bool:
+def _may_have_changed(entry: TorchCall, used: torch.nn.Module) -> bool:
     return has_scripts(used) or bool(changed(held_by(entry.module), held_by(used)))
 
 
-def _with_state(entry: TorchEntry, samples: Sequence[Sample]) -> TorchEntry | None:
+def _with_state(entry: TorchCall, samples: Sequence[Sample]) -> TorchCall | None:
     calls = list(itertools.islice(itertools.cycle(inputs for _, inputs in bind_samples(entry, samples)), _CALLS))
     used = entry.fresh()
     opened = with_scripts_opened(entry.fresh(), _after(entry, entry.fresh(), calls[0]), entry.method)
@@ -134,12 +134,12 @@ def _with_state(entry: TorchEntry, samples: Sequence[Sample]) -> TorchEntry | No
     return None
 
 
-def _after(entry: TorchEntry, module: torch.nn.Module, inputs: Tensors) -> torch.nn.Module:
+def _after(entry: TorchCall, module: torch.nn.Module, inputs: Tensors) -> torch.nn.Module:
     entry.run(module, inputs)
     return module
 
 
-def _streams_alike(lifted: TorchEntry, first: Sample, calls: Sequence[Tensors], expected: Sequence[Tensors]) -> bool:
+def _streams_alike(lifted: TorchCall, first: Sample, calls: Sequence[Tensors], expected: Sequence[Tensors]) -> bool:
     """The lifted entry becomes the reference, so it is held to the model as its user calls it."""
     lifted = copy.copy(lifted)
     args, kwargs = lifted.layout.fill(calls[0])

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from modelport.build.core.fidelity import MAX_SNR_DB, decibels
 from modelport.build.reference.outputs.answers import Answers
 from modelport.runtime.core.channels import channel_shapes, fits, spanned_axes
 from modelport.runtime.core.tensors import Array
+from modelport.runtime.core.tolerance import MAX_SNR_DB, decibels
 
 NARROW = 16  # Up to so many places along any axis may each be a quantity of its own.
 LEAST_VALUES = 8  # For a mean that is not mostly chance.

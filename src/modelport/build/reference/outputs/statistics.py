@@ -83,13 +83,6 @@ def softmax(scores: Array, axis: int) -> Array:
     return np.asarray(powers / np.nansum(powers, axis, keepdims=True))
 
 
-def log_softmax(scores: Array) -> Array:
-    """Along the last axis."""
-    below = scores - scores.max(-1, keepdims=True)
-    below -= np.log(np.exp(below).sum(-1, keepdims=True))
-    return np.asarray(below)
-
-
 def _with_softmax(answers: Answers, meaning: Meaning) -> Yardstick:
     """Scores that are known to be read through a softmax or a sigmoid share one unit. Other channels have their own."""
     yardstick = _yardstick(answers, meaning)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from modelport.build.encoders.processor import ProcessorEncoder, TextRules
+from modelport.build.encoders.processor import ProcessorEncoder
 from modelport.build.reference.task.outputs import outputs_for, token_states
 from modelport.build.sources.sentence_settings import EMBEDDER, EMBEDDING, SentenceSettings, read_sentence_settings
 from modelport.runtime.core.errors import InputError, first_line, require
@@ -21,6 +21,7 @@ from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import Tensors
 from modelport.runtime.core.tolerance import compare_exactly
 from modelport.runtime.tasks.pooling import embedding_of
+from modelport.runtime.tasks.processor import TextRules
 from modelport.runtime.tasks.record import EmbeddingLayer, EmbeddingSteps, TaskRecord
 
 _ACTIVATIONS: dict[str, tuple[EmbeddingLayer, ...]] = {"Identity": (), "Tanh": ("tanh",), "ReLU": ("relu",)}

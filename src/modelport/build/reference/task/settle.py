@@ -31,7 +31,8 @@ from modelport.runtime.tasks.chat import ChatTemplate
 from modelport.runtime.tasks.chat_tokens import ChatEncoder
 from modelport.runtime.tasks.kinds.transcribe import spell
 from modelport.runtime.tasks.predictor import TaskPredictor
-from modelport.runtime.tasks.readers import ProcessorReader, Reader, open_reader
+from modelport.runtime.tasks.processor import ProcessorReader
+from modelport.runtime.tasks.readers import Reader, open_reader
 from modelport.runtime.tasks.record import (
     EMBEDDING_WEIGHTS,
     MEL_FILTERS,
@@ -117,7 +118,9 @@ def _settle(
     for name, write in source.assets.items():
         write(assets / name)
 
-    notes, theirs = [], ProcessorReader(source.encoder, record.medium, signature)
+    notes, theirs = [], None
+    if isinstance(source.encoder, ProcessorEncoder):
+        theirs = ProcessorReader(source.encoder, record.medium, signature)
     items = [*own, *awkward_inputs(record.medium, source.encoder.sample_rate)]
     matching = (each for each in _variants(record, source) if _reads_alike(each, source, assets, theirs, items))
     if matched := next(matching, None):
@@ -176,8 +179,8 @@ def _variants(record: TaskRecord, source: Source) -> Iterator[TaskRecord]:
         yield dataclasses.replace(record, picture=steps)
 
 
-def _reads_alike(record: TaskRecord, source: Source, assets: Path, theirs: Reader, items: Sequence[Any]) -> bool:
-    if not isinstance(source.encoder, ProcessorEncoder):
+def _reads_alike(record: TaskRecord, source: Source, assets: Path, theirs: Reader | None, items: Sequence[Any]) -> bool:
+    if theirs is None:
         return True  # The samples were read by these very steps.
     if record.text and not (assets / TOKENIZER).is_file():
         return False

@@ -8,7 +8,7 @@ import numpy as np
 
 from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.core.tensors import Array, Tensors
-from modelport.runtime.engines.onnx.kv_cache_names import FILLED, KEPT, WRITTEN
+from modelport.runtime.engines.kv_cache_names import FILLED, KEPT, WRITTEN
 
 _SPARE = 64  # Positions.
 

@@ -9,7 +9,7 @@ import mmap
 from collections.abc import Iterator
 from pathlib import Path
 
-from modelport.runtime.engines.onnx.kv_cache_names import cached_path
+from modelport.runtime.engines.kv_cache_names import cached_path
 
 # For each message, the numbers of the fields through which it can hold a tensor.
 _PARTS: dict[str, dict[int, str]] = {
@@ -80,11 +80,3 @@ def side_files(path: Path) -> list[str]:
         return sorted({name.removeprefix("./") for graph in graphs for name in external_locations(graph)})
     except ValueError as error:
         raise ValueError(f"not an ONNX file: {error}") from None
-
-
-def with_weights(path: Path) -> list[Path]:
-    try:
-        names = side_files(path)
-    except ValueError:  # Whoever opens the file says what is wrong with it.
-        names = []
-    return [path, *(path.parent / name for name in names if ".." not in Path(name).parts)]

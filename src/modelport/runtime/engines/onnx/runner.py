@@ -14,9 +14,9 @@ import onnxruntime
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import Array, Tensors
+from modelport.runtime.engines.kv_cache_names import cached_path
 from modelport.runtime.engines.onnx.kernels import LIBRARY, chosen_path, why_no_kernels
 from modelport.runtime.engines.onnx.kv_cache import CachedSession
-from modelport.runtime.engines.onnx.kv_cache_names import cached_path
 from modelport.runtime.engines.onnx.structures import as_runner
 from modelport.runtime.engines.runner import GENERATES, KERNELS, AfterFork, CachingRunner, Runner, Settings
 

@@ -9,8 +9,8 @@ import shutil
 import signal
 from pathlib import Path
 
-from modelport.build.core.environments import default_folder
 from modelport.runtime.core.errors import InputError
+from modelport.runtime.system.workspace import default_folder
 
 OPT = "paddle_lite_opt"
 OUT_TYPES = ("naive_buffer", "protobuf")

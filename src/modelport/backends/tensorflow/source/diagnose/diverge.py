@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from modelport.backends.tensorflow.source.entry import TensorFlowEntry
 from modelport.backends.tensorflow.source.layers import changed
 from modelport.runtime.core.tensors import Array, Tensors
 
@@ -30,7 +29,7 @@ def _floats(value: Any) -> list[Any]:
     return [each for each in tf.nest.flatten(value) if isinstance(each, tf.Tensor) and each.dtype.is_floating]
 
 
-def _record(entry: TensorFlowEntry, inputs: Tensors) -> list[_Call]:
+def _record(run: Callable[[Tensors], Tensors], layers: list[Any], inputs: Tensors) -> list[_Call]:
     calls: list[_Call] = []
 
     def recording(layer: Any, call: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,15 +42,17 @@ def _record(entry: TensorFlowEntry, inputs: Tensors) -> list[_Call]:
         return record
 
     # The parts of a built-in layer, such as a recurrent cell, are no layers of the user's.
-    built_in = [each for each in entry.layers if hasattr(each, "cell") or hasattr(each, "forward_layer")]
+    built_in = [each for each in layers if hasattr(each, "cell") or hasattr(each, "forward_layer")]
     inner = {id(part) for layer in built_in for part in layer._flatten_layers(include_self=False)}
-    layers = [layer for layer in entry.layers if layer is not entry.root and id(layer) not in inner]
+    layers = [layer for layer in layers if id(layer) not in inner]
     with changed([(layer, "call", recording(layer, layer.call)) for layer in layers]):
-        entry.first_answer(inputs)
+        run(inputs)
     return calls
 
 
-def find_diverging_layer(entry: TensorFlowEntry, inputs: Tensors, computed: Iterable[Array], tolerance: float) -> str:
+def find_diverging_layer(
+    run: Callable[[Tensors], Tensors], layers: list[Any], inputs: Tensors, computed: Iterable[Array], tolerance: float
+) -> str:
     """`computed` are the artifact's tensors for `inputs`. `tolerance` is the relative error that still matches."""
     by_size: dict[int, list[Array]] = defaultdict(list)
     for array in (*computed, *inputs.values()):
@@ -64,7 +65,7 @@ def find_diverging_layer(entry: TensorFlowEntry, inputs: Tensors, computed: Iter
 
     fed_a_match: set[int] = set()
     first = None
-    for call in reversed(_record(entry, inputs)):
+    for call in reversed(_record(run, layers, inputs)):
         if any(id(tensor) in fed_a_match for tensor in call.outputs) or is_found(call.outputs[0]):
             fed_a_match |= set(map(id, call.inputs))
         else:

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from modelport.backends.web import emulator as stand_in
+from modelport.backends.web import transformers_js
 from modelport.backends.web.backend import WEB
 from modelport.backends.web.one_file import write_one_file
-from modelport.build.deploy import transformers_js
-from modelport.build.deploy.served import check_entries, check_outside, plain_name
+from modelport.build.deploy.served import check_outside
 from modelport.build.system.staging import explaining_write, flush, real_path, staged_beside
 from modelport.build.system.unlisted import replace_keeping_unlisted
 from modelport.build.targets.replay import replay_on, why_not_on
@@ -27,6 +27,7 @@ from modelport.runtime.core.domain import left_out
 from modelport.runtime.core.draws import SEED
 from modelport.runtime.core.errors import InputError, VerificationError
 from modelport.runtime.core.rows import ROWS_APART
+from modelport.runtime.server.names import check_entries, plain_name
 from modelport.runtime.system.swap import recover
 from modelport.runtime.tasks.record import PROCESSOR
 

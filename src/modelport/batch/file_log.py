@@ -10,16 +10,14 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from modelport.runtime.rpc import seccomp
+from modelport.batch import seccomp
+from modelport.runtime.rpc.process import OBSERVER
 
 # A worker looks this path up just before Python lists a folder for modules. No model depends on such a listing.
 _BEFORE_A_SEARCH_FOR_MODULES = "/proc/modelport-searches-for-modules"
 _MODULE_FINDERS = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resources")
-
-_active: ContextVar[FileLog | None] = ContextVar("file_log", default=None)
 
 
 class Stamp(NamedTuple):
@@ -30,6 +28,8 @@ class Stamp(NamedTuple):
 
 class FileLog:
     """Of each worker called `name`. `opened` has the stamp that a file or folder had when it was first opened."""
+
+    in_worker = f"{__name__}:report_to"
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -103,16 +103,11 @@ def stamp_of(path: str) -> Stamp | None:
 @contextlib.contextmanager
 def logging_files(name: str) -> Iterator[FileLog]:
     """Follow the workers of this name that the block starts."""
-    token = _active.set(log := FileLog(name))
+    token = OBSERVER.set(log := FileLog(name))
     try:
         yield log
     finally:
-        _active.reset(token)
-
-
-def log_for(name: str) -> FileLog | None:
-    log = _active.get()
-    return log if log and log.name == name else None
+        OBSERVER.reset(token)
 
 
 def report_to(descriptor: int) -> None:

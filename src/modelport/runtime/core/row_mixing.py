@@ -3,16 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from modelport.build.reference.reference import IndependentRows
 from modelport.runtime.core.gate import Gate
-from modelport.runtime.core.rows import take_rows
+from modelport.runtime.core.rows import RowSplit, take_rows
 from modelport.runtime.core.tensors import Tensors, is_float, read_case
 from modelport.runtime.core.tolerance import compare_exactly
 
 _OUTLIER = 1000.0
+
+
+@dataclass(frozen=True)
+class IndependentRows:
+    """A Case with rows that the source keeps apart, and the index of their axis in its `inputs` and `outputs`.
+
+    It has a `split` if a batch can be run one row at a time.
+    """
+
+    path: Path
+    inputs: dict[str, int]
+    outputs: dict[str, int]
+    split: RowSplit | None = None
+
+    def count(self, inputs: Tensors) -> int:
+        name, index = next(iter(self.inputs.items()))
+        return int(inputs[name].shape[index])
 
 
 def mixes_rows(call: Callable[[Tensors], Tensors], rows: IndependentRows) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from modelport.backends.tensorflow.source.entry import TensorFlowEntry
+from collections.abc import Callable
+from typing import Any
+
 from modelport.backends.tensorflow.source.weights import restoring
 from modelport.runtime.core.errors import VerificationError
 from modelport.runtime.core.gate import Gate
@@ -10,14 +12,13 @@ from modelport.runtime.core.tensors import Tensors
 from modelport.runtime.core.tolerance import first_difference
 
 
-def check_stateless(entry: TensorFlowEntry, inputs: Tensors, gate: Gate) -> None:
+def check_stateless(run: Callable[[Tensors], Tensors], variables: list[Any], inputs: Tensors, gate: Gate) -> None:
     """Raises VerificationError, since nothing could be verified against such a model."""
-    variables = entry.variables()
     with restoring(variables):
         before = [variable.read_value() for variable in variables]
-        first = entry.run_eagerly(inputs)
-        name = first_difference(first, entry.run_eagerly(inputs), gate)
-        name = name or first_difference(first, entry.run_eagerly(inputs), gate)
+        first = run(inputs)
+        name = first_difference(first, run(inputs), gate)
+        name = name or first_difference(first, run(inputs), gate)
         if name is None:
             return
         changed = [each.name for each, old in zip(variables, before, strict=True) if (each != old).numpy().any()]

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 
 from modelport.backends.torch.repairs.lacking.linear_algebra import grouped_mm
 from modelport.backends.torch.repairs.quantized import Quantisers, is_quantised
-from modelport.backends.torch.source.entry import TorchEntry
+from modelport.backends.torch.source.call import TorchCall
 from modelport.build.sources.disturbances import DRAWS, ULPS, Disturbance
 from modelport.runtime.core.tensors import Array, Tensors, is_float
 from modelport.runtime.system.cpu import this_cpu
@@ -26,7 +26,7 @@ _NUDGE = 8 * _EPS  # About the rounding error of a long sum.
 _TIE_ORDERS = 4
 
 
-def disturbances(entry: TorchEntry, thorough: bool) -> list[Disturbance]:
+def disturbances(entry: TorchCall, thorough: bool) -> list[Disturbance]:
     """The source's own answer is one draw of its rounding errors, and may be a lucky one. So a few more are drawn."""
     orders = range(_TIE_ORDERS if thorough else 1)
     found = [Disturbance(functools.partial(_with_other_ties, entry, order), reorders_ties=True) for order in orders]
@@ -120,7 +120,7 @@ def _widen(value: Any) -> Any:
     return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
 
 
-def _in_double(entry: TorchEntry, inputs: Tensors) -> Tensors:
+def _in_double(entry: TorchCall, inputs: Tensors) -> Tensors:
     default, module = torch.get_default_dtype(), entry.fresh()
     try:
         torch.set_default_dtype(torch.float64)
@@ -130,19 +130,19 @@ def _in_double(entry: TorchEntry, inputs: Tensors) -> Tensors:
         torch.set_default_dtype(default)
 
 
-def _with_other_ties(entry: TorchEntry, order: int, inputs: Tensors) -> Tensors:
+def _with_other_ties(entry: TorchCall, order: int, inputs: Tensors) -> Tensors:
     module = entry.fresh()
     with _OtherTies(order):
         return entry.run(module, inputs)
 
 
-def _rounded_otherwise(entry: TorchEntry, seed: int, inputs: Tensors) -> Tensors:
+def _rounded_otherwise(entry: TorchCall, seed: int, inputs: Tensors) -> Tensors:
     module = entry.fresh()
     with _OtherRounding(seed):
         return entry.run(module, inputs)
 
 
-def _with_tipped_steps(entry: TorchEntry, direction: int | None, random: torch.Generator, inputs: Tensors) -> Tensors:
+def _with_tipped_steps(entry: TorchCall, direction: int | None, random: torch.Generator, inputs: Tensors) -> Tensors:
     """In a quantised model, a value that lies on the edge between two steps may fall either way.
 
     Two that tip the same way may cancel, so with no `direction` each goes its own.

@@ -10,10 +10,21 @@ import onnx_ir as ir
 
 from modelport.backends.onnx.finish import declare_inputs, output_names
 from modelport.backends.onnx.graph.files import load_model, save_beside, save_model
-from modelport.backends.onnx.graph.nodes import FLOAT, Writer, clean, dims, discard, keep_first_output, operand, replace
-from modelport.backends.onnx.kv_cache.derive import find_growths
+from modelport.backends.onnx.graph.nodes import (
+    FLOAT,
+    Writer,
+    attribute,
+    clean,
+    dims,
+    discard,
+    keep_first_output,
+    operand,
+    producer,
+    replace,
+)
+from modelport.runtime.core.errors import StepError
 from modelport.runtime.core.signature import Signature
-from modelport.runtime.engines.onnx.kv_cache_names import FILLED, KEPT, WRITTEN, cached_path
+from modelport.runtime.engines.kv_cache_names import FILLED, KEPT, WRITTEN, cached_path
 from modelport.runtime.generation.rules import IDS, MASK, POSITIONS
 
 
@@ -107,3 +118,19 @@ def _declare(model: ir.Model, signature: Signature) -> None:
     for value, name, spec in zip(graph.outputs, output_names(signature), signature.outputs, strict=True):
         value.name, value.dtype, value.shape = name, FLOAT, ir.Shape(spec.shape)
     clean(model)
+
+
+def find_growths(graph: ir.Graph, pairs: Mapping[str, str]) -> list[ir.Node]:
+    """For each cache, the node that appends to it. Raises StepError."""
+    inputs, outputs = ({value.name: value for value in values} for values in (graph.inputs, graph.outputs))
+    return [_growth_of(outputs[output], inputs[target]) for output, target in pairs.items()]
+
+
+def _growth_of(present: ir.Value, past: ir.Value) -> ir.Node:
+    while copy := producer(present, "Identity"):
+        present = operand(copy, 0)
+    node, shape = producer(present, "Concat"), dims(past) or []
+    is_plain = len(shape) == 4 and isinstance(shape[1], int) and isinstance(shape[3], int) and past.dtype == FLOAT
+    if not (node and is_plain and node.inputs[:-1] == (past,) and attribute(node, "axis") in (2, -2)):
+        raise StepError(f'the cache "{past.name}" is not a list of keys or values that only grows')
+    return node

@@ -6,22 +6,23 @@ last place, which is what rounding does to a value.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
-from modelport.backends.tensorflow.source.entry import TensorFlowEntry
 from modelport.backends.tensorflow.source.weights import restoring
 from modelport.build.sources.disturbances import Disturbance, nudged, nudging_inputs
 from modelport.runtime.core.tensors import Tensors
 
 
-def disturbances(entry: TensorFlowEntry, thorough: bool) -> list[Disturbance]:
+def disturbances(run: Callable[[Tensors], Tensors], variables: list[Any], thorough: bool) -> list[Disturbance]:
     random = np.random.default_rng(1)
 
     def with_nudged_weights(inputs: Tensors) -> Tensors:
-        variables = entry.variables()
         with restoring(variables):
             for variable in variables:
                 variable.assign(nudged(np.asarray(variable.numpy()), random))
-            return entry(inputs)
+            return run(inputs)
 
     return nudging_inputs(with_nudged_weights, thorough)

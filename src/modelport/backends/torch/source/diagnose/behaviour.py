@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from modelport.backends.torch.source.call import TorchCall, as_outputs
 from modelport.backends.torch.source.copies import attributes
-from modelport.backends.torch.source.entry import TorchEntry, as_outputs
 from modelport.build.sources.own_code import calling_line, own_files, quote
 from modelport.runtime.core.errors import VerificationError
 from modelport.runtime.core.gate import Gate
@@ -19,7 +19,7 @@ from modelport.runtime.core.tensors import Case, Tensors
 from modelport.runtime.core.tolerance import first_difference
 
 
-def check_repeatable(entry: TorchEntry, samples: Sequence[Tensors], gate: Gate) -> None:
+def check_repeatable(entry: TorchCall, samples: Sequence[Tensors], gate: Gate) -> None:
     """Raises VerificationError, since nothing could be verified against such a model."""
     module = entry.fresh()
     first = entry.run(module, samples[0])
@@ -40,13 +40,13 @@ def check_repeatable(entry: TorchEntry, samples: Sequence[Tensors], gate: Gate) 
         raise VerificationError(_explain_state(entry, module, name))
 
 
-def check_unchanged(entry: TorchEntry, inputs: Tensors, expected: Tensors, gate: Gate) -> None:
+def check_unchanged(entry: TorchCall, inputs: Tensors, expected: Tensors, gate: Gate) -> None:
     """After all the probes, the copy that ran them must still give its first answer."""
     if name := first_difference(expected, entry(inputs), gate):
         raise VerificationError(_explain_state(entry, entry.running, name))
 
 
-def describe_fast_path(entry: TorchEntry, padded: Iterable[Case], gate: Gate) -> list[str]:
+def describe_fast_path(entry: TorchCall, padded: Iterable[Case], gate: Gate) -> list[str]:
     """torch's own encoder has a fast path, which exporters cannot see, and which zeroes padded positions."""
     if not any(isinstance(part, torch.nn.TransformerEncoder) for part in entry.module.modules()):
         return []
@@ -72,7 +72,7 @@ class _FindUndefined(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def is_defined_at(entry: TorchEntry, inputs: Tensors) -> bool:
+def is_defined_at(entry: TorchCall, inputs: Tensors) -> bool:
     with _FindUndefined() as finder, contextlib.suppress(Exception):  # type: ignore[no-untyped-call]
         entry.first_answer(inputs)
     return not finder.is_found
@@ -93,7 +93,7 @@ class _FindRandom(TorchDispatchMode):
         return result
 
 
-def _explain_randomness(entry: TorchEntry, inputs: Tensors, output: str) -> str:
+def _explain_randomness(entry: TorchCall, inputs: Tensors, output: str) -> str:
     with _FindRandom(own_files(entry.module)) as finder:
         entry.run(entry.fresh(), inputs)
     place = finder.found[0] if finder.found else "Look for NumPy's or Python's random, or for state in a global."
@@ -103,7 +103,7 @@ def _explain_randomness(entry: TorchEntry, inputs: Tensors, output: str) -> str:
     )
 
 
-def _explain_state(entry: TorchEntry, used: torch.nn.Module, output: str) -> str:
+def _explain_state(entry: TorchCall, used: torch.nn.Module, output: str) -> str:
     before = dict(attributes(entry.module))
 
     def changed(name: str, value: Any) -> bool:

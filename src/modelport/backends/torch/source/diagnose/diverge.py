@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from modelport.backends.torch.source.entry import TorchEntry
+from modelport.backends.torch.source.call import TorchCall
 from modelport.build.sources.own_code import calling_line, own_files, quote
 from modelport.runtime.core.tensors import Array, Tensors
 from modelport.runtime.engines.torch.call import to_array
@@ -75,7 +75,7 @@ def _arrays(value: Any) -> list[Array]:
     return [to_array(tensor).copy() for tensor in _tensors(value) if tensor.is_floating_point() and tensor.numel()]
 
 
-def _record(entry: TorchEntry, inputs: Tensors) -> list[_Call]:
+def _record(entry: TorchCall, inputs: Tensors) -> list[_Call]:
     module, files, lineage = entry.fresh(), own_files(entry.module), _Lineage()
     calls: list[_Call] = []
 
@@ -98,7 +98,7 @@ def _record(entry: TorchEntry, inputs: Tensors) -> list[_Call]:
     return calls
 
 
-def find_divergence(entry: TorchEntry, inputs: Tensors, computed: Iterable[Array], tolerance: float) -> Divergence:
+def find_divergence(entry: TorchCall, inputs: Tensors, computed: Iterable[Array], tolerance: float) -> Divergence:
     """`computed` are the artifact's tensors for `inputs`. `tolerance` is the relative error that still matches."""
     by_size: dict[int, list[Array]] = defaultdict(list)
     for array in (*computed, *inputs.values()):

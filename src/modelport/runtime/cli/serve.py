@@ -1,16 +1,17 @@
 """`modelport serve`."""
 
+import sys
 from typing import Annotated
 
 from typer import Option
 
-from modelport.cli import flags
-from modelport.cli.output import plain_warnings, say, warn
+from modelport.runtime.cli import flags
+from modelport.runtime.cli.output import plain_warnings, say, warn
 from modelport.runtime.core.errors import InputError, require
 
 
 def serve(
-    bundle: flags.Bundle,
+    bundle: flags.BundlePath,
     host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="With 0, any free port.")] = 8000,
     api_key: Annotated[
@@ -28,19 +29,17 @@ def serve(
         require(module, "serve", "Serving")
     if api_key == "":
         raise InputError("--api-key is empty. Give a key, or leave the flag out.")
-    import sys
-
-    from modelport.build.deploy.repository import Order, model_names
     from modelport.runtime.bundle.snapshot import snapshot_of
     from modelport.runtime.model.load import load
     from modelport.runtime.server.app import listen, make_app, run_app
     from modelport.runtime.server.limits import ServerLimits
     from modelport.runtime.server.middleware import is_loopback
+    from modelport.runtime.server.names import model_names
 
     with plain_warnings():
         model = load(bundle, artifact, threads)
     opened = snapshot_of(model._bundle, model._bundle.artifact(model.artifact), with_golden=True)
-    names = model_names(opened, Order(name=name))
+    names = model_names(opened, name)
     app = make_app(opened, model, names, ServerLimits(int(max_body_mb * 1e6), max_inputs, max_queue), api_key, host)
     with listen(host, port) as listening:
         if api_key is None and not is_loopback(host):

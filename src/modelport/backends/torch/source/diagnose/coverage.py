@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from modelport.backends.torch.diagnose import derived
-from modelport.backends.torch.diagnose.conditions import MarkConditions
-from modelport.backends.torch.source.entry import TorchEntry
+from modelport.backends.torch.repairs import derived
+from modelport.backends.torch.source.call import TorchCall
+from modelport.backends.torch.source.diagnose.conditions import MarkConditions
 from modelport.build.sources.own_code import Rewritten, is_own, own_files
 from modelport.build.sources.watch import Condition, Observation, Observed
 from modelport.runtime.core.errors import first_line
@@ -29,7 +29,7 @@ _MAX_OBSERVATIONS = 4096  # For one condition in one run: a loop over time repea
 class Coverage(TorchFunctionMode):
     """Also the hooks that the rewritten code calls, and the mode that follows which tensors derive from the inputs."""
 
-    def __init__(self, entry: TorchEntry) -> None:
+    def __init__(self, entry: TorchCall) -> None:
         super().__init__()
         self.conditions: list[Condition] = []
         self.failure: str | None = None  # Why the model could not be watched, though it runs.

@@ -1,0 +1,1 @@
+"""`modelport serve`, and what it shares with the other commands."""
