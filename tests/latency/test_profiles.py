@@ -129,7 +129,7 @@ def server(monkeypatch, tmp_path):
         def log_message(self, *_):
             pass
 
-    monkeypatch.setattr(download, "_PAUSES", (0.01,) * len(download._PAUSES))
+    monkeypatch.setattr(download._PAUSES, "multiplier", 0.01)
     monkeypatch.setenv("MODELPORT_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as served:

@@ -23,7 +23,7 @@ from modelport.backends.onnx.kernels.operators import (
     SlidingWindow,
 )
 from modelport.backends.onnx.kernels.packing import constant_operands, operator_of, pack, pack_winograd
-from modelport.backends.onnx.quantize.schemes import Smoothing
+from modelport.backends.onnx.quantize.noise import Smoothing
 from modelport.runtime.engines.onnx.kernels import DOMAIN
 from modelport.runtime.engines.onnx.runner import open_session
 from modelport.runtime.engines.runner import KERNELS, Settings

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import base64
 import hashlib
-import http.client
 import os
 import re
 import time
-import urllib.error
-import urllib.parse
-import urllib.request
 import warnings
 from pathlib import Path
+
+import requests
+import urllib3
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from modelport.build.system.cache import Cache
 from modelport.build.system.staging import staged_file
 from modelport.latency.profile import MAX_PROFILE_BYTES, DeviceProfile, read_profile
 from modelport.runtime.core.errors import InputError
 
-_PAUSES = (0.5, 1.0, 2.0)  # Between the attempts.
+_ATTEMPTS = 4
+_PAUSES = wait_exponential(0.5)
 _SILENCE_SECONDS, _ATTEMPT_SECONDS = 10.0, 120.0
 _WORTH_RETRYING = (408, 425, 429, 500, 502, 503, 504)
 
@@ -59,53 +59,40 @@ def _open_url(url: str, sha256: str | None) -> DeviceProfile:
             _check(staged, name, sha256)
             return read_profile(staged, name)
     except _Unreachable as error:
+        problem = f"Cannot download {name} in {_ATTEMPTS} attempts: {error}."
         if sha256 or not kept.is_file():
-            raise InputError(f"{error} Check the address, or give a path.") from None
-        warnings.warn(f"{error} Using the copy from an earlier download.", stacklevel=4)
+            raise InputError(f"{problem} Check the address, or give a path.") from None
+        warnings.warn(f"{problem} Using the copy from an earlier download.", stacklevel=4)
         return read_profile(kept, name)
 
 
+class _Session(requests.Session):
+    def should_strip_auth(self, old_url: str, new_url: str) -> bool:
+        """A user name and password in the URL do not go along any redirect."""
+        return True
+
+
+@retry(retry=retry_if_exception_type(_Unreachable), stop=stop_after_attempt(_ATTEMPTS), wait=_PAUSES, reraise=True)
 def _download(url: str, name: str, target: Path) -> None:
-    for pause in (*_PAUSES, None):
-        try:
-            return _attempt(url, name, target)
-        except urllib.error.HTTPError as error:
-            problem = f"the server answers {error.code} {error.reason}"
-            if error.code not in _WORTH_RETRYING:
-                raise InputError(f"Cannot download {name}: {problem}. Check the address.") from None
-        except InputError:
-            raise
-        except (ValueError, http.client.InvalidURL):
-            raise InputError(f"{name} is not a valid URL. Check the address.") from None
-        except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
-            problem = str(getattr(error, "reason", error)) or type(error).__name__
-        if pause:
-            time.sleep(pause)
-    raise _Unreachable(f"Cannot download {name} in {len(_PAUSES) + 1} attempts: {problem}.")
-
-
-def _attempt(url: str, name: str, target: Path) -> None:
     deadline = time.monotonic() + _ATTEMPT_SECONDS
-    with urllib.request.urlopen(_request(url), timeout=_SILENCE_SECONDS) as answer, target.open("wb") as file:
-        promised = answer.length or 0
-        while max(promised, file.tell()) <= MAX_PROFILE_BYTES:
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"it takes over {_ATTEMPT_SECONDS:.0f} s")
-            if not file.write(answer.read1(1 << 16)):
-                if file.tell() < promised:
-                    raise ConnectionError("the download was cut short")
-                return
-    raise InputError(f"{name} is over the limit of {MAX_PROFILE_BYTES >> 20} MiB for a device profile.")
-
-
-def _request(url: str) -> urllib.request.Request:
-    """A user name and password in the URL go to its own server, and not along a redirect."""
-    parts = urllib.parse.urlsplit(urllib.parse.quote(url, safe="%/:=&?~+!$,;'@()*[]"))
-    request = urllib.request.Request(parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl())
-    if parts.username is not None:
-        login = urllib.parse.unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
-        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login).decode()}")
-    return request
+    try:
+        with _Session().get(url, stream=True, timeout=_SILENCE_SECONDS) as answer, target.open("wb") as file:
+            problem = f"the server answers {answer.status_code} {answer.reason}"
+            if answer.status_code in _WORTH_RETRYING:
+                raise _Unreachable(problem)
+            if not answer.ok:
+                raise InputError(f"Cannot download {name}: {problem}. Check the address.")
+            while file.write(answer.raw.read1(1 << 16, decode_content=True)):
+                if file.tell() > MAX_PROFILE_BYTES:
+                    raise InputError(f"{name} is over the limit of {MAX_PROFILE_BYTES >> 20} MiB for a device profile.")
+                if time.monotonic() > deadline:
+                    raise _Unreachable(f"it takes over {_ATTEMPT_SECONDS:.0f} s")
+    except requests.exceptions.InvalidURL:
+        raise InputError(f"{name} is not a valid URL. Check the address.") from None
+    except requests.RequestException as error:  # Its own text has the URL's query, which may hold a token.
+        raise _Unreachable(f"it cannot be reached ({type(error).__name__})") from None
+    except urllib3.exceptions.HTTPError:
+        raise _Unreachable("the download was cut short") from None
 
 
 def _check(path: Path, name: str, sha256: str | None) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from modelport.build.sources.model_file import ModelFile, convert_flag
+from modelport.build.sources.flags import convert_flag
+from modelport.build.sources.model_file import ModelFile
 from modelport.recipes.flags import Parser
 from modelport.runtime.core.errors import InputError
 

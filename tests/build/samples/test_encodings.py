@@ -36,24 +36,30 @@ class TestShortAndLong:
         for text in WESTERN:
             assert read((before + text).encode("cp1252")) == before + text
 
-    @pytest.mark.parametrize(
-        "content",
-        [
-            "この映画は面白い".encode("shift_jis"),
-            "这部电影很好看".encode("gbk"),
-            "фильм".encode("cp1251"),
-            "фильм".encode("koi8-r"),
-            "café noir".encode("mac-roman"),
-            "zwei Sätze".encode("cp850"),
-            "café".encode()[:-1],
-            "it\u2019s".encode()[:-2],
-            "café ".encode() + b"\x92 noir",
-        ],
-    )
-    def test_what_would_be_garbled_is_refused_with_its_line(self, read, before, content):
-        line = before.count("\n") + 1
-        with pytest.raises(InputError, match=rf"a\.txt:{line} .*Save it as UTF-8"):
+    @pytest.mark.parametrize("content", ["déjà vu au café".encode()[:-1], "“it\u2019s”".encode()[:-2]])
+    def test_utf_8_that_was_cut_off_is_refused(self, read, before, content):
+        with pytest.raises(InputError, match=r"a\.txt is damaged at byte .*Save it as UTF-8"):
             read(before.encode() + content)
+
+
+@pytest.mark.parametrize("lines", [1, 2000])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("この映画はとても面白いと思います。", "shift_jis"),
+        ("这部电影很好看。我们都很喜欢这个故事。", "gbk"),
+        ("이 영화는 정말 재미있습니다.", "cp949"),
+        ("очень хороший фильм, всем советую", "cp1251"),
+        ("очень хороший фильм, всем советую", "koi8-r"),
+        ("πολύ καλή ταινία, την προτείνω σε όλους", "cp1253"),
+        ("świetny film, można go oglądać bez końca", "cp1250"),
+        ("un café noir, et une crème brûlée à côté", "mac-roman"),
+        ("zwei Sätze über die Größe der Bücher", "cp850"),
+    ],
+)
+def test_other_code_pages_read_right(read, lines, text, encoding):
+    table = "id,text,label\n" + "".join(f"{number},{text},1\n" for number in range(lines))
+    assert read(table.encode(encoding)) == table
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
@@ -77,11 +83,9 @@ def test_the_byte_that_ends_a_dos_file_is_dropped(read):
     "content",
     [
         random.Random(0).randbytes(500),
-        bytes.fromhex("1910656f3e8fb94d203512c062ae346fe794039e925ab300a6056e7f6434"),
         gzip.compress(ENGLISH.encode(), mtime=0),
-        b"\xef\xbb\xbfcaf\xe9 noir",
     ],
-    ids=["noise", "noise that is valid UTF-16", "gzip", "a mark that is wrong"],
+    ids=["noise", "gzip"],
 )
 def test_what_is_not_text_is_refused(read, content):
     with pytest.raises(InputError, match=r"a\.txt.*Save it as UTF-8"):

@@ -116,6 +116,8 @@ def test_parameters_become_typed_flags(tmp_path):
     flags = ["--checkpoint", "a b", "--width=-3", "--no-bias", "--act", "b", "--sizes", "1,2", "--gain", "2"]
     wanted = {"checkpoint": Path("a b"), "width": -3, "bias": False, "act": "b", "sizes": [1, 2], "gain": 2.0}
     assert file.parse(flags, {}) == wanted
+    others = ["--gain", "-1e-3", "--sizes", "-1", "2", "--bias", "No", "--width", "1", "--width", "2"]
+    assert file.parse(others, {}) == {"gain": -0.001, "sizes": [-1, 2], "bias": False, "width": 2}
     for bad, message in ((["--width", "x"], "--width takes one int"), (["--widht", "1"], "Unknown option --widht")):
         with pytest.raises(modelport.InputError, match=message):
             file.parse(bad, {})

@@ -47,6 +47,11 @@ def test_bytes_that_are_no_character_spoil_only_themselves(tmp_path):
     assert "".join(predictor.reply("Hi", {})) == "😊\ufffd!魑\ufffd"
 
 
+def test_a_prompt_that_ends_in_a_broken_character_is_not_repeated(tmp_path):
+    predictor = saying(tmp_path, "Hi \ufffd", "Bye!")
+    assert "".join(predictor.reply("Hi \ufffd", {})) == "Bye!"
+
+
 @pytest.mark.parametrize(("stop", "before"), [("魍", "魑魅"), ("\n", "魑魅魍魎😊"), ("魎😊", "魑魅魍")])
 def test_a_stop_string_is_found_within_a_run_of_bytes(tmp_path, stop, before):
     predictor = saying(tmp_path, "Hi", "魑魅魍魎😊\nBye")

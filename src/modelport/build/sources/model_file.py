@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import importlib.machinery
 import importlib.util
 import inspect
 import random
 import sys
 import traceback
-import types
-import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from modelport.build.sources.flags import flag_of, parse_flags
 from modelport.runtime.core.errors import InputError, first_line, install_hint
 
-_BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _EXTRAS = {
     "torch": "torch",
     "transformers": "hf",
@@ -58,18 +55,11 @@ class ModelFile:
                 open_ended |= parameter.kind is parameter.VAR_KEYWORD
                 if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
                     known.setdefault(parameter.name, parameter)
-        values = dict(params)
-        for name, words in _split_flags(flags):
-            if name not in known and name.removeprefix("no_") in known and not words:
-                name, words = name.removeprefix("no_"), ["false"]
-            if name in known:
-                values[name] = convert_flag(known[name], words)
-            else:
-                values[name] = " ".join(words) if words else True
+        values = dict(params) | parse_flags(flags, known)
         for name in values:
             if name not in known and not open_ended:
-                offered = ", ".join(map(_flag, known)) or "no parameters"
-                raise InputError(f"Unknown option {_flag(name)}. {self.path.name} takes {offered}.")
+                offered = ", ".join(map(flag_of, known)) or "no parameters"
+                raise InputError(f"Unknown option {flag_of(name)}. {self.path.name} takes {offered}.")
         return values
 
     def call(self, name: str, values: Mapping[str, Any]) -> Any:
@@ -77,7 +67,7 @@ class ModelFile:
         for parameter in parameters:
             named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
             if named and parameter.default is parameter.empty and parameter.name not in values:
-                raise InputError(f"{self.path.name}: {name} needs {_flag(parameter.name)}. Add that option.")
+                raise InputError(f"{self.path.name}: {name} needs {flag_of(parameter.name)}. Add that option.")
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             values = {parameter.name: values[parameter.name] for parameter in parameters if parameter.name in values}
         # A model that is random only because nothing seeded it comes out the same on a rerun, which can then resume.
@@ -127,54 +117,3 @@ def _fix(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
         return f"Install it: {install_hint(_EXTRAS[error.name])}"
     return "Fix the model file and run again."
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _split_flags(flags: Sequence[str]) -> list[tuple[str, list[str]]]:
-    parsed: list[tuple[str, list[str]]] = []
-    for word in flags:
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            parsed.append((name.replace("-", "_"), [value] if equals else []))
-        elif parsed:
-            parsed[-1][1].append(word)
-        else:
-            raise InputError(f'Unexpected argument "{word}". A model file\'s parameters are given as --name value.')
-    return parsed
-
-
-def convert_flag(parameter: inspect.Parameter, words: list[str]) -> Any:
-    kind = parameter.annotation
-    if kind is parameter.empty or isinstance(kind, str):
-        kind = str if parameter.default is None or parameter.default is parameter.empty else type(parameter.default)
-    if typing.get_origin(kind) in (typing.Union, types.UnionType):
-        kind = next(option for option in typing.get_args(kind) if option is not type(None))
-    container = typing.get_origin(kind) or kind
-    try:
-        if container in (list, tuple, Sequence):
-            default = parameter.default if isinstance(parameter.default, list | tuple) else ()
-            item = next(iter(typing.get_args(kind)), type(default[0]) if default else str)
-            items = [_parser(item)(part) for word in words for part in word.split(",")]
-            return tuple(items) if container is tuple else items
-        if kind is bool and not words:
-            return True
-        (word,) = words
-        return _parser(kind)(word)
-    except (ValueError, KeyError, TypeError):
-        wanted = str(kind).removeprefix("typing.") if typing.get_args(kind) else kind.__name__
-        raise InputError(f'{_flag(parameter.name)} takes one {wanted}, not "{" ".join(words)}".') from None
-
-
-def _parser(kind: Any) -> Callable[[str], Any]:
-    if kind is bool:
-        return lambda word: _BOOLEANS[word.lower()]
-    if typing.get_origin(kind) is typing.Literal:
-        return {str(choice): choice for choice in typing.get_args(kind)}.__getitem__
-    if isinstance(kind, type) and issubclass(kind, enum.Enum):
-        return {word: choice for choice in kind for word in (choice.name, str(choice.value))}.__getitem__
-    if isinstance(kind, type) and issubclass(kind, int | float | Path):
-        return kind
-    return str

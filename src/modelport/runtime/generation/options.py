@@ -20,18 +20,17 @@ _Stop: TypeAlias = Annotated[str, Field(min_length=1, max_length=1024)]
 
 _CHOICE_OF_SEARCH = ("do_sample", "num_beams", "num_return_sequences")
 _WAYS_TO_SAMPLE = ("temperature", "top_k", "top_p", "min_p")
-_LIMITS = ("max_tokens", "max_new_tokens", "max_length")
+_LIMITS = ("max_new_tokens", "max_length")
 _UNSTATED_LENGTH = 20  # The new tokens of transformers' generate(), where nothing states a limit.
 UNSTATED_ANSWER = 256  # And those of its pipelines.
 
 
 class GenerationOptions(BaseModel):
-    """`max_tokens` counts those after the rules' whole prompt. What is None is left to the bundle's rules."""
+    """What is None is left to the bundle's rules."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
     max_new_tokens: Annotated[int, Field(ge=1, le=1 << 30)] | None = None
-    max_tokens: _Count | None = None
     max_length: _Count | None = None
     min_new_tokens: _Count | None = None
     min_length: _Count | None = None
@@ -104,8 +103,6 @@ def rules_for(
     given = whole - habits.forced
     if options.max_new_tokens is not None:
         most = given + options.max_new_tokens
-    elif options.max_tokens is not None:
-        most = whole + options.max_tokens
     elif length is None:
         most = rules.max_length if options.max_length is None else options.max_length + whole * bool(habits.speech)
     elif options.max_length is not None and options.max_length > length:

@@ -104,9 +104,7 @@ class TaskRoutes:
         each = labels.count(",") + 1 if isinstance(labels, str) else len(labels) if isinstance(labels, list) else 1
         each *= _largest(options, "num_beams", "num_return_sequences")
         check_size(len(items) * each, self._limits.inputs, "inputs")
-        check_size(
-            _largest(options, "max_new_tokens", "max_tokens", "max_length"), _MOST_NEW_TOKENS, "new tokens to generate"
-        )
+        check_size(_largest(options, "max_new_tokens", "max_length"), _MOST_NEW_TOKENS, "new tokens to generate")
         key = json_bytes(options)
         check_size(len(key), MOST_CHARACTERS, "characters of parameters")
         if self.predictor.record.medium == "text":

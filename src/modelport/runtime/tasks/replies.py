@@ -76,17 +76,23 @@ class Reply:
         yield held
 
     def _pieces(self) -> Iterator[str]:
-        """The context of each is the one before. tokenizers' DecodeStream raises for bytes that are no character."""
-        course, row = self._begun.course, list[int]()
-        shown = course.start - course.forced
-        context = 0 if self._is_joined else shown
+        from tokenizers.decoders import DecodeStream
+
+        course, tokenizer, row = self._begun.course, self._tokenizer, list[int]()
+        given = shown = course.start - course.forced
+        context, stream = 0 if self._is_joined else shown, None
         for tokens in self._begun.steps:
             row = tokens[0].tolist()
             self.new_tokens, self.is_cut = len(row) - course.start, not course.ends(tokens)[0]
-            piece = new_text(self._tokenizer, row, context, shown)
-            if not piece or piece.endswith(_INCOMPLETE):
-                yield ""
-            else:
-                context, shown = shown, len(row)
-                yield piece
-        yield new_text(self._tokenizer, row, context, shown)
+            if stream is None:  # It would give again a context that ends in a broken character.
+                is_whole = not tokenizer.decode(row[context:shown]).endswith(_INCOMPLETE)
+                stream = DecodeStream(row[context:shown] if is_whole else [], skip_special_tokens=True)
+            try:
+                piece = stream.step(tokenizer, row[given:])
+            except Exception:  # Bytes that are no character have spoilt the text before them.
+                piece, stream = tokenizer.decode(row[shown:]), None
+            given = len(row)
+            if piece:
+                context, shown = shown, given
+            yield piece or ""
+        yield new_text(tokenizer, row, context, shown)

@@ -10,12 +10,11 @@ import numpy as np
 from modelport.backends.onnx.kernels.fused import FusedLayer
 from modelport.backends.onnx.kernels.operators import SQUARE, Arithmetic
 from modelport.backends.onnx.kernels.packing import INT16_LENGTH
-from modelport.backends.onnx.quantize.schemes import Smoothing, floored
+from modelport.backends.onnx.quantize.noise import NoiseModel, Smoothing, floored, reach_of
 from modelport.backends.onnx.quantize.statistics import Activations
 from modelport.build.quantize.blocks import set_steps
 from modelport.build.quantize.mix import Choice, pareto_front
 from modelport.build.quantize.rounding import RUN, steps
-from modelport.runtime.core.tensors import Array
 
 # For each path, the time of a multiply-add over that of one in fp32, with int8 first. They follow from how many
 # instructions each takes, and only rank the choices.
@@ -32,10 +31,8 @@ _TIMES = {
 _BYTE = 3.0  # The time to read a byte of weights from memory, in multiply-adds.
 _TRANSFORM = 12.0  # What Winograd's method costs more than patches do, for each channel of a position.
 _WINOGRAD_NOISE = 13.0  # Over that of patches: 117 times as much, but of rows that are a ninth as long.
-_COMPENSATED = 0.5  # The share of the weights' rounding noise that compensation leaves.
 _BF16_NOISE = 2 * 2.0**-16 / 5  # Of a product's power, from rounding both sides to eight bits.
 _EXPONENTS = ((0.25, 0.25), (0.5, 0.5), (0.5, 0.0), (0.75, 0.25))
-_ROWS, _COLUMNS = 64, 96
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,46 +77,39 @@ def best_smoothing(layer: FusedLayer, seen: Activations, arithmetic: Arithmetic)
     return _Noise(layer, seen).best_way(arithmetic)[0].smoothing
 
 
-class _Noise:
-    """The mean squared error of an output. Errors are taken as independent, so it follows from their sizes alone."""
+class _Noise(NoiseModel):
+    """For the kernels, which give each row a scale and a zero point."""
 
     def __init__(self, layer: FusedLayer, seen: Activations) -> None:
-        weight = layer.weight()
-        self._weight = np.ascontiguousarray(weight[:, :: max(1, layer.columns // _COLUMNS)])
-        self._energy = np.einsum("ij,ij->i", weight, weight) / layer.columns
-        self._seen, every = seen, max(1, len(seen.sample) // _ROWS)
-        self._rows, self._importance = seen.sample[::every], seen.importance[::every] / seen.importance[::every].sum()
-        self._mean = seen.importance @ seen.sample
-        self._variance = seen.importance @ np.square(seen.sample - self._mean)
+        super().__init__(layer.weight(), seen, columns=96, rows=64)
+        self._seen = seen
 
     def best_way(self, arithmetic: Arithmetic) -> tuple[Way, float]:
-        power = self._importance @ np.square(self._rows)
+        power = self.importance @ np.square(self.rows)
         if arithmetic is Arithmetic.BF16:
-            return Way(arithmetic), float(_BF16_NOISE * power @ self._energy)
+            return Way(arithmetic), float(_BF16_NOISE * power @ self.energy)
         if arithmetic is Arithmetic.INT16:
-            return Way(arithmetic), float(2 * power.sum() * self._energy.sum() / INT16_LENGTH**2 / 12)
+            return Way(arithmetic), float(2 * power.sum() * self.energy.sum() / INT16_LENGTH**2 / 12)
         noises = {smoothing: self._in_int8(smoothing, arithmetic) for smoothing in self._smoothings()}
         best = min(noises, key=noises.__getitem__)
         return Way(arithmetic, best), noises[best]
 
     def _smoothings(self) -> Iterator[Smoothing]:
         yield Smoothing()
-        low, high, norm = self._seen.low.min(0), self._seen.high.max(0), floored(np.sqrt(self._energy))
-        for shift in (None, self._mean):
-            reach = floored(np.maximum(high, -low) if shift is None else np.maximum(high - shift, shift - low))
+        low, high, norm = self._seen.low.min(0), self._seen.high.max(0), floored(np.sqrt(self.energy))
+        for shift in (None, self.mean):
+            reach = reach_of(low, high, shift)
             yield from (Smoothing((reach**-a * norm**b).astype(np.float32), shift) for a, b in _EXPONENTS)
 
     def _in_int8(self, smoothing: Smoothing, arithmetic: Arithmetic) -> float:
         """The rows are really rounded: the zeros after a ReLU lose nothing, unless they are shifted."""
-        rows = smoothing.apply(self._rows)
+        rows = smoothing.apply(self.rows)
         above = rows - rows.min(1, keepdims=True)
         step = above.max(1, keepdims=True) / 255 + np.float32(1e-30)
-        errors = self._importance @ np.square(np.rint(above / step) * step - above)
-        gain: Array | float = 1.0 if smoothing.gain is None else smoothing.gain
-        weight = smoothing.offset(self._weight)
+        errors = self.importance @ np.square(np.rint(above / step) * step - above)
+        weight = smoothing.offset(self.weight)
         if arithmetic is Arithmetic.INT8:
             squared_steps = np.square(steps(weight, False)).mean()
         else:
             squared_steps = np.square(set_steps(weight)).mean((1, 2)).repeat(RUN)[: len(weight)]
-        of_weights = (self._variance * gain**2 * squared_steps).sum() / 12
-        return float(errors @ (self._energy / gain**2) + _COMPENSATED * of_weights)
+        return self.noise(smoothing, errors, squared_steps)

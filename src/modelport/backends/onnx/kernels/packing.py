@@ -13,7 +13,7 @@ import onnx_ir as ir
 from modelport.backends.onnx.graph.nodes import Writer, discard, replace
 from modelport.backends.onnx.kernels.fused import FusedLayer, new_layer, variable_operands
 from modelport.backends.onnx.kernels.operators import BLOCK_STEPS, PANEL, TAPS_TO_POINTS, Arithmetic, NormKind
-from modelport.backends.onnx.quantize.schemes import Smoothing
+from modelport.backends.onnx.quantize.noise import Smoothing
 from modelport.backends.onnx.quantize.statistics import Activations
 from modelport.build.quantize.blocks import round_in_blocks
 from modelport.build.quantize.groups import round_in_groups

@@ -19,7 +19,8 @@ from modelport.backends.onnx.quantize.int8_products import (
     write_integer_layer,
 )
 from modelport.backends.onnx.quantize.layers import Layer, find_layers
-from modelport.backends.onnx.quantize.schemes import Scheme, Smoothing, first_choice, list_choices, plainest_choice
+from modelport.backends.onnx.quantize.noise import Smoothing
+from modelport.backends.onnx.quantize.schemes import Scheme, first_choice, list_choices, plainest_choice
 from modelport.backends.onnx.quantize.statistics import Activations, Watched, observe
 from modelport.backends.onnx.quantize.switchboard import Side, Switchboard
 from modelport.backends.onnx.rewrites.activations import fold_affine_into_norm

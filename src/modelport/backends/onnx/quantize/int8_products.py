@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import CONTRIB, Writer, discard, replace
 from modelport.backends.onnx.quantize.layers import Layer
-from modelport.backends.onnx.quantize.schemes import Smoothing
+from modelport.backends.onnx.quantize.noise import Smoothing
 from modelport.backends.onnx.quantize.statistics import Activations
 from modelport.build.quantize.rounding import round_weights
 from modelport.runtime.core.tensors import Array

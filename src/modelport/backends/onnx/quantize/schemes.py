@@ -9,6 +9,7 @@ import numpy as np
 
 from modelport.backends.onnx.graph.nodes import producer
 from modelport.backends.onnx.quantize.layers import Layer
+from modelport.backends.onnx.quantize.noise import NoiseModel, Smoothing, floored, reach_of
 from modelport.backends.onnx.quantize.statistics import Activations
 from modelport.build.quantize.mix import Choice, pareto_front
 from modelport.build.quantize.rounding import steps
@@ -19,36 +20,8 @@ _OPERATOR = 250_000
 _ELEMENT = 16
 _GATHERED = 1000
 _OUTLIERS = 16
-_COMPENSATED = 0.5  # The share of the weights' rounding noise that compensation leaves.
 _EXPONENTS = ((0.25, 0.25), (0.5, 0.5), (0.5, 0.0), (0.75, 0.25), (1.0, 0.0))
-_COLUMNS = 256
 _TIME_PER_NOISE = 0.02  # Before anything is measured, a tenth of the noise is worth 5% of a layer's time.
-
-
-@dataclass(frozen=True, eq=False)
-class Smoothing:
-    """The input becomes (x - shift) · gain, channel by channel, and the weights make up for it.
-
-    A channel whose gain is 0 is an outlier, and goes through a narrow float product instead.
-    """
-
-    gain: Array | None = None
-    shift: Array | None = None
-
-    def apply(self, rows: Array) -> Array:
-        rows = rows if self.shift is None else rows - self.shift
-        return rows if self.gain is None else rows * self.gain
-
-    def offset(self, weight: Array) -> Array:
-        if self.gain is None:
-            return weight
-        inverse = np.divide(1, self.gain, out=np.zeros_like(self.gain), where=self.gain != 0)
-        scaled: Array = weight * inverse[:, None]
-        return scaled
-
-    @property
-    def outliers(self) -> Array:
-        return np.empty(0, np.int64) if self.gain is None else np.flatnonzero(self.gain == 0)
 
 
 @dataclass(frozen=True)
@@ -68,7 +41,7 @@ def list_choices(layer: Layer, seen: Activations | None, saturates: bool) -> lis
     for smoothing in estimate.smoothings():
         for per_row in (False, True) if rows > 1 else (False,):
             time = _time(layer, rows, smoothing, per_row, saturates)
-            choices.append(Choice(Scheme(smoothing, per_row), time, estimate.noise(smoothing, per_row)))
+            choices.append(Choice(Scheme(smoothing, per_row), time, estimate.in_int8(smoothing, per_row)))
     return pareto_front(choices)
 
 
@@ -107,26 +80,21 @@ def _time(layer: Layer, rows: float, smoothing: Smoothing, per_row: bool, satura
     return time
 
 
-class _Estimate:
-    """Rounding errors are taken as uniform and independent, so noise follows from ranges and norms alone."""
+class _Estimate(NoiseModel):
+    """For ONNX Runtime's operators, which take their scale from the range of a tensor or of a row."""
 
     def __init__(self, layer: Layer, seen: Activations, saturates: bool) -> None:
-        weight = layer.weight()
-        self._weight = np.ascontiguousarray(weight[:, :: max(1, weight.shape[1] // _COLUMNS)])
-        self._energy = np.einsum("ij,ij->i", weight, weight)[:, None] / weight.shape[1]
+        super().__init__(layer.weight(), seen, columns=256, rows=128)
         self._seen, self._saturates, self._taps = seen, saturates, layer.taps
-        every = max(1, len(seen.sample) // 128)
-        self._rows, self._importance = seen.sample[::every], seen.importance[::every] / seen.importance[::every].sum()
-        self._variance = (seen.importance @ np.square(seen.sample - seen.importance @ seen.sample))[None]
 
     def smoothings(self) -> Iterator[Smoothing]:
         """No smoothing, and the best gains with and without a shift and outliers."""
         yield Smoothing()
         low, high = self._by_channel(self._seen.low.min(0), np.min), self._by_channel(self._seen.high.max(0), np.max)
         centre = self._by_channel((self._seen.low + self._seen.high).mean(0) / 2, np.mean)
-        norm = floored(np.sqrt(self._by_channel(self._energy[:, 0], np.mean)))
+        norm = floored(np.sqrt(self._by_channel(self.energy, np.mean)))
         for shift in (None, centre):
-            reach = floored(np.maximum(high, -low) if shift is None else np.maximum(high - shift, shift - low))
+            reach = reach_of(low, high, shift)
             masks = [np.ones_like(reach)]
             if (channels := len(reach) // self._taps) >= 8 * _OUTLIERS:
                 worst = np.argsort((reach * norm)[:channels], kind="stable")[-_OUTLIERS:]
@@ -134,33 +102,23 @@ class _Estimate:
             for mask in masks:
                 gains = [mask * reach**-a * norm**b for a, b in _EXPONENTS]
                 options = [Smoothing(gain.astype(np.float32), shift) for gain in gains]
-                yield min(options, key=lambda option: self.noise(option, per_row=False))
-                yield min(options[:3], key=lambda option: self.noise(option, per_row=True))
+                yield min(options, key=lambda option: self.in_int8(option, per_row=False))
+                yield min(options[:3], key=lambda option: self.in_int8(option, per_row=True))
 
-    def noise(self, smoothing: Smoothing, per_row: bool) -> float:
-        """The mean squared error of an output."""
-        rows = smoothing.apply(self._rows)
+    def in_int8(self, smoothing: Smoothing, per_row: bool) -> float:
+        rows = smoothing.apply(self.rows)
         if per_row:
             reach = np.abs(rows).max(1, keepdims=True) + 1e-30
             span = (rows / reach).max(initial=0) - (rows / reach).min(initial=0)
-            squared_span = self._importance @ np.square(span * reach[:, 0])
+            squared_span = self.importance @ np.square(span * reach[:, 0])
         else:
             low, high = smoothing.apply(self._seen.low), smoothing.apply(self._seen.high)
             squared_span = np.square(high.max(1, initial=0) - low.min(1, initial=0)).mean()
         # A channel that hardly leaves zero loses no more than it has.
-        error = np.minimum(squared_span / 255**2 / 12, 4 * self._importance @ np.square(rows))
-        of_inputs = error @ smoothing.offset(smoothing.offset(self._energy))[:, 0]
-        variance = self._variance if smoothing.gain is None else self._variance * smoothing.gain**2
-        of_weights = variance.sum() * np.square(steps(smoothing.offset(self._weight), self._saturates)).mean() / 12
-        return float(of_inputs + _COMPENSATED * of_weights)
+        error = np.minimum(squared_span / 255**2 / 12, 4 * self.importance @ np.square(rows))
+        squared_scales = np.square(steps(smoothing.offset(self.weight), self._saturates)).mean()
+        return self.noise(smoothing, error, squared_scales)
 
     def _by_channel(self, values: Array, pool: Callable[..., Array]) -> Array:
         """A convolution's input is smoothed before it is cut into patches, so all taps of a channel go alike."""
         return np.tile(pool(values.reshape(self._taps, -1), axis=0), self._taps)
-
-
-def floored(values: Array) -> Array:
-    """Relative to the median. A channel that was quiet in calibration may not stay so, and must not be blown up."""
-    typical = float(np.median(values)) or float(values.max()) or 1.0
-    relative: Array = np.maximum(values / typical, 0.5)
-    return relative

@@ -182,8 +182,11 @@ class TensorFlowEntry(SourceEntry):
         return disturbances(self, self.variables(), thorough)
 
     def locate(self, inputs: Tensors, computed: Callable[[], Iterable[Array]], tolerance: float) -> str:
+        if not self.layers:
+            return ""
         parts = [layer for layer in self.layers if layer is not self.root]
-        return find_diverging_layer(self.first_answer, parts, inputs, computed(), tolerance) if self.layers else ""
+        found = find_diverging_layer(self.first_answer, parts, inputs, computed(), tolerance)
+        return found or f"Every layer agrees; the difference arises in the code of {type(self.root).__name__} itself."
 
     def variables(self) -> list[Any]:
         return tf_weights.variables_of(self.root)

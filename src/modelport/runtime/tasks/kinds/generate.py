@@ -103,7 +103,7 @@ def _prompt(means: Means, item: Any, variables: Any) -> list[int]:
 def _batches(prompts: Sequence[list[int]], means: Means, options: GenerationOptions) -> list[list[int]]:
     """Prompts go alone if they might meet a limit on the whole length, or a switch that the longest makes for all."""
     order = sorted(range(len(prompts)), key=lambda number: len(prompts[number]), reverse=True)
-    new = options.max_new_tokens or options.max_tokens or UNSTATED_ANSWER
+    new = options.max_new_tokens or UNSTATED_ANSWER
     habits = means.generator.habits
     context = min([habits.context or 1 << 30, *habits.rope_switches])
     has_room = not (options.max_length or options.min_length) and len(prompts[order[0]]) + new <= context

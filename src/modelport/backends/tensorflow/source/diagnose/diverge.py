@@ -52,7 +52,7 @@ def _record(run: Callable[[Tensors], Tensors], layers: list[Any], inputs: Tensor
 
 def find_diverging_layer(
     run: Callable[[Tensors], Tensors], layers: list[Any], inputs: Tensors, computed: Iterable[Array], tolerance: float
-) -> str:
+) -> str | None:
     """`computed` are the artifact's tensors for `inputs`. `tolerance` is the relative error that still matches."""
     by_size: dict[int, list[Array]] = defaultdict(list)
     for array in (*computed, *inputs.values()):
@@ -71,5 +71,5 @@ def find_diverging_layer(
         else:
             first = call.layer
     if first is None:
-        return f"Every layer agrees; the difference arises in the code of {type(entry.root).__name__} itself."
+        return None
     return f'The first layer whose output diverges is "{first.name}" ({type(first).__name__}).'
