@@ -16,7 +16,7 @@ import subjects
 
 import modelport
 from modelport.build.reference.outputs.meanings import find_meanings
-from modelport.build.reference.outputs.statistics import make_yardsticks
+from modelport.build.reference.outputs.statistics import make_statistics
 from modelport.build.verify.tally import Fidelity
 from modelport.runtime.bundle.manifest import read_manifest
 from modelport.runtime.core.gate import Gate
@@ -94,10 +94,10 @@ def build_ours(subject, samples, folder, threads, reuse):
 
 
 @functools.cache
-def yardsticks_of(folder):
+def statistics_of(folder):
     """What the gate measures against, for every contender alike."""
     cases = sorted((folder / "judging").iterdir())
-    return make_yardsticks(map(read_case, cases), find_meanings(map(read_case, cases), HINTS))
+    return make_statistics(map(read_case, cases), find_meanings(map(read_case, cases), HINTS))
 
 
 def check_other_sizes(subject, folder, case):
@@ -114,7 +114,7 @@ def check_other_sizes(subject, folder, case):
     with torch.no_grad():
         expected = {k: v.numpy() for k, v in eager(**{k: torch.from_numpy(v) for k, v in inputs.items()}).items()}
     for artifact in manifest.artifacts:
-        fidelity = Fidelity(Gate(), yardsticks_of(folder))
+        fidelity = Fidelity(Gate(), statistics_of(folder))
         fidelity.add(Case(inputs, expected), modelport.load(folder / "bundle", artifact.name).entry(name)(**inputs))
         worst[artifact.name] = fidelity.snr_db()
     return f"at {describe_shapes(inputs)}: " + ", ".join(f"{artifact} {snr:.1f} dB" for artifact, snr in worst.items())
@@ -139,7 +139,7 @@ class Server:
 def judge(server, calls, folder):
     """The lossy gate, on the outputs that the contender has. Returns the SNR and any shortfall."""
     server.ask([call.path for call in calls], save=str(folder / "outputs.npz"))
-    fidelity = Fidelity(Gate(), yardsticks_of(folder))
+    fidelity = Fidelity(Gate(), statistics_of(folder))
     with np.load(folder / "outputs.npz") as saved:
         for number, call in enumerate(calls):
             cases = [read_case(path) for path in call.cases]

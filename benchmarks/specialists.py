@@ -1,4 +1,4 @@
-"""The runtimes that specialise in generation, each in an environment and a process of its own."""
+"""The runtimes that specialize in generation, each in an environment and a process of its own."""
 
 import json
 import os

@@ -54,7 +54,7 @@ constexpr int64_t row_bytes(int64_t inputs, Precision precision) {
 }
 }  // namespace
 
-// A quantised row stands for low + step * its integers.
+// A quantized row stands for low + step * its integers.
 struct RowScale {
   float step, low;
 };

@@ -9,12 +9,12 @@ from ctranslate2.converters import TransformersConverter
 
 builder = Builder()
 subject = builder.subject
-for name, quantisation in (("fp32", "float32"), ("int8", "int8")):
+for name, quantization in (("fp32", "float32"), ("int8", "int8")):
     with builder.variant(name) as built:
         if subject["hub"] is None:
             raise ValueError("it is not a Hugging Face model")
         folder = builder.out / f"{name}.ct2"
-        TransformersConverter(subject["hub"]).convert(str(folder), quantization=quantisation, force=True)
+        TransformersConverter(subject["hub"]).convert(str(folder), quantization=quantization, force=True)
         (folder / "subject.json").write_text(json.dumps(subject))
         if subject["task"] in ("text-classification", "token-classification"):
             kind = transformers.AutoConfig.from_pretrained(subject["hub"]).architectures[0]

@@ -1,4 +1,4 @@
-"""Olive's auto-opt in fp32 and int8, and its dynamic quantisation pass."""
+"""Olive's auto-opt in fp32 and int8, and its dynamic quantization pass."""
 
 import json
 import subprocess
@@ -28,10 +28,10 @@ for precision in ("fp32", "int8"):
         else:
             raise RuntimeError("it wrote no model")
 with builder.variant("dynamic int8") as built:
-    quantise = {"per_channel": True, "reduce_range": True, "op_types_to_quantize": ["MatMul", "Attention"]}
+    quantize = {"per_channel": True, "reduce_range": True, "op_types_to_quantize": ["MatMul", "Attention"]}
     workflow = {
         "input_model": {"type": "ONNXModel", "model_path": builder.variants["fp32"]["path"]},
-        "passes": {"int8": {"type": "OnnxDynamicQuantization", "quant_preprocess": False, **quantise}},
+        "passes": {"int8": {"type": "OnnxDynamicQuantization", "quant_preprocess": False, **quantize}},
         "output_dir": str(builder.out / "dynamic"),
     }
     (builder.out / "workflow.json").write_text(json.dumps(workflow))

@@ -1,4 +1,4 @@
-"""Optimum for ONNX Runtime: its export, its graph optimiser, and its dynamic and calibrated int8."""
+"""Optimum for ONNX Runtime: its export, its graph optimizer, and its dynamic and calibrated int8."""
 
 import shutil
 from pathlib import Path
@@ -17,7 +17,7 @@ floats = {}
 with builder.variant("fp32") as built:
     if subject["hub"]:
         main_export(subject["hub"], out / "fp32", subject["task"], library_name="transformers", do_validation=False)
-    else:  # Optimum exports only Hugging Face models, but quantises any ONNX file.
+    else:  # Optimum exports only Hugging Face models, but quantizes any ONNX file.
         (out / "fp32").mkdir(exist_ok=True)
         shutil.copyfile(builder.plain, out / "fp32" / name)
     floats["fp32"] = out / "fp32" / name
@@ -26,7 +26,7 @@ with builder.variant("fp32") as built:
 with builder.variant("O3") as built:
     ORTOptimizer.from_pretrained(out / "fp32", [name]).optimize(AutoOptimizationConfig.O3(), out / "O3", file_suffix="")
     built(out / "O3" / name)
-    # Without this, quantising the fused graph crashes.
+    # Without this, quantizing the fused graph crashes.
     onnx.save(SymbolicShapeInference.infer_shapes(onnx.load(out / "O3" / name), auto_merge=True), out / "O3" / name)
     floats["O3"] = out / "O3" / name
 

@@ -67,7 +67,7 @@ def test_the_candidates_for(framework, objective, monkeypatch):
             elsewhere=None,
             is_convolutional=is_convolutional,
             is_language_model=False,
-            has_cache=False,
+            has_kv_cache=False,
             source_measure=1.0,
             status=lambda name: "rejected",
             measure=lambda name: 0.0,

@@ -16,9 +16,9 @@ from modelport.backends.onnx.kernels.fused import RowNorm, new_layer
 from modelport.backends.onnx.kernels.operators import (
     NO_MASK,
     NO_TERM,
+    Activation,
     Arithmetic,
-    Curve,
-    Finish,
+    Epilogue,
     NormKind,
     SlidingWindow,
 )
@@ -94,9 +94,11 @@ def mask_for(rng, batch, length):
 
 
 def any_finish(rng):
-    activation = one_of(rng, (Curve.NONE,), (Curve.GELU,), (Curve.SWISH, 1.0, 0.0), (Curve.SWISH, 1.6, 0.07))
+    activation = one_of(
+        rng, (Activation.NONE,), (Activation.GELU,), (Activation.SWISH, 1.0, 0.0), (Activation.SWISH, 1.6, 0.07)
+    )
     low, high = one_of(rng, (-np.inf, np.inf), (-np.inf, np.inf), (0.0, np.inf), (0.0, 60.0))
-    return Finish(*activation, low=low, high=high)
+    return Epilogue(*activation, low=low, high=high)
 
 
 def layer_node(rng, layer, source, shape, mask=NO_MASK, gives_norm=False, is_winograd=False):

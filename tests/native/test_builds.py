@@ -55,7 +55,7 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 @pytest.fixture(scope="module")
 def sanitized(tmp_path_factory):
-    """Unoptimised, which compiles many times faster, and checks every access that the source has."""
+    """Unoptimized, which compiles many times faster, and checks every access that the source has."""
     folder = tmp_path_factory.mktemp("sanitized")
     names = dict.fromkeys([usable_paths()[0], "portable"])
     objects = compiled(folder, list(names), SOURCES, [*SANITIZERS, "-O0", "-w"])

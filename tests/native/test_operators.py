@@ -8,7 +8,7 @@ import pytest
 
 from modelport.backends.onnx.kernels.functions.define import BODIES
 from modelport.backends.onnx.kernels.fused import new_layer
-from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Arithmetic, Curve, Finish
+from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Activation, Arithmetic, Epilogue
 from modelport.backends.onnx.kernels.packing import constant_operands, operator_of, pack
 from modelport.build.quantize.blocks import round_in_blocks
 from modelport.build.quantize.groups import round_in_groups
@@ -18,7 +18,7 @@ from tests.native.nodes import Node, assert_agrees, in_runtime, random_nodes, re
 
 
 def plain_product(source, weight, arithmetic, finish=None):
-    layer = dataclasses.replace(new_layer(weight, None), finish=finish or Finish())
+    layer = dataclasses.replace(new_layer(weight, None), finish=finish or Epilogue())
     constants = constant_operands(layer, packed := pack(layer, arithmetic))
     operator, attributes = operator_of(layer, packed, gives_norm=False)
     return Node(operator, [source, *constants[:3], NO_TERM, NO_MASK, *constants[3:]], attributes)
@@ -122,8 +122,8 @@ def test_the_activations_are_right_from_tiny_inputs_to_huge_ones(path):
     x = np.concatenate([np.linspace(-9, 9, 2001), *(sign * np.geomspace(1e-20, 1e30, 99) for sign in (1, -1))])
     exact = torch.from_numpy(x)
     for finish, want in (
-        (Finish(Curve.GELU), torch.nn.functional.gelu(exact)),
-        (Finish(Curve.SWISH), torch.nn.functional.silu(exact)),
+        (Epilogue(Activation.GELU), torch.nn.functional.gelu(exact)),
+        (Epilogue(Activation.SWISH), torch.nn.functional.silu(exact)),
     ):
         node = plain_product(x[:, None].astype(np.float32), np.ones((1, 1), np.float32), Arithmetic.FP32, finish)
         np.testing.assert_allclose(in_runtime(node, path)[0][:, 0], want, rtol=2e-6, atol=1e-6)

@@ -48,7 +48,7 @@ def produce(
         loop = SearchLoop(agenda, Proposals(workload, candidates), run.budget, progress)
         _check_metric(run, list(workload.verifiers.values()))
         kept = [candidates[each.name] for each in (loop.optimize() if request.search else loop.export())]
-        if workload.needs_holdout(bool(kept) and kept[0].has_cache):
+        if workload.needs_holdout(bool(kept) and kept[0].has_kv_cache):
             _warn_of_few_samples(run)
         listed = [each for each in candidates.values() if agenda.is_wanted(each.plan) or each in kept or not kept]
         source = _time_source(workload, kept[0], listed) if kept else None

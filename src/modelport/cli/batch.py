@@ -21,7 +21,7 @@ def batch(
     force: Annotated[bool, Option("--force", help="Run every job again, and replace any bundle.")] = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Export or optimise many models, and write one summary. A rerun does only what is missing."""
+    """Export or optimize many models, and write one summary. A rerun does only what is missing."""
     import contextlib
 
     from modelport.batch import job, run, summary

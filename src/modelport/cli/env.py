@@ -27,7 +27,7 @@ def env(
     no NAME, list them.
     """
     from modelport.build.targets.environment import create
-    from modelport.build.targets.platforms import folder_of, stand_in_for
+    from modelport.build.targets.platforms import emulator_for, folder_of
 
     if name is None:
         print_table(list(_PURPOSES.items()))
@@ -38,7 +38,7 @@ def env(
         raise InputError(f"{name} is not made from an interpreter. Drop --python.")
     with progress() as show:
         if name in _PLATFORMS:
-            made = stand_in_for(name).set_up(folder or folder_of(name), show)
+            made = emulator_for(name).set_up(folder or folder_of(name), show)
         else:
             made = create(_ENVIRONMENTS[name], folder or default_folder(name), python, show)
     print(made)

@@ -22,7 +22,7 @@ Checksum = Annotated[str | None, Option("--sha256", metavar="HEX", help="The che
 Shapes = Annotated[
     list[str] | None, Option("--shape", metavar="NAME=1,3,224,224", help="An input's shape. Repeatable.")
 ]
-Precision = Annotated[str, Option(metavar="fp32|int8", help="With int8, as if every layer were quantised.")]
+Precision = Annotated[str, Option(metavar="fp32|int8", help="With int8, as if every layer were quantized.")]
 
 _LISTED = 12
 

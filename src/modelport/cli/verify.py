@@ -32,7 +32,7 @@ def verify(
     """Compare the checksums, then replay the golden vectors on this machine, or on a --target."""
     import dataclasses
 
-    from modelport.build.targets.platforms import find_platform, stand_in_for
+    from modelport.build.targets.platforms import emulator_for, find_platform
     from modelport.build.targets.replay import replay_on
     from modelport.runtime.bundle.manifest import check_files
     from modelport.runtime.bundle.open import open_bundle
@@ -46,9 +46,9 @@ def verify(
     if target and against:
         raise InputError("--against times both bundles, which --target cannot do. Drop one of them.")
     platform = find_platform(target) if target else None
-    if platform and stand_in_for(platform.name).is_this_machine():
+    if platform and emulator_for(platform.name).is_this_machine():
         platform = None
-    cpu = stand_in_for(platform.name).find() if platform else this_cpu()
+    cpu = emulator_for(platform.name).find() if platform else this_cpu()
     opened, old = open_bundle(bundle), open_bundle(against) if against else None
     check_files(opened.folder, opened.manifest)
     results: list[dict[str, str | None]] = []

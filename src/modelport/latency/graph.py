@@ -1,4 +1,4 @@
-"""The kernels that ONNX Runtime would run for a model. It is asked to optimise the graph, and never to run it."""
+"""The kernels that ONNX Runtime would run for a model. It is asked to optimize the graph, and never to run it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from modelport.latency.operators import Node, Operand, describe
 
 _SHORT = 16
 _ITEMS = {"bool": 1, "int8": 1, "uint8": 1, "float16": 2, "bfloat16": 2, "int16": 2, "int64": 8, "double": 8}
-_OPTIMISED = "optimised.onnx"
+_OPTIMIZED = "optimized.onnx"
 
 
 class Sessions:
@@ -48,24 +48,24 @@ class Sessions:
 
     def open_with_kernels(self, model: onnx.ModelProto, weights: Path | None, options: Any) -> tuple[Any, list[Kernel]]:
         with tempfile.TemporaryDirectory(prefix="modelport-") as folder:
-            options.optimized_model_filepath = str(Path(folder) / _OPTIMISED)
+            options.optimized_model_filepath = str(Path(folder) / _OPTIMIZED)
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
             session = self.open(model, weights, options)
-            optimised = onnx.load(Path(folder) / _OPTIMISED, load_external_data=False)
-        operands = self._operands(optimised)
-        call = Kernel("the call itself", RUN, RUN, sweep(0, 0, 0, parts=len(optimised.graph.input)))
-        return session, with_footprint([*_placed(optimised.graph, operands), call])
+            optimized = onnx.load(Path(folder) / _OPTIMIZED, load_external_data=False)
+        operands = self._operands(optimized)
+        call = Kernel("the call itself", RUN, RUN, sweep(0, 0, 0, parts=len(optimized.graph.input)))
+        return session, with_footprint([*_placed(optimized.graph, operands), call])
 
     def kernels(self, model: onnx.ModelProto, weights: Path | None = None) -> list[Kernel]:
         options = self.options()
         options.add_session_config_entry("session.disable_prepacking", "1")
         return self.open_with_kernels(model, weights, options)[1]
 
-    def _operands(self, optimised: onnx.ModelProto) -> dict[str, Operand]:
+    def _operands(self, optimized: onnx.ModelProto) -> dict[str, Operand]:
         """Only the runtime can infer shapes through its own operators, and it tells only those of outputs."""
-        graph, operands = optimised.graph, _declared(optimised.graph)
+        graph, operands = optimized.graph, _declared(optimized.graph)
         probe = onnx.ModelProto()
-        probe.CopyFrom(optimised)
+        probe.CopyFrom(optimized)
         del probe.graph.initializer[:], probe.graph.output[:], probe.graph.value_info[:]
         inputs = {value.name for value in graph.input}
         for tensor in graph.initializer:

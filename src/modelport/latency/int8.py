@@ -70,7 +70,7 @@ class _Rewriter:
         self.graph.node.extend(self.nodes)
 
 
-def is_quantised(model: onnx.ModelProto) -> bool:
+def is_quantized(model: onnx.ModelProto) -> bool:
     return any("Quantize" in node.op_type or node.op_type.startswith("QLinear") for node in model.graph.node)
 
 
@@ -87,8 +87,8 @@ def as_static(model: onnx.ModelProto, also: Collection[str] = ()) -> None:
     out, integer, rounded = _Rewriter(model), set[str](), dict[str, str]()
 
     def round_trip(name: str, output: str = "") -> str:
-        quantised = out.write("QuantizeLinear", name, out.scale, out.zero)
-        return out.write("DequantizeLinear", quantised, out.scale, out.zero, output=output)
+        quantized = out.write("QuantizeLinear", name, out.scale, out.zero)
+        return out.write("DequantizeLinear", quantized, out.scale, out.zero, output=output)
 
     for node in list(out.graph.node):
         variables = [name for name in node.input if name and name not in out.weights]
@@ -121,14 +121,14 @@ def as_static(model: onnx.ModelProto, also: Collection[str] = ()) -> None:
 
 
 def as_dynamic(model: onnx.ModelProto, also: Collection[str] = ()) -> None:
-    """Matrix products with weights, and `Conv` and `LSTM` if they are in `also`, quantised at each call."""
-    out, quantised = _Rewriter(model), dict[str, list[str]]()
+    """Matrix products with weights, and `Conv` and `LSTM` if they are in `also`, quantized at each call."""
+    out, quantized = _Rewriter(model), dict[str, list[str]]()
 
-    def quantise(name: str) -> list[str]:
-        if name not in quantised:
-            quantised[name] = [out.name() for _ in range(3)]
-            out.nodes.append(helper.make_node("DynamicQuantizeLinear", [name], quantised[name], out.name()))
-        return quantised[name]
+    def quantize(name: str) -> list[str]:
+        if name not in quantized:
+            quantized[name] = [out.name() for _ in range(3)]
+            out.nodes.append(helper.make_node("DynamicQuantizeLinear", [name], quantized[name], out.name()))
+        return quantized[name]
 
     for node in list(out.graph.node):
         attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute if each.type != each.GRAPH}
@@ -136,13 +136,13 @@ def as_dynamic(model: onnx.ModelProto, also: Collection[str] = ()) -> None:
         shape = list(out.weights[node.input[1]].dims) if is_layer else []
         is_product = len(shape) == 2 and not attributes.get("transA") and math.prod(shape) >= _LEAST_WEIGHTS
         if is_product:
-            values, scale, zero = quantise(node.input[0])
+            values, scale, zero = quantize(node.input[0])
             weight = out.integers(node.input[1], shape[::-1] if attributes.get("transB") else shape)
             product = out.write("MatMulInteger", values, weight, zero, out.constant(np.int8(0)), name=node.name)
             result = out.write("Mul", out.write("Cast", product, to=1), out.write("Mul", scale, out.scale))
             out.write("Add" if node.input[2:] else "Identity", result, *node.input[2:], output=node.output[0])
         elif is_layer and node.op_type == "Conv":
-            values, scale, zero = quantise(node.input[0])
+            values, scale, zero = quantize(node.input[0])
             weight = out.write("Cast", out.integers(node.input[1]), to=onnx.TensorProto.UINT8)
             product = out.write("ConvInteger", values, weight, zero, out.zero, **attributes)
             out.write("Mul", out.write("Cast", product, to=1), scale, output=node.output[0])

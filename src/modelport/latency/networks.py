@@ -292,7 +292,7 @@ def _dense(net: Builder) -> None:
 
 
 def _stock(net: Builder, model: onnx.ModelProto) -> None:
-    """As ONNX Runtime's own quantisers would leave it, since users bring such files too."""
+    """As ONNX Runtime's own quantizers would leave it, since users bring such files too."""
     if net.chance(0.5):
         int8.as_dynamic(model, ("Conv", "LSTM"))
     else:
@@ -300,9 +300,9 @@ def _stock(net: Builder, model: onnx.ModelProto) -> None:
 
 
 _Write = Callable[[Builder], None]
-_Quantise = Callable[[Builder, onnx.ModelProto], None]
-# Each theme's first share of the time, what writes it, and what quantises it.
-THEMES: dict[str, tuple[float, tuple[_Write, ...], _Quantise | None]] = {
+_Quantize = Callable[[Builder, onnx.ModelProto], None]
+# Each theme's first share of the time, what writes it, and what quantizes it.
+THEMES: dict[str, tuple[float, tuple[_Write, ...], _Quantize | None]] = {
     "images": (0.27, (_images,), None),
     "sequences": (0.2, (_sequences,), None),
     "signals": (0.1, (_signals,), None),
@@ -316,7 +316,7 @@ THEMES: dict[str, tuple[float, tuple[_Write, ...], _Quantise | None]] = {
 
 
 def random_network(theme: str, seed: int, work: float, noise_bytes: int) -> onnx.ModelProto:
-    _, writers, quantise = THEMES[theme]
+    _, writers, quantize = THEMES[theme]
     for attempt in itertools.count():
         net = Builder(1000 * seed + attempt, work, noise_bytes)
         with contextlib.suppress(TooLarge):
@@ -329,6 +329,6 @@ def random_network(theme: str, seed: int, work: float, noise_bytes: int) -> onnx
         with contextlib.suppress(TooLarge):
             linear(net, net.input(1, depth), net.size(1 << 20, 0.9 * net.spare_weights) // depth)
     model = net.model()
-    if quantise:
-        quantise(net, model)
+    if quantize:
+        quantize(net, model)
     return model

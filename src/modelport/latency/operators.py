@@ -1,4 +1,4 @@
-"""Describe each node of an optimised ONNX graph as a kernel."""
+"""Describe each node of an optimized ONNX graph as a kernel."""
 
 from __future__ import annotations
 
@@ -76,10 +76,10 @@ def _channels_second(shape: tuple[int, ...], node: Node) -> tuple[int, ...]:
 
 
 def _convolution(node: Node) -> Described:
-    attributes, is_quantised = node.attributes, node.op == "QLinearConv"
+    attributes, is_quantized = node.attributes, node.op == "QLinearConv"
     family = "BlockedConv" if node.domain == BLOCKED else node.op.removeprefix("Fused")
     return kernel.convolution(
-        family, _channels_second(node.input(0).shape, node), node.input(3 if is_quantised else 1).shape,
+        family, _channels_second(node.input(0).shape, node), node.input(3 if is_quantized else 1).shape,
         _channels_second(node.outputs[0].shape, node), attributes.get("group", 1), max(attributes.get("strides", [1])),
         max(attributes.get("dilations", [1])), max(attributes.get("pads", [0])), node.input(0).item,
         node.choice("activation", "Relu", "Clip", "LeakyRelu", "HardSigmoid", "HardSwish"),

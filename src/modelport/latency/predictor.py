@@ -139,7 +139,7 @@ def prepared(
         shapes = choose_shapes(signature, options.get("shapes", {}), sampled)
         proto = onnx.ModelProto.FromString(path.read_bytes() if path else model.SerializeToString())
         fix_shapes(proto, shapes)
-        if precision == "int8" and not int8.is_quantised(proto):
+        if precision == "int8" and not int8.is_quantized(proto):
             (int8.as_static if int8.is_convolutional(proto) else int8.as_dynamic)(proto)
         yield proto, path and path.absolute().parent, shapes
 

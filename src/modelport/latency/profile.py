@@ -135,11 +135,11 @@ def _problems(profile: DeviceProfile) -> Iterator[str]:
             yield f"the rows of {kind!r} do not fit its columns"
         if not all(0 <= value < 1 << 62 for row in table.rows for value in row) or not table.arrays()[1].all():
             yield f"{kind!r} has a negative size, or a time that is not above 0"
-        if table.regressor and not _is_sound(table.regressor, table.columns):
+        if table.regressor and not _is_audio(table.regressor, table.columns):
             yield f"the regressor of {kind!r} is malformed"
 
 
-def _is_sound(regressor: Regressor, columns: tuple[str, ...]) -> bool:
+def _is_audio(regressor: Regressor, columns: tuple[str, ...]) -> bool:
     try:
         for name in regressor.features:
             with np.errstate(all="raise"):

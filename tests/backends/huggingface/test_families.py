@@ -13,10 +13,10 @@ from modelport.backends.onnx.kernels import grouped, uniform
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.build.core.job import Job
 from modelport.build.sources.source import Context
-from modelport.build.verify.divergence import Chances
+from modelport.build.verify.divergence import Probabilities
 from modelport.runtime.core.signature import Axis, Signature, TensorSpec
-from modelport.runtime.engines.runner import GENERATES, KERNELS, Artifact, cache_of, open_runner
-from modelport.runtime.generation.generator import TokenGenerator, WritingEntry
+from modelport.runtime.engines.runner import GENERATES, KERNELS, Artifact, kv_cache_of, open_runner
+from modelport.runtime.generation.generator import DecoderEntry, TokenGenerator
 from tests.backends.huggingface.families import FAMILIES, VOCABULARY, constants_of, language_model, own_tokens
 
 SIGNATURE = Signature(
@@ -46,7 +46,7 @@ def lowered(job, step, **options):
 def opened(model, job, kernels=False):
     artifact = Artifact("onnxruntime", {"forward": job.target}, {GENERATES: True, KERNELS: kernels})
     runner = open_runner(artifact, "forward", job.signature, 1)
-    return runner, TokenGenerator(constants_of(model), WritingEntry(None, job.signature, cache_of(runner)))
+    return runner, TokenGenerator(constants_of(model), DecoderEntry(None, job.signature, kv_cache_of(runner)))
 
 
 def written(generator, inputs, **options):
@@ -88,7 +88,7 @@ def test_a_long_prompt_goes_in_parts_and_the_cache_grows(llama):
 
 @pytest.mark.parametrize("kernels", [False, True])
 def test_a_step_writes_only_its_own_place_in_the_cache(llama, kernels):
-    run = cache_of(opened(*llama, kernels)[0])({}, 1)
+    run = kv_cache_of(opened(*llama, kernels)[0])({}, 1)
 
     def step(place):
         ones = np.ones((1, place + 1), np.int64)
@@ -106,7 +106,10 @@ def test_a_step_writes_only_its_own_place_in_the_cache(llama, kernels):
 @pytest.mark.parametrize(("precision", "most"), [("int8", 2e-4), ("int4", 5e-2)])
 def test_weights_in_groups_stay_close_with_and_without_the_library(llama, precision, most):
     model, plain = llama
-    job, wanted = lowered(plain, grouped, precision=precision), Chances(opened(model, plain)[0](PROMPTS)[0][:, -1])
+    job, wanted = (
+        lowered(plain, grouped, precision=precision),
+        Probabilities(opened(model, plain)[0](PROMPTS)[0][:, -1]),
+    )
     assert f"Product{precision.title()}Groups" in operators(job) and "CacheAttentionFp16" in operators(job)
     weights = onnx.load(job.target, load_external_data=False).graph.initializer
     assert not [each for each in weights if list(each.dims) == [VOCABULARY, 64]], "the tied table is stored twice"
@@ -138,5 +141,5 @@ def test_a_folder_without_a_tokenizer_needs_no_samples(tmp_path):
     language_model("gpt2", n_positions=16).save_pretrained(tmp_path)
     source = open_pretrained(tmp_path, Context())
     entry = source.entries["forward"]
-    calls = entry.bind((sample.name, sample.data) for sample in source.encoder.stand_ins())
+    calls = entry.bind((sample.name, sample.data) for sample in source.encoder.dummy_samples())
     assert [entry(inputs)["logits"].shape for inputs in calls] == [(1, length, VOCABULARY) for length in (7, 12, 16)]

@@ -6,19 +6,19 @@ import transformers
 
 from modelport import InputError
 from modelport.backends.huggingface.generation import describe_differences, rules_of
-from modelport.backends.huggingface.reference_generator import PretrainedAuthor
-from modelport.build.reference.continuations import PassageWriter
+from modelport.backends.huggingface.reference_generator import PretrainedGenerator
+from modelport.build.reference.continuations import ContinuationWriter
 from modelport.build.reference.reference import Reference
 from modelport.build.reference.store import Kept
 from modelport.build.sources.lengths import switch_lengths
 from modelport.build.verify.generation import check_exact_generation
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.tensors import Case, write_case
-from modelport.runtime.engines.runner import cache_of
-from modelport.runtime.generation.generator import TokenGenerator, WritingEntry
+from modelport.runtime.engines.runner import kv_cache_of
+from modelport.runtime.generation.generator import DecoderEntry, TokenGenerator
 from modelport.runtime.generation.rules import least_reader
 from modelport.runtime.tasks.predictor import TaskPredictor
-from modelport.runtime.tasks.record import TaskRecord, TextSteps
+from modelport.runtime.tasks.record import TaskRecord, TextPreprocessing
 from modelport.runtime.tasks.rows import left_padded
 from tests.backends.huggingface.families import VOCABULARY, byte_tokenizer, constants_of, language_model, own_tokens
 from tests.backends.huggingface.test_families import SIGNATURE, exported, opened, written
@@ -49,7 +49,7 @@ def writer_for(model, folder):
     samples = [Kept("sample", folder / "sample.npz", {})]
     entry = type("Entry", (), {"name": "forward", "signature": SIGNATURE, "samples": samples, "size_bytes": 1e12})
     reference = Reference("tiny", (entry,), constants_of(model), (), {})
-    return PassageWriter(PretrainedAuthor(model, None), reference, True, folder)
+    return ContinuationWriter(PretrainedGenerator(model, None), reference, True, folder)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_without_a_cache_the_switch_is_crossed_rightly_or_refused(switching):
 def test_a_long_prompt_in_a_list_does_not_switch_the_short_ones(switching, tmp_path):
     (tmp_path / "processor").mkdir()
     byte_tokenizer([]).save(str(tmp_path / "processor/tokenizer.json"))
-    record = TaskRecord("generate", "text", ("tokens",), "input_ids", text=TextSteps())
+    record = TaskRecord("generate", "text", ("tokens",), "input_ids", text=TextPreprocessing())
     predictor = TaskPredictor(record, tmp_path, SIGNATURE, dict, None, switching[2])
     texts = ["A-short-one", "long" * 170]
     assert predictor.answers(texts, NEW) == [predictor.answers([text], NEW)[0] for text in texts]
@@ -113,7 +113,7 @@ def test_the_gate_passes_the_switch_and_rejects_what_ignores_it(switching, tmp_p
     other_way = [] if habits["cache_resets"] else [SWITCH]
     for change, length in (({"rope_switches": []}, ""), ({"cache_resets": other_way}, "634")):
         changed = constants | {"decoding_habits": habits | change}
-        faulty = TokenGenerator(changed, WritingEntry(None, SIGNATURE, cache_of(runner)))
+        faulty = TokenGenerator(changed, DecoderEntry(None, SIGNATURE, kv_cache_of(runner)))
         verdict = check_exact_generation(faulty, passages, Gate())
         assert verdict.status == "rejected" and f"a prompt of {length}" in verdict.reason
 
@@ -122,7 +122,7 @@ def test_a_switch_within_the_held_out_text_is_no_fault(tmp_path):
     model = long_model("phi3", 24)
     writer, start = (
         writer_for(model, tmp_path),
-        cache_of(opened(model, exported(model, tmp_path, exporter="dynamo"))[0]),
+        kv_cache_of(opened(model, exported(model, tmp_path, exporter="dynamo"))[0]),
     )
     subject = model, start, writer.for_exact_gate(), writer.for_lossy_gate()
     exact, lossy = verdicts(subject, with_fault(subject))
@@ -146,7 +146,7 @@ def test_a_fault_past_a_wide_window_is_rejected(tmp_path):
 )
 def test_a_prompt_past_a_switch_that_was_not_verified_is_refused(settings, context):
     model = language_model("mistral", **settings)
-    generator = TokenGenerator(constants_of(model), WritingEntry(None, SIGNATURE))
+    generator = TokenGenerator(constants_of(model), DecoderEntry(None, SIGNATURE))
     with pytest.raises(InputError, match=f"context of {context:,}"):
         written(generator, prompts(context + 1))
     assert len(describe_differences(model, rules_of(model))) == (context == 20000)

@@ -29,7 +29,7 @@ _BY_ROW = """g (float[n, t] x) => (seq(float) rows) { y = Relu(x)  rows = SplitT
 _JOINED = """g (seq(float[t, 2]) parts) => (float[total, 2] y) { y = ConcatFromSequence<axis = 0>(parts) }"""
 _WIDE_WINDOW = """g (float[n, 1, t] x) => (float[n, 1, u] y) <int64[3] size = {1, 1, 400}> {
   w = ConstantOfShape<value = float[1] {0.01}>(size)  y = Conv<strides = [160]>(x, w) }"""
-_QUANTISED = """g (float[n, 2] x) => (float[n, 3] y) <int8[2, 3] w = {1, -20, 30, 4, 50, -6}, float s = {0.02}> {
+_QUANTIZED = """g (float[n, 2] x) => (float[n, 3] y) <int8[2, 3] w = {1, -20, 30, 4, 50, -6}, float s = {0.02}> {
   q, scale, zero = DynamicQuantizeLinear(x)  sums = MatMulInteger(q, w, zero)  wide = Cast<to = 1>(sums)
   both = Mul(scale, s)  y = Mul(wide, both) }"""
 _WORDS = """g (string[n] word) => (int64[n] id) {
@@ -51,6 +51,6 @@ GRAPHS = {
         [{"parts": [floats(1, 2), floats(9, 2), floats(4, 2)]}],
     ),
     "least_size": (_WIDE_WINDOW, {}, None, [{"x": floats(2, 1, 400)}, {"x": floats(1, 1, 16000)}]),
-    "quantised_already": (_QUANTISED, {}, None, [{"x": floats(9, 2)}]),
+    "quantized_already": (_QUANTIZED, {}, None, [{"x": floats(9, 2)}]),
     "string_input": (_WORDS, {}, [{"word": np.array(["ja"])}], [{"word": np.array(["nö", "", "ja"], object)}]),
 }

@@ -71,7 +71,7 @@ def test_compensation_lowers_the_error_on_correlated_inputs():
     assert np.square(unseen @ compensated).mean() < 0.5 * np.square(unseen @ plain).mean()
 
 
-def test_without_samples_every_large_product_is_quantised(tmp_path):
+def test_without_samples_every_large_product_is_quantized(tmp_path):
     source = perceptron(tmp_path)
     result = source.through(int8_dynamic)
     assert result.operators["MatMulIntegerToFloat"] == 3
@@ -115,7 +115,7 @@ def test_best_mix_is_written_even_if_none_passes(tmp_path):
     assert not list(tmp_path.glob(".trial-*"))
 
 
-def test_convolution_is_quantised_once_it_is_a_product(tmp_path):
+def test_convolution_is_quantized_once_it_is_a_product(tmp_path):
     text = "(float[b, 128, t] x) => (float[b, 256, u] y) { y = Conv<strides=[2], pads=[1, 1]>(x, w) }"
     source = Graph.parse(tmp_path, text, w=noise(256, 128, 3))
     samples = [{"x": noise(1, 128, 300, seed=seed) + 20 * noise(128, 1)} for seed in range(6)]
@@ -152,7 +152,7 @@ def test_blockwise_handles_a_ragged_last_block_and_tables(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["minmax", "percentile", "entropy"])
-def test_each_calibration_quantises_every_convolution(tmp_path, method):
+def test_each_calibration_quantizes_every_convolution(tmp_path, method):
     source = convolutional(tmp_path)
     result = source.through(int8_static, images(16), [method])
     assert result.built.note.startswith("3 of 3")
@@ -189,7 +189,7 @@ def test_fp16_leaves_weights_beyond_its_range_alone(tmp_path):
 @pytest.mark.parametrize(
     ("loudness", "options", "note"), [(1, {}, "3 of 3"), (100, {}, "2 of 3"), (1, {"weights_only": True}, "weights")]
 )
-def test_nncf_quantises_what_the_gate_allows(tmp_path, loudness, options, note):
+def test_nncf_quantizes_what_the_gate_allows(tmp_path, loudness, options, note):
     openvino = pytest.importorskip("openvino")
     int8 = pytest.importorskip("modelport.backends.openvino.int8")
     source = convolutional(tmp_path)
@@ -214,7 +214,7 @@ def test_openvinos_draft_runs_every_product_in_int8_without_samples(tmp_path):
     assert {info["runtimePrecision"].astype(str) for info in products} == {"u8"}
 
 
-def test_a_layer_that_goes_back_to_float_loses_its_quantiser_before_a_pooling_too(tmp_path):
+def test_a_layer_that_goes_back_to_float_loses_its_quantizer_before_a_pooling_too(tmp_path):
     openvino = pytest.importorskip("openvino")
     int8_nncf = pytest.importorskip("modelport.backends.openvino.int8_nncf")
     text = """(float[b, 3, 12, 12] x) => (float[b, 16, 6, 6] y) {
@@ -223,7 +223,7 @@ def test_a_layer_that_goes_back_to_float_loses_its_quantiser_before_a_pooling_to
     }"""
     source = Graph.parse(tmp_path, text, w1=noise(16, 3, 3, 3), w2=noise(16, 16, 1, 1), bias=noise(16))
     model, job = openvino.convert_model(source.path), source.job("int8.xml", images(8))
-    mixer = int8_nncf._Mixer(job, model, int8_nncf._quantise(model.clone(), job, Clock(60)))
+    mixer = int8_nncf._Mixer(job, model, int8_nncf._quantize(model.clone(), job, Clock(60)))
     in_int8 = mixer.build([Choice(True, 1.0)] * 2, tmp_path / "int8.xml")
     in_float = mixer.build([Choice(None, 1.0)] * 2, tmp_path / "float.xml")
     assert snr_db(source, lambda x: in_int8({"x": x}), images(2)) < 60

@@ -15,7 +15,7 @@ TEXT = """(float[n, 3, 8, 8] x) => (float[n, 16] y) {
 SAMPLES = [{"x": noise(4, 3, 8, 8, seed=seed)} for seed in range(20)]
 
 
-def quantised(folder, gate):
+def quantized(folder, gate):
     graph = Graph.parse(folder, TEXT, k=noise(8, 3, 3, 3), w=noise(288, 32), g=noise(16, 32))
     result = graph.through(int8_symmetric, SAMPLES[:16], gate=gate)
     run = open_artifact(result.path, Signature(()), Settings(1, options={"literal": True}))
@@ -24,8 +24,8 @@ def quantised(folder, gate):
 
 
 def test_symmetric_int8_passes_the_gate_and_backs_off_under_a_stricter_one(tmp_path):
-    pairs, searched, snr = quantised(tmp_path, Gate())
+    pairs, searched, snr = quantized(tmp_path, Gate())
     assert pairs == 6 and 25 < snr < 60
     (tmp_path / "strict").mkdir()
-    fewer, _, better = quantised(tmp_path / "strict", dataclasses.replace(Gate(), min_snr=searched + 3))
+    fewer, _, better = quantized(tmp_path / "strict", dataclasses.replace(Gate(), min_snr=searched + 3))
     assert 0 < fewer < pairs and better > snr + 3

@@ -105,7 +105,7 @@ def test_int8_pairs_are_signed_symmetric_and_per_output_channel(tmp_path):
         c = Conv(x, k)  f = Flatten(c)  m = MatMul(f, w)  y = Gemm<transB = 1>(m, g) }"""
     weights = {"k": noise(5, 3, 3, 3), "w": noise(20, 6), "g": noise(7, 6) * (np.arange(7) > 0)[:, None]}
     model, steps = ir.load(Graph.parse(tmp_path, text, **weights).path), dict.fromkeys("xfm", 0.1)
-    int8_symmetric.quantise_layers(int8_symmetric.find_layers(model.graph, steps), steps)
+    int8_symmetric.quantize_layers(int8_symmetric.find_layers(model.graph, steps), steps)
     clean(model)
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
     found = {}

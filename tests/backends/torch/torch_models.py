@@ -232,8 +232,8 @@ class Stubbed(nn.Module):
         return self.leave(self.head(F.adaptive_avg_pool2d(F.max_pool2d(x, 2), 1).flatten(1)))
 
 
-@everyday("quantised", pictures)
-def trained_with_fake_quantisers():
+@everyday("quantized", pictures)
+def trained_with_fake_quantizers():
     net = quantization.fuse_modules_qat(Stubbed().train(), [["conv", "norm", "relu"]])
     net.qconfig = quantization.get_default_qat_qconfig("x86", version=0)
     net = quantization.prepare_qat(net)
@@ -242,9 +242,9 @@ def trained_with_fake_quantisers():
     return net.apply(quantization.disable_observer)
 
 
-@everyday("quantised", pictures)
+@everyday("quantized", pictures)
 def converted_after_training():
-    return quantization.convert(trained_with_fake_quantisers().eval())
+    return quantization.convert(trained_with_fake_quantizers().eval())
 
 
 class Tagger(Headed):
@@ -256,12 +256,12 @@ class Tagger(Headed):
         return self.head(self.rnn(x)[0])
 
 
-@everyday("quantised")
+@everyday("quantized")
 def dynamic_lstm():
     return quantization.quantize_dynamic(Tagger().eval(), {nn.LSTM, nn.Linear})
 
 
-@everyday("quantised")
+@everyday("quantized")
 def dynamic_by_channel():
     return quantization.quantize_dynamic(Tagger().eval(), {nn.Linear: quantization.per_channel_dynamic_qconfig})
 

@@ -135,11 +135,11 @@ def test_classes_that_do_not_compete_each_have_the_pixels_above_a_half(tmp_path,
 def test_a_transparent_pixel_keeps_its_colour_as_in_the_pipelines(tmp_path, mode):
     from transformers.image_utils import load_image
 
-    from modelport.runtime.tasks.images import as_picture
+    from modelport.runtime.tasks.images import as_image
 
     pixels = np.random.default_rng(0).integers(0, 256, (6, 7, 4), np.uint8)
     Image.fromarray(pixels).convert(mode).save(path := tmp_path / "image.png")
     with Image.open(path) as image:
         for given in (path, image):
-            np.testing.assert_array_equal(as_picture(given), load_image(str(path)))
-    np.testing.assert_array_equal(as_picture(pixels), pixels[..., :3])
+            np.testing.assert_array_equal(as_image(given), load_image(str(path)))
+    np.testing.assert_array_equal(as_image(pixels), pixels[..., :3])

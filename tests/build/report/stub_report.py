@@ -20,12 +20,12 @@ def timed(name, status, latency, megabytes, snr, reason=None, **more):
 
 
 def crowd(latency=10, spread=0.4):
-    """Twelve long names in the two clusters that a real race gives: the quantised and the exact."""
+    """Twelve long names in the two clusters that a real race gives: the quantized and the exact."""
     ways = ("", "-shaped", "-static", "-blockwise", "-static-careful", "-static-careful-shaped")
-    quantised = [timed(f"onnx-int8{way}", "verified", latency + spread * n, 67, 35 - n) for n, way in enumerate(ways)]
+    quantized = [timed(f"onnx-int8{way}", "verified", latency + spread * n, 67, 35 - n) for n, way in enumerate(ways)]
     names = ("onnx-fp32", "onnx-fp32-fused", "onnx-fp32-fused-shaped", "openvino-fp32", "ts-trace-fp32", "pt2-fp32")
     exact = [timed(name, "verified", 19 + spread * n, 268, 130 - n) for n, name in enumerate(names)]
-    return replace(REPORT, candidates=(*exact, *quantised))
+    return replace(REPORT, candidates=(*exact, *quantized))
 
 
 def entry(name="forward", inputs=("input_ids", "attention_mask"), branches=()):
@@ -43,7 +43,7 @@ REPORT = Report(
     candidates=(
         timed(
             "onnx-int8", "verified", 14.2, 67, 27.3,
-            metric=TaskMetric("accuracy", 0.905, 0.872, 0.93, 0.91, 400), steps=("dynamo", "fuse", "quantise"),
+            metric=TaskMetric("accuracy", 0.905, 0.872, 0.93, 0.91, 400), steps=("dynamo", "fuse", "quantize"),
         ),
         timed("onnx", "verified", 29.0, 268, 128.4, "2.04x slower than onnx-int8"),
         timed("openvino", "verified", 28.5, 268, 126.0, "2.01x slower than onnx-int8"),

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from modelport.build.targets.platforms import stand_in_for
+from modelport.build.targets.platforms import emulator_for
 from modelport.runtime.core.errors import InputError
 from tests.tiny_onnx import graph_model, weight
 
@@ -15,10 +15,10 @@ WIDTH = 128
 def reach(platform, monkeypatch):
     """Its stand-in is used even on a machine of that very kind."""
     try:
-        found = stand_in_for(platform).find()
+        found = emulator_for(platform).find()
     except InputError as error:
         pytest.skip(str(error))
-    monkeypatch.setattr(stand_in_for(platform), "is_this_machine", lambda: False)
+    monkeypatch.setattr(emulator_for(platform), "is_this_machine", lambda: False)
     return found
 
 

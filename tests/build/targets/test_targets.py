@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 import modelport
 from modelport.build.core.request import Request, SourceRef
-from modelport.build.targets.platforms import find_platform, open_runner_on, stand_in_for
+from modelport.build.targets.platforms import emulator_for, find_platform, open_runner_on
 from modelport.build.targets.replay import replay_on
 from modelport.build.workers.run import open_run
 from modelport.runtime.bundle.manifest import Golden, read_manifest
@@ -43,7 +43,7 @@ def test_fp32_and_int8_pass_the_gate_there(platform, tmp_path, monkeypatch):
 
 def test_a_search_for_arm_keeps_int8_with_the_kernels_and_an_exact_fallback(tmp_path, monkeypatch):
     there = reach("arm64", monkeypatch)
-    if lacking := stand_in_for("arm64").why_no_kernels():
+    if lacking := emulator_for("arm64").why_no_kernels():
         pytest.skip(lacking)
     source = two_layers(tmp_path / "m.onnx")
     report = modelport.optimize(
@@ -147,7 +147,7 @@ def test_the_browser_takes_every_kind_of_tensor_and_leaves_nothing_behind(tmp_pa
     ],
 )
 def test_a_target_that_cannot_be_met_is_refused_before_the_model_is_read(options, words, tmp_path, monkeypatch):
-    monkeypatch.setattr(stand_in_for("arm64"), "is_this_machine", lambda: False)
+    monkeypatch.setattr(emulator_for("arm64"), "is_this_machine", lambda: False)
     for variable in ("MODELPORT_WEB", "MODELPORT_ARM64"):
         monkeypatch.setenv(variable, str(tmp_path / "nothing"))
     (tmp_path / "m.onnx").write_text("not a model")

@@ -5,17 +5,17 @@ import dataclasses
 import numpy as np
 import pytest
 
-from modelport.backends.huggingface.reference_generator import PretrainedAuthor
+from modelport.backends.huggingface.reference_generator import PretrainedGenerator
 from modelport.build.core.report import Candidate
-from modelport.build.reference.continuations import PassageWriter
+from modelport.build.reference.continuations import ContinuationWriter
 from modelport.build.reference.reference import Reference
 from modelport.build.reference.store import Kept
 from modelport.build.report import wording
 from modelport.build.verify.generation import check_exact_generation, check_lossy_generation
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.tensors import Case, read_case, write_case
-from modelport.runtime.engines.runner import cache_of
-from modelport.runtime.generation.generator import TokenGenerator, WritingEntry
+from modelport.runtime.engines.runner import kv_cache_of
+from modelport.runtime.generation.generator import DecoderEntry, TokenGenerator
 from tests.backends.huggingface.families import VOCABULARY, constants_of, language_model
 from tests.backends.huggingface.test_families import SIGNATURE, exported, opened
 
@@ -32,10 +32,15 @@ def subject(tmp_path_factory):
         write_case(folder / f"sample-{number}.npz", Case({"input_ids": ids}))
         samples.append(Kept("sample", folder / f"sample-{number}.npz", {}))
     entry = type("Entry", (), {"name": "forward", "signature": SIGNATURE, "samples": samples, "size_bytes": 1e12})
-    writer = PassageWriter(
-        PretrainedAuthor(model, None), Reference("tiny", (entry,), constants_of(model), (), {}), True, folder
+    writer = ContinuationWriter(
+        PretrainedGenerator(model, None), Reference("tiny", (entry,), constants_of(model), (), {}), True, folder
     )
-    return model, cache_of(opened(model, exported(model, folder))[0]), writer.for_exact_gate(), writer.for_lossy_gate()
+    return (
+        model,
+        kv_cache_of(opened(model, exported(model, folder))[0]),
+        writer.for_exact_gate(),
+        writer.for_lossy_gate(),
+    )
 
 
 def with_fault(subject, change_inputs=dict, change_scores=lambda scores, inputs: scores, reorders=True):
@@ -49,7 +54,7 @@ def with_fault(subject, change_inputs=dict, change_scores=lambda scores, inputs:
         def __call__(self, inputs, count, kept):
             return change_scores(self._run(change_inputs(inputs), count, kept), inputs)
 
-    return TokenGenerator(constants_of(model), WritingEntry(None, SIGNATURE, Faulty))
+    return TokenGenerator(constants_of(model), DecoderEntry(None, SIGNATURE, Faulty))
 
 
 def noisy(deviation):
@@ -107,7 +112,7 @@ def test_other_rules_than_those_of_generate_are_rejected(subject):
     model, start, *_ = subject
     constants = constants_of(model)
     constants["decoding"]["suppress"] = list(range(3, 80))
-    for verdict in verdicts(subject, TokenGenerator(constants, WritingEntry(None, SIGNATURE, start)), limit=1e-4):
+    for verdict in verdicts(subject, TokenGenerator(constants, DecoderEntry(None, SIGNATURE, start)), limit=1e-4):
         assert verdict.status == "rejected" and "where generate() writes" in verdict.reason
 
 

@@ -5,14 +5,14 @@ import pytest
 import torch
 import transformers
 
-from modelport.backends.huggingface.reference_generator import PretrainedAuthor
-from modelport.build.reference.continuations import PassageWriter
+from modelport.backends.huggingface.reference_generator import PretrainedGenerator
+from modelport.build.reference.continuations import ContinuationWriter
 from modelport.build.reference.reference import Reference
 from modelport.build.verify.generation import check_exact_generation, check_lossy_generation
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.signature import Signature, TensorSpec
 from modelport.runtime.core.tensors import Case, write_case
-from modelport.runtime.generation.generator import TokenGenerator, WritingEntry
+from modelport.runtime.generation.generator import DecoderEntry, TokenGenerator
 from tests.backends.huggingface.families import START, constants_of, save_whisper
 from tests.runtime.tasks.test_transcripts import recording
 
@@ -24,7 +24,7 @@ def passages_of(model, samples, folder):
         runs.append((number, type("Run", (), {"label": f"sample {number}", "path": path})))
     entry = type("Entry", (), {"name": "encoder"})
     reference = Reference("tiny", (entry,), constants_of(model), (), {}, tuple(runs))
-    writer = PassageWriter(PretrainedAuthor(model, None), reference, True, folder)
+    writer = ContinuationWriter(PretrainedGenerator(model, None), reference, True, folder)
     return writer.for_exact_gate().passages, writer.for_lossy_gate().passages
 
 
@@ -42,7 +42,7 @@ def generator_of(model, sample, change=lambda scores, inputs, tokens: scores):
             return change(scores, self._fixed, self._tokens)
 
     specs = tuple(TensorSpec(name, array.dtype.name, array.shape) for name, array in sample.items())
-    return TokenGenerator(constants_of(model), WritingEntry(None, Signature(specs), Uncached), dict)
+    return TokenGenerator(constants_of(model), DecoderEntry(None, Signature(specs), Uncached), dict)
 
 
 @pytest.fixture(scope="module", params=["as saved", "with a mask and no task"])

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modelport.build.reference.outputs.meanings import find_meanings
-from modelport.build.reference.outputs.statistics import make_yardsticks
+from modelport.build.reference.outputs.statistics import make_statistics
 from modelport.build.verify.tally import Fidelity
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.tensors import Case
@@ -22,7 +22,7 @@ def judge(expected, got, name="y", inputs=None, hints=None, **gate):
         Case({key: array[[row]] for key, array in inputs.items()}, {name: expected[[row]].astype(np.float32)})
         for row in range(len(expected))
     ]
-    fidelity = Fidelity(Gate(**gate), make_yardsticks(cases, find_meanings(cases, hints or {})))
+    fidelity = Fidelity(Gate(**gate), make_statistics(cases, find_meanings(cases, hints or {})))
     for row, case in enumerate(cases):
         fidelity.add(case, {name: got[[row]].astype(np.float32)}, f"sample {row}")
     return fidelity

@@ -73,7 +73,7 @@ print(modelport.load("out").generate(**numpy.load("call.npz")).tolist(), "torch"
     expected = transformers.GenerationMixin.generate(source, **tensors, **options).tolist()
     model = modelport.load(tmp_path / "out")
     assert model.generate(**unseen, **options).tolist() == expected
-    with mock.patch("modelport.runtime.model.generating.cache_of", return_value=None):  # As for another runtime.
+    with mock.patch("modelport.runtime.model.generating.kv_cache_of", return_value=None):  # As for another runtime.
         assert modelport.load(tmp_path / "out").generate(**unseen, **options).tolist() == expected
 
 

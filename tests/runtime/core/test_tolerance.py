@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from modelport.build.reference.outputs.meanings import find_meanings
-from modelport.build.reference.outputs.statistics import make_yardsticks
+from modelport.build.reference.outputs.statistics import make_statistics
 from modelport.build.verify.tally import Fidelity
 from modelport.runtime.core.channels import scales_among
 from modelport.runtime.core.gate import Gate
@@ -56,7 +56,7 @@ def judged(expected, got, inputs=None, name="logits", **gate):
 
 def judged_together(calls, gate):
     cases = [case for case, _ in calls]
-    fidelity = Fidelity(gate, make_yardsticks(cases, find_meanings(cases, dict.fromkeys(gate.scores, "scores"))))
+    fidelity = Fidelity(gate, make_statistics(cases, find_meanings(cases, dict.fromkeys(gate.scores, "scores"))))
     for case, got in calls:
         fidelity.add(case, got)
     return fidelity

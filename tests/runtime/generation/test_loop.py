@@ -9,10 +9,10 @@ import transformers
 
 from modelport import InputError, VerificationError
 from modelport.runtime.core.interruption import Abandoned, until
-from modelport.runtime.generation.generator import Begun, TokenGenerator, WritingEntry
+from modelport.runtime.generation.generator import DecoderEntry, Generation, TokenGenerator
 from modelport.runtime.generation.options import GenerationOptions
 from modelport.runtime.generation.rules import Decoding
-from modelport.runtime.generation.scores import Course, draw, narrowed
+from modelport.runtime.generation.scores import DecodingState, draw, narrowed
 from modelport.runtime.tasks.replies import Reply, stop_test
 from tests.backends.huggingface.families import VOCABULARY, byte_tokenizer, constants_of, language_model, own_tokens
 from tests.backends.huggingface.test_families import PROMPTS, SIGNATURE, written
@@ -23,7 +23,7 @@ def generator_of(model):
     def forward(inputs):
         return {"logits": model(torch.from_numpy(inputs["input_ids"])).logits.numpy()}
 
-    return TokenGenerator(constants_of(model), WritingEntry(forward, SIGNATURE))
+    return TokenGenerator(constants_of(model), DecoderEntry(forward, SIGNATURE))
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +117,7 @@ def test_a_text_ends_at_the_context(model):
 def test_nan_scores_and_a_caller_who_left_end_a_generation(model):
     with until(lambda: True), pytest.raises(Abandoned):
         written(generator_of(model), PROMPTS)
-    broken = WritingEntry(lambda inputs: {"logits": np.full((1, 1, VOCABULARY), np.nan)}, SIGNATURE)
+    broken = DecoderEntry(lambda inputs: {"logits": np.full((1, 1, VOCABULARY), np.nan)}, SIGNATURE)
     with pytest.raises(VerificationError, match="NaN"):
         written(TokenGenerator(constants_of(model), broken), PROMPTS)
 
@@ -130,13 +130,13 @@ def test_a_reply_has_whole_characters_and_holds_back_a_stop_string(stops, expect
     tokenizer = byte_tokenizer([])
     tokenizer.add_tokens(["D!"])
     row, is_finished = tokenizer.encode("say: añb 日本 ENx END!").ids, stop_test(tokenizer, stops)
-    course = Course(Decoding((), (), 0, 99), GenerationOptions(stop_strings=stops), 5, np.zeros(1))
+    course = DecodingState(Decoding((), (), 0, 99), GenerationOptions(stop_strings=stops), 5, np.zeros(1))
     ends = [end for end in range(6, len(row) + 1) if is_finished and is_finished(row[:end])]
     assert [tokenizer.decode(row[:end])[-2:] for end in ends] == {"END": ["D!"], "本 E": [" E"]}.get(
         "".join(stops[:1]), []
     )
     steps = (np.array([row[:end]]) for end in range(6, len(row) + 1))
-    reply = Reply(Begun(dataclasses.replace(course, is_finished=is_finished), steps), tokenizer, True, 5)
+    reply = Reply(Generation(dataclasses.replace(course, is_finished=is_finished), steps), tokenizer, True, 5)
     pieces = list(reply)
     assert "".join(pieces) == expected and len(list(filter(None, pieces))) > 4
     assert reply.is_cut == (not ends)
@@ -155,6 +155,6 @@ def test_beams_renormalise_their_scores_if_the_generation_config_says_so(options
 @pytest.mark.parametrize("has_encoder", [False, True])
 def test_an_id_outside_the_table_is_refused(model, token, has_encoder):
     encoder = dict if has_encoder else None
-    generator = TokenGenerator(constants_of(model), WritingEntry(None, SIGNATURE), encoder)
+    generator = TokenGenerator(constants_of(model), DecoderEntry(None, SIGNATURE), encoder)
     with pytest.raises(InputError, match=f"outside 0 to 95: {token}"):
         written(generator, {"input_ids": [[5, token]]})

@@ -5,9 +5,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from modelport.runtime.core.signature import Axis, Signature, TensorSpec
-from modelport.runtime.generation.generator import TokenGenerator, WritingEntry
+from modelport.runtime.generation.generator import DecoderEntry, TokenGenerator
 from modelport.runtime.tasks.predictor import TaskPredictor
-from modelport.runtime.tasks.record import TaskRecord, TextSteps
+from modelport.runtime.tasks.record import TaskRecord, TextPreprocessing
 
 SIGNATURE = Signature((TensorSpec("input_ids", "int64", ("batch", "length")),), (), {"batch": Axis(), "length": Axis()})
 TOKENS = [*(f"<0x{number:02X}>" for number in range(256)), *"▁HiByeYZ!", "</s>"]
@@ -24,9 +24,9 @@ def saying(folder, prompt, answer):
     tokenizer.save(str(folder / "processor/tokenizer.json"))
     ids = tokenizer.encode(prompt + answer).ids if isinstance(answer, str) else tokenizer.encode(prompt).ids + answer
     script = np.eye(len(TOKENS), dtype=np.float32)[[*ids[1:], len(TOKENS) - 1]]
-    writer = WritingEntry(lambda inputs: {"logits": script[None, : inputs["input_ids"].shape[1]]}, SIGNATURE)
+    writer = DecoderEntry(lambda inputs: {"logits": script[None, : inputs["input_ids"].shape[1]]}, SIGNATURE)
     rules = {"prompt": [], "stop": [len(TOKENS) - 1], "pad": 0, "max_length": 99}
-    record = TaskRecord("generate", "text", ("tokens",), "input_ids", text=TextSteps())
+    record = TaskRecord("generate", "text", ("tokens",), "input_ids", text=TextPreprocessing())
     return TaskPredictor(record, folder, SIGNATURE, dict, None, TokenGenerator({"decoding": rules}, writer))
 
 

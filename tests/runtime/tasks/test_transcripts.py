@@ -6,8 +6,8 @@ import pytest
 import soundfile
 
 import modelport
-from modelport.runtime.tasks.audio import SoundReader
-from modelport.runtime.tasks.record import SoundSteps
+from modelport.runtime.tasks.audio import AudioReader
+from modelport.runtime.tasks.record import AudioPreprocessing
 from tests.backends.huggingface.families import END, save_whisper
 from tests.driving import command
 from tests.runtime.server.test_serve import serving
@@ -51,7 +51,9 @@ def test_the_decoder_writes_its_cache_in_place_and_the_encoder_has_none_of_its_w
 def test_the_windows_of_a_file_are_the_features_of_the_whole_recording(built, tmp_path, seconds):
     soundfile.write(tmp_path / "sound.wav", recording(seconds), 16000, "FLOAT")
     wanted = built[1](recording(seconds), sampling_rate=16000, truncation=False, padding="longest").input_features[0]
-    reader = SoundReader(SoundSteps(16000, False, 400, 160, 32000), built[2] / "out/assets/mel_filters.npy", "features")
+    reader = AudioReader(
+        AudioPreprocessing(16000, False, 400, 160, 32000), built[2] / "out/assets/mel_filters.npy", "features"
+    )
     windows = reader.windows(tmp_path / "sound.wav")
     for frame in range(0, wanted.shape[1], 173):
         got, heard = windows.at(frame)

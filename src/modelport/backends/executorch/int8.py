@@ -20,7 +20,7 @@ _CONVOLUTIONAL = 0.3  # Of the weights in convolutions and linear layers.
 _WATCHED_SAMPLES = 16
 
 
-class _Quantiser(XNNPACKQuantizer):  # type: ignore[misc]
+class _Quantizer(XNNPACKQuantizer):  # type: ignore[misc]
     def transform_for_annotation(self, model: torch.fx.GraphModule) -> torch.fx.GraphModule:
         """The library's makes a float of every number that is added or multiplied, even to an index."""
         return model
@@ -44,8 +44,8 @@ def run(job: Job) -> Built:
         return Built(declined="it has too few linear layers or samples to choose among them")
     in_float = _noisiest_first(module, linear, job)[:count] if count else []
     config = get_symmetric_quantization_config(is_per_channel=True, is_dynamic=not is_static)
-    quantiser = _Quantiser().set_global(config).set_filter_function(lambda node: node not in in_float)
-    observed = prepare_pt2e(module, quantiser)
+    quantizer = _Quantizer().set_global(config).set_filter_function(lambda node: node not in in_float)
+    observed = prepare_pt2e(module, quantizer)
     _call_on(observed, job.calibration if is_static else job.examples[:1], job)
     note = save_lowered(bounded(convert_pt2e(observed), job), job)
     kind = f"{'static' if is_static else 'dynamic'} int8" + f", but for {count} of {len(linear)} layers" * bool(count)

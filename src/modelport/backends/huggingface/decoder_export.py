@@ -31,7 +31,7 @@ _SEEN = 5  # Of the example's positions.
 _EXAMPLE_MASK = np.array([[1] * 9, [0] + [1] * 8])
 
 
-class WithCache(torch.nn.Module):
+class WithKvCache(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model, self.training = model, False
@@ -67,7 +67,7 @@ class WithCache(torch.nn.Module):
 def run(job: Job, entry: TorchEntry) -> Built:
     if job.signature.output_names != [LOGITS]:
         return Built(declined="the model gives more than its logits")
-    module = WithCache(entry.fresh())
+    module = WithKvCache(entry.fresh())
     try:
         with reference_mode():
             example, is_masked = _example(module, job.signature.outputs[0].shape[-1])
@@ -80,7 +80,7 @@ def run(job: Job, entry: TorchEntry) -> Built:
     with scratch(job) as folder:
         write_case(path := folder / "example.npz", Case(inputs))
         signature = _signature(inputs, pairs, job.signature)
-        built = export(dataclasses.replace(job, signature=signature, examples=(path,), cache_pairs=pairs), cached)
+        built = export(dataclasses.replace(job, signature=signature, examples=(path,), kv_cache_pairs=pairs), cached)
     if built.declined:
         return built
     notes = {POSITIONS: MASK} if is_masked else {}
@@ -93,7 +93,7 @@ def run(job: Job, entry: TorchEntry) -> Built:
     return dataclasses.replace(built, note=f"{built.note}, with a cache")
 
 
-def _example(module: WithCache, vocabulary: Any) -> tuple[dict[str, Any], bool]:
+def _example(module: WithKvCache, vocabulary: Any) -> tuple[dict[str, Any], bool]:
     """A call in the middle of a text, and whether the model by itself numbers positions by the mask."""
     mask, cache, every = torch.from_numpy(_EXAMPLE_MASK), DynamicCache(), torch.arange(_EXAMPLE_MASK.shape[1])
     ids, positions = torch.arange(mask.numel()).reshape(mask.shape) * 7 % vocabulary, (mask.cumsum(1) - 1) * mask

@@ -11,7 +11,7 @@ import transformers
 
 from modelport.build.sources.lengths import rope_switch_lengths, switch_lengths
 from modelport.runtime.core.errors import InputError, first_line
-from modelport.runtime.generation.rules import HABITS, RENORMALIZE, RULES, Decoding, Habits, Speech
+from modelport.runtime.generation.rules import GENERATION_CONFIG, RENORMALIZE, RULES, Decoding, GenerationConfig, Speech
 
 _DEFAULT_LENGTH = 256
 _TRANSFORMERS_LENGTH = 20  # New tokens, where the model states no limit.
@@ -90,10 +90,10 @@ def _prompt(model: Any) -> tuple[list[list[int]], list[list[int]]]:
 
 
 def generation_constants(model: Any, rules: Decoding) -> dict[str, Any]:
-    return {RULES: rules.as_constant(), HABITS: dataclasses.asdict(habits_of(model))}
+    return {RULES: rules.as_constant(), GENERATION_CONFIG: dataclasses.asdict(generation_config_of(model))}
 
 
-def habits_of(model: Any) -> Habits:
+def generation_config_of(model: Any) -> GenerationConfig:
     is_prompted = not model.config.is_encoder_decoder
     names = (*_OPTIONS, *(_LENGTHS if is_prompted else ()))
     defaults = {name: value for name in names if (value := _setting(model, name)) is not None}
@@ -103,7 +103,7 @@ def habits_of(model: Any) -> Habits:
     context = _context(model)
     switches = tuple(each for each in rope_switch_lengths(_decoder_config(model)) if each < (context or each + 1))
     resets = tuple(each for each in switches if is_prompted and _resets_cache(model, each))
-    return Habits(
+    return GenerationConfig(
         defaults, context, _vocabulary(model), forced, _speech(model), _input_vocabulary(model), switches, resets
     )
 

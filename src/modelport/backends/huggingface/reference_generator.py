@@ -55,7 +55,7 @@ _BEGINNINGS = (
 )
 
 
-class PretrainedAuthor:
+class PretrainedGenerator:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self._tokenizer = model, tokenizer
         self.switch_lengths = switch_lengths(model.config.get_text_config(decoder=True))

@@ -16,7 +16,7 @@ from modelport.backends.huggingface import locations, sentences
 from modelport.backends.huggingface.adapters import load_merged
 from modelport.backends.huggingface.backend import CONFIG
 from modelport.backends.huggingface.generation import describe_differences, generation_constants, rules_of
-from modelport.backends.huggingface.reference_generator import PretrainedAuthor
+from modelport.backends.huggingface.reference_generator import PretrainedGenerator
 from modelport.backends.huggingface.tasks import may_be_sentence_model, offer_task
 from modelport.backends.huggingface.weights import check_fresh_weights, check_head
 from modelport.backends.torch.source.module import open_module
@@ -124,7 +124,7 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
     if type(source.encoder) is Encoder:
         source.encoder = _without_processor(model, source.token_limit)
     if generates and (config.is_encoder_decoder or model.main_input_name == "input_ids"):
-        _add_author(source, model)
+        _add_generator(source, model)
     if not context.entries:
         source.offer_task = functools.partial(offer_task, source, config, type(model).__name__, model, name, settings)
     return source
@@ -142,9 +142,9 @@ def _without_processor(model: Any, token_limit: int | None) -> Encoder:
     return NoiseEncoder(name, [(1, 16000), (1, 24000)]) if name == "input_values" else Encoder()
 
 
-def _add_author(source: Source, model: Any) -> None:
+def _add_generator(source: Source, model: Any) -> None:
     tokenizer = source.encoder.parts.get("text") if isinstance(source.encoder, ProcessorEncoder) else None
-    source.author = PretrainedAuthor(model, tokenizer)
+    source.author = PretrainedGenerator(model, tokenizer)
     if not model.config.is_encoder_decoder:
         rules = rules_of(model)
         source.constants |= generation_constants(model, rules)

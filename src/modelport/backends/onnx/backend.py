@@ -1,11 +1,11 @@
-"""ONNX files and ONNX Runtime, with the rewrites and quantisers for them."""
+"""ONNX files and ONNX Runtime, with the rewrites and quantizers for them."""
 
 from modelport.build.core.table import Backend, Format, Inspector, SourceKind, Step
 
 _HERE = "modelport.backends.onnx"
 
 
-def _quantiser(name: str, precision: str = "int8", uses_samples: bool = False) -> Step:
+def _quantizer(name: str, precision: str = "int8", uses_samples: bool = False) -> Step:
     target = f"{_HERE}.quantize.{name.replace('-', '_')}:run"
     return Step(name, target, (), "onnx", "onnx", uses_samples, precision=precision)
 
@@ -27,7 +27,7 @@ BACKEND = Backend(
             ".onnx",
             precisions=("fp32", "fp16", "bf16", "int8", "int4"),
             gpu_optional=True,
-            specialises=True,
+            specializes=True,
             operator_times=f"{_HERE}.operator_times:time_operators",
             convolution_share=f"{_HERE}.graph.summary:convolution_share",
             add_kv_cache=f"{_HERE}.kv_cache.pair:offer_cached_form",
@@ -38,14 +38,23 @@ BACKEND = Backend(
         Step("fuse", f"{_HERE}.rewrites.fuse:run", (), "onnx", "onnx", uses_samples=True),
         Step("kernels", f"{_HERE}.kernels.uniform:run", (), "onnx", "onnx"),
         Step("int8-kernels", f"{_HERE}.kernels.mixed:run", (), "onnx", "onnx", uses_samples=True, precision="int8"),
-        Step("groups", f"{_HERE}.kernels.grouped:run", (), "onnx", "onnx", True, precision="int8", uses_passages=True),
-        _quantiser("fp16", "fp16"),
-        _quantiser("bf16", "bf16"),
-        _quantiser("int8-dynamic", uses_samples=True),
-        _quantiser("int8-static", uses_samples=True),
-        _quantiser("int8-symmetric", uses_samples=True),
-        _quantiser("int8-blockwise"),
-        _quantiser("int8-stock"),
+        Step(
+            "groups",
+            f"{_HERE}.kernels.grouped:run",
+            (),
+            "onnx",
+            "onnx",
+            True,
+            precision="int8",
+            uses_continuations=True,
+        ),
+        _quantizer("fp16", "fp16"),
+        _quantizer("bf16", "bf16"),
+        _quantizer("int8-dynamic", uses_samples=True),
+        _quantizer("int8-static", uses_samples=True),
+        _quantizer("int8-symmetric", uses_samples=True),
+        _quantizer("int8-blockwise"),
+        _quantizer("int8-stock"),
     ),
     rank=10,
     planner=f"{_HERE}.plans:OnnxPlanner",

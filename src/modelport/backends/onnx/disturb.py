@@ -47,8 +47,8 @@ def disturbances(
 
         return lambda inputs: call(inputs) if (call := opened()) else {}
 
-    is_quantised = any("QuantizeLinear" in node.op_type for node in graph().graph.all_nodes())
-    rounding = Disturbance(changed(_nudge_operands), tips_steps=is_quantised)
+    is_quantized = any("QuantizeLinear" in node.op_type for node in graph().graph.all_nodes())
+    rounding = Disturbance(changed(_nudge_operands), tips_steps=is_quantized)
     ties = Disturbance(changed(lambda model: rewrite(model, _reordering_ties())), reorders_ties=True)
 
     def choose(thorough: bool) -> list[Disturbance]:

@@ -24,7 +24,7 @@ def finish(model: ir.Model, job: Job) -> tuple[str, ...]:
     """Gives warnings."""
     conform(model, job)
     narrowed = cast_for_kernels(model)
-    save_model(model, job.target, is_shared=bool(job.cache_pairs))
+    save_model(model, job.target, is_shared=bool(job.kv_cache_pairs))
     if not narrowed or all(spec.dtype != "float64" for spec in (*job.signature.inputs, *job.signature.outputs)):
         return ()
     return (f"ONNX Runtime has no float64 form of {', '.join(narrowed)}, so the artifact rounds to float32 there.",)

@@ -9,7 +9,7 @@ from typing import Any
 from modelport.build.core.plan import Move, Plan, Route, ending, exact_plan
 from modelport.build.reference.code import Code
 from modelport.build.search.planner import Planner, Situation
-from modelport.build.targets.platforms import stand_in_for
+from modelport.build.targets.platforms import emulator_for
 from modelport.runtime.engines.onnx.kernels import chosen_path, why_no_kernels
 from modelport.runtime.engines.runner import KERNELS
 
@@ -32,7 +32,7 @@ _INT8_GAIN = 3.3
 _INT8_GAIN_SATURATING = 2.0
 _HOPELESS_DB = 5.0  # How far below the gate a draft has to be, since it is measured on few samples.
 _CAREFUL_DB = 4.0  # How far above the gate a second search aims.
-# The least time that each takes, as a multiple of the dynamic quantiser's draft. The stock recipe uses the same
+# The least time that each takes, as a multiple of the dynamic quantizer's draft. The stock recipe uses the same
 # kernels on a graph that is less fused, and a scale for each block only adds work.
 _STOCK_AT_BEST = 1.0
 _BLOCKWISE_AT_BEST = 1.1
@@ -55,7 +55,7 @@ class OnnxPlanner(Planner):
         for precision in ("fp16", "bf16"):  # On a CPU these seldom win on speed.
             if precision in request.precisions or (for_size and precision == "fp16"):
                 yield self.export_plan("onnx", precision)
-        if situation.is_language_model and situation.has_cache and not (request.thorough or self._why_no_kernels()):
+        if situation.is_language_model and situation.has_kv_cache and not (request.thorough or self._why_no_kernels()):
             return  # The others would lose the cache.
         yield dataclasses.replace(FUSED, best_case=exact)
         yield from self._with_variants(
@@ -72,15 +72,15 @@ class OnnxPlanner(Planner):
 
     def _kernel_plans(self, exact_at_best: float) -> Iterator[Plan]:
         """Only in groups do they make a file smaller, so the others are not for the objective `size`."""
-        request, obstacle, has_cache = self.situation.request, self._why_no_kernels(), self.situation.has_cache
-        for precision in ("int8",) * has_cache + ("int4",) * ("int4" in request.precisions):
+        request, obstacle, has_kv_cache = self.situation.request, self._why_no_kernels(), self.situation.has_kv_cache
+        for precision in ("int8",) * has_kv_cache + ("int4",) * ("int4" in request.precisions):
             yield from self._with_variants(self._in_groups(f"onnx-{precision}-kernels", precision))
         if request.objective == "size":
             return
         if obstacle:
             yield from (dataclasses.replace(plan, obstacle=obstacle) for plan in (MIXED, _FP32_KERNELS))
             return
-        if not has_cache:
+        if not has_kv_cache:
             yield from self._with_variants(
                 dataclasses.replace(MIXED, endings=ending("int8-kernels", path=self._kernels_path()))
             )
@@ -89,13 +89,15 @@ class OnnxPlanner(Planner):
             yield _BF16_KERNELS
 
     def _in_groups(self, name: str, precision: str) -> Plan:
-        obstacle = self._why_no_kernels() or (None if self.situation.has_cache else "the model's export has no cache")
+        obstacle = self._why_no_kernels() or (
+            None if self.situation.has_kv_cache else "the model's export has no cache"
+        )
         steps = ending("groups", precision=precision, path=None if obstacle else self._kernels_path())
         return Plan(name, "onnx", precision, (PLAIN,), steps, _WITH_KERNELS, rank=MIXED.rank, obstacle=obstacle)
 
     def _why_no_kernels(self) -> str | None:
         elsewhere = self.situation.elsewhere
-        return why_no_kernels() or (stand_in_for(elsewhere.name).why_no_kernels() if elsewhere else None)
+        return why_no_kernels() or (emulator_for(elsewhere.name).why_no_kernels() if elsewhere else None)
 
     def _kernels_path(self) -> str:
         return self.situation.elsewhere.kernels_path if self.situation.elsewhere else chosen_path()

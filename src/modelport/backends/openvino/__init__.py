@@ -1,1 +1,1 @@
-"""OpenVINO IR, and its quantiser NNCF."""
+"""OpenVINO IR, and its quantizer NNCF."""

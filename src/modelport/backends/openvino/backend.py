@@ -1,4 +1,4 @@
-"""OpenVINO IR, converted from ONNX and quantised by NNCF."""
+"""OpenVINO IR, converted from ONNX and quantized by NNCF."""
 
 from modelport.build.core.table import Backend, Format, Inspector, Step
 from modelport.runtime.engines.table import OPENVINO, Need
@@ -15,7 +15,7 @@ BACKEND = Backend(
             "openvino",
             ".xml",
             precisions=("fp32", "fp16", "bf16", "int8"),
-            specialises=True,
+            specializes=True,
             operator_times="modelport.runtime.engines.openvino.runner:time_operators",
         ),
         Step("openvino", f"{_HERE}.convert:run", (OPENVINO,), "onnx", "openvino"),

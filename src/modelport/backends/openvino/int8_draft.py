@@ -21,14 +21,14 @@ def build(job: Job, model: Any) -> Built:
     layers = [node for node in model.get_ordered_ops() if node.get_type_name() in LAYERS]
     in_float = [node for node in layers if node.get_output_element_type(0) == openvino.Type.f32]
     for node in in_float:
-        _quantise_input(node.input(0), *_UNSIGNED)
-        _quantise_input(node.input(1), *_SIGNED)
+        _quantize_input(node.input(0), *_UNSIGNED)
+        _quantize_input(node.input(1), *_SIGNED)
     model.validate_nodes_and_infer_types()
     compress_quantize_weights_transformation(model)
     openvino.save_model(model, job.target, compress_to_fp16=False)
     return Built(note=f"a draft with {len(in_float)} layers in int8")
 
 
-def _quantise_input(port: Any, lowest: float, highest: float, levels: int) -> None:
+def _quantize_input(port: Any, lowest: float, highest: float, levels: int) -> None:
     low, high = np.array(lowest, np.float32), np.array(highest, np.float32)
     port.replace_source_output(opset.fake_quantize(port.get_source_output(), low, high, low, high, levels).output(0))

@@ -41,9 +41,9 @@ def build(job: Job, model: Any) -> Built:
         return Built(note="weights in int8")
     if not job.calibration:
         return Built(declined="calibrated int8 needs samples")
-    mixer = _Mixer(job, model, _quantise(model.clone(), job, clock))
+    mixer = _Mixer(job, model, _quantize(model.clone(), job, clock))
     if not mixer.names:
-        return Built(declined="NNCF found nothing to quantise")
+        return Built(declined="NNCF found nothing to quantize")
     options = int8_or_float(len(mixer.names))
     with scratch(job) as folder:
         first = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
@@ -59,7 +59,7 @@ def _affordable_samples(model: Any, job: Job, clock: Clock) -> Sequence[Path]:
     return job.calibration[: max(1, affordable)]
 
 
-def _quantise(model: Any, job: Job, clock: Clock) -> Any:
+def _quantize(model: Any, job: Job, clock: Clock) -> Any:
     tell("calibrating")
     paths = _affordable_samples(model, job, clock)
     types = [node.get_type_name() for node in model.get_ops()]
@@ -72,7 +72,7 @@ def _quantise(model: Any, job: Job, clock: Clock) -> Any:
         # The float weights stay until the end, so that a layer can go back to them.
         backend_params={"compress_weights": False},
     )
-    quantise = functools.partial(
+    quantize = functools.partial(
         nncf.quantize,
         model,
         nncf.Dataset(paths, lambda path: feeds(model, read_case(path).inputs)),
@@ -81,9 +81,9 @@ def _quantise(model: Any, job: Job, clock: Clock) -> Any:
         model_type=nncf.ModelType.TRANSFORMER if has_attention else None,
     )
     try:
-        return quantise(advanced_parameters=advanced)
+        return quantize(advanced_parameters=advanced)
     except ValueError:  # Its bias correction can take a dynamic axis for the channels.
-        return quantise(advanced_parameters=dataclasses.replace(advanced, disable_bias_correction=True))
+        return quantize(advanced_parameters=dataclasses.replace(advanced, disable_bias_correction=True))
 
 
 def _weighs_values(node: Any) -> bool:
@@ -104,11 +104,11 @@ def _compile(model: Any, threads: int, compute: str = "f32") -> Call:
     return lambda inputs: list(request.infer(feeds(compiled, inputs)).to_tuple())
 
 
-def _quantiser_of(port: Any) -> Any:
+def _quantizer_of(port: Any) -> Any:
     """The FakeQuantize that feeds this input, at once or through changes of layout."""
     node = port.get_source_output().get_node()
     if node.get_type_name() in _LAYOUT:
-        return _quantiser_of(node.input(0))
+        return _quantizer_of(node.input(0))
     return port if node.get_type_name() == "FakeQuantize" else None
 
 
@@ -121,13 +121,13 @@ def _bias_port(node: Any) -> Any:
 
 
 class _Mixer:
-    """Takes a layer back to float by leading its inputs around their quantisers, which needs no new calibration."""
+    """Takes a layer back to float by leading its inputs around their quantizers, which needs no new calibration."""
 
-    def __init__(self, job: Job, original: Any, quantised: Any) -> None:
-        self._job, self._original, self._model = job, original, quantised
+    def __init__(self, job: Job, original: Any, quantized: Any) -> None:
+        self._job, self._original, self._model = job, original, quantized
         self._biases = {node.get_friendly_name(): _bias_port(node) for node in original.get_ops()}
-        layers = [node for node in quantised.get_ordered_ops() if node.get_type_name() in LAYERS]
-        self.names = [node.get_friendly_name() for node in layers if any(map(_quantiser_of, node.inputs()))]
+        layers = [node for node in quantized.get_ordered_ops() if node.get_type_name() in LAYERS]
+        self.names = [node.get_friendly_name() for node in layers if any(map(_quantizer_of, node.inputs()))]
 
     def build(self, mix: Sequence[Choice[bool]], path: Path) -> Call:
         model = self._with_only([number for number, choice in enumerate(mix) if choice.how])
@@ -146,13 +146,13 @@ class _Mixer:
         in_float = set(self.names) - {self.names[number] for number in chosen}
         for node in model.get_ordered_ops():
             if node.get_friendly_name() in in_float:
-                for port in filter(None, map(_quantiser_of, node.inputs())):
-                    quantiser = port.get_source_output().get_node()
-                    port.replace_source_output(quantiser.input_value(0))
+                for port in filter(None, map(_quantizer_of, node.inputs())):
+                    quantizer = port.get_source_output().get_node()
+                    port.replace_source_output(quantizer.input_value(0))
                 # NNCF moved the bias to cancel an error that is now gone.
                 if (bias := _bias_port(node)) and (before := self._biases.get(node.get_friendly_name())):
                     bias.replace_source_output(opset.constant(before.get_source_output().get_node().data).output(0))
-        # A quantiser that now serves only a sum, or float layers behind a pooling, would add noise and save nothing.
+        # A quantizer that now serves only a sum, or float layers behind a pooling, would add noise and save nothing.
         for node in model.get_ordered_ops() if in_float else ():
             if node.get_type_name() == "FakeQuantize" and not _serves_int8(node, in_float):
                 for port in node.output(0).get_target_inputs():

@@ -11,8 +11,8 @@ from typing import Any
 from modelport.backends.paddle.legacy import legacy_files
 from modelport.build.core.job import Built, Job
 from modelport.build.quantize.cases import Clock, scratch
-from modelport.build.quantize.forecast import noise_shares, predict, yardsticks_for
-from modelport.build.reference.outputs.statistics import Yardsticks
+from modelport.build.quantize.forecast import noise_shares, predict, statistics_for
+from modelport.build.reference.outputs.statistics import StatisticsByOutput
 from modelport.runtime.core.tensors import Case, Tensors, read_case
 from modelport.runtime.engines.paddle.files import PaddleFiles
 from modelport.runtime.engines.paddle.runner import open_files
@@ -27,7 +27,7 @@ def run(job: Job) -> Built:
     import paddle
 
     assert job.parent is not None
-    files, clock = legacy_files(job.parent, "Paddle's quantiser"), Clock(job.seconds)
+    files, clock = legacy_files(job.parent, "Paddle's quantizer"), Clock(job.seconds)
     cases = [read_case(path) for path in (job.calibration or job.examples)[:_MAX_CALIBRATION]]
     feeds = [case.inputs for case in cases]
     with scratch(job) as folder, paddle.pir_utils.OldIrGuard():
@@ -38,9 +38,9 @@ def run(job: Job) -> Built:
         tried: list[tuple[float, int]] = []
         for count in dict.fromkeys(min(math.ceil(share * len(layers)), len(layers) - 1) for share in _FLOAT_SHARES):
             if len(tried) == 1:  # The order matters only once a layer has to stay in float.
-                layers = _worst_first(files, cases[:_RANKING_CASES], yardsticks_for(job), clock)
+                layers = _worst_first(files, cases[:_RANKING_CASES], statistics_for(job), clock)
             target = folder / str(count)
-            _quantise(files, feeds, layers[:count], target)
+            _quantize(files, feeds, layers[:count], target)
             if not job.calibration:
                 tried.append((0, count))
                 break
@@ -56,11 +56,11 @@ def run(job: Job) -> Built:
     return Built(f"{len(layers) - count} of {len(layers)} layers in int8{ranges}", has_fixed_ranges=True)
 
 
-def _quantiser(files: PaddleFiles, feeds: Sequence[Tensors], in_float: Collection[str]) -> Any:
+def _quantizer(files: PaddleFiles, feeds: Sequence[Tensors], in_float: Collection[str]) -> Any:
     import paddle
     from paddle.static.quantization import PostTrainingQuantization
 
-    class Quantiser(PostTrainingQuantization):  # type: ignore[misc]
+    class Quantizer(PostTrainingQuantization):  # type: ignore[misc]
         def _load_model_data(self) -> None:
             super()._load_model_data()
             for op in self._program.global_block().ops:
@@ -74,20 +74,20 @@ def _quantiser(files: PaddleFiles, feeds: Sequence[Tensors], in_float: Collectio
             self._zero_size_var_names |= rest  # Those that it lets go without a range.
 
     def batches() -> list[Tensors]:
-        return [{name: each[name] for name in quantiser._feed_list} for each in feeds]
+        return [{name: each[name] for name in quantizer._feed_list} for each in feeds]
 
-    quantiser = Quantiser(
+    quantizer = Quantizer(
         paddle.static.Executor(paddle.CPUPlace()), str(files.program.parent), model_filename=files.program.name,
         params_filename=files.params and files.params.name, data_loader=batches, batch_nums=len(feeds),
         algo="abs_max", quantizable_op_type=list(_WEIGHTS), onnx_format=True, optimize_model=True,
     )  # fmt: skip
-    return quantiser
+    return quantizer
 
 
-def _quantise(files: PaddleFiles, feeds: Sequence[Tensors], in_float: Collection[str], target: Path) -> None:
-    quantiser = _quantiser(files, feeds, in_float)
-    quantiser.quantize()
-    quantiser.save_quantized_model(str(target))
+def _quantize(files: PaddleFiles, feeds: Sequence[Tensors], in_float: Collection[str], target: Path) -> None:
+    quantizer = _quantizer(files, feeds, in_float)
+    quantizer.quantize()
+    quantizer.save_quantized_model(str(target))
 
 
 def _trunk(program: Any, in_float: Collection[str]) -> set[str]:
@@ -110,7 +110,7 @@ def _weight_of(op: Any, program: Any) -> str | None:
     return name if program.global_block().var(name).persistable else None
 
 
-def _worst_first(files: PaddleFiles, cases: Sequence[Case], yardsticks: Yardsticks, clock: Clock) -> list[str]:
+def _worst_first(files: PaddleFiles, cases: Sequence[Case], yardsticks: StatisticsByOutput, clock: Clock) -> list[str]:
     """The layers' weights, by the noise in the model's outputs when that layer alone is rounded."""
     import paddle
 

@@ -31,7 +31,7 @@ def run(job: Job) -> Built:
         program.write_bytes(
             _DOUBLE_SCALES.sub(lambda found: found[0].replace(b"f64", b"f32"), files.program.read_bytes())
         )
-        # paddle2onnx prints the error that stopped it, and exits. Its optimisers would install packages.
+        # paddle2onnx prints the error that stopped it, and exits. Its optimizers would install packages.
         with contextlib.redirect_stdout(log), contextlib.suppress(SystemExit):
             paddle2onnx.export(
                 str(program), str(files.params or ""), str(path), job.options["opset"], False, optimize_tool=None

@@ -60,8 +60,8 @@ def emulated_cpu(platform: Platform, qemu: Path) -> Cpu:
 
 def open_emulated(worker: Worker, artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:
     try:
-        keeps_cache = worker.call(open_there, artifact, entry, signature, threads)
+        keeps_kv_cache = worker.call(open_there, artifact, entry, signature, threads)
     except StepError as error:
         worker.close()
         raise StepError(f"it does not load: {error}") from None
-    return Remote(worker).runner(entry, keeps_cache)
+    return Remote(worker).runner(entry, keeps_kv_cache)

@@ -36,7 +36,7 @@ class Gating:
         scope = Scope(
             self._plan.sizes(entry),
             dataclasses.replace(inherited, empty=()),
-            has_fallback=has_fallback and not stored.has_cache,
+            has_fallback=has_fallback and not stored.has_kv_cache,
             reopen=lambda: self._opened.worker({entry: stored}).limited(self._verifiers[entry].time_limit),
         )
         here = self._passed_here.get((entry, stored.key)) or self._check_here(entry, stored, scope)
@@ -49,11 +49,11 @@ class Gating:
         return self._elsewhere(lambda opened: self._judge(opened, entry, stored, settled), here)
 
     def check_together(self, stored: Mapping[str, Stored], artifact: Artifact, elsewhere: bool) -> Verdict | None:
-        has_cache = any(each.has_cache for each in stored.values())
+        has_kv_cache = any(each.has_kv_cache for each in stored.values())
 
         def check(opened: Opened) -> Verdict | None:
             open_all = functools.partial(opened.worker, stored)
-            assembly = Assembly(artifact, self._plan.precision, has_cache, opened.platform, open_all)
+            assembly = Assembly(artifact, self._plan.precision, has_kv_cache, opened.platform, open_all)
             return self._workload.check_together(assembly)
 
         here = check(self._opened)
@@ -76,7 +76,7 @@ class Gating:
         worker = opened.worker({entry: stored}).limited(self._verifiers[entry].time_limit)
         export, has_fixed_ranges = stored.lineage[0].built, any(each.built.has_fixed_ranges for each in stored.lineage)
         trial = Trial(
-            entry, worker, self._plan.precision, scope, stored.has_cache, export, has_fixed_ranges, calls_only
+            entry, worker, self._plan.precision, scope, stored.has_kv_cache, export, has_fixed_ranges, calls_only
         )
         return self._workload.check_entry(trial)
 
@@ -84,7 +84,7 @@ class Gating:
         """A rejection, if the file is wrong in a runtime that runs the operators' functions in their place."""
         verifier = self._verifiers[entry]
         # Unpacking a language model's weights ahead of the calls would take several times the source's memory.
-        options = {KERNELS: False, GENERATES: False, "literal": stored.has_cache}
+        options = {KERNELS: False, GENERATES: False, "literal": stored.has_kv_cache}
         plain = Opened(self._workload, self._with_options(options))
         try:
             worker = plain.worker({entry: stored}).limited(verifier.time_limit)
@@ -93,7 +93,7 @@ class Gating:
                 reason = None if verdict.status in USABLE else verdict.reason
             else:
                 twin = None if self._plan.is_exact else self._opened.worker({entry: stored})
-                reason = verifier.spot_check(worker, twin, scope, stored.has_cache)
+                reason = verifier.spot_check(worker, twin, scope, stored.has_kv_cache)
         except StepError as error:
             reason = str(error)
         finally:

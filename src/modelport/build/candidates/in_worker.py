@@ -86,8 +86,8 @@ class WorkerCandidate(CandidateState):
         return self.plan.options | ({"methods": self.methods} if self.methods else {}) | self._workload.runtime_options
 
     @property
-    def has_cache(self) -> bool:
-        return any(stored.has_cache for stored in self.stored.values())
+    def has_kv_cache(self) -> bool:
+        return any(stored.has_kv_cache for stored in self.stored.values())
 
     @property
     def options(self) -> dict[str, object]:
@@ -138,7 +138,7 @@ class WorkerCandidate(CandidateState):
             self._walk(cast(WorkerCandidate | None, base), self._check_draft if draft else self._check_it_runs, draft)
 
     def verify(self, base: CandidateState | None) -> None:
-        if not self.plan.is_exact and self._workload.needs_holdout(has_cache=True):
+        if not self.plan.is_exact and self._workload.needs_holdout(has_kv_cache=True):
             self._run.run_holdout()
         title = "Verifying" if self.stage is Stage.BUILT else "Building and verifying"
         with self._run.doing("verifying", f"{title} {self.name}"):
@@ -236,7 +236,7 @@ class WorkerCandidate(CandidateState):
         except StepError as error:
             return RouteAttempt(entry, route, None, Verdict("failed", f"it does not load: {error}"))
         try:
-            mixed = None if self.plan.is_exact or draft or stored.has_cache else self._keep_rows_apart(entry, stored)
+            mixed = None if self.plan.is_exact or draft or stored.has_kv_cache else self._keep_rows_apart(entry, stored)
             return RouteAttempt(entry, route, stored, mixed or check(entry, stored))
         except StepError as error:
             return RouteAttempt(entry, route, stored, Verdict("failed", str(error)))

@@ -46,7 +46,7 @@ class Proposals:
         return [name for name in records(Format) if find_routes(entry.framework, name, entry.code, self.request)]
 
     def search_plans(self) -> list[Plan]:
-        is_judged_by_generating = not self._workload.needs_holdout(self.has_cache)
+        is_judged_by_generating = not self._workload.needs_holdout(self.has_kv_cache)
         can_judge = is_judged_by_generating or all(entry.can_judge_lossy for entry in self.entries)
         plans: dict[str, Plan] = {}
         for plan in (plan for planner in self._planners for plan in planner.search_plans()):
@@ -96,13 +96,13 @@ class Proposals:
         """A suffix for the name, and the options to add."""
         threads = self.request.threads
         fixed = self._workload.fixed_sizes()
-        if fixed and records(Format)[leader.format].specialises and "specialize" not in leader.options:
+        if fixed and records(Format)[leader.format].specializes and "specialize" not in leader.options:
             yield "shaped", {"specialize": fixed}
         fewer = fewer_threads(threads)
         if self.request.objective == "throughput":
             if leader.options.get("streams") == threads:
                 yield from ((f"{count}s", {"streams": count}) for count in fewer)
-        elif "threads" not in leader.options and self._run.call_seconds < FEWER_THREADS_BELOW and not self.has_cache:
+        elif "threads" not in leader.options and self._run.call_seconds < FEWER_THREADS_BELOW and not self.has_kv_cache:
             yield from ((f"{count}t", {"threads": count}) for count in fewer)
 
     @property
@@ -126,8 +126,8 @@ class Proposals:
         return self._workload.is_language_model
 
     @property
-    def has_cache(self) -> bool:
-        return any(each.has_cache and each.status == "verified" for each in self._candidates.values())
+    def has_kv_cache(self) -> bool:
+        return any(each.has_kv_cache and each.status == "verified" for each in self._candidates.values())
 
     @property
     def is_convolutional(self) -> bool:

@@ -39,7 +39,7 @@ class Stored:
         return (*self.parent.lineage, self) if self.parent else (self,)
 
     @property
-    def has_cache(self) -> bool:
+    def has_kv_cache(self) -> bool:
         name = self.format.engine.kv_cache_file.format(name=self.path.name, stem=self.path.stem)
         return bool(name) and self.path.with_name(name).exists()
 
@@ -131,7 +131,7 @@ class Steps:
             meanings=shared.meanings,
             lack_classes=shared.lack("narrow") is not None,
             padding_mask=shared.rows.split.mask if shared.rows and shared.rows.split else None,
-            cache_pairs=self._workload.cache_pairs(entry),
+            kv_cache_pairs=self._workload.kv_cache_pairs(entry),
             saturates_int8=run.saturates_int8,
         )
 

@@ -27,7 +27,7 @@ class Job:
     `louder` and `quieter` are calibration samples at other levels, and `meanings` say what the outputs are. If the
     samples `lack_classes`, ranges have to be wide. `seconds` is what a step that searches may spend.
     `examples` are for a route to trace, the best first. The source answers the same without the padding on the right
-    that the input `padding_mask` hides. `cache_pairs` are the state of a decoder that generates, from output to input.
+    that the input `padding_mask` hides. `kv_cache_pairs` lead from a decoder's outputs to its inputs.
 
     A `draft` is only timed, never verified. It should be quick to build, and as fast as the real artifact can get.
     """
@@ -49,7 +49,7 @@ class Job:
     meanings: dict[str, Meaning] = field(default_factory=dict)
     lack_classes: bool = False
     padding_mask: str | None = None
-    cache_pairs: dict[str, str] = field(default_factory=dict)
+    kv_cache_pairs: dict[str, str] = field(default_factory=dict)
     saturates_int8: bool = field(default_factory=lambda: this_cpu().saturates_int8)  # Here, or where it will serve.
 
 

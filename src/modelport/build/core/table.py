@@ -99,7 +99,7 @@ class Format:
     precisions: tuple[str, ...] = ("fp32",)
     gpu: bool = False
     gpu_optional: bool = False  # It runs on the CPU, or with the option `device` on a GPU.
-    specialises: bool = False  # The runtime can compile for fixed sizes.
+    specializes: bool = False  # The runtime can compile for fixed sizes.
     check: str = ""  # () raises InputError if something other than a module is missing.
     operator_times: str = ""  # (path, inputs, settings) -> milliseconds by type of operator.
     convolution_share: str = ""  # (path) -> the share of the weights that are in convolutions.
@@ -127,12 +127,12 @@ class Step(Record):
     way_out: str = ""  # What to change at a line where it froze a value.
     unfrozen: str = ""  # A step from the source that freezes nothing, whose format is suggested if it can be built.
     mends: tuple[str, ...] = ()  # The kinds of probe whose miss it may repair, if it is put after a route's first step.
-    uses_passages: bool = False  # For a language model, its samples are the texts that are meant for tuning.
+    uses_continuations: bool = False  # For a language model, its samples are the texts that are meant for tuning.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Platform(Record):
-    """What `--target` names. `target` is its `core.platforms.StandIn`, which runs the `formats` on this machine.
+    """What `--target` names. `target` is its `core.platforms.Emulator`, which runs the `formats` on this machine.
 
     `cpu` has the features that it is sure to have, and `kernels_path` is the kernels' there, if they run there.
     """

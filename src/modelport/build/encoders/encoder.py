@@ -29,7 +29,7 @@ class Encoder:
         if sample.kind == "text":
             raise InputError(
                 f"{sample.name} is text, but this model has no tokenizer. "
-                "Tokenise it in get_samples(), or save the token ids as .npz."
+                "Tokenize it in get_samples(), or save the token ids as .npz."
             )
         if sample.kind == "audio":
             return sample.data.reshape([1] * (len(shape) - 1 if shape else 1) + [-1])
@@ -37,7 +37,7 @@ class Encoder:
             return _pixels(sample.data, shape if shape and len(shape) == 4 else (1, 3, "height", "width"))
         return sample.data
 
-    def stand_ins(self) -> list[Sample]:
+    def dummy_samples(self) -> list[Sample]:
         """Made-up samples for a user who gave none."""
         return []
 
@@ -56,7 +56,7 @@ class TokenIdEncoder(Encoder):
     def __init__(self, vocabulary: int, token_limit: int | None) -> None:
         self._vocabulary, self._longest = vocabulary, token_limit or 1 << 30
 
-    def stand_ins(self) -> list[Sample]:
+    def dummy_samples(self) -> list[Sample]:
         random, samples = np.random.default_rng(0), []
         for length in (7, 12, 19):
             ids = random.integers(self._vocabulary, size=(1, min(length, self._longest)))
@@ -70,7 +70,7 @@ class NoiseEncoder(Encoder):
     def __init__(self, name: str, shapes: Sequence[tuple[int, ...]]) -> None:
         self._name, self._shapes = name, shapes
 
-    def stand_ins(self) -> list[Sample]:
+    def dummy_samples(self) -> list[Sample]:
         random = np.random.default_rng(0)
         return [
             Sample("noise", "arrays", {self._name: random.standard_normal(each, np.float32)}) for each in self._shapes

@@ -13,15 +13,15 @@ from modelport.runtime.core.signature import Signature
 from modelport.runtime.generation.rules import TOKENS
 from modelport.runtime.tasks.kinds.transcribe import spell
 from modelport.runtime.tasks.readers import open_reader
-from modelport.runtime.tasks.record import TOKENIZER, TaskRecord, TextSteps
+from modelport.runtime.tasks.record import TOKENIZER, TaskRecord, TextPreprocessing
 from modelport.runtime.tasks.texts import TextReader
 
 
-class StepsEncoder(Encoder):
+class TaskEncoder(Encoder):
     def __init__(self, record: TaskRecord, assets: Path) -> None:
         self._record, self._reader = record, open_reader(record, assets, Signature(()))
         self._is_spelt = record.name == "transcribe" and record.outputs != (TOKENS,)
-        self._texts = TextReader(TextSteps(), assets / TOKENIZER, "") if record.outputs == (TOKENS,) else None
+        self._texts = TextReader(TextPreprocessing(), assets / TOKENIZER, "") if record.outputs == (TOKENS,) else None
         self.sample_rate = record.sound.rate if record.sound else None
         self.labels = () if self._is_spelt else record.labels
 

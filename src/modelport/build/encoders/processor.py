@@ -72,7 +72,7 @@ class FailedProcessor(Encoder):
             raise InputError(f"{self._problem} {sample.name} needs it. Install what it needs, or give arrays.")
         return sample.data
 
-    def stand_ins(self) -> list[Sample]:
+    def dummy_samples(self) -> list[Sample]:
         raise InputError(f"{self._problem} Install what it needs, or give arrays with --samples.")
 
 
@@ -104,7 +104,7 @@ class ProcessorEncoder(Processor, Encoder):
         # Some tokenizers give inputs that their model does not take.
         return {name: np.asarray(value) for name, value in encoded.items() if name in parameters}
 
-    def stand_ins(self) -> list[Sample]:
+    def dummy_samples(self) -> list[Sample]:
         random = np.random.default_rng(0)
         if self.sample_rate:
             lengths = [int(seconds * self.sample_rate) for seconds in (1.0, 1.7, 2.3)]

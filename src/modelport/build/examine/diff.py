@@ -75,15 +75,15 @@ def diff(ref: SourceRef, bundle: Bundle, name: str | None, request: Request, pro
 def _verdict(workload: Workload, entry: str, worker: Executor, artifact: Artifact, precision: str) -> Verdict:
     """A decoder with a KV cache is also checked together with its encoder."""
     run, scope = workload.run, Scope(domain=domain_of(artifact.options, entry), is_settled=True)
-    has_cache = workload.generates and worker.call(artifact_tasks.keeps_cache, entry)
-    if precision != "fp32" and not has_cache:
+    has_kv_cache = workload.generates and worker.call(artifact_tasks.keeps_kv_cache, entry)
+    if precision != "fp32" and not has_kv_cache:
         run.run_holdout()
-    verdict = workload.check_entry(Trial(entry, worker, precision, scope, has_cache, Built(kept_branches=("*",))))
-    if not has_cache or verdict.status not in PASSED:
+    verdict = workload.check_entry(Trial(entry, worker, precision, scope, has_kv_cache, Built(kept_branches=("*",))))
+    if not has_kv_cache or verdict.status not in PASSED:
         return verdict
     for other in (each for each in run.reference.entries if each.name != entry):
         worker.call(artifact_tasks.open_entry, artifact, other.name, other.signature, run.request.threads)
-    return workload.check_together(Assembly(artifact, precision, has_cache, None, lambda: worker)) or verdict
+    return workload.check_together(Assembly(artifact, precision, has_kv_cache, None, lambda: worker)) or verdict
 
 
 def _fits(probe: Probe, signature: Signature) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from modelport.build.core.request import SampleFiles
 from modelport.build.encoders.encoder import Encoder
-from modelport.build.encoders.from_task import StepsEncoder
+from modelport.build.encoders.from_task import TaskEncoder
 from modelport.build.encoders.processor import TEXT_RULES, ProcessorEncoder, load_processor
 from modelport.build.samples.files import find_files
 from modelport.build.samples.gather import cut_audio, from_files, split_label
@@ -37,7 +37,7 @@ def main_entry(bundle: Bundle, asked: str | None) -> str:
 def open_encoder(bundle: Bundle, files: SampleFiles) -> Encoder:
     manifest, task, encoder = bundle.manifest, bundle.manifest.task, Encoder()
     if task and task.steps and find_files(files.path).kind == task.medium:
-        return StepsEncoder(task, bundle.folder / "assets")
+        return TaskEncoder(task, bundle.folder / "assets")
     if "assets/processor" not in manifest.assets:
         encoder.sample_rate = None if files.sample_rate else manifest.constants.get("sample_rate")
     elif find_files(files.path).kind != "arrays":

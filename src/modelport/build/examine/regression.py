@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from modelport.build.examine.bench import Contender, timed_rounds
-from modelport.build.reference.outputs.statistics import make_yardsticks
+from modelport.build.reference.outputs.statistics import make_statistics
 from modelport.build.verify.tally import Fidelity
 from modelport.runtime.bundle.golden import compare_within, read_stored, tolerance_of
 from modelport.runtime.bundle.manifest import ArtifactRecord, EntryRecord, Manifest
@@ -131,7 +131,7 @@ def _output_changes(
         is_enough = len(answers) >= _ANSWERS_FOR_SCALES
         usual = scales_among(answers) if is_enough else {}
         answered = [Case(case.inputs, each) for case, each in zip(cases, answers, strict=True)]
-        fidelity = Fidelity(gate, make_yardsticks(answered, {}) if is_enough and min_snr is not None else None)
+        fidelity = Fidelity(gate, make_statistics(answered, {}) if is_enough and min_snr is not None else None)
         for case, expected in zip(cases, answers, strict=True):
             call = case.inputs
             try:

@@ -24,9 +24,9 @@ _FOLDER = "holdout"
 def embed_holdout(workload: Workload, kept: Sequence[WorkerCandidate], bundle: Path) -> str:
     """Gives its folder in the bundle."""
     judged = [each for each in kept if each.status in PASSED]
-    run, has_lossy_cache = workload.run, any(each.has_cache and not each.plan.is_exact for each in judged)
+    run, has_lossy_kv_cache = workload.run, any(each.has_kv_cache and not each.plan.is_exact for each in judged)
     entries = tuple(_stored_entry(run, entry.name, kept[0], judged) for entry in run.reference.entries)
-    stored = workload.stored_gate(StoredGate(entries), has_lossy_cache)
+    stored = workload.stored_gate(StoredGate(entries), has_lossy_kv_cache)
     (folder := bundle / _FOLDER).mkdir()
     numbers = itertools.count()
 
@@ -44,7 +44,9 @@ def _stored_entry(run: Run, name: str, first: WorkerCandidate, judged: Sequence[
     for candidate in (each for each in judged if each.plan.is_exact and not each.plan.sizes(name)):
         verifier.measure_near_the_limit(candidate.opened.worker(candidate.stored), candidate.verdicts[name].domain)
     lossy = {
-        each.name: each.verdicts[name] for each in judged if not each.plan.is_exact and not each.stored[name].has_cache
+        each.name: each.verdicts[name]
+        for each in judged
+        if not each.plan.is_exact and not each.stored[name].has_kv_cache
     }
     checks = verifier.lossy_checks(Scope()) if lossy else None
     snr_db = {

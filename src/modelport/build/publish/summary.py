@@ -110,9 +110,9 @@ def _cautions(candidate: WorkerCandidate, kept: Sequence[WorkerCandidate], workl
             f"{candidate.name} is for one row at a time, since the rows of a batch would affect each other. "
             "modelport.load runs them apart; do the same if you open its file yourself."
         )
-    cautions += [f"{candidate.name} {text}." for text in workload.cautions(candidate.has_cache)]
+    cautions += [f"{candidate.name} {text}." for text in workload.cautions(candidate.has_kv_cache)]
     for entry in () if candidate.plan.is_exact or candidate.status != "verified" else run.reference.entries:
-        if candidate.stored[entry.name].has_cache:
+        if candidate.stored[entry.name].has_kv_cache:
             continue
         cautions += [
             f"{candidate.name} was judged only on what it was shown: {lack.text}." for lack in entry.shared.lacks

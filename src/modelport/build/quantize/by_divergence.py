@@ -12,12 +12,12 @@ from typing import TypeAlias
 import numpy as np
 
 from modelport.build.quantize.cases import Clock
-from modelport.build.verify.divergence import Chances
+from modelport.build.verify.divergence import Probabilities
 from modelport.runtime.core.progress import tell
 from modelport.runtime.core.tensors import Array, Tensors, read_case
 
 WithOnly: TypeAlias = Callable[[Sequence[int], Tensors], Sequence[Array]]  # These layers narrow, and the rest wide.
-_Text: TypeAlias = tuple[Tensors, Chances]
+_Text: TypeAlias = tuple[Tensors, Probabilities]
 
 _FEW_POSITIONS = 96  # For one layer's harm.
 _MOST_SCORES = 50_000_000
@@ -31,7 +31,7 @@ def choose_sensitive(
     few, scores, positions = 0, 0, 0
     for inputs in (read_case(path).inputs for path in cases):
         wide = with_only([], inputs)[0]
-        texts.append((inputs, Chances(wide)))
+        texts.append((inputs, Probabilities(wide)))
         few += positions < _FEW_POSITIONS
         scores, positions = scores + wide.size, positions + wide.size // wide.shape[-1]
         if scores > _MOST_SCORES:

@@ -1,4 +1,4 @@
-"""Predict, from the search samples, how a quantised model will fare at the lossy gate on other samples."""
+"""Predict, from the search samples, how a quantized model will fare at the lossy gate on other samples."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from modelport.build.core.job import Job
 from modelport.build.quantize.cases import Call, Clock, cases_within, search_cases
-from modelport.build.reference.outputs.statistics import Yardsticks, make_yardsticks
+from modelport.build.reference.outputs.statistics import StatisticsByOutput, make_statistics
 from modelport.build.verify.neighbours import NeighbourTally
 from modelport.build.verify.tally import Fidelity, FloatTally, least_neighbours
 from modelport.runtime.core.gate import Gate
@@ -51,13 +51,13 @@ class Forecast:
         return self.spare_db >= 0
 
 
-def yardsticks_for(job: Job) -> Yardsticks:
-    return make_yardsticks(map(read_case, (*job.search, *job.calibration)), job.meanings)
+def statistics_for(job: Job) -> StatisticsByOutput:
+    return make_statistics(map(read_case, (*job.search, *job.calibration)), job.meanings)
 
 
 def predict(call: Call, job: Job, clock: Clock) -> Forecast:
     """Noise is judged on the search cases. Flipped labels are rare, so the calibration cases help to count them."""
-    yardsticks, judged = yardsticks_for(job), len(search_cases(job))
+    yardsticks, judged = statistics_for(job), len(search_cases(job))
     searched, decided = Fidelity(job.gate, yardsticks), Fidelity(job.gate, yardsticks)
     noises: dict[Path, float] = {}
     paths = (*job.search, *job.calibration)
@@ -102,7 +102,7 @@ def _count_decided(fidelity: Fidelity) -> int:
     return min((tally.rows for tally in fidelity.floats.values() if tally.yardstick.meaning.decisions), default=0)
 
 
-def _spare_beyond(call: Call, paths: Sequence[Path], gate: Gate, yardsticks: Yardsticks) -> dict[str, float]:
+def _spare_beyond(call: Call, paths: Sequence[Path], gate: Gate, yardsticks: StatisticsByOutput) -> dict[str, float]:
     fidelity = Fidelity(gate, yardsticks)
     for case in map(read_case, paths):
         if outputs := _answer(call, case):
@@ -148,7 +148,7 @@ def _spare_before_flips(contests: Array, allowed: float) -> float:
     return float(_SPARES_DB[np.mean([own, crossed], 0) / 2 <= max(allowed, 0.1 / len(leads))].max(initial=-40))
 
 
-def noise_shares(yardsticks: Yardsticks, cases: Sequence[Case], answers: Iterable[Tensors]) -> Array:
+def noise_shares(yardsticks: StatisticsByOutput, cases: Sequence[Case], answers: Iterable[Tensors]) -> Array:
     """For each output, the power of its error over that of its signal. Those of independent causes add up."""
     fidelity, misshapen = Fidelity(Gate(), yardsticks, with_decisions=False), set()
     for case, outputs in zip(cases, answers, strict=True):

@@ -41,7 +41,7 @@ class Choice(Generic[How]):
 
 
 class Mixer(Protocol[How]):
-    """A quantiser that can build the model with any choice for each layer."""
+    """A quantizer that can build the model with any choice for each layer."""
 
     def build(self, mix: Sequence[Choice[How]], path: Path) -> Call:
         """Write the artifact, and open it."""
@@ -86,7 +86,7 @@ def pareto_front(choices: Sequence[Choice[How]]) -> list[Choice[How]]:
 
 
 def int8_or_float(count: int) -> list[list[Choice[bool]]]:
-    """The options of layers that are either quantised or not, and alike in cost. Float includes two conversions."""
+    """The options of layers that are either quantized or not, and alike in cost. Float includes two conversions."""
     return [[Choice(True, 1.0, 1.0), Choice(None, 2.7)] for _ in range(count)]
 
 

@@ -1,4 +1,4 @@
-"""How much each layer's quantisation harms the outputs, measured within a time limit."""
+"""How much each layer's quantization harms the outputs, measured within a time limit."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from modelport.build.core.job import Job
 from modelport.build.quantize.cases import Call, Clock
-from modelport.build.quantize.forecast import noise_shares, yardsticks_for
+from modelport.build.quantize.forecast import noise_shares, statistics_for
 from modelport.runtime.core.progress import tell
 from modelport.runtime.core.tensors import Array, Case, read_case
 
@@ -23,13 +23,13 @@ _MANY_VALUES = 200
 def measure_harm(
     with_only: Callable[[Sequence[int]], Call], count: int, job: Job, paths: Sequence[Path], clock: Clock
 ) -> Array:
-    """[layers, outputs]: noise over signal with only that layer quantised. `with_only` gives such a model.
+    """[layers, outputs]: noise over signal with only that layer quantized. `with_only` gives such a model.
 
     The first few `paths` are used, so they should be those that suffer most: a layer may be harmless on typical inputs
     and clip or saturate on rare ones. Of fewer than eight, the smallest go first. With no time even for one,
     neighbours are measured together.
     """
-    in_float, yardsticks = with_only([]), yardsticks_for(job)
+    in_float, yardsticks = with_only([]), statistics_for(job)
     cases: list[Case] = []
     budget, spent, values = clock.left, 0.0, 0
     for path in sorted(paths, key=lambda path: path.stat().st_size) if len(paths) < 8 else paths:

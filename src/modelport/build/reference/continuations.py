@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from modelport.build.reference.probes import Probe
-from modelport.build.reference.reference import Passage, Passages, Reference
+from modelport.build.reference.reference import Continuation, Continuations, Reference
 from modelport.build.reference.store import hash_cases
-from modelport.build.sources.source import Author
+from modelport.build.sources.source import ReferenceGenerator
 from modelport.runtime.core.errors import first_line
 from modelport.runtime.core.progress import tell
 from modelport.runtime.core.tensors import Array, Case, Tensors, read_case, write_case
@@ -40,17 +40,17 @@ _ROWS = 32  # That the model writes at once.
 _ROLES = ("hold-out", "calibration", "search", "calibration", "hold-out", "calibration", "search", "calibration")
 
 
-class PassageWriter:
+class ContinuationWriter:
     """It writes into `folder`. Samples that are not `real` give only the prompts of the exact gate."""
 
-    def __init__(self, author: Author, reference: Reference, real: bool, folder: Path) -> None:
+    def __init__(self, author: ReferenceGenerator, reference: Reference, real: bool, folder: Path) -> None:
         self._author, self._reference, self._real, self._folder = author, reference, real, folder
         self._entry, self._count = reference.entries[0], 0
         self._rules, self._habits = read_rules(reference.constants)
         self._is_prompted = is_language_model([self._entry.name], reference.constants)
         self._context = self._habits.context or 1 << 30
 
-    def for_exact_gate(self) -> Passages:
+    def for_exact_gate(self) -> Continuations:
         """Its `problem` is why a language model cannot generate."""
         if not self._is_prompted:
             runs = [run for _, run in self._reference.runs[:_CHECKED_RUNS]]
@@ -58,13 +58,13 @@ class PassageWriter:
             return dataclasses.replace(found, passages=(*found.passages, *self._past_decoder_switches(runs[0])))
         signature = self._entry.signature
         if not {IDS} <= set(signature.input_names) <= {IDS, MASK, POSITIONS} or LOGITS not in signature.output_names:
-            return Passages(problem=f"its samples have other inputs than {IDS}, {MASK} and {POSITIONS}")
+            return Continuations(problem=f"its samples have other inputs than {IDS}, {MASK} and {POSITIONS}")
         try:
             return self._prompted_checks()
         except Exception as error:
-            return Passages(problem=f"its own generate() fails ({first_line(error, 150)})")
+            return Continuations(problem=f"its own generate() fails ({first_line(error, 150)})")
 
-    def _prompted_checks(self) -> Passages:
+    def _prompted_checks(self) -> Continuations:
         new = min(_CHECKED_TOKENS, self._context // 2)
         room = self._context - new
         ids = np.concatenate(list(itertools.islice(self._sample_texts(), 64)))
@@ -80,9 +80,9 @@ class PassageWriter:
             prompts[f"a prompt of {length} tokens"] = [np.resize(ids, length)]
         checks = tuple(self._continued(label, self._padded(rows), new) for label, rows in prompts.items())
         typical = self._padded([np.resize(ids, min(_TIMED_PROMPT, self._context // 2))])
-        return Passages(checks, self._written(Case(typical)))
+        return Continuations(checks, self._written(Case(typical)))
 
-    def _from_runs(self, runs: Sequence[Probe], count: int) -> Passages:
+    def _from_runs(self, runs: Sequence[Probe], count: int) -> Continuations:
         count = min(count, self._context - len(self._rules.prompt))
         passages = [self._continued(run.label, read_case(run.path).inputs, count) for run in runs]
         speech = self._habits.speech
@@ -92,9 +92,9 @@ class PassageWriter:
                 label = f"{run.label}, with timestamps"
                 passages.append(self._continued(label, read_case(run.path).inputs, count, with_times=True))
             passages += self._long_recording([read_case(run.path).inputs for run in runs])
-        return Passages(tuple(passages), typical)
+        return Continuations(tuple(passages), typical)
 
-    def _long_recording(self, clips: Sequence[Tensors]) -> Iterator[Passage]:
+    def _long_recording(self, clips: Sequence[Tensors]) -> Iterator[Continuation]:
         """The clips one after another, without their padding, as the source transcribes them: a window at a time."""
         name = features_name(clips[0])
         width = clips[0][name].shape[-1]
@@ -104,9 +104,9 @@ class PassageWriter:
             inputs = window_inputs(recording, seek, clips[0])
             outputs = {TOKENS: tokens, LOGITS: self._author.scores(inputs, tokens[:, :-1], tokens.shape[1] - 1)}
             path = self._written(Case(inputs, outputs | ({} if number else {RECORDING: recording})))
-            yield Passage(path, f"window {number + 1} of a long recording", tokens.shape[1], True, seek)
+            yield Continuation(path, f"window {number + 1} of a long recording", tokens.shape[1], True, seek)
 
-    def _past_decoder_switches(self, run: Probe) -> Iterator[Passage]:
+    def _past_decoder_switches(self, run: Probe) -> Iterator[Continuation]:
         """An answer seldom gets that long, so the decoder is given one answer over and over."""
         lengths = [length for length in self._author.switch_lengths if length < self._context]
         if not lengths:
@@ -117,7 +117,7 @@ class PassageWriter:
         with contextlib.suppress(IndexError):  # The length was the encoder's, and the decoder has no such positions.
             yield self._scored(f"an answer of {tokens.shape[1]} tokens", inputs, tokens, 2 * _CHECKED_TOKENS, 0)
 
-    def for_lossy_gate(self) -> Passages:
+    def for_lossy_gate(self) -> Continuations:
         if not self._is_prompted:
             return self._from_runs(self._reference.chain[:_JUDGED_RUNS], 2 * _JUDGED_TOKENS)
         wanted = int(np.clip(_WORK / max(self._entry.size_bytes, 1), _FEWEST_TOKENS, _MOST_TOKENS))
@@ -139,9 +139,9 @@ class PassageWriter:
         digest = hash_cases(read_case(path) for paths in tuning.values() for path in paths)
         own_share = sum(map(len, own)) / sum(map(len, (*own, *given)))
         held = tuple(self._held_out(roles["hold-out"]))
-        return Passages(held, None, tuning["calibration"], tuning["search"], digest, own_share)
+        return Continuations(held, None, tuning["calibration"], tuning["search"], digest, own_share)
 
-    def _held_out(self, texts: Sequence[tuple[str, Array]]) -> Iterator[Passage]:
+    def _held_out(self, texts: Sequence[tuple[str, Array]]) -> Iterator[Continuation]:
         scores, new = 0, min(_JUDGED_TOKENS, self._context // 2)
         for number, (label, text) in enumerate(texts):
             tell(f"held-out text {number + 1} of {len(texts)}")
@@ -184,20 +184,22 @@ class PassageWriter:
     def _padded(self, rows: Sequence[Array]) -> Tensors:
         return left_padded(rows, self._rules.pad)
 
-    def _continued(self, label: str, inputs: Tensors, count: int, kept: int = 0, with_times: bool = False) -> Passage:
+    def _continued(
+        self, label: str, inputs: Tensors, count: int, kept: int = 0, with_times: bool = False
+    ) -> Continuation:
         """A language model is not let stop early, or an answer that has ended would show nothing."""
         if self._is_prompted and self._habits.rope_switches:
             # Across such a switch, one call without a cache does not give the scores that generate() had.
             tokens, scores = self._author.generate_with_scores(inputs, count)
-            return Passage(self._written(Case(inputs, {TOKENS: tokens, LOGITS: scores})), label, count)
+            return Continuation(self._written(Case(inputs, {TOKENS: tokens, LOGITS: scores})), label, count)
         tokens = self._author.generate(inputs, count, is_full=self._is_prompted, with_times=with_times)
         given = inputs[IDS].shape[1] if self._is_prompted else 1
         passage = self._scored(label, inputs, tokens, max(kept, tokens.shape[1] - given), count)
         return dataclasses.replace(passage, with_times=with_times)
 
-    def _scored(self, label: str, inputs: Tensors, tokens: Array, kept: int, count: int) -> Passage:
+    def _scored(self, label: str, inputs: Tensors, tokens: Array, kept: int, count: int) -> Continuation:
         scores = self._author.scores(inputs, tokens[:, :-1], min(kept, tokens.shape[1] - 1))
-        return Passage(self._written(Case(inputs, {TOKENS: tokens, LOGITS: scores})), label, count)
+        return Continuation(self._written(Case(inputs, {TOKENS: tokens, LOGITS: scores})), label, count)
 
     def _written(self, case: Case) -> Path:
         self._count += 1

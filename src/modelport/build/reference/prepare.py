@@ -90,8 +90,10 @@ class PreparedEntry:
             return []
         found: list[Shapes] = []
         with contextlib.suppress(Exception):  # The entry may not be one that the processor feeds.
-            stand_ins = [each for each in self.source.encoder.stand_ins() if each.kind in (*self._kinds, "image")]
-            samples = encode_samples(self.source.encoder, self.entry, stand_ins)
+            dummy_samples = [
+                each for each in self.source.encoder.dummy_samples() if each.kind in (*self._kinds, "image")
+            ]
+            samples = encode_samples(self.source.encoder, self.entry, dummy_samples)
             layout = copy.copy(self.entry)  # Binding tells an entry how its arguments are nested.
             for _, inputs in bind_samples(layout, samples):
                 shapes = {name: array.shape for name, array in inputs.items()}

@@ -126,7 +126,7 @@ class EntryReference:
 
 
 @dataclass(frozen=True)
-class Passage:
+class Continuation:
     """The source has `written` up to so many tokens by itself, after the prompt, and perhaps with timestamps.
 
     One with a `seek` is the window of the long recording that begins at that frame.
@@ -140,14 +140,14 @@ class Passage:
 
 
 @dataclass(frozen=True)
-class Passages:
+class Continuations:
     """For one of the gates. `typical` has the inputs to time, and `problem` says why there can be none.
 
     `calibration` and `search` are calls of a language model, which `digest` hashes. Of all the text, the model wrote
     `own_share` itself.
     """
 
-    passages: tuple[Passage, ...] = ()
+    passages: tuple[Continuation, ...] = ()
     typical: Path | None = None
     calibration: tuple[Path, ...] = ()
     search: tuple[Path, ...] = ()

@@ -37,7 +37,7 @@ class Session:
     captured: Parts | None = None
     forms: Forms | None = None
     _asked_about_writes: set[str] = field(default_factory=set)
-    _stand_ins: dict[tuple[str, tuple[str, ...]], list[Sample]] = field(default_factory=dict)
+    _dummy_samples: dict[tuple[str, tuple[str, ...]], list[Sample]] = field(default_factory=dict)
 
     @property
     def has_real_samples(self) -> bool:
@@ -118,14 +118,14 @@ class Session:
                 self.given = objects
             return gather.from_objects(objects, entry, names, ordered=streaming)
         declared, state = source.entries[entry].declared if entry else None, source.state.get(entry or "", {}).values()
-        if made_up := source.encoder.stand_ins() or (entry and declared and self._made_up(entry, tuple(state))):
+        if made_up := source.encoder.dummy_samples() or (entry and declared and self._made_up(entry, tuple(state))):
             return made_up
         raise InputError(f"{source.name} needs samples of its inputs. Add --samples PATH, or define get_samples().")
 
     def _made_up(self, entry: str, state: tuple[str, ...]) -> list[Sample]:
-        if (entry, state) not in self._stand_ins:
-            self._stand_ins[entry, state] = make_up_samples(self.source.entries[entry], state)
-        return self._stand_ins[entry, state]
+        if (entry, state) not in self._dummy_samples:
+            self._dummy_samples[entry, state] = make_up_samples(self.source.entries[entry], state)
+        return self._dummy_samples[entry, state]
 
     def parts(self) -> Parts | None:
         """None unless the entries' inputs are to be captured from runs of the whole model."""

@@ -36,7 +36,7 @@ class Situation(Protocol):
     def is_language_model(self) -> bool: ...
 
     @property
-    def has_cache(self) -> bool:
+    def has_kv_cache(self) -> bool:
         """Whether a verified artifact generates with a cache that its runtime keeps."""
 
     @property

@@ -19,7 +19,7 @@ ULPS = 4
 class Disturbance:
     """`call` gives the disturbed answer. It raises, or gives nothing, where it does not apply.
 
-    One that `tips_steps` moves the values of a quantised model from one step of a grid to the next.
+    One that `tips_steps` moves the values of a quantized model from one step of a grid to the next.
     """
 
     call: Callable[[Tensors], Tensors]

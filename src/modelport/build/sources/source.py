@@ -170,7 +170,7 @@ class Whole(Protocol):
         """Its answer with these in place of the entries."""
 
 
-class Author(Protocol):
+class ReferenceGenerator(Protocol):
     """The source's own ways to generate. Past each of `switch_lengths` tokens, its decoder behaves in another way."""
 
     switch_lengths: tuple[int, ...]
@@ -237,7 +237,7 @@ class Source:
     offer_task: Callable[[str | None], TaskOffer | None] | None = None
     described_task: Any = None
     task: TaskOffer | None = None
-    author: Author | None = None
+    author: ReferenceGenerator | None = None
 
 
 @dataclass(frozen=True)

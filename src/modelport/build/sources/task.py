@@ -10,17 +10,17 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from modelport.build.encoders.from_task import StepsEncoder
+from modelport.build.encoders.from_task import TaskEncoder
 from modelport.build.encoders.hub_files import STOCK_PREFIX, refuse_own_code
 from modelport.build.encoders.processor import PROCESSOR_CONFIGS, ProcessorEncoder, load_processor
 from modelport.build.sources.source import Source, TaskOffer
 from modelport.runtime.core.errors import InputError, require
 from modelport.runtime.tasks.record import (
     PROCESSOR,
-    EmbeddingSteps,
-    PictureSteps,
+    AudioPreprocessing,
+    EmbeddingSettings,
+    ImagePreprocessing,
     Pooling,
-    SoundSteps,
     Squash,
     TaskRecord,
     task_named,
@@ -38,8 +38,8 @@ class TaskDescription:
     outputs: Sequence[str] = ()
     scores: Squash | None = None
     tokenizer: str | Path | None = None
-    picture: PictureSteps | None = None
-    sound: SoundSteps | None = None
+    picture: ImagePreprocessing | None = None
+    sound: AudioPreprocessing | None = None
     pooling: Pooling | None = None
     normalize: bool = False
 
@@ -102,13 +102,13 @@ def _describe(source: Source, given: Mapping[str, Any]) -> None:
     if problem := next(_contradictions(told, name, source), None):
         raise InputError(f"The task is not valid: {problem}.")
     if told.pooling or told.normalize:
-        steps = EmbeddingSteps(pooling=(told.pooling,) if told.pooling else (), normalizes=told.normalize)
+        steps = EmbeddingSettings(pooling=(told.pooling,) if told.pooling else (), normalizes=told.normalize)
         record = dataclasses.replace(record, embedding=steps)
     if told.picture or told.sound:
         feeds = next(iter(source.entries.values())).parameters()[0]
         medium: Any = "image" if told.picture else "audio"
         record = dataclasses.replace(record, medium=medium, feeds=feeds, picture=told.picture, sound=told.sound)
-        source.encoder = StepsEncoder(record, Path())  # Such steps have no assets.
+        source.encoder = TaskEncoder(record, Path())  # Such steps have no assets.
     source.task = TaskOffer(record, is_asked=True)
 
 

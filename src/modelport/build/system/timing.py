@@ -36,7 +36,7 @@ class Timing:
 
 
 def warm_up(call: TimedCall, cases: Sequence[Tensors]) -> None:
-    """Runtimes compile for each shape that they meet, and TorchScript optimises at the third call."""
+    """Runtimes compile for each shape that they meet, and TorchScript optimizes at the third call."""
     started = time.perf_counter()
     for passes in range(1, 4):
         for inputs in cases:

@@ -15,7 +15,7 @@ from modelport.runtime.system.cpu import Cpu
 from modelport.runtime.system.workspace import default_folder
 
 
-class StandIn(Protocol):
+class Emulator(Protocol):
     def is_this_machine(self) -> bool:
         """Then nothing has to stand in, and times that are measured here are the platform's."""
 
@@ -38,15 +38,15 @@ def find_platform(name: str) -> Platform:
     return platform
 
 
-def stand_in_for(platform: str) -> StandIn:
-    return cast(StandIn, records(Platform)[platform].load())
+def emulator_for(platform: str) -> Emulator:
+    return cast(Emulator, records(Platform)[platform].load())
 
 
 def open_runner_on(platform: str | None, artifact: Artifact, entry: str, signature: Signature, threads: int) -> Runner:
     """In the platform's emulator, or with None on this machine."""
     if platform is None:
         return open_runner(artifact, entry, signature, threads)
-    runner = stand_in_for(platform).open_runner(artifact, entry, signature, threads)
+    runner = emulator_for(platform).open_runner(artifact, entry, signature, threads)
     return keeping_rows_apart(runner, artifact, entry, signature)
 
 

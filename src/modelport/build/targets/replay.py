@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from modelport.build.core.table import Platform
-from modelport.build.targets.platforms import open_runner_on, stand_in_for
+from modelport.build.targets.platforms import emulator_for, open_runner_on
 from modelport.runtime.bundle.checks import check_artifact
 from modelport.runtime.bundle.golden import replay
 from modelport.runtime.bundle.manifest import ArtifactRecord
@@ -18,7 +18,7 @@ from modelport.runtime.model.load import default_thread_count
 def why_not_on(platform: Platform, record: ArtifactRecord) -> str | None:
     if record.format not in platform.formats or record.options.get("device") == "cuda":
         return f"{platform.name} runs only {' and '.join(platform.formats)}, on the CPU"
-    return stand_in_for(platform.name).why_no_kernels() if record.options.get(KERNELS) else None
+    return emulator_for(platform.name).why_no_kernels() if record.options.get(KERNELS) else None
 
 
 def replay_on(platform: Platform, bundle: Bundle, record: ArtifactRecord, threads: int | None = None) -> None:

@@ -20,7 +20,7 @@ from modelport.build.verify.sequence import Trial, judge
 from modelport.build.verify.stability import within_own_tolerance
 from modelport.build.verify.stored import StoredEntry
 from modelport.build.verify.verdict import PASSED, Verdict
-from modelport.build.workers.artifact_tasks import call_of, keeps_cache
+from modelport.build.workers.artifact_tasks import call_of, keeps_kv_cache
 from modelport.build.workloads.stream import DriftCheck
 from modelport.runtime.bundle.manifest import ArtifactRecord, Manifest
 from modelport.runtime.core.channels import read_scales, write_scales
@@ -55,7 +55,7 @@ class StoredCheck:
             excuses = Excuses(self.gate, {}, self._write_noise, self._folder)
             meanings, has_holdout = (stored.lossy.meanings, bool(stored.lossy.holdout)) if stored.lossy else ({}, False)
             over_calls.append(DriftCheck(stored.streams, self.gate, self._scales, meanings, has_holdout, excuses))
-        trial = Trial(stored.name, InProcess(), self._record.precision, has_cache=keeps_cache(stored.name))
+        trial = Trial(stored.name, InProcess(), self._record.precision, has_kv_cache=keeps_kv_cache(stored.name))
         verdict = judge(self, trial, over_calls)
         return None if verdict.status in PASSED else verdict.reason
 

@@ -16,7 +16,7 @@ from modelport.runtime.bundle.checks import check_artifact
 from modelport.runtime.bundle.golden import replay
 from modelport.runtime.bundle.manifest import ArtifactRecord
 from modelport.runtime.bundle.open import open_bundle
-from modelport.runtime.engines.runner import cache_of
+from modelport.runtime.engines.runner import kv_cache_of
 from modelport.runtime.generation.generator import TokenGenerator
 from modelport.runtime.model.entries import open_entries
 from modelport.runtime.model.generating import open_generator
@@ -56,7 +56,7 @@ def examine(folder: Path, record: ArtifactRecord, threads: int) -> Examined:
         if problem:
             return Examined(f"{entry.name}: {problem}" if stored.entries[1:] else problem)
         notes += check.notes
-    if any(cache_of(runners[entry.name]) for entry in stored.entries):
+    if any(kv_cache_of(runners[entry.name]) for entry in stored.entries):
         generator, gate = _generator(runners), bundle.manifest.gate
         verdict = check_generation(generator, stored.passages, stored.held, record.precision, gate)
         problem = verdict.reason if verdict.status == "rejected" else None

@@ -10,7 +10,7 @@ from modelport.runtime.generation.scores import log_softmax
 _IMPOSSIBLE = np.float32(-1e4)  # Stands for minus infinity, which times a chance of zero would be NaN.
 
 
-class Chances:
+class Probabilities:
     """The reference's, at each position of `[..., vocabulary]` scores."""
 
     def __init__(self, scores: Array) -> None:

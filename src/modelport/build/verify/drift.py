@@ -12,7 +12,7 @@ import numpy as np
 
 from modelport.build.core.fidelity import Meaning
 from modelport.build.core.report import StreamInfo
-from modelport.build.reference.outputs.statistics import make_yardsticks
+from modelport.build.reference.outputs.statistics import make_statistics
 from modelport.build.reference.probes import Probe
 from modelport.build.reference.streams import Streams
 from modelport.build.verify.gates import Mismatch, differing, raising
@@ -60,7 +60,7 @@ def check_streams(
     """With the `usual` scales, every chunk is held to the exact gate. `noise` is by each stream's first chunk."""
     longest = max(streams.recordings, key=len)
     quarter = max(1, len(longest) // 4)
-    yardsticks = make_yardsticks(_spread_of(streams), {name: _for_chunks(each) for name, each in meanings.items()})
+    yardsticks = make_statistics(_spread_of(streams), {name: _for_chunks(each) for name, each in meanings.items()})
     whole, start, end = (Fidelity(gate, yardsticks) for _ in range(3))
     durations: list[float] = []
     mismatches: list[Mismatch] = []

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelport.build.core.fidelity import OutputFidelity
-from modelport.build.reference.outputs.statistics import yardsticks_of
+from modelport.build.reference.outputs.statistics import statistics_of
 from modelport.build.reference.probes import Probe
 from modelport.build.verify.tally import Fidelity, Shortfall
 from modelport.runtime.core.channels import Scales
@@ -112,7 +112,7 @@ def check_exact(
 ) -> Comparison:
     """`noise` is the source's, where it has been measured. Answers that miss are kept in the folder `keep`."""
     mismatches: list[Mismatch] = []
-    fidelity = Fidelity(gate, yardsticks_of(list({each.path: 0 for each in probes if each.kind == "sample"}), gate))
+    fidelity = Fidelity(gate, statistics_of(list({each.path: 0 for each in probes if each.kind == "sample"}), gate))
     done, seen = 0, set[Probe]()
     for probe, case, outputs in answers(run, probes, mismatches):
         done += 1

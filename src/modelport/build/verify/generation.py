@@ -13,8 +13,8 @@ import numpy as np
 from modelport.build.core.fidelity import OutputFidelity
 from modelport.build.core.report import GenerationFidelity
 from modelport.build.reference.continuations import RECORDING, features_name, window_inputs
-from modelport.build.reference.reference import Passage
-from modelport.build.verify.divergence import Chances
+from modelport.build.reference.reference import Continuation
+from modelport.build.verify.divergence import Probabilities
 from modelport.build.verify.verdict import Verdict
 from modelport.runtime.core.errors import first_line
 from modelport.runtime.core.gate import GROSS_SNR_DB, MIN_HOLDOUT_ROWS, RELATIVE_TOLERANCE, Gate
@@ -23,7 +23,7 @@ from modelport.runtime.core.tensors import Array, Case, Tensors, read_case
 from modelport.runtime.core.tolerance import compare_exactly, compare_form, decibels, largest_value
 from modelport.runtime.generation.generator import TokenGenerator
 from modelport.runtime.generation.rules import IDS, LOGITS, TOKENS
-from modelport.runtime.generation.scores import Course, by_the_rules
+from modelport.runtime.generation.scores import DecodingState, by_the_rules
 from modelport.runtime.tasks.long_form import WindowTranscript, transcribe_windows
 
 _STEPPED = 8  # The last tokens of a text go one at a time, as they do in use.
@@ -53,7 +53,7 @@ def clear_lead(limit: float) -> float:
 
 
 def check_generation(
-    generator: TokenGenerator, checks: Sequence[Passage], held: Sequence[Passage], precision: str, gate: Gate
+    generator: TokenGenerator, checks: Sequence[Continuation], held: Sequence[Continuation], precision: str, gate: Gate
 ) -> Verdict:
     """`checks` are the exact gate's, and `held` the lossy gate's."""
     if precision == "fp32":
@@ -63,7 +63,7 @@ def check_generation(
     return check_lossy_generation(generator, checks, held, gate, gate.kl_limit(precision))
 
 
-def check_exact_generation(generator: TokenGenerator, passages: Sequence[Passage], gate: Gate) -> Verdict:
+def check_exact_generation(generator: TokenGenerator, passages: Sequence[Continuation], gate: Gate) -> Verdict:
     ties = []
     for passage in passages:
         case = read_case(passage.path)
@@ -86,7 +86,7 @@ def check_exact_generation(generator: TokenGenerator, passages: Sequence[Passage
 
 
 def check_lossy_generation(
-    generator: TokenGenerator, checks: Sequence[Passage], held: Sequence[Passage], gate: Gate, limit: float
+    generator: TokenGenerator, checks: Sequence[Continuation], held: Sequence[Continuation], gate: Gate, limit: float
 ) -> Verdict:
     """The `checks` have odd shapes and little sense, so only the `held` passages are averaged."""
     found: list[_Compared] = []
@@ -156,7 +156,7 @@ def _followed(generator: TokenGenerator, case: Case) -> Array:
     return np.concatenate(scores, 1)[:, -kept:]
 
 
-def _compare(generator: TokenGenerator, case: Case, passage: Passage, got: Array, tie: float) -> _Compared:
+def _compare(generator: TokenGenerator, case: Case, passage: Continuation, got: Array, tie: float) -> _Compared:
     expected, got = (each.reshape(-1, each.shape[-1]) for each in (case.outputs[LOGITS], got))
     top, rest = expected.argmax(-1), expected.copy()
     rest[np.arange(len(top)), top] = -np.inf
@@ -165,11 +165,11 @@ def _compare(generator: TokenGenerator, case: Case, passage: Passage, got: Array
     signal, noise = (float(each[some][:, finite].var(-1).sum()) for each in (expected, got - expected))
     run = _free_run(generator, case, passage, tie)
     return _Compared(
-        passage.label, Chances(expected).divergences(got), got.argmax(-1) == top, leads, signal, noise, *run
+        passage.label, Probabilities(expected).divergences(got), got.argmax(-1) == top, leads, signal, noise, *run
     )
 
 
-def _free_run(generator: TokenGenerator, case: Case, passage: Passage, tie: float) -> tuple[int, int, str | None]:
+def _free_run(generator: TokenGenerator, case: Case, passage: Continuation, tie: float) -> tuple[int, int, str | None]:
     """How many of how many tokens are those of `generate()`, and where they part if the source's choice was clear."""
     if not passage.written or passage.seek is not None:
         return 0, 0, None
@@ -192,7 +192,7 @@ def _free_run(generator: TokenGenerator, case: Case, passage: Passage, tie: floa
 
 
 def _long_form_run(
-    generator: TokenGenerator, passages: Sequence[Passage], ties: Sequence[float]
+    generator: TokenGenerator, passages: Sequence[Continuation], ties: Sequence[float]
 ) -> tuple[float | None, str | None]:
     """The share of the source's text tokens that it keeps of the long recording, and where they clearly part."""
     windows = [(passage, tie) for passage, tie in zip(passages, ties, strict=True) if passage.seek is not None]
@@ -222,7 +222,7 @@ def _long_form_run(
     return kept, None if len(got) == len(windows) else miscount
 
 
-def _parting(case: Case, passage: Passage, window: WindowTranscript, tie: float) -> str | None:
+def _parting(case: Case, passage: Continuation, window: WindowTranscript, tie: float) -> str | None:
     """None at a tie. The later windows may then begin elsewhere, so they cannot be compared."""
     expected = case.outputs[TOKENS][0].tolist()
     for place, (theirs, ours) in enumerate(zip(expected, window.tokens, strict=False)):
@@ -233,7 +233,7 @@ def _parting(case: Case, passage: Passage, window: WindowTranscript, tie: float)
     return f"for {passage.label}, it stops after {len(window.tokens)} tokens, and generate() after {len(expected)}"
 
 
-def _ruled_scores(case: Case, place: int, course: Course) -> Array:
+def _ruled_scores(case: Case, place: int, course: DecodingState) -> Array:
     """The source's, from which the token at this place followed."""
     tokens = case.outputs[TOKENS]
     scores: Array = case.outputs[LOGITS][:, place - tokens.shape[1]]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from modelport.build.core.fidelity import Meaning
 from modelport.build.core.report import TaskMetric
-from modelport.build.reference.outputs.statistics import Yardsticks, make_yardsticks, yardsticks_of
+from modelport.build.reference.outputs.statistics import StatisticsByOutput, make_statistics, statistics_of
 from modelport.build.reference.probes import Probe
 from modelport.build.reference.reference import EntryReference, Stretch
 from modelport.build.verify.gates import Call, Comparison, Mismatch, answers, differing
@@ -146,7 +146,7 @@ def find_gross_fault(run: Call, probes: Sequence[Probe], gate: Gate) -> str | No
 
 def gross_misses(run: Call, probes: Sequence[Probe], samples: Sequence[Probe], gate: Gate) -> tuple[Mismatch, ...]:
     """Each probe by itself. A large integer that loses its last bits gives a plausible answer, but another row's."""
-    yardsticks, found = yardsticks_of([sample.path for sample in samples], gate), list[Mismatch]()
+    yardsticks, found = statistics_of([sample.path for sample in samples], gate), list[Mismatch]()
     for probe in probes:
         for _, case, outputs in answers(run, [probe], found):
             if wrong := _misshapen(probe, case, outputs):
@@ -175,7 +175,7 @@ def _misshapen(probe: Probe, case: Case, outputs: Tensors) -> list[Mismatch]:
 def check_calls(run: Call, probes: Sequence[Probe], gate: Gate) -> Comparison:
     """For outputs of which nothing is known but the source's answers to these probes."""
     mismatches: list[Mismatch] = []
-    fidelity = Fidelity(gate, yardsticks_of([probe.path for probe in probes], gate))
+    fidelity = Fidelity(gate, statistics_of([probe.path for probe in probes], gate))
     for probe, case, outputs in answers(run, probes, mismatches):
         mismatches += _misshapen(probe, case, outputs)
         if mismatches:
@@ -187,7 +187,7 @@ def check_calls(run: Call, probes: Sequence[Probe], gate: Gate) -> Comparison:
 def check_lossy(run: Call, checks: LossyChecks, gate: Gate, keep: Path) -> Comparison:
     """The hold-out's outputs are kept in the folder `keep`."""
     samples = checks.holdout or [probe for probe in checks.probes if probe.kind == "sample"]
-    yardsticks = make_yardsticks((read_case(probe.path) for probe in samples), checks.meanings)
+    yardsticks = make_statistics((read_case(probe.path) for probe in samples), checks.meanings)
     # How the answers to made-up inputs vary, and what follows from them, says nothing of real ones.
     judged = Fidelity(gate, yardsticks if checks.holdout else _only_state(yardsticks))
     plain = Fidelity(gate, _only_state(yardsticks))
@@ -237,7 +237,7 @@ def _gross_error(probe: Probe, case: Case, outputs: Tensors, like: Fidelity) -> 
     return found
 
 
-def _only_state(yardsticks: Yardsticks) -> Yardsticks:
+def _only_state(yardsticks: StatisticsByOutput) -> StatisticsByOutput:
     return {name: yardstick for name, yardstick in yardsticks.items() if yardstick.meaning.is_state}
 
 

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from modelport.build.reference.outputs.channels import ChannelTally
-from modelport.build.reference.outputs.statistics import Yardstick, channel_weights
+from modelport.build.reference.outputs.statistics import OutputStatistics, channel_weights
 from modelport.runtime.core.tensors import Array
 from modelport.runtime.core.tolerance import MAX_SNR_DB, decibels
 
@@ -16,7 +16,7 @@ _QUIETEST = 1e-5  # Of the usual row's power. Silence has no SNR of its own.
 
 
 class NoiseTally:
-    def __init__(self, yardstick: Yardstick) -> None:
+    def __init__(self, yardstick: OutputStatistics) -> None:
         self._yardstick = yardstick
         bands = len(yardstick.variances) + 1  # The last is for the channels that hardly move.
         self._signal, self._noise, self._counts = np.zeros(bands), np.zeros(bands), np.zeros(bands)

@@ -52,7 +52,7 @@ class Trial:
     worker: Executor
     precision: str = "fp32"
     scope: Scope = field(default_factory=Scope)
-    has_cache: bool = False
+    has_kv_cache: bool = False
     export: Built = field(default_factory=Built)
     has_fixed_ranges: bool = False
     calls_only: bool = False
@@ -86,7 +86,7 @@ def judge(entry: EntryGate, trial: Trial, over_calls: Sequence[Check] = ()) -> V
     """
     if trial.is_exact:
         verdict = entry.exact(trial)
-    elif trial.has_cache:
+    elif trial.has_kv_cache:
         reason = trial.worker.call(on_artifact.find_gross_fault, trial.entry, gross_checks(entry.checks), entry.gate)
         verdict = Verdict("rejected" if reason else "verified", reason, domain=trial.scope.domain)
     else:

@@ -32,7 +32,7 @@ class _Movement:
         self.expected, self.usual = expected, usual
         self.rounding = np.zeros(expected.shape, np.float32)
         self.jumped = np.zeros(expected.shape, bool)
-        self.step = 0.0  # A quantised tensor has one for all its channels, and few of them are seen to tip.
+        self.step = 0.0  # A quantized tensor has one for all its channels, and few of them are seen to tip.
         self.changes_shape = self.flips = False  # It flips if rounding changes an integer.
 
     def add(self, got: Array | None, disturbance: Disturbance) -> None:

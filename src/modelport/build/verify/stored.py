@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from modelport.build.reference.probes import Probe
-from modelport.build.reference.reference import Passage
+from modelport.build.reference.reference import Continuation
 from modelport.build.reference.streams import Streams
 from modelport.build.system.records import RECORD_NAME, load_record, with_paths
 from modelport.build.verify.lossy import LossyChecks
@@ -72,8 +72,8 @@ class StoredGate:
     """For a model that generates, `passages` are the exact gate's, `held` the lossy gate's, and `typical` is timed."""
 
     entries: tuple[StoredEntry, ...]
-    passages: tuple[Passage, ...] = ()
-    held: tuple[Passage, ...] = ()
+    passages: tuple[Continuation, ...] = ()
+    held: tuple[Continuation, ...] = ()
     typical: Path | None = None
     is_chained: bool = False
 

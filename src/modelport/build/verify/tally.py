@@ -12,7 +12,7 @@ from modelport.build.core.fidelity import Meaning, OutputFidelity, SampleFidelit
 from modelport.build.reference.outputs.answers import as_rows, is_real
 from modelport.build.reference.outputs.decisions import DecisionTally, OrderTally
 from modelport.build.reference.outputs.missing import quietly
-from modelport.build.reference.outputs.statistics import Yardstick, Yardsticks, softmax
+from modelport.build.reference.outputs.statistics import OutputStatistics, StatisticsByOutput, softmax
 from modelport.build.verify.integers import IntegerTally
 from modelport.build.verify.neighbours import NEAREST, NeighbourTally
 from modelport.build.verify.noise import NoiseTally
@@ -57,7 +57,7 @@ def least_neighbours(gate: Gate) -> float:
 class FloatTally:
     """If its yardstick has a stricter one, so has the tally, and `views` are both."""
 
-    def __init__(self, yardstick: Yardstick, with_decisions: bool) -> None:
+    def __init__(self, yardstick: OutputStatistics, with_decisions: bool) -> None:
         self.yardstick, meaning = yardstick, yardstick.meaning if with_decisions else Meaning()
         self.noise = NoiseTally(yardstick)
         after = yardstick.after_softmax if with_decisions else None
@@ -168,7 +168,7 @@ class Fidelity:
     An output with no yardstick has its error set against its values, and no decisions.
     """
 
-    def __init__(self, gate: Gate, yardsticks: Yardsticks | None = None, with_decisions: bool = True) -> None:
+    def __init__(self, gate: Gate, yardsticks: StatisticsByOutput | None = None, with_decisions: bool = True) -> None:
         self._gate, self._yardsticks, self._with_decisions = gate, yardsticks or {}, with_decisions
         self.floats: dict[str, FloatTally] = {}
         self._integers: dict[str, IntegerTally] = {}
@@ -177,7 +177,7 @@ class Fidelity:
 
     def add(self, case: Case, outputs: Tensors, name: str = "a sample") -> None:
         for output, expected in case.outputs.items():
-            yardstick = self._yardsticks.get(output, Yardstick())
+            yardstick = self._yardsticks.get(output, OutputStatistics())
             if yardstick.meaning.is_state:
                 continue
             self._names[output] = None

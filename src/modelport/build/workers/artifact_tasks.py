@@ -16,7 +16,7 @@ from modelport.build.targets.platforms import open_runner_on
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.size_ranges import cut_to
 from modelport.runtime.core.tensors import Case, Tensors, read_case, write_case
-from modelport.runtime.engines.runner import Artifact, Runner, Settings, cache_of, call_by_name, find_runtime
+from modelport.runtime.engines.runner import Artifact, Runner, Settings, call_by_name, find_runtime, kv_cache_of
 from modelport.runtime.engines.table import resolve
 from modelport.runtime.rpc.memory import give_back_memory
 
@@ -60,8 +60,8 @@ def opened(entry: str) -> tuple[Runner, Signature]:
     return _OPEN[entry]
 
 
-def keeps_cache(entry: str) -> bool:
-    return cache_of(_OPEN[entry][0]) is not None
+def keeps_kv_cache(entry: str) -> bool:
+    return kv_cache_of(_OPEN[entry][0]) is not None
 
 
 def close_all(folder: Path) -> None:

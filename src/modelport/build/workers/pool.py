@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from modelport.runtime.rpc.worker import Worker
 
 _MAX_IDLE_BYTES = 800 << 20  # More than any library takes by itself, so it is still holding on to a model.
-# The quantisers give each thread a layer of its own. BLAS's threads would only spin beside those, and beside a timing.
+# The quantizers give each thread a layer of its own. BLAS's threads would only spin beside those, and beside a timing.
 _WITHOUT_LIBRARY = {"OPENBLAS_NUM_THREADS": "1"}
 
 

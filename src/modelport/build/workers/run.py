@@ -19,7 +19,7 @@ from modelport.build.sources import live
 from modelport.build.sources.live import Live
 from modelport.build.system.cache import Cache
 from modelport.build.system.records import load_record
-from modelport.build.targets.platforms import stand_in_for
+from modelport.build.targets.platforms import emulator_for
 from modelport.build.workers import artifact_tasks, reference_tasks, source_tasks
 from modelport.build.workers.pool import Pool
 from modelport.runtime.core.digest import digest
@@ -42,9 +42,9 @@ class Run:
         self.budget = Budget(request.budget)
         self.pool = Pool(request.python, request.verbose, self.budget.patience)
         self.platform = records(Platform)[request.platform] if request.platform else None
-        is_here = self.platform is None or stand_in_for(self.platform.name).is_this_machine()
+        is_here = self.platform is None or emulator_for(self.platform.name).is_this_machine()
         self.elsewhere = None if is_here else self.platform  # Where the gate has to run as well.
-        self.stand_in = stand_in_for(self.elsewhere.name).find() if self.elsewhere else None
+        self.stand_in = emulator_for(self.elsewhere.name).find() if self.elsewhere else None
         self.warnings: list[str] = []
         self.has_holdout = False
         self.task = SettledTask()

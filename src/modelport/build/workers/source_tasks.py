@@ -88,7 +88,7 @@ def build(folder: Path, step: str, jobs: tuple[Job, ...]) -> Built:
     source, record = _SESSIONS[folder].source, records(Step)[step]
     try:
         built: Built = record.load()(*((jobs, source) if record.joint else (jobs[0], source.entries[jobs[0].entry])))
-        if jobs[0].cache_pairs and not built.declined and (offer := records(Format)[record.gives].add_kv_cache):
+        if jobs[0].kv_cache_pairs and not built.declined and (offer := records(Format)[record.gives].add_kv_cache):
             resolve(offer)(jobs[0])
     finally:
         give_back_memory()

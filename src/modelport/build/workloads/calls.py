@@ -37,7 +37,7 @@ class Assembly:
 
     artifact: Artifact
     precision: str
-    has_cache: bool
+    has_kv_cache: bool
     platform: str | None
     open: Callable[[], Executor]
 
@@ -66,7 +66,7 @@ class Workload:
     def takes_empty_axes(self, entry: EntryReference) -> bool:
         return True
 
-    def needs_holdout(self, has_cache: bool) -> bool:
+    def needs_holdout(self, has_kv_cache: bool) -> bool:
         """Whether it takes the user's samples to judge a lossy artifact."""
         return True
 
@@ -80,7 +80,7 @@ class Workload:
         """None if the entries do not work together."""
         return None
 
-    def cautions(self, has_cache: bool) -> list[str]:
+    def cautions(self, has_kv_cache: bool) -> list[str]:
         """Each follows an artifact's name."""
         return []
 
@@ -112,7 +112,7 @@ class Workload:
         self.run.run_holdout()
         return self.run.reference.entry(entry).shared
 
-    def cache_pairs(self, entry: EntryReference) -> dict[str, str]:
+    def kv_cache_pairs(self, entry: EntryReference) -> dict[str, str]:
         """The outputs and inputs that are its KV cache."""
         return {}
 
@@ -122,7 +122,7 @@ class Workload:
         """With whether large ones are to be thinned."""
         return entry.golden, False
 
-    def stored_gate(self, stored: StoredGate, has_lossy_cache: bool) -> StoredGate:
+    def stored_gate(self, stored: StoredGate, has_lossy_kv_cache: bool) -> StoredGate:
         """With what `tune` needs for the checks over calls."""
         return stored
 

@@ -6,10 +6,10 @@ from modelport.build.sources.live import Live
 from modelport.build.workers.run import Run
 from modelport.build.workloads import generation_tasks
 from modelport.build.workloads.calls import Workload
-from modelport.build.workloads.generation import EncoderDecoder, LanguageModel, source_passages
+from modelport.build.workloads.generation import EncoderDecoder, LanguageModel, source_continuations
 from modelport.build.workloads.parts import Parts
 from modelport.build.workloads.stream import Stream
-from modelport.runtime.generation.rules import HABITS, RULES
+from modelport.runtime.generation.rules import GENERATION_CONFIG, RULES
 
 
 def open_workload(run: Run, objects: Live, lossy: bool) -> Workload:
@@ -23,13 +23,13 @@ def open_workload(run: Run, objects: Live, lossy: bool) -> Workload:
 
 
 def _choose(run: Run) -> Workload:
-    if run.source.call(generation_tasks.has_author, run.folder):
-        passages = source_passages(run, lossy=False)
+    if run.source.call(generation_tasks.can_generate, run.folder):
+        passages = source_continuations(run, lossy=False)
         if passages.problem is None:
             return (LanguageModel if run.reference.is_language_model else EncoderDecoder)(run, passages)
         run.source.call(generation_tasks.stop_generating, run.folder)
         run.warnings.append(f"The bundle cannot generate, since {passages.problem}. It gives the logits only.")
-        run.drop_constants(RULES, HABITS)
+        run.drop_constants(RULES, GENERATION_CONFIG)
     if run.reference.chained or run.reference.runs:
         return Parts(run)
     return Stream(run) if any(entry.streams for entry in run.reference.entries) else Workload(run)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from modelport.build.core.table import Step
-from modelport.build.reference.reference import EntryReference, Passages, SharedSamples
+from modelport.build.reference.reference import Continuations, EntryReference, SharedSamples
 from modelport.build.sources.source import LANGUAGE_MODEL
 from modelport.build.system.records import load_record
 from modelport.build.system.timing import Timing
@@ -24,15 +24,15 @@ from modelport.runtime.engines.runner import GENERATES
 from modelport.runtime.rpc.worker import Executor
 
 
-def source_passages(run: Run, lossy: bool) -> Passages:
+def source_continuations(run: Run, lossy: bool) -> Continuations:
     """For one of the two gates."""
 
     def write(target: Path) -> None:
-        run.source.call(generation_tasks.write_passages, run.folder, run.reference, lossy, target)
+        run.source.call(generation_tasks.write_continuations, run.folder, run.reference, lossy, target)
 
     keys = [entry.key for entry in run.reference.entries]
     details = "passages", lossy, keys, run.reference.constants
-    return load_record(run.kept(keys[0] if all(keys) else None, details, write), Passages)
+    return load_record(run.kept(keys[0] if all(keys) else None, details, write), Continuations)
 
 
 class Generation(Parts):
@@ -40,20 +40,20 @@ class Generation(Parts):
 
     generates = True
 
-    def __init__(self, run: Run, passages: Passages) -> None:
+    def __init__(self, run: Run, passages: Continuations) -> None:
         super().__init__(run)
         assert passages.typical is not None
         self.runtime_options = {GENERATES: True}
         self._passages, self._typical = passages, passages.typical
 
     @functools.cached_property
-    def _held(self) -> Passages:
+    def _held(self) -> Continuations:
         """For the lossy gate."""
-        if self.needs_holdout(has_cache=True):
+        if self.needs_holdout(has_kv_cache=True):
             self.run.run_holdout()  # It tells which runs were tuned on.
         try:
             with self.run.doing("hold-out", "Running the model on held-out text"):
-                return source_passages(self.run, lossy=True)
+                return source_continuations(self.run, lossy=True)
         except StepError as error:
             raise InputError(f"The model could not be run on its samples: {error}") from error
 
@@ -62,7 +62,7 @@ class Generation(Parts):
 
     def _check_generation(self, worker: Executor, precision: str) -> Verdict:
         """The `worker` has all the entries open."""
-        run, held = self.run, Passages() if precision == "fp32" else self._held
+        run, held = self.run, Continuations() if precision == "fp32" else self._held
         worker.limited(run.budget.patience)
         try:
             task, gate = generation_tasks.check, run.request.gate
@@ -96,11 +96,14 @@ class Generation(Parts):
         later = generation_tasks.count_timed_tokens(self.run.reference.constants) - 1
         return {"first_token_ms": 1000 * first, "tokens_per_second": later / (timing.latency - first)}
 
-    def cache_pairs(self, entry: EntryReference) -> dict[str, str]:
+    def kv_cache_pairs(self, entry: EntryReference) -> dict[str, str]:
         return entry.streams.pairs if entry.streams else {}
 
-    def stored_gate(self, stored: StoredGate, has_lossy_cache: bool) -> StoredGate:
-        stored, held = super().stored_gate(stored, has_lossy_cache), self._held.passages if has_lossy_cache else ()
+    def stored_gate(self, stored: StoredGate, has_lossy_kv_cache: bool) -> StoredGate:
+        stored, held = (
+            super().stored_gate(stored, has_lossy_kv_cache),
+            self._held.passages if has_lossy_kv_cache else (),
+        )
         return dataclasses.replace(stored, passages=self._passages.passages, held=held, typical=self._typical)
 
     def generate_a_little(self, worker: Executor) -> Generated | None:
@@ -113,32 +116,34 @@ class LanguageModel(Generation):
     def frameworks(self, entry: EntryReference) -> tuple[str, ...]:
         return LANGUAGE_MODEL, entry.framework
 
-    def needs_holdout(self, has_cache: bool) -> bool:
+    def needs_holdout(self, has_kv_cache: bool) -> bool:
         """With a KV cache it is judged on text, which the source can write itself."""
-        return not has_cache
+        return not has_kv_cache
 
     def checks_over_calls(self, entry: str) -> tuple[Check, ...]:
         return *super().checks_over_calls(entry), self._with_generation
 
     def _with_generation(self, trial: Trial, verdict: Verdict) -> Verdict:
-        if not trial.has_cache or trial.calls_only:
+        if not trial.has_kv_cache or trial.calls_only:
             return verdict
         found = self._check_generation(trial.worker, trial.precision)
         is_enough = trial.is_exact and found.status in USABLE
         return verdict if is_enough else dataclasses.replace(found, domain=verdict.domain)
 
-    def cautions(self, has_cache: bool) -> list[str]:
-        return [] if has_cache else ["has no KV cache, so it generates slowly: it reads the whole text for each token"]
+    def cautions(self, has_kv_cache: bool) -> list[str]:
+        return (
+            [] if has_kv_cache else ["has no KV cache, so it generates slowly: it reads the whole text for each token"]
+        )
 
     def samples_for(self, step: Step, entry: str, is_tuned: bool) -> SharedSamples:
-        if is_tuned and step.uses_passages:
+        if is_tuned and step.uses_continuations:
             return SharedSamples(self._held.calibration, self._held.search, digest=self._held.digest)
         return super().samples_for(step, entry, is_tuned)
 
 
 class EncoderDecoder(Generation):
     def check_together(self, assembly: Assembly) -> Verdict | None:
-        if assembly.has_cache:
+        if assembly.has_kv_cache:
             return self._check_generation(assembly.open(), assembly.precision)
         chained = super().check_together(assembly)
         # Without a KV cache, a long recording would take an emulator hours.

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from modelport.build.reference.continuations import PassageWriter
-from modelport.build.reference.reference import Passages, Reference
+from modelport.build.reference.continuations import ContinuationWriter
+from modelport.build.reference.reference import Continuations, Reference
 from modelport.build.system import stopwatch
 from modelport.build.system.records import save_record
 from modelport.build.verify.generation import check_exact_generation, check_generation
@@ -20,26 +20,26 @@ from modelport.build.workers.source_tasks import session_of, source_of
 from modelport.build.workloads.calls import FEW_TOKENS, Generated
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.tensors import Tensors, read_case
-from modelport.runtime.engines.runner import cache_of, call_by_name
-from modelport.runtime.generation.generator import TokenGenerator, WritingEntry, read_rules
-from modelport.runtime.generation.rules import DECODER, ENCODER, FORWARD, HABITS, RULES
+from modelport.runtime.engines.runner import call_by_name, kv_cache_of
+from modelport.runtime.generation.generator import DecoderEntry, TokenGenerator, read_rules
+from modelport.runtime.generation.rules import DECODER, ENCODER, FORWARD, GENERATION_CONFIG, RULES
 from modelport.runtime.rpc.memory import give_back_memory
 
 TIMED_TOKENS = 32
 
 
-def has_author(folder: Path) -> bool:
+def can_generate(folder: Path) -> bool:
     return source_of(folder).author is not None
 
 
-def write_passages(folder: Path, reference: Reference, lossy: bool, target: Path) -> None:
+def write_continuations(folder: Path, reference: Reference, lossy: bool, target: Path) -> None:
     session = session_of(folder)
     assert session.source.author is not None
-    writer = PassageWriter(session.source.author, reference, session.has_real_samples, target)
+    writer = ContinuationWriter(session.source.author, reference, session.has_real_samples, target)
     passages = writer.for_lossy_gate() if lossy else writer.for_exact_gate()
     if reference.is_language_model and not lossy and not passages.problem:
         # Decoding by the bundle's rules has to give generate()'s tokens before any artifact is held to them.
-        entry = WritingEntry(session.source.entries[FORWARD], reference.entries[0].signature)
+        entry = DecoderEntry(session.source.entries[FORWARD], reference.entries[0].signature)
         verdict = check_exact_generation(TokenGenerator(reference.constants, entry), passages.passages[:1], Gate())
         passages = dataclasses.replace(
             passages, problem=verdict.reason and f"its generate() has ways of its own ({verdict.reason})"
@@ -51,7 +51,7 @@ def write_passages(folder: Path, reference: Reference, lossy: bool, target: Path
 def stop_generating(folder: Path) -> None:
     source = source_of(folder)
     source.author = None
-    for name in (RULES, HABITS):
+    for name in (RULES, GENERATION_CONFIG):
         source.constants.pop(name, None)
     if source.task and source.task.record.name == "generate" and not source.task.is_asked:
         source.task = None
@@ -61,14 +61,14 @@ def open_generator(reference: Reference) -> TokenGenerator:
     """With the entries that this worker has open."""
     entry = reference.entry(FORWARD if reference.is_language_model else DECODER)
     runner, signature = opened(entry.name)
-    writer = WritingEntry(functools.partial(call_by_name, runner, signature), signature, cache_of(runner))
+    writer = DecoderEntry(functools.partial(call_by_name, runner, signature), signature, kv_cache_of(runner))
     if entry.streams is None:
         return TokenGenerator(reference.constants, writer)
     writer = dataclasses.replace(writer, pairs=entry.streams.pairs, initial=read_case(entry.streams.initial).inputs)
     return TokenGenerator(reference.constants, writer, functools.partial(call_by_name, *opened(ENCODER)))
 
 
-def check(reference: Reference, exact: Passages, held: Passages, precision: str, gate: Gate) -> Verdict:
+def check(reference: Reference, exact: Continuations, held: Continuations, precision: str, gate: Gate) -> Verdict:
     return check_generation(open_generator(reference), exact.passages, held.passages, precision, gate)
 
 

@@ -39,8 +39,8 @@ class Parts(Stream):
         except StepError as error:
             return Verdict("failed", str(error))
 
-    def stored_gate(self, stored: StoredGate, has_lossy_cache: bool) -> StoredGate:
-        stored = super().stored_gate(stored, has_lossy_cache)
+    def stored_gate(self, stored: StoredGate, has_lossy_kv_cache: bool) -> StoredGate:
+        stored = super().stored_gate(stored, has_lossy_kv_cache)
         return dataclasses.replace(stored, is_chained=bool(self.run.reference.chain))
 
 

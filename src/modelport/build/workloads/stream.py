@@ -34,7 +34,7 @@ class DriftCheck:
     excuses: Excuses
 
     def __call__(self, trial: Trial, verdict: Verdict) -> Verdict:
-        if trial.has_cache and not trial.is_exact:  # Its state is a KV cache, which the gate for generation judges.
+        if trial.has_kv_cache and not trial.is_exact:  # Its state is a KV cache, which the gate for generation judges.
             return verdict
         scales, meanings = (self.scales, {}) if trial.is_exact else (None, self.meanings)
         call, task = trial.worker.call, stream_tasks.check_streams
@@ -82,7 +82,7 @@ class Stream(Workload):
         task, folder = stream_tasks.stream_noise, self.run.folder
         self.run.source.call(task, folder, entry.name, entry.scales, entry.streams, first_chunk, thorough, target)
 
-    def stored_gate(self, stored: StoredGate, has_lossy_cache: bool) -> StoredGate:
+    def stored_gate(self, stored: StoredGate, has_lossy_kv_cache: bool) -> StoredGate:
         entries = []
         for entry in stored.entries:
             noise = (KnownNoise(path, file=file) for path, file in self._excuses[entry.name].measured)

@@ -33,7 +33,7 @@ def get_model(model_class: str, model_dir: str, num_labels: int, folder: str) ->
         raise InputError(f"{name}.from_pretrained gave a {type(model).__name__}. It must return a torch.nn.Module.")
     for layer in model.modules():
         if isinstance(layer, torch.nn.RNNBase):
-            vars(layer)["qconfig"] = None  # The quantised files have only their Linear layers in int8.
+            vars(layer)["qconfig"] = None  # The quantized files have only their Linear layers in int8.
     _MODELS[:] = [model.eval()]
     return model
 

@@ -67,7 +67,7 @@ def _tuned(model: Any, features: int) -> tuple[Any, str]:
         return model, f"{own}; Intel Extension for PyTorch is not installed"
     try:
         ipex = importlib.import_module("intel_extension_for_pytorch")
-        # Prepacked weights could be neither quantised nor opened by plain torch.
+        # Prepacked weights could be neither quantized nor opened by plain torch.
         tuned = ipex.optimize(copy.deepcopy(model), weights_prepack=False)
         chunk = torch.randn(1, _window(model, _FRAMES), features)
         with torch.no_grad():

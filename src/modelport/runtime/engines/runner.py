@@ -26,7 +26,7 @@ GENERATES = "generates"  # Its entries are called in turn, a token at a time.
 Runner: TypeAlias = Callable[[Tensors], Sequence[Array]]
 
 
-class CacheRun(Protocol):
+class KvCacheRun(Protocol):
     """One generation's calls of the entry that gives the scores, with the cache that they share."""
 
     def __call__(self, inputs: Tensors, count: int, kept: int) -> Array:
@@ -35,22 +35,22 @@ class CacheRun(Protocol):
     def reorder(self, rows: Array) -> None: ...
 
 
-StartCache: TypeAlias = Callable[[Tensors, int], CacheRun]  # From the inputs that never change, and the rows.
+StartKvCache: TypeAlias = Callable[[Tensors, int], KvCacheRun]  # From the inputs that never change, and the rows.
 
 
 @dataclass(frozen=True)
-class CachingRunner:
+class KvCacheRunner:
     """A runner whose runtime can also keep the cache of a generation."""
 
     run: Runner
-    start_cache: StartCache
+    start_kv_cache: StartKvCache
 
     def __call__(self, inputs: Tensors) -> Sequence[Array]:
         return self.run(inputs)
 
 
-def cache_of(runner: Runner) -> StartCache | None:
-    return runner.start_cache if isinstance(runner, CachingRunner) else None
+def kv_cache_of(runner: Runner) -> StartKvCache | None:
+    return runner.start_kv_cache if isinstance(runner, KvCacheRunner) else None
 
 
 # What a forked child can do with a runner that its parent opened. A runtime's module may tell it, with a function

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from modelport.runtime.core.tensors import Array
-from modelport.runtime.generation.scores import Course, by_the_rules, log_softmax, narrowed
+from modelport.runtime.generation.scores import DecodingState, by_the_rules, log_softmax, narrowed
 
 _NEVER = np.float32(-1e9)  # The score of a beam that only fills a place.
 
@@ -13,7 +13,7 @@ _NEVER = np.float32(-1e9)  # The score of a beam that only fills a place.
 class Beams:
     """`tokens` has a row for each beam of each input."""
 
-    def __init__(self, tokens: Array, course: Course, random: np.random.Generator) -> None:
+    def __init__(self, tokens: Array, course: DecodingState, random: np.random.Generator) -> None:
         self.tokens, self._course, self._random = tokens, course, random
         self._width = course.options.num_beams
         inputs = len(tokens) // self._width

@@ -16,34 +16,34 @@ from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.state import Pairs
 from modelport.runtime.core.tensors import Array, Tensors
-from modelport.runtime.engines.runner import StartCache
-from modelport.runtime.generation.loop import follow_prompt, write_tokens
+from modelport.runtime.engines.runner import StartKvCache
+from modelport.runtime.generation.loop import follow_prompt, generate_tokens
 from modelport.runtime.generation.options import GenerationOptions, read_options, rules_for
-from modelport.runtime.generation.rules import HABITS, IDS, MASK, RULES, Decoding, Habits
-from modelport.runtime.generation.scores import Course
-from modelport.runtime.generation.steppers import Cached, CarriedCache, Decoded, EntryCall, Recomputed, Stepper
+from modelport.runtime.generation.rules import GENERATION_CONFIG, IDS, MASK, RULES, Decoding, GenerationConfig
+from modelport.runtime.generation.scores import DecodingState
+from modelport.runtime.generation.steppers import Cached, CarriedKvCache, Decoded, EntryCall, Recomputed, Stepper
 
 StopTest: TypeAlias = Callable[[Sequence[int]], bool]
 
-_HABITS = TypeAdapter(Habits)
+_CONFIG_KEYS = TypeAdapter(GenerationConfig)
 
 
 @dataclass(frozen=True)
-class WritingEntry:
-    """The entry that gives the scores. `start_cache` is its runtime's, if that keeps one; `pairs` are its state."""
+class DecoderEntry:
+    """The entry that gives the scores. `start_kv_cache` is its runtime's, if that keeps one; `pairs` are its state."""
 
     call: EntryCall
     signature: Signature
-    start_cache: StartCache | None = None
+    start_kv_cache: StartKvCache | None = None
     pairs: Pairs = field(default_factory=dict)
     initial: Tensors = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Begun:
+class Generation:
     """A generation whose inputs have been checked. No token of its `steps` is written until it is asked for."""
 
-    course: Course
+    course: DecodingState
     steps: Iterator[Array]
 
     def finish(self) -> Array:
@@ -57,9 +57,9 @@ class Begun:
                 shown = tokens.shape[1]
 
 
-def read_rules(constants: Mapping[str, Any]) -> tuple[Decoding, Habits]:
+def read_rules(constants: Mapping[str, Any]) -> tuple[Decoding, GenerationConfig]:
     try:
-        return Decoding(**constants[RULES]), _HABITS.validate_python(constants.get(HABITS, {}))
+        return Decoding(**constants[RULES]), _CONFIG_KEYS.validate_python(constants.get(GENERATION_CONFIG, {}))
     except (TypeError, ValidationError):
         raise InputError("The bundle's rules for decoding are damaged. Copy it again, or build it again.") from None
 
@@ -67,7 +67,7 @@ def read_rules(constants: Mapping[str, Any]) -> tuple[Decoding, Habits]:
 class TokenGenerator:
     """A language model has no `encoder`."""
 
-    def __init__(self, constants: Mapping[str, Any], writer: WritingEntry, encoder: EntryCall | None = None) -> None:
+    def __init__(self, constants: Mapping[str, Any], writer: DecoderEntry, encoder: EntryCall | None = None) -> None:
         self.rules, self.habits = read_rules(constants)
         self._writer, self._encoder = writer, encoder
 
@@ -85,7 +85,7 @@ class TokenGenerator:
         is_answer: bool = False,
         is_finished: StopTest | None = None,
         decoder_prompt: Sequence[int] = (),
-    ) -> Begun:
+    ) -> Generation:
         """A `decoder_prompt` settles what the rules' prompt leaves to the model, such as the language."""
         if self._encoder is None:
             prompt, mask = self._checked_prompt(inputs)
@@ -98,17 +98,17 @@ class TokenGenerator:
             stepper, rows = self._decoder(inputs)
             prompt, unseen, padding = follow_prompt(stepper, rows, rules), 1, np.zeros(rows, np.int64)
         times = self.habits.speech if options.return_timestamps else None
-        course = Course(rules, options, prompt.shape[1], padding, self.habits.forced, times, is_finished)
-        return Begun(course, write_tokens(stepper, prompt, unseen, course))
+        course = DecodingState(rules, options, prompt.shape[1], padding, self.habits.forced, times, is_finished)
+        return Generation(course, generate_tokens(stepper, prompt, unseen, course))
 
     def stepper(self, inputs: Tensors) -> Stepper:
         """That has seen no token yet. Of a language model's inputs it takes only the mask."""
         writer = self._writer
         if self._encoder is not None:
             return self._decoder(inputs)[0]
-        if writer.start_cache is None:
+        if writer.start_kv_cache is None:
             return Recomputed(writer.call, writer.signature, inputs[MASK], self.habits)
-        return Cached(functools.partial(writer.start_cache, {}), inputs[MASK], self.habits)
+        return Cached(functools.partial(writer.start_kv_cache, {}), inputs[MASK], self.habits)
 
     def _decoder(self, inputs: Mapping[str, Any]) -> tuple[Stepper, int]:
         assert self._encoder is not None
@@ -121,9 +121,9 @@ class TokenGenerator:
             if spec.name in known
         }
         rows = len(next(iter(fixed.values())))
-        if writer.start_cache:
-            return Decoded(writer.start_cache(fixed, rows)), rows
-        return Decoded(CarriedCache(writer.call, writer.signature, writer.pairs, writer.initial, fixed)), rows
+        if writer.start_kv_cache:
+            return Decoded(writer.start_kv_cache(fixed, rows)), rows
+        return Decoded(CarriedKvCache(writer.call, writer.signature, writer.pairs, writer.initial, fixed)), rows
 
     def _checked_prompt(self, inputs: Mapping[str, Any]) -> tuple[Array, Array]:
         if IDS not in inputs:

@@ -13,7 +13,7 @@ from modelport.runtime.core.tensors import Array
 from modelport.runtime.generation.beams import Beams
 from modelport.runtime.generation.options import GenerationOptions
 from modelport.runtime.generation.rules import Decoding
-from modelport.runtime.generation.scores import Course, by_the_rules, draw, narrowed
+from modelport.runtime.generation.scores import DecodingState, by_the_rules, draw, narrowed
 from modelport.runtime.generation.steppers import Stepper
 
 
@@ -21,8 +21,8 @@ def decode_greedily(step: Callable[[Array], Array], rows: int, rules: Decoding) 
     """For a source's own decoder. `step` takes one token a row, `[rows, 1]`, and gives the next one's scores."""
     stepper = _Stepping(step)
     prompt = follow_prompt(stepper, rows, rules)
-    course = Course(rules, GenerationOptions(), prompt.shape[1], np.zeros(rows, np.int64))
-    return deque(write_tokens(stepper, prompt, 1, course), 1)[0]
+    course = DecodingState(rules, GenerationOptions(), prompt.shape[1], np.zeros(rows, np.int64))
+    return deque(generate_tokens(stepper, prompt, 1, course), 1)[0]
 
 
 class _Stepping:
@@ -45,7 +45,7 @@ def follow_prompt(stepper: Stepper, rows: int, rules: Decoding) -> Array:
     return tokens
 
 
-def write_tokens(stepper: Stepper, prompt: Array, unseen: int, course: Course) -> Iterator[Array]:
+def generate_tokens(stepper: Stepper, prompt: Array, unseen: int, course: DecodingState) -> Iterator[Array]:
     """The stepper has yet to see the prompt's last `unseen` tokens. Beams give the bare prompt until their end."""
     options, seed = course.options, course.options.seed
     random = np.random.default_rng(None if seed is None else seed % 2**64)
@@ -70,7 +70,7 @@ def write_tokens(stepper: Stepper, prompt: Array, unseen: int, course: Course) -
 
 
 def _one_by_one(
-    stepper: Stepper, scores: Array, tokens: Array, course: Course, random: np.random.Generator
+    stepper: Stepper, scores: Array, tokens: Array, course: DecodingState, random: np.random.Generator
 ) -> Iterator[Array]:
     is_done = np.zeros(len(tokens), bool)
     while True:

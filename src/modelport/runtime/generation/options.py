@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from modelport.runtime.core.errors import InputError
-from modelport.runtime.generation.rules import Decoding, Habits, Speech
+from modelport.runtime.generation.rules import Decoding, GenerationConfig, Speech
 
 _Count: TypeAlias = Annotated[int, Field(ge=0, le=1 << 30)]
 _Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
@@ -62,7 +62,7 @@ class GenerationOptions(BaseModel):
 OPTION_NAMES = tuple(GenerationOptions.model_fields)
 
 
-def read_options(given: Mapping[str, Any], habits: Habits, is_answer: bool) -> GenerationOptions:
+def read_options(given: Mapping[str, Any], habits: GenerationConfig, is_answer: bool) -> GenerationOptions:
     """For an answer, as from `predict`, the model's habits also decide whether to sample or to search."""
     asked = {name: _plain(value) for name, value in given.items() if value is not None}
     if unknown := asked.keys() - OPTION_NAMES:
@@ -95,7 +95,7 @@ def _plain(value: Any) -> Any:
 
 
 def rules_for(
-    rules: Decoding, habits: Habits, options: GenerationOptions, length: int | None, is_answer: bool
+    rules: Decoding, habits: GenerationConfig, options: GenerationOptions, length: int | None, is_answer: bool
 ) -> Decoding:
     """The bundle's rules as these options change them. `length` is that of a language model's prompt."""
     prompt = _spoken_prompt(rules, habits.speech, options) if habits.speech else rules.prompt

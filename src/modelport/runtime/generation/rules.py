@@ -10,7 +10,7 @@ from typing import Any
 ENCODER, DECODER, FORWARD = "encoder", "decoder", "forward"
 TOKENS, LOGITS, IDS, MASK, POSITIONS = "tokens", "logits", "input_ids", "attention_mask", "position_ids"
 RULES = "decoding"  # The constant that holds the fields of Decoding.
-HABITS = "decoding_habits"  # And the one for Habits, which older bundles lack.
+GENERATION_CONFIG = "decoding_habits"  # And the one for GenerationConfig, which older bundles lack.
 RENORMALIZE = "renormalize_logits"
 
 _IN_FORMAT_1 = {"prompt", "stop", "pad", "max_length", "suppress", "suppress_first"}
@@ -60,7 +60,7 @@ class Speech:
 
 
 @dataclass(frozen=True)
-class Habits:
+class GenerationConfig:
     """`defaults` are the options that the model's generation config states. `context` is the most tokens that it takes.
 
     The last `forced` places of the rules' prompt count as new tokens, as they do in transformers. `vocabulary` counts
@@ -82,7 +82,7 @@ class Habits:
 
 def least_reader(entries: Container[str], constants: Mapping[str, Any]) -> int:
     """The oldest bundle format whose readers follow these rules."""
-    habits = constants.get(HABITS)
+    habits = constants.get(GENERATION_CONFIG)
     if isinstance(habits, Mapping) and (habits.get("rope_switches") or RENORMALIZE in habits.get("defaults", ())):
         return 5
     if is_language_model(entries, constants):
@@ -96,7 +96,7 @@ def is_encoder_decoder(entries: Container[str], constants: Container[str]) -> bo
 
 
 def is_language_model(entries: Container[str], constants: Container[str]) -> bool:
-    return FORWARD in entries and RULES in constants and HABITS in constants
+    return FORWARD in entries and RULES in constants and GENERATION_CONFIG in constants
 
 
 def generates(entries: Container[str], constants: Container[str]) -> bool:

@@ -13,7 +13,7 @@ from modelport.runtime.generation.rules import Decoding, Speech
 
 
 @dataclass(frozen=True)
-class Course:
+class DecodingState:
     """All that decides one generation but the model. The prompt has `start` tokens, and each row's `padding` is first.
 
     With `times`, it writes timestamps. `is_finished` tells of a row's tokens whether they end in a stop string.
@@ -35,7 +35,7 @@ class Course:
         return ended
 
 
-def by_the_rules(scores: Array, tokens: Array, course: Course) -> Array:
+def by_the_rules(scores: Array, tokens: Array, course: DecodingState) -> Array:
     """In transformers' order. Where each input has several rows, they follow each other."""
     rules, place = course.rules, tokens.shape[1]
     scores = scores.copy()

@@ -13,8 +13,8 @@ from modelport.runtime.core.interruption import check_wanted
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.state import Pairs, fit_state, next_state
 from modelport.runtime.core.tensors import Array, Tensors
-from modelport.runtime.engines.runner import CacheRun
-from modelport.runtime.generation.rules import IDS, LOGITS, MASK, POSITIONS, TOKENS, Habits
+from modelport.runtime.engines.runner import KvCacheRun
+from modelport.runtime.generation.rules import IDS, LOGITS, MASK, POSITIONS, TOKENS, GenerationConfig
 
 EntryCall: TypeAlias = Callable[[Tensors], Tensors]
 
@@ -32,7 +32,7 @@ class Stepper(Protocol):
 class Cached:
     """A language model whose runtime keeps the KV cache. `start` makes one for so many rows; `mask` is the prompt's."""
 
-    def __init__(self, start: Callable[[int], CacheRun], mask: Array, habits: Habits) -> None:
+    def __init__(self, start: Callable[[int], KvCacheRun], mask: Array, habits: GenerationConfig) -> None:
         self._start, self._mask, self._habits = start, mask, habits
         self._run, self._seen = start(len(mask)), 0
         self._tokens = np.empty((len(mask), 0), np.int64)  # Kept only if they may have to be read again.
@@ -72,7 +72,7 @@ class Cached:
 class Recomputed:
     """A language model with no cache, which reads the whole text again for each token, a row at a time."""
 
-    def __init__(self, forward: EntryCall, signature: Signature, mask: Array, habits: Habits) -> None:
+    def __init__(self, forward: EntryCall, signature: Signature, mask: Array, habits: GenerationConfig) -> None:
         self._forward, self._signature, self._mask = forward, signature, mask
         self._stale_past = set(habits.rope_switches) - set(habits.cache_resets)
         self._tokens = np.empty((len(mask), 0), np.int64)
@@ -110,7 +110,7 @@ def _with_ones(mask: Array, length: int) -> Array:
 class Decoded:
     """The decoder of an encoder-decoder model, which takes one token at a time."""
 
-    def __init__(self, run: CacheRun) -> None:
+    def __init__(self, run: KvCacheRun) -> None:
         self._run = run
         self.reorder = run.reorder
 
@@ -119,7 +119,7 @@ class Decoded:
         return np.stack(scores[-kept:], 1)
 
 
-class CarriedCache:
+class CarriedKvCache:
     """For a runtime that keeps no cache: the entry's state goes out with each call, and comes back with the next."""
 
     def __init__(self, entry: EntryCall, signature: Signature, pairs: Pairs, initial: Tensors, fixed: Tensors) -> None:

@@ -9,11 +9,11 @@ from modelport.runtime.bundle.golden import read_stored
 from modelport.runtime.bundle.open import Bundle
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Tensors
-from modelport.runtime.engines.runner import CacheRun, cache_of
-from modelport.runtime.generation.generator import StopTest, TokenGenerator, WritingEntry
+from modelport.runtime.engines.runner import KvCacheRun, kv_cache_of
+from modelport.runtime.generation.generator import DecoderEntry, StopTest, TokenGenerator
 from modelport.runtime.generation.rules import DECODER, ENCODER, FORWARD, generates, is_language_model
 from modelport.runtime.model.runners import Runners
-from modelport.runtime.tasks.record import TOKENIZER, TextSteps
+from modelport.runtime.tasks.record import TOKENIZER, TextPreprocessing
 
 
 def open_generator(
@@ -26,15 +26,15 @@ def open_generator(
     name = FORWARD if is_language_model(entries, constants) else DECODER
     record = runners.bundle.manifest.entries[name]
 
-    def start_cache(fixed: Tensors, rows: int) -> CacheRun:
+    def start_kv_cache(fixed: Tensors, rows: int) -> KvCacheRun:
         """The runner is looked up each time, since a forked child has its own."""
-        start = cache_of(runners[name])
+        start = kv_cache_of(runners[name])
         assert start is not None
         return start(fixed, rows)
 
     initial = read_stored(runners.bundle, record.initial_state).inputs if record.initial_state else {}
-    keeper = start_cache if cache_of(runners[name]) else None
-    writer = WritingEntry(lambda inputs: entries[name](**inputs), record.signature, keeper, record.state, initial)
+    keeper = start_kv_cache if kv_cache_of(runners[name]) else None
+    writer = DecoderEntry(lambda inputs: entries[name](**inputs), record.signature, keeper, record.state, initial)
     return TokenGenerator(constants, writer, None if name == FORWARD else lambda inputs: entries[ENCODER](**inputs))
 
 
@@ -44,4 +44,4 @@ def open_stop_test(bundle: Bundle, stops: Sequence[str]) -> StopTest | None:
 
     if not (file := bundle.folder / "assets" / TOKENIZER).is_file():
         raise InputError("stop_strings need a tokenizer, and the bundle has none. Stop at tokens, with eos_token_id.")
-    return stop_test(TextReader(TextSteps(), file, "").tokenizer, stops)
+    return stop_test(TextReader(TextPreprocessing(), file, "").tokenizer, stops)

@@ -13,13 +13,13 @@ from pathlib import Path
 from modelport.runtime.core.errors import StepError
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import Array, Case, Tensors, read_case, write_case
-from modelport.runtime.engines.runner import Artifact, CacheRun, CachingRunner, Runner, cache_of, open_runner
+from modelport.runtime.engines.runner import Artifact, KvCacheRun, KvCacheRunner, Runner, kv_cache_of, open_runner
 from modelport.runtime.rpc.worker import Worker
 from modelport.runtime.system.workspace import workspace
 
 # In the worker. It keeps one generation's cache at a time.
 _RUNNERS: dict[str, Runner] = {}
-_CACHES: dict[str, CacheRun] = {}
+_CACHES: dict[str, KvCacheRun] = {}
 
 
 class Remote:
@@ -33,7 +33,7 @@ class Remote:
 
     def runner(self, entry: str, with_cache: bool = False) -> Runner:
         run = functools.partial(self.exchange, _answer, entry)
-        return CachingRunner(run, functools.partial(_RemoteCache, self, entry)) if with_cache else run
+        return KvCacheRunner(run, functools.partial(_RemoteCache, self, entry)) if with_cache else run
 
     def exchange(self, task: Callable[..., None], entry: str, inputs: Tensors, *more: int) -> Sequence[Array]:
         with self._lock:
@@ -60,7 +60,7 @@ class _RemoteCache:
 def open_there(artifact: Artifact, entry: str, signature: Signature, threads: int) -> bool:
     """Tells whether its runtime keeps a cache."""
     _RUNNERS[entry] = open_runner(artifact, entry, signature, threads)
-    return cache_of(_RUNNERS[entry]) is not None
+    return kv_cache_of(_RUNNERS[entry]) is not None
 
 
 def _answer(entry: str, file: Path) -> None:
@@ -68,7 +68,7 @@ def _answer(entry: str, file: Path) -> None:
 
 
 def _start_cache(entry: str, file: Path, rows: int) -> None:
-    start = cache_of(_RUNNERS[entry])
+    start = kv_cache_of(_RUNNERS[entry])
     assert start is not None
     _CACHES[entry] = start(read_case(file).inputs, rows)
 

@@ -135,7 +135,7 @@ class TaskRoutes:
                 own = [Path(folder, f"input {len(paths) + number}") for number in range(1, len(contents) + 1)]
                 for path, content in zip(own, contents, strict=True):
                     path.write_bytes(content)
-                (_check_pictures if self.predictor.record.medium == "image" else _check_sounds)(own)
+                (_check_images if self.predictor.record.medium == "image" else _check_audio)(own)
                 paths += own
             try:
                 return self.predictor.answers(paths, options)
@@ -159,14 +159,14 @@ def _content(item: Any) -> bytes:
         raise InputError("An input must be a file's content in base64. The server opens no path and no URL.") from None
 
 
-def _check_pictures(paths: Sequence[Path]) -> None:
+def _check_images(paths: Sequence[Path]) -> None:
     """By their headers, since a small file can unpack to a great deal. The reader refuses what has none."""
     from modelport.runtime.media.images import count_pixels
 
     check_size(max(map(count_pixels, paths), default=0), MOST_PIXELS, "pixels in one picture")
 
 
-def _check_sounds(paths: Sequence[Path]) -> None:
+def _check_audio(paths: Sequence[Path]) -> None:
     from modelport.runtime.media.audio import count_seconds
 
     check_size(sum(map(count_seconds, paths)), MOST_SECONDS, "seconds of sound")

@@ -23,10 +23,10 @@ from modelport.runtime.server.answers import TaskRoutes
 from modelport.runtime.server.batcher import Batcher
 from modelport.runtime.server.batching import most_joined_rows
 from modelport.runtime.server.bodies import reply
-from modelport.runtime.server.completions import WritingRoutes
+from modelport.runtime.server.completions import CompletionRoutes
 from modelport.runtime.server.kserve import ServedEntry, TensorRoutes
 from modelport.runtime.server.limits import ServerLimits
-from modelport.runtime.server.middleware import Door, is_loopback, refusal
+from modelport.runtime.server.middleware import Middleware, is_loopback, refusal
 from modelport.runtime.server.transcripts import TranscriptRoute
 
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
@@ -41,7 +41,7 @@ def make_app(
     sizes = Histogram("modelport_batch_size", "Inputs in a call of the model.", buckets=_BATCH_SIZES, registry=registry)
     batcher, door = (
         Batcher(record.options.get("streams", 1), sizes.observe),
-        Door(limits, key, is_loopback(host), registry),
+        Middleware(limits, key, is_loopback(host), registry),
     )
     entries = {}
     for entry, name in names.items():  # The protocol has no lists, so each variant is a model of tensors.
@@ -50,7 +50,7 @@ def make_app(
     tensors = TensorRoutes(entries, batcher, limits)
     predictor = open_predictor(model) if model.task else None
     task = TaskRoutes(predictor, next(iter(entries)), batcher, limits)
-    writing = WritingRoutes(predictor, next(iter(entries)), batcher, limits)
+    writing = CompletionRoutes(predictor, next(iter(entries)), batcher, limits)
 
     async def health(request: Request, body: bytes) -> Response:
         return reply({"live": True, "ready": True})

@@ -49,7 +49,7 @@ _IDLE: dict[str, tuple[Any, ...]] = {
 }
 
 
-class WritingBody(BaseModel):
+class CompletionBody(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     messages: Any = None
@@ -70,13 +70,13 @@ class WritingBody(BaseModel):
         return own | {name: more[name] for name in _SAME_NAME & more.keys()} | {"num_beams": 1 if self.stream else None}
 
 
-class WritingRoutes:
+class CompletionRoutes:
     def __init__(self, predictor: TaskPredictor | None, name: str, batcher: Batcher, limits: ServerLimits) -> None:
         self._predictor, self._name, self._batcher, self._limits = predictor, name, batcher, limits
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
     async def chat(self, request: Request, body: bytes) -> Response:
-        given = parse(WritingBody, body)
+        given = parse(CompletionBody, body)
         refuse_unread({"prompt": given.prompt}, {})
         messages = [
             each | {"role": "system"} if each["role"] == "developer" else each for each in as_messages(given.messages)
@@ -85,7 +85,7 @@ class WritingRoutes:
         return await self._answer("chat", given, [messages])
 
     async def completions(self, request: Request, body: bytes) -> Response:
-        given = parse(WritingBody, body)
+        given = parse(CompletionBody, body)
         refuse_unread({"messages": given.messages, "chat_template_kwargs": given.chat_template_kwargs}, {})
         prompts = [given.prompt] if isinstance(given.prompt, str) else given.prompt
         if not prompts:
@@ -94,7 +94,7 @@ class WritingRoutes:
         check_size(max(map(len, prompts)), MOST_CHARACTERS, "characters in one prompt")
         return await self._answer("text", given, prompts)
 
-    async def _answer(self, kind: Literal["chat", "text"], given: WritingBody, items: list[Any]) -> Response:
+    async def _answer(self, kind: Literal["chat", "text"], given: CompletionBody, items: list[Any]) -> Response:
         predictor, options = self._predictor, given.options()
         if predictor is None or (predictor.record.name, predictor.record.medium) != ("generate", "text"):
             raise Refused(404, "This model does not write text for a prompt. Use /predict.")

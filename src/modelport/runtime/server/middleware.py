@@ -40,7 +40,7 @@ def refusal(request: Request, status: int, message: str) -> Response:
     return reply({"error": error}, status, _ADVICE.get(status))
 
 
-class Door:
+class Middleware:
     """If it `is_private`, only programs on this machine are served, and no web page that a browser here has open."""
 
     def __init__(self, limits: ServerLimits, key: str | None, is_private: bool, registry: CollectorRegistry) -> None:

@@ -16,11 +16,11 @@ from modelport.runtime.generation.rules import MASK
 from modelport.runtime.media.audio import read_audio, read_audio_blocks, resampled
 from modelport.runtime.tasks.images import existing_file
 from modelport.runtime.tasks.mel import Mel, Windows
-from modelport.runtime.tasks.record import SoundSteps
+from modelport.runtime.tasks.record import AudioPreprocessing
 from modelport.runtime.tasks.rows import Row
 
 
-def as_sound(item: Any, rate: int) -> Array:
+def as_audio(item: Any, rate: int) -> Array:
     """Mono float32 at `rate`, from a path, an array at that rate, or a dict as transformers' pipelines take it."""
     if isinstance(item, str | os.PathLike):
         return read_audio(existing_file(item, "sound"), rate)
@@ -36,15 +36,15 @@ def as_sound(item: Any, rate: int) -> Array:
     return resampled(array.astype(np.float32, copy=False), int(own_rate), rate)
 
 
-class SoundReader:
-    def __init__(self, steps: SoundSteps, filters: Path, feeds: str) -> None:
+class AudioReader:
+    def __init__(self, steps: AudioPreprocessing, filters: Path, feeds: str) -> None:
         self.steps, self.feeds = steps, feeds
         self._mel = (
             Mel(np.load(filters, allow_pickle=False), steps.frame, steps.hop, steps.samples) if steps.frame else None
         )
 
     def read(self, items: Sequence[Any]) -> list[Row]:
-        return [self._row(as_sound(item, self.steps.rate)) for item in items]
+        return [self._row(as_audio(item, self.steps.rate)) for item in items]
 
     def _row(self, sound: Array) -> Row:
         steps, note = self.steps, None
@@ -78,5 +78,5 @@ class SoundReader:
     def _blocks(self, item: Any) -> Iterator[Array]:
         if isinstance(item, str | os.PathLike):
             return filter(len, read_audio_blocks(existing_file(item, "sound"), self.steps.rate))
-        sound = as_sound(item, self.steps.rate)
+        sound = as_audio(item, self.steps.rate)
         return (sound[start : start + self.steps.samples] for start in range(0, len(sound), self.steps.samples))

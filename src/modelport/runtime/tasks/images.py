@@ -12,11 +12,11 @@ import numpy as np
 
 from modelport.runtime.core.errors import InputError, require
 from modelport.runtime.media.images import MAX_PIXELS, as_rgb, read_image
-from modelport.runtime.tasks.record import PictureSteps
+from modelport.runtime.tasks.record import ImagePreprocessing
 from modelport.runtime.tasks.rows import Row
 
 
-def as_picture(item: Any) -> Any:
+def as_image(item: Any) -> Any:
     """An RGB picture of Pillow's, from a path, a picture or an array."""
     require("PIL", "vision", "Reading images")
     from PIL import Image, ImageOps
@@ -50,12 +50,12 @@ def _as_bytes(item: Any) -> Any:
     return (array[..., 0] if array.shape[2:] == (1,) else array).astype(np.uint8)
 
 
-class PictureReader:
-    def __init__(self, steps: PictureSteps, feeds: str) -> None:
+class ImageReader:
+    def __init__(self, steps: ImagePreprocessing, feeds: str) -> None:
         self._steps, self._feeds = steps, feeds
 
     def read(self, items: Sequence[Any]) -> list[Row]:
-        return [self._row(as_picture(item)) for item in items]
+        return [self._row(as_image(item)) for item in items]
 
     def _row(self, picture: Any) -> Row:
         steps, origin = self._steps, (picture.height, picture.width)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from modelport.runtime.core.tensors import Tensors
 from modelport.runtime.generation.generator import TokenGenerator
 from modelport.runtime.generation.options import GenerationOptions
-from modelport.runtime.generation.scores import Course
+from modelport.runtime.generation.scores import DecodingState
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class WindowTranscript:
 
     seek: int
     tokens: list[int]
-    course: Course
+    course: DecodingState
     segments: list[Spoken]
 
 

@@ -70,7 +70,7 @@ class Windows:
         self._held, self._heard = np.empty((mel.bands, 0), np.float32), 0
 
     @property
-    def frames_heard(self) -> int:
+    def frames_read(self) -> int:
         """So far."""
         return self._heard
 

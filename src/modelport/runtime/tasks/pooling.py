@@ -8,10 +8,10 @@ import numpy as np
 
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Array
-from modelport.runtime.tasks.record import EmbeddingSteps, Pooling
+from modelport.runtime.tasks.record import EmbeddingSettings, Pooling
 
 
-def embedding_of(states: Array, skipped: int, steps: EmbeddingSteps, weights: Mapping[str, Array]) -> Array:
+def embedding_of(states: Array, skipped: int, steps: EmbeddingSettings, weights: Mapping[str, Array]) -> Array:
     """`states` are [tokens, width], without padding. The first `skipped` are left out."""
     if skipped >= len(states):
         raise InputError("A text has no tokens after its prompt, so it has no embedding. Leave empty texts out.")

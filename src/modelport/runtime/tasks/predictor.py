@@ -26,7 +26,7 @@ from modelport.runtime.tasks.kinds import (
     segment,
     transcribe,
 )
-from modelport.runtime.tasks.kinds.context import Answer, Means
+from modelport.runtime.tasks.kinds.context import Answer, TaskContext
 from modelport.runtime.tasks.readers import Reader, open_reader
 from modelport.runtime.tasks.record import TaskRecord
 from modelport.runtime.tasks.replies import Reply
@@ -61,7 +61,7 @@ class TaskPredictor:
         if record.name not in _KINDS:
             raise InputError(f'The task "{record.name}" is unknown here. Upgrade modelport.')
         self.record, self._kind = record, _KINDS[record.name]
-        self._means = Means(
+        self._means = TaskContext(
             record,
             reader or open_reader(record, assets, signature),
             Batches(record, signature, call),

@@ -12,8 +12,8 @@ import numpy as np
 from modelport.runtime.core.errors import InputError, first_line, is_installed
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import Array, Tensors
-from modelport.runtime.tasks.audio import as_sound
-from modelport.runtime.tasks.images import as_picture
+from modelport.runtime.tasks.audio import as_audio
+from modelport.runtime.tasks.images import as_image
 from modelport.runtime.tasks.record import Medium
 from modelport.runtime.tasks.rows import Row
 from modelport.runtime.tasks.texts import as_text
@@ -31,7 +31,7 @@ _NO_LIMIT = 1 << 30  # A tokenizer without one says 1e30.
 
 @dataclass(frozen=True)
 class TextRules:
-    """What is done to a text before it is tokenised."""
+    """What is done to a text before it is tokenized."""
 
     prefix: str = ""
     lower_case: bool = False
@@ -143,10 +143,10 @@ class ProcessorReader:
     def _row(self, item: Any) -> Row:
         origin = None
         if self._medium == "image":
-            item = as_picture(item)
+            item = as_image(item)
             origin = item.height, item.width
         else:
-            item = as_text(item) if self._medium == "text" else as_sound(item, self._processor.sample_rate or 1)
+            item = as_text(item) if self._medium == "text" else as_audio(item, self._processor.sample_rate or 1)
         encoded, is_cut = self._processor.run(self._medium, item, "an input", self._signature)
         inputs = {name: np.asarray(value) for name, value in encoded.items() if name in self._signature.input_names}
         limit = self._processor.token_limit if self._medium == "text" else None

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from modelport.runtime.core.signature import Signature
-from modelport.runtime.tasks.audio import SoundReader
-from modelport.runtime.tasks.images import PictureReader
+from modelport.runtime.tasks.audio import AudioReader
+from modelport.runtime.tasks.images import ImageReader
 from modelport.runtime.tasks.processor import ProcessorReader, open_saved_processor
 from modelport.runtime.tasks.record import MEL_FILTERS, PROCESSOR, TOKENIZER, TaskRecord
 from modelport.runtime.tasks.rows import Row
@@ -24,7 +24,7 @@ def open_reader(record: TaskRecord, assets: Path, signature: Signature) -> Reade
     if record.medium == "text" and record.text:
         return TextReader(record.text, assets / TOKENIZER, record.feeds)
     if record.medium == "image" and record.picture:
-        return PictureReader(record.picture, record.feeds)
+        return ImageReader(record.picture, record.feeds)
     if record.medium == "audio" and record.sound:
-        return SoundReader(record.sound, assets / MEL_FILTERS, record.feeds)
+        return AudioReader(record.sound, assets / MEL_FILTERS, record.feeds)
     return ProcessorReader(open_saved_processor(assets / PROCESSOR, record.medium), record.medium, signature)

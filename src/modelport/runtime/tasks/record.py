@@ -45,7 +45,7 @@ def task_named(word: str) -> str:
 
 
 @dataclass(frozen=True)
-class TextSteps:
+class TextPreprocessing:
     """What is done around the tokenizer. `limit` counts tokens, the special ones too."""
 
     limit: _Count | None = None
@@ -56,7 +56,7 @@ class TextSteps:
 
 
 @dataclass(frozen=True)
-class PictureSteps:
+class ImagePreprocessing:
     """Resize to `size`, or the short side to `short` and the long one to at most `long`. Then crop the centre.
 
     Sizes are height and width. Each value becomes (value · scale - mean) / std. `resample` is Pillow's number for a
@@ -79,7 +79,7 @@ class PictureSteps:
 
 
 @dataclass(frozen=True)
-class SoundSteps:
+class AudioPreprocessing:
     """Mono sound at `rate`, perhaps brought to a mean of 0 and a variance of 1.
 
     With a `frame`, it becomes the log-mel spectrogram of exactly `samples`, through the asset MEL_FILTERS.
@@ -95,7 +95,7 @@ class SoundSteps:
 
 
 @dataclass(frozen=True)
-class EmbeddingSteps:
+class EmbeddingSettings:
     """A model's named `prompts`, and what follows its output. The names are those of sentence-transformers.
 
     With `pooling`, the output is the tokens' states: each mode gives a part of a vector, which then passes the
@@ -139,12 +139,12 @@ class TaskRecord:
     labels: tuple[str, ...] = ()
     squash: Squash = "softmax"
     pooled: Literal["mean", "first"] = "mean"
-    text: TextSteps | None = None
-    picture: PictureSteps | None = None
-    sound: SoundSteps | None = None
+    text: TextPreprocessing | None = None
+    picture: ImagePreprocessing | None = None
+    sound: AudioPreprocessing | None = None
     joins: Literal["padded", "batched", "never"] = "padded"
     chats: bool = False
-    embedding: EmbeddingSteps | None = None
+    embedding: EmbeddingSettings | None = None
     threshold: float | None = None
 
     @property
@@ -155,11 +155,11 @@ class TaskRecord:
     @property
     def needs_format_5(self) -> bool:
         """Whether a reader that knows neither `embedding` nor `threshold` would give other answers."""
-        steps = self.embedding or EmbeddingSteps()
+        steps = self.embedding or EmbeddingSettings()
         has_unread_prompt = steps.default_prompt and not self.text
         has_steps = not steps.states and (steps.pooling or steps.width or steps.normalizes)
         return bool(has_steps or has_unread_prompt) or self.threshold is not None
 
     @property
-    def steps(self) -> TextSteps | PictureSteps | SoundSteps | None:
+    def steps(self) -> TextPreprocessing | ImagePreprocessing | AudioPreprocessing | None:
         return {"text": self.text, "image": self.picture, "audio": self.sound}[self.medium]

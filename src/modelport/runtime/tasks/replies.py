@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from modelport.runtime.generation.generator import Begun, StopTest
+from modelport.runtime.generation.generator import Generation, StopTest
 
 _INCOMPLETE = "\ufffd"  # What a part of a character decodes to.
 _MOST_BYTES = 4  # Of a character, and so the most tokens that it takes.
@@ -57,7 +57,7 @@ class Reply:
     A stop string is left out. At the end, `is_cut` says that the limit of tokens ended it.
     """
 
-    def __init__(self, begun: Begun, tokenizer: Any, is_joined: bool, prompt_tokens: int) -> None:
+    def __init__(self, begun: Generation, tokenizer: Any, is_joined: bool, prompt_tokens: int) -> None:
         self.prompt_tokens, self.new_tokens, self.is_cut = prompt_tokens, 0, False
         self._begun, self._tokenizer, self._is_joined = begun, tokenizer, is_joined
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from modelport.runtime.core.errors import InputError, first_line, require
 from modelport.runtime.generation.rules import MASK
-from modelport.runtime.tasks.record import TextSteps
+from modelport.runtime.tasks.record import TextPreprocessing
 from modelport.runtime.tasks.rows import Row
 
 Text: TypeAlias = str | tuple[str, str]
@@ -41,7 +41,7 @@ def with_prefix(prefix: str, text: Text) -> Text:
 
 
 class TextReader:
-    def __init__(self, steps: TextSteps, file: Path, feeds: str) -> None:
+    def __init__(self, steps: TextPreprocessing, file: Path, feeds: str) -> None:
         require("tokenizers", "text", "Reading text")
         if not (installed := version("tokenizers")).startswith("0."):
             raise InputError(f'tokenizers {installed} has another API than 0.x. Run: pip install "tokenizers<1"')

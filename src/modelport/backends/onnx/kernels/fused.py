@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import Writer, operand, optional
-from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Finish, NormKind, SlidingWindow
+from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Epilogue, NormKind, SlidingWindow
 from modelport.runtime.core.tensors import Array
 from modelport.runtime.engines.onnx.kernels import DOMAIN
 
@@ -40,7 +40,7 @@ class FusedLayer:
     groups: int = 1
     is_gated: bool = False
     norm: RowNorm | None = None
-    finish: Finish = field(default_factory=Finish)
+    finish: Epilogue = field(default_factory=Epilogue)
 
     @property
     def inputs(self) -> int:
@@ -56,7 +56,7 @@ class FusedLayer:
 
     @property
     def is_linear(self) -> bool:
-        return not self.is_gated and self.finish == Finish()
+        return not self.is_gated and self.finish == Epilogue()
 
     @property
     def suits_winograd(self) -> bool:
@@ -80,7 +80,7 @@ def new_layer(weight: Array, bias: Array | None, window: SlidingWindow | None = 
 
 
 def write_pending(write: Writer, layer: FusedLayer, source: ir.Value, residual: ir.Value | None = None) -> ir.Value:
-    """No runtime knows this node. With a norm, its second output is the normalised input."""
+    """No runtime knows this node. With a norm, its second output is the normalized input."""
     results = write.several(1 + (layer.norm is not None), f"{DOMAIN}.{_PENDING}", source, residual)
     node = results[0].producer()
     assert node is not None

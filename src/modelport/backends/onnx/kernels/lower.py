@@ -19,7 +19,7 @@ from modelport.backends.onnx.kernels.patterns.neighbours import fuse_neighbours
 from modelport.backends.onnx.kernels.patterns.products import product_as_layer
 from modelport.backends.onnx.quantize.layers import MIN_WEIGHTS
 from modelport.backends.onnx.rewrites import activations, simplify
-from modelport.backends.onnx.rewrites.convolutions import normalised_conv_as_product
+from modelport.backends.onnx.rewrites.convolutions import normalized_conv_as_product
 from modelport.backends.onnx.rewrites.tidy import settle
 from modelport.runtime.core.errors import StepError, first_line
 from modelport.runtime.core.signature import Signature
@@ -34,16 +34,16 @@ def lower(path: Path) -> ir.Model | None:
 
     Of an entry that has a cached form, that form is lowered.
     """
-    has_cache = cached_path(path).exists()
-    model = _at_least_opset(cached_path(path) if has_cache else path)
+    has_kv_cache = cached_path(path).exists()
+    model = _at_least_opset(cached_path(path) if has_kv_cache else path)
     settle(model)
-    if has_cache:
+    if has_kv_cache:
         rewrite(model, _view_tied_weights)
     changed = rewrite(model, activations.fuse_layer_norm, activations.fuse_gelu)
     if changed:
         settle(model)
     changed = rewrite(model, activations.fold_affine_into_norm)
-    if changed + rewrite(model, normalised_conv_as_product):
+    if changed + rewrite(model, normalized_conv_as_product):
         settle(model)
     rewrite(model, spectra.convolution_as_spectrum, spectra.stages_as_spectrum, spectra.fuse_power)
     rewrite(model, attention.attention_as_kernel, product_as_layer)

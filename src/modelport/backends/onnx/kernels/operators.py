@@ -55,20 +55,20 @@ class NormKind(enum.IntEnum):
     RMS = 2
 
 
-class Curve(enum.IntEnum):
+class Activation(enum.IntEnum):
     NONE = 0
     GELU = 1
     SWISH = 2
 
 
 @dataclass(frozen=True)
-class Finish:
+class Epilogue:
     """The `activation` comes before a gate and a residual, and the clipping to `low` and `high` after them.
 
     A swish is x · sigmoid(x · (slope + cubic · x²)), which covers SiLU and both approximations of GELU.
     """
 
-    activation: Curve = Curve.NONE
+    activation: Activation = Activation.NONE
     slope: float = 1.0
     cubic: float = 0.0
     low: float = -math.inf

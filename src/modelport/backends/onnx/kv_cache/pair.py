@@ -32,7 +32,7 @@ def add_cached_form(path: Path, pairs: Mapping[str, str], metadata: Mapping[str,
 def offer_cached_form(job: Job) -> None:
     """For the decoder of an encoder-decoder model, which generates without that form too, only more slowly."""
     with contextlib.suppress(Exception), scratch(job) as folder:
-        add_cached_form(job.target, job.cache_pairs, {})
+        add_cached_form(job.target, job.kv_cache_pairs, {})
         entry, inputs = load_model(cached_path(job.target)), read_case(job.examples[0]).inputs
         as_entry(entry, job.signature)
         calls = open_call(job.target, job.threads), open_model(entry, folder, job.threads, kernels=False)

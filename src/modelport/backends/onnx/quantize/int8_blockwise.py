@@ -23,7 +23,7 @@ from modelport.backends.onnx.quantize.layers import MIN_WEIGHTS, Product, find_l
 from modelport.build.core.job import Built, Job
 from modelport.runtime.core.tensors import Array
 
-_INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level at which activations are quantised too, block by block.
+_INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level at which activations are quantized too, block by block.
 _ZERO = 128
 _BLOCK = 128
 

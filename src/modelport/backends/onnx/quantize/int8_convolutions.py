@@ -102,7 +102,7 @@ def round_kernel(conv: ir.Node, patches: Array, saturates: bool, compensate: boo
 
 
 def install_kernel(conv: ir.Node, kernel: IntegerKernel) -> None:
-    """Give a convolution whose input is already quantised these weights."""
+    """Give a convolution whose input is already quantized these weights."""
     source = producer(conv.inputs[0], "DequantizeLinear")
     if source is None or (input_step := constant(source.inputs[1])) is None:
         return

@@ -13,7 +13,7 @@ from modelport.backends.onnx.graph.files import load_model, save_model
 from modelport.backends.onnx.graph.nodes import Writer, clean, rewrite
 from modelport.backends.onnx.quantize.int8_products import (
     IntegerWeights,
-    quantise,
+    quantize,
     replace_layer,
     write_float_layer,
     write_integer_layer,
@@ -89,7 +89,7 @@ class _Mixer:
         known = self._rounded.get(number)
         if choice.how and (known is None or known.smoothing is not choice.how.smoothing):
             has_time, saturates = self._clock.left > 0.25 * self._job.seconds, self._job.saturates_int8
-            self._rounded[number] = quantise(layer, choice.how.smoothing, self._seen[number], saturates, has_time)
+            self._rounded[number] = quantize(layer, choice.how.smoothing, self._seen[number], saturates, has_time)
 
     def build(self, mix: Sequence[Choice[Scheme]], path: Path) -> Call:
         self.write(mix, path)
@@ -97,8 +97,8 @@ class _Mixer:
 
     def write(self, mix: Sequence[Choice[Scheme]], path: Path) -> None:
         model = self._model.clone()
-        for _, layer, quantised in self._quantised_layers(model, mix):
-            replace_layer(layer, quantised(Writer(layer.products[0].node)))
+        for _, layer, quantized in self._quantized_layers(model, mix):
+            replace_layer(layer, quantized(Writer(layer.products[0].node)))
         rewrite(model, fold_affine_into_norm)
         clean(model)
         save_model(model, path)
@@ -106,12 +106,12 @@ class _Mixer:
     def harm(self, mix: Sequence[Choice[Scheme]], cases: Sequence[Path], clock: Clock) -> Array:
         model = self._model.clone()
         board = Switchboard(model, len(mix))
-        for number, layer, quantised in self._quantised_layers(model, mix):
+        for number, layer, quantized in self._quantized_layers(model, mix):
             in_float = functools.partial(write_float_layer, layer=layer)
-            replace_layer(layer, board.switch(number, layer.products[0].node, quantised, in_float))
+            replace_layer(layer, board.switch(number, layer.products[0].node, quantized, in_float))
         return board.measure(self._job, cases, clock)
 
-    def _quantised_layers(self, model: ir.Model, mix: Sequence[Choice[Scheme]]) -> Iterator[tuple[int, Layer, Side]]:
+    def _quantized_layers(self, model: ir.Model, mix: Sequence[Choice[Scheme]]) -> Iterator[tuple[int, Layer, Side]]:
         self.prepare(mix)
         # Backwards, since one layer's result may be the next one's input.
         for number, layer in reversed(list(enumerate(find_layers(model.graph)))):

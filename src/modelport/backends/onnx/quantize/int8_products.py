@@ -27,7 +27,7 @@ class IntegerWeights:
     outlier_weight: Array
 
 
-def quantise(
+def quantize(
     layer: Layer, smoothing: Smoothing, seen: Activations | None, saturates: bool, compensate: bool = True
 ) -> IntegerWeights:
     weight, bias, outliers = layer.weight(), layer.bias(), smoothing.outliers

@@ -25,7 +25,7 @@ from modelport.backends.onnx.graph.nodes import (
     producer,
     replace,
 )
-from modelport.backends.onnx.quantize.equalise import equalise_channels
+from modelport.backends.onnx.quantize.equalize import equalize_channels
 from modelport.backends.onnx.quantize.int8_convolutions import (
     IntegerKernel,
     find_convolutions,
@@ -62,7 +62,7 @@ def run(job: Job, methods: Sequence[str] = METHODS) -> Built:
     if not find_convolutions(model.graph):
         return Built(declined="the graph has no convolution")
     with scratch(job) as folder:
-        kernels = _equalise_and_round(model, job, folder, clock.share(0.35))
+        kernels = _equalize_and_round(model, job, folder, clock.share(0.35))
         spreads = observe_spreads(model.clone(), job, folder, clock.share(0.25))
         options = int8_or_float(len(kernels))
         everything = [choices[0] for choices in options]
@@ -94,10 +94,10 @@ def _is_worth_other_ranges(tried: TriedMix[bool], job: Job, clock: Clock) -> boo
     return is_noisy and not job.options.get("all_layers") and clock.left >= 8 * tried.seconds
 
 
-def _equalise_and_round(model: ir.Model, job: Job, folder: Path, clock: Clock) -> list[IntegerKernel]:
+def _equalize_and_round(model: ir.Model, job: Job, folder: Path, clock: Clock) -> list[IntegerKernel]:
     convolutions, saturates = find_convolutions(model.graph), job.saturates_int8
     patches = dict(zip(convolutions, observe_patches(model.clone(), job, folder, clock.share(0.5)), strict=True))
-    equalise_channels(patches)
+    equalize_channels(patches)
     clean(model)
 
     def rounded(conv: ir.Node) -> IntegerKernel:
@@ -139,7 +139,7 @@ class _Mixer:
                 _shield(node)
         clean(model)
         if names:
-            model = self._quantised(model, names)
+            model = self._quantized(model, names)
         for node in list(model.graph):
             if node.name in in_int8 and node.name in names:
                 install_kernel(node, in_int8[node.name])
@@ -152,12 +152,12 @@ class _Mixer:
         clean(model)
         save_model(model, path)
 
-    def _quantised(self, model: ir.Model, names: list[str | None]) -> ir.Model:
-        """With its activations quantised. The weights that ONNX Runtime rounds here are replaced afterwards."""
+    def _quantized(self, model: ir.Model, names: list[str | None]) -> ir.Model:
+        """With its activations quantized. The weights that ONNX Runtime rounds here are replaced afterwards."""
         proto = ir.to_proto(ir.external_data.load_to_model(model))
         quant_utils.add_infer_metadata(proto)
         limits = {name: tuple(np.array(limit, np.float32) for limit in pair) for name, pair in self._limits.items()}
-        quantiser = QDQQuantizer(
+        quantizer = QDQQuantizer(
             proto,
             per_channel=False,
             reduce_range=False,
@@ -169,7 +169,7 @@ class _Mixer:
             op_types_to_quantize=["Conv", *CONNECTING],
             extra_options={"QuantizeBias": False},
         )
-        result = ir.serde.deserialize_model(quantiser.quantize_model())
+        result = ir.serde.deserialize_model(quantizer.quantize_model())
         result.graph.sort()
         return result
 
@@ -196,7 +196,7 @@ class _Mixer:
         if low == high:
             return value
         step = np.float32((high - low) / 255)
-        # In plain arithmetic, which the runtime will not take for a request to quantise.
+        # In plain arithmetic, which the runtime will not take for a request to quantize.
         clipped = write("Clip", value, np.float32(low), np.float32(high))
         return write("Mul", write("Round", write("Div", clipped, step)), step)
 
@@ -204,7 +204,7 @@ class _Mixer:
 def _shield(node: ir.Node) -> None:
     """Keep ONNX Runtime from spreading int8 across the node's input.
 
-    It would quantise a float convolution between two quantised tensors, and a float pooling before one, where its
+    It would quantize a float convolution between two quantized tensors, and a float pooling before one, where its
     integer kernel is thirty times slower.
     """
     node.replace_input_with(0, Writer(node)("Sum", node.inputs[0]))

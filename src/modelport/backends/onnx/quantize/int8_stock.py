@@ -25,10 +25,10 @@ def run(job: Job) -> Built:
     seven_bits = job.saturates_int8
     logging.disable(logging.WARNING)
     try:
-        quantised = _quantiser(job.parent, seven_bits).quantize_model()
+        quantized = _quantizer(job.parent, seven_bits).quantize_model()
     finally:
         logging.disable(logging.NOTSET)
-    result = ir.serde.deserialize_model(quantised)
+    result = ir.serde.deserialize_model(quantized)
     result.graph.sort()
     save_model(result, job.target)
     return Built(f"ONNX Runtime's dynamic int8, with {7 if seven_bits else 8}-bit weights")
@@ -38,11 +38,11 @@ def _why_not(model: ir.Model) -> str | None:
     if model.opset_imports.get("", 0) < 11 or not find_layers(model.graph):
         return "no matrix product is large enough to gain from int8"
     if weight_bytes(model) > _MOST_BYTES:
-        return f"ONNX Runtime's quantiser needs too much memory for weights over {_MOST_BYTES / 1e6:g} MB"
+        return f"ONNX Runtime's quantizer needs too much memory for weights over {_MOST_BYTES / 1e6:g} MB"
     return None
 
 
-def _quantiser(path: Path, seven_bits: bool) -> ONNXQuantizer:
+def _quantizer(path: Path, seven_bits: bool) -> ONNXQuantizer:
     proto = onnx.load(path)
     quant_utils.add_infer_metadata(proto)
     return ONNXQuantizer(

@@ -76,7 +76,7 @@ def find_layers(graph: ir.Graph, steps: Mapping[str, float]) -> list[ir.Node]:
     ]
 
 
-def quantise_layers(layers: Sequence[ir.Node], steps: Mapping[str, float]) -> None:
+def quantize_layers(layers: Sequence[ir.Node], steps: Mapping[str, float]) -> None:
     """The weights stay in float behind their pair, and TensorRT folds them when it builds."""
     shared: dict[ir.Value, ir.Value] = {}
     for node in layers:
@@ -114,7 +114,7 @@ class _Mixer:
     def build(self, mix: Sequence[Choice[bool]], path: Path) -> Call:
         model = self._model.clone()
         layers = zip(find_layers(model.graph, self.steps), mix, strict=True)
-        quantise_layers([node for node, choice in layers if choice.how], self.steps)
+        quantize_layers([node for node, choice in layers if choice.how], self.steps)
         clean(model)
         save_model(model, path)
         # Fused into this CPU's integer kernels, the pairs could saturate, which they do not on a GPU.

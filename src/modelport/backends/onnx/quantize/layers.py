@@ -1,4 +1,4 @@
-"""The products of activations with constant matrices: what the dynamic and block-wise quantisers work on."""
+"""The products of activations with constant matrices: what the dynamic and block-wise quantizers work on."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from modelport.backends.onnx.graph.nodes import (
 )
 from modelport.runtime.core.tensors import Array
 
-MIN_WEIGHTS = 4096  # Below this, quantising the input costs more than the product gains.
+MIN_WEIGHTS = 4096  # Below this, quantizing the input costs more than the product gains.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Layer:
-    """The products that read one activation, and so can share its quantisation.
+    """The products that read one activation, and so can share its quantization.
 
     For a convolution, `source` holds patches that `patch_index` gathers from `rows`; otherwise it is `rows`.
     """

@@ -1,4 +1,4 @@
-"""The range in which to quantise each activation, from its values on the calibration samples."""
+"""The range in which to quantize each activation, from its values on the calibration samples."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ def widen_spreads(
 
 
 def _least_divergent_reach(magnitudes: Array, top: float) -> float:
-    """The clipping point at which the quantised histogram is closest to the real one, in Kullback–Leibler's sense."""
+    """The clipping point at which the quantized histogram is closest to the real one, in Kullback–Leibler's sense."""
     # Zero is exact at any range, and after a ReLU its spike would outweigh all else.
     magnitudes = magnitudes[magnitudes > 0]
     if len(magnitudes) < _LEVELS * _BINS_PER_LEVEL:
@@ -102,6 +102,6 @@ def _least_divergent_reach(magnitudes: Array, top: float) -> float:
         clipped[-1] += counts[kept:].sum()
         used = (clipped > 0).reshape(levels, -1)
         merged = counts[:kept].reshape(levels, -1).sum(1, keepdims=True) / np.maximum(used.sum(1, keepdims=True), 1)
-        real, quantised = clipped[used.ravel()], np.maximum((merged * used)[used], 1e-3)
-        divergences[kept] = float(real @ np.log(real / real.sum() / (quantised / quantised.sum())))
+        real, quantized = clipped[used.ravel()], np.maximum((merged * used)[used], 1e-3)
+        divergences[kept] = float(real @ np.log(real / real.sum() / (quantized / quantized.sum())))
     return top * min(divergences, key=divergences.__getitem__) / len(counts)

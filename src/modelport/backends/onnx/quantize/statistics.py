@@ -33,7 +33,7 @@ class Activations:
 
     @functools.cached_property
     def importance(self) -> Array:
-        """A weight for each row, summing to 1. What follows a layer normalises it, so noise hurts quiet rows most."""
+        """A weight for each row, summing to 1. What follows a layer normalizes it, so noise hurts quiet rows most."""
         energy = np.einsum("ij,ij->i", self.sample, self.sample, dtype=np.float64)
         inverse = 1 / (energy + _QUIETEST * np.median(energy) + 1e-30)
         return np.asarray(inverse / inverse.sum(), np.float32)

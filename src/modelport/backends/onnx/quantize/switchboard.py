@@ -29,10 +29,10 @@ class Switchboard:
         self._switches = ir.val("modelport.switches", ir.DataType.BOOL, [count])
         model.graph.inputs.append(self._switches)
 
-    def switch(self, number: int, anchor: ir.Node, quantised: Side, in_float: Side) -> Sequence[ir.Value]:
+    def switch(self, number: int, anchor: ir.Node, quantized: Side, in_float: Side) -> Sequence[ir.Value]:
         """The results of one branch or the other, computed just before `anchor`."""
         branches = {}
-        for name, branch in (("then_branch", quantised), ("else_branch", in_float)):
+        for name, branch in (("then_branch", quantized), ("else_branch", in_float)):
             end = ir.node("Identity", [self._switches])
             branches[name] = graph = ir.Graph([], [], nodes=[end], name=name)
             graph.meta["opset"] = opset(anchor)

@@ -1,4 +1,4 @@
-"""GELU and layer normalisation, from the elementary operators that exporters spell them in."""
+"""GELU and layer normalization, from the elementary operators that exporters spell them in."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def fuse_layer_norm(node: ir.Node) -> ir.Value | None:
 
 
 def fold_affine_into_norm(node: ir.Node) -> ir.Value | None:
-    """A scale or shift for each channel, after a layer or instance normalisation, joins the normalisation's own."""
+    """A scale or shift for each channel, after a layer or instance normalization, joins the normalization's own."""
     if not is_op(node, "Mul", "Add") or (split := split_constant(node)) is None:
         return None
     source, term = split

@@ -91,11 +91,11 @@ def conv_as_product(node: ir.Node) -> ir.Value | None:
     return write("Transpose", result if conv.bias is None else write("Add", result, conv.bias), perm=_SWAP)
 
 
-def normalised_conv_as_product(node: ir.Node) -> ir.Value | None:
-    """Fold an instance normalisation into the narrow convolution before it.
+def normalized_conv_as_product(node: ir.Node) -> ir.Value | None:
+    """Fold an instance normalization into the narrow convolution before it.
 
     Each channel's variance follows from the small covariance of the patches, so the large result is written
-    once, already normalised, where it was written once and read four times.
+    once, already normalized, where it was written once and read four times.
     """
     if not is_op(node, "InstanceNormalization") or not only_consumer(operand(node, 0), node.op_type):
         return None

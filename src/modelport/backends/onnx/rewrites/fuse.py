@@ -23,7 +23,7 @@ _MAX_RACE_SECONDS = 4.0
 _LIFTED_MUST_TAKE = 0.93
 
 _AS_PRODUCTS: dict[str, Rule] = {
-    "normalised convolution": convolutions.normalised_conv_as_product,
+    "normalized convolution": convolutions.normalized_conv_as_product,
     "convolution as product": convolutions.conv_as_product,
     "convolution in 2-D": convolutions.lift_grouped_to_2d,
 }

@@ -12,7 +12,7 @@ from modelport.build.core.job import Built, Job
 
 def run(job: Job, entry: TensorFlowEntry) -> Built:
     function = trace(entry, job.signature)
-    # Only what the graph reads is saved: the model itself would bring its optimiser and every layer's own graphs.
+    # Only what the graph reads is saved: the model itself would bring its optimizer and every layer's own graphs.
     holder = tf.Module()
     holder.weights = list(function.variables)
     if sum(tensor.dtype == tf.resource for tensor in function.captured_inputs) > len(function.variables):

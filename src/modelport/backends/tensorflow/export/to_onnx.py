@@ -79,9 +79,9 @@ def _translate(frozen: Frozen, version: int, is_fixed: bool) -> ir.Model:
 
     graph = translate()
     # Its own pass over transposes raises on common networks, and ours does that work.
-    optimisers = {name: each for name, each in optimizer._get_optimizers().items() if name != "optimize_transpose"}
+    optimizers = {name: each for name, each in optimizer._get_optimizers().items() if name != "optimize_transpose"}
     try:
-        graph = optimizer.optimize_graph(graph, catch_errors=False, optimizers=optimisers)
+        graph = optimizer.optimize_graph(graph, catch_errors=False, optimizers=optimizers)
     except Exception:  # They work in place, and the graph is right without them.
         graph = translate()
     model = ir.from_proto(graph.make_model("model"))

@@ -21,7 +21,7 @@ from modelport.backends.torch.repairs.control_flow import OtherExampleNeeded
 from modelport.backends.torch.repairs.hooks import KeepPython
 from modelport.backends.torch.repairs.interpret import has_scripts, with_scripts_interpreted
 from modelport.backends.torch.repairs.operators import Replacements
-from modelport.backends.torch.repairs.quantized import Quantisers, is_quantised
+from modelport.backends.torch.repairs.quantized import Quantizers, is_quantized
 from modelport.backends.torch.repairs.scripting import script_parts, script_whole
 from modelport.backends.torch.repairs.subgraphs import build_subgraphs
 from modelport.backends.torch.source.entry import TorchEntry
@@ -95,16 +95,16 @@ def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built
     operators = (
         Replacements(onnx_nodes=True) if repair in ("operators", "python", "script-parts", "interpreted") else None
     )
-    python, quantisers = None, Quantisers() if operators and is_quantised(module) else None
+    python, quantizers = None, Quantizers() if operators and is_quantized(module) else None
     if repair == "python" and operators:
         python = KeepPython(job.options["files"], job.options["settled"], operators.views)
 
     def around(call: Callable[[], Any]) -> Any:
         nothing = contextlib.nullcontext()
-        with python.active() if python else nothing, operators or nothing, quantisers or nothing:
+        with python.active() if python else nothing, operators or nothing, quantizers or nothing:
             result = call()
-        if operators and quantisers and quantisers.is_used:
-            operators.used.add("quantised layers")
+        if operators and quantizers and quantizers.is_used:
+            operators.used.add("quantized layers")
         return result
 
     tensors = example_tensors(example, job.signature)

@@ -10,7 +10,7 @@ from torch import nn
 from modelport.runtime.core.errors import StepError
 
 
-def quantise(module: nn.Module) -> nn.Module:
+def quantize(module: nn.Module) -> nn.Module:
     """Dynamic int8. A layer whose `qconfig` is None stays in float, as everywhere in torch."""
     quantization = torch.ao.quantization
     layers: dict[type, Any] = {nn.Linear: quantization.per_channel_dynamic_qconfig}
@@ -19,7 +19,7 @@ def quantise(module: nn.Module) -> nn.Module:
     return module
 
 
-def can_quantise(module: nn.Module) -> bool:
+def can_quantize(module: nn.Module) -> bool:
     return any(type(part) in (nn.Linear, nn.LSTM, nn.GRU) for part in list(module.modules())[1:])
 
 

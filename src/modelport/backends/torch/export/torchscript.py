@@ -12,7 +12,7 @@ from modelport.backends.torch.export import torchscript_file
 from modelport.backends.torch.export.blame import attempt
 from modelport.backends.torch.export.flat import HALF_TYPES, example_tensors, flat_module
 from modelport.backends.torch.export.frozen import FrozenValues
-from modelport.backends.torch.export.precision import can_quantise, mix_half, quantise
+from modelport.backends.torch.export.precision import can_quantize, mix_half, quantize
 from modelport.backends.torch.export.torchscript_file import CompiledMethod
 from modelport.backends.torch.repairs.hooks import KeepPython
 from modelport.backends.torch.repairs.scripting import exported_methods, script_parts, script_whole
@@ -112,12 +112,12 @@ def _named(jobs: Sequence[Job], methods: Sequence[CompiledMethod]) -> dict[str, 
 def _check_precision(entries: Sequence[TorchEntry], precision: str) -> None:
     if precision == "int8" and any(isinstance(entry.module, torch.jit.ScriptModule) for entry in entries):
         raise StepError("int8 TorchScript needs the model's Python source. Use --to onnx for int8.")
-    if precision == "int8" and not any(can_quantise(entry.module) for entry in entries):
-        raise StepError("the model has no Linear, LSTM or GRU layer to quantise. Use --to onnx for int8.")
+    if precision == "int8" and not any(can_quantize(entry.module) for entry in entries):
+        raise StepError("the model has no Linear, LSTM or GRU layer to quantize. Use --to onnx for int8.")
 
 
 def _prepared(entry: TorchEntry, precision: str) -> torch.nn.Module:
-    module = quantise(entry.fresh()) if precision == "int8" else entry.fresh()
+    module = quantize(entry.fresh()) if precision == "int8" else entry.fresh()
     return module.to(HALF_TYPES[precision]) if precision in HALF_TYPES else module
 
 

@@ -19,7 +19,7 @@ from modelport.build.sources.source import Source
 from modelport.runtime.core.errors import StepError
 from modelport.runtime.core.nesting import flatten_outputs
 from modelport.runtime.engines.torch.call import to_array
-from modelport.runtime.generation.rules import HABITS, RULES, is_language_model
+from modelport.runtime.generation.rules import GENERATION_CONFIG, RULES, is_language_model
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def write(job: Job, entries: Mapping[str, CompiledMethod], source: Source, extra
         name: _storable(value)
         for name, value in source.constants.items()
         if name.isidentifier() and not keyword.iskeyword(name) and name not in (*methods, *dir(torch.nn.Module()))
-        if name != HABITS and (name != RULES or not is_language_model(entries, source.constants))
+        if name != GENERATION_CONFIG and (name != RULES or not is_language_model(entries, source.constants))
     }
     for name, value in constants.items():
         _add_constant(module, name, value, name in source.getters)

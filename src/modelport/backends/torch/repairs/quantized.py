@@ -1,4 +1,4 @@
-"""Compute a model that is quantised already with ordinary operators, rounding exactly where torch's kernels do."""
+"""Compute a model that is quantized already with ordinary operators, rounding exactly where torch's kernels do."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from modelport.backends.torch.repairs import quantized_cells as quantised_cells
+from modelport.backends.torch.repairs import quantized_cells as quantized_cells
 from modelport.backends.torch.repairs.nodes import concrete, is_tracing, node, untraced
 
 _LEAST_SCALE = 6.1e-5  # torch's own, for a range that it finds at run time.
@@ -54,16 +54,16 @@ _IN_FLOAT: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def is_quantised(module: torch.nn.Module) -> bool:
-    """By torch's own layers, or by calls of its fake quantisers in the model's code."""
+def is_quantized(module: torch.nn.Module) -> bool:
+    """By torch's own layers, or by calls of its fake quantizers in the model's code."""
     kinds = {kind for part in module.modules() for kind in type(part).__mro__}
     codes = [each.__code__ for kind in kinds for each in vars(kind).values() if inspect.isfunction(each)]
     calls_them = any("fake_quantize" in name for code in codes for name in code.co_names)
     return calls_them or any(kind.__module__.startswith("torch.ao.") for kind in kinds)
 
 
-class Quantisers(TorchFunctionMode):
-    """Quantised tensors are float here. `nudge` is given values that are about to be rounded, and may move them.
+class Quantizers(TorchFunctionMode):
+    """Quantized tensors are float here. `nudge` is given values that are about to be rounded, and may move them.
 
     It `has_wide_products` once a layer has been given more than seven bits.
     """
@@ -90,7 +90,7 @@ class Quantisers(TorchFunctionMode):
         if grid is None or not isinstance(result, Tensor) or not result.is_floating_point():
             return result
         if name in (*_FIXED_GRIDS, "hardtanh", "relu6", "clamp"):
-            return self._quantised(result, _FIXED_GRIDS.get(name, grid))
+            return self._quantized(result, _FIXED_GRIDS.get(name, grid))
         self._grids[result] = grid
         return result
 
@@ -103,14 +103,14 @@ class Quantisers(TorchFunctionMode):
         rounded: Tensor = (self.levels(values, grid) - grid.zero) * grid.scale
         return rounded
 
-    def _quantised(self, values: Tensor, grid: IntegerGrid) -> Tensor:
+    def _quantized(self, values: Tensor, grid: IntegerGrid) -> Tensor:
         self._grids[rounded := self._rounded(values, grid)] = grid
         return rounded
 
     def _function(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name == "quantize_per_tensor" and not kwargs:
             limits = torch.iinfo(args[3])
-            return self._quantised(args[0], IntegerGrid(concrete(args[1]), concrete(args[2]), limits.min, limits.max))
+            return self._quantized(args[0], IntegerGrid(concrete(args[1]), concrete(args[2]), limits.min, limits.max))
         if name == "dequantize" and args[0] in self._grids:
             return args[0].clone()
         if name == "fused_moving_avg_obs_fake_quant":
@@ -125,7 +125,7 @@ class Quantisers(TorchFunctionMode):
         if name.endswith(("fake_quantize_per_channel_affine", "fake_quantize_learnable_per_channel_affine")):
             return self._fake(*args[:6])
         if name in ("quantized_lstm", "quantized_gru"):
-            return quantised_cells.run_layers(self.dynamic_linear, name == "quantized_lstm", *args)
+            return quantized_cells.run_layers(self.dynamic_linear, name == "quantized_lstm", *args)
         return NotImplemented
 
     def _fake(self, values: Tensor, scale: Any, zero: Any, axis: int | None, low: int, high: int) -> Tensor:
@@ -142,7 +142,7 @@ class Quantisers(TorchFunctionMode):
         elif stem == "linear_dynamic_fp16":
             result = F.linear(args[0], *_unpacked(args[1]))
         elif stem in ("quantized_lstm_cell_dynamic", "quantized_gru_cell_dynamic"):
-            return quantised_cells.run_cell(self.dynamic_linear, *args[:4])
+            return quantized_cells.run_cell(self.dynamic_linear, *args[:4])
         elif stem == "embedding_byte":
             with untraced():
                 weight = torch.ops.quantized.embedding_bag_unpack(args[0]).dequantize()
@@ -169,8 +169,8 @@ class Quantisers(TorchFunctionMode):
         elif stem in _IN_FLOAT:
             result = _IN_FLOAT[stem](*operands)
         else:
-            raise NotImplementedError(f"the quantised operator {stem} is not supported")
-        return self._quantised(result.relu() if has_relu else result, IntegerGrid(concrete(scale), concrete(zero)))
+            raise NotImplementedError(f"the quantized operator {stem} is not supported")
+        return self._quantized(result.relu() if has_relu else result, IntegerGrid(concrete(scale), concrete(zero)))
 
     def dynamic_linear(self, values: Tensor, packed: Any, reduce_range: bool = False) -> Tensor:
         """The range of the whole input sets its scale."""

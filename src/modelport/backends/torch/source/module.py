@@ -106,7 +106,7 @@ def _for_inference(module: torch.nn.Module, source: Source, context: Context) ->
         copy.float()
     if observing := [part for part in copy.modules() if isinstance(part, FakeQuantizeBase) and part.observer_enabled]:
         notes.append(
-            "The model's quantisers still adjust their ranges to each input. A copy was exported with the ranges "
+            "The model's quantizers still adjust their ranges to each input. A copy was exported with the ranges "
             "fixed; apply torch.ao.quantization.disable_observer before you compare with it."
         )
         for part in observing:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelport.build.core.fidelity import Decision, Meaning
-from modelport.build.reference.outputs.statistics import Yardstick
+from modelport.build.reference.outputs.statistics import OutputStatistics
 from modelport.runtime.core.gate import MIN_HOLDOUT_ROWS
 from modelport.runtime.core.tensors import Array
 
@@ -73,7 +73,7 @@ def thresholds(expected: Array, got: Array, data: Array, meaning: Meaning) -> Co
 class DecisionTally:
     """Every decision counts in the agreement. `seen` and `lost` count the clear ones, by class or label."""
 
-    def __init__(self, decision: Decision, yardstick: Yardstick) -> None:
+    def __init__(self, decision: Decision, yardstick: OutputStatistics) -> None:
         self.decision, self._yardstick = decision, yardstick
         self._near_tie = yardstick.near_ties.get(decision, 0.0)
         self._reset()
@@ -151,7 +151,7 @@ def most_lost(seen: Mapping[int, int], lost: Counter[int], allowed: float) -> in
 class OrderTally(DecisionTally):
     """Every pair of rows is a decision: which of the two scores higher."""
 
-    def __init__(self, yardstick: Yardstick) -> None:
+    def __init__(self, yardstick: OutputStatistics) -> None:
         super().__init__("order", yardstick)
         self._scores: list[Array] = []
 

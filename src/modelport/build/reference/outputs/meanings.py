@@ -47,8 +47,8 @@ def _meaning(name: str, answers: Answers, hint: Hint | None) -> Meaning:
         return _embedding(answers)
     if _OTHER_WORDS.search(name) and not is_named:
         return Meaning()
-    if hint != "labels" and (normalised := _normalised(answers)):
-        return normalised
+    if hint != "labels" and (normalized := _normalized(answers)):
+        return normalized
     if hint == "scores":
         return Meaning((_choice(answers, answers.rank - 1),), answers.rank - 1, is_certain=True)
     axis = _class_axis(answers, is_named)
@@ -83,7 +83,7 @@ def _embedding(answers: Answers) -> Meaning:
     return Meaning(("neighbours",), axes[-1])
 
 
-def _normalised(answers: Answers) -> Meaning | None:
+def _normalized(answers: Answers) -> Meaning | None:
     """The result of a softmax, or its logarithm."""
     for axis in answers.channel_axes[::-1] if answers.rank > 2 else [1]:
         for is_probability in (True, False):

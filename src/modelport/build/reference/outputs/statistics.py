@@ -26,7 +26,7 @@ _PATTERN = 0.9  # The share of all variation that a fixed pattern has to explain
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class OutputStatistics:
     """`mean` and `median` broadcast against a call's rows. The default one measures from zero.
 
     Channels lie along `axis`. `bands` has each one's band, or -1 if it hardly ever moves, and `variances` has each
@@ -47,18 +47,18 @@ class Yardstick:
     usual_row: float = 1.0
     is_magnitude: bool = False
     near_ties: Mapping[str, float] = field(default_factory=dict)  # By decision.
-    after_softmax: Yardstick | None = None  # For logits from which one class is chosen.
+    after_softmax: OutputStatistics | None = None  # For logits from which one class is chosen.
     channels: tuple[Channels, ...] = ()
     fills: tuple[float, ...] = ()
     outlier_level: float | None = None
-    stricter: Yardstick | None = None
+    stricter: OutputStatistics | None = None
 
 
-Yardsticks: TypeAlias = Mapping[str, Yardstick]
+StatisticsByOutput: TypeAlias = Mapping[str, OutputStatistics]
 
 
-def make_yardsticks(cases: Iterable[Case], meanings: Mapping[str, Meaning]) -> dict[str, Yardstick]:
-    found = {name: Yardstick(meaning) for name, meaning in meanings.items() if meaning.is_state}
+def make_statistics(cases: Iterable[Case], meanings: Mapping[str, Meaning]) -> dict[str, OutputStatistics]:
+    found = {name: OutputStatistics(meaning) for name, meaning in meanings.items() if meaning.is_state}
     with quietly():
         for name, answers in gather_answers(cases).items():
             meaning, whole = meanings.get(name, Meaning()), answers.unguessed or answers
@@ -71,10 +71,10 @@ def make_yardsticks(cases: Iterable[Case], meanings: Mapping[str, Meaning]) -> d
     return found
 
 
-def yardsticks_of(cases: Sequence[Path], gate: Gate) -> dict[str, Yardstick]:
+def statistics_of(cases: Sequence[Path], gate: Gate) -> dict[str, OutputStatistics]:
     """For outputs of which nothing is known but these Case files and the gate's `scores`."""
     hints: dict[str, Hint] = dict.fromkeys(gate.scores, "scores")
-    return make_yardsticks(map(read_case, cases), find_meanings(map(read_case, cases), hints))
+    return make_statistics(map(read_case, cases), find_meanings(map(read_case, cases), hints))
 
 
 def softmax(scores: Array, axis: int) -> Array:
@@ -83,7 +83,7 @@ def softmax(scores: Array, axis: int) -> Array:
     return np.asarray(powers / np.nansum(powers, axis, keepdims=True))
 
 
-def _with_softmax(answers: Answers, meaning: Meaning) -> Yardstick:
+def _with_softmax(answers: Answers, meaning: Meaning) -> OutputStatistics:
     """Scores that are known to be read through a softmax or a sigmoid share one unit. Other channels have their own."""
     yardstick = _yardstick(answers, meaning)
     if meaning.is_certain and meaning.is_probability:
@@ -102,13 +102,13 @@ def channel_weights(bands: Array, variances: Array) -> Array:
     return np.asarray(1 / np.maximum(np.append(variances, variances.max())[bands], 1e-300))
 
 
-def _yardstick(answers: Answers, meaning: Meaning) -> Yardstick:
+def _yardstick(answers: Answers, meaning: Meaning) -> OutputStatistics:
     axis = _channel_axis(answers)
     values, near_ties = answers.by_channel(axis), _near_ties(answers, meaning)
     if len(values) < LEAST_VALUES or np.nansum(np.nanvar(values, 0)) <= CONSTANT**2 * np.nanmean(values**2):
         # Nothing is seen to vary, so an error can only be set against the values themselves.
         power = np.array([np.nanmean(values**2) or 1.0])
-        return Yardstick(meaning, answers.has_rows, variances=power, near_ties=near_ties)
+        return OutputStatistics(meaning, answers.has_rows, variances=power, near_ties=near_ties)
     shape = [values.shape[1] if each == axis else 1 for each in range(answers.rank)]
     mean, median = (np.nan_to_num(centre(values, 0)).reshape(shape) for centre in (np.nanmean, _median))
     if (pattern := _fixed_pattern(answers, mean)) is not None:
@@ -121,7 +121,9 @@ def _yardstick(answers: Answers, meaning: Meaning) -> Yardstick:
     weights = channel_weights(bands, by_band).reshape(shape)
     powers = [np.nanmean((weights * np.square(rows - median)).reshape(len(rows), -1), 1) for rows in answers.arrays]
     usual = float(np.nanquantile(np.concatenate(powers), 1 - _LOUD_SHARE)) or 1.0
-    return Yardstick(meaning, answers.has_rows, mean, median, axis, bands, by_band, usual, is_magnitude, near_ties)
+    return OutputStatistics(
+        meaning, answers.has_rows, mean, median, axis, bands, by_band, usual, is_magnitude, near_ties
+    )
 
 
 def _median(values: Array, axis: int) -> Array:

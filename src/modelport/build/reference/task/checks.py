@@ -12,7 +12,7 @@ from modelport.runtime.core.admission import check_inputs
 from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import Array, Tensors, is_float
-from modelport.runtime.tasks.record import PictureSteps, TaskRecord
+from modelport.runtime.tasks.record import ImagePreprocessing, TaskRecord
 from modelport.runtime.tasks.rows import Batches, Row
 
 _MEDIA = {"rerank": "text", "entities": "text", "answer": "text", "detect": "image", "segment": "image"}
@@ -51,7 +51,7 @@ def model_inputs(record: TaskRecord, signature: Signature, row: Row) -> Tensors:
     return inputs
 
 
-def check_sample_range(steps: PictureSteps, samples: Sequence[Array]) -> None:
+def check_sample_range(steps: ImagePreprocessing, samples: Sequence[Array]) -> None:
     """`samples` are the tensors that the user gave for the input that the steps make."""
     ends = (np.array([[0.0], [255.0]]) * steps.scale - steps.mean) / steps.std
     largest = max((float(np.abs(each.astype(np.float64)).max(initial=0)) for each in samples), default=0.0)

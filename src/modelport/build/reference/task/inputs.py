@@ -15,7 +15,7 @@ _SENTENCES = (
     "Jürgen didn't like the CAFÉ in São Paulo ☃, or its 3.5 stars!",
 )
 _QUESTION = "Who wrote to whom?"
-_PICTURES = ((203, 310), (333, 250), (97, 97), (140, 601))
+_IMAGES = ((203, 310), (333, 250), (97, 97), (140, 601))
 _SECONDS = (1.3, 0.7)
 _SAYING_ALL: dict[str, dict[str, Any]] = {"detect": {"threshold": 0.0}, "classify": {"top_k": None}}
 
@@ -36,7 +36,7 @@ def _sound(seconds: float, rate: int) -> Any:
 
 def awkward_inputs(medium: Medium, rate: int | None) -> list[Any]:
     if medium == "image":
-        return [_picture(*size) for size in _PICTURES]
+        return [_picture(*size) for size in _IMAGES]
     if medium == "audio":
         return [_sound(seconds, rate or 16000) for seconds in _SECONDS]
     endless = " ".join(_SENTENCES) * 60
@@ -53,7 +53,7 @@ def inputs_to_answer(record: TaskRecord, samples: Sequence[Any], rate: int | Non
         own = [each for each in samples if isinstance(each, tuple) == takes_pairs and len("".join(each)) < 400]
         return [*own[:2], *((_QUESTION, each) if takes_pairs else each for each in _SENTENCES)], options
     if record.medium == "image":
-        first = samples[0] if samples else _picture(*_PICTURES[0])
+        first = samples[0] if samples else _picture(*_IMAGES[0])
         return [first, first.rotate(180)], options
     sound = min(samples, key=len)[: 3 * (rate or 16000)] if samples else _sound(_SECONDS[0], rate or 16000)
     return [sound, sound[::-1].copy()], options

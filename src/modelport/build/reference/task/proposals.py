@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from modelport.build.encoders.processor import ProcessorEncoder
-from modelport.runtime.tasks.record import PictureSteps, SoundSteps, TaskRecord, TextSteps
+from modelport.runtime.tasks.record import AudioPreprocessing, ImagePreprocessing, TaskRecord, TextPreprocessing
 
 _FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}
 
@@ -19,19 +19,21 @@ def with_steps(record: TaskRecord, encoder: ProcessorEncoder) -> Iterator[TaskRe
     part = encoder.parts[record.medium]
     if record.medium == "text":
         rules, cuts_start = encoder.rules, part.truncation_side == "left"
-        text = TextSteps(encoder.token_limit, rules.prefix, rules.lower_case, part.pad_token_id or 0, cuts_start)
+        text = TextPreprocessing(
+            encoder.token_limit, rules.prefix, rules.lower_case, part.pad_token_id or 0, cuts_start
+        )
         yield dataclasses.replace(record, text=text)
     elif record.medium == "image":
-        yield from (dataclasses.replace(record, picture=steps) for steps in _for_pictures(part))
+        yield from (dataclasses.replace(record, picture=steps) for steps in _for_images(part))
     else:
-        sound = SoundSteps(part.sampling_rate, bool(getattr(part, "do_normalize", False)))
+        sound = AudioPreprocessing(part.sampling_rate, bool(getattr(part, "do_normalize", False)))
         yield dataclasses.replace(record, sound=sound)
         if all(hasattr(part, name) for name in ("mel_filters", "n_fft", "hop_length", "n_samples")):
             sound = dataclasses.replace(sound, frame=part.n_fft, hop=part.hop_length, samples=part.n_samples)
             yield dataclasses.replace(record, sound=sound)
 
 
-def _for_pictures(part: Any) -> Iterator[PictureSteps]:
+def _for_images(part: Any) -> Iterator[ImagePreprocessing]:
     if config := getattr(part, "data_config", None):
         yield from _from_timm(config)
         return
@@ -41,7 +43,7 @@ def _for_pictures(part: Any) -> Iterator[PictureSteps]:
 
     size, crop = dict(setting("do_resize", "size") or {}), dict(setting("do_center_crop", "crop_size") or {})
     mean, std = setting("do_normalize", "image_mean"), setting("do_normalize", "image_std")
-    steps = PictureSteps(
+    steps = ImagePreprocessing(
         size=_both(size),
         short=size.get("shortest_edge"),
         long=size.get("longest_edge"),
@@ -63,11 +65,13 @@ def _for_pictures(part: Any) -> Iterator[PictureSteps]:
         yield dataclasses.replace(variant, rounds_crop=True)
 
 
-def _from_timm(config: dict[str, Any]) -> Iterator[PictureSteps]:
+def _from_timm(config: dict[str, Any]) -> Iterator[ImagePreprocessing]:
     _, height, width = config["input_size"]
     larger = math.floor(height / config["crop_pct"]), math.floor(width / config["crop_pct"])
     resample, mean, std = _FILTERS.get(config["interpolation"], 2), _numbers(config["mean"]), _numbers(config["std"])
-    steps = PictureSteps(short=larger[0], crop=(height, width), resample=resample, rounds_crop=True, mean=mean, std=std)
+    steps = ImagePreprocessing(
+        short=larger[0], crop=(height, width), resample=resample, rounds_crop=True, mean=mean, std=std
+    )
     yield from (steps, dataclasses.replace(steps, size=larger))
 
 

@@ -22,7 +22,7 @@ from modelport.runtime.core.tensors import Tensors
 from modelport.runtime.core.tolerance import compare_exactly
 from modelport.runtime.tasks.pooling import embedding_of
 from modelport.runtime.tasks.processor import TextRules
-from modelport.runtime.tasks.record import EmbeddingLayer, EmbeddingSteps, TaskRecord
+from modelport.runtime.tasks.record import EmbeddingLayer, EmbeddingSettings, TaskRecord
 
 _ACTIVATIONS: dict[str, tuple[EmbeddingLayer, ...]] = {"Identity": (), "Tanh": ("tanh",), "ReLU": ("relu",)}
 _TRIED_TOKENS, _TRIED_PROMPT = 7, 2
@@ -47,14 +47,14 @@ def with_sentence_modules(
     is_pooled = len(output.shape) != 3
     is_own = record.embedding is not None or (is_pooled and output.name != EMBEDDING)
     if is_own or not encoder.location or not (settings := read_sentence_settings(encoder.location)):
-        plain = record.embedding or EmbeddingSteps()
+        plain = record.embedding or EmbeddingSettings()
         return dataclasses.replace(record, embedding=dataclasses.replace(plain, default_prompt=encoder.rules.prefix))
     if settings.kind != EMBEDDER:
         raise InputError(f"it is a {settings.kind}, whose modules ({settings.module_names}) give no single vector")
     _prepare_text(encoder, settings)
     modules = _load_modules(encoder.location, settings)
     skips = any(not getattr(module, "include_prompt", True) for module in modules)
-    steps = EmbeddingSteps(settings.prompts, settings.default_prompt, skips, settings.width)
+    steps = EmbeddingSettings(settings.prompts, settings.default_prompt, skips, settings.width)
     if not (has_modules and is_pooled):
         _check_transformer(settings)
         if skips or not is_pooled:  # A graph that was exported elsewhere does not know where a prompt ends.
@@ -100,7 +100,7 @@ def _load_modules(location: str, settings: SentenceSettings) -> list[Any]:
     return modules
 
 
-def _with_modules(steps: EmbeddingSteps, modules: Sequence[Any]) -> EmbeddingSteps:
+def _with_modules(steps: EmbeddingSettings, modules: Sequence[Any]) -> EmbeddingSettings:
     import torch
 
     if not modules or type(modules[0]).__name__ != "Pooling":

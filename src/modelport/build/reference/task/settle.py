@@ -38,10 +38,10 @@ from modelport.runtime.tasks.record import (
     MEL_FILTERS,
     PROCESSOR,
     TOKENIZER,
-    PictureSteps,
-    SoundSteps,
+    AudioPreprocessing,
+    ImagePreprocessing,
     TaskRecord,
-    TextSteps,
+    TextPreprocessing,
 )
 from modelport.runtime.tasks.texts import TextReader
 
@@ -159,7 +159,7 @@ def _with_medium(record: TaskRecord, source: Source, signature: Signature, sampl
         raise InputError("the model's sample rate is unknown. Give --sample-rate")
     if sampled not in ("audio", "image"):
         raise InputError("its preprocessing is unknown. Give --tokenizer, pictures or sound as samples, or get_task()")
-    sound = SoundSteps(rate) if rate and sampled == "audio" else None
+    sound = AudioPreprocessing(rate) if rate and sampled == "audio" else None
     return dataclasses.replace(record, medium="audio" if sound else "image", feeds=names[0], sound=sound)
 
 
@@ -175,7 +175,7 @@ def _variants(record: TaskRecord, source: Source) -> Iterator[TaskRecord]:
         is_last = shape[1] not in (1, 3)
         channels, *size = (shape[3], *shape[1:3]) if is_last else shape[1:]
         fixed: Any = tuple(size) if all(isinstance(each, int) for each in size) else None
-        steps = PictureSteps(fixed, resample=3, channels="L" if channels == 1 else "RGB", channels_last=is_last)
+        steps = ImagePreprocessing(fixed, resample=3, channels="L" if channels == 1 else "RGB", channels_last=is_last)
         yield dataclasses.replace(record, picture=steps)
 
 
@@ -203,7 +203,7 @@ def _with_decoding(record: TaskRecord, tokenizer: Any, assets: Path) -> TaskReco
     """Tried on made-up tokens, since a model may say nothing of its samples."""
     if record.outputs == (TOKENS,):
         ids = tokenizer("Well, isn't  that naïve? 3.5 of them .")["input_ids"]
-        ours = TextReader(TextSteps(), assets / TOKENIZER, "").tokenizer.decode(ids, skip_special_tokens=True)
+        ours = TextReader(TextPreprocessing(), assets / TOKENIZER, "").tokenizer.decode(ids, skip_special_tokens=True)
         theirs = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     else:
         record = dataclasses.replace(record, labels=letters_of(tokenizer))

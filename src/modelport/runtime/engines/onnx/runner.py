@@ -18,7 +18,7 @@ from modelport.runtime.engines.kv_cache_names import cached_path
 from modelport.runtime.engines.onnx.kernels import LIBRARY, chosen_path, why_no_kernels
 from modelport.runtime.engines.onnx.kv_cache import CachedSession
 from modelport.runtime.engines.onnx.structures import as_runner
-from modelport.runtime.engines.runner import GENERATES, KERNELS, AfterFork, CachingRunner, Runner, Settings
+from modelport.runtime.engines.runner import GENERATES, KERNELS, AfterFork, KvCacheRunner, Runner, Settings
 
 AS_WRITTEN = Settings(threads=1, options={"literal": True})  # With none of the runtime's own rewrites.
 _CUDA = "CUDAExecutionProvider"
@@ -43,7 +43,7 @@ def open_session(model: Path | bytes, settings: Settings, entries: Mapping[str, 
     options.log_severity_level = 4  # Errors are raised as well as logged.
     for axis, size in settings.sizes.items():
         options.add_free_dimension_override_by_name(axis, size)
-    if settings.options.get("literal"):  # Quantisation that is meant for a GPU would saturate in fused CPU kernels.
+    if settings.options.get("literal"):  # Quantization that is meant for a GPU would saturate in fused CPU kernels.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if settings.options.get(KERNELS):
         _add_kernels(options)
@@ -73,15 +73,15 @@ def _open_on_gpu(source: str | bytes, options: Any) -> Any:
 
 def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runner:
     generates = settings.options.get(GENERATES)
-    has_cache = generates and settings.options.get("device") != "cuda" and cached_path(path).exists()
-    entries = (_TAKING_TURNS if generates else {}) | (_SHARING_WEIGHTS if has_cache else {})
+    has_kv_cache = generates and settings.options.get("device") != "cuda" and cached_path(path).exists()
+    entries = (_TAKING_TURNS if generates else {}) | (_SHARING_WEIGHTS if has_kv_cache else {})
     session = open_session(path, settings, entries)
     run = as_runner(session)
-    if not has_cache:
+    if not has_kv_cache:
         return run
     # The mask grows at each step, so a plan of the memory would never be used twice.
     cached = open_session(cached_path(path), settings, entries, enable_mem_pattern=False)
-    return CachingRunner(run, CachedSession(cached).start)
+    return KvCacheRunner(run, CachedSession(cached).start)
 
 
 def after_fork(settings: Settings) -> AfterFork:

@@ -36,7 +36,7 @@ class PaddleFiles:
 
     @property
     def is_legacy(self) -> bool:
-        """Paddle 2's protobuf program, which quantisation and Paddle-Lite need; and not Paddle 3's JSON."""
+        """Paddle 2's protobuf program, which quantization and Paddle-Lite need; and not Paddle 3's JSON."""
         return self.program.suffix.lower() != ".json"
 
     @property

@@ -10,7 +10,7 @@ import numpy as np
 
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Array, Tensors
-from modelport.runtime.tasks.kinds.context import Answer, Means, check_count, squashed
+from modelport.runtime.tasks.kinds.context import Answer, TaskContext, check_count, squashed
 from modelport.runtime.tasks.rows import Row
 from modelport.runtime.tasks.texts import as_text
 
@@ -36,7 +36,9 @@ def best_spans(starts: Array, ends: Array, is_context: Array, count: int, longes
     return [span for span in spans if span[2] > 0]
 
 
-def answer(means: Means, items: Sequence[Any], top_k: int = 1, max_answer_len: int = LONGEST_ANSWER) -> list[Answer]:
+def answer(
+    means: TaskContext, items: Sequence[Any], top_k: int = 1, max_answer_len: int = LONGEST_ANSWER
+) -> list[Answer]:
     top_k, max_answer_len = top_k or 1, max_answer_len or LONGEST_ANSWER
     check_count("top_k", top_k)
     check_count("max_answer_len", max_answer_len)
@@ -62,7 +64,7 @@ def answer(means: Means, items: Sequence[Any], top_k: int = 1, max_answer_len: i
     return answers
 
 
-def _checked(means: Means, item: Any, room: int) -> tuple[str, str]:
+def _checked(means: TaskContext, item: Any, room: int) -> tuple[str, str]:
     pair = as_text(item)
     if isinstance(pair, str) or not pair[0].strip() or not pair[1].strip():
         raise InputError(f"This model takes (question, context), neither empty, and was given {reprlib.repr(item)}.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Tensors
-from modelport.runtime.tasks.kinds.context import Answer, Means, answers_of, check_count, squashed
+from modelport.runtime.tasks.kinds.context import Answer, TaskContext, answers_of, check_count, squashed
 from modelport.runtime.tasks.rows import Row
 from modelport.runtime.tasks.texts import TextReader, as_text
 
@@ -17,7 +17,7 @@ _USUAL_TOP = {"text": 1, "image": 5, "audio": None}
 
 
 def classify(
-    means: Means,
+    means: TaskContext,
     items: Sequence[Any],
     top_k: int | Literal["usual"] | None = "usual",
     candidate_labels: str | Sequence[str] | None = None,
@@ -47,7 +47,9 @@ def _listed(labels: Any) -> list[str]:
     return list(labels)
 
 
-def _zero_shot(means: Means, items: Sequence[Any], labels: list[str], template: Any, is_multi: bool) -> list[Answer]:
+def _zero_shot(
+    means: TaskContext, items: Sequence[Any], labels: list[str], template: Any, is_multi: bool
+) -> list[Answer]:
     """Each label makes a hypothesis, and scores by how far the text entails that."""
     record = means.record
     entails = next((number for number, name in enumerate(record.labels) if name.lower().startswith("entail")), None)

@@ -16,7 +16,14 @@ from modelport.runtime.generation.generator import TokenGenerator
 from modelport.runtime.tasks.chat import ChatTemplate
 from modelport.runtime.tasks.chat_tokens import ChatEncoder
 from modelport.runtime.tasks.readers import Reader
-from modelport.runtime.tasks.record import EMBEDDING_WEIGHTS, PROCESSOR, TOKENIZER, Squash, TaskRecord, TextSteps
+from modelport.runtime.tasks.record import (
+    EMBEDDING_WEIGHTS,
+    PROCESSOR,
+    TOKENIZER,
+    Squash,
+    TaskRecord,
+    TextPreprocessing,
+)
 from modelport.runtime.tasks.rows import Batches, Row
 from modelport.runtime.tasks.texts import TextReader
 
@@ -35,7 +42,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Means:
+class TaskContext:
     record: TaskRecord
     reader: Reader
     batches: Batches
@@ -61,7 +68,7 @@ class Means:
             return self.reader
         if not (self.assets / TOKENIZER).is_file():
             raise InputError(f'The task "{self.record.name}" needs a tokenizer.json, and this model has none.')
-        return TextReader(TextSteps(), self.assets / TOKENIZER, self.record.feeds)
+        return TextReader(TextPreprocessing(), self.assets / TOKENIZER, self.record.feeds)
 
     @functools.cached_property
     def chat_encoder(self) -> ChatEncoder:

@@ -9,7 +9,7 @@ import numpy as np
 
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Array, Tensors
-from modelport.runtime.tasks.kinds.context import Answer, Means, answers_of, squashed
+from modelport.runtime.tasks.kinds.context import Answer, TaskContext, answers_of, squashed
 from modelport.runtime.tasks.record import Squash
 from modelport.runtime.tasks.rows import Row
 
@@ -31,7 +31,7 @@ def guesses(logits: Array, boxes: Array, squash: Squash) -> tuple[Array, Array, 
     return chances[which, classes], classes, np.concatenate([centres - halves, centres + halves], 1)
 
 
-def detect(means: Means, items: Sequence[Any], threshold: float = THRESHOLD) -> list[Answer]:
+def detect(means: TaskContext, items: Sequence[Any], threshold: float = THRESHOLD) -> list[Answer]:
     if not isinstance(threshold, int | float) or not 0 <= threshold <= 1:
         raise InputError(f"threshold is {threshold!r}. Give a number from 0 to 1.")
     logits, boxes = means.record.outputs

@@ -10,15 +10,15 @@ import numpy as np
 
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Array, Tensors
-from modelport.runtime.tasks.kinds.context import Answer, Means, check_count
+from modelport.runtime.tasks.kinds.context import Answer, TaskContext, check_count
 from modelport.runtime.tasks.pooling import embedding_of, normalized
-from modelport.runtime.tasks.record import EmbeddingSteps, TaskRecord
+from modelport.runtime.tasks.record import EmbeddingSettings, TaskRecord
 from modelport.runtime.tasks.rows import Row
 from modelport.runtime.tasks.texts import TextReader, as_text, with_prefix
 
 
 def embed(
-    means: Means,
+    means: TaskContext,
     items: Sequence[Any],
     normalize_embeddings: bool = False,
     prompt_name: str | None = None,
@@ -27,7 +27,7 @@ def embed(
 ) -> list[Answer]:
     check_count("truncate_dim", truncate_dim)
     record, chosen = means.record, _chosen_prompt(means.record, prompt_name, prompt)
-    steps = record.embedding or EmbeddingSteps()
+    steps = record.embedding or EmbeddingSettings()
     is_in_graph = chosen == steps.default_prompt or not steps.skips_prompt
     is_in_graph &= (truncate_dim or 0) <= (steps.width or np.inf)
     pools = bool(steps.pooling) and not (steps.states and is_in_graph)
@@ -72,7 +72,7 @@ def _chosen_prompt(record: TaskRecord, name: Any, prompt: Any) -> str | None:
     return chosen
 
 
-def _read(means: Means, items: Sequence[Any], prompt: str | None) -> list[Row]:
+def _read(means: TaskContext, items: Sequence[Any], prompt: str | None) -> list[Row]:
     if prompt is None:
         return means.reader.read(items)
     if isinstance(means.reader, TextReader):
@@ -80,7 +80,7 @@ def _read(means: Means, items: Sequence[Any], prompt: str | None) -> list[Row]:
     return means.reader.read([with_prefix(prompt, as_text(item)) for item in items])
 
 
-def _truncated(vector: Array, steps: EmbeddingSteps, asked: int | None) -> Array:
+def _truncated(vector: Array, steps: EmbeddingSettings, asked: int | None) -> Array:
     is_cut_in_graph = not steps.pooling and len(vector) == steps.width
     if is_cut_in_graph and asked and asked > len(vector):
         raise InputError(f"truncate_dim is {asked}, and this model's graph gives {len(vector)} values. Give no more.")

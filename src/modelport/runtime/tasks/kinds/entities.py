@@ -10,7 +10,7 @@ import numpy as np
 
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Array, Tensors
-from modelport.runtime.tasks.kinds.context import Answer, Means, squashed
+from modelport.runtime.tasks.kinds.context import Answer, TaskContext, squashed
 from modelport.runtime.tasks.rows import Row
 from modelport.runtime.tasks.texts import as_text
 
@@ -26,7 +26,7 @@ def runs_of(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
             yield kind, start, end
 
 
-def entities(means: Means, items: Sequence[Any]) -> list[Answer]:
+def entities(means: TaskContext, items: Sequence[Any]) -> list[Answer]:
     texts = [text for text in map(as_text, items) if isinstance(text, str)]
     if len(texts) < len(items):
         raise InputError("Entities are found in one text at a time, not in a pair.")
@@ -40,7 +40,7 @@ def entities(means: Means, items: Sequence[Any]) -> list[Answer]:
     return [Answer(_in_text(means, text, rows, chances)) for text, rows in zip(texts, windows, strict=True)]
 
 
-def _in_text(means: Means, text: str, rows: Sequence[Row], chances: Iterator[Array]) -> list[dict[str, Any]]:
+def _in_text(means: TaskContext, text: str, rows: Sequence[Row], chances: Iterator[Array]) -> list[dict[str, Any]]:
     """Where windows overlap, each has the half in which it sees more on both sides."""
     overlap, tokens = (means.texts.steps.limit or 0) // 4, list[tuple[str, tuple[int, int], Array]]()
     for number, row in enumerate(rows):

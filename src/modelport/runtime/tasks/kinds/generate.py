@@ -10,11 +10,11 @@ import numpy as np
 
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Tensors
-from modelport.runtime.generation.generator import Begun
+from modelport.runtime.generation.generator import Generation
 from modelport.runtime.generation.options import UNSTATED_ANSWER, GenerationOptions
 from modelport.runtime.generation.rules import IDS, TOKENS
 from modelport.runtime.tasks.chat import as_messages, is_chat
-from modelport.runtime.tasks.kinds.context import Answer, Means, answers_of
+from modelport.runtime.tasks.kinds.context import Answer, TaskContext, answers_of
 from modelport.runtime.tasks.replies import Reply, new_text, stop_test
 from modelport.runtime.tasks.rows import left_padded
 from modelport.runtime.tasks.texts import as_text
@@ -23,7 +23,7 @@ _MOST_ROWS = 8  # Prompts at a time. They share each reading of the weights.
 _VARIABLES = "chat_template_kwargs"
 
 
-def generate(means: Means, items: Sequence[Any], **options: Any) -> list[Answer]:
+def generate(means: TaskContext, items: Sequence[Any], **options: Any) -> list[Answer]:
     if not means.generator.continues_prompt:
         return written_for(means, items, options, "generated_text")
     is_whole, variables = options.pop("return_full_text", True), options.pop(_VARIABLES, None)
@@ -41,7 +41,7 @@ def generate(means: Means, items: Sequence[Any], **options: Any) -> list[Answer]
     ]
 
 
-def written_for(means: Means, items: Sequence[Any], options: Mapping[str, Any], key: str) -> list[Answer]:
+def written_for(means: TaskContext, items: Sequence[Any], options: Mapping[str, Any], key: str) -> list[Answer]:
     """By an encoder-decoder model."""
     settled, rows = means.generator.options(options, is_answer=True), means.reader.read(items)
 
@@ -54,7 +54,7 @@ def written_for(means: Means, items: Sequence[Any], options: Mapping[str, Any], 
     return answers_of(rows, [each[0] if len(each) == 1 else each for each in values])
 
 
-def reply_to(means: Means, item: Any, options: Mapping[str, Any]) -> Reply:
+def reply_to(means: TaskContext, item: Any, options: Mapping[str, Any]) -> Reply:
     """The new text for one input, as it is written."""
     given = {name: value for name, value in options.items() if name != _VARIABLES}
     settled = means.generator.options(given | {"num_return_sequences": 1}, is_answer=True)
@@ -74,11 +74,11 @@ def reply_to(means: Means, item: Any, options: Mapping[str, Any]) -> Reply:
     return Reply(begun, means.texts.tokenizer, is_joined, prompt_tokens)
 
 
-def _begin(means: Means, inputs: Tensors, options: GenerationOptions, stops_from: int = 0) -> Begun:
+def _begin(means: TaskContext, inputs: Tensors, options: GenerationOptions, stops_from: int = 0) -> Generation:
     return means.generator.begin(inputs, options, True, stop_test(means.texts.tokenizer, options.stops, stops_from))
 
 
-def _text_of(means: Means, row: list[int], begun: Begun, is_joined: bool) -> str:
+def _text_of(means: TaskContext, row: list[int], begun: Generation, is_joined: bool) -> str:
     """A row that ended before the others is padded, and not always with a token that decodes to nothing."""
     course, tokens = begun.course, np.array([row])
     ends = (end for end in range(course.start + 1, len(row)) if course.ends(tokens[:, :end])[0])
@@ -86,7 +86,7 @@ def _text_of(means: Means, row: list[int], begun: Begun, is_joined: bool) -> str
     return new_text(means.texts.tokenizer, row[: next(ends, None)], 0 if is_joined else start, start)
 
 
-def _prompt(means: Means, item: Any, variables: Any) -> list[int]:
+def _prompt(means: TaskContext, item: Any, variables: Any) -> list[int]:
     if not isinstance(variables, Mapping | None):
         raise InputError(f"{_VARIABLES} must be a dict of the chat template's variables.")
     if is_chat(item):
@@ -100,7 +100,7 @@ def _prompt(means: Means, item: Any, variables: Any) -> list[int]:
     return ids
 
 
-def _batches(prompts: Sequence[list[int]], means: Means, options: GenerationOptions) -> list[list[int]]:
+def _batches(prompts: Sequence[list[int]], means: TaskContext, options: GenerationOptions) -> list[list[int]]:
     """Prompts go alone if they might meet a limit on the whole length, or a switch that the longest makes for all."""
     order = sorted(range(len(prompts)), key=lambda number: len(prompts[number]), reverse=True)
     new = options.max_new_tokens or UNSTATED_ANSWER

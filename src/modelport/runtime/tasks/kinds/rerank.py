@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from modelport.runtime.core.errors import InputError
-from modelport.runtime.tasks.kinds.context import Answer, Means, answers_of, squashed
+from modelport.runtime.tasks.kinds.context import Answer, TaskContext, answers_of, squashed
 from modelport.runtime.tasks.texts import as_text
 
 
-def rerank(means: Means, items: Sequence[Any]) -> list[Answer]:
+def rerank(means: TaskContext, items: Sequence[Any]) -> list[Answer]:
     if lone := [text for text in map(as_text, items) if isinstance(text, str)]:
         raise InputError(f"A reranker takes pairs, as in (query, passage), and was given {reprlib.repr(lone[0])}.")
     record, rows = means.record, means.reader.read(items)

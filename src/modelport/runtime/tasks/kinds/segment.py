@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from modelport.runtime.core.tensors import Array, Tensors
-from modelport.runtime.tasks.kinds.context import Answer, Means, answers_of
+from modelport.runtime.tasks.kinds.context import Answer, TaskContext, answers_of
 from modelport.runtime.tasks.rows import Row
 
 _MOST_VALUES = 1 << 20  # Of all classes, at the picture's size, at a time.
 
 
-def segment(means: Means, items: Sequence[Any]) -> list[Answer]:
+def segment(means: TaskContext, items: Sequence[Any]) -> list[Answer]:
     from PIL import Image
 
     def finish(row: Row, outputs: Tensors) -> list[dict[str, Any]]:

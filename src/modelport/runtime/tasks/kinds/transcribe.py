@@ -12,8 +12,8 @@ from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Array, Tensors
 from modelport.runtime.generation.options import GenerationOptions
 from modelport.runtime.generation.rules import MASK, TOKENS
-from modelport.runtime.tasks.audio import SoundReader, as_sound
-from modelport.runtime.tasks.kinds.context import Answer, Means
+from modelport.runtime.tasks.audio import AudioReader, as_audio
+from modelport.runtime.tasks.kinds.context import Answer, TaskContext
 from modelport.runtime.tasks.kinds.generate import written_for
 from modelport.runtime.tasks.long_form import transcribe_windows
 from modelport.runtime.tasks.rows import Row
@@ -26,7 +26,7 @@ def spell(letters: Sequence[str], numbers: Iterable[int]) -> str:
     return "".join(letters[number] for number, _ in itertools.groupby(numbers) if number < len(letters)).strip()
 
 
-def transcribe(means: Means, items: Sequence[Any], **options: Any) -> list[Answer]:
+def transcribe(means: TaskContext, items: Sequence[Any], **options: Any) -> list[Answer]:
     record = means.record
     if record.outputs == (TOKENS,):
         return _generated(means, items, options)
@@ -37,16 +37,16 @@ def transcribe(means: Means, items: Sequence[Any], **options: Any) -> list[Answe
         heard = means.batches.run(rows, lambda _, outputs: outputs[record.outputs[0]].argmax(-1).tolist())
         return [Answer({"text": spell(record.labels, each)}, row.note) for row, each in zip(rows, heard, strict=True)]
     rate = record.sound.rate
-    return [Answer({"text": spell(record.labels, _letters(means, as_sound(item, rate), rate))}) for item in items]
+    return [Answer({"text": spell(record.labels, _letters(means, as_audio(item, rate), rate))}) for item in items]
 
 
-def tells_times(means: Means) -> bool:
+def tells_times(means: TaskContext) -> bool:
     """And so can hear a recording of any length."""
-    has_windows = isinstance(means.reader, SoundReader) and means.reader.has_windows
+    has_windows = isinstance(means.reader, AudioReader) and means.reader.has_windows
     return has_windows and means.record.outputs == (TOKENS,) and means.generator.habits.speech is not None
 
 
-def _generated(means: Means, items: Sequence[Any], given: dict[str, Any]) -> list[Answer]:
+def _generated(means: TaskContext, items: Sequence[Any], given: dict[str, Any]) -> list[Answer]:
     """Transformers' pipeline takes some options in a dict of their own."""
     if not isinstance(more := given.pop("generate_kwargs", {}), Mapping):
         raise InputError("generate_kwargs must be a dict of options.")
@@ -54,7 +54,7 @@ def _generated(means: Means, items: Sequence[Any], given: dict[str, Any]) -> lis
     options["return_timestamps"] = options.pop("timestamps", options.get("return_timestamps"))
     has_language = options.pop("return_language", False)
     settled = means.generator.options(options, is_answer=True)
-    if not tells_times(means) or not isinstance(reader, SoundReader):
+    if not tells_times(means) or not isinstance(reader, AudioReader):
         if settled.return_timestamps:
             raise InputError(
                 "This bundle's processor is one that modelport cannot take timestamps from. Leave them out."
@@ -68,7 +68,9 @@ def _generated(means: Means, items: Sequence[Any], given: dict[str, Any]) -> lis
     ]
 
 
-def _whole(means: Means, reader: SoundReader, item: Any, options: GenerationOptions, has_language: bool) -> Answer:
+def _whole(
+    means: TaskContext, reader: AudioReader, item: Any, options: GenerationOptions, has_language: bool
+) -> Answer:
     windows, chunks = reader.windows(item), []
 
     def window_at(frame: int) -> tuple[Tensors, int] | None:
@@ -86,11 +88,11 @@ def _whole(means: Means, reader: SoundReader, item: Any, options: GenerationOpti
                 | ({"language": each.language} if has_language else {})
             )
     whole = {"text": "".join(str(chunk["text"]) for chunk in chunks)}
-    seconds = windows.frames_heard * reader.steps.hop / reader.steps.rate
+    seconds = windows.frames_read * reader.steps.hop / reader.steps.rate
     return Answer(whole | ({"chunks": chunks} if options.return_timestamps else {}), seconds=seconds)
 
 
-def _letters(means: Means, sound: Array, rate: int) -> list[int]:
+def _letters(means: TaskContext, sound: Array, rate: int) -> list[int]:
     """Each window's margins serve only as context."""
     margin = _MARGIN_SECONDS * rate
     step = len(sound) if len(sound) <= _WHOLE_SECONDS * rate else _WINDOW_SECONDS * rate - 2 * margin

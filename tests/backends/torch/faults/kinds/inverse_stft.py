@@ -62,7 +62,7 @@ class Vocoder(nn.Module):
 
 @fault(samples=noise((1, 256), (1, 160), (1, 371)), checks=noise((2, 77), (1, 1001), (3, 128)))
 class RealPairs(nn.Module):
-    """A normalised STFT with a short window, edited as real pairs."""
+    """A normalized STFT with a short window, edited as real pairs."""
 
     def __init__(self):
         super().__init__()

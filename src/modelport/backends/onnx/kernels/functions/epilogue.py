@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.kernels.functions.body import FunctionBody
-from modelport.backends.onnx.kernels.operators import Curve
+from modelport.backends.onnx.kernels.operators import Activation
 
 
 def activated(body: FunctionBody, x: ir.Value) -> ir.Value:
@@ -23,8 +23,8 @@ def activated(body: FunctionBody, x: ir.Value) -> ir.Value:
         square = write("Min", write("Mul", x, x), np.float32(1e30))
         return write("Mul", x, write("Sigmoid", write("Mul", x, write("Add", write("Mul", square, cubic), slope))))
 
-    result = body.when(body("Equal", kind, np.int64(Curve.GELU)), gelu, x)
-    return body.when(body("Equal", kind, np.int64(Curve.SWISH)), swish, result)
+    result = body.when(body("Equal", kind, np.int64(Activation.GELU)), gelu, x)
+    return body.when(body("Equal", kind, np.int64(Activation.SWISH)), swish, result)
 
 
 def clipped(body: FunctionBody, x: ir.Value) -> ir.Value:

@@ -96,7 +96,7 @@ class _WinogradOperands(_Operands):
         return write("Add", write("MatMul", rows, weight), row_of(write, self._by_column(2), 0))
 
 
-def _normalised(body: FunctionBody, x: ir.Value, channels: ir.Value) -> ir.Value:
+def _normalized(body: FunctionBody, x: ir.Value, channels: ir.Value) -> ir.Value:
     kind, epsilon = body.attribute("norm"), body.attribute("epsilon", "value_float")
     last = body("Sub", body("Shape", body("Shape", x)), [1])  # A reduction of an empty tensor ignores a negative axis.
 
@@ -115,7 +115,7 @@ def _normalised(body: FunctionBody, x: ir.Value, channels: ir.Value) -> ir.Value
 
 def product(body: FunctionBody, arithmetic: Arithmetic, gives_norm: bool = False) -> list[ir.Value]:
     operands = _Operands(body, arithmetic)
-    normed = _normalised(body, operands.source, operands.channels)
+    normed = _normalized(body, operands.source, operands.channels)
     parts = operands.multiplied(body("Reshape", normed, joined(body, [1, -1], operands.inputs)))
     first = activated(body, row_of(body, parts, 0))
     is_gated = body("Equal", body.attribute("gated"), np.int64(1))

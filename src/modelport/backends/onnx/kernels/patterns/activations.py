@@ -9,14 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import CONTRIB, attribute, rank, scalar
-from modelport.backends.onnx.kernels.operators import Curve, Finish
+from modelport.backends.onnx.kernels.operators import Activation, Epilogue
 from modelport.runtime.core.tensors import Array
 
 _MOST_NODES = 12
 _FAR = 1e30
 _REACH = np.concatenate([[1, 2], np.linspace(0.01, 12, 400), np.geomspace(12, _FAR, 200)])
 _POINTS = np.concatenate([_REACH, -_REACH])
-_TANH_GELU = Finish(Curve.SWISH, 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)
+_TANH_GELU = Epilogue(Activation.SWISH, 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)
 
 _erf = np.vectorize(math.erf)
 
@@ -25,16 +25,16 @@ def _sigmoid(x: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-x)))
 
 
-def _computed(finish: Finish, x: Array) -> Array:
-    if finish.activation is Curve.GELU:
+def _computed(finish: Epilogue, x: Array) -> Array:
+    if finish.activation is Activation.GELU:
         x = x * (1 + _erf(x / math.sqrt(2))) / 2
-    elif finish.activation is Curve.SWISH:
+    elif finish.activation is Activation.SWISH:
         x = x * _sigmoid(x * (finish.slope + finish.cubic * x * x))
     return np.asarray(np.clip(x, finish.low, finish.high))
 
 
 def _function_of(node: ir.Node) -> Callable[..., Array] | None:
-    gelu = _TANH_GELU if attribute(node, "approximate") == "tanh" else Finish(Curve.GELU)
+    gelu = _TANH_GELU if attribute(node, "approximate") == "tanh" else Epilogue(Activation.GELU)
     known: dict[str, Callable[..., Array]] = {
         "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power, "Neg": np.negative,
         "Max": lambda *terms: np.max(np.broadcast_arrays(*terms), 0),
@@ -47,7 +47,7 @@ def _function_of(node: ir.Node) -> Callable[..., Array] | None:
     return known.get(node.op_type) if node.domain in ("", CONTRIB) else None
 
 
-def find_activation(source: ir.Value) -> tuple[ir.Value, Finish] | None:
+def find_activation(source: ir.Value) -> tuple[ir.Value, Epilogue] | None:
     """The furthest value that is an activation or a clipping of `source`, and that alone reads the values between."""
     curves: dict[ir.Value, Array] = {source: _POINTS}
     with np.errstate(all="ignore"):
@@ -85,14 +85,14 @@ def _is_only_exit(source: ir.Value, end: ir.Value, curves: dict[ir.Value, Array]
     )
 
 
-def _recognise(curve: Array) -> Finish | None:
+def _recognise(curve: Array) -> Epilogue | None:
     low, high = float(curve.min()), float(curve.max())
-    clipping = Finish(low=low if low > -_FAR else -math.inf, high=high if high < _FAR else math.inf)
+    clipping = Epilogue(low=low if low > -_FAR else -math.inf, high=high if high < _FAR else math.inf)
     # A swish's two numbers follow from its values at -1 and -2.
     at_one, at_two = (np.log(-x / curve[len(_REACH) + x - 1] - 1) / x for x in (1, 2))
     cubic = float(at_two - at_one) / 3
     cubic = cubic if abs(cubic) > 1e-9 else 0.0
-    for finish in (clipping, Finish(Curve.GELU), Finish(Curve.SWISH, float(at_one) - cubic, cubic)):
-        if finish != Finish() and np.allclose(curve, _computed(finish, _POINTS), rtol=1e-6, atol=1e-6):
+    for finish in (clipping, Epilogue(Activation.GELU), Epilogue(Activation.SWISH, float(at_one) - cubic, cubic)):
+        if finish != Epilogue() and np.allclose(curve, _computed(finish, _POINTS), rtol=1e-6, atol=1e-6):
             return finish
     return None

@@ -22,7 +22,7 @@ from modelport.backends.onnx.graph.nodes import (
     with_dims,
 )
 from modelport.backends.onnx.kernels.fused import new_layer, write_pending
-from modelport.backends.onnx.kernels.operators import Finish, SlidingWindow
+from modelport.backends.onnx.kernels.operators import Epilogue, SlidingWindow
 from modelport.backends.onnx.kernels.patterns.activations import find_activation
 from modelport.backends.onnx.rewrites.channels_last import sink_past
 from modelport.runtime.engines.onnx.kernels import DOMAIN
@@ -72,7 +72,7 @@ def convolution_as_layer(node: ir.Node) -> ir.Value | None:
     source = _channels_last(write, operand(node, 0), weight.ndim)
     matrix = np.moveaxis(weight, (0, 1), (-1, -2)).reshape(-1, len(weight))
     if groups == len(weight) > 1 and weight.shape[1] == 1:
-        result = write(f"{DOMAIN}.Depthwise", source, matrix, bias, **vars(window), **Finish().attributes)
+        result = write(f"{DOMAIN}.Depthwise", source, matrix, bias, **vars(window), **Epilogue().attributes)
     elif groups == 1 and window == dataclasses.replace(window, taps=[1, 1], strides=[1, 1], pads=[0] * 4):
         result = write_pending(write, new_layer(matrix, bias), source)
     else:

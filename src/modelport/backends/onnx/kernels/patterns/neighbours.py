@@ -23,7 +23,7 @@ from modelport.backends.onnx.graph.nodes import (
     with_dims,
 )
 from modelport.backends.onnx.kernels.fused import RESIDUAL, SOURCE, FusedLayer, layer_of, pending_layers, write_pending
-from modelport.backends.onnx.kernels.operators import Curve
+from modelport.backends.onnx.kernels.operators import Activation
 from modelport.backends.onnx.kernels.patterns.activations import find_activation
 from modelport.backends.onnx.kernels.patterns.norms import find_norm
 
@@ -82,7 +82,7 @@ def _fuse_activation(node: ir.Node, layer: FusedLayer) -> ir.Node | None:
     if layer.finish.clips or (found := find_activation(node.outputs[0])) is None:
         return None
     end, finish = found
-    if finish.activation is Curve.NONE:
+    if finish.activation is Activation.NONE:
         finish = dataclasses.replace(layer.finish, low=finish.low, high=finish.high)
     elif not layer.is_linear or optional(node, RESIDUAL) is not None:
         return None

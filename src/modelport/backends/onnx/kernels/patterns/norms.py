@@ -1,4 +1,4 @@
-"""Layer and RMS normalisation over the last axis."""
+"""Layer and RMS normalization over the last axis."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _OPERATORS = {"LayerNormalization": NormKind.LAYER, "RMSNormalization": NormKind
 
 
 def find_norm(result: ir.Value, width: int) -> tuple[ir.Value, RowNorm] | None:
-    """What `result` is the normalised form of."""
+    """What `result` is the normalized form of."""
     node = result.producer()
     if node is None or result is not node.outputs[0] or node.domain != "":
         return None

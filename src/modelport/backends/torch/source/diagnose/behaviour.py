@@ -60,7 +60,7 @@ def describe_fast_path(entry: TorchCall, padded: Iterable[Case], gate: Gate) -> 
 
 
 class _FindUndefined(TorchDispatchMode):
-    """Quantisers and grid sampling cast floats to integers, which C++ leaves undefined for those out of range."""
+    """Quantizers and grid sampling cast floats to integers, which C++ leaves undefined for those out of range."""
 
     is_found = False
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from modelport.backends.torch.repairs.lacking.linear_algebra import grouped_mm
-from modelport.backends.torch.repairs.quantized import Quantisers, is_quantised
+from modelport.backends.torch.repairs.quantized import Quantizers, is_quantized
 from modelport.backends.torch.source.call import TorchCall
 from modelport.build.sources.disturbances import DRAWS, ULPS, Disturbance
 from modelport.runtime.core.tensors import Array, Tensors, is_float
@@ -30,7 +30,7 @@ def disturbances(entry: TorchCall, thorough: bool) -> list[Disturbance]:
     """The source's own answer is one draw of its rounding errors, and may be a lucky one. So a few more are drawn."""
     orders = range(_TIE_ORDERS if thorough else 1)
     found = [Disturbance(functools.partial(_with_other_ties, entry, order), reorders_ties=True) for order in orders]
-    if is_quantised(entry.module):
+    if is_quantized(entry.module):
         directions = (0, 1, -1, *[None] * (DRAWS * thorough))
         random = torch.Generator().manual_seed(0)
         tipping = (functools.partial(_with_tipped_steps, entry, each, random) for each in directions)
@@ -143,7 +143,7 @@ def _rounded_otherwise(entry: TorchCall, seed: int, inputs: Tensors) -> Tensors:
 
 
 def _with_tipped_steps(entry: TorchCall, direction: int | None, random: torch.Generator, inputs: Tensors) -> Tensors:
-    """In a quantised model, a value that lies on the edge between two steps may fall either way.
+    """In a quantized model, a value that lies on the edge between two steps may fall either way.
 
     Two that tip the same way may cancel, so with no `direction` each goes its own.
     """
@@ -152,13 +152,13 @@ def _with_tipped_steps(entry: TorchCall, direction: int | None, random: torch.Ge
         signs = torch.randint(2, values.shape, generator=random) * 2 - 1 if direction is None else direction
         return values + signs * _NUDGE * values.abs().max() if values.numel() else values
 
-    with Quantisers() as quantisers:
+    with Quantizers() as quantizers:
         level = entry(inputs)
     if direction == 0:  # Where torch's own sums overflow their 16 bits, this is its answer on any other CPU.
-        return level if quantisers.has_wide_products and this_cpu().saturates_int8 else {}
-    with Quantisers(nudge):
+        return level if quantizers.has_wide_products and this_cpu().saturates_int8 else {}
+    with Quantizers(nudge):
         tipped = entry(inputs)
-    # Only the move counts. Otherwise a fault in our own account of the quantisers would excuse itself.
+    # Only the move counts. Otherwise a fault in our own account of the quantizers would excuse itself.
     own = entry(inputs)
     return {name: _moved_alike(own[name], level[name], tipped[name]) for name in own}
 

@@ -40,7 +40,7 @@ def _tensors(values: Any) -> list[torch.Tensor]:
 def _products(name: str, args: Any, result: torch.Tensor) -> int:
     if name in ("mm", "bmm", "mv"):
         return int(result.numel() * args[0].shape[-1])
-    if name.startswith("linear") and isinstance(args[1], torch.ScriptObject):  # A quantised one, with packed weights.
+    if name.startswith("linear") and isinstance(args[1], torch.ScriptObject):  # A quantized one, with packed weights.
         return int(result.numel() * args[0].shape[-1])
     if name in ("addmm", "baddbmm", "addmv"):
         return int(result.numel() * args[1].shape[-1])

@@ -14,7 +14,7 @@ _STRENGTH = 0.5  # What the activations gain the next weights lose; this splits 
 _MAX_GAIN = 8.0
 
 
-def equalise_channels(patches: dict[ir.Node, Array]) -> int:
+def equalize_channels(patches: dict[ir.Node, Array]) -> int:
     """Rescale weights, exactly, and `patches`, which samples each convolution's input. Returns how many tensors."""
     count = 0
     for conv in patches:
