@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shlex
+import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -33,33 +36,64 @@ PATHS = {
 }
 
 
+# The newest instruction of each path. An assembler may be older than its compiler, and lack it.
+_NEWEST = {
+    "avx512-bf16": "vdpbf16ps %zmm0, %zmm0, %zmm0",
+    "avx512-vnni": "vpdpbusd %zmm0, %zmm0, %zmm0",
+    "avx512": "vpmaddubsw %zmm0, %zmm0, %zmm0",
+    "avx-vnni": "{vex} vpdpbusd %ymm0, %ymm0, %ymm0",
+    "avx2": "vpmaddubsw %ymm0, %ymm0, %ymm0",
+    "neon-dot": "sdot v0.4s, v0.16b, v0.16b",
+}
+# ONNX Runtime unloads a library with its session, but threads still hold the working memory of this one. macOS never
+# unloads a library that has such memory, and its linker has to be told that a weak path may be missing.
+LINKING = {"darwin": ("-Wl,-undefined,dynamic_lookup",), "linux": ("-Wl,-z,nodelete",)}
+OBJECTS_VARIABLE = "MODELPORT_OBJECTS"  # A folder in which object files are kept, so that each is compiled once.
+
+
 def default_compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
 def known_paths(compiler: Sequence[str]) -> dict[str, str]:
-    """Those whose flags the compiler takes, which leaves out other architectures and what it is too old for."""
+    """Those that the compiler and its assembler take, which leaves out other architectures and what is too new."""
 
-    def takes(flags: str) -> bool:
-        command = [*compiler, *flags.split(), "-Werror", "-fsyntax-only", "-x", "c++", os.devnull]
-        return subprocess.run(command, capture_output=True).returncode == 0
+    def takes(flags: str, instruction: str = "") -> bool:
+        command = [*compiler, *flags.split(), "-Werror", "-c", "-x", "c++", "-", "-o", os.devnull]
+        code = f'void probe() {{ asm("{instruction}"); }}'
+        return subprocess.run(command, input=code, text=True, capture_output=True).returncode == 0
 
     more = _SCHEDULING if takes(_SCHEDULING) else ""
-    return {name: f"{flags} {more}" if flags else "" for name, flags in PATHS.items() if not flags or takes(flags)}
+    usable = {name: flags for name, flags in PATHS.items() if not flags or takes(flags, _NEWEST[name])}
+    return {name: f"{flags} {more}" if flags else "" for name, flags in usable.items()}
 
 
 def compile_all(
     compiler: Sequence[str], paths: Mapping[str, str], sources: Sequence[Path], flags: Sequence[str], folder: Path
 ) -> list[Path]:
     """An object file for each path and each source. Raises CalledProcessError."""
-    units = {source.stem: [str(source)] for source in sources}
+    units = {source.stem: (source, []) for source in sources}
     for name, own in paths.items():
         symbol = f"{name.replace('-', '_')}_path"
-        units = {symbol: [str(HERE / "vector" / "one_path.cpp"), f"-DPATH_SYMBOL={symbol}", *own.split()]} | units
+        units = {symbol: (HERE / "vector" / "one_path.cpp", [f"-DPATH_SYMBOL={symbol}", *own.split()])} | units
+    version = subprocess.run([*compiler, "--version"], capture_output=True).stdout
+    headers = b"".join(path.read_bytes() for path in sorted(HERE.rglob("*.h")))
 
     def compile_one(name: str) -> Path:
-        target = folder / f"{name}.o"
-        subprocess.run([*compiler, *FLAGS, *WARNINGS, *flags, "-c", *units[name], "-o", target], check=True)
+        (source, own), target = units[name], folder / f"{name}.o"
+        command = [*compiler, *FLAGS, *WARNINGS, *map(str, flags), *own]
+        named = (part for part in command if part != "-Werror")  # It changes no object.
+        inputs = [Path(part).read_bytes() if part.endswith(".h") else part.encode() for part in named]
+        key = hashlib.sha256(b"\0".join([version, headers, source.read_bytes(), *inputs])).hexdigest()
+        kept = Path(store, f"{key}.o") if (store := os.environ.get(OBJECTS_VARIABLE)) else None
+        if kept and kept.exists():
+            return Path(shutil.copyfile(kept, target))
+        done = subprocess.run([*command, "-c", source, "-o", target], stderr=subprocess.PIPE, text=True)
+        sys.stderr.write(done.stderr)
+        done.check_returncode()
+        if kept and not done.stderr:  # One with warnings is compiled again, so that they are never lost.
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            Path(shutil.copyfile(target, kept.with_suffix(f".{os.getpid()}"))).replace(kept)
         return target
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -71,9 +105,8 @@ def build_library(target: Path = LIBRARY, flags: Sequence[str] = (), compiler: S
     compiler = compiler or default_compiler()
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".build-") as folder:
         objects = compile_all(compiler, known_paths(compiler), sorted(HERE.glob("*.cpp")), flags, Path(folder))
-        linked = Path(folder) / target.name
-        # ONNX Runtime unloads a library with its session, but threads still hold the working memory of this one.
-        subprocess.run([*compiler, "-shared", "-pthread", "-Wl,-z,nodelete", *objects, "-o", linked], check=True)
+        linked, own = Path(folder) / target.name, LINKING.get(sys.platform, ())
+        subprocess.run([*compiler, "-shared", "-pthread", *own, *objects, "-o", linked], check=True)
         linked.replace(target)  # A running process may have the old one mapped.
 
 

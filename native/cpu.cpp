@@ -4,6 +4,8 @@
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace modelport {
@@ -24,6 +26,10 @@ Features read_features() {
   has.avx512_bf16 = has.avx512_vnni && (newest & (1u << 5));
 #elif defined(__aarch64__) && defined(__linux__)
   has.neon_dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  int dot = 0;
+  size_t size = sizeof dot;
+  has.neon_dot = sysctlbyname("hw.optional.arm.FEAT_DotProd", &dot, &size, nullptr, 0) == 0 && dot;
 #endif
   return has;
 }

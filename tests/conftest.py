@@ -1,10 +1,14 @@
 import gc
+import json
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import modelport  # noqa: F401 - switches telemetry off before any runtime is imported
+from tests import warm
 
 # Two test processes share the cores, and the threads of OpenMP and BLAS would spend a third of the time spinning.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -16,11 +20,32 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# Tests start hundreds of processes, each of which would otherwise compile the package afresh.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("MODELPORT_OBJECTS", str(Path(__file__).parents[1] / "build/objects"))
+warm.install()
+
+
+def pytest_configure(config):
+    """pytest-xdist's processes inherit the variable, and so share the warm processes."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="warm-")
+        config.add_cleanup(folder.cleanup)
+        Path(folder.name, "variables").write_text(json.dumps({**os.environ, "OPENBLAS_NUM_THREADS": "1"}))
+        os.environ[warm.FOLDER] = folder.name
+    config.warm_folder = os.environ[warm.FOLDER]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    os.environ[warm.FOLDER] = "" if item.get_closest_marker("cold") else item.config.warm_folder
+    name = item.nodeid.lower()
+    is_apart = "paddle" in name  # It crashes beside other frameworks.
+    os.environ[warm.SOURCE] = "plain" if is_apart else "tensorflow" if "tensorflow" in name else "torch"
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MODELPORT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        # Tests start hundreds of workers, each of which would otherwise compile the package afresh.
-        if os.environ.get("PYTHONDONTWRITEBYTECODE"):
-            patch.delenv("PYTHONDONTWRITEBYTECODE")
         yield

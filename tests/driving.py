@@ -14,10 +14,11 @@ import modelport
 from modelport.runtime.core.nesting import flatten_outputs
 
 ROOT = Path(__file__).parents[1]
+MODELPORT = [sys.executable, str(ROOT / "tests/warm.py")]
 
 
 def command(*args, cwd=None, status=0):
-    done = subprocess.run([sys.executable, "-m", "modelport", *map(str, args)], capture_output=True, text=True, cwd=cwd)
+    done = subprocess.run([*MODELPORT, *map(str, args)], capture_output=True, text=True, cwd=cwd)
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,9 +12,11 @@ import pytest
 from tests.build.targets.served_elsewhere import two_layers
 from tests.driving import ROOT
 
+pytestmark = pytest.mark.cold
+
 JOB = """
 import json, numpy, modelport
-from modelport.backends.onnx.kernels import library
+from modelport.runtime.engines.onnx import kernels as library
 
 report = modelport.optimize("m.onnx", None, "out", to="onnx", exact=True, thorough=True, budget=60, threads=1)
 shape = modelport.load("out")(numpy.ones((3, 128), "f"))["y"].shape
@@ -24,12 +27,12 @@ print(json.dumps([statuses["onnx-fp32-kernels"], shape, str(library.LIBRARY), st
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_the_wheel_that_a_git_url_gives_runs_a_search_with_the_kernels(tmp_path):
-    (compiler := tmp_path / "c++").write_text('#!/bin/sh\nexec c++ "$@" -O0\n')  # It compiles several times faster.
-    compiler.chmod(0o755)
     pip, alone = [sys.executable, "-m", "pip", "--quiet"], ["--no-deps", "--no-index", "--no-cache-dir"]
     build = [*pip, "wheel", *alone, "--no-build-isolation", f"git+{ROOT.as_uri()}"]
-    subprocess.run(build, cwd=tmp_path, env=os.environ | {"CXX": str(compiler)}, check=True)
-    (wheel,) = tmp_path.glob("modelport-*linux*.whl")
+    subprocess.run(build, cwd=tmp_path, check=True)
+    (wheel,) = tmp_path.glob("modelport-*-manylinux_2_28_*.whl")
+    verdict = subprocess.check_output([sys.executable, "-m", "auditwheel", "show", wheel], text=True)
+    assert int(re.search(r'platform tag: "manylinux_2_(\d+)_', " ".join(verdict.split()))[1]) <= 28, verdict
     subprocess.run([*pip, "install", *alone, "--target", site := tmp_path / "site", wheel], check=True)
     two_layers(tmp_path / "m.onnx")
     variables = os.environ | {"PYTHONPATH": str(site)}

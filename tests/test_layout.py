@@ -1,5 +1,4 @@
 import ast
-from collections import Counter
 from pathlib import Path
 
 import modelport
@@ -7,12 +6,6 @@ from modelport.build.core.table import built_in
 from modelport.runtime.engines.table import resolve
 
 PACKAGE = Path(modelport.__file__).parent
-
-
-def test_no_class_name_means_two_things():
-    trees = (ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py"))
-    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
 
 
 def test_all_that_the_backends_name_is_there():

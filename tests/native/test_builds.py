@@ -142,6 +142,31 @@ def test_arms_paths_agree_in_emulation(tmp_path):
     assert_all_agree(["qemu-aarch64-static", "-cpu", "cortex-a53", host], "", every=25)
 
 
+@on_x86
+def test_a_path_that_the_assembler_lacks_is_left_out_and_the_others_stay():
+    paths = BUILD["known_paths"](["c++", "-Wa,-march=generic64+avx2+fma+f16c"])
+    assert list(paths) == ["avx2", "portable"]
+
+
+def test_an_object_is_compiled_once_unless_it_has_warnings(tmp_path, monkeypatch):
+    monkeypatch.setenv("MODELPORT_OBJECTS", str(tmp_path / "objects"))
+    (compiler := tmp_path / "c++").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\nexec c++ "$@"\n')
+    compiler.chmod(0o755)
+    (clean := tmp_path / "clean.cpp").write_text("int one() { return 1; }")
+    (unused := tmp_path / "unused.cpp").write_text("int two(int x) { return 2; }")
+    compiled(tmp_path, {}, [clean, unused], [], [str(compiler)])
+    with pytest.raises(subprocess.CalledProcessError):
+        compiled(tmp_path, {}, [clean, unused], ["-Werror"], [str(compiler)])
+    assert [(tmp_path / "calls").read_text().count(name) for name in ("clean.cpp", "unused.cpp")] == [1, 2]
+
+
+def test_a_library_that_needs_a_newer_system_is_not_called_manylinux():
+    tag = runpy.run_path(str(NATIVE / "hook.py"))["platform_tag"]
+    assert tag(b"\0GLIBC_2.27\0GLIBCXX_3.4.21\0CXXABI_1.3.9\0") == f"manylinux_2_28_{platform.machine()}"
+    for needed in (b"\0GLIBC_2.34\0", b"\0GLIBC_2.27\0GLIBCXX_3.4.29\0", b"\0libc.musl-x86_64.so.1\0"):
+        assert tag(needed) == f"linux_{platform.machine()}"
+
+
 @pytest.mark.skipif("MODELPORT_ORT_INCLUDE" not in os.environ, reason="needs the folder of onnxruntime_c_api.h")
 def test_our_declarations_are_those_of_the_real_header():
     checks = HERE / "against_header.cpp"

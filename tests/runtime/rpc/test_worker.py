@@ -13,6 +13,8 @@ from modelport.runtime.core.errors import InputError, StepError, VerificationErr
 from modelport.runtime.rpc.worker import InProcess, Worker
 from tests.runtime.rpc import worker_tasks as tasks
 
+pytestmark = pytest.mark.cold
+
 
 @pytest.fixture(scope="module")
 def worker():

@@ -29,9 +29,9 @@ KEY = {"Authorization": "Bearer secret"}
 
 
 @contextlib.contextmanager
-def serving(bundle, *flags):
-    line = [sys.executable, "-m", "modelport", "serve", str(bundle), "--port", "0", *flags]
-    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
+def serving(bundle, *flags, python=sys.executable, **settings):
+    line = [python, "-m", "modelport", "serve", str(bundle), "--port", "0", *flags]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **settings) as server:
         try:
             found = re.search(r"http://(127\.0\.0\.1:\d+)$", server.stdout.readline())
             assert found, server.stderr.read()

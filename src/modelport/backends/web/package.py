@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import json
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modelport.backends.web import emulator as stand_in
-from modelport.backends.web import transformers_js
+from modelport.backends.web import emulator, transformers_js
 from modelport.backends.web.backend import WEB
 from modelport.backends.web.one_file import write_one_file
-from modelport.build.deploy.served import check_outside
-from modelport.build.system.staging import explaining_write, flush, real_path, staged_beside
-from modelport.build.system.unlisted import replace_keeping_unlisted
+from modelport.build.deploy.destination import staged_package
 from modelport.build.targets.replay import replay_on, why_not_on
 from modelport.runtime.bundle.golden import read_stored
 from modelport.runtime.bundle.manifest import ArtifactRecord, Manifest
@@ -28,7 +23,6 @@ from modelport.runtime.core.draws import SEED
 from modelport.runtime.core.errors import InputError, VerificationError
 from modelport.runtime.core.rows import ROWS_APART
 from modelport.runtime.server.names import check_entries, plain_name
-from modelport.runtime.system.swap import recover
 from modelport.runtime.tasks.record import PROCESSOR
 
 _INDEX = "modelport.json"
@@ -59,14 +53,12 @@ class WebFolder:
 def package_for_web(
     bundle: Bundle, output: Path, artifact: str | None, entries: Sequence[str], force: bool
 ) -> WebFolder:
-    manifest, target = bundle.manifest, real_path(output)
+    manifest = bundle.manifest
     check_entries(bundle, entries)
-    _check_destination(output, bundle, force)
-    bundle = snapshot_of(bundle, bundle.artifact(artifact), with_golden=True)
-    records, notes = _choose(bundle, artifact)
-    stems = _stems(manifest, entries or list(manifest.entries))
-    with staged_beside(output, target) as work:
-        (folder := work / "web").mkdir()
+    with staged_package(output, bundle, _INDEX, force) as (folder, index):
+        bundle = snapshot_of(bundle, bundle.artifact(artifact), with_golden=True)
+        records, notes = _choose(bundle, artifact)
+        stems = _stems(manifest, entries or list(manifest.entries))
         (folder / "onnx").mkdir()
         models = tuple(_write_model(bundle, record, checked, stems, folder) for record, checked in records)
         _copy_assets(bundle, folder)
@@ -74,36 +66,9 @@ def package_for_web(
             transformers_js.add_files(manifest, folder, models[0].dtype)
         notes += [*_notes([record for record, _ in records], manifest, not lacking), *filter(None, [lacking])]
         found = WebFolder(models, ("onnxruntime-web", *["transformers.js"] * (not lacking)), tuple(notes))
-        described = {name: _write_entry(bundle, name, stem, folder) for name, stem in stems.items()}
-        written = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-        index = dataclasses.asdict(found) | {"entries": described, "files": written}
-        (folder / _INDEX).write_text(json.dumps(index, indent=2))
-        with explaining_write(output):
-            flush(folder, *folder.rglob("*"))
-            _check_destination(output, bundle, force)
-            replace_keeping_unlisted(folder, target, _listed_in(target).__contains__)
+        index |= dataclasses.asdict(found)
+        index["entries"] = {name: _write_entry(bundle, name, stem, folder) for name, stem in stems.items()}
     return found
-
-
-def _listed_in(folder: Path) -> set[str]:
-    """The files that the index of an earlier run names."""
-    listed = {_INDEX}
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        index = json.loads((folder / _INDEX).read_bytes())
-        listed.update(path for model in index["models"] for path in model["files"].values())
-        listed.update(index["files"])
-    return listed
-
-
-def _check_destination(output: Path, bundle: Bundle, force: bool) -> None:
-    recover(target := real_path(output))
-    check_outside(output, bundle)
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
-        return
-    if not (target / _INDEX).is_file() or bundle.path.is_relative_to(target):
-        raise InputError(f"{output} exists and was not written by package, so it is left alone. Choose another output.")
-    if not force:
-        raise InputError(f"{output} already exists. Use --force to replace it, or choose another output.")
 
 
 def _choose(bundle: Snapshot, asked: str | None) -> tuple[list[tuple[ArtifactRecord, str]], list[str]]:
@@ -134,7 +99,7 @@ def _check_in_browser(bundle: Bundle, record: ArtifactRecord) -> str:
     if gated := [cpu for cpu in record.verified_on if cpu.architecture == WEB.cpu.architecture]:
         return f"held to the gate on {gated[0].name}"
     try:
-        browser = stand_in.find()
+        browser = emulator.find()
     except InputError:
         return "not run in a browser, for which modelport env web sets one up"
     if not record.golden:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from importlib import metadata
 
+from modelport.runtime import VERSION
 from modelport.runtime.bundle.manifest import ArtifactRecord, Manifest
 from modelport.runtime.engines.runner import KERNELS
 from modelport.runtime.engines.table import engine_of
@@ -24,6 +25,6 @@ def has_same_runtime(manifest: Manifest, record: ArtifactRecord) -> bool:
 
 def _installed_version(package: str) -> str | None:
     try:
-        return metadata.version(package)
+        return VERSION if package == "modelport" else metadata.version(package)  # A packaged folder has no metadata.
     except metadata.PackageNotFoundError:
         return None

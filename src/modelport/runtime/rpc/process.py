@@ -17,7 +17,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import psutil
 
@@ -65,6 +65,14 @@ class Observer(Protocol):
 OBSERVER: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
+def launch(
+    name: str, command: list[str], env: dict[str, str], passed: list[int], group: int
+) -> subprocess.Popen[bytes]:
+    """Start the worker called `name`, with the `passed` descriptors, in that process group."""
+    output: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(command, env=env, pass_fds=passed, process_group=group, **output)
+
+
 class WorkerProcess:
     """`send` and `receive` raise StepError when the process dies or passes a limit; the caller then stops it."""
 
@@ -99,15 +107,9 @@ class WorkerProcess:
         package = str(Path(__file__).parents[2] / "__init__.py")
         settings = [package, path, theirs.fileno(), verbose, preload, observed]
         try:
-            self._child = subprocess.Popen(
-                [*emulator, python or sys.executable, "-P", "-u", "-c", _BOOTSTRAP, json.dumps(settings)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env={**variables, **os.environ},
-                pass_fds=[each.fileno() for each in passed],
-                process_group=self._watchdog.pid,
-            )
+            command = [*emulator, python or sys.executable, "-P", "-u", "-c", _BOOTSTRAP, json.dumps(settings)]
+            descriptors = [each.fileno() for each in passed]
+            self._child = launch(name, command, {**variables, **os.environ}, descriptors, self._watchdog.pid)
         except BaseException:
             self._channel.close()
             self._watchdog.kill()
