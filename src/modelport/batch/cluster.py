@@ -1,7 +1,5 @@
 """Connect to a Ray cluster, or start one that only this machine can reach."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os

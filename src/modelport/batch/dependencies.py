@@ -1,7 +1,5 @@
 """Which of the paths in a worker's log its model may depend on."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import sys

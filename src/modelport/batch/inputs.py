@@ -1,7 +1,5 @@
 """The files that a job is known to read before it runs. They go into its fingerprint, and travel to a cluster."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import hashlib

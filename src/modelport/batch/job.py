@@ -1,7 +1,5 @@
 """One job: build its bundle, hand it over, and tell later whether it is still up to date."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import html

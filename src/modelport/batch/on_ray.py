@@ -1,7 +1,5 @@
 """Run jobs on a Ray cluster. A job times its candidates, so it has all the cores that one node has free."""
 
-from __future__ import annotations
-
 import dataclasses
 import time
 from collections import deque

@@ -1,7 +1,5 @@
 """Carry a job's files to a node, and its bundle back, without a shared disk."""
 
-from __future__ import annotations
-
 import dataclasses
 import shutil
 import tarfile

@@ -4,8 +4,6 @@ Ray keeps a task waiting without a word for as long as its resources are held. A
 them, so a job is sent only once its group is in place.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Run the jobs that are missing. One failure does not stop the rest."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

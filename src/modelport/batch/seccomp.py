@@ -3,8 +3,6 @@
 This is seccomp's user notification, which needs Linux 5.5 and no privileges. Nothing is ever denied.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import fcntl

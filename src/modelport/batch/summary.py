@@ -1,7 +1,5 @@
 """A batch's results as JSON, as a spreadsheet and as a page."""
 
-from __future__ import annotations
-
 import contextlib
 import csv
 import dataclasses

@@ -1,7 +1,5 @@
 """`optimize` and `export`: check the arguments, then run the search."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import math

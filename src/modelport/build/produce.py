@@ -1,7 +1,5 @@
 """One run from start to end: probe the source, let the loop find the artifacts, and write the bundle."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """`modelport run` with inputs of its own: print each one's answer."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The inputs of `modelport run`: its arguments, and the lines of stdin."""
 
-from __future__ import annotations
-
 import io
 import json
 import os

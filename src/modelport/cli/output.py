@@ -1,7 +1,5 @@
 """Tables, JSON and progress."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import sys

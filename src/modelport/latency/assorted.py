@@ -1,7 +1,5 @@
 """A random network of the operators that have no weights, on tensors of every rank and size."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Time random networks on this machine, in rounds, and keep a device profile of their kernels."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import random

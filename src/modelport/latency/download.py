@@ -1,7 +1,5 @@
 """Open a device profile from a path or a URL."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

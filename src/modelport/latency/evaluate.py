@@ -1,7 +1,5 @@
 """Predicted against measured latency, beside simpler predictors and the machine's own noise."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import json

@@ -1,7 +1,5 @@
 """Any source as an ONNX file, unverified: enough to count its kernels."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import shutil

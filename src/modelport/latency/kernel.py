@@ -1,7 +1,5 @@
 """A kernel: one operator after the runtime's fusions, as the few numbers that its time depends on."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The layers that random networks are made of, written as exporters write them, so that they fuse alike."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Describe each node of an optimized ONNX graph as a kernel."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Sequence

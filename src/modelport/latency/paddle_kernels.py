@@ -1,7 +1,5 @@
 """Paddle-Lite's operators as kernels, so that PaddleSlim's tables and ONNX graphs speak of the same things."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Sequence

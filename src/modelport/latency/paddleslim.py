@@ -1,7 +1,5 @@
 """Read PaddleSlim's latency tables: the text form, and the pickled dict, which is read without unpickling it."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import pickletools

@@ -1,7 +1,5 @@
 """Predicted against measured latency, as tables and as a plot."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """A model's latency, as the sum of its kernels' times in a device profile."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from collections import defaultdict

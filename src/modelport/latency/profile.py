@@ -4,8 +4,6 @@ Every format version stays readable. A new key needs a default; a change that an
 new FORMAT_VERSION. That goes for what a kernel's kind and sizes mean, and for the reference networks.
 """
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Iterator

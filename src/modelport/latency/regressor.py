@@ -3,8 +3,6 @@
 It is in NumPy because calibration has only the base install, and the result must be plain data.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias

@@ -1,7 +1,5 @@
 """Choose the input shapes that a graph's latency is predicted at."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """The user's model for convert-model, in the shape that modelport takes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """The flags of convert-model: its own, and those that the user's model file and dataloader add."""
 
-from __future__ import annotations
-
 import argparse
 import inspect
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """`convert-model`: one model, from a training framework to a serving format."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import tempfile

@@ -1,7 +1,5 @@
 """What convert-model learns from its worker, which alone imports the user's code; and the file of tensor names."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What a worker loads for convert-model: the user's model and data, in the shapes that modelport takes."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

@@ -1,7 +1,5 @@
 """convert-model's TensorFlow inputs: a Keras model with its serving function, an Estimator, or a SavedModel."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """A DeepFilterNet model as the three ONNX parts, and the archive, that its Rust runtime reads."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import os

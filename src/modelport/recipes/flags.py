@@ -1,7 +1,5 @@
 """Parse a recipe's flags as the script that it replaces did."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Sequence
 from pathlib import Path

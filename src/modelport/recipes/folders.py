@@ -1,7 +1,5 @@
 """Hand a SavedModel over as a folder, whole or not at all."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """One operator's latency from a device profile, for rows of features as PaddleSlim lays them out."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Export into a private bundle, and hand its artifacts over as the plain files that a script's users expect."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json

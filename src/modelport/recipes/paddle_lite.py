@@ -1,7 +1,5 @@
 """PaddleSlim's helpers for mobile export and latency prediction."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import time

@@ -1,7 +1,5 @@
 """Run one of PaddleSlim's helpers for mobile export and latency prediction. Its parameters are the flags."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

@@ -1,7 +1,5 @@
 """Save a Paddle classifier or detector under the names that PaddleSlim gives it."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from collections.abc import Sequence

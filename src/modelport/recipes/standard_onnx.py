@@ -1,7 +1,5 @@
 """Keep an ONNX file to what any runtime reads."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

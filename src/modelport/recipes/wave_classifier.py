@@ -1,7 +1,5 @@
 """A waveform classifier as four TorchScript files: traced and scripted, each in fp32 and int8."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

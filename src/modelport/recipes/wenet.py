@@ -1,7 +1,5 @@
 """A WeNet model as frozen TorchScript for its C++ decoder, in fp32 or bf16, and in int8."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path

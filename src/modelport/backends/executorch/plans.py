@@ -1,7 +1,5 @@
 """The ExecuTorch candidates. They are for phones, so `optimize` tries them only if it is asked to."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """A PEFT adapter, merged into its base model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Where a Hugging Face model's files are: at a pinned revision, under a timm name, or in ONNX alone."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from modelport.build.encoders.hub_files import CommitFolder, file_at_hand

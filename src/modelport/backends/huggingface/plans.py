@@ -1,7 +1,5 @@
 """The routes that give a language model a cache."""
 
-from __future__ import annotations
-
 from modelport.build.core.plan import Move, Route
 from modelport.build.reference.code import Code
 from modelport.build.search.planner import Planner

@@ -1,7 +1,5 @@
 """A Hugging Face model's own `generate` and `forward`, which its artifacts' generations are held to."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import Any

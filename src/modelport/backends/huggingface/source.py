@@ -1,7 +1,5 @@
 """A Hugging Face model, by name or from a folder, with its own tokenizer or processor."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """The task of a Hugging Face model, and the pipeline or sentence-transformers class that its users call for it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

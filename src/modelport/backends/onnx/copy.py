@@ -1,7 +1,5 @@
 """An ONNX source as an ONNX artifact, with its weights beside it."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import onnx_ir as ir

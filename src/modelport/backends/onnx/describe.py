@@ -1,7 +1,5 @@
 """What an ONNX file holds."""
 
-from __future__ import annotations
-
 from collections import Counter
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Run an ONNX source with other rounding, and with its ties in another order."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import re

@@ -1,7 +1,5 @@
 """Make an ONNX graph's random draws follow a seed, as `core.draws` describes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

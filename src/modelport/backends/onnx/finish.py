@@ -1,7 +1,5 @@
 """Give a freshly exported graph the entry's signature, tidy it, and save it."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common

@@ -1,7 +1,5 @@
 """Where an ONNX graph's time and work go, as ONNX Runtime's profiler tells it."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math

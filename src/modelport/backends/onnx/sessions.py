@@ -1,7 +1,5 @@
 """Open a graph in ONNX Runtime, for a pass that wants to try it."""
 
-from __future__ import annotations
-
 import tempfile
 from pathlib import Path
 from typing import Any

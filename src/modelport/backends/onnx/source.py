@@ -1,7 +1,5 @@
 """An ONNX file as the source. Its reference answers come from ONNX Runtime."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """ONNX to OpenVINO IR."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 

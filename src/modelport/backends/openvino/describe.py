@@ -1,7 +1,5 @@
 """What an OpenVINO IR holds. It is read as XML, so OpenVINO need not be installed."""
 
-from __future__ import annotations
-
 from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree

@@ -1,7 +1,5 @@
 """The int8 step for OpenVINO: a quick draft, or the real artifact from NNCF."""
 
-from __future__ import annotations
-
 import openvino
 
 from modelport.backends.openvino import int8_draft

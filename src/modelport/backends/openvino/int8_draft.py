@@ -1,7 +1,5 @@
 """A graph that runs about as fast as NNCF's int8 will, made in a second. Its ranges are made up."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Int8 for OpenVINO, through NNCF."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import logging

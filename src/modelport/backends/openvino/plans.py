@@ -1,7 +1,5 @@
 """The OpenVINO candidates."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 

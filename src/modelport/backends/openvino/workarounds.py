@@ -1,7 +1,5 @@
 """Rewrite the ONNX that OpenVINO's CPU runtime gets wrong when sizes are dynamic."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

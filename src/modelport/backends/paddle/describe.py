@@ -1,7 +1,5 @@
 """What a Paddle inference model holds."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from modelport.backends.paddle.read_program import read_program

@@ -1,7 +1,5 @@
 """Post-training int8 for a Paddle program. The layers that suffer most stay in float, until the gate is met."""
 
-from __future__ import annotations
-
 import math
 import shutil
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """A Paddle Layer, or a modelport.Model of them, as the source."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import functools

@@ -3,8 +3,6 @@
 Paddle 3 can still trace into the older format, but more and more of its functions refuse to run there.
 """
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import dataclass
 from pathlib import Path

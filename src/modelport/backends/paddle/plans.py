@@ -1,7 +1,5 @@
 """The routes from a Paddle model, and the candidates that Paddle Inference and Paddle-Lite run."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 

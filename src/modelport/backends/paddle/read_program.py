@@ -1,7 +1,5 @@
 """What a Paddle program's file says of itself. A damaged one is refused here, since Paddle would abort on it."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """A Paddle source as an inference model. A Layer is traced into `model.json`, or with `legacy` `model.pdmodel`."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import re

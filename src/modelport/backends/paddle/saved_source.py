@@ -1,7 +1,5 @@
 """A saved Paddle inference model as the source. The reference is its program, run as it is written."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Iterable
 from pathlib import Path

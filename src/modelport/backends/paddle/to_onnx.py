@@ -1,7 +1,5 @@
 """A Paddle inference model to ONNX."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import re

@@ -1,7 +1,5 @@
 """Write a Paddle program in the older format: model.pdmodel, a protobuf message, and model.pdiparams."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path

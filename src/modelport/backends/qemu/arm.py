@@ -1,7 +1,5 @@
 """A 64-bit ARM CPU: the distribution's ARM Python, with ONNX Runtime and the kernels, under QEMU."""
 
-from __future__ import annotations
-
 import functools
 import os
 import runpy

@@ -1,7 +1,5 @@
 """An x86 CPU with AVX2 and nothing newer: this machine's own Python and runtimes, under QEMU."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from modelport.backends.qemu.backend import AVX2

@@ -1,7 +1,5 @@
 """Unpack the distribution's packages into a folder, without root and without touching the system's own."""
 
-from __future__ import annotations
-
 import subprocess
 import tempfile
 from collections.abc import Sequence

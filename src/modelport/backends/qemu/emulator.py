@@ -1,7 +1,5 @@
 """Find or fetch QEMU's user-mode emulator, and open an artifact in a worker that runs under it."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 import shutil

@@ -1,7 +1,5 @@
 """What a SavedModel, a Keras file or a TensorFlow Lite file holds: its kind, its entries and its operators."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Tell TensorFlow's kinds of model apart, without importing it."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

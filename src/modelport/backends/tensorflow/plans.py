@@ -1,7 +1,5 @@
 """The candidates that TensorFlow and TensorFlow Lite run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from modelport.build.core.plan import Plan, exact_plan

@@ -3,8 +3,6 @@
 The network is strongly typed, as every one is in TensorRT 11: it computes in the types that the graph has.
 """
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

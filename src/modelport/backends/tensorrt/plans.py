@@ -1,7 +1,5 @@
 """The candidates that run on a GPU. Each starts from a graph that has passed its gate on the CPU."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Iterator

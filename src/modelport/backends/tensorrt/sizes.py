@@ -1,7 +1,5 @@
 """Choose the sizes that an entry's engine is built for, from its samples and its axes' bounds."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from dataclasses import dataclass

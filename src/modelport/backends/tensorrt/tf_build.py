@@ -1,7 +1,5 @@
 """A SavedModel to one whose subgraphs are TensorRT engines, built ahead for a range of shapes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import tensorflow as tf

@@ -1,7 +1,5 @@
 """What a TorchScript file or an exported program holds."""
 
-from __future__ import annotations
-
 from collections import Counter
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """The routes from a PyTorch model, with their repairs, and the candidates that torch itself runs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

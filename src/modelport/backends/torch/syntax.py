@@ -1,7 +1,5 @@
 """Questions about the syntax of a model's code."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import functools

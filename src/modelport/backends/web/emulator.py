@@ -1,7 +1,5 @@
 """Headless Chromium with onnxruntime-web's WebAssembly build."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import shutil

@@ -1,7 +1,5 @@
 """What Python and the page send each other: the length of a JSON header, that header, and the tensors' bytes."""
 
-from __future__ import annotations
-
 import json
 import math
 import struct

@@ -1,7 +1,5 @@
 """An ONNX artifact as one file, which a browser can open by its address alone."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Write a bundle as a folder that transformers.js or onnxruntime-web opens as it is."""
 
-from __future__ import annotations
-
 import dataclasses
 import shutil
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The files that transformers.js reads beside a graph, where they differ from those that transformers saves."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

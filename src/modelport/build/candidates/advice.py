@@ -1,7 +1,5 @@
 """What to tell the user to do about a wrong artifact. A fix is given only where the checks point to it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from modelport.build.reference.probes import Probe

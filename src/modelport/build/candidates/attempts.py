@@ -1,7 +1,5 @@
 """What came of trying one route for one entry, and what to tell the user when none of them worked."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Hold an artifact that has passed here to its gate again, on the platform that will serve it."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 

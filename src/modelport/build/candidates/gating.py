@@ -1,7 +1,5 @@
 """Hold one candidate's opened artifacts to all the gates that apply to them."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping

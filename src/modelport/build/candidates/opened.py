@@ -1,7 +1,5 @@
 """A candidate's artifacts, opened by their runtime in a worker that is borrowed for as long as they are needed."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Mapping

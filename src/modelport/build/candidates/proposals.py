@@ -1,7 +1,5 @@
 """Ask the backends for their plans, tell them what is known, and leave out what cannot be built here."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """Time a candidate against the leader, and at last the source against the winner."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TypeAlias
 

@@ -1,7 +1,5 @@
 """The time that a run may take, and what it went on."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """What a saved model holds, as a backend's inspector tells it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """An environment that `modelport env` creates, for a framework whose versions clash with everything else's."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

@@ -1,7 +1,5 @@
 """The terms in which outputs are compared with the source's."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 

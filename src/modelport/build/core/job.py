@@ -1,7 +1,5 @@
 """What a route or a pass is given, and what it answers."""
 
-from __future__ import annotations
-
 import keyword
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A model with several entries, as a user describes it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field

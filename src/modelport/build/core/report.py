@@ -1,7 +1,5 @@
 """What a run found: the one record behind the table, the JSON and the HTML page."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """What the user asked for, as plain data that a worker can be sent."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any

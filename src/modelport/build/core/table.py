@@ -5,8 +5,6 @@ the folders of `modelport.backends`. Another package adds its own with an entry 
 which names a `Backend`, or a list of backends and records.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 import pkgutil

@@ -1,7 +1,5 @@
 """Whether Triton may join several requests into one call."""
 
-from __future__ import annotations
-
 from modelport.build.deploy.served import EntryToServe, Served
 from modelport.runtime.bundle.open import files_of
 from modelport.runtime.core.errors import InputError, first_line

@@ -1,7 +1,5 @@
 """A model's config.pbtxt, and the files of its initial state."""
 
-from __future__ import annotations
-
 import hashlib
 from dataclasses import dataclass
 from typing import Any

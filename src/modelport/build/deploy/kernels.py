@@ -1,7 +1,5 @@
 """Serving an artifact that has modelport's own operators."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Triton's OpenVINO backend takes -1 in a config only for a dimension that has no upper bound."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Protobuf's text format, from plain data."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any

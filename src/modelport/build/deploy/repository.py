@@ -1,7 +1,5 @@
 """Write a bundle into a Triton model repository: a model for each entry, or a new version of it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

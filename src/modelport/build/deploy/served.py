@@ -1,7 +1,5 @@
 """What is to be packaged, and one entry's artifact as a Triton backend sees it."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """For each runtime, the Triton backend that serves its files, with the names and files that it expects."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Turn audio, images and text into a model's inputs, where the model brings no processor."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Turn samples into inputs by a task's own steps, so that no processor is needed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any

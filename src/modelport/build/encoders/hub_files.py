@@ -1,7 +1,5 @@
 """The files of a Hugging Face model, in a folder or on the Hub."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable
 from pathlib import Path

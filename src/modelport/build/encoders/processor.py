@@ -1,7 +1,5 @@
 """Turn audio, images and text into inputs with a Hugging Face tokenizer or processor."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,14 +12,7 @@ from modelport.build.encoders.hub_files import file_at_hand, find_file
 from modelport.build.samples.read import Sample
 from modelport.runtime.core.errors import InputError, require
 from modelport.runtime.core.signature import Signature
-from modelport.runtime.tasks.processor import (
-    LOADERS,
-    Processor,
-    TextRules,
-    parts_of,
-    try_loading,
-    why_not_loaded,
-)
+from modelport.runtime.tasks.processor import LOADERS, Processor, TextRules, parts_of, try_loading, why_not_loaded
 from modelport.runtime.tasks.record import Medium
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "spiece.model", "sentencepiece.bpe.model", "vocab.txt")

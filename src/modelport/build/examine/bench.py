@@ -1,7 +1,5 @@
 """Time finished bundles side by side, each artifact in a process of its own."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import tempfile

@@ -1,7 +1,5 @@
 """What a bundle or a model file holds, without running it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path

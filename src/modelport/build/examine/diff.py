@@ -1,7 +1,5 @@
 """Compare a bundle's artifact with its source again, and say where they part."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from modelport.build.core.job import Built

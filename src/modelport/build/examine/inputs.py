@@ -1,7 +1,5 @@
 """Read samples for a bundle, as they were read for its source."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """What changed from one bundle to the next: its signature, its outputs and its speed."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import statistics

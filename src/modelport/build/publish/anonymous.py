@@ -1,7 +1,5 @@
 """A report that names no sample, for the page that travels with the bundle."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import re

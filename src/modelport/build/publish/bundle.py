@@ -1,7 +1,5 @@
 """Write the chosen artifacts, their golden vectors and the report as a bundle."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Store the gate's inputs and the source's answers in a bundle, for `tune`."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Add the chosen artifact's time per operator to a report, where that is cheap."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 

@@ -1,7 +1,5 @@
 """Gather a run's candidates into its report."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path

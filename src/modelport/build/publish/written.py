@@ -1,7 +1,5 @@
 """The last check: call the written bundle through `load` and `predict`, as its user will."""
 
-from __future__ import annotations
-
 import tempfile
 from pathlib import Path
 

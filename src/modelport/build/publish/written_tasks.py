@@ -1,7 +1,5 @@
 """The workers' tasks for the last check. The artifact's worker loads the bundle, and the source's judges `predict`."""
 
-from __future__ import annotations
-
 import dataclasses
 import pickle
 import warnings

@@ -5,8 +5,6 @@ each 16 inputs are split in two sets, each with a multiplier of its own. Neither
 of a set add up to more than 128, so its sum fits for any input, and is widened once.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Choose the layers of a model that generates which may be narrow, by what each adds to the KL divergence."""
 
-from __future__ import annotations
-
 import bisect
 import math
 import time

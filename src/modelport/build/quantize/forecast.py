@@ -1,7 +1,5 @@
 """Predict, from the search samples, how a quantized model will fare at the lossy gate on other samples."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Weights to integers of 8 or 4 bits, with a multiplier for each group of a column's inputs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

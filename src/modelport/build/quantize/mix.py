@@ -1,7 +1,5 @@
 """Choose how to run each layer: the least time for which the model's outputs still pass the gate."""
 
-from __future__ import annotations
-
 import shutil
 import tempfile
 import time

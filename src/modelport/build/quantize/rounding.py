@@ -1,7 +1,5 @@
 """Weights to 8-bit integers, with a scale for each output."""
 
-from __future__ import annotations
-
 from typing import Protocol
 
 import numpy as np

@@ -1,7 +1,5 @@
 """How much each layer's quantization harms the outputs, measured within a time limit."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Sequence

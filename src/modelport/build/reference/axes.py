@@ -1,7 +1,5 @@
 """Work out which axes are dynamic, and which of them move together."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Callable, Container, Sequence

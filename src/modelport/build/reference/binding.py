@@ -1,7 +1,5 @@
 """Turn the user's samples into an entry's named arrays."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias, TypeVar

@@ -1,7 +1,5 @@
 """What the probes found out about the model's own code."""
 
-from __future__ import annotations
-
 import hashlib
 import linecache
 from collections.abc import Sequence

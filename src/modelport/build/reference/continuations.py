@@ -4,8 +4,6 @@ A passage is a Case. Its inputs are what `generate` takes. Its outputs are all t
 scores from which the last of those tokens followed. The first window of a long recording also has all its features.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import itertools

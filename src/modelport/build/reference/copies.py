@@ -1,7 +1,5 @@
 """Find the samples that are copies or near-copies of one another. They show nothing new, and so count as one."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Stop a call that would never end, as a loop that halves a value does once that value is infinite."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import sys

@@ -1,7 +1,5 @@
 """Probe one entry of the source model: infer its signature, and collect what the exact gate will check."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Probes that the usual ones cannot reach by degrees: empty axes, and integers up to the largest of their type."""
 
-from __future__ import annotations
-
 import dataclasses
 import time
 

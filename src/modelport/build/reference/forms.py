@@ -1,7 +1,5 @@
 """Find from the samples how an entry is called: with optional inputs, with switches, and with lists of any length."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import itertools

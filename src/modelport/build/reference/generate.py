@@ -1,7 +1,5 @@
 """Make valid inputs of any size from the samples: token ids stay in range, and masks and lengths stay consistent."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import zlib

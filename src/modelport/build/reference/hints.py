@@ -1,7 +1,5 @@
 """What the user, the source and the labels say that each output is."""
 
-from __future__ import annotations
-
 from modelport.build.core.fidelity import Hint
 from modelport.build.reference.reference import EntryReference
 from modelport.build.samples.label_classes import as_classes, count_hits

@@ -1,7 +1,5 @@
 """The source's answers to the samples that only a lossy candidate needs: to calibrate, to search and to be judged."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Container, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Settle which tensors are a streaming entry's state, and what they are before the first chunk."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import dataclasses

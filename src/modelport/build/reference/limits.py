@@ -1,7 +1,5 @@
 """Find how far the source model lets each axis and each integer input go."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import time

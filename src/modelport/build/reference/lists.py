@@ -1,7 +1,5 @@
 """Find out how a model treats the items of a list: each by itself, or together."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import re

@@ -1,7 +1,5 @@
 """Samples for a model file that states its inputs. Which sizes it takes, it does not state."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

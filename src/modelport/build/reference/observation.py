@@ -1,7 +1,5 @@
 """What the probes saw of the model's conditions: which went one way only, and what might turn them."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math

@@ -1,7 +1,5 @@
 """A model of several parts: capture each one's inputs from runs of the whole, and name the axes that they share."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import re

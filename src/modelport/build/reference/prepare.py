@@ -1,7 +1,5 @@
 """Bring one entry's samples into named arrays on disk, and tell whether it has been probed like this before."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import dataclasses

@@ -1,7 +1,5 @@
 """What running the source model yields: all that the search needs to build, verify and time candidates."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias

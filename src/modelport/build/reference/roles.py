@@ -1,7 +1,5 @@
 """Share the user's samples out, so that the final verdict comes from samples that nothing was tuned on."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections.abc import Container, Hashable, Sequence

@@ -1,7 +1,5 @@
 """Find the axis, if there is one, along which the source answers each row as it would that row alone."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Iterator

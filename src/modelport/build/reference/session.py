@@ -1,7 +1,5 @@
 """The opened source model of one run, and where each of its entries gets its samples."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import tempfile

@@ -1,7 +1,5 @@
 """How an entry is probed differently when it has state, or is called many times."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence

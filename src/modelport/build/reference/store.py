@@ -1,7 +1,5 @@
 """Check that the samples agree with each other, and keep them on disk."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import math

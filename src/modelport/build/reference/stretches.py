@@ -1,7 +1,5 @@
 """Samples made louder and quieter, to see whether a lossy artifact holds beyond the levels that they have."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Container, Sequence
 from dataclasses import dataclass

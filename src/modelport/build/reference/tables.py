@@ -3,8 +3,6 @@
 A runtime may wrap an id round, or read zeros for it, where the source raises. So `load` checks the ids itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

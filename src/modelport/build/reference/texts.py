@@ -1,7 +1,5 @@
 """Vary the samples' texts, for a model that takes strings."""
 
-from __future__ import annotations
-
 import string
 from typing import Literal, TypeAlias
 

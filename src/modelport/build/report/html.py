@@ -1,7 +1,5 @@
 """The report as one page that needs no network and no script."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

@@ -3,8 +3,6 @@
 It is laid out here, since a rich table cannot run a sentence under a row, and a column of reasons does not fit in 80.
 """
 
-from __future__ import annotations
-
 import textwrap
 
 from rich.cells import cell_len, set_cell_size

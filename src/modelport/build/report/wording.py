@@ -1,7 +1,5 @@
 """How a report's numbers and advice are put into words, alike in the terminal and on the page."""
 
-from __future__ import annotations
-
 import itertools
 import keyword
 import math

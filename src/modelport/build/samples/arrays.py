@@ -1,7 +1,5 @@
 """NumPy's .npy and .npz files."""
 
-from __future__ import annotations
-
 import math
 import zipfile
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Labels from a folder for each class."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from pathlib import Path

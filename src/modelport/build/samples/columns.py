@@ -1,7 +1,5 @@
 """What a table's columns are usually called, and what their cells hold."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Find the sample file that a cell of a table names."""
 
-from __future__ import annotations
-
 import posixpath
 import unicodedata
 from collections import Counter

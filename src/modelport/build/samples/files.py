@@ -1,7 +1,5 @@
 """Which files are samples, and what all their readers share."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from pathlib import Path

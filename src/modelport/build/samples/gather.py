@@ -1,7 +1,5 @@
 """Bring the user's samples, however they were given, into one stream of named items."""
 
-from __future__ import annotations
-
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence

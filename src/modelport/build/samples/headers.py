@@ -1,7 +1,5 @@
 """Find a delimited table's separator and its header row, which may be under a title or missing."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """The kinds of sample, and the suffixes of their files."""
 
-from __future__ import annotations
-
 from pathlib import PurePath
 from typing import Literal, TypeAlias
 

@@ -1,7 +1,5 @@
 """A sample's label as class numbers."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Labels: a table's label column, and the tables that label a folder."""
 
-from __future__ import annotations
-
 import json
 import re
 import unicodedata

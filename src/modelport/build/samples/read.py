@@ -1,7 +1,5 @@
 """A user's sample files as one sequence, decoded only when a sample is asked for."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """CSV, TSV, JSON Lines and Parquet files as rows under named columns."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json

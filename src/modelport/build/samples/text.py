@@ -1,7 +1,5 @@
 """Text samples: the lines of a .txt file, or one or two columns of a table."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from pathlib import Path

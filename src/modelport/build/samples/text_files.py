@@ -1,7 +1,5 @@
 """A text file's characters, however it was saved."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 

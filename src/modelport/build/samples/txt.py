@@ -1,7 +1,5 @@
 """Tell a .txt file that holds a table from one that holds a sample on each line."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 

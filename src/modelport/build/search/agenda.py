@@ -1,7 +1,5 @@
 """The candidates of one run: which are still open, which the user would take, and which leads."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterable
 

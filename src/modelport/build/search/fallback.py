@@ -1,7 +1,5 @@
 """Which artifact `load` falls back on, where the default one is wrong or cannot run."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

@@ -4,8 +4,6 @@ An exact artifact comes first. After that, the candidate that might yet measure 
 draft, real artifact, verdict. So the slow stages are spent only on what can still win.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """What a backend is asked when a run is planned, and what it may go by."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 from typing import Protocol

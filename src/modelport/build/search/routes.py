@@ -1,7 +1,5 @@
 """Find every way from a source to an exact artifact of a format."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from modelport.build.core.plan import Move, Route

@@ -1,7 +1,5 @@
 """Other ways to run a source that are just as right: with other rounding, or with its ties in another order."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The parameters of a model file's functions, from command-line flags."""
 
-from __future__ import annotations
-
 import argparse
 import enum
 import re

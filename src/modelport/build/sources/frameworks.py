@@ -1,7 +1,5 @@
 """Tell a model's framework from its classes, so that none is imported to ask."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from modelport.build.core.model import Model

@@ -1,7 +1,5 @@
 """The sequence lengths past which a model behaves in another way, as its config tells. It imports no framework."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Carry the objects that a Python caller passed to the worker that needs them."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """A user's model file: import it, turn its functions' parameters into flags, and call them."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.machinery
 import importlib.util

@@ -1,7 +1,5 @@
 """Tell what kind of source a location is, and open it."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Mapping

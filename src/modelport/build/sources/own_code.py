@@ -1,7 +1,5 @@
 """Tell the model's own code from the libraries that it calls, and swap rewritten versions of it in and out."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import contextlib

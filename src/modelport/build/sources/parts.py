@@ -1,7 +1,5 @@
 """Take a modelport.Model apart, whatever the framework of its entries."""
 
-from __future__ import annotations
-
 import functools
 import json
 import re

@@ -4,8 +4,6 @@ A reference is taken from the cache only while this hash is the same. So it may 
 not stay the same when the model has changed.
 """
 
-from __future__ import annotations
-
 import enum
 import functools
 import hashlib

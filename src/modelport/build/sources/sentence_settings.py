@@ -1,7 +1,5 @@
 """What sentence-transformers saves beside a transformer: its further modules, its prompts and its limits."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

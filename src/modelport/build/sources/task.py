@@ -1,7 +1,5 @@
 """The task that a source offers, or that the user names for it."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

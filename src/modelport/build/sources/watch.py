@@ -1,7 +1,5 @@
 """What a source can tell of its own code while it runs: which lines ran, and which way each condition went."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol

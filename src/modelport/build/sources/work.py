@@ -3,8 +3,6 @@
 The unit is the nominal second: about what the counted work takes on two idle cores of a recent server.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from modelport.runtime.core.tensors import Tensors, is_float

@@ -1,7 +1,5 @@
 """Write a bundle so that it appears whole or not at all."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os
@@ -9,14 +7,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from modelport.build.system.staging import (
-    check_parent,
-    explaining_write,
-    flush,
-    real_path,
-    staged_beside,
-    staged_file,
-)
+from modelport.build.system.staging import check_parent, explaining_write, flush, real_path, staged_beside, staged_file
 from modelport.build.system.unlisted import refusal, replace_keeping_unlisted
 from modelport.runtime.bundle.archive import names_archive, pack, unlisted_members
 from modelport.runtime.bundle.manifest import MANIFEST_NAME, Manifest, listed_files, save_manifest

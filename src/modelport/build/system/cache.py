@@ -1,7 +1,5 @@
 """The results of steps, kept under a hash of all that went into them."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

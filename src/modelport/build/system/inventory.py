@@ -1,7 +1,5 @@
 """Tell whether a folder's files are still whole, in a time that does not grow with their size."""
 
-from __future__ import annotations
-
 import json
 import os
 import zlib

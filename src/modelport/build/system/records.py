@@ -1,7 +1,5 @@
 """Keep a dataclass in a folder, beside the files that it names, so that the folder can be moved."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from collections.abc import Callable

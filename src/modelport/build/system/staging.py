@@ -1,7 +1,5 @@
 """Outputs appear whole or not at all: each is built beside its destination, then moved into place."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

@@ -1,7 +1,5 @@
 """The tasks that time whatever a worker holds: an artifact, or the source model."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Time two things side by side, so that the machine's drift falls on both alike."""
 
-from __future__ import annotations
-
 import math
 import statistics
 import time

@@ -1,7 +1,5 @@
 """Replace a folder that modelport wrote, and keep whatever else has been put into it."""
 
-from __future__ import annotations
-
 import filecmp
 import os
 import stat

@@ -1,7 +1,5 @@
 """Create what `modelport env` offers, such as a virtual environment for workers. It appears whole or not at all."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

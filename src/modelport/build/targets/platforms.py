@@ -1,7 +1,5 @@
 """The platforms that `--target` names, and what stands in for each on this machine."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Protocol, cast

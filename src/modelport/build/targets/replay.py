@@ -1,7 +1,5 @@
 """Replay an artifact's golden vectors in what stands in for a platform."""
 
-from __future__ import annotations
-
 import functools
 
 from modelport.build.core.table import Platform

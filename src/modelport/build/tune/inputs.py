@@ -1,7 +1,5 @@
 """The inputs that `tune` times."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from modelport.build.core.request import SampleFiles

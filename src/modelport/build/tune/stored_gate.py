@@ -1,7 +1,5 @@
 """Hold an artifact to the gate that `--embed-holdout` stored in its bundle, where there is no source."""
 
-from __future__ import annotations
-
 import dataclasses
 import tempfile
 from collections.abc import Sequence

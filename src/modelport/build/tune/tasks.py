@@ -1,7 +1,5 @@
 """The tasks of `tune`'s workers. Each holds one artifact of a bundle, so that a crash costs only that artifact."""
 
-from __future__ import annotations
-
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path

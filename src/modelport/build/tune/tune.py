@@ -1,7 +1,5 @@
 """Check and time a bundle's artifacts on the machine that will serve it, and choose its default again."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """How many of the source's spans, entities or boxes an artifact keeps."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TypeAlias
 

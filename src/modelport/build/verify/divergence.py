@@ -1,7 +1,5 @@
 """How far one model's chances for the next token are from another's."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from modelport.runtime.core.tensors import Array

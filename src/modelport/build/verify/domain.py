@@ -1,7 +1,5 @@
 """Narrow an artifact's domain, so that it leaves out the probes far outside the samples on which it is wrong."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Run an artifact over whole streams, feeding on its own state, and measure how far it drifts from the source."""
 
-from __future__ import annotations
-
 import dataclasses
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence

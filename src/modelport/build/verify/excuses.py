@@ -1,7 +1,5 @@
 """Ask the source whether it is itself unstable where an artifact missed the exact gate."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path

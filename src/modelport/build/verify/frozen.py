@@ -1,7 +1,5 @@
 """Reject an export that froze something which follows the input, whether or not a probe showed it."""
 
-from __future__ import annotations
-
 from modelport.build.core.job import Built
 from modelport.build.reference.code import Code
 

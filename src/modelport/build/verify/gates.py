@@ -1,7 +1,5 @@
 """Run an opened artifact on its checks, and hold it to the exact gate."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The gate for generation: the scores on the source's own tokens, and then greedy decoding left to itself."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import statistics

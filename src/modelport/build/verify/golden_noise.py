@@ -1,7 +1,5 @@
 """How far an artifact's golden outputs may move on another machine."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Count the values of an integer output that an artifact keeps."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 

@@ -1,7 +1,5 @@
 """Hold an opened artifact to the lossy gate."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path

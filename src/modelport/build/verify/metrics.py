@@ -1,7 +1,5 @@
 """Task metrics on the hold-out, for the source and for an artifact."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import re

@@ -1,7 +1,5 @@
 """Whether embeddings keep their nearest neighbours, by cosine."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from modelport.runtime.core.tensors import Array

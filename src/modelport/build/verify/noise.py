@@ -1,7 +1,5 @@
 """One float output's error against its signal: pooled, for each band of channels, and for each row."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

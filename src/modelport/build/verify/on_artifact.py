@@ -1,7 +1,5 @@
 """The gates' tasks for a worker that has an artifact open."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from modelport.build.reference.probes import Probe

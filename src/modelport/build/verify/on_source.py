@@ -1,7 +1,5 @@
 """The gates' tasks for the worker that holds the source model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from pathlib import Path
 

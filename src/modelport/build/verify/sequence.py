@@ -1,7 +1,5 @@
 """The sequence of checks for one entry of an artifact. A search, `diff` and `tune` all run this one."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence

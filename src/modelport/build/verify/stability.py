@@ -3,8 +3,6 @@
 This is the one excuse for a miss at the exact gate. Each function gives the `noise` that `compare_exactly` takes.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 

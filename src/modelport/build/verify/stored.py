@@ -3,8 +3,6 @@
 These records, and those in them, are part of the bundle's format: a new field needs a default.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 

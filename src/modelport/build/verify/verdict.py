@@ -1,7 +1,5 @@
 """What the gates made of one artifact."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from modelport.build.core.fidelity import OutputFidelity

@@ -1,7 +1,5 @@
 """Decide whether one entry's opened artifact passes its gate, and if not, say why and where."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import math

@@ -1,7 +1,5 @@
 """The tasks of workers that hold no source model: run a pass, or open one candidate and examine it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from pathlib import Path

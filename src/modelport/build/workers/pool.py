@@ -1,7 +1,5 @@
 """The workers of one run. One that has done its work waits for the next, so that its libraries are imported once."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The source worker's tasks for making the reference. A `target` is an empty folder, which may go into the cache."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import pickle

@@ -1,7 +1,5 @@
 """What one run has at hand: its workers, its cache, its budget, and the source model with its reference."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

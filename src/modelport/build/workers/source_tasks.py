@@ -1,7 +1,5 @@
 """The tasks of the worker that holds the source model. `folder` is the run's own, and names its session."""
 
-from __future__ import annotations
-
 import os
 import pickle
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The plainest workload, which the others extend: each call of an entry stands alone."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Load and probe a run's model, and tell which workload it is."""
 
-from __future__ import annotations
-
 from modelport.build.sources.live import Live
 from modelport.build.workers.run import Run
 from modelport.build.workloads import generation_tasks

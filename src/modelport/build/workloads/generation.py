@@ -1,7 +1,5 @@
 """A model that generates: it is also held to the source's own continuations, and timed by the token."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The workers' tasks for a model that generates: write its passages, hold a candidate to them, and time it."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import time

@@ -1,7 +1,5 @@
 """A model in parts, which are also checked chained, inside the whole source model."""
 
-from __future__ import annotations
-
 import dataclasses
 from pathlib import Path
 

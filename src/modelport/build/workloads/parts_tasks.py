@@ -1,7 +1,5 @@
 """The source worker's tasks for running a whole model with artifacts as its parts."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """A model with state, whose errors feed back from each chunk into the next."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from dataclasses import dataclass

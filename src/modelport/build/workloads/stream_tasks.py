@@ -1,7 +1,5 @@
 """The workers' tasks for a streaming entry."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from modelport.build.core.fidelity import Meaning

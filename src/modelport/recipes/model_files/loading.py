@@ -1,7 +1,5 @@
 """What the recipes' model files share."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterable, Iterator

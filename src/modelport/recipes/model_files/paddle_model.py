@@ -1,7 +1,5 @@
 """A Paddle classifier or detector, with the inputs' names and the one shape that PaddleSlim saves it with."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 import os

@@ -1,7 +1,5 @@
 """Compare the files that one artifact needs with their checksums."""
 
-from __future__ import annotations
-
 import posixpath
 
 from modelport.runtime.bundle.manifest import ArtifactRecord, Manifest, check_files, files_under

@@ -1,7 +1,5 @@
 """Replay an artifact's golden vectors on this machine."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable

@@ -4,8 +4,6 @@ Every format version stays readable. A new key needs a default, since older bund
 reader would misread needs a new FORMAT_VERSION. That goes for the core records that are stored here too.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import hashlib

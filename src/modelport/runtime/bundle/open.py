@@ -1,7 +1,5 @@
 """Open a bundle, whether it is a folder or an archive."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import tempfile

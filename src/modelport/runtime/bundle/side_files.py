@@ -1,7 +1,5 @@
 """The files that a runtime reads besides the one that it is given. No checksum covers one that is not listed."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 from pathlib import PurePosixPath

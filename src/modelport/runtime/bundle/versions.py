@@ -1,7 +1,5 @@
 """Tell whether an artifact's runtime is still the one that it was verified with."""
 
-from __future__ import annotations
-
 from importlib import metadata
 
 from modelport.runtime import VERSION

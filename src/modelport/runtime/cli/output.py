@@ -1,7 +1,5 @@
 """Results go to stdout; warnings and errors go to stderr."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import sys

@@ -1,7 +1,5 @@
 """Refuse, by name, inputs that lie outside a signature."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

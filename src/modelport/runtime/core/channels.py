@@ -4,8 +4,6 @@ Nothing says which axis holds the channels, so every axis of a fixed size is tak
 least of the scales that apply to it.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Hash plain data."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import json

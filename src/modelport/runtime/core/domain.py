@@ -1,7 +1,5 @@
 """The inputs that an artifact is known to be right on, where that is not simply all that its signature allows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field

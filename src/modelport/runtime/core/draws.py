@@ -4,8 +4,6 @@ A model that draws noise gets the input `SEED`. At 0 it draws its own. At any ot
 instead, so that two runtimes compute with the same numbers. That noise repeats, and is only for verifying.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from typing import Literal, TypeAlias

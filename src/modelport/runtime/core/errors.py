@@ -1,7 +1,5 @@
 """The errors that users see. Each message names the thing, the evidence and the way out."""
 
-from __future__ import annotations
-
 import importlib.util
 import re
 from typing import Any

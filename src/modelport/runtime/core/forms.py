@@ -1,7 +1,5 @@
 """How a call of the source becomes calls of an artifact, whose inputs and outputs are a fixed set of tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """How long work learns that nobody waits for its result any more."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar

@@ -1,7 +1,5 @@
 """Nested inputs and outputs as flat, stable names."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """How a run says what it is doing."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Whether an artifact's answer for one row depends on the other rows of its batch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Run the rows of a batch one at a time, for an artifact in which they would affect each other."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias

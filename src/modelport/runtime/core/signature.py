@@ -1,7 +1,5 @@
 """What an entry takes and gives."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """The sizes that an engine was built for. It takes no others, whatever the signature allows."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 

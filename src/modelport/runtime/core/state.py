@@ -1,7 +1,5 @@
 """State pairs: outputs that feed inputs on the next call."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 

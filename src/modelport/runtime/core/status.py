@@ -1,7 +1,5 @@
 """The words in which a manifest and a report give an artifact's verdict, and what was optimized."""
 
-from __future__ import annotations
-
 from typing import Literal, TypeAlias
 
 Status: TypeAlias = Literal["verified", "rejected", "failed", "not-run", "unjudged", "skipped"]

@@ -1,7 +1,5 @@
 """Named arrays, and the files that carry them between processes and in bundles."""
 
-from __future__ import annotations
-
 import contextlib
 import zipfile
 from collections.abc import Callable, Iterator

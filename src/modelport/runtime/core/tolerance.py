@@ -1,7 +1,5 @@
 """The comparison of one output with the source's."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

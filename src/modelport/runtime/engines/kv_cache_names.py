@@ -1,7 +1,5 @@
 """What the cached form calls its file, its inputs and its outputs."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 CACHED_FILE = "{stem}.cached.onnx"

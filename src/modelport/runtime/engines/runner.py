@@ -1,7 +1,5 @@
 """Open an artifact with the runtime that it names, and nothing else."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field

@@ -3,8 +3,6 @@
 Another package adds its own with an entry point in the group `modelport.engines`, which names an `Engine`.
 """
 
-from __future__ import annotations
-
 import functools
 import pkgutil
 from dataclasses import dataclass

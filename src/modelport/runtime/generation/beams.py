@@ -1,7 +1,5 @@
 """Beam search, which keeps and ranks its hypotheses as transformers does."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from modelport.runtime.core.tensors import Array

@@ -1,7 +1,5 @@
 """Generate with a model's entries, whoever runs them: a loaded bundle, or a candidate that is being verified."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections import deque

@@ -1,7 +1,5 @@
 """The loop that writes tokens. It gives all the tokens so far after each step, so a caller can stop at any of them."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterator
 

@@ -1,7 +1,5 @@
 """The options of one generation, under transformers' names."""
 
-from __future__ import annotations
-
 import dataclasses
 import reprlib
 from collections.abc import Mapping

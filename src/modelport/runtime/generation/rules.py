@@ -1,7 +1,5 @@
 """What a bundle knows of how its model generates. It is all data, kept among the bundle's constants."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field

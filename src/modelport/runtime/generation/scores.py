@@ -1,7 +1,5 @@
 """From a model's scores for the next token to those that a token is chosen by."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The ways to get a model's scores for the next token, and to remember the tokens before it."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from typing import Protocol, TypeAlias

@@ -1,7 +1,5 @@
 """Audio in any format that libsndfile decodes, as mono float32."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """libsndfile takes a file that was cut off for a shorter one, without a word. These checks tell the two apart."""
 
-from __future__ import annotations
-
 import os
 import re
 import struct

@@ -1,7 +1,5 @@
 """What all readers of files share: their limit, and one error for a damaged file."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path

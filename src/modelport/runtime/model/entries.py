@@ -1,7 +1,5 @@
 """A bundle's entries, called as the source was."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any

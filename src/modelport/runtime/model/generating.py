@@ -1,7 +1,5 @@
 """Generate with a loaded bundle's entries."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Run an artifact in a worker, for a forked process in which its runtime cannot run."""
 
-from __future__ import annotations
-
 import functools
 
 from modelport.runtime.bundle.checks import check_artifact

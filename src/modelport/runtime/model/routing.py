@@ -1,7 +1,5 @@
 """Send a call that lies outside an artifact's domain to the bundle's exact artifact, or refuse it."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from modelport.runtime.bundle.manifest import ArtifactRecord, Manifest

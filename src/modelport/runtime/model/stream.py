@@ -1,7 +1,5 @@
 """Call an entry chunk by chunk, carrying its state."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """How much memory a worker may take, and giving back what it has freed."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import gc

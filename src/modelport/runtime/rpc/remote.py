@@ -1,7 +1,5 @@
 """Call an artifact that is open in a worker, as if it were open here."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import tempfile

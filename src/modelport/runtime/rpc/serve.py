@@ -1,7 +1,5 @@
 """The worker's side: answer calls until the parent hangs up."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import faulthandler

@@ -1,7 +1,5 @@
 """A task, its arguments and its outcome as JSON, converted by the task's own type annotations."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import json

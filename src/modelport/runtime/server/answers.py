@@ -1,7 +1,5 @@
 """`/predict` and OpenAI's `/v1/embeddings`: the bundle's task over HTTP."""
 
-from __future__ import annotations
-
 import base64
 import binascii
 import functools

@@ -1,7 +1,5 @@
 """The server's routes, and running it."""
 
-from __future__ import annotations
-
 import signal
 import socket
 from collections.abc import Callable

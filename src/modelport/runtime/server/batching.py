@@ -1,7 +1,5 @@
 """Whether a server may join several requests into one call."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterable
 

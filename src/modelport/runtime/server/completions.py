@@ -1,7 +1,5 @@
 """OpenAI's `/v1/chat/completions` and `/v1/completions`. Generations take turns, a token each."""
 
-from __future__ import annotations
-
 import asyncio
 import secrets
 import time

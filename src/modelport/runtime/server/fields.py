@@ -1,7 +1,5 @@
 """What OpenAI's routes refuse, since their answers have no place to say that a part of a request went unheeded."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The KServe v2 HTTP protocol for tensors, with Triton's extension for binary data."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

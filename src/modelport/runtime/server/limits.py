@@ -1,7 +1,5 @@
 """What the server takes, and how it says no."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 MOST_CHARACTERS = 200_000  # Of one text or pair.

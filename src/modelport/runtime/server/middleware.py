@@ -1,7 +1,5 @@
 """What every request passes: the key, the limits, the count of it, and one form for each error."""
 
-from __future__ import annotations
-
 import asyncio
 import hmac
 import ipaddress

@@ -1,7 +1,5 @@
 """What the KServe protocol calls a bundle's entries, types and shapes. modelport's server and Triton both speak it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """OpenAI's `/v1/audio/transcriptions`."""
 
-from __future__ import annotations
-
 import html
 from collections.abc import Iterator
 from typing import Any

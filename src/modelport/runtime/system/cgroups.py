@@ -1,7 +1,5 @@
 """The control groups that limit this process, as a container's do."""
 
-from __future__ import annotations
-
 import contextlib
 from pathlib import Path
 

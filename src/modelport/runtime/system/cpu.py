@@ -1,7 +1,5 @@
 """This machine's processor: timings and 8-bit arithmetic both depend on it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

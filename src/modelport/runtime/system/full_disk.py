@@ -1,7 +1,5 @@
 """Tell that an error comes from a full disk, whoever reports it and in whatever words."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

@@ -1,7 +1,5 @@
 """This machine's NVIDIA GPU, asked of the driver itself, so that a machine without one pays nothing."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from dataclasses import dataclass

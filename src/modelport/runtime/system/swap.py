@@ -1,7 +1,5 @@
 """Replace one folder with another so that a kill at any moment leaves one of them whole."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import errno

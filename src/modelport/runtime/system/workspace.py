@@ -1,7 +1,5 @@
 """Work folders that outlive no run: each is locked by its owner, and an unlocked one is a killed run's leftover."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

@@ -1,7 +1,5 @@
 """Sound to tensors, with NumPy and soundfile alone."""
 
-from __future__ import annotations
-
 import os
 import reprlib
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Messages to a prompt, by the model's chat template."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import re

@@ -3,8 +3,6 @@
 Such a place is put between two markers before the template runs, and is then encoded without the added tokens.
 """
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Callable, Collection, Mapping

@@ -1,7 +1,5 @@
 """Pictures to tensors, with Pillow alone."""
 
-from __future__ import annotations
-
 import os
 import reprlib
 from collections.abc import Sequence

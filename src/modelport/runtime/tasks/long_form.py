@@ -3,8 +3,6 @@
 Only one window is held in memory. The method and its results are those of transformers' `generate`.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

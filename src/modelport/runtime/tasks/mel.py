@@ -1,7 +1,5 @@
 """Log-mel spectrograms, of a clip or of a recording that comes in blocks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Answers as JSON."""
 
-from __future__ import annotations
-
 import base64
 import io
 from typing import Any

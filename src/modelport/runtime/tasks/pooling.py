@@ -1,7 +1,5 @@
 """From the states of a text's tokens to its embedding, as sentence-transformers' modules do it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

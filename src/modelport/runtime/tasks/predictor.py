@@ -1,7 +1,5 @@
 """Raw inputs to answers, by a task's record. The source and a loaded bundle both predict through this."""
 
-from __future__ import annotations
-
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Run a Hugging Face tokenizer or processor, for a model whose preprocessing modelport cannot do by itself."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path

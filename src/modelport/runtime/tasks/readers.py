@@ -1,7 +1,5 @@
 """The reader for a task's medium: modelport's own where it matches the source's processor, or else that processor."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol

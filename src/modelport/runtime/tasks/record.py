@@ -1,7 +1,5 @@
 """What a bundle knows of its task: how raw input becomes tensors, and what the outputs stand for. It is all data."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, TypeAlias
 

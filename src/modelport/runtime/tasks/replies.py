@@ -1,7 +1,5 @@
 """A generation as text, piece by piece."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

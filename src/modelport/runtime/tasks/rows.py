@@ -1,7 +1,5 @@
 """Inputs that are ready for the model, and running them in batches."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

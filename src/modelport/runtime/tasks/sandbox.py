@@ -1,7 +1,5 @@
 """The Jinja environment for chat templates. A template is a stranger's program, so it runs in a sandbox."""
 
-from __future__ import annotations
-
 import datetime
 import json
 from collections.abc import Sized

@@ -1,7 +1,5 @@
 """Text to tokens and back, with the `tokenizers` library alone."""
 
-from __future__ import annotations
-
 import functools
 import reprlib
 from collections.abc import Sequence

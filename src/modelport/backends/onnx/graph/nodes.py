@@ -1,7 +1,5 @@
 """The vocabulary of rewrite rules: read a node's neighbours, and write its replacement."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias

@@ -3,8 +3,6 @@
 An exporter's own annotations may hold the sizes of its example, so they are overwritten, never read.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import Counter

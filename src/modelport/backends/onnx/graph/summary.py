@@ -1,7 +1,5 @@
 """What an ONNX graph is made of."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The ways to run one layer on this CPU, each with an estimate of its time and of the noise that it adds."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """A layer while its neighbours are being fused into it, and before its arithmetic is chosen."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 

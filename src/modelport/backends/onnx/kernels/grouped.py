@@ -1,7 +1,5 @@
 """The kernels for an entry that generates: weights in groups, as few bits as the gate allows, and a cache in fp16."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections import Counter

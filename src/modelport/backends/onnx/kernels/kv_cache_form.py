@@ -1,7 +1,5 @@
 """The graph that an entry's callers see, made from one with a cache so that the two can share their weights."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 

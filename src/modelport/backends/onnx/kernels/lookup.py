@@ -1,7 +1,5 @@
 """Read an embedding out of packed weights, so that a table which is also the last layer is stored once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Rewrite a graph of standard operators for the kernels. Its layers are left pending, with no arithmetic yet."""
 
-from __future__ import annotations
-
 from collections import Counter
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The kernels with the fastest mix of int8, 16-bit and fp32 layers that passes the gate."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor

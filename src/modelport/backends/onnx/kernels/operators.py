@@ -1,7 +1,5 @@
 """What the operators' attributes and operands mean. `native/path.h` has the same numbers."""
 
-from __future__ import annotations
-
 import enum
 import math
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A layer's weights in the layout that the kernels read, and the node that holds them."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass

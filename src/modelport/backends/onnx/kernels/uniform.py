@@ -1,7 +1,5 @@
 """The kernels with every layer in fp32, or with the option `precision` in bf16."""
 
-from __future__ import annotations
-
 from modelport.backends.onnx.kernels.lookup import install_with_lookups
 from modelport.backends.onnx.kernels.lower import NOTHING_TO_DO, describe_fusions, lower, save_lowered
 from modelport.backends.onnx.kernels.operators import Arithmetic

@@ -4,8 +4,6 @@ The writing is always in place. So is the reading, wherever attention has a form
 copy of the filled part.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

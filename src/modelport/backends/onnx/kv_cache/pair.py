@@ -1,7 +1,5 @@
 """Give a freshly exported entry that generates its cached form."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path

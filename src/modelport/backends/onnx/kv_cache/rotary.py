@@ -1,7 +1,5 @@
 """Rotary positions, where a channel is turned together with the one that is half the turned channels further on."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

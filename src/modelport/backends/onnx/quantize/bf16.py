@@ -1,7 +1,5 @@
 """Store weights in bf16. ONNX Runtime's CPU kernels have no bf16, so the graph widens them and computes in fp32."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.files import load_model, save_model

@@ -1,7 +1,5 @@
 """Even out the channels between two convolutions, since in calibrated int8 all of them share one step."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Half precision inside the graph, single precision at its inputs and outputs."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

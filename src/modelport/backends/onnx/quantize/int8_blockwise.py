@@ -1,7 +1,5 @@
 """Int8 weights with a scale for each short run of inputs: faithful without calibration, and a quarter of the size."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Integer weights for convolutions, rounded against patches of their real inputs."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Dynamic int8 for matrix products: the fastest mix of schemes that passes the gate."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """Write a layer as integer products."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

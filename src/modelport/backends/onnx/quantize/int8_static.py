@@ -1,7 +1,5 @@
 """Calibrated int8 in QuantizeLinear and DequantizeLinear pairs, for convolutional networks."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """ONNX Runtime's own recipe for dynamic int8, so that the search never ends below what a user would get from it."""
 
-from __future__ import annotations
-
 import logging
 from pathlib import Path
 

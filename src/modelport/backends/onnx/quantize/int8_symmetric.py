@@ -1,7 +1,5 @@
 """Calibrated int8 as TensorRT takes it: signed, with no zero point, on the inputs of convolutions and products."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The products of activations with constant matrices: what the dynamic and block-wise quantizers work on."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

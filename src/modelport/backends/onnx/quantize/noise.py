@@ -1,7 +1,5 @@
 """Estimate the noise that quantizing a layer adds, and the SmoothQuant-style scaling that lessens it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The range in which to quantize each activation, from its values on the calibration samples."""
 
-from __future__ import annotations
-
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The ways to run one layer in int8, each with an estimate of its time and of the noise that it adds."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What each layer's input looks like on the calibration samples, reduced inside the graph as it is computed."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

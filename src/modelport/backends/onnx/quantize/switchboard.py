@@ -1,7 +1,5 @@
 """Measure each layer's harm in one session, by switching layers between int8 and float at run time."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path

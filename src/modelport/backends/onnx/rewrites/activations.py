@@ -1,7 +1,5 @@
 """GELU and layer normalization, from the elementary operators that exporters spell them in."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

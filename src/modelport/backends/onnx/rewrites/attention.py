@@ -1,7 +1,5 @@
 """Scaled dot-product attention as one operator, which spares the transpositions and, unmasked, the score matrix."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

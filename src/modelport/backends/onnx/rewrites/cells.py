@@ -1,7 +1,5 @@
 """Read the body of a loop as a recurrent cell: an LSTM, a GRU or a plain RNN, however its sums are spelt."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 Each transpose that follows one is carried down the graph until it meets the one before the next, and they cancel.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TypeAlias
 

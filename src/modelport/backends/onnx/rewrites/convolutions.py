@@ -1,7 +1,5 @@
 """Faster forms of one-dimensional convolutions, which ONNX Runtime runs through its slowest, general path."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

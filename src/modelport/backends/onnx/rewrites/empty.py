@@ -1,7 +1,5 @@
 """Keep a graph right for empty tensors."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import attribute, is_op, operand, producer

@@ -1,7 +1,5 @@
 """Compute now what does not depend on the inputs' values."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Fourier transforms of a fixed length as matrix products, which runtimes do far faster than their DFT operators."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Exact rewrites for ONNX Runtime's CPU provider. The result uses its contrib operators."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Literal, TypeAlias
 

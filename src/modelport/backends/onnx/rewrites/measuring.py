@@ -1,7 +1,5 @@
 """Take a tensor's shape from the graph's inputs, so that nothing is computed only to be measured."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable
 

@@ -1,7 +1,5 @@
 """Slower forms of operators, for a graph that missed a probe because ONNX Runtime's own cut a corner."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Replace a Loop that steps a recurrent cell through a sequence with one LSTM, GRU or RNN operator."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass
 

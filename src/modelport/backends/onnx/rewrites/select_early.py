@@ -3,8 +3,6 @@
 A classifier that reads one token needs its last feed-forward block for that token alone.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Rules that remove operators which change nothing, or merge neighbours into one."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Operations on text, out of the few that ONNX has: matching, splitting and joining."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Exact clean-up of an exported graph, in standard operators only."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 from onnx_ir.passes import common
 

@@ -1,7 +1,5 @@
 """A Paddle inference model to Paddle-Lite, through its `opt`."""
 
-from __future__ import annotations
-
 import subprocess
 import tempfile
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Check the flags that are for Paddle-Lite, before any model is loaded."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from modelport.build.core.request import Request

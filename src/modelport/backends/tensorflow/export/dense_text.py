@@ -1,7 +1,5 @@
 """Keras's TextVectorization without the ragged tensors that it passes between its steps, which ONNX has no form of."""
 
-from __future__ import annotations
-
 import functools
 import re
 import string

@@ -1,7 +1,5 @@
 """Trace a TensorFlow entry, and freeze it into a graph that holds its own weights."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

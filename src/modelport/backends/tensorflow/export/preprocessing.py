@@ -1,7 +1,5 @@
 """Keras's preprocessing in ONNX: lookup tables, buckets and the handling of text, all of which tf2onnx lacks."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

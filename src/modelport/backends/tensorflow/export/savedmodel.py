@@ -1,7 +1,5 @@
 """A TensorFlow entry as a SavedModel with one signature, `serving_default`."""
 
-from __future__ import annotations
-
 import tensorflow as tf
 from tensorflow.python.trackable.resource import CapturableResource
 

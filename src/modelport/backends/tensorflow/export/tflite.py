@@ -1,7 +1,5 @@
 """A TensorFlow entry as a TensorFlow Lite file, in built-in operators only, so that LiteRT alone can run it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """A TensorFlow entry as ONNX: tf2onnx translates the operators, and our passes undo TensorFlow's habits."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import logging

@@ -1,7 +1,5 @@
 """One callable of a TensorFlow model: name its inputs, call it, and trace it."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """A TensorFlow Estimator as the source: its predictions, at its latest checkpoint."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import tempfile

@@ -1,7 +1,5 @@
 """Keras's own files as sources: .keras and .h5, of Keras 3 or Keras 2. No code that a file holds is run."""
 
-from __future__ import annotations
-
 import builtins
 import json
 import os

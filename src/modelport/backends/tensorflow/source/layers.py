@@ -1,7 +1,5 @@
 """Walk the Keras layers of a model, and change how they run for the length of one call."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """A Keras model, a tf.Module, a tf.function, or a modelport.Model of them, as the source."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import sys

@@ -1,7 +1,5 @@
 """A SavedModel as the source. Each of its signatures is an entry."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from pathlib import Path

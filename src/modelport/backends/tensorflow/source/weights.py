@@ -1,7 +1,5 @@
 """Make sure that every worker holds the same TensorFlow model, and hash it for the cache."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Turn what an exporter raises or warns about into a line of the user's code, and what to change there."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import itertools

@@ -1,7 +1,5 @@
 """PyTorch to ONNX through torch.export."""
 
-from __future__ import annotations
-
 import torch
 
 from modelport.backends.onnx.finish import finish, output_names

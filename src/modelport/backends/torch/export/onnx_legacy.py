@@ -1,7 +1,5 @@
 """PyTorch to ONNX through the TorchScript exporter."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import re

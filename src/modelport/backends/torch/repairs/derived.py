@@ -4,8 +4,6 @@ The marks are on the tensors themselves. This runs for every operator, and a wea
 most do.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a model's rewritten code calls while it is traced."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Rewrite `return`, `continue` and `break` as plain branches, since a graph cannot jump."""
 
-from __future__ import annotations
-
 import ast
 import copy
 from collections.abc import Callable, Iterator

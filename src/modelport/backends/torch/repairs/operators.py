@@ -1,7 +1,5 @@
 """While a model is being exported, swap the operators that exporters lack, or get wrong, for ones that they know."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Callable, Sequence

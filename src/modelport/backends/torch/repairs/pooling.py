@@ -1,7 +1,5 @@
 """Adaptive pooling for any input size. ONNX pools only with windows of one fixed size."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """LSTMs and GRUs that went through `quantize_dynamic`, which finds a new scale for the state at every step."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Rewrite a model's functions so that their calls, arithmetic, branches and loops go through `hooks.KeepPython`."""
 
-from __future__ import annotations
-
 import ast
 import copy
 import itertools

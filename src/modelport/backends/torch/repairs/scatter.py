@@ -1,7 +1,5 @@
 """Scatters that stay right when an index repeats. Exporters often let the last write win."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """TorchScript's operators, through torch's Python functions. A number that is traced is a tensor."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

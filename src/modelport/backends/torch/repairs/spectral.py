@@ -1,7 +1,5 @@
 """The STFT, its inverse and the FFT family, over pairs of real tensors."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

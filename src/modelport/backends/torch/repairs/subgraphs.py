@@ -1,7 +1,5 @@
 """Turn the markers that `control_flow` leaves in an exported graph into If and Loop nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

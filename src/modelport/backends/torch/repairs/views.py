@@ -1,7 +1,5 @@
 """Make a write through a view reach the tensor that it views. The TorchScript exporter drops it in silence."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

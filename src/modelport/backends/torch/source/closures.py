@@ -3,8 +3,6 @@
 deepcopy shares functions, so a hook that is a closure over the model would go on reading and writing the original.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import types

@@ -1,7 +1,5 @@
 """One callable of a PyTorch model, with all that a search asks of it besides its answers."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Carry a caller's own module to a worker. torch.save streams the weights, where pickle would hold a second copy."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

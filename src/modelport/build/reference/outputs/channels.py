@@ -1,7 +1,5 @@
 """One float output's error in each channel, against that channel's own signal."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

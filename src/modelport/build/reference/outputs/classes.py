@@ -1,7 +1,5 @@
 """Which of a model's classes its samples show."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Count the decisions that an artifact takes otherwise than the source."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import Counter

@@ -3,8 +3,6 @@
 Where that cannot be told, every decision that fits is kept: one too many costs speed, one too few a wrong model.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import re

@@ -1,7 +1,5 @@
 """NumPy's statistics, on values of which any may be missing."""
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections.abc import Iterator

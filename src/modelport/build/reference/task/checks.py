@@ -1,7 +1,5 @@
 """Hold a task's record to the tensors that its model takes and gives. Each check raises InputError."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The made-up inputs that a task is tried on, beside the user's samples."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Which of a model's outputs a task reads."""
 
-from __future__ import annotations
-
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.tasks.record import TaskRecord

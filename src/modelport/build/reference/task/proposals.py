@@ -1,7 +1,5 @@
 """Steps that may do what a Hugging Face processor does, going by its settings. Each is then tried against it."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Iterator

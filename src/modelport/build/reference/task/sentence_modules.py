@@ -3,8 +3,6 @@
 Where the model's own outputs lack what its modules do, `predict` does it, by steps that are held to those modules.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Sequence

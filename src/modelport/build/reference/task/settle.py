@@ -1,7 +1,5 @@
 """Settle a source's task: find steps that equal its processor, and hold the answers to what its user calls today."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math

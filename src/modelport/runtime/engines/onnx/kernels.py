@@ -1,7 +1,5 @@
 """The compiled kernels. They come with modelport's installation, and never out of a bundle."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import itertools

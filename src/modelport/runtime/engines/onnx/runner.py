@@ -1,7 +1,5 @@
 """ONNX files, in ONNX Runtime on the CPU or, with the option `device`, on an NVIDIA GPU."""
 
-from __future__ import annotations
-
 import tempfile
 import warnings
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """Run a session whose inputs or outputs are strings, sequences, maps or optional, with plain arrays on both sides."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """How many compiled kernels OpenVINO should keep. It makes one, of up to some hundred kB, for each layer and shape."""
 
-from __future__ import annotations
-
 from typing import Any
 
 _SHAPES = 100

@@ -1,7 +1,5 @@
 """OpenVINO IR, on the CPU."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Find the two files of a Paddle inference model, without importing Paddle."""
 
-from __future__ import annotations
-
 import os
 import sys
 import warnings

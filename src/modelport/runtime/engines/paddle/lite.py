@@ -1,7 +1,5 @@
 """Paddle-Lite files for x86, in a process of Paddle-Lite's own interpreter."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import subprocess

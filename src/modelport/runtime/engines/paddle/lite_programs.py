@@ -1,7 +1,5 @@
 """Where Paddle-Lite is installed, and which of its files can run here."""
 
-from __future__ import annotations
-
 import os
 import platform
 import re

@@ -3,8 +3,6 @@
 A message is its length in 8 bytes, and then an .npz file. The first answer is empty, and says that the model is open.
 """
 
-from __future__ import annotations
-
 import io
 import os
 import sys

@@ -1,7 +1,5 @@
 """Paddle inference models, in Paddle Inference on the CPU. An entry is a folder with a program and its weights."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Iterable, Sequence

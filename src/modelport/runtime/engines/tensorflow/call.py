@@ -1,7 +1,5 @@
 """What calling TensorFlow takes, for a source model and for an artifact alike."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """TensorFlow Lite files, in LiteRT on the CPU. TensorFlow itself is not needed."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """SavedModels, in TensorFlow on the CPU. An entry is the signature `serving_default` of a folder of its own."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """SavedModels whose subgraphs TF-TRT has replaced with TensorRT engines."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path

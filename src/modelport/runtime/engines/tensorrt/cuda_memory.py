@@ -1,7 +1,5 @@
 """Streams and device buffers, through NVIDIA's Python bindings of the CUDA runtime."""
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A TensorRT plan's inputs and outputs, in a file beside it, since only a GPU can read them from the plan."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """ExecuTorch's .pte files, in its own runtime."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections.abc import Iterable, Sequence

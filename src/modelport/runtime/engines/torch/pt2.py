@@ -1,7 +1,5 @@
 """Programs saved by torch.export."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from pathlib import Path
 

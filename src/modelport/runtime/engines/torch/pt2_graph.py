@@ -1,7 +1,5 @@
 """Find Python code in the JSON of an exported program, wherever torch would evaluate it or write it into source."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import json

@@ -1,7 +1,5 @@
 """The span of a context that answers a question. A long context is read in overlapping windows."""
 
-from __future__ import annotations
-
 import reprlib
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Labels with scores for each text, picture or sound. A model of entailment also takes labels that it never saw."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Literal
 

@@ -1,7 +1,5 @@
 """What every task works with."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The objects in a picture, from a score for each class and a box for each of the model's guesses."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

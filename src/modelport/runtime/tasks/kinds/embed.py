@@ -1,7 +1,5 @@
 """A vector for each text, picture or sound."""
 
-from __future__ import annotations
-
 import reprlib
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The names in a text: runs of tokens with one tag. A long text is read in overlapping windows."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any

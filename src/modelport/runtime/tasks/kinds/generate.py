@@ -1,7 +1,5 @@
 """The text that a model writes for each input. A language model continues a prompt, or answers a chat."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any

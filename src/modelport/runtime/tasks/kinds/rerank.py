@@ -1,7 +1,5 @@
 """A score for each pair of a query and a passage."""
 
-from __future__ import annotations
-
 import reprlib
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A mask for each class in a picture, from a map of scores for each."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Speech to text: from a letter for each frame (CTC), or from generated tokens."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

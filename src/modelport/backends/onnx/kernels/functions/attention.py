@@ -1,7 +1,5 @@
 """Attention. The body is in floats even where the kernel is in int16, which is some 60 dB from it."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -4,8 +4,6 @@ Neither body copies a cache in fp32. ScatterND writes in place if its output is 
 attention reads the whole capacity, with the part that is not filled hidden.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Give a model a function for each of our operators that it uses."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """The activation and the clipping that end a layer."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

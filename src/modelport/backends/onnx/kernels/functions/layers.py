@@ -3,8 +3,6 @@
 Rounding a row to int16 is left out: it changes less than the order of the additions does in int8.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """The positions that lie after the end of their sequence."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Spectrum, as a product with the Fourier basis. The runtime computes the basis once, when it loads the model."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A window that slides over [batch, height, width, channels], or over [batch, width, channels]."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Recognise an activation by what it computes, however an exporter has spelt it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

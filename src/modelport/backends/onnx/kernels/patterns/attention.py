@@ -1,7 +1,5 @@
 """Scaled dot-product attention, reading its heads where the products before it left them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Convolutions and poolings with channels last. Each is written between two transposes, which then cancel."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import numpy as np

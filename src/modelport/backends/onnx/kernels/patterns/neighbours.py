@@ -1,7 +1,5 @@
 """Fuse into each layer what comes before and after it."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence

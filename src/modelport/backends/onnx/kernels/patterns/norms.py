@@ -1,7 +1,5 @@
 """Layer and RMS normalization over the last axis."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Let the layers and the attention skip the padding on the right of each sequence."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Matrix products with constant weights."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import Writer, operand, optional

@@ -3,8 +3,6 @@
 A transform is recognised by its numbers, so a convolution with a Fourier basis counts whoever wrote it.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Recognise a TensorFlow model whose answer does not follow from its input: it is random, or it remembers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -4,8 +4,6 @@ Many of its kernels have no double precision to compare with. So every weight an
 last place, which is what rounding does to a value.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -4,8 +4,6 @@ Converters rename, fuse and transpose freely, so tensors are matched by their so
 reproduced if its output, or that of any later layer that it fed, turns up among the artifact's tensors.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

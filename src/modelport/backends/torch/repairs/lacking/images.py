@@ -1,7 +1,5 @@
 """Warping, resizing and unpooling."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Operators that only move values about, or that make indices and windows."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Inverses, linear systems and determinants."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A loop inside a replaced operator, whose number of rounds may follow the input."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Functions of single values: gamma and error functions, hyperbolic ones, signs and bits."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Rewrite a model's code so that every condition reports its operands and its outcome."""
 
-from __future__ import annotations
-
 import ast
 from typing import Any
 
