@@ -122,7 +122,6 @@ def serve(folder, kind):
         for each in inner:
             if not each.name.startswith(_NOT_PRELOADED):
                 importlib.import_module(each.name)
-    gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while folder.exists():

@@ -79,7 +79,7 @@ def _for_folder(bundle: Path, output: Path, artifact: str | None, force: bool, a
         print_json({"folder": str(output)} | dataclasses.asdict(folder))
         return
     say(f"{output} serves {', with the fallback '.join(folder.artifacts)}. In it, run:")
-    say("  pip install -r requirements.txt\n  python -m modelport serve bundle")
+    say("  pip install --no-deps -r requirements.txt\n  python -m modelport serve bundle")
     for note in folder.notes:
         say(note)
 

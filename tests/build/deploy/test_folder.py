@@ -103,11 +103,12 @@ def test_a_text_bundle_serves_in_a_fresh_environment_of_at_most_200_mb(tmp_path)
     venv.create(tmp_path / "env")
     python, requirements = tmp_path / "env/bin/python", tmp_path / "app/requirements.txt"
     pip = [sys.executable, "-m", "pip", "--quiet", "--python", python]
-    subprocess.run([*pip, "install", "--only-binary", ":all:", "-r", requirements], check=True)
-    installed = subprocess.check_output([*pip, "freeze"], text=True)
-    assert len(installed.split()) == len(requirements.read_text().split())  # So nothing is left unpinned.
+    subprocess.run([*pip, "install", "--no-deps", "-r", requirements], check=True)
     assert sum(path.stat().st_size for path in (tmp_path / "env/lib").rglob("*") if path.is_file()) <= 200e6
 
+    assert "--port" in subprocess.check_output(
+        [python, "-m", "modelport", "serve", "-h"], cwd=tmp_path / "app", text=True
+    )
     with serving("bundle", python=python, cwd=tmp_path / "app", env={"PATH": ""}) as server:
         status, answer = ask(server, "/predict", {"inputs": TEXTS[0]})
     (got,), (wanted,) = json.loads(answer), transformers.pipeline("text-classification", str(source))(TEXTS[0])

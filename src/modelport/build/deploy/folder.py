@@ -35,7 +35,7 @@ from modelport.runtime.model.load import load
 _DOCKERFILE = f"""FROM python:{sys.version_info.major}.{sys.version_info.minor}-slim
 WORKDIR /app
 COPY requirements.txt .
-RUN pip install --no-cache-dir -r requirements.txt
+RUN pip install --no-cache-dir --no-deps -r requirements.txt
 COPY modelport modelport
 COPY bundle bundle
 USER nobody

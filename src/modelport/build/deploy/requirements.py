@@ -12,11 +12,13 @@ from modelport.runtime.core.errors import require
 from modelport.runtime.engines.table import Engine, Need
 from modelport.runtime.tasks.record import TOKENIZER
 
-_SERVER = ("numpy", "psutil", "pydantic", "typer", "starlette", "uvicorn", "httptools", "uvloop", "prometheus_client")
+_SERVER = ("numpy", "psutil", "pydantic", "typer", "starlette", "uvicorn", "httptools", "prometheus_client")
+# Declared, and never imported by a server. With what they bring, they would add 40 MB.
+_UNUSED = {("tokenizers", "huggingface-hub"), ("typer", "rich")}
 
 
 def pinned_requirements(manifest: Manifest, engines: Sequence[Engine]) -> tuple[str, ...]:
-    """With all that they depend on."""
+    """With all that they use, so that pip need resolve nothing."""
     distributions, pending, pins = metadata.packages_distributions(), list[Requirement](), set[str]()
     for need in _needs(manifest, engines):
         require(need.module, need.extra, "Pinning the server's requirements")
@@ -27,7 +29,8 @@ def pinned_requirements(manifest: Manifest, engines: Sequence[Engine]) -> tuple[
         pins.add(f"{name}=={Version(installed.version).public}")
         for extra in {"", *wanted.extras} - {extra for other, extra in seen if other == name}:
             seen.add((name, extra))
-            required = map(Requirement, installed.requires or ())
+            declared = map(Requirement, installed.requires or ())
+            required = (each for each in declared if (name, canonicalize_name(each.name)) not in _UNUSED)
             pending += [each for each in required if not each.marker or each.marker.evaluate({"extra": extra})]
     return tuple(sorted(pins))
 
