@@ -162,14 +162,14 @@ int64_t count_seen(const float* bias, int64_t stride, int64_t rows, int64_t keys
 }
 
 int64_t packed_bytes(Precision precision, int64_t keys, int64_t size, int64_t value_size) {
-  const int64_t steps = round_up(keys, kPanel) + round_up(value_size, kPanel);
-  return key_bytes(precision, keys, size) + value_bytes(precision, keys, value_size) + 4 * steps;
+  const int64_t scales = round_up(keys, kPanel) + round_up(value_size, kPanel);
+  return key_bytes(precision, keys, size) + value_bytes(precision, keys, value_size) + 4 * scales;
 }
 
 PackedHead lay_out_head(Precision precision, int64_t keys, int64_t size, int64_t value_size, uint8_t* memory) {
   uint8_t* values = memory + key_bytes(precision, keys, size);
-  auto* steps = reinterpret_cast<float*>(values + value_bytes(precision, keys, value_size));
-  return {precision, keys, size, value_size, memory, values, steps, steps + round_up(keys, kPanel)};
+  auto* scales = reinterpret_cast<float*>(values + value_bytes(precision, keys, value_size));
+  return {precision, keys, size, value_size, memory, values, scales, scales + round_up(keys, kPanel)};
 }
 
 Kernel* make_attention(const Attributes& attributes, Precision precision) {

@@ -1,4 +1,4 @@
-// The operators CacheWrite and CacheAttention. A cache is [batch, heads, capacity, size], and is filled from its start.
+// The operators CacheWrite and CacheAttention. A KV cache is [batch, heads, capacity, size], filled from its start.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -25,9 +25,10 @@ struct Caches {
 Caches read_caches(const Call& call, size_t index, Precision precision) {
   Tensor keys = call.input(index, cache_type(precision)), values = call.input(index + 1, cache_type(precision));
   const Sizes shape = keys.shape;
-  require(shape.size() == 4 && values.shape.size() == 4, "a cache must have four axes");
+  require(shape.size() == 4 && values.shape.size() == 4, "a KV cache must have four axes");
   const int64_t value_size = values.shape[3];
-  require(values.shape == Sizes{shape[0], shape[1], shape[2], value_size}, "the cache must have a value for each key");
+  require(values.shape == Sizes{shape[0], shape[1], shape[2], value_size},
+          "the KV cache must have a value for each key");
   require(shape[1] && shape[3] && value_size && most(shape[3], value_size) <= kLargestHead, "a head is misshapen");
   return {std::move(keys), std::move(values), shape[0],   shape[1],
           shape[2],        shape[3],          value_size, item_bytes(precision)};
@@ -35,7 +36,7 @@ Caches read_caches(const Call& call, size_t index, Precision precision) {
 
 int64_t read_count(const Call& call, size_t index, int64_t largest) {
   const Tensor count = call.input(index, Element::kInt64);
-  require(count.size == 1 && *count.as<int64_t>() >= 0 && *count.as<int64_t>() <= largest, "the cache is too small");
+  require(count.size == 1 && *count.as<int64_t>() >= 0 && *count.as<int64_t>() <= largest, "the KV cache is too small");
   return *count.as<int64_t>();
 }
 

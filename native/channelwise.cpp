@@ -41,7 +41,7 @@ class Pooling : public Kernel {
 class Depthwise : public Kernel {
  public:
   explicit Depthwise(const Attributes& attributes)
-      : window_(attributes), finish_(read_finish(attributes, Precision::kFp32)) {}
+      : window_(attributes), epilogue_(read_epilogue(attributes, Precision::kFp32)) {}
 
   void run(const Call& call) const override {
     const Tensor weights = call.input(1), bias = call.input(2);
@@ -50,14 +50,14 @@ class Depthwise : public Kernel {
     require(weights.shape == expected, "the weights do not have the shape [taps, channels]");
     require(bias.shape == Sizes{sliding.channels()}, "the bias does not have a number for each channel");
     slide(call, window_, sliding, [&](const Taps& taps, float* result) {
-      path_.filter(taps, weights.as<float>(), bias.as<float>(), finish_, result);
+      path_.filter(taps, weights.as<float>(), bias.as<float>(), epilogue_, result);
     });
   }
 
  private:
   const Path& path_ = choose_path();
   Window window_;
-  Finish finish_;
+  Epilogue epilogue_;
 };
 
 }  // namespace

@@ -121,9 +121,9 @@ class LayerWork {
     const Strip strip = sum(block, rows, group * panels_ + panel, panels, memory);
     if (layer_.is_gated) {
       const Strip gated = sum(block, rows, panels_ + panel, panels, memory + kSumsBytes);
-      path_.finish(layer_.finish, strip, &gated, block.scales, destination);
+      path_.apply_epilogue(layer_.epilogue, strip, &gated, block.scales, destination);
     } else {
-      path_.finish(layer_.finish, strip, nullptr, block.scales, destination);
+      path_.apply_epilogue(layer_.epilogue, strip, nullptr, block.scales, destination);
     }
   }
 

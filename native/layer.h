@@ -12,11 +12,11 @@ namespace modelport {
 struct Layer {
   Precision precision;  // Of the weights.
   Preparation preparation;
-  Finish finish;
+  Epilogue epilogue;
   int64_t outputs, groups;
   bool is_gated;
   const uint8_t *weights, *multipliers;
-  const float* columns;  // [steps, totals and bias; parts; padded outputs]
+  const float* columns;  // [scales, totals and bias; parts; padded outputs]
 
   const float* input;
   const Sliding* sliding;  // If the rows are its patches.

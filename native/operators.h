@@ -10,7 +10,7 @@ Kernel* make_product(const Attributes& attributes, Precision precision);
 Kernel* make_convolution(const Attributes& attributes, Precision precision);
 Kernel* make_winograd(const Attributes& attributes, Precision precision);
 Kernel* make_attention(const Attributes& attributes, Precision precision);
-// With any precision but kFp32, the cache is in fp16.
+// With any precision but kFp32, the KV cache is in fp16.
 Kernel* make_cache_write(const Attributes& attributes, Precision precision);
 Kernel* make_cache_attention(const Attributes& attributes, Precision precision);
 Kernel* make_spectrum(const Attributes& attributes, Precision precision);
@@ -18,7 +18,7 @@ Kernel* make_pooling(const Attributes& attributes, Precision precision);
 Kernel* make_depthwise(const Attributes& attributes, Precision precision);
 Kernel* make_clear_padding(const Attributes& attributes, Precision precision);
 
-Finish read_finish(const Attributes& attributes, Precision precision);
+Epilogue read_epilogue(const Attributes& attributes, Precision precision);
 
 constexpr Element weight_type(Precision precision) {
   if (is_int8(precision)) return Element::kInt8;

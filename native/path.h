@@ -13,7 +13,7 @@ constexpr int64_t kLine = 64;
 constexpr int64_t kPanel = 16;
 constexpr int64_t kBlockSteps = 4;  // The steps come in whole blocks.
 constexpr int64_t kTileRows = 6;
-constexpr int64_t kStrip = 4 * kPanel;  // The most columns that are multiplied before their sums are finished.
+constexpr int64_t kStrip = 4 * kPanel;  // The most columns that are multiplied before the epilogue runs.
 constexpr int64_t kRowPadding = 64;     // Rows in working memory have room for a multiple of this many numbers.
 
 // kInt8Blocks is for x86 without VNNI, which sums products of bytes in 16 bits. In each block, a column's weights for
@@ -54,9 +54,9 @@ constexpr int64_t row_bytes(int64_t inputs, Precision precision) {
 }
 }  // namespace
 
-// A quantized row stands for low + step * its integers.
+// A quantized row stands for low + scale * its integers.
 struct RowScale {
-  float step, low;
+  float scale, low;
 };
 
 // How a row of floats is made ready to be multiplied.
@@ -82,18 +82,18 @@ struct Multiplication {
   int64_t next_weights = 0;  // Where those of the next call begin, in bytes from these, if they do not follow them.
 };
 
-// What follows the sums: scales, bias, the activation, a gate, the residual and last the clipping.
-struct Finish {
+// What follows a GEMM's sums: scales, bias, the activation, a gate, the residual and last the clipping.
+struct Epilogue {
   Precision precision;
   Activation activation;
   float slope, cubic;  // kSwish is x * sigmoid(x * (slope + cubic * x * x)).
   float low, high;
 };
 
-// The sums of a strip, kStrip apart, and for each of its columns the weights' step, their total and the bias.
+// The sums of a strip, kStrip apart, and for each of its columns the weights' scale, their total and the bias.
 struct Strip {
   const void* sums;
-  const float *steps, *totals, *bias;
+  const float *column_scales, *totals, *bias;
 };
 
 // Where a strip's rows go. Row r is row `places[r]` of the result, and row `places[r] % residual_rows` of the residual.
@@ -109,7 +109,7 @@ struct PackedHead {
   Precision precision;
   int64_t length, size, value_size;
   uint8_t *keys, *values;
-  float *key_steps, *value_steps;
+  float *key_scales, *value_scales;
 };
 
 // At most kQueryRows queries of one head, which attend to the first `keys` keys.
@@ -125,7 +125,7 @@ struct Queries {
   int64_t result_stride;
 };
 
-// One head's keys and values where they lie in a cache.
+// One head's keys and values where they lie in a KV cache.
 struct CachedHead {
   const void *keys, *values;
   int64_t size, value_size;
@@ -152,7 +152,7 @@ struct FourierPlan {
   const float *cosines, *sines;  // Of -2 pi k / length.
 };
 
-// The pixels under a window that lie inside the picture, and the number of the tap that each is under.
+// The pixels under a window that lie inside the image, and the number of the tap that each is under.
 struct Taps {
   const float* const* pixels;
   const int64_t* numbers;
@@ -162,13 +162,13 @@ struct Taps {
 // Winograd's method makes a square of results from as many points as it reads pixels.
 constexpr int64_t kSquare = 4, kPoints = 36;
 
-// One square's sums, `stride` apart from point to point, with the scale of each point's row and its columns' steps.
+// One square's sums, `stride` apart from point to point, with the scale of each point's row and its columns' scales.
 struct PointSums {
   const uint32_t* first;
   int64_t stride;
   const RowScale* scales;
-  const float* steps;
-  int64_t steps_stride;
+  const float* column_scales;
+  int64_t column_scales_stride;
 };
 
 struct Path {
@@ -177,7 +177,7 @@ struct Path {
   RowScale (*prepare)(const Preparation&, const float* row, float* normed, float* work, uint8_t* prepared);
   void (*multiply)(const Multiplication&);
   // With a `gated` strip, the first strip's activation is multiplied by it.
-  void (*finish)(const Finish&, const Strip&, const Strip* gated, const RowScale*, const Destination&);
+  void (*apply_epilogue)(const Epilogue&, const Strip&, const Strip* gated, const RowScale*, const Destination&);
   void (*pack_head)(const PackedHead&, const float* keys, int64_t key_stride, const float* values,
                     int64_t value_stride);
   void (*attend)(const PackedHead&, const Queries&);
@@ -185,8 +185,8 @@ struct Path {
   void (*transform)(const FourierPlan&, const float* signal, const float* window, int64_t frames, float* result,
                     int64_t stride);
   void (*pool)(const Taps&, float* result);
-  void (*filter)(const Taps&, const float* weights, const float* bias, const Finish&, float* result);
-  // A null pixel lies outside the picture. The results' pixels are kStrip apart.
+  void (*filter)(const Taps&, const float* weights, const float* bias, const Epilogue&, float* result);
+  // A null pixel lies outside the image. The results' pixels are kStrip apart.
   void (*spread_square)(const float* const* pixels, int64_t channels, float* points, int64_t stride);
   void (*gather_square)(const PointSums&, int64_t columns, float* pixels);
   void (*multiply_groups)(const Multiplication&);

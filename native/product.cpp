@@ -1,4 +1,4 @@
-// The operators Product, Convolution and Winograd, which check their operands and describe them as a Layer.
+// The operators Product (a GEMM), Convolution and Winograd, which check their operands and describe them as a Layer.
 #include <algorithm>
 #include <cstring>
 
@@ -64,7 +64,7 @@ class Product : public Kernel {
     layer_.preparation.precision = for_rows(precision);
     layer_.preparation.norm = static_cast<Norm>(attributes.integer("norm", 0, static_cast<int64_t>(Norm::kRms)));
     layer_.preparation.epsilon = attributes.number("epsilon");
-    layer_.finish = read_finish(attributes, precision);
+    layer_.epilogue = read_epilogue(attributes, precision);
     layer_.outputs = attributes.integer("outputs", 1);
     layer_.groups = 1;
     layer_.is_gated = attributes.integer("gated", 0, 1);
@@ -127,7 +127,7 @@ class Convolution : public Kernel {
   Convolution(const Attributes& attributes, Precision precision, bool in_squares)
       : window_(attributes), in_squares_(in_squares) {
     layer_.precision = layer_.preparation.precision = precision;
-    layer_.finish = read_finish(attributes, precision);
+    layer_.epilogue = read_epilogue(attributes, precision);
     layer_.outputs = attributes.integer("outputs", 1);
     layer_.groups = attributes.integer("groups", 1);
     const bool is_plain = window_.strides == Sizes{1, 1} && window_.dilations == Sizes{1, 1} && layer_.groups == 1;
@@ -160,7 +160,7 @@ class Convolution : public Kernel {
 
 }  // namespace
 
-Finish read_finish(const Attributes& attributes, Precision precision) {
+Epilogue read_epilogue(const Attributes& attributes, Precision precision) {
   const int64_t activation = attributes.integer("activation", 0, static_cast<int64_t>(Activation::kSwish));
   return {for_rows(precision),        static_cast<Activation>(activation),
           attributes.number("slope"), attributes.number("cubic"),

@@ -87,26 +87,26 @@ class SquaresWork {
       const PointSums square{sums + row * width, point_sums, scales_of(prepared, row), layer_.columns + column,
                              panels_ * kPanel};
       path_.gather_square(square, width, pixels);
-      finish(block * block_ + row, pixels, column, least(width, layer_.outputs - column));
+      apply_epilogue(block * block_ + row, pixels, column, least(width, layer_.outputs - column));
     }
   }
 
   // A square at the edge has lines that are short, or missing.
-  void finish(int64_t square, const float* pixels, int64_t column, int64_t columns) const {
+  void apply_epilogue(int64_t square, const float* pixels, int64_t column, int64_t columns) const {
     const Sliding::Square where = layer_.sliding->place_of(square);
     const float* bias = layer_.columns + 2 * kPoints * panels_ * kPanel + column;
     const RowScale unscaled[kPixels] = {};
     int64_t places[kPixels];
     for (int64_t pixel = 0; pixel < kPixels; pixel++)
       places[pixel] = where.first + pixel / kSquare * where.stride + pixel % kSquare;
-    Finish in_floats = layer_.finish;
+    Epilogue in_floats = layer_.epilogue;
     in_floats.precision = Precision::kFp32;
     const int64_t run = where.columns == kSquare ? where.lines * kSquare : where.columns;
     for (int64_t first = 0; first < where.lines * kSquare; first += most(run, kSquare)) {
       const float* residual = layer_.residual ? layer_.residual + column : nullptr;
       const Destination to{layer_.result + column, residual, places + first, run, columns, layer_.outputs,
                            layer_.residual_rows};
-      path_.finish(in_floats, {pixels + first * kStrip, nullptr, nullptr, bias}, nullptr, unscaled, to);
+      path_.apply_epilogue(in_floats, {pixels + first * kStrip, nullptr, nullptr, bias}, nullptr, unscaled, to);
     }
   }
 

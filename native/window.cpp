@@ -41,13 +41,13 @@ Sizes Sliding::result_shape(int64_t channels) const {
 }
 
 Sliding::Corner Sliding::corner(int64_t position) const {
-  const int64_t line = position / columns_, picture = line / rows_;
-  return {data_ + picture * height_ * width_ * channels_, (line % rows_) * window_.strides[0] - window_.pads[0],
+  const int64_t line = position / columns_, image = line / rows_;
+  return {data_ + image * height_ * width_ * channels_, (line % rows_) * window_.strides[0] - window_.pads[0],
           (position % columns_) * window_.strides[1] - window_.pads[1]};
 }
 
 const float* Sliding::patch(int64_t position, int64_t first, int64_t count, float* spare) const {
-  const auto [picture, top, left] = corner(position);
+  const auto [image, top, left] = corner(position);
   const int64_t down = window_.taps[0], across = window_.taps[1];
   const bool is_run = count == channels_ && window_.dilations[1] == 1 && left >= 0 && left + across <= width_;
   const size_t bytes = static_cast<size_t>(count) * sizeof(float);
@@ -56,7 +56,7 @@ const float* Sliding::patch(int64_t position, int64_t first, int64_t count, floa
     const bool is_inside = y >= 0 && y < height_;
     float* target = spare + row * across * count;
     if (is_inside && is_run) {
-      const float* run = picture + (y * width_ + left) * channels_;
+      const float* run = image + (y * width_ + left) * channels_;
       if (down == 1) return run;
       std::memcpy(target, run, bytes * static_cast<size_t>(across));
       continue;
@@ -64,7 +64,7 @@ const float* Sliding::patch(int64_t position, int64_t first, int64_t count, floa
     for (int64_t column = 0; column < across; column++, target += count) {
       const int64_t x = left + column * window_.dilations[1];
       if (is_inside && x >= 0 && x < width_) {
-        std::memcpy(target, picture + (y * width_ + x) * channels_ + first, bytes);
+        std::memcpy(target, image + (y * width_ + x) * channels_ + first, bytes);
       } else {
         std::memset(target, 0, bytes);
       }
@@ -75,24 +75,24 @@ const float* Sliding::patch(int64_t position, int64_t first, int64_t count, floa
 
 Sliding::Square Sliding::place_of(int64_t square) const {
   const int64_t across = divide_up(columns_, kSquare), down = divide_up(rows_, kSquare);
-  const int64_t picture = square / (across * down), top = square / across % down * kSquare,
+  const int64_t image = square / (across * down), top = square / across % down * kSquare,
                 left = square % across * kSquare;
-  return {(picture * rows_ + top) * columns_ + left, columns_, least(kSquare, rows_ - top),
+  return {(image * rows_ + top) * columns_ + left, columns_, least(kSquare, rows_ - top),
           least(kSquare, columns_ - left)};
 }
 
 void Sliding::list_square(int64_t square, const float** pixels) const {
-  const auto [picture, top, left] = corner(place_of(square).first);
+  const auto [image, top, left] = corner(place_of(square).first);
   for (int64_t y = top; y < top + kSquare + 2; y++) {
     for (int64_t x = left; x < left + kSquare + 2; x++) {
       const bool is_inside = y >= 0 && y < height_ && x >= 0 && x < width_;
-      *pixels++ = is_inside ? picture + (y * width_ + x) * channels_ : nullptr;
+      *pixels++ = is_inside ? image + (y * width_ + x) * channels_ : nullptr;
     }
   }
 }
 
 int64_t Sliding::list_taps(int64_t position, const float** pixels, int64_t* numbers) const {
-  const auto [picture, top, left] = corner(position);
+  const auto [image, top, left] = corner(position);
   int64_t count = 0;
   for (int64_t row = 0; row < window_.taps[0]; row++) {
     const int64_t y = top + row * window_.dilations[0];
@@ -100,7 +100,7 @@ int64_t Sliding::list_taps(int64_t position, const float** pixels, int64_t* numb
     for (int64_t column = 0; column < window_.taps[1]; column++) {
       const int64_t x = left + column * window_.dilations[1];
       if (x < 0 || x >= width_) continue;
-      pixels[count] = picture + (y * width_ + x) * channels_;
+      pixels[count] = image + (y * width_ + x) * channels_;
       numbers[count++] = row * window_.taps[1] + column;
     }
   }

@@ -1,4 +1,4 @@
-// Keys and values as they lie in a cache, a row for each position, in floats of 32 or 16 bits.
+// Keys and values as they lie in a KV cache, a row for each position, in floats of 32 or 16 bits.
 #pragma once
 
 #include "../scratch.h"

@@ -1,7 +1,7 @@
 // One position of a max pooling or a depthwise convolution.
 #pragma once
 
-#include "finish.h"
+#include "epilogue.h"
 
 namespace modelport {
 namespace {
@@ -18,7 +18,7 @@ void pool(const Taps& taps, float* result) {
   }
 }
 
-void filter(const Taps& taps, const float* weights, const float* bias, const Finish& how, float* result) {
+void filter(const Taps& taps, const float* weights, const float* bias, const Epilogue& how, float* result) {
   for (int64_t at = 0; at < taps.channels; at += kLanes) {
     const int64_t left = taps.channels - at;
     Floats x = load_some(bias + at, left);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../scratch.h"
-#include "curves.h"
+#include "activations.h"
 #include "rows.h"
 #include "tiles.h"
 
@@ -21,8 +21,8 @@ void pack_keys(const PackedHead& head, const float* keys, int64_t stride) {
   uint8_t* row = scratch(Use::kInner, bytes);
   for (int64_t key = 0; key < round_up(head.length, kPanel); key++) {
     if (key == 0 || key == head.length) std::memset(row, 0, static_cast<size_t>(bytes));
-    head.key_steps[key] =
-        key < head.length ? prepare_vector(head.precision, keys + key * stride, head.size, row).step : 0;
+    head.key_scales[key] =
+        key < head.length ? prepare_vector(head.precision, keys + key * stride, head.size, row).scale : 0;
     uint8_t* column = head.keys + key / kPanel * steps * kLine + key % kPanel * 4;
     for (int64_t step = 0; step < steps; step++) store(column + step * kLine, load<uint32_t>(row + 4 * step));
   }
@@ -43,8 +43,8 @@ void pack_values(const PackedHead& head, const float* values, int64_t stride) {
     }
     Floats sizes{};
     for (int64_t key = 0; key < head.length; key++) sizes += read(key) * read(key);
-    for (int lane = 0; lane < kLanes; lane++) sizes[lane] = int16_step(sizes[lane]);
-    store(head.value_steps + at, sizes + (sizes - sizes));
+    for (int lane = 0; lane < kLanes; lane++) sizes[lane] = int16_scale(sizes[lane]);
+    store(head.value_scales + at, sizes + (sizes - sizes));
     const Floats inverse = 1 / sizes;
     for (int64_t step = 0; step < steps; step++) {
       const Words even = nearest(read(2 * step) * inverse), odd = nearest(read(2 * step + 1) * inverse);
@@ -60,10 +60,10 @@ void pack_head(const PackedHead& head, const float* keys, int64_t key_stride, co
 
 // Turns a row of sums, in place, into the softmax's numerators.
 template <bool IsInteger>
-INLINE Softmax exponentiate(float* row, int64_t keys, float scale, const float* key_steps, const float* bias) {
+INLINE Softmax exponentiate(float* row, int64_t keys, float scale, const float* key_scales, const float* bias) {
   Floats tops[2] = {all(-kInfinity), all(-kInfinity)};
   auto score = [&](int chain, int64_t at, int64_t left) {
-    Floats x = IsInteger ? to_floats(load<Words>(row + at)) * load(key_steps + at) * scale : load(row + at) * scale;
+    Floats x = IsInteger ? to_floats(load<Words>(row + at)) * load(key_scales + at) * scale : load(row + at) * scale;
     if (bias) x += load_some(bias + at, left);
     x = keep_some(x, left, all(-kInfinity));
     tops[chain] = at_least(x, tops[chain]);
@@ -102,7 +102,7 @@ void attend_in(const PackedHead& head, const Queries& queries) {
   float scales[kQueryRows];
   for (int64_t row = 0; row < rows; row++) {
     const float* query = queries.first + row * queries.stride;
-    scales[row] = queries.scale * prepare_vector(P, query, head.size, prepared + row * query_bytes).step;
+    scales[row] = queries.scale * prepare_vector(P, query, head.size, prepared + row * query_bytes).scale;
   }
   const int64_t steps = count_steps(head.size, P);
   multiply_in<P>({P, prepared, rows, query_bytes, head.keys, nullptr, divide_up(keys, kPanel), steps, steps, scores,
@@ -112,9 +112,9 @@ void attend_in(const PackedHead& head, const Queries& queries) {
     uint8_t* bytes = scores + row * score_bytes;
     auto* weights = reinterpret_cast<float*>(bytes);
     const float* bias = queries.bias ? queries.bias + row * queries.bias_stride : nullptr;
-    const Softmax found = exponentiate<kIsInteger>(weights, keys, scales[row], head.key_steps, bias);
+    const Softmax found = exponentiate<kIsInteger>(weights, keys, scales[row], head.key_scales, bias);
     // In place: each pair of vectors is read before its narrower form is written.
-    scales[row] = (kIsInteger ? to_int16(weights, keys, found.squares, bytes).step : 1) / found.sum;
+    scales[row] = (kIsInteger ? to_int16(weights, keys, found.squares, bytes).scale : 1) / found.sum;
     if (queries.is_guarded && found.sum != found.sum) {
       std::memset(bytes, 0, static_cast<size_t>(score_bytes));
       scales[row] = 0;
@@ -126,7 +126,7 @@ void attend_in(const PackedHead& head, const Queries& queries) {
   for (int64_t row = 0; row < rows; row++) {
     for (int64_t at = 0; at < head.value_size; at += kLanes) {
       const Words sums = load<Words>(mixed + row * mixed_bytes + 4 * at);
-      const Floats x = kIsInteger ? to_floats(sums) * load(head.value_steps + at) : Floats(sums);
+      const Floats x = kIsInteger ? to_floats(sums) * load(head.value_scales + at) : Floats(sums);
       store_some(queries.result + row * queries.result_stride + at, head.value_size - at, x * scales[row]);
     }
   }

@@ -56,12 +56,12 @@ INLINE void round_to_halves(const float* row, int64_t size, uint8_t* result, Rou
   }
 }
 
-INLINE float int16_step(float squares) { return __builtin_sqrtf(squares + kTiny) / kInt16Length; }
+INLINE float int16_scale(float squares) { return __builtin_sqrtf(squares + kTiny) / kInt16Length; }
 
 INLINE RowScale to_int16(const float* row, int64_t size, float squares, uint8_t* result) {
-  const float step = int16_step(squares), inverse = 1 / step;
+  const float scale = int16_scale(squares), inverse = 1 / scale;
   round_to_halves(row, size, result, [=](Floats x) { return nearest(x * inverse); });
-  return {step + (step - step), 0};  // An infinity becomes NaN.
+  return {scale + (scale - scale), 0};  // An infinity becomes NaN.
 }
 
 INLINE RowScale to_bf16(const float* row, int64_t size, uint8_t* result) {
@@ -102,7 +102,7 @@ INLINE RowScale to_int8(const Preparation& how, const float* row, float* work, u
   for (; at % (4 * kLanes); at += kLanes) store(work + at, first);
 
   const float low = -largest(-at_most(lows[0], lows[1])), high = largest(at_least(highs[0], highs[1]));
-  const float step = (high - low) / 255 + kTiny, inverse = 1 / step;
+  const float scale = (high - low) / 255 + kTiny, inverse = 1 / scale;
   const uint32_t flip = how.precision == Precision::kInt8 ? kByteOffset : 0;
   for (at = 0; at < size; at += 4 * kLanes) {
     Words numbers[4];
@@ -112,7 +112,7 @@ INLINE RowScale to_int8(const Preparation& how, const float* row, float* work, u
     store_bytes(result + at, numbers);
   }
   const float sum = total(sums[0] + sums[1]);  // The extremes can miss a NaN, and the sum cannot.
-  return {step + (sum - sum), low + static_cast<float>(flip) * step};
+  return {scale + (sum - sum), low + static_cast<float>(flip) * scale};
 }
 
 RowScale prepare(const Preparation& how, const float* row, float* normed, float* work, uint8_t* result) {

@@ -1,4 +1,4 @@
-// Prepared rows times packed weights, a tile of registers at a time.
+// The GEMM microkernel: prepared rows times packed weights, a tile of registers at a time.
 #pragma once
 
 #include "lanes.h"

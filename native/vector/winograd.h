@@ -51,8 +51,9 @@ void gather_square(const PointSums& sums, int64_t columns, float* pixels) {
     Floats x[kPoints];
     for (int line = 0; line < 6; line++) {
       UNROLL for (int point = 6 * line; point < 6 * line + 6; point++) {
-        const Floats step = load(sums.steps + point * sums.steps_stride + at) * sums.scales[point].step;
-        x[point] = to_floats(load<Words>(sums.first + point * sums.stride + at)) * step;
+        const Floats scale =
+            load(sums.column_scales + point * sums.column_scales_stride + at) * sums.scales[point].scale;
+        x[point] = to_floats(load<Words>(sums.first + point * sums.stride + at)) * scale;
       }
       to_pixels(x + 6 * line, 1);
     }

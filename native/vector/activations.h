@@ -41,11 +41,11 @@ INLINE Floats gelu(Floats x) {
 }
 
 template <Activation Kind, bool Rough>
-INLINE Floats activate(Floats x, const Finish& finish) {
+INLINE Floats activate(Floats x, const Epilogue& epilogue) {
   if constexpr (Kind == Activation::kGelu) return gelu<Rough>(x);
   if constexpr (Kind == Activation::kSwish) {
     // Written so that a cubic of zero cannot meet an infinite square.
-    const Floats inner = x * (finish.slope + finish.cubic * at_most(x * x, all(1e30f)));
+    const Floats inner = x * (epilogue.slope + epilogue.cubic * at_most(x * x, all(1e30f)));
     return x / (1 + power_of_two<Rough>(at_most(-kLog2E * inner, all(128))));
   }
   return x;

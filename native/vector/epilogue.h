@@ -1,26 +1,27 @@
-// From sums to results, while the sums are still in the first-level cache.
+// A GEMM's epilogue: from sums to results, while the sums are still in the first-level cache.
 #pragma once
 
-#include "curves.h"
+#include "activations.h"
 
 namespace modelport {
 namespace {
 
 template <bool IsInteger>
-INLINE Floats scaled(const Strip& strip, int64_t row, int64_t column, RowScale scale) {
+INLINE Floats scaled(const Strip& strip, int64_t row, int64_t column, RowScale row_scale) {
   const Words sums = load<Words>(static_cast<const uint32_t*>(strip.sums) + row * kStrip + column);
   if constexpr (!IsInteger) return Floats(sums) + load(strip.bias + column);
-  const Floats whole = to_floats(sums) * scale.step + scale.low * load(strip.totals + column);
-  return whole * load(strip.steps + column) + load(strip.bias + column);
+  const Floats whole = to_floats(sums) * row_scale.scale + row_scale.low * load(strip.totals + column);
+  return whole * load(strip.column_scales + column) + load(strip.bias + column);
 }
 
-INLINE Floats clipped(Floats x, const Finish& how) { return at_most(at_least(x, all(how.low)), all(how.high)); }
+INLINE Floats clipped(Floats x, const Epilogue& how) { return at_most(at_least(x, all(how.low)), all(how.high)); }
 
 constexpr int kSideBySide = 4;
 
 // The arguments are copies, so the compiler knows that writing a result cannot change them.
 template <Activation Kind, bool IsInteger, bool Rough>
-void finish_as(const Finish how, const Strip strip, const Strip* gated, const RowScale* scales, const Destination to) {
+void apply_epilogue_as(const Epilogue how, const Strip strip, const Strip* gated, const RowScale* scales,
+                       const Destination to) {
   for (int64_t row = 0; row < to.rows; row++) {
     const int64_t place = to.places[row];
     const RowScale scale = scales[row];
@@ -55,17 +56,19 @@ void finish_as(const Finish how, const Strip strip, const Strip* gated, const Ro
 }
 
 template <Activation Kind>
-void finish_with(const Finish& how, const Strip& strip, const Strip* gated, const RowScale* scales,
-                 const Destination& to) {
-  if (is_int8(how.precision)) return finish_as<Kind, true, true>(how, strip, gated, scales, to);
-  if (how.precision == Precision::kInt16) return finish_as<Kind, true, false>(how, strip, gated, scales, to);
-  finish_as<Kind, false, false>(how, strip, gated, scales, to);
+void apply_epilogue_with(const Epilogue& how, const Strip& strip, const Strip* gated, const RowScale* scales,
+                         const Destination& to) {
+  if (is_int8(how.precision)) return apply_epilogue_as<Kind, true, true>(how, strip, gated, scales, to);
+  if (how.precision == Precision::kInt16) return apply_epilogue_as<Kind, true, false>(how, strip, gated, scales, to);
+  apply_epilogue_as<Kind, false, false>(how, strip, gated, scales, to);
 }
 
-void finish(const Finish& how, const Strip& strip, const Strip* gated, const RowScale* scales, const Destination& to) {
-  if (how.activation == Activation::kGelu) return finish_with<Activation::kGelu>(how, strip, gated, scales, to);
-  if (how.activation == Activation::kSwish) return finish_with<Activation::kSwish>(how, strip, gated, scales, to);
-  finish_with<Activation::kNone>(how, strip, gated, scales, to);
+void apply_epilogue(const Epilogue& how, const Strip& strip, const Strip* gated, const RowScale* scales,
+                    const Destination& to) {
+  if (how.activation == Activation::kGelu) return apply_epilogue_with<Activation::kGelu>(how, strip, gated, scales, to);
+  if (how.activation == Activation::kSwish)
+    return apply_epilogue_with<Activation::kSwish>(how, strip, gated, scales, to);
+  apply_epilogue_with<Activation::kNone>(how, strip, gated, scales, to);
 }
 
 }  // namespace
