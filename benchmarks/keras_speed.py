@@ -24,15 +24,15 @@ WIDTH, LAYERS, WORDS = 4096, 34, 20000
 
 
 def mobilenet(data):
-    """The weights are random. The batch norms are fitted to the pictures, or the activations would die out."""
+    """The weights are random. The batch norms are fitted to the images, or the activations would die out."""
     paths = sorted(path for path in (data / "images").iterdir() if path.suffix != ".csv")[:200]
-    pictures = np.stack([Image.open(path).convert("RGB").resize((224, 224)) for path in paths]) / np.float32(127.5) - 1
+    images = np.stack([Image.open(path).convert("RGB").resize((224, 224)) for path in paths]) / np.float32(127.5) - 1
     model = keras.applications.MobileNetV2(weights=None, classifier_activation=None)
     for layer in model.layers:
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0.0
-    model(pictures[:32], training=True)
-    return model, list(pictures[:, None])
+    model(images[:32], training=True)
+    return model, list(images[:, None])
 
 
 def text_lstm(data):

@@ -75,7 +75,7 @@ def main(arguments):
         with contextlib.ExitStack() as stack:
             contenders = []
             for kind in (("modelport", precision), *peers):
-                started = Contender("writers.py", *kind, source, folder, work, threads)
+                started = Contender("generators.py", *kind, source, folder, work, threads)
                 contenders.append(stack.enter_context(contextlib.closing(started)))
                 started.ask("timed", ids[:PROMPT], 2)
             compare(precision, contenders, ids, texts, wanted, folder)

@@ -93,7 +93,7 @@ class Denoiser(torch.nn.Module):
 
 def time_transforms(folder, threads):
     torch.set_num_threads(threads)
-    print("\n| STFT length | artifact | speed over eager, on 4 s of sound |\n|---|---|---|")
+    print("\n| STFT length | artifact | speed over eager, on 4 s of audio |\n|---|---|---|")
     for length in (500, 510, 512):
         torch.manual_seed(0)
         model, clips = Denoiser(length).eval(), [{"audio": torch.randn(1, size) / 10} for size in (64000, 64000, 48000)]

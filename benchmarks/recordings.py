@@ -30,10 +30,10 @@ def source_of(folder):
     model = transformers.WhisperForConditionalGeneration.from_pretrained(folder)
     processor = transformers.AutoProcessor.from_pretrained(folder)
 
-    def transcribe(sound):
-        is_long = len(sound) > 30 * RATE
+    def transcribe(audio):
+        is_long = len(audio) > 30 * RATE
         whole = {"truncation": False, "padding": "longest"} if is_long else {}
-        features = processor(sound, sampling_rate=RATE, return_tensors="pt", **whole)
+        features = processor(audio, sampling_rate=RATE, return_tensors="pt", **whole)
         tokens = model.generate(**features, language="en", return_timestamps=is_long)
         return processor.decode(tokens[0], skip_special_tokens=True)
 
@@ -66,9 +66,9 @@ def read_aloud(data, work):
         with (data / "sst2" / "dev.tsv").open(newline="") as file:
             sentences = [row["sentence"] for row in csv.DictReader(file, delimiter="\t")][:130]
         subprocess.run(["espeak-ng", "-s", "150", "-w", paths[0]], input=" ".join(sentences), text=True, check=True)
-        sound = read_audio(paths[0], RATE)
+        audio = read_audio(paths[0], RATE)
         for path, minutes in zip(paths, (1, 10), strict=True):
-            soundfile.write(path, sound[: minutes * 60 * RATE], RATE)
+            soundfile.write(path, audio[: minutes * 60 * RATE], RATE)
     return paths
 
 
@@ -76,10 +76,10 @@ def compare_long(ours, source, paths):
     (short, _, before), (long, texts, after) = (ours.ask("timed", [str(path)]) for path in paths)
     print(f"One minute takes {short:.1f} s and ten {long:.1f} s: {long / short:.1f}×")
     print(f"The process has held {before:.0f} MB after the one, and {after:.0f} MB after the ten")
-    exact, sound = modelport.load(ours.target, "onnx-fp32"), read_audio(paths[1], RATE)
+    exact, audio = modelport.load(ours.target, "onnx-fp32"), read_audio(paths[1], RATE)
     # How much of a difference is chance: a 16-bit file is itself only this precise.
-    dithered = sound + np.random.default_rng(0).normal(0, 2**-15, len(sound)).astype(np.float32)
-    wanted, (plain, noisy) = source(sound), (each["text"] for each in exact.predict([sound, dithered], language="en"))
+    dithered = audio + np.random.default_rng(0).normal(0, 2**-15, len(audio)).astype(np.float32)
+    wanted, (plain, noisy) = source(audio), (each["text"] for each in exact.predict([audio, dithered], language="en"))
     for name, text in {ours.name: texts[0], "The exact artifact": plain, "With one bit of noise, it": noisy}.items():
         wrong, words = count_word_errors(wanted, text)
         print(f"{name} differs from transformers in {wrong:.0f} of {words:.0f} words: {wrong / words:.1%}")
@@ -96,7 +96,7 @@ def main(arguments):
         with contextlib.ExitStack() as stack:
             contenders, source = [], source_of(downloaded(hub))
             for kind in KINDS:
-                started = Contender("listeners.py", *kind, downloaded(hub), folder, work, threads)
+                started = Contender("transcribers.py", *kind, downloaded(hub), folder, work, threads)
                 contenders.append(stack.enter_context(contextlib.closing(started)))
             compare_clips(contenders, source, clips, folder)
             compare_long(contenders[0], source, read_aloud(arguments.data, work))

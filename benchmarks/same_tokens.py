@@ -28,8 +28,8 @@ ROWS, NEW_TOKENS, RATE = 3, 32, 16000
 def inputs_for(hub, config, data):
     """One padded batch."""
     if hasattr(config, "num_mel_bins"):
-        sounds = [read_audio(path, RATE) for path in sorted((data / "speech").glob("*.wav"))[-ROWS:]]
-        return transformers.AutoFeatureExtractor.from_pretrained(hub)(sounds, sampling_rate=RATE, return_tensors="pt")
+        clips = [read_audio(path, RATE) for path in sorted((data / "speech").glob("*.wav"))[-ROWS:]]
+        return transformers.AutoFeatureExtractor.from_pretrained(hub)(clips, sampling_rate=RATE, return_tensors="pt")
     with (data / "sst2" / "dev.tsv").open(newline="") as file:
         texts = [row["sentence"].strip(" .") for row in csv.DictReader(file, delimiter="\t")][:ROWS]
     side = "right" if config.is_encoder_decoder else "left"

@@ -23,7 +23,7 @@ RECURRING = range(5, 61)
 BATCHES = range(1, 5)
 
 
-def sound_model():
+def audio_model():
     layers = nn.Conv1d(CHANNELS, 32, 3, padding=1), nn.ReLU(), nn.Conv1d(32, 48, 3, padding=1), nn.ReLU()
     return nn.Sequential(*layers, nn.Conv1d(48, 16, 3, padding=1))
 
@@ -82,13 +82,13 @@ def main():
     count = parser.parse_args().shapes
     print(this_cpu())
     with tempfile.TemporaryDirectory() as scratch:
-        for name, model in (("text", TextModel()), ("sound", sound_model())):
+        for name, model in (("text", TextModel()), ("audio", audio_model())):
             calls = opened(model, Path(scratch) / name)
             rounds = [[microseconds(call) for call in calls] for _ in range(21)]
             ours, raw = map(statistics.median, zip(*rounds, strict=True))
             print(f"{name}, {len(RECURRING)} lengths: raw {raw:.0f} µs, load() {ours:.0f} µs (target: within 20 µs)")
         ours, raw = (growth(call, count) for call in calls)
-        print(f"sound, after each quarter of {count} shapes: raw {raw}; load() {ours} (target: under 250 MB)")
+        print(f"audio, after each quarter of {count} shapes: raw {raw}; load() {ours} (target: under 250 MB)")
 
 
 if __name__ == "__main__":

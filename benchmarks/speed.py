@@ -36,7 +36,7 @@ def parse_arguments(doc, models):
     parser.add_argument("--reuse", action="store_true", help="time the last run's bundles, without searching again")
     parser.add_argument("--build-only", action="store_true", help="build the rivals' files, and stop")
     parser.add_argument("--search-only", action="store_true", help="also run modelport's search, and stop")
-    parser.add_argument("--batches", action="store_true", help="call with 32 sentences or 16 pictures at a time")
+    parser.add_argument("--batches", action="store_true", help="call with 32 sentences or 16 images at a time")
     parser.add_argument("--before", type=Path, help="the work folder of another release, to time its winners too")
     return parser.parse_args()
 

@@ -26,9 +26,7 @@ def get_model(classes: int = 3) -> nn.Layer:
 
 
 def get_samples(count: int = 40) -> list[dict[str, np.ndarray]]:
-    """Blocks of colour stand in for pictures. Give real ones with --samples, as .npz files with these keys."""
+    """Blocks of colour stand in for images. Give real ones with --samples, as .npz files with these keys."""
     random, size = np.random.default_rng(0), np.full((4, 2), 64, np.float32)
-    pictures = random.random((count, 4, 3, 8, 8), np.float32).repeat(8, 3).repeat(8, 4)
-    return [
-        {"image": each, "im_shape": size, "scale_factor": size / int(random.integers(100, 600))} for each in pictures
-    ]
+    images = random.random((count, 4, 3, 8, 8), np.float32).repeat(8, 3).repeat(8, 4)
+    return [{"image": each, "im_shape": size, "scale_factor": size / int(random.integers(100, 600))} for each in images]

@@ -1,4 +1,4 @@
-"""A small audio classifier, trained in seconds on sounds that it makes itself.
+"""A small audio classifier, trained in seconds on clips that it makes itself.
 
 modelport optimize examples/spectrogram_classifier.py -o out/demo
 """
@@ -45,7 +45,7 @@ class SpectrogramClassifier(nn.Module):
         return {"logits": self.head(states.mean(1))}
 
 
-def make_sounds(count: int, seconds: float = 1.0) -> tuple[torch.Tensor, torch.Tensor]:
+def make_clips(count: int, seconds: float = 1.0) -> tuple[torch.Tensor, torch.Tensor]:
     labels = torch.randint(len(SOUNDS), (count,))
     time = torch.arange(int(seconds * RATE)) / RATE
     pitch = 600 + 1500 * torch.rand(count, 1)
@@ -61,7 +61,7 @@ def get_model(steps: int = 120, width: int = 64) -> nn.Module:
     model = SpectrogramClassifier(len(SOUNDS), width)
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     for _ in range(steps):
-        audio, labels = make_sounds(16)
+        audio, labels = make_clips(16)
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(audio)["logits"], labels).backward()
         optimizer.step()
@@ -71,5 +71,5 @@ def get_model(steps: int = 120, width: int = 64) -> nn.Module:
 def get_samples(count: int = 200) -> list[dict[str, torch.Tensor]]:
     """Clips of a second or so. Their lengths differ, which makes the time axis dynamic."""
     torch.manual_seed(1)
-    clips = (make_sounds(1, seconds=(0.9, 1.0, 1.0, 1.1)[number % 4]) for number in range(count))
+    clips = (make_clips(1, seconds=(0.9, 1.0, 1.0, 1.1)[number % 4]) for number in range(count))
     return [{"audio": audio, "label": label} for audio, label in clips]

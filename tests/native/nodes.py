@@ -93,7 +93,7 @@ def mask_for(rng, batch, length):
     return one_of(rng, NO_MASK, mask.astype(np.int64))
 
 
-def any_finish(rng):
+def any_epilogue(rng):
     activation = one_of(
         rng, (Activation.NONE,), (Activation.GELU,), (Activation.SWISH, 1.0, 0.0), (Activation.SWISH, 1.6, 0.07)
     )
@@ -104,7 +104,7 @@ def any_finish(rng):
 def layer_node(rng, layer, source, shape, mask=NO_MASK, gives_norm=False, is_winograd=False):
     arithmetic = one_of(rng, *(each for each in Arithmetic if not (layer.window and each.group_bits)))
     gains = Smoothing(np.exp(normal(rng, layer.inputs) / 2), normal(rng, layer.inputs) * np.float32(1e-3))
-    layer = dataclasses.replace(layer, finish=any_finish(rng))
+    layer = dataclasses.replace(layer, epilogue=any_epilogue(rng))
     packed = pack(layer, arithmetic, one_of(rng, None, gains))
     packed = pack_winograd(layer) if is_winograd else packed
     residual = one_of(rng, NO_TERM, normal(rng, *shape), normal(rng, 1, *shape[1:]) if shape[1:] else NO_TERM)
@@ -159,7 +159,7 @@ def winograd(rng):
 def depthwise(rng):
     window, source, _ = sliding(rng, size(rng, 70))
     operands = [source, *weights(rng, int(np.prod(window.taps)), source.shape[-1])]
-    return Node("Depthwise", operands, vars(window) | any_finish(rng).attributes)
+    return Node("Depthwise", operands, vars(window) | any_epilogue(rng).attributes)
 
 
 def pooling(rng):

@@ -17,8 +17,8 @@ from modelport.runtime.system.cpu import this_cpu
 from tests.native.nodes import Node, assert_agrees, in_runtime, random_nodes, references
 
 
-def plain_product(source, weight, arithmetic, finish=None):
-    layer = dataclasses.replace(new_layer(weight, None), finish=finish or Epilogue())
+def plain_product(source, weight, arithmetic, epilogue=None):
+    layer = dataclasses.replace(new_layer(weight, None), epilogue=epilogue or Epilogue())
     constants = constant_operands(layer, packed := pack(layer, arithmetic))
     operator, attributes = operator_of(layer, packed, gives_norm=False)
     return Node(operator, [source, *constants[:3], NO_TERM, NO_MASK, *constants[3:]], attributes)
@@ -86,7 +86,7 @@ def test_rounding_in_groups_against_a_sample_lowers_the_error_on_other_rows(bits
     sample, rows = (rng.standard_normal((2, 2000, 30), np.float32) @ mixing).astype(np.float32)
 
     def snr_db(groups):
-        error = rows @ (groups.whole()[:100] * groups.steps - weight)
+        error = rows @ (groups.whole()[:100] * groups.scales - weight)
         return 10 * np.log10(np.square(rows @ weight).sum() / np.square(error).sum())
 
     assert least_db < snr_db(round_in_groups(weight, bits)) < snr_db(round_in_groups(weight, bits, sample)) - 3
@@ -112,7 +112,7 @@ def test_no_set_of_a_block_can_leave_16_bits(has_sample):
     sets = np.pad(blocks.values, [(0, 5), (0, 0)]).astype(int).reshape(-1, 4, 2, 2, 50)
     assert 255 * np.maximum(sets, 0).sum((1, 3)).max() <= 32767
     assert 255 * np.minimum(sets, 0).sum((1, 3)).min() >= -32768
-    assert np.square(blocks.whole() * blocks.steps - weight).sum() < 3e-3 * np.square(weight).sum()
+    assert np.square(blocks.whole() * blocks.scales - weight).sum() < 3e-3 * np.square(weight).sum()
 
 
 @pytest.mark.parametrize("path", usable_paths())
@@ -121,11 +121,11 @@ def test_the_activations_are_right_from_tiny_inputs_to_huge_ones(path):
 
     x = np.concatenate([np.linspace(-9, 9, 2001), *(sign * np.geomspace(1e-20, 1e30, 99) for sign in (1, -1))])
     exact = torch.from_numpy(x)
-    for finish, want in (
+    for epilogue, want in (
         (Epilogue(Activation.GELU), torch.nn.functional.gelu(exact)),
         (Epilogue(Activation.SWISH), torch.nn.functional.silu(exact)),
     ):
-        node = plain_product(x[:, None].astype(np.float32), np.ones((1, 1), np.float32), Arithmetic.FP32, finish)
+        node = plain_product(x[:, None].astype(np.float32), np.ones((1, 1), np.float32), Arithmetic.FP32, epilogue)
         np.testing.assert_allclose(in_runtime(node, path)[0][:, 0], want, rtol=2e-6, atol=1e-6)
 
 

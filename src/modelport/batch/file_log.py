@@ -38,12 +38,12 @@ class FileLog:
         self.looked_up: set[str] = set()
         self.written: set[str] = set()  # Before it was ever read.
         self._searching: set[int] = set()
-        self._started = self._heard = 0
+        self._started = self._reported = 0
         self._has_gap = False
 
     @property
     def is_complete(self) -> bool:
-        return 0 < self._started == self._heard and not self._has_gap
+        return 0 < self._started == self._reported and not self._has_gap
 
     def follow(self) -> socket.socket:
         """The socket for a new worker to give to `report_to`."""
@@ -57,7 +57,7 @@ class FileLog:
             _, descriptors, _, _ = socket.recv_fds(channel, 1, 1)
         if not descriptors:
             return
-        self._heard += 1
+        self._reported += 1
         (listener,), events = descriptors, select.poll()
         events.register(listener, select.POLLIN)
         try:

@@ -193,9 +193,8 @@ class _Reader:
         for key in ("source", "output"):
             if key not in settings:
                 raise self._error(node, f'this job has no {key}. Add "{key}: ..."')
-        command = settings.get(
-            "command", "export" if "to" in settings and "objective" not in settings else "optimize"
-        ).lower()
+        usual_command = "export" if "to" in settings and "objective" not in settings else "optimize"
+        command = settings.get("command", usual_command).lower()
         if command not in ("export", "optimize") or (command == "export" and "objective" in own):
             raise self._error(node, "its command is export, which has no objective, or optimize")
         files = settings.get("files", [])

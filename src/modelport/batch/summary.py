@@ -21,20 +21,15 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF0
 
 def counts(results: Sequence[JobResult]) -> dict[str, int]:
     found = Counter(result.status for result in results)
-    return {
-        "done": found["done"],
-        "reused": sum(each.reused for each in results),
-        "failed": found["failed"],
-        "pending": found["pending"],
-    }
+    reused = sum(each.reused for each in results)
+    return {"done": found["done"], "reused": reused, "failed": found["failed"], "pending": found["pending"]}
 
 
 def headline(results: Sequence[JobResult]) -> str:
     found = counts(results)
     reused = f" ({found['reused']} from an earlier run)" if found["reused"] else ""
-    return f"{found['done']} done{reused}, {found['failed']} failed" + f", {found['pending']} not reached" * bool(
-        found["pending"]
-    )
+    pending = f", {found['pending']} not reached" if found["pending"] else ""
+    return f"{found['done']} done{reused}, {found['failed']} failed{pending}"
 
 
 def as_json(results: Sequence[JobResult]) -> str:

@@ -38,12 +38,8 @@ def diff(
     built = opened.manifest.entries
     whole = list(built) == ["forward"] or generates(built, opened.manifest.constants)
     entries = entry or ([] if whole else list(built))
-    state = [
-        f"{name}:{output}={target}"
-        for name in entries or built
-        if name in built
-        for output, target in built[name].state.items()
-    ]
+    chosen = [name for name in entries or built if name in built]
+    state = [f"{name}:{output}={target}" for name in chosen for output, target in built[name].state.items()]
     rate = sample_rate or opened.manifest.constants.get("sample_rate")
     options: Any = {"entry": entries, "sample_rate": rate, "text_column": text_column}
     options |= {

@@ -90,11 +90,8 @@ def doctor(as_json: flags.Json = False) -> None:
     for name, format in formats.items():
         routes = [missing(step.needs) for step in steps if step.gives == name != step.takes]
         lacking = missing(to_run[name])
-        report["formats"][name] = {
-            "write": None in routes,
-            "run": not lacking,
-            "missing": lacking or (routes[0] if all(routes) else None),
-        }
+        obstacle = lacking or (routes[0] if all(routes) else None)
+        report["formats"][name] = {"write": None in routes, "run": not lacking, "missing": obstacle}
         if format.check and (problem := _problem_of(format.check)):
             report["formats"][name] = {"write": False, "run": False, "missing": problem}
         if format.gpu:

@@ -43,12 +43,8 @@ def calibrate(
         raise InputError(f"--budget is {budget:g}. Give a number of seconds, 1 or more.")
     with progress() as show:
         profile = calibrate(output.expanduser(), budget, threads or default_threads(), force, show)
-    _describe(
-        output,
-        profile,
-        as_json,
-        {name: getattr(profile, name) for name in ("networks", "seconds", "error", "unscaled_error", "errors")},
-    )
+    figures = {name: getattr(profile, name) for name in ("networks", "seconds", "error", "unscaled_error", "errors")}
+    _describe(output, profile, as_json, figures)
     if not as_json:
         margins = f"±{profile.unscaled_error:.0%}, or ±{profile.error:.0%} with --rescale"
         say(f"From {profile.networks} networks in {profile.seconds:.0f} s. Intervals will be {margins}.")

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 def run(
     bundle: BundlePath,
     given: Annotated[
-        list[str] | None, Argument(metavar="[INPUT]...", help='Texts, or files of pictures or sound. "-" reads lines.')
+        list[str] | None, Argument(metavar="[INPUT]...", help='Texts, or files of images or audio. "-" reads lines.')
     ] = None,
     samples: flags.Samples = None,
     labels: Annotated[
         str | None, Option(metavar="A,B", help="For a model of entailment: labels to choose from.")
     ] = None,
     top_k: Annotated[int | None, Option(metavar="N", min=1, help="How many labels or answers to print.")] = None,
-    max_new_tokens: Annotated[int | None, Option(metavar="N", min=1, help="The most tokens to write.")] = None,
+    max_new_tokens: Annotated[int | None, Option(metavar="N", min=1, help="The most tokens to generate.")] = None,
     temperature: Annotated[float | None, Option(min=0, help="Sample at this temperature. 0 is greedy.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="For sampling.")] = None,
     chat: Annotated[
@@ -48,7 +48,7 @@ def run(
 ) -> None:
     """Print a bundle's answer to each INPUT, or run it on --samples.
 
-    A language model's text is printed as it is written.
+    A language model's text is printed as it is generated.
     A reranker takes a query and then passages, and a model that answers takes a question and then contexts.
 
     For one sample, OUT.npz is keyed by output name; for several, by "N/NAME", counting from 0.

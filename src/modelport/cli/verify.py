@@ -78,11 +78,9 @@ def verify(
         from modelport.build.examine.regression import Side, compare_bundles
 
         check_files(old.folder, old.manifest)
-        real = (
-            timing_inputs(old, SampleFiles(samples, sample_rate, tuple(text_column or ())), _COMPARED_SAMPLES)
-            if samples
-            else {}
-        )
+        real = {}
+        if samples:
+            real = timing_inputs(old, SampleFiles(samples, sample_rate, tuple(text_column or ())), _COMPARED_SAMPLES)
         sides = Side(str(bundle), opened, default), Side(str(against), old, old.artifact(artifact))
         with progress() as show:
             changes = compare_bundles(*sides, real, threads, budget, max_slowdown, show)

@@ -116,10 +116,8 @@ def evaluate(
                 steady[index, turn] = np.median(np.array([ms for ms, _ in rounds]) * usual / paced)
     measured, models = np.median(steady, 1), []
     for subject, ms, clock in zip(subjects, measured.tolist(), np.median(raw, 1).tolist(), strict=True):
-        ours, nearest = (
-            estimator.predict(subject.kernels, pace=profile.pace),
-            estimator.predict(subject.kernels, "table"),
-        )
+        ours = estimator.predict(subject.kernels, pace=profile.pace)
+        nearest = estimator.predict(subject.kernels, "table")
         flops = 2 * sum(each.sizes["work"] for each in subject.kernels if "run" not in each.sizes)
         models.append(
             Outcome(

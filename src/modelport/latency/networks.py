@@ -164,11 +164,10 @@ def _attention(net: Builder, x: Tensor, head: int, bias: bool) -> Tensor:
         weights = net.weight(width, 3 * width), net.weight(3 * width)
         y = net("com.microsoft.Attention", x, *weights, work=2 * work + 3 * x.count * width, num_heads=heads)
         return linear(net, y, width, bias)
-    parts = (
-        split(net, linear(net, x, 3 * width, bias), 2, 3)
-        if net.chance(0.25)
-        else [linear(net, x, width, bias) for _ in "qkv"]
-    )
+    if net.chance(0.25):
+        parts = split(net, linear(net, x, 3 * width, bias), 2, 3)
+    else:
+        parts = [linear(net, x, width, bias) for _ in "qkv"]
     if net.chance(0.1):
         return linear(net, net("com.microsoft.MultiHeadAttention", *parts, work=2 * work, num_heads=heads), width, bias)
     query, key, value = (reshape(net, part, batch, length, heads, head) for part in parts)
@@ -237,25 +236,12 @@ def _signals(net: Builder) -> None:
         outputs = channels if net.chance(0.5) else net.size(max(16, channels / 2), min(1024, channels * 4), step)
         if form < 0.45:
             kernel, stride = net.pick((2, 2), (3, 2), (3, 2), (3, 1), (3, 1), (5, 1), (7, 1), (8, 4))
-            x = conv(
-                net,
-                x,
-                outputs,
-                kernel,
-                stride,
-                dilation=1 if stride > 1 else net.pick(1, 1, 2, 8),
-                padded=stride == 1 or net.chance(0.4),
-            )
+            dilation = 1 if stride > 1 else net.pick(1, 1, 2, 8)
+            x = conv(net, x, outputs, kernel, stride, dilation=dilation, padded=stride == 1 or net.chance(0.4))
         elif form < 0.8:
             y = conv(net, x, outputs, activation=activation)
-            y = conv(
-                net,
-                y,
-                outputs,
-                net.pick(3, 3, net.size(5, 75) | 1),
-                groups=outputs,
-                dilation=net.pick(1, 1, net.size(2, 128)),
-            )
+            taps = net.pick(3, 3, net.size(5, 75) | 1)
+            y = conv(net, y, outputs, taps, groups=outputs, dilation=net.pick(1, 1, net.size(2, 128)))
             x = net("Add", x, conv(net, y, channels))
         elif form < 0.9:
             stride = net.pick(2, 4, 8, 16)

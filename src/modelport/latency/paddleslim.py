@@ -156,11 +156,8 @@ def _read_lines(path: Path) -> tuple[str, str, list[tuple[str, Kernel | None, fl
 def _from_fields(op: str, words: list[str]) -> Kernel | None:
     if op in ("conv2d", "conv", "depthwise_conv2d"):
         _, _, batch, inputs, height, width, outputs, groups, kernel, padding, stride, dilation = _integers(words)
-        result = (
-            batch,
-            outputs,
-            *((n + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1 for n in (height, width)),
-        )
+        sides = [(n + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1 for n in (height, width)]
+        result = (batch, outputs, *sides)
         weight = (outputs, inputs // groups, kernel, kernel)
         return paddle.conv2d((batch, inputs, height, width), weight, result, padding, stride, dilation, False)
     if op in ("pooling", "pool2d"):

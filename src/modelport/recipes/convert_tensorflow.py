@@ -36,11 +36,10 @@ def adapt_keras(returned: Any) -> Adapted:
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def serve(*tensors: Any) -> dict[str, Any]:
-        result = (
-            call(*tensors)
-            if call
-            else model(*entry.arguments(dict(zip(inputs, tensors, strict=True)))[0], training=False)
-        )
+        if call:
+            result = call(*tensors)
+        else:
+            result = model(*entry.arguments(dict(zip(inputs, tensors, strict=True)))[0], training=False)
         results = flatten_outputs(result)
         is_named = isinstance(result, Mapping) or len(results) != len(names)
         return results if is_named else dict(zip(names, results.values(), strict=True))

@@ -67,12 +67,8 @@ def main(arguments: Sequence[str]) -> None:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="modelport-")))
         params = {"base": str(base), "pf": flags.pf, "epoch": flags.epoch, "vectors": str(scratch)}
         params |= {"samples": str(flags.samples)} if flags.samples else {}
-        options = {
-            "opset": flags.opset,
-            "check": flags.check,
-            "static": "all",
-            "verbose": flags.log_level in ("debug", "trace"),
-        }
+        is_verbose = flags.log_level in ("debug", "trace")
+        options = {"opset": flags.opset, "check": flags.check, "static": "all", "verbose": is_verbose}
         options |= {"progress": lambda _: None} if flags.log_level in _QUIET else {}
         graphs: list[Output] = []
         for entries in (tuple(INPUTS), *([(FULL,)] * flags.full)):

@@ -60,13 +60,8 @@ def _run(flags: argparse.Namespace, others: Sequence[str]) -> None:
     elif flags.function == "nearest_interpolate":
         print(json.dumps(paddle_lite.nearest_interpolate(next(iter(_rows(flags.features)), []), _rows([flags.data]))))
     elif flags.function == "load_predictor":
-        print(
-            json.dumps(
-                paddle_lite.load_predictor(flags.op_type, flags.op_dir, flags.data_type)
-                .predict(_rows(flags.rows))
-                .tolist()
-            )
-        )
+        predictor = paddle_lite.load_predictor(flags.op_type, flags.op_dir, flags.data_type)
+        print(json.dumps(predictor.predict(_rows(flags.rows)).tolist()))
     else:
         inputs = ("x",) if flags.function == "save_cls_model" else detector_inputs(flags.det_multi_input)
         shape: Any = [int(size) if size.is_integer() else size for row in _rows(flags.input_shape) for size in row]

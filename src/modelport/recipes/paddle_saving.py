@@ -35,20 +35,12 @@ def save(
     is_classifier, stems = inputs == ("x",), {"fp32": "fp32model"}
     if check_data_type(data_type) == "int8":
         stems = stems | {"int8": "int8model/model"} if is_classifier else {"int8": "int8model/int8model"}
-    files = {
-        (precision, kind): Path(folder, stem + kind)
-        for precision, stem in stems.items()
-        for kind in (".pdmodel", ".pdiparams")
-    }
+    kinds = (".pdmodel", ".pdiparams")
+    files = {(precision, kind): Path(folder, stem + kind) for precision, stem in stems.items() for kind in kinds}
     check_writable(list(files.values()))
     given = samples if samples is None or isinstance(samples, str | os.PathLike) else _as_arrays(samples)
-    params = {
-        "model": model,
-        "model_flags": list(model_flags),
-        "inputs": inputs,
-        "shape": [int(n) for n in sizes],
-        "given": given,
-    }
+    dims = [int(n) for n in sizes]
+    params = {"model": model, "model_flags": list(model_flags), "inputs": inputs, "shape": dims, "given": given}
     options = {"to": "paddle", "precision": list(stems), "params": params, "static": "all" if sizes[0] > 0 else ()}
     with exported(MODEL_FILES / "paddle_model.py", None, flags, synthetic=samples is None, **options) as done:
         outputs = []

@@ -106,15 +106,15 @@ def test_a_long_prompt_in_a_list_does_not_switch_the_short_ones(switching, tmp_p
 
 def test_the_gate_passes_the_switch_and_rejects_what_ignores_it(switching, tmp_path):
     model, runner, generator = switching
-    passages, constants = writer_for(model, tmp_path).for_exact_gate().passages, constants_of(model)
-    assert check_exact_generation(generator, passages, Gate()).status == "verified"
+    continuations, constants = writer_for(model, tmp_path).for_exact_gate().passages, constants_of(model)
+    assert check_exact_generation(generator, continuations, Gate()).status == "verified"
     assert least_reader(["forward"], constants) == 5
-    habits = constants["decoding_habits"]
-    other_way = [] if habits["cache_resets"] else [SWITCH]
+    config = constants["decoding_habits"]
+    other_way = [] if config["cache_resets"] else [SWITCH]
     for change, length in (({"rope_switches": []}, ""), ({"cache_resets": other_way}, "634")):
-        changed = constants | {"decoding_habits": habits | change}
+        changed = constants | {"decoding_habits": config | change}
         faulty = TokenGenerator(changed, DecoderEntry(None, SIGNATURE, kv_cache_of(runner)))
-        verdict = check_exact_generation(faulty, passages, Gate())
+        verdict = check_exact_generation(faulty, continuations, Gate())
         assert verdict.status == "rejected" and f"a prompt of {length}" in verdict.reason
 
 

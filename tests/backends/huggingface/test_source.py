@@ -126,10 +126,10 @@ def test_a_clip_whose_end_the_processor_drops_is_noticed(tmp_path):
     from modelport.runtime.core.signature import Signature, TensorSpec
 
     encoder = ProcessorEncoder(transformers.WhisperFeatureExtractor())
-    sound = np.random.default_rng(0).normal(0, 0.1, 16000 * 31).astype(np.float32)
-    encoder.encode(Sample("whole", "audio", sound[: 16000 * 30]), ["input_features"], None)
+    audio = np.random.default_rng(0).normal(0, 0.1, 16000 * 31).astype(np.float32)
+    encoder.encode(Sample("whole", "audio", audio[: 16000 * 30]), ["input_features"], None)
     assert not encoder.cut_short
-    soundfile.write(tmp_path / "talk.wav", sound, 16000)
+    soundfile.write(tmp_path / "talk.wav", audio, 16000)
     record = EntryRecord(Signature((TensorSpec("input_features", "float32", (1, 80, 3000)),)))
     bundle = SimpleNamespace(manifest=SimpleNamespace(entries={"encoder": record}, constants={}))
     with pytest.raises(modelport.InputError, match=r"only the start of talk.wav \(31.0 s\)"):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from modelport.backends.onnx.graph import summary as profile
+from modelport.backends.onnx.graph import summary
 from modelport.backends.onnx.operator_times import time_operators
 from modelport.backends.onnx.rewrites import fuse
 from modelport.runtime.engines.runner import Settings
@@ -145,5 +145,5 @@ def test_instance_norm_joins_only_a_narrow_convolution(tmp_path, channels, left)
 
 def test_summary_tells_kinds_of_layer_apart(tmp_path):
     text = "(float[b, 2, 8] x) => (float[b, 2, 3] y) { c = Conv(x, k)  y = MatMul(c, w) }"
-    summary = profile.describe_graph(Graph.parse(tmp_path, text, k=noise(2, 2, 2), w=noise(7, 3)).path)
-    assert summary == profile.GraphSummary({"Conv": 1, "MatMul": 1}, 4 * 29, 0, 8 / 29, 21 / 29, 0)
+    found = summary.describe_graph(Graph.parse(tmp_path, text, k=noise(2, 2, 2), w=noise(7, 3)).path)
+    assert found == summary.GraphSummary({"Conv": 1, "MatMul": 1}, 4 * 29, 0, 8 / 29, 21 / 29, 0)

@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from modelport.backends.onnx.graph import files as onnx_file
+from modelport.backends.onnx.graph import files
 from modelport.backends.onnx.rewrites import tidy
 from tests.backends.onnx.graphs import Graph, assert_same, noise
 
@@ -159,7 +159,7 @@ def test_same_graph_gives_the_same_bytes(tmp_path):
 def test_large_weights_go_beside_the_graph_and_small_ones_come_back_in(tmp_path, monkeypatch):
     source = Graph.parse(tmp_path, "(float[b, 64] x) => (float[b, 64] y) { y = MatMul(x, w) }", w=noise(64, 64))
     with monkeypatch.context() as patch:
-        patch.setattr(onnx_file, "SINGLE_FILE_BYTES", 1000)
+        patch.setattr(files, "SINGLE_FILE_BYTES", 1000)
         large = source.through(tidy)
     small = large.through(tidy)
     assert_same(source, large, x=noise(1, 64))

@@ -6,14 +6,14 @@ from paddle import nn
 from paddle.nn import functional
 
 
-def pictures(count, size=32, batch=8, seed=0):
-    """Smooth blobs of colour, which differ from one another as pictures do."""
+def images(count, size=32, batch=8, seed=0):
+    """Smooth blobs of colour, which differ from one another as images do."""
     coarse = np.random.default_rng(seed).standard_normal((count, batch, 3, 4, 4)).astype("float32")
     return list(coarse.repeat(size // 4, 3).repeat(size // 4, 4))
 
 
 class Detector(nn.Layer):
-    """It takes PaddleDetection's three inputs, and gives boxes in the original picture's pixels."""
+    """It takes PaddleDetection's three inputs, and gives boxes in the original image's pixels."""
 
     def __init__(self, squash=functional.sigmoid):
         super().__init__()
@@ -89,9 +89,9 @@ class Noisy(nn.Layer):
 
 
 def coloured(count, seed=0):
-    """Each batch has a red, a green and a blue picture, twice."""
+    """Each batch has a red, a green and a blue image, twice."""
     colours = np.tile(3 * np.eye(3, dtype="float32") - 1, (2, 1))[:, :, None, None]
-    return [colours + each / 4 for each in pictures(count, batch=6, seed=seed)]
+    return [colours + each / 4 for each in images(count, batch=6, seed=seed)]
 
 
 def telling_colours(network):
@@ -123,8 +123,8 @@ def get_samples(kind="mobilenet", colours: bool = False):
     if kind in ("limiter", "noisy"):
         return [np.random.randn(2, length, 8).astype("float32") for length in (5, 9)]
     if kind == "assorted":
-        return [(each, np.random.randint(0, 10, (2, 5 + n))) for n, each in enumerate(pictures(2, 8, 2))]
+        return [(each, np.random.randint(0, 10, (2, 5 + n))) for n, each in enumerate(images(2, 8, 2))]
     if kind != "detector":
-        return coloured(24) if colours else pictures(24)
+        return coloured(24) if colours else images(24)
     sizes = np.full((8, 2), 32, "float32")
-    return [{"image": each, "im_shape": sizes, "scale_factor": sizes / (20 + n)} for n, each in enumerate(pictures(24))]
+    return [{"image": each, "im_shape": sizes, "scale_factor": sizes / (20 + n)} for n, each in enumerate(images(24))]

@@ -12,8 +12,8 @@ from tests.tiers import slow
 def assert_forks(bundle, artifact, ways):
     (spec,) = json.loads((bundle / "manifest.json").read_text())["entries"]["forward"]["signature"]["inputs"]
     shape = [8, *(size if isinstance(size, int) else 32 for size in spec["shape"][1:])]
-    pictures = np.random.default_rng(0).standard_normal(shape, np.float32)
-    fork_after_loading(bundle, {spec["name"]: pictures}, artifact, ways, bundle.parent)
+    images = np.random.default_rng(0).standard_normal(shape, np.float32)
+    fork_after_loading(bundle, {spec["name"]: images}, artifact, ways, bundle.parent)
 
 
 @pytest.mark.parametrize("kind", ["mobilenet", slow("resnet"), slow("detector")])

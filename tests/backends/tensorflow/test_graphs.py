@@ -12,8 +12,7 @@ from keras import layers
 
 import modelport
 from modelport.backends.openvino import convert as openvino
-from modelport.backends.tensorflow.export import tflite
-from modelport.backends.tensorflow.export import to_onnx as tf_onnx
+from modelport.backends.tensorflow.export import tflite, to_onnx
 from modelport.backends.tensorflow.source import layers as tf_layers
 from modelport.backends.tensorflow.source.model import open_model
 from modelport.build.core.job import Job
@@ -26,7 +25,7 @@ from tests.tiers import slow
 # Padding on either side, gaps, and a row of nothing.
 IDS = np.array([[3, 4, 5, 0, 0], [0, 0, 6, 7, 8], [1, 0, 2, 0, 9], [0, 0, 0, 0, 0]], np.int32)
 ROUTES = {
-    "onnxruntime": (".onnx", tf_onnx.run),
+    "onnxruntime": (".onnx", to_onnx.run),
     "openvino": (".xml", lambda job, _: openvino.run(job)),
     "litert": (".tflite", tflite.run),
 }
@@ -157,8 +156,8 @@ def test_only_the_inputs_transpose_is_left_of_channels_last(tmp_path):
 
 
 def test_large_weights_bypass_the_converter(tmp_path, monkeypatch):
-    monkeypatch.setattr(tf_onnx, "_LARGE_MODEL_BYTES", 0)
-    monkeypatch.setattr(tf_onnx, "_LARGE_WEIGHT_BYTES", 100)
+    monkeypatch.setattr(to_onnx, "_LARGE_MODEL_BYTES", 0)
+    monkeypatch.setattr(to_onnx, "_LARGE_WEIGHT_BYTES", 100)
     words = [keras.Input((None,), dtype="int32"), layers.Embedding(10, 4)]
     model = trained(keras.Sequential([*words, layers.Conv1D(4, 3), layers.LSTM(4), layers.Dense(9)]))
     assert converted(model, [IDS], tmp_path)["LSTM"] == 1

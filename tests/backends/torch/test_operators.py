@@ -103,7 +103,7 @@ FAMILIES = {
         (x > 0).scatter(1, x.argmin(1, True), True),
         torch.triu_indices(x.shape[1], 4, 1),
     ),
-    "pictures": lambda x: (
+    "images": lambda x: (
         F.affine_grid(x[:, :2, :3], (x.shape[0], 1, x.shape[1], 4)),
         F.fold(F.unfold(x[None], 2), x.shape[1:], 2),
         F.max_unpool2d(*F.max_pool2d(x[None], 2, return_indices=True), 2),

@@ -39,7 +39,7 @@ def frames(rows, length):
     return {"x": torch.randn(rows, length, 6)}
 
 
-def pictures(rows, length):
+def images(rows, length):
     return {"x": torch.randn(rows, 3, length + 4, length + 7)}
 
 
@@ -232,7 +232,7 @@ class Stubbed(nn.Module):
         return self.leave(self.head(F.adaptive_avg_pool2d(F.max_pool2d(x, 2), 1).flatten(1)))
 
 
-@everyday("quantized", pictures)
+@everyday("quantized", images)
 def trained_with_fake_quantizers():
     net = quantization.fuse_modules_qat(Stubbed().train(), [["conv", "norm", "relu"]])
     net.qconfig = quantization.get_default_qat_qconfig("x86", version=0)
@@ -242,7 +242,7 @@ def trained_with_fake_quantizers():
     return net.apply(quantization.disable_observer)
 
 
-@everyday("quantized", pictures)
+@everyday("quantized", images)
 def converted_after_training():
     return quantization.convert(trained_with_fake_quantizers().eval())
 
@@ -324,7 +324,7 @@ class CountLikelihood(Headed):
         return torch.lgamma(rate + 1) - torch.digamma(rate) + torch.erfinv(0.9 * x.tanh())
 
 
-@everyday("operators", pictures)
+@everyday("operators", images)
 class SpatialTransformer(nn.Module):
     def __init__(self):
         super().__init__()

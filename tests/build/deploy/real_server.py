@@ -34,7 +34,7 @@ def backends(folder):
     stub = shutil.copy(server / f"python_backend_stubs/{VERSION}/triton_python_backend_stub", folder / "python")
     Path(stub).chmod(0o755)
     (folder / "onnxruntime").mkdir()
-    shutil.copy(Path(__file__).with_name("stand_in_backend.py"), folder / "onnxruntime/model.py")
+    shutil.copy(Path(__file__).with_name("fake_backend.py"), folder / "onnxruntime/model.py")
     return folder
 
 

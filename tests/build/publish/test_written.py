@@ -6,15 +6,15 @@ import pytest
 import torch
 
 import modelport
-from modelport.build.publish import bundle as publish
+from modelport.build.publish import bundle
 from tests.driving import export, randn
 
 PIXELS = {"name": "classify", "labels": ["dark", "bright"], "picture": {"size": (8, 8)}}
 
 
 def with_manifest(monkeypatch, change):
-    write = publish.write_manifest
-    monkeypatch.setattr(publish, "write_manifest", lambda folder, manifest: write(folder, change(manifest)))
+    write = bundle.write_manifest
+    monkeypatch.setattr(bundle, "write_manifest", lambda folder, manifest: write(folder, change(manifest)))
 
 
 class Two(torch.nn.Module):

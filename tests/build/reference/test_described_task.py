@@ -7,7 +7,7 @@ from PIL import Image
 from torch import nn
 
 from modelport import InputError
-from tests.runtime.tasks.tiny_models import Settled, picture, tokenizer
+from tests.runtime.tasks.tiny_models import Settled, image, tokenizer
 
 
 class Then(nn.Module):
@@ -125,9 +125,9 @@ def test_classes_that_do_not_compete_each_have_the_pixels_above_a_half(tmp_path,
         return maps - maps.mean((2, 3), True)
 
     model = Then(classes, centred if scores == "sigmoid" else lambda maps: centred(maps).sigmoid())
-    ours, image = described(tmp_path, model, SEGMENT | {"scores": scores}), picture(0, 8, 8)
-    logits = centred(model.layer(torch.tensor(np.asarray(image) / np.float32(255)).permute(2, 0, 1)[None]))[0]
-    assert np.array_equal([np.asarray(each["mask"]) > 0 for each in ours([image])[0]], logits > 0)
+    ours, photo = described(tmp_path, model, SEGMENT | {"scores": scores}), image(0, 8, 8)
+    logits = centred(model.layer(torch.tensor(np.asarray(photo) / np.float32(255)).permute(2, 0, 1)[None]))[0]
+    assert np.array_equal([np.asarray(each["mask"]) > 0 for each in ours([photo])[0]], logits > 0)
     assert ours.record.needs_format_5
 
 

@@ -41,7 +41,7 @@ def test_sentences_that_differ_in_one_word_of_many_are_one_sample_however_they_a
     assert distinct([np.pad(words[start : start + 4], (0, 60))[None] for start in range(0, 20, 4)]) == 5
 
 
-def test_a_picture_with_a_small_defect_is_no_copy_if_the_source_sees_it():
+def test_an_image_with_a_small_defect_is_no_copy_if_the_source_sees_it():
     clean = np.random.default_rng(0).random((1, 30, 30))
     spotted = clean.copy()
     spotted[0, 0, 0] = 1.2

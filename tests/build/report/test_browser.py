@@ -39,7 +39,7 @@ function measure(view) {
   const edges = selector => [...page.querySelectorAll(selector)].map(e => e.getBoundingClientRect().toJSON());
   return {
     names: edges("svg .name"),
-    picture: edges("svg")[0],
+    plot: edges("svg")[0],
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
     background: lightness(style(page.body).backgroundColor),
     contrast: Math.min(...texts.map(contrast)),
@@ -102,11 +102,11 @@ def test_it_fits_the_screen_and_can_be_read(seen, variant):
 
 @pytest.mark.parametrize(("variant", "count"), [("desk", 5), ("crowd", 12), ("hostile", 1)])
 def test_names_in_the_plot_are_drawn_apart_and_inside(seen, variant, count):
-    names, picture = seen[variant]["names"], seen[variant]["picture"]
+    names, plot = seen[variant]["names"], seen[variant]["plot"]
     assert len(names) == count
     for name in names:
-        assert picture["left"] <= name["left"] < name["right"] <= picture["right"]
-        assert picture["top"] <= name["top"] < name["bottom"] <= picture["bottom"]
+        assert plot["left"] <= name["left"] < name["right"] <= plot["right"]
+        assert plot["top"] <= name["top"] < name["bottom"] <= plot["bottom"]
     for a, b in itertools.combinations(names, 2):
         assert a["right"] <= b["left"] or b["right"] <= a["left"] or a["bottom"] <= b["top"] or b["bottom"] <= a["top"]
 

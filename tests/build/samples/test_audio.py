@@ -24,11 +24,11 @@ CODECS = [
 
 
 @pytest.mark.parametrize(("name", "format", "codec"), [*CODECS, ("a.sph", "NIST", None), ("a.gsm", "RAW", "GSM610")])
-def test_every_codec_gives_the_sound_that_was_saved(tmp_path, name, format, codec):
+def test_every_codec_gives_the_audio_that_was_saved(tmp_path, name, format, codec):
     soundfile.write(tmp_path / name, TONE, RATE, codec, format=format)
-    sound = read_samples(tmp_path)[0].data
-    assert len(sound) == pytest.approx(len(TONE), abs=512)
-    assert np.abs(sound[: len(TONE)] - TONE).mean() < 0.03
+    audio = read_samples(tmp_path)[0].data
+    assert len(audio) == pytest.approx(len(TONE), abs=512)
+    assert np.abs(audio[: len(TONE)] - TONE).mean() < 0.03
 
 
 @pytest.mark.parametrize(("name", "format", "codec"), CODECS)

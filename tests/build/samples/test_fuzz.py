@@ -19,7 +19,7 @@ from modelport.runtime.core.errors import InputError
 
 ROUNDS = int(os.environ.get("MODELPORT_FUZZ_ROUNDS", "150"))
 WAVE = np.sin(np.arange(300, dtype=np.float32))
-PICTURE = Image.fromarray(np.arange(192, dtype=np.uint8).reshape(8, 8, 3))
+IMAGE = Image.fromarray(np.arange(192, dtype=np.uint8).reshape(8, 8, 3))
 PIECES = [
     b"", b"\0", b"\xff\xff\xff\xff", b"\xff\xff\xff\x7f", b'"', b",", b"\t", b"\n", b"\r", b"[", b"{", b"-", b"\\ud800",
     b"9" * 30, b"1e999", b"sep=;\n", b"\xef\xbb\xbf", b"\xff\xfe", b" ", b"null",
@@ -38,7 +38,7 @@ SEEDS = {
     "a.wav": saved(lambda file: soundfile.write(file, WAVE[:20], 8000, format="WAV")),
     "a.flac": saved(lambda file: soundfile.write(file, WAVE, 8000, format="FLAC")),
     **{
-        f"a.{kind}": saved(lambda file, kind=kind: PICTURE.save(file, kind))
+        f"a.{kind}": saved(lambda file, kind=kind: IMAGE.save(file, kind))
         for kind in ("png", "jpeg", "bmp", "webp", "tiff", "gif", "ppm")
     },
     "a.txt": "one line\nzwei Sätze\n".encode(),

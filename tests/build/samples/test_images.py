@@ -16,7 +16,7 @@ COLOUR = (200, 100, 50)
         ("a.jpg", "AVIF"),
     ],
 )
-def test_any_format_of_pillow_gives_the_picture(tmp_path, name, format):
+def test_any_format_of_pillow_gives_the_image(tmp_path, name, format):
     Image.new("RGB", (16, 16), COLOUR).save(tmp_path / name, format)
     assert read_samples(tmp_path)[0].data.getpixel((8, 8)) == pytest.approx(COLOUR, abs=4)
 
@@ -38,6 +38,6 @@ def test_postscript_is_not_opened_under_the_name_of_an_image(tmp_path):
         ((0, 51 * 257, 65535), (0, 51, 255)),
     ],
 )
-def test_floats_that_overshoot_white_do_not_darken_the_picture(tmp_path, values, greys):
+def test_floats_that_overshoot_white_do_not_darken_the_image(tmp_path, values, greys):
     Image.fromarray(np.array([values], np.float32)).save(tmp_path / "a.tif")
     assert tuple(np.asarray(read_samples(tmp_path)[0].data)[0, :, 0]) == greys

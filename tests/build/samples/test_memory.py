@@ -25,9 +25,9 @@ for path in sorted(Path(sys.argv[1]).iterdir()):
 
 
 def test_a_whole_file_that_does_not_fit_in_memory_is_not_called_damaged(tmp_path):
-    picture = Image.new("RGB", (3000, 3000))
-    picture.save(tmp_path / "a.jpg", progressive=True)
-    picture.save(tmp_path / "b.webp", method=0)
+    image = Image.new("RGB", (3000, 3000))
+    image.save(tmp_path / "a.jpg", progressive=True)
+    image.save(tmp_path / "b.webp", method=0)
     np.savez_compressed(tmp_path / "c.npz", x=np.zeros(8_000_000))
     soundfile.write(tmp_path / "d.flac", np.zeros(8_000_000, np.int16), 8000)
     (tmp_path / "e.txt").write_text("ok\n" * 1_000_000)

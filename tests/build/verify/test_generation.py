@@ -22,7 +22,7 @@ from tests.backends.huggingface.test_families import SIGNATURE, exported, opened
 
 @pytest.fixture(scope="module")
 def subject(tmp_path_factory):
-    """A model, its runtime's cache, and the passages of both gates. Of its samples, the last are copies."""
+    """A model, its runtime's cache, and the continuations of both gates. Of its samples, the last are copies."""
     folder, model = (
         tmp_path_factory.mktemp("gate"),
         language_model("mistral", max_position_embeddings=700, sliding_window=60),
@@ -113,7 +113,7 @@ def test_other_rules_than_those_of_generate_are_rejected(subject):
     constants = constants_of(model)
     constants["decoding"]["suppress"] = list(range(3, 80))
     for verdict in verdicts(subject, TokenGenerator(constants, DecoderEntry(None, SIGNATURE, start)), limit=1e-4):
-        assert verdict.status == "rejected" and "where generate() writes" in verdict.reason
+        assert verdict.status == "rejected" and "where generate() gives" in verdict.reason
 
 
 def test_the_agreement_counts_near_ties_and_the_clear_choices_do_not(subject):

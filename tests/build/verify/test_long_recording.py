@@ -17,7 +17,7 @@ from tests.backends.huggingface.families import START, constants_of, save_whispe
 from tests.runtime.tasks.test_transcripts import recording
 
 
-def passages_of(model, samples, folder):
+def continuations_of(model, samples, folder):
     runs = []
     for number, inputs in enumerate(samples):
         write_case(path := folder / f"run-{number}.npz", Case(inputs))
@@ -54,7 +54,7 @@ def whisper(request, tmp_path_factory):
         model.generation_config.forced_decoder_ids = None
     options = {"sampling_rate": 16000, "return_tensors": "np", "return_attention_mask": is_other}
     samples = [dict(processor(recording(0.9, seed), **options)) for seed in range(3)]
-    return model, samples[0], *passages_of(model, samples, folder)
+    return model, samples[0], *continuations_of(model, samples, folder)
 
 
 def verdicts(whisper, generator):
@@ -85,7 +85,7 @@ def test_a_decoder_is_tried_past_the_reach_of_its_relative_positions(tmp_path):
     sizes = {"vocab_size": START, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(relative_attention_max_distance=40, decoder_start_token_id=0, **sizes)
     model, sample = transformers.T5ForConditionalGeneration(config).eval(), {"input_ids": np.arange(3, 9)[None]}
-    checks = passages_of(model, [sample], tmp_path)[0]
+    checks = continuations_of(model, [sample], tmp_path)[0]
     assert check_exact_generation(generator_of(model, sample), checks, Gate()).status == "verified"
     late = generator_of(model, sample, lambda scores, inputs, tokens: scores + (tokens.shape[1] > 40))
     assert "an answer of 52 tokens" in check_exact_generation(late, checks, Gate()).reason

@@ -97,9 +97,9 @@ def test_ranges_from_samples_that_lack_a_class_are_not_trusted(tmp_path):
     ]
     weights = {"w": np.eye(4, dtype=np.float32)[:, :, None, None], "axes": np.array([2, 3])}
     onnx.save(graph_model(nodes, {"x": ["batch", 4, 6, 6]}, weights, ("logits",)), tmp_path / "model.onnx")
-    pictures = RANDOM.standard_normal((150, 1, 4, 6, 6), np.float32)
-    pictures[np.arange(150), 0, np.arange(150) % 3] += 3
-    _, chosen = in_int8(tmp_path / "model.onnx", list(pictures), tmp_path, scores=["logits"])
+    images = RANDOM.standard_normal((150, 1, 4, 6, 6), np.float32)
+    images[np.arange(150), 0, np.arange(150) % 3] += 3
+    _, chosen = in_int8(tmp_path / "model.onnx", list(images), tmp_path, scores=["logits"])
     assert chosen.status == "unjudged" and "and lack 3" in chosen.reason
 
 

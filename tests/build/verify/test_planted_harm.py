@@ -110,7 +110,7 @@ def test_class_scores_are_found_under_any_name(name, form, random):
 
 @few
 @seeds
-def test_classes_are_found_along_the_channels_of_a_picture(random):
+def test_classes_are_found_along_the_channels_of_an_image(random):
     scores = confident(random, random.integers(1, 4, ROWS * 64), 4).reshape(ROWS, 8, 8, 4).transpose(0, 3, 1, 2)
     scores[:, 0, 0, :3] = scores[:, :, 0, :3].max(1) - 0.5
     got = scores.copy()

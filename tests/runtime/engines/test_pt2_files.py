@@ -14,7 +14,7 @@ from modelport.build.examine.describe import describe
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.engines.runner import Settings
-from modelport.runtime.engines.torch import pt2 as pt2_runtime
+from modelport.runtime.engines.torch import pt2
 from modelport.runtime.engines.torch.pt2_graph import code_in_graph, is_arithmetic
 
 CODE = "__import__('os').mkdir('ran')"
@@ -108,7 +108,7 @@ def test_code_is_refused_by_inspect_and_by_the_runtime(members, hide):
     with pytest.raises(InputError, match="could run code"):
         describe(path)
     with pytest.raises(InputError, match="could run code"):
-        pt2_runtime.open_artifact(path, Signature(()), Settings(1))
+        pt2.open_artifact(path, Signature(()), Settings(1))
     assert not Path("ran").exists()
 
 

@@ -69,14 +69,14 @@ def test_sampling_keeps_the_tokens_that_transformers_keeps(options):
     np.testing.assert_allclose(got, scores, rtol=1e-6)
 
 
-def test_tokens_are_drawn_by_their_chances():
+def test_tokens_are_drawn_by_their_probabilities():
     scores = np.tile(np.float32([np.log(0.7), -np.inf, np.log(0.2), np.log(0.1)]), (4000, 1))
     np.testing.assert_allclose(
         np.bincount(draw(scores, np.random.default_rng(0))) / 4000, [0.7, 0, 0.2, 0.1], atol=0.02
     )
 
 
-def test_the_models_habits_decide_an_answer_and_generate_stays_greedy():
+def test_the_generation_config_decides_an_answer_and_generate_stays_greedy():
     model = language_model("gpt2", num_hidden_layers=1)
     model.generation_config.update(do_sample=True, temperature=3.0, top_k=7, max_new_tokens=5)
     generator, greedy = generator_of(model), own_tokens(model, PROMPTS, do_sample=False)
@@ -130,13 +130,13 @@ def test_a_reply_has_whole_characters_and_holds_back_a_stop_string(stops, expect
     tokenizer = byte_tokenizer([])
     tokenizer.add_tokens(["D!"])
     row, is_finished = tokenizer.encode("say: añb 日本 ENx END!").ids, stop_test(tokenizer, stops)
-    course = DecodingState(Decoding((), (), 0, 99), GenerationOptions(stop_strings=stops), 5, np.zeros(1))
+    state = DecodingState(Decoding((), (), 0, 99), GenerationOptions(stop_strings=stops), 5, np.zeros(1))
     ends = [end for end in range(6, len(row) + 1) if is_finished and is_finished(row[:end])]
     assert [tokenizer.decode(row[:end])[-2:] for end in ends] == {"END": ["D!"], "本 E": [" E"]}.get(
         "".join(stops[:1]), []
     )
     steps = (np.array([row[:end]]) for end in range(6, len(row) + 1))
-    reply = Reply(Generation(dataclasses.replace(course, is_finished=is_finished), steps), tokenizer, True, 5)
+    reply = Reply(Generation(dataclasses.replace(state, is_finished=is_finished), steps), tokenizer, True, 5)
     pieces = list(reply)
     assert "".join(pieces) == expected and len(list(filter(None, pieces))) > 4
     assert reply.is_cut == (not ends)

@@ -23,7 +23,7 @@ from sentence_transformers import SentenceTransformer
 import modelport
 from tests.backends.onnx.onnx_files import write
 from tests.driving import command, export
-from tests.runtime.tasks.tiny_models import TEXTS, bert, picture, tokenizer
+from tests.runtime.tasks.tiny_models import TEXTS, bert, image, tokenizer
 
 KEY = {"Authorization": "Bearer secret"}
 
@@ -182,12 +182,12 @@ def test_a_full_queue_refuses_and_sigterm_finishes_what_is_in_hand(embedder):
         np.testing.assert_allclose(got, embedder[0].encode("a good film"), atol=1e-5)
 
 
-def test_a_picture_comes_in_the_request_and_never_from_a_path(tmp_path):
+def test_an_image_comes_in_the_request_and_never_from_a_path(tmp_path):
     source = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
     task = {"name": "classify", "labels": ["red", "green", "blue"], "picture": {"size": (8, 8)}}
-    picture(0).point([0] * 512 + [255] * 256).save(path := tmp_path / "blue.png")
+    image(0).point([0] * 512 + [255] * 256).save(path := tmp_path / "blue.png")
     export(source, path, tmp_path / "out", task=task)
-    picture(0).convert("1").resize((6000, 5000)).save(huge := io.BytesIO(), "PNG")
+    image(0).convert("1").resize((6000, 5000)).save(huge := io.BytesIO(), "PNG")
     with serving(tmp_path / "out") as server:
         for body in (path.read_bytes(), {"inputs": base64.b64encode(path.read_bytes()).decode()}):
             assert json.loads(ask(server, "/predict", body)[1])["outputs"][0]["label"] == "blue"

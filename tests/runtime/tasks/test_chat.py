@@ -39,7 +39,7 @@ def test_the_report_has_the_gates_figures_and_both_speeds(built):
     assert [each.status for each in report.candidates] == ["verified"] * 3 and report.generates
     assert 0 < int8.generation.kl < int8.generation.max_kl == 0.005 and int8.generation.kl < int4.generation.kl < 0.15
     assert all(each.first_token_ms > 0 < each.tokens_per_second for each in (report.source, exact, int8, int4))
-    assert any("the model itself wrote the text" in warning for warning in report.warnings)
+    assert any("the model itself generated the text" in warning for warning in report.warnings)
     assert "KL divergence" in (built[1] / "report.html").read_text()
     assert json.loads((built[1] / "manifest.json").read_text())["format_version"] == 3
 

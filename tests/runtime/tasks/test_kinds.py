@@ -10,7 +10,7 @@ import transformers
 import modelport
 from modelport.build.reference.task.settle import is_same_answer
 from modelport.runtime.tasks.kinds import classify, transcribe
-from tests.runtime.tasks.tiny_models import SIZES, TEXTS, WORDS, Settled, bert, picture, saved, sound, tokenizer
+from tests.runtime.tasks.tiny_models import SIZES, TEXTS, WORDS, Settled, audio, bert, image, saved, tokenizer
 
 WAVE = SIZES | {
     "conv_dim": (8, 8),
@@ -87,11 +87,11 @@ def test_an_answer_is_the_likeliest_span_and_is_found_far_into_a_context(tmp_pat
     with torch.no_grad():
         outputs = model(**tokenizer()(question, context, return_tensors="pt"))
     starts, ends = (each[0, [0, *range(7, 15)]].softmax(0)[1:] for each in outputs.values())
-    chances = (starts[:, None] * ends).triu()
-    first, last = divmod(int(chances.argmax()), 8)
+    probabilities = (starts[:, None] * ends).triu()
+    first, last = divmod(int(probabilities.argmax()), 8)
     (got,) = ours([(question, context)])
     assert got["answer"] == " ".join(context.split()[first : last + 1]) == context[got["start"] : got["end"]]
-    assert got["score"] == pytest.approx(float(chances.max()), abs=1e-5)
+    assert got["score"] == pytest.approx(float(probabilities.max()), abs=1e-5)
     (spans,) = ours([(question, "bad " * 200 + context)], top_k=200)
     assert any(span["start"] >= 800 for span in spans)
     with pytest.raises(modelport.InputError, match="A question has 40 tokens"):
@@ -106,14 +106,14 @@ def test_an_answer_is_the_likeliest_span_and_is_found_far_into_a_context(tmp_pat
         lambda: transformers.BitImageProcessor(size={"shortest_edge": 37}, crop_size=32),
     ],
 )
-def test_pictures_are_prepared_and_classified(tmp_path, processor):
+def test_images_are_prepared_and_classified(tmp_path, processor):
     config = transformers.ViTConfig(image_size=32, patch_size=8, num_labels=7, initializer_range=0.2, **SIZES)
     ours = Settled(folder := saved(tmp_path / "model", transformers.ViTForImageClassification, config, processor()))
     assert ours.record.picture and not ours.warnings
-    picture(1, 90, 41).convert("L").save(tmp_path / "grey.png")
-    pictures = [picture(0), str(tmp_path / "grey.png")]
-    assert_alike(ours(pictures), transformers.pipeline("image-classification", str(folder))(pictures), 2e-3)
-    assert ours([np.asarray(pictures[0])]) == ours(pictures[:1])
+    image(1, 90, 41).convert("L").save(tmp_path / "grey.png")
+    images = [image(0), str(tmp_path / "grey.png")]
+    assert_alike(ours(images), transformers.pipeline("image-classification", str(folder))(images), 2e-3)
+    assert ours([np.asarray(images[0])]) == ours(images[:1])
 
 
 def test_a_processor_that_cannot_be_matched_is_kept_and_named(tmp_path):
@@ -121,49 +121,49 @@ def test_a_processor_that_cannot_be_matched_is_kept_and_named(tmp_path):
     processor = transformers.DonutImageProcessor(size={"height": 32, "width": 32})  # It pads to a square.
     ours = Settled(folder := saved(tmp_path / "model", transformers.ViTForImageClassification, config, processor))
     assert ours.record.picture is None and "DonutImageProcessor" in ours.warnings[0]
-    assert_alike(ours([picture(0)]), transformers.pipeline("image-classification", str(folder))([picture(0)]))
+    assert_alike(ours([image(0)]), transformers.pipeline("image-classification", str(folder))([image(0)]))
 
 
-def test_a_picture_is_embedded_by_its_pooled_output(tmp_path):
+def test_an_image_is_embedded_by_its_pooled_output(tmp_path):
     config = transformers.Dinov2Config(image_size=32, patch_size=8, **SIZES)
     folder = saved(tmp_path / "model", transformers.Dinov2Model, config, transformers.ViTImageProcessor(size=32))
-    wanted = transformers.pipeline("image-feature-extraction", str(folder))(picture(0), pool=True)
-    np.testing.assert_allclose(Settled(folder)([picture(0)]), wanted, atol=1e-2)
+    wanted = transformers.pipeline("image-feature-extraction", str(folder))(image(0), pool=True)
+    np.testing.assert_allclose(Settled(folder)([image(0)]), wanted, atol=1e-2)
 
 
-def test_a_picture_is_segmented(tmp_path):
+def test_an_image_is_segmented(tmp_path):
     sizes = {"depths": [1, 1], "sr_ratios": [2, 1], "hidden_sizes": [8, 8], "patch_sizes": [7, 3], "strides": [4, 2]}
     sizes |= {"num_attention_heads": [1, 1], "mlp_ratios": [1, 1], "decoder_hidden_size": 8, "initializer_range": 0.5}
     config = transformers.SegformerConfig(num_encoder_blocks=2, num_labels=4, **sizes)
     processor = transformers.SegformerImageProcessor(size={"height": 32, "width": 32})
     folder = saved(tmp_path / "model", transformers.SegformerForSemanticSegmentation, config, processor)
     (ours,), theirs = (
-        Settled(folder)([picture(3)]),
-        transformers.pipeline("image-segmentation", str(folder))(picture(3)),
+        Settled(folder)([image(3)]),
+        transformers.pipeline("image-segmentation", str(folder))(image(3)),
     )
     assert len(theirs) > 1 and [each["label"] for each in ours] == [each["label"] for each in theirs]
     for own, other in zip(ours, theirs, strict=True):
         assert np.mean(np.asarray(own["mask"]) != np.asarray(other["mask"])) < 0.005
 
 
-def test_sound_is_classified(tmp_path):
+def test_audio_is_classified(tmp_path):
     config, processor = transformers.Wav2Vec2Config(num_labels=3, **WAVE), transformers.Wav2Vec2FeatureExtractor()
     folder = saved(tmp_path / "model", transformers.Wav2Vec2ForSequenceClassification, config, processor)
-    clips = [sound(0), sound(1, 0.25), sound(2)]
+    clips = [audio(0), audio(1, 0.25), audio(2)]
     assert_alike(Settled(folder)(clips), transformers.pipeline("audio-classification", str(folder))(clips))
 
 
-def test_speech_is_spelt_and_a_long_recording_is_heard_in_windows(tmp_path, monkeypatch):
+def test_speech_is_spelt_and_a_long_recording_is_transcribed_in_windows(tmp_path, monkeypatch):
     (tmp_path / "vocab.json").write_text('{"<pad>": 0, "<s>": 1, "</s>": 2, "<unk>": 3, "|": 4, "A": 5, "B": 6}')
     parts = transformers.Wav2Vec2FeatureExtractor(), transformers.Wav2Vec2CTCTokenizer(tmp_path / "vocab.json")
     config = transformers.Wav2Vec2Config(vocab_size=7, **WAVE)
     folder = saved(tmp_path / "model", transformers.Wav2Vec2ForCTC, config, transformers.Wav2Vec2Processor(*parts))
-    ours, clips = Settled(folder), [sound(0, 0.1), sound(1, 0.05)]
+    ours, clips = Settled(folder), [audio(0, 0.1), audio(1, 0.05)]
     assert ours(clips) == transformers.pipeline("automatic-speech-recognition", str(folder))(clips)
-    (whole,) = ours([sound(2, 4)])
+    (whole,) = ours([audio(2, 4)])
     for name, seconds in (("_WHOLE_SECONDS", 3), ("_WINDOW_SECONDS", 3), ("_MARGIN_SECONDS", 1)):
         monkeypatch.setattr(transcribe, name, seconds)
-    (in_windows,) = ours([sound(2, 4)])
+    (in_windows,) = ours([audio(2, 4)])
     assert in_windows != whole and len(in_windows["text"]) == pytest.approx(len(whole["text"]), rel=0.1)
 
 

@@ -12,7 +12,7 @@ import transformers
 
 import modelport
 from tests.driving import command, export, write_model
-from tests.runtime.tasks.tiny_models import SPECIAL, TEXTS, WORDS, picture, saved, sound, tokenizer
+from tests.runtime.tasks.tiny_models import SPECIAL, TEXTS, WORDS, audio, image, saved, tokenizer
 
 WITHOUT_FRAMEWORKS = """
 import runpy, sys
@@ -92,8 +92,8 @@ def test_a_detector_with_an_encoder_and_a_decoder_gives_its_pipelines_boxes(tmp_
     config = transformers.DetrConfig(backbone_config=transformers.ResNetConfig(**stages), num_labels=3, **sizes)
     processor = transformers.DetrImageProcessor(size={"shortest_edge": 32, "longest_edge": 48})
     folder = saved(tmp_path / "model", transformers.DetrForObjectDetection, config, processor)
-    picture(0).save(tmp_path / "wide.png")
-    picture(1, 80, 60).save(tall := tmp_path / "tall.png")
+    image(0).save(tmp_path / "wide.png")
+    image(1, 80, 60).save(tall := tmp_path / "tall.png")
     modelport.export(folder, tmp_path / "wide.png", tmp_path / "out", budget=1)
     wanted = transformers.pipeline("object-detection", str(folder))(str(tall), threshold=0)
     got = modelport.load(tmp_path / "out").predict(tall, threshold=0)
@@ -128,9 +128,9 @@ def test_a_model_file_names_its_task_and_its_preprocessing(tmp_path):
             steps = {"short": 10, "crop": (8, 8), "mean": (0.5, 0.5, 0.5), "std": (0.25, 0.25, 0.25)}
             return {"name": "classify", "labels": ["red", "green", "blue"], "picture": steps}
     """
-    picture(0).save(tmp_path / "sample.png")
+    image(0).save(tmp_path / "sample.png")
     modelport.export(write_model(tmp_path / "model.py", source), tmp_path / "sample.png", tmp_path / "out", budget=1)
-    picture(0).point([0] * 256 + [255] * 256 + [0] * 256).save(tmp_path / "green.png")
+    image(0).point([0] * 256 + [255] * 256 + [0] * 256).save(tmp_path / "green.png")
     score = np.exp(2) / (np.exp(2) + 2 * np.exp(-2))
     assert run_alone(tmp_path / "out", tmp_path / "green.png", "--top-k", 1).stdout.endswith(f": green {score:.3f}\n")
     assert "is not a file" in command("run", tmp_path / "out", "https://example.org/a.png", status=2).stderr
@@ -141,7 +141,7 @@ def test_a_task_is_described_in_the_call_and_a_misspelt_step_is_refused(tmp_path
         def forward(self, audio):
             return torch.stack([audio.abs().mean(1), 0.5 - audio.abs().mean(1)], 1)
 
-    samples, task = [{"audio": sound(0)[None]}, {"audio": sound(1, 0.2)[None]}], {"name": "classify"}
+    samples, task = [{"audio": audio(0)[None]}, {"audio": audio(1, 0.2)[None]}], {"name": "classify"}
     task |= {"labels": ["loud", "quiet"], "scores": "none"}
     with pytest.raises(modelport.InputError, match=r"sound\.normalize"):
         export(Loudness(), samples, tmp_path / "out", task=task | {"sound": {"rate": 16000, "normalize": True}})

@@ -24,10 +24,10 @@ def saying(folder, prompt, answer):
     tokenizer.save(str(folder / "processor/tokenizer.json"))
     ids = tokenizer.encode(prompt + answer).ids if isinstance(answer, str) else tokenizer.encode(prompt).ids + answer
     script = np.eye(len(TOKENS), dtype=np.float32)[[*ids[1:], len(TOKENS) - 1]]
-    writer = DecoderEntry(lambda inputs: {"logits": script[None, : inputs["input_ids"].shape[1]]}, SIGNATURE)
+    decoder = DecoderEntry(lambda inputs: {"logits": script[None, : inputs["input_ids"].shape[1]]}, SIGNATURE)
     rules = {"prompt": [], "stop": [len(TOKENS) - 1], "pad": 0, "max_length": 99}
     record = TaskRecord("generate", "text", ("tokens",), "input_ids", text=TextPreprocessing())
-    return TaskPredictor(record, folder, SIGNATURE, dict, None, TokenGenerator({"decoding": rules}, writer))
+    return TaskPredictor(record, folder, SIGNATURE, dict, None, TokenGenerator({"decoding": rules}, decoder))
 
 
 def predicted(predictor, prompt, **options):

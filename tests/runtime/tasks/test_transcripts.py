@@ -49,12 +49,12 @@ def test_the_decoder_writes_its_cache_in_place_and_the_encoder_has_none_of_its_w
 
 @pytest.mark.parametrize("seconds", [2.01, 16.385, 35.0])
 def test_the_windows_of_a_file_are_the_features_of_the_whole_recording(built, tmp_path, seconds):
-    soundfile.write(tmp_path / "sound.wav", recording(seconds), 16000, "FLOAT")
+    soundfile.write(tmp_path / "audio.wav", recording(seconds), 16000, "FLOAT")
     wanted = built[1](recording(seconds), sampling_rate=16000, truncation=False, padding="longest").input_features[0]
     reader = AudioReader(
         AudioPreprocessing(16000, False, 400, 160, 32000), built[2] / "out/assets/mel_filters.npy", "features"
     )
-    windows = reader.windows(tmp_path / "sound.wav")
+    windows = reader.windows(tmp_path / "audio.wav")
     for frame in range(0, wanted.shape[1], 173):
         got, heard = windows.at(frame)
         np.testing.assert_allclose(got[:, :heard], wanted[:, frame : frame + 200], atol=2e-4)
@@ -119,7 +119,7 @@ def test_openais_client_gets_the_transcript(built, bundle):
         assert (whole.language, whole.duration) == ("de", 19.37)
         assert heard(response_format="srt").count(" --> 00:00:") == len(wanted["chunks"])
         assert heard(response_format="vtt").startswith("WEBVTT\n\n00:00:00.")
-        for options, message in (({"file": b"not a sound"}, "input 1"), ({"prompt": "Names"}, '"prompt"')):
+        for options, message in (({"file": b"not audio"}, "input 1"), ({"prompt": "Names"}, '"prompt"')):
             with pytest.raises(openai.BadRequestError, match=message):
                 heard(**options)
         for name, value in (("languages", ["de"]), ("keywords", ["Ada"]), ("include", ["logprobs"])):

@@ -41,12 +41,12 @@ def bert(folder, kind, labels=None, limit=48, **settings):
     return saved(folder, kind, transformers.BertConfig(**sizes, **settings), tokenizer(limit))
 
 
-def picture(seed, height=45, width=70):
+def image(seed, height=45, width=70):
     cells = np.random.default_rng(seed).integers(0, 256, (5, 7, 3), np.uint8)
     return Image.fromarray(cells).resize((width, height), Image.Resampling.BILINEAR)
 
 
-def sound(seed, seconds=0.4):
+def audio(seed, seconds=0.4):
     return np.random.default_rng(seed).normal(0, 0.1, int(16000 * seconds)).astype(np.float32)
 
 

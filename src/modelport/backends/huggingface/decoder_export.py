@@ -1,4 +1,4 @@
-"""A language model to ONNX, traced once with its cache. Its plain `forward` is that graph with the cache left out."""
+"""A language model to ONNX, traced once with its KV cache. Its plain `forward` is that graph without the cache."""
 
 from __future__ import annotations
 
@@ -48,10 +48,7 @@ class WithKvCache(torch.nn.Module):
         past: Cache,
     ) -> dict[str, Any]:
         cache = as_cache(past)
-        return {
-            LOGITS: self.step(input_ids, attention_mask, position_ids, kept, cache),
-            "present": as_tensors(cache),
-        }
+        return {LOGITS: self.step(input_ids, attention_mask, position_ids, kept, cache), "present": as_tensors(cache)}
 
     def step(
         self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, kept: torch.Tensor, cache: Any
@@ -72,7 +69,7 @@ def run(job: Job, entry: TorchEntry) -> Built:
         with reference_mode():
             example, is_masked = _example(module, job.signature.outputs[0].shape[-1])
     except Exception as error:
-        return Built(declined=f"its cache is not a plain one of keys and values ({first_line(error, 120)})")
+        return Built(declined=f"its KV cache is not a plain one of keys and values ({first_line(error, 120)})")
     cached = TorchEntry(module)
     (inputs,) = cached.bind([("", example)])
     pairs = {name.replace("past", "present"): name for name in inputs if name.startswith("past")}
@@ -90,7 +87,7 @@ def run(job: Job, entry: TorchEntry) -> Built:
     drop_cache(plain, pairs, job.signature)
     conform(plain, job)
     save_beside(plain, job.target)
-    return dataclasses.replace(built, note=f"{built.note}, with a cache")
+    return dataclasses.replace(built, note=f"{built.note}, with a KV cache")
 
 
 def _example(module: WithKvCache, vocabulary: Any) -> tuple[dict[str, Any], bool]:

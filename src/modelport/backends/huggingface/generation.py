@@ -82,10 +82,8 @@ def _prompt(model: Any) -> tuple[list[list[int]], list[list[int]]]:
     start = next((each for each in starts if each is not None), None)
     if start is None:
         raise InputError("The encoder-decoder model generates no text. Pick the part to export, as in --entry encoder.")
-    given, first = (
-        _spoken_prompt(model, start) if _transcribes(model) else [[start]],
-        _setting(model, "forced_bos_token_id"),
-    )
+    given = _spoken_prompt(model, start) if _transcribes(model) else [[start]]
+    first = _setting(model, "forced_bos_token_id")
     return given, [[first]] if first is not None and len(given) == 1 else []
 
 
@@ -116,7 +114,7 @@ def _resets_cache(model: Any, length: int) -> bool:
     name = "cache" if "cache" in inspect.signature(prepare).parameters else "past_key_values"
     try:
         inputs = prepare(torch.zeros(1, length + 1, dtype=torch.int64), **{name: cache}, use_cache=True)
-    except Exception:  # Its cache is of another kind.
+    except Exception:  # Its KV cache is of another kind.
         return False
     return not any(value is cache for value in inputs.values())
 

@@ -1,4 +1,4 @@
-"""The routes that give a language model a cache."""
+"""The routes that give a language model a KV cache."""
 
 from modelport.build.core.plan import Move, Route
 from modelport.build.reference.code import Code

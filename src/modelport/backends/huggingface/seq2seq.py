@@ -1,4 +1,4 @@
-"""A Hugging Face encoder-decoder model as two entries with a key-value cache, and the loop that joins them."""
+"""A Hugging Face encoder-decoder model as two entries with a KV cache, and the loop that joins them."""
 
 from __future__ import annotations
 
@@ -32,12 +32,9 @@ _COMPARED_RUNS = 3
 def as_entries(model: Any) -> tuple[Model, list[str]]:
     """The model's parts, and warnings."""
     whole = Seq2Seq(model, rules_of(model))
-    parts = Model(
-        {ENCODER: whole.encode, DECODER: whole.decode},
-        generation_constants(model, whole.rules),
-        state={DECODER: {"present": "past"}},
-        whole=whole,
-    )
+    entries = {ENCODER: whole.encode, DECODER: whole.decode}
+    constants = generation_constants(model, whole.rules)
+    parts = Model(entries, constants, state={DECODER: {"present": "past"}}, whole=whole)
     return parts, describe_differences(model, whole.rules)
 
 

@@ -142,7 +142,7 @@ def _without_processor(model: Any, token_limit: int | None) -> Encoder:
 
 def _add_generator(source: Source, model: Any) -> None:
     tokenizer = source.encoder.parts.get("text") if isinstance(source.encoder, ProcessorEncoder) else None
-    source.author = PretrainedGenerator(model, tokenizer)
+    source.reference_generator = PretrainedGenerator(model, tokenizer)
     if not model.config.is_encoder_decoder:
         rules = rules_of(model)
         source.constants |= generation_constants(model, rules)
@@ -181,7 +181,7 @@ def _load(name: str, kind: Any = None, labels: int | None = None, is_stock: bool
         kind = kind or getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
         if labels not in (None, config.num_labels):
             config.num_labels = labels
-        # An entry that returned its cache would return an object, and nothing here would feed it back.
+        # An entry that returned its KV cache would return an object, and nothing here would feed it back.
         for part in (config, config.get_text_config()):
             if hasattr(part, "use_cache"):
                 part.use_cache = False

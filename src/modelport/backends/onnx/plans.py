@@ -54,7 +54,7 @@ class OnnxPlanner(Planner):
             if precision in request.precisions or (for_size and precision == "fp16"):
                 yield self.export_plan("onnx", precision)
         if situation.is_language_model and situation.has_kv_cache and not (request.thorough or self._why_no_kernels()):
-            return  # The others would lose the cache.
+            return  # The others would lose the KV cache.
         yield dataclasses.replace(FUSED, best_case=exact)
         yield from self._with_variants(
             dataclasses.replace(_STATIC if situation.is_convolutional else DYNAMIC, best_case=int8)
@@ -88,7 +88,7 @@ class OnnxPlanner(Planner):
 
     def _in_groups(self, name: str, precision: str) -> Plan:
         obstacle = self._why_no_kernels() or (
-            None if self.situation.has_kv_cache else "the model's export has no cache"
+            None if self.situation.has_kv_cache else "the model's export has no KV cache"
         )
         steps = ending("groups", precision=precision, path=None if obstacle else self._kernels_path())
         return Plan(name, "onnx", precision, (PLAIN,), steps, _WITH_KERNELS, rank=MIXED.rank, obstacle=obstacle)

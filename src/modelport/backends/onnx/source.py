@@ -199,10 +199,8 @@ def open_onnx(path: Path, context: Context) -> Source:
         raise InputError(f"{path.name} is one graph, so it has no entries to pick. Drop --entry.")
     entry = OnnxEntry(path, context.threads)
     source = Source(path.name, {"forward": entry}, constants={f"{name}.keys": k for name, k in entry.map_keys.items()})
-    taken, given = (
-        [port.name for port in ports if is_list(port)]
-        for ports in (entry.session.get_inputs(), entry.session.get_outputs())
-    )
+    taken = [port.name for port in entry.session.get_inputs() if is_list(port)]
+    given = [port.name for port in entry.session.get_outputs() if is_list(port)]
     if taken or given:
         source.forms["forward"] = CallForm(packed=dict.fromkeys(taken, ()), listed_outputs=tuple(given))
     if entry.defaults and not source.forms:

@@ -62,7 +62,7 @@ def _quantize(model: Any, job: Job, clock: Clock) -> Any:
     paths = _affordable_samples(model, job, clock)
     types = [node.get_type_name() for node in model.get_ops()]
     has_attention = "ScaledDotProductAttention" in types or any(map(_weighs_values, model.get_ops()))
-    # After a ReLU most inputs are small, so a convolution saturates only on the picture itself, and seven-bit weights
+    # After a ReLU most inputs are small, so a convolution saturates only on the image itself, and seven-bit weights
     # everywhere would cost it 4 dB. A transformer's inputs are large throughout.
     overflow_fix = nncf.OverflowFix.ENABLE if has_attention else nncf.OverflowFix.FIRST_LAYER
     advanced = nncf.AdvancedQuantizationParameters(

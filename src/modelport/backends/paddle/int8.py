@@ -108,7 +108,7 @@ def _weight_of(op: Any, program: Any) -> str | None:
     return name if program.global_block().var(name).persistable else None
 
 
-def _worst_first(files: PaddleFiles, cases: Sequence[Case], yardsticks: StatisticsByOutput, clock: Clock) -> list[str]:
+def _worst_first(files: PaddleFiles, cases: Sequence[Case], statistics: StatisticsByOutput, clock: Clock) -> list[str]:
     """The layers' weights, by the noise in the model's outputs when that layer alone is rounded."""
     import paddle
 
@@ -122,7 +122,7 @@ def _worst_first(files: PaddleFiles, cases: Sequence[Case], yardsticks: Statisti
         for name, at in layers.items():
             outputs = executor.run(_with_rounding(program, at), feed, fetched)
             noise[name] += float(
-                noise_shares(yardsticks, [case], [dict(zip(case.outputs, outputs, strict=True))]).sum()
+                noise_shares(statistics, [case], [dict(zip(case.outputs, outputs, strict=True))]).sum()
             )
         if clock.left < spare:
             break

@@ -185,10 +185,8 @@ class _Translator:
     def _cast(self, value: _Variable, dtype: str) -> _Variable:
         if value.dtype == dtype:
             return value
-        result, codes = (
-            self._declare_as(dtype, value.shape),
-            {"in_dtype": DTYPES[value.dtype], "out_dtype": DTYPES[dtype]},
-        )
+        result = self._declare_as(dtype, value.shape)
+        codes = {"in_dtype": DTYPES[value.dtype], "out_dtype": DTYPES[dtype]}
         self.writer.operator("cast", {"X": [value.name]}, {"Out": [result.name]}, codes)
         return result
 

@@ -56,11 +56,8 @@ def read_program(files: PaddleFiles) -> Program:
 def _read_legacy(path: Path) -> tuple[list[str], dict[str, tuple[str, list[int]]], bool]:
     blocks = read_message(path).blocks
     variables, dtypes = {each.name: each for each in blocks[0].vars}, {code: name for name, code in DTYPES.items()}
-    feeds = {
-        next(each.i for each in op.attrs if each.name == "col"): op.outputs[0].arguments[0]
-        for op in blocks[0].ops
-        if op.type == "feed"
-    }
+    feed_ops = [op for op in blocks[0].ops if op.type == "feed"]
+    feeds = {next(each.i for each in op.attrs if each.name == "col"): op.outputs[0].arguments[0] for op in feed_ops}
     tensors = {name: variables[name].type.dense_tensor.tensor for _, name in sorted(feeds.items())}
     inputs = {name: (dtypes[tensor.data_type], list(tensor.dims)) for name, tensor in tensors.items()}
     has_weights = any(each.persistable and name not in ("feed", "fetch") for name, each in variables.items())

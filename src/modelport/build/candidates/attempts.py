@@ -14,7 +14,7 @@ _ALIKE = 2.0
 
 @dataclass(frozen=True)
 class RouteAttempt:
-    """With no `verdict`, the artifact was only built and found to run."""
+    """One route, tried for one entry. With no `verdict`, the artifact was only built and found to run."""
 
     entry: str
     route: Route
@@ -57,7 +57,7 @@ def point_to_rounding(attempts: Sequence[RouteAttempt]) -> bool:
 
 
 def most_telling(attempts: Sequence[RouteAttempt]) -> RouteAttempt:
-    """What still fails after the fullest repair is what the user has to change."""
+    """The attempt to report. What still fails after the fullest repair is what the user has to change."""
     tried = [each for each in attempts if not each.is_declined] or attempts
     if tried[0].verdict and tried[0].verdict.status == "failed":
         return next((each for each in reversed(tried) if each.route and each.route[0].is_telling), tried[0])

@@ -30,7 +30,7 @@ class Gating:
     def check_entry(
         self, entry: str, stored: Stored, elsewhere: bool, inherited: Domain, has_fallback: bool
     ) -> Verdict:
-        """`inherited` is the domain of the artifact that this one was made from."""
+        """Hold one entry to its gate. `inherited` is the domain of the artifact that this one was made from."""
         scope = Scope(
             self._plan.sizes(entry),
             dataclasses.replace(inherited, empty=()),
@@ -100,5 +100,5 @@ class Gating:
 
 
 def _settled(scope: Scope, verdict: Verdict) -> Scope:
-    """For another run of the artifact that got this verdict."""
+    """The scope for another run of the artifact that got this verdict."""
     return Scope(scope.sizes, verdict.domain, is_settled=True)

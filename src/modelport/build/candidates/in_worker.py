@@ -91,7 +91,7 @@ class WorkerCandidate(CandidateState):
 
     @property
     def options(self) -> dict[str, object]:
-        """The runtime's."""
+        """The options of the artifact's runtime."""
         masks: dict[str, dict[str, str]] = {SKIPPED_PADDING: {}, PADDING_SWITCH: {}}
         for entry, built in ((entry, each.built) for entry, each in self.stored.items()):
             if built.skipped_padding:
@@ -291,7 +291,7 @@ class WorkerCandidate(CandidateState):
         return dataclasses.replace(told, verdict=with_the_others(verdict, told, attempts))
 
     def _advice(self, entry: str, stored: Stored) -> list[str]:
-        """None once the run has an artifact, since finding it takes time."""
+        """Advice on a rejection. None once the run has an artifact, since finding it takes time."""
         verifier, export = self.verifiers[entry], stored.lineage[0]
         step = records(Step)[export.move.step]
 

@@ -19,7 +19,7 @@ from modelport.runtime.rpc.worker import Worker
 
 
 class Opened:
-    """With a `platform`, the worker has them run in what stands in for that."""
+    """A candidate's open artifacts. With a `platform`, the worker runs them in that platform's emulator."""
 
     def __init__(self, workload: Workload, plan: Plan, platform: str | None = None) -> None:
         self._workload, self._run, self._plan, self.platform = workload, workload.run, plan, platform
@@ -44,7 +44,7 @@ class Opened:
             self._splits[entry] = split
 
     def start(self) -> Worker:
-        """The process starts up while the artifact is being built."""
+        """Start the worker early, so that it comes up while the artifact is being built."""
         if self._worker is None:
             pool, name = self._run.pool, self._plan.name
             self._worker = pool.new(name) if self._is_alone else pool.take(self._format.engine.library, name)
@@ -52,7 +52,7 @@ class Opened:
         return self._worker.limited(self._run.budget.patience)
 
     def worker(self, stored: Mapping[str, Stored]) -> Worker:
-        """With these entries open, even after a crash. Raises StepError."""
+        """The worker with these entries open, even after a crash. Raises StepError."""
         worker = self.start()
         if worker.pid != self._pid:
             self._keys = {}

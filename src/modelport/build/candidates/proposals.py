@@ -23,12 +23,12 @@ FEWER_THREADS_BELOW = 0.05  # Seconds for a call of the source.
 
 
 def fewer_threads(threads: int) -> list[int]:
-    """The counts that are worth a try."""
+    """The lower thread counts that are worth a try."""
     return [count for count in dict.fromkeys((threads // 2, 1)) if 0 < count < threads]
 
 
 class Proposals:
-    """Also the planners' `Situation`."""
+    """Gathers the backends' plans, and is the `Situation` that their planners see."""
 
     def __init__(self, workload: Workload, candidates: Mapping[str, WorkerCandidate]) -> None:
         self._workload, self._run, self._candidates = workload, workload.run, candidates
@@ -79,7 +79,7 @@ class Proposals:
         return planner.export_plan(format, precision)
 
     def tunings(self, leader: Plan) -> Iterator[Plan]:
-        """None for another machine, which has other cores."""
+        """Plans with other runtime options. There are none for another machine, which has other cores."""
         if leader.on_gpu or self.request.objective == "size" or self._run.elsewhere:
             return
         is_tuned = bool(leader.bases) and leader.endings == ((),) and leader.precision == leader.bases[0].precision
@@ -134,7 +134,7 @@ class Proposals:
         return (self._convolution_share or 0.0) > _CONVOLUTIONAL
 
     def _find_convolution_share(self) -> float | None:
-        """From the first verified artifact that is, or was made from, a format that can tell."""
+        """The convolutions' share, from the first verified artifact of, or made from, a format that can tell."""
         verified = (each for each in self._candidates.values() if each.status == "verified")
         for candidate in verified:
             steps = [step for stored in candidate.stored.values() for step in stored.lineage]

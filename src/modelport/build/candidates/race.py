@@ -16,7 +16,7 @@ _REMATCH_ROUNDS = 15
 
 
 def _seconds(run: Run) -> float:
-    """For one race."""
+    """The time allowed for one race."""
     one_pass = sum(entry.seconds_per_call * len(entry.timing) for entry in run.reference.entries)
     return min(max(0.4, 200 * one_pass), 1.5, run.request.budget / 20)
 

@@ -35,7 +35,7 @@ class Stored:
 
     @property
     def lineage(self) -> tuple[Stored, ...]:
-        """From the first step to this one."""
+        """The artifacts from the first step to this one."""
         return (*self.parent.lineage, self) if self.parent else (self,)
 
     @property
@@ -59,7 +59,7 @@ class Steps:
     def follow(
         self, route: Route, start: Stored | None, entry: str, lossy: bool = False, draft: bool = False
     ) -> Stored:
-        """It ends at a step that declines. Only the last step makes a `draft`. Raises StepError."""
+        """Run a route's steps, up to one that declines. Only the last makes a `draft`. Raises StepError."""
         stored = start
         for number, move in enumerate(route, 1):
             is_draft = draft and number == len(route)
@@ -148,6 +148,6 @@ class Steps:
 
 
 def _unprobed(signature: Signature) -> Signature:
-    """Which sizes were probed does not change an artifact."""
+    """The signature without its probed sizes, which do not change an artifact."""
     axes = {name: dataclasses.replace(axis, probed=()) for name, axis in signature.axes.items()}
     return dataclasses.replace(signature, axes=axes)

@@ -51,9 +51,6 @@ def with_library(served: Served, model: Path) -> Served:
     library = LIBRARY.read_bytes()
     name = f"{LIBRARY.stem}-{hashlib.sha256(library).hexdigest()[:12]}{LIBRARY.suffix}"
     note = f"The config names {model / name}. Correct op_library_filename if Triton sees that file at another path."
-    return dataclasses.replace(
-        served,
-        settings=served.settings | {"model_operations": {"op_library_filename": str(model / name)}},
-        files=served.files | {name: library},
-        notes=(*served.notes, note),
-    )
+    settings = served.settings | {"model_operations": {"op_library_filename": str(model / name)}}
+    files = served.files | {name: library}
+    return dataclasses.replace(served, settings=settings, files=files, notes=(*served.notes, note))

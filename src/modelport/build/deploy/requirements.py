@@ -52,5 +52,5 @@ def _needs(manifest: Manifest, engines: Sequence[Engine]) -> Iterator[Need]:
         yield Need("PIL", "vision")
     if task.medium == "audio":
         yield from (Need("soundfile", "audio"), Need("soxr", "audio"), Need("python_multipart", "serve"))
-    if task.steps is None:
+    if task.preprocessing is None:
         yield Need("transformers", "hf")

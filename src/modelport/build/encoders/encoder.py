@@ -16,7 +16,7 @@ class Encoder:
     sample_rate: int | None = None
     token_limit: int | None = None
     labels: Sequence[str] = ()
-    cut_short: Sequence[str] = ()  # The clips so far of which the model hears only the start.
+    cut_short: Sequence[str] = ()  # The clips so far of which the model takes only the start.
 
     def encode(self, sample: Sample, parameters: Sequence[str], declared: Signature | None) -> Any:
         """`declared` is the signature, where one is known already. It decides an audio's rank and an image's size."""
@@ -63,7 +63,7 @@ class TokenIdEncoder(Encoder):
 
 
 class NoiseEncoder(Encoder):
-    """For a model of pictures or sound that was saved without its processor. `shapes` are some that it takes."""
+    """For a model of images or audio that was saved without its processor. `shapes` are some that it takes."""
 
     def __init__(self, name: str, shapes: Sequence[tuple[int, ...]]) -> None:
         self._name, self._shapes = name, shapes

@@ -1,4 +1,4 @@
-"""Turn samples into inputs by a task's own steps, so that no processor is needed."""
+"""Turn samples into inputs by a task's own preprocessing, so that no processor is needed."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,11 +32,8 @@ class TaskEncoder(Encoder):
         if row.note and sample.kind == "audio":
             self.cut_short = (*self.cut_short, f"{sample.name} ({len(sample.data) / (self.sample_rate or 1):.1f} s)")
         dtypes = {spec.name: spec.dtype for spec in declared.inputs} if declared else {}
-        return {
-            name: array[None].astype(dtypes.get(name, array.dtype))
-            for name, array in row.inputs.items()
-            if name in parameters
-        }
+        taken = {name: array for name, array in row.inputs.items() if name in parameters}
+        return {name: array[None].astype(dtypes.get(name, array.dtype)) for name, array in taken.items()}
 
     def transcribe(self, ids: Sequence[int]) -> str | None:
         return spell(self._record.labels, ids) if self._is_spelt else None

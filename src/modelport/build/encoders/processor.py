@@ -116,7 +116,7 @@ class ProcessorEncoder(Processor, Encoder):
 
     @property
     def medium(self) -> Medium:
-        """What the model takes. One that hears or sees may have a tokenizer too, for what it writes."""
+        """What the model takes. One for audio or images may have a tokenizer too, for what it generates."""
         media: tuple[Medium, ...] = ("audio", "image", "text")
         return next(each for each in media if each in self.parts)
 

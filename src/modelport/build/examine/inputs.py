@@ -34,7 +34,7 @@ def main_entry(bundle: Bundle, asked: str | None) -> str:
 
 def open_encoder(bundle: Bundle, files: SampleFiles) -> Encoder:
     manifest, task, encoder = bundle.manifest, bundle.manifest.task, Encoder()
-    if task and task.steps and find_files(files.path).kind == task.medium:
+    if task and task.preprocessing and find_files(files.path).kind == task.medium:
         return TaskEncoder(task, bundle.folder / "assets")
     if "assets/processor" not in manifest.assets:
         encoder.sample_rate = None if files.sample_rate else manifest.constants.get("sample_rate")
@@ -56,7 +56,7 @@ def read_inputs(bundle: Bundle, entry: str, files: SampleFiles, encoder: Encoder
     for sample in samples:
         data = encoder.encode(sample, signature.input_names, signature)
         if encoder.cut_short:
-            raise InputError(f"The model hears only the start of {encoder.cut_short[0]}. Cut it into shorter clips.")
+            raise InputError(f"The model takes only the start of {encoder.cut_short[0]}. Cut it into shorter clips.")
         data, _ = split_label(data, signature.input_names, has_processor=False)
         arrays = as_positional(data) if isinstance(data, Mapping) else (data,)
         names = chunk if arrays and len(arrays) <= len(chunk) else signature.input_names

@@ -100,7 +100,7 @@ def _write_artifact(candidate: WorkerCandidate, workload: Workload, folder: Path
         if status != "not-run":
             golden += _write_golden(candidate, entry, workload, folder)
     files = {entry: f"{plan.name}/{stored.path.name}" for entry, stored in candidate.stored.items()}
-    cpus = () if status == "not-run" else (report.cpu, *filter(None, [run.stand_in]))
+    cpus = () if status == "not-run" else (report.cpu, *filter(None, [run.emulated_cpu]))
     runtime = candidate.format.runtime + WITH_METHODS * bool(candidate.methods)
     return ArtifactRecord(
         plan.name, plan.format, plan.precision, runtime, status, files, candidate.options, tuple(golden), cpus

@@ -58,7 +58,7 @@ def summarise(
         task=run.task.record.name if run.task.record else None,
         takes=run.task.record.medium if run.task.record else None,
         target=request.platform,
-        stand_in=run.stand_in,
+        stand_in=run.emulated_cpu,
     )
 
 

@@ -20,20 +20,20 @@ _HEADROOM = 0.9  # Offsetting errors makes some sets a little larger.
 
 @dataclass(frozen=True)
 class BlockWeights:
-    """A weight is its value, times its set's multiplier, times its column's step."""
+    """A weight is its value, times its set's multiplier, times its column's scale."""
 
     values: Array
     multipliers: Array  # [blocks, 2, columns]
-    steps: Array
+    scales: Array
 
     def whole(self) -> Array:
-        """In steps."""
-        by_input = self.multipliers[:, _SET_OF].reshape(-1, len(self.steps))[: len(self.values)]
+        """The weights in units of their column's scale."""
+        by_input = self.multipliers[:, _SET_OF].reshape(-1, len(self.scales))[: len(self.values)]
         return np.multiply(self.values, by_input, dtype=np.float32)
 
 
-def set_steps(weight: Array) -> Array:
-    """[blocks, 2, columns]: the finest step at which each set fits."""
+def set_scales(weight: Array) -> Array:
+    """[blocks, 2, columns]: the finest scale at which each set fits."""
     if missing := -len(weight) % RUN:
         weight = np.pad(weight, [(0, missing), (0, 0)])
     sets = weight.reshape(-1, 4, 2, 2, weight.shape[1])
@@ -42,12 +42,12 @@ def set_steps(weight: Array) -> Array:
 
 
 def round_in_blocks(weight: Array, sample: Array | None = None) -> BlockWeights:
-    """With a `sample` of centred inputs, later weights offset earlier ones' errors."""
+    """Quantize in blocks. With a `sample` of centred inputs, the rounding is GPTQ-style."""
     # Even inputs that are all 255 cannot then overflow a column's 32-bit sum.
     most = int(np.clip(2**31 // (255 * PAIR_LIMIT * 2 * -(-len(weight) // RUN)), 1, _MOST_MULTIPLIER))
-    steps = set_steps(weight).max((0, 1)) / (_HEADROOM * most)
-    steps = np.where(steps > 0, steps, 1).astype(np.float32)
-    exact, grid = np.ascontiguousarray(weight / steps), _Sets(most)
+    scales = set_scales(weight).max((0, 1)) / (_HEADROOM * most)
+    scales = np.where(scales > 0, scales, 1).astype(np.float32)
+    exact, grid = np.ascontiguousarray(weight / scales), _Sets(most)
     if sample is not None and len(sample) > 1:
         round_with_feedback(exact, sample, grid)
     else:
@@ -55,7 +55,7 @@ def round_in_blocks(weight: Array, sample: Array | None = None) -> BlockWeights:
             if index % RUN == 0:
                 grid.begin_run(exact[index : index + RUN])
             grid.snap(index, row)
-    return BlockWeights(np.stack(grid.values), np.stack(grid.multipliers).astype(np.uint8), steps)
+    return BlockWeights(np.stack(grid.values), np.stack(grid.multipliers).astype(np.uint8), scales)
 
 
 class _Sets:
@@ -65,7 +65,7 @@ class _Sets:
         self.multipliers: list[Array] = []
 
     def begin_run(self, rows: Array) -> None:
-        self.multipliers.append(np.clip(np.ceil(set_steps(rows)[0]), 1, self._most))
+        self.multipliers.append(np.clip(np.ceil(set_scales(rows)[0]), 1, self._most))
         # What each set may still take on either side. One less than the limit, so that a lone weight fits a byte.
         self._above = np.full_like(self.multipliers[-1], PAIR_LIMIT - 1)
         self._below = -self._above

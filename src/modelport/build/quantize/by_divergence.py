@@ -36,9 +36,8 @@ def choose_sensitive(
             break
     if _divergence(with_only, range(len(sizes)), texts) <= aim:
         return []
-    order: list[int] = np.argsort(
-        -_harm(with_only, len(sizes), texts[:few], clock.share(0.6)) / sizes, kind="stable"
-    ).tolist()
+    harm = _harm(with_only, len(sizes), texts[:few], clock.share(0.6))
+    order: list[int] = np.argsort(-harm / sizes, kind="stable").tolist()
     count = bisect.bisect_left(
         range(len(order)), True, 1, key=lambda n: _divergence(with_only, order[n:], texts) <= aim
     )

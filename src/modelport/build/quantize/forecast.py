@@ -55,8 +55,8 @@ def statistics_for(job: Job) -> StatisticsByOutput:
 
 def predict(call: Call, job: Job, clock: Clock) -> Forecast:
     """Noise is judged on the search cases. Flipped labels are rare, so the calibration cases help to count them."""
-    yardsticks, judged = statistics_for(job), len(search_cases(job))
-    searched, decided = Fidelity(job.gate, yardsticks), Fidelity(job.gate, yardsticks)
+    statistics, judged = statistics_for(job), len(search_cases(job))
+    searched, decided = Fidelity(job.gate, statistics), Fidelity(job.gate, statistics)
     noises: dict[Path, float] = {}
     paths = (*job.search, *job.calibration)
     for number, case in enumerate(cases_within(paths, clock)):
@@ -67,7 +67,7 @@ def predict(call: Call, job: Job, clock: Clock) -> Forecast:
         decided.add(case, outputs)
         if number < judged:
             searched.add(case, outputs)
-            noises[paths[number]] = noise_shares(yardsticks, [case], [outputs]).max()
+            noises[paths[number]] = noise_shares(statistics, [case], [outputs]).max()
     # Close calls cluster in some clips and not in others, so a few clips foretell them poorly, however many frames.
     caution = max(0.0, _ONE_SAMPLE_DB / judged**0.5 - MARGIN_DB)
     spares = {name: tally.spare_db(job.gate) for name, tally in searched.floats.items()}
@@ -78,7 +78,7 @@ def predict(call: Call, job: Job, clock: Clock) -> Forecast:
             spares[shortfall.output] = min(spares.get(shortfall.output, 0.0), _UNKNOWN_DB)
     noisiest, is_clipped = tuple(sorted(noises, key=noises.__getitem__, reverse=True)), False
     for stretched in (job.quieter, job.louder):
-        beyond = _spare_beyond(call, stretched, job.gate, yardsticks)
+        beyond = _spare_beyond(call, stretched, job.gate, statistics)
         if min(beyond.values(), default=math.inf) < min(spares.values(), default=math.inf):
             noisiest, is_clipped = (*stretched[:2], *noisiest), stretched is job.louder
         spares = {name: min(spare, beyond.get(name, math.inf)) for name, spare in spares.items()}
@@ -90,18 +90,18 @@ def predict(call: Call, job: Job, clock: Clock) -> Forecast:
 
 
 def _answer(call: Call, case: Case) -> Tensors | None:
-    """None if an output has the wrong shape."""
+    """The model's outputs, or None if one has the wrong shape."""
     outputs = dict(zip(case.outputs, call(case.inputs), strict=True))
     return outputs if all(outputs[name].shape == expected.shape for name, expected in case.outputs.items()) else None
 
 
 def _count_decided(fidelity: Fidelity) -> int:
     """The rows of the output that has fewest, of those with decisions."""
-    return min((tally.rows for tally in fidelity.floats.values() if tally.yardstick.meaning.decisions), default=0)
+    return min((tally.rows for tally in fidelity.floats.values() if tally.stats.meaning.decisions), default=0)
 
 
-def _spare_beyond(call: Call, paths: Sequence[Path], gate: Gate, yardsticks: StatisticsByOutput) -> dict[str, float]:
-    fidelity = Fidelity(gate, yardsticks)
+def _spare_beyond(call: Call, paths: Sequence[Path], gate: Gate, statistics: StatisticsByOutput) -> dict[str, float]:
+    fidelity = Fidelity(gate, statistics)
     for case in map(read_case, paths):
         if outputs := _answer(call, case):
             fidelity.add(case, outputs)
@@ -146,9 +146,9 @@ def _spare_before_flips(contests: Array, allowed: float) -> float:
     return float(_SPARES_DB[np.mean([own, crossed], 0) / 2 <= max(allowed, 0.1 / len(leads))].max(initial=-40))
 
 
-def noise_shares(yardsticks: StatisticsByOutput, cases: Sequence[Case], answers: Iterable[Tensors]) -> Array:
+def noise_shares(statistics: StatisticsByOutput, cases: Sequence[Case], answers: Iterable[Tensors]) -> Array:
     """For each output, the power of its error over that of its signal. Those of independent causes add up."""
-    fidelity, misshapen = Fidelity(Gate(), yardsticks, with_decisions=False), set()
+    fidelity, misshapen = Fidelity(Gate(), statistics, with_decisions=False), set()
     for case, outputs in zip(cases, answers, strict=True):
         fitting = {name: array for name, array in case.outputs.items() if outputs[name].shape == array.shape}
         misshapen |= case.outputs.keys() - fitting

@@ -57,7 +57,7 @@ class TriedMix(Generic[How]):
 
     @property
     def merit(self) -> tuple[bool, float]:
-        """Of those that pass, the fastest is best; of the others, the closest."""
+        """A key to rank trials by. Of those that pass, the fastest is best; of the others, the closest."""
         passes = self.forecast.passes
         return passes, -_time(self.mix) if passes else self.forecast.spare_db
 
@@ -75,7 +75,7 @@ def _describe(mix: Sequence[Choice[How]]) -> str:
 
 
 def pareto_front(choices: Sequence[Choice[How]]) -> list[Choice[How]]:
-    """From the fastest on, those that are clearly quieter than the one before."""
+    """From the fastest on, the choices that are clearly quieter than the one before."""
     front: list[Choice[How]] = []
     for choice in sorted(choices, key=lambda choice: (choice.time, choice.noise)):
         if np.isfinite(choice.noise) and (not front or choice.noise < 0.9 * front[-1].noise):

@@ -1,4 +1,4 @@
-"""Weights to 8-bit integers, with a scale for each output."""
+"""Per-channel int8 weights, rounded to nearest or GPTQ-style: later weights offset earlier ones' errors."""
 
 from typing import Protocol
 
@@ -14,23 +14,23 @@ _BLOCK = 128
 RUN = 16
 
 
-def steps(weight: Array, saturates: bool) -> Array:
-    """For each output, the finest step at which its weights fit."""
-    step = np.maximum(weight.max(0), -weight.min(0)) / 127
+def weight_scales(weight: Array, saturates: bool) -> Array:
+    """For each output, the finest scale at which its weights fit."""
+    scales = np.maximum(weight.max(0), -weight.min(0)) / 127
     if saturates and len(weight) > 1:
         pairs = weight[0:-1:2] + weight[1::2]
-        step = np.maximum(step, np.maximum(pairs.max(0), -pairs.min(0)) / (PAIR_LIMIT - 1))
-    return np.where(step > 0, step, 1).astype(np.float32)
+        scales = np.maximum(scales, np.maximum(pairs.max(0), -pairs.min(0)) / (PAIR_LIMIT - 1))
+    return np.where(scales > 0, scales, 1).astype(np.float32)
 
 
 def round_weights(weight: Array, saturates: bool, sample: Array | None = None) -> tuple[Array, Array]:
-    """The integers and their steps. With a `sample` of centred inputs, later weights offset earlier ones' errors."""
-    step = steps(weight, saturates)
-    exact = np.ascontiguousarray(weight / step)
+    """The integers and their scales. With a `sample` of centred inputs, the rounding is GPTQ-style."""
+    scales = weight_scales(weight, saturates)
+    exact = np.ascontiguousarray(weight / scales)
     if sample is None or len(sample) < 2:
-        # Two roundings add at most 1 to a pair, which `steps` left room for.
-        return np.rint(exact).astype(np.int8), step
-    return round_with_feedback(exact, sample, _Integers(saturates)).astype(np.int8), step
+        # Two roundings add at most 1 to a pair, which `weight_scales` left room for.
+        return np.rint(exact).astype(np.int8), scales
+    return round_with_feedback(exact, sample, _Integers(saturates)).astype(np.int8), scales
 
 
 class Grid(Protocol):
@@ -40,7 +40,7 @@ class Grid(Protocol):
         """The next RUN rows, as they stand before any of them is rounded."""
 
     def snap(self, index: int, row: Array) -> Array:
-        """It may overwrite `row`."""
+        """Round one input's weights to the grid. It may overwrite `row`."""
 
 
 class _Integers:
@@ -67,7 +67,7 @@ def round_with_feedback(exact: Array, sample: Array, grid: Grid) -> Array:
 
 
 def _feedback(sample: Array) -> Array:
-    """Row k says how much of each earlier input's rounding error input k should take over."""
+    """GPTQ's error feedback: row k says how much of each earlier input's rounding error input k takes over."""
     rows, width = sample.shape
     covariance = (sample.T @ sample).astype(np.float64)
     variance = covariance.diagonal().copy()

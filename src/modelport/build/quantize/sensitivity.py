@@ -27,7 +27,7 @@ def measure_harm(
     and clip or saturate on rare ones. Of fewer than eight, the smallest go first. With no time even for one,
     neighbours are measured together.
     """
-    in_float, yardsticks = with_only([]), statistics_for(job)
+    in_float, statistics = with_only([]), statistics_for(job)
     cases: list[Case] = []
     budget, spent, values = clock.left, 0.0, 0
     for path in sorted(paths, key=lambda path: path.stat().st_size) if len(paths) < 8 else paths:
@@ -49,6 +49,6 @@ def measure_harm(
         group, started = range(start, min(count, start + max(1, size))), time.monotonic()
         call = with_only(group)
         answers = [dict(zip(case.outputs, call(case.inputs), strict=True)) for case in cases]
-        harm[group] = noise_shares(yardsticks, cases, answers) / len(group)
+        harm[group] = noise_shares(statistics, cases, answers) / len(group)
         start, spent = group.stop, time.monotonic() - started
     return harm

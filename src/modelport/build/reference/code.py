@@ -59,9 +59,8 @@ def describe_code(prober: Prober, conditions: Sequence[Condition]) -> Code:
 
 
 def hash_code(code: Code) -> str:
-    return hashlib.sha256(
-        "".join(line for file in code.files for line in linecache.getlines(file)).encode()
-    ).hexdigest()
+    text = "".join(line for file in code.files for line in linecache.getlines(file))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def merge_code(codes: Sequence[Code]) -> Code:

@@ -1,6 +1,6 @@
 """Texts with the source's own continuations and scores, on which a model that generates is tuned and judged.
 
-A passage is a Case. Its inputs are what `generate` takes. Its outputs are all the tokens, with the prompt, and the
+Each is a Case. Its inputs are what `generate` takes. Its outputs are all the tokens, with the prompt, and the
 scores from which the last of those tokens followed. The first window of a long recording also has all its features.
 """
 
@@ -26,7 +26,7 @@ from modelport.runtime.tasks.rows import left_padded
 
 RECORDING = "recording"
 
-_CHECKED_TOKENS, _JUDGED_TOKENS = 12, 32  # Written after a prompt.
+_CHECKED_TOKENS, _JUDGED_TOKENS = 12, 32  # Generated after a prompt.
 _PROMPT, _TIMED_PROMPT, _LONG = 40, 64, 540
 _RECORDING_WINDOWS = 1.5
 _FREE_RUNS, _CHECKED_RUNS, _JUDGED_RUNS = 4, 2, 16
@@ -34,22 +34,22 @@ _SEARCHED = 96
 _TEXT = 512  # The most tokens of one sample that are used.
 _WORK = 4e12  # Bytes of weights times tokens, for all the text together.
 _FEWEST_TOKENS, _MOST_TOKENS, _MOST_SCORES = 2048, 5120, 100_000_000
-_ROWS = 32  # That the model writes at once.
+_ROWS = 32  # That the model generates at once.
 _ROLES = ("hold-out", "calibration", "search", "calibration", "hold-out", "calibration", "search", "calibration")
 
 
 class ContinuationWriter:
     """It writes into `folder`. Samples that are not `real` give only the prompts of the exact gate."""
 
-    def __init__(self, author: ReferenceGenerator, reference: Reference, real: bool, folder: Path) -> None:
-        self._author, self._reference, self._real, self._folder = author, reference, real, folder
+    def __init__(self, generator: ReferenceGenerator, reference: Reference, real: bool, folder: Path) -> None:
+        self._generator, self._reference, self._real, self._folder = generator, reference, real, folder
         self._entry, self._count = reference.entries[0], 0
-        self._rules, self._habits = read_rules(reference.constants)
+        self._rules, self._config = read_rules(reference.constants)
         self._is_prompted = is_language_model([self._entry.name], reference.constants)
-        self._context = self._habits.context or 1 << 30
+        self._context = self._config.context or 1 << 30
 
     def for_exact_gate(self) -> Continuations:
-        """Its `problem` is why a language model cannot generate."""
+        """The exact gate's continuations. Their `problem` is why a language model cannot generate."""
         if not self._is_prompted:
             runs = [run for _, run in self._reference.runs[:_CHECKED_RUNS]]
             found = self._from_runs(runs, 2 * _CHECKED_TOKENS)
@@ -67,9 +67,9 @@ class ContinuationWriter:
         room = self._context - new
         ids = np.concatenate(list(itertools.islice(self._sample_texts(), 64)))
         short = np.resize(ids, min(_PROMPT, room))
-        past = [max(_LONG, length + _PROMPT) for length in self._author.switch_lengths if length < self._context]
+        past = [max(_LONG, length + _PROMPT) for length in self._generator.switch_lengths if length < self._context]
         # With these prompts, the switch comes among the new tokens.
-        across = [max(1, length - new // 2) for length in self._habits.rope_switches]
+        across = [max(1, length - new // 2) for length in self._config.rope_switches]
         prompts = {
             "a prompt of one token": [ids[:1]],
             "a batch that is padded on the left": [short[: len(short) // 2 + 1], short[-2:], short[len(short) // 4 :]],
@@ -78,39 +78,39 @@ class ContinuationWriter:
             prompts[f"a prompt of {length} tokens"] = [np.resize(ids, length)]
         checks = tuple(self._continued(label, self._padded(rows), new) for label, rows in prompts.items())
         typical = self._padded([np.resize(ids, min(_TIMED_PROMPT, self._context // 2))])
-        return Continuations(checks, self._written(Case(typical)))
+        return Continuations(checks, self._save(Case(typical)))
 
     def _from_runs(self, runs: Sequence[Probe], count: int) -> Continuations:
         count = min(count, self._context - len(self._rules.prompt))
-        passages = [self._continued(run.label, read_case(run.path).inputs, count) for run in runs]
-        speech = self._habits.speech
-        typical = passages[len(passages) // 2].path
-        if speech and speech.untimed + 1 < (self._habits.vocabulary or 0):
+        continuations = [self._continued(run.label, read_case(run.path).inputs, count) for run in runs]
+        speech = self._config.speech
+        typical = continuations[len(continuations) // 2].path
+        if speech and speech.untimed + 1 < (self._config.vocabulary or 0):
             for run in runs:
                 label = f"{run.label}, with timestamps"
-                passages.append(self._continued(label, read_case(run.path).inputs, count, with_times=True))
-            passages += self._long_recording([read_case(run.path).inputs for run in runs])
-        return Continuations(tuple(passages), typical)
+                continuations.append(self._continued(label, read_case(run.path).inputs, count, with_times=True))
+            continuations += self._long_recording([read_case(run.path).inputs for run in runs])
+        return Continuations(tuple(continuations), typical)
 
     def _long_recording(self, clips: Sequence[Tensors]) -> Iterator[Continuation]:
         """The clips one after another, without their padding, as the source transcribes them: a window at a time."""
         name = features_name(clips[0])
         width = clips[0][name].shape[-1]
-        heard = np.concatenate([_without_padding(row) for clip in clips for row in clip[name]], -1)
-        recording = heard[:, np.arange(int(_RECORDING_WINDOWS * width)) % heard.shape[-1]]
-        for number, (seek, tokens) in enumerate(self._author.transcribe(recording[None])):
+        frames = np.concatenate([_without_padding(row) for clip in clips for row in clip[name]], -1)
+        recording = frames[:, np.arange(int(_RECORDING_WINDOWS * width)) % frames.shape[-1]]
+        for number, (seek, tokens) in enumerate(self._generator.transcribe(recording[None])):
             inputs = window_inputs(recording, seek, clips[0])
-            outputs = {TOKENS: tokens, LOGITS: self._author.scores(inputs, tokens[:, :-1], tokens.shape[1] - 1)}
-            path = self._written(Case(inputs, outputs | ({} if number else {RECORDING: recording})))
+            outputs = {TOKENS: tokens, LOGITS: self._generator.scores(inputs, tokens[:, :-1], tokens.shape[1] - 1)}
+            path = self._save(Case(inputs, outputs | ({} if number else {RECORDING: recording})))
             yield Continuation(path, f"window {number + 1} of a long recording", tokens.shape[1], True, seek)
 
     def _past_decoder_switches(self, run: Probe) -> Iterator[Continuation]:
         """An answer seldom gets that long, so the decoder is given one answer over and over."""
-        lengths = [length for length in self._author.switch_lengths if length < self._context]
+        lengths = [length for length in self._generator.switch_lengths if length < self._context]
         if not lengths:
             return
         inputs = {name: array[:1] for name, array in read_case(run.path).inputs.items()}
-        answer = self._author.generate(inputs, min(_CHECKED_TOKENS, self._context // 2))
+        answer = self._generator.generate(inputs, min(_CHECKED_TOKENS, self._context // 2))
         tokens = np.resize(answer, (1, min(max(lengths) + _CHECKED_TOKENS, self._context)))
         with contextlib.suppress(IndexError):  # The length was the encoder's, and the decoder has no such positions.
             yield self._scored(f"an answer of {tokens.shape[1]} tokens", inputs, tokens, 2 * _CHECKED_TOKENS, 0)
@@ -129,9 +129,7 @@ class ContinuationWriter:
         # Each layer is tried on the first of these, so they are short.
         roles["search"] = [(label, text[:_SEARCHED]) for label, text in roles["search"]]
         tuning = {
-            role: tuple(
-                self._written(Case(forward_inputs(text[None], self._entry.signature))) for _, text in roles[role]
-            )
+            role: tuple(self._save(Case(forward_inputs(text[None], self._entry.signature))) for _, text in roles[role])
             for role in ("calibration", "search")
         }
         digest = hash_cases(read_case(path) for paths in tuning.values() for path in paths)
@@ -148,7 +146,7 @@ class ContinuationWriter:
                 yield self._continued(label, self._padded([prompt]), new, kept=len(prompt) + new)
             else:
                 yield self._scored(label, self._padded([text]), text[None], len(text), 0)
-            if (scores := scores + len(text) * (self._habits.vocabulary or 0)) > _MOST_SCORES:
+            if (scores := scores + len(text) * (self._config.vocabulary or 0)) > _MOST_SCORES:
                 return
 
     def _sample_texts(self) -> Iterator[Array]:
@@ -166,17 +164,17 @@ class ContinuationWriter:
     def _own_texts(self, wanted: int) -> list[Array]:
         """Each has an opening of its own, so that no held-out text begins like one that was tuned on."""
         random = np.random.default_rng(0)
-        openings = [np.array(each) for each in self._author.openings()]
-        openings = openings or list(random.integers(self._habits.vocabulary or 2, size=(_ROWS, 2)))
+        openings = [np.array(each) for each in self._generator.openings()]
+        openings = openings or list(random.integers(self._config.vocabulary or 2, size=(_ROWS, 2)))
         rows = [openings[number][: self._context // 2] for number in random.permutation(len(openings))[:_ROWS]]
         inputs = self._padded(rows)
         new = min(max(wanted // len(rows), 16), self._context - inputs[IDS].shape[1])
-        written = iter(range(1, new + 1))
+        generated = iter(range(1, new + 1))
 
         def note() -> None:
-            tell(f"the model writes its own text: token {next(written, new)} of {new}")
+            tell(f"the model generates its own text: token {next(generated, new)} of {new}")
 
-        tokens = self._author.generate(inputs, new, is_full=True, seed=0, on_token=note)
+        tokens = self._generator.generate(inputs, new, is_full=True, seed=0, on_token=note)
         return [row[padding:] for row, padding in zip(tokens, inputs[MASK].argmax(1), strict=True)]
 
     def _padded(self, rows: Sequence[Array]) -> Tensors:
@@ -186,20 +184,20 @@ class ContinuationWriter:
         self, label: str, inputs: Tensors, count: int, kept: int = 0, with_times: bool = False
     ) -> Continuation:
         """A language model is not let stop early, or an answer that has ended would show nothing."""
-        if self._is_prompted and self._habits.rope_switches:
-            # Across such a switch, one call without a cache does not give the scores that generate() had.
-            tokens, scores = self._author.generate_with_scores(inputs, count)
-            return Continuation(self._written(Case(inputs, {TOKENS: tokens, LOGITS: scores})), label, count)
-        tokens = self._author.generate(inputs, count, is_full=self._is_prompted, with_times=with_times)
+        if self._is_prompted and self._config.rope_switches:
+            # Across such a switch, one call without a KV cache does not give the scores that generate() had.
+            tokens, scores = self._generator.generate_with_scores(inputs, count)
+            return Continuation(self._save(Case(inputs, {TOKENS: tokens, LOGITS: scores})), label, count)
+        tokens = self._generator.generate(inputs, count, is_full=self._is_prompted, with_times=with_times)
         given = inputs[IDS].shape[1] if self._is_prompted else 1
-        passage = self._scored(label, inputs, tokens, max(kept, tokens.shape[1] - given), count)
-        return dataclasses.replace(passage, with_times=with_times)
+        continuation = self._scored(label, inputs, tokens, max(kept, tokens.shape[1] - given), count)
+        return dataclasses.replace(continuation, with_times=with_times)
 
     def _scored(self, label: str, inputs: Tensors, tokens: Array, kept: int, count: int) -> Continuation:
-        scores = self._author.scores(inputs, tokens[:, :-1], min(kept, tokens.shape[1] - 1))
-        return Continuation(self._written(Case(inputs, {TOKENS: tokens, LOGITS: scores})), label, count)
+        scores = self._generator.scores(inputs, tokens[:, :-1], min(kept, tokens.shape[1] - 1))
+        return Continuation(self._save(Case(inputs, {TOKENS: tokens, LOGITS: scores})), label, count)
 
-    def _written(self, case: Case) -> Path:
+    def _save(self, case: Case) -> Path:
         self._count += 1
         write_case(path := self._folder / f"passage-{self._count}.npz", case)
         return path
@@ -220,6 +218,6 @@ def window_inputs(recording: Array, seek: int, like: Tensors) -> Tensors:
 
 
 def _without_padding(features: Array) -> Array:
-    """Padding is the frames at the end that are all alike."""
+    """The features without their padding: the frames at the end that are all alike."""
     (differing,) = np.nonzero((features != features[:, -1:]).any(0))
     return features[:, : differing[-1] + 2] if differing.size else features

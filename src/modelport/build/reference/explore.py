@@ -119,7 +119,7 @@ class Exploration:
         return True
 
     def _typical_samples(self) -> list[Kept]:
-        """In order of size, without the extremes."""
+        """Some samples in order of size, without the extremes."""
         kept = self._prepared.kept
         typical = sorted([each for each in kept if each.group != MADE_UP] or kept, key=lambda each: each.elements)
         return spread(typical, 17)[1:-1] or typical

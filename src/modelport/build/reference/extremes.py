@@ -17,7 +17,7 @@ _SLACK_SECONDS = 0.05
 
 
 def probe_empty_axes(prober: Prober) -> None:
-    """Each axis alone, and then all that the source took."""
+    """Probe with each axis empty alone, and then with all that the source took."""
     axes = [name for name, axis in prober.axes.items() if axis.min == 1]
     prober.axes |= {name: dataclasses.replace(prober.axes[name], min=0) for name in axes}
     taken = [name for name in axes if prober.add(turn(prober.base, name, 0), kind="shape")]

@@ -33,7 +33,7 @@ class Pattern:
 
 
 def arguments_of(sample: Sample, parameters: Sequence[str]) -> Arguments | None:
-    """None if the sample does not go to these parameters by their names or places."""
+    """A sample's arguments, or None if it does not go to these parameters by their names or places."""
     data = split_label(sample.data, parameters, False)[0] if sample.kind == "arrays" else None
     if isinstance(data, Mapping):
         data = as_positional(data) or data
@@ -96,7 +96,7 @@ class Forms:
         return self._source.forms.get(name, CallForm()).variant_of or name
 
     def varying_axes(self, name: str) -> frozenset[Place]:
-        """Those that vary in the samples of any variant. This one's own may be too few to show it."""
+        """The axes that vary in the samples of any variant. This one's own may be too few to show it."""
         return self._varying.get(self.origin_of(name), frozenset())
 
     def shaped(self, name: str, samples: Iterable[Sample]) -> Iterable[Sample]:
@@ -147,7 +147,7 @@ class Forms:
 
 
 def _find_variants(entry: SourceEntry, calls: Sequence[Arguments], lists: tuple[str, ...]) -> list[Variant]:
-    """Those that the samples show, and those besides that the source takes."""
+    """The variants that the samples show, and those besides that the source takes."""
     seen = list(dict.fromkeys(_pattern(call, lists) for call in calls))
     if len(seen) > MAX_VARIANTS:
         raise InputError(

@@ -116,11 +116,9 @@ class Generator:
         for spec in self.signature.inputs:
             shape = tuple(design.sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape)
             random = np.random.default_rng([design.seed, zlib.crc32(spec.name.encode())])
-            own = (
-                design
-                if design.only in (None, spec.name)
-                else ProbeDesign(design.sizes, private=design.private, plain=design.plain)
-            )
+            own = design
+            if design.only not in (None, spec.name):
+                own = ProbeDesign(design.sizes, private=design.private, plain=design.plain)
             inputs[spec.name] = np.asarray(self._make_one(spec, shape, own, random), spec.dtype, order="C")
         return inputs
 
@@ -155,7 +153,7 @@ class Generator:
         return values
 
     def unsampled_signs(self) -> list[int]:
-        """Those that some float input has in no sample. Scaling the samples would never reach far on that side."""
+        """The signs that some float input has in no sample. Scaling the samples would never reach far on that side."""
         floats = [[each[name] for each in self._samples] for name, role in self.roles.items() if role.kind == "float"]
         return [
             sign
@@ -181,7 +179,7 @@ class Generator:
 
 
 def _wrapped(array: Array, shape: tuple[int, ...]) -> Array:
-    """Cut or repeated along each axis."""
+    """The array, cut or repeated along each axis."""
     cut = tuple(slice(size) for size in shape)
     repeats = [math.ceil(size / held) for size, held in zip(shape, array.shape, strict=True)]
     return np.tile(array[cut], repeats)[cut]
@@ -248,10 +246,7 @@ def _integers(values: Array, low: int, high: int, design: ProbeDesign, random: n
     if kind == "repeated":
         return np.asarray(random.choice(random.integers(low, high + 1, 3), values.shape))
     if kind == "sweep":
-        spread = (
-            np.linspace(min(high, _MOST_INTEGER), max(low, -_MOST_INTEGER), min(values.size, high - low + 1))
-            .round()
-            .astype(np.int64)
-        )
+        first, last = min(high, _MOST_INTEGER), max(low, -_MOST_INTEGER)
+        spread = np.linspace(first, last, min(values.size, high - low + 1)).round().astype(np.int64)
         return random.permutation(np.resize(spread, values.size)).reshape(values.shape)
     return np.asarray(-1 - values.astype(np.int64) % 2) if kind == "negative" else values

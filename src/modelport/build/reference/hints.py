@@ -32,7 +32,7 @@ def _read_by(task: TaskRecord) -> dict[str, Hint]:
 
 
 def _labelled_outputs(source: Source, reference: EntryReference, labels: dict[str, object]) -> list[str]:
-    """Those whose highest score is mostly the sample's label."""
+    """The outputs whose highest score is mostly the sample's label."""
     totals: dict[str, list[tuple[float, float]]] = {}
     for check in reference.checks:
         label = labels.get(check.path.name) if check.kind == "sample" else None

@@ -85,7 +85,7 @@ def _answered(entry: SourceEntry, reference: EntryReference, folder: Path) -> li
 
 
 def share_out(checked: Sequence[Kept], signature: Signature, state: Container[str]) -> SharedSamples:
-    """For drafts, which are never judged."""
+    """Give the samples their roles for drafts, which are never judged."""
     rows = [_count_rows(kept, signature, state) for kept in checked]
     roles = assign_roles_by_group(rows, [kept.group for kept in checked])
     return _in_roles(checked, rows, roles.calibration, roles.search, roles.holdout)
@@ -108,24 +108,16 @@ def _share_out_distinct(
     shown = [classes_shown(read_case(kept.path), meanings) for kept in samples]
     roles = assign_roles_by_group(rows, [kept.group for kept in samples], list(map(_few_classes, shown)))
     held = {number for index in roles.holdout for number in numbers[index]}
-    calibration, search = (
-        [index for index in role if held.isdisjoint(numbers[index])] for role in (roles.calibration, roles.search)
-    )
-    return dataclasses.replace(
-        _in_roles(samples, rows, calibration, search, roles.holdout),
-        meanings=meanings,
-        lacks=find_lacks(shown, meanings),
-        copies=len(answered) - len(samples),
-    )
+    calibration = [index for index in roles.calibration if held.isdisjoint(numbers[index])]
+    search = [index for index in roles.search if held.isdisjoint(numbers[index])]
+    divided = _in_roles(samples, rows, calibration, search, roles.holdout)
+    lacks = find_lacks(shown, meanings)
+    return dataclasses.replace(divided, meanings=meanings, lacks=lacks, copies=len(answered) - len(samples))
 
 
 def _few_classes(shown: Mapping[str, Shown]) -> frozenset[tuple[str, int]]:
-    return frozenset(
-        (name, kind)
-        for name, each in shown.items()
-        if len(each.classes) <= each.possible <= FEW_CLASSES
-        for kind in each.classes
-    )
+    few = {name: each for name, each in shown.items() if len(each.classes) <= each.possible <= FEW_CLASSES}
+    return frozenset((name, kind) for name, each in few.items() for kind in each.classes)
 
 
 def _in_roles(

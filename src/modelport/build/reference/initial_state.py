@@ -112,7 +112,7 @@ def _is_impersonal(entry: SourceEntry, array: Array) -> bool:
 
 
 def is_placeholder(given: Any, real: Any) -> bool:
-    """Empty, and not merely a cache of the real shape that holds nothing yet."""
+    """Whether it is empty, and not merely a cache of the real shape that holds nothing yet."""
     return not given.size and (given.ndim != real.ndim or sum(map(int.__ne__, given.shape, real.shape)) > 1)
 
 

@@ -45,8 +45,8 @@ class History:
 
     def _has_turned_in_place(self, number: int) -> bool:
         """A line that many layers share may go both ways in every run, and yet go another way in one layer."""
-        courses = {tuple(each.outcome for each in seen) for seen in self._seen(number)}
-        return len(courses) > len(set(map(len, courses)))
+        sequences = {tuple(each.outcome for each in seen) for seen in self._seen(number)}
+        return len(sequences) > len(set(map(len, sequences)))
 
     def has_turned(self, number: int) -> bool:
         return len({each.outcome for seen in self._seen(number) for each in seen}) > 1

@@ -102,24 +102,15 @@ class PreparedEntry:
         return found
 
     def key(self, ref: SourceRef, real: bool) -> str:
-        """It changes with all that the probes depend on. The gate and the budget are not among that."""
-        names, shapes = (
-            [(kept.name, kept.group) for kept in self.kept],
-            (self.shapes, self.other_shapes, sorted(self.varying)),
-        )
+        """The probes' cache key. It changes with all that they depend on, which the gate and the budget are not."""
+        names = [(kept.name, kept.group) for kept in self.kept]
+        shapes = self.shapes, self.other_shapes, sorted(self.varying)
         samples = names, hash_cases(map(_read, self.kept)), shapes
         flags = dataclasses.replace(ref, location=None, samples=None)
         state = self.source.state.get(self.name)
-        return digest(
-            self.name,
-            self.fingerprint,
-            samples,
-            hash_cases([self.first]),
-            flags,
-            (state, self.source.forms.get(self.name)),
-            real,
-            self.captured,
-        )
+        first = hash_cases([self.first])
+        calling = state, self.source.forms.get(self.name)
+        return digest(self.name, self.fingerprint, samples, first, flags, calling, real, self.captured)
 
     def time_call(self, cases: Sequence[Path]) -> float:
         """The seconds that a typical call takes just now. It guides the search, and never what is verified."""

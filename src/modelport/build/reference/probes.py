@@ -39,7 +39,7 @@ _QUICK_WORK = 0.02
 _MODERATE_WORK = 0.2
 _REDRAWN = 1000  # What each further draw adds to the seed.
 _MOST_REDRAWS = 3
-_CROWDED = 32  # Rows.
+_LARGE_BATCH = 32  # Rows.
 _ALL_BUT_SILENT = 1e-3
 _FAINT = (1e-5, 1e-8)  # Where an epsilon counts, and where 1 + x is 1.
 _MISSING: tuple[Missing, ...] = ("nan", "inf", "-inf")
@@ -110,7 +110,7 @@ class Prober:
 
     @property
     def base(self) -> ProbeDesign:
-        """What every probe is a variation of."""
+        """The design that every probe is a variation of."""
         return self._limits.base
 
     @property
@@ -244,7 +244,7 @@ class Prober:
                 self.add(turn(design, name, size + size // 2 + 1), kind="shape")
 
     def redraw(self, probe: Probe) -> None:
-        """Another in place of one that decides nothing. Each next one is milder, since ties come with extremes."""
+        """Another probe in place of one that decides nothing. Each is milder, since ties come with extremes."""
         design = probe.design or ProbeDesign(self.signature.sizes(read_case(probe.path).inputs))
         draws = design.seed // _REDRAWN
         if draws >= _MOST_REDRAWS:
@@ -322,27 +322,28 @@ class Prober:
                 yield ProbeDesign(short | {"batch": extremes["batch"][1]}, integers="sweep"), _INTEGERS["sweep"]
         if quick and extremes.get("batch") and names.keys() & {"float", "integer"}:
             # The other batches repeat the few samples, and each size comes once.
-            crowded = turn(base, "batch", min(extremes["batch"][1], _CROWDED))
+            large_batch = turn(base, "batch", min(extremes["batch"][1], _LARGE_BATCH))
             for seed, scale in ((1, 1.0), (3, 1.0), (5, 4.0), (7, 100.0)):
-                design = change(crowded, scale=scale if "float" in names else 1.0, integers="sweep", seed=seed)
+                design = change(large_batch, scale=scale if "float" in names else 1.0, integers="sweep", seed=seed)
                 yield design, _describe(design) or "other values"
         for wording, what in WORDINGS.items() if "text" in names else ():
             yield change(roomy, wording=wording), what
         if names.keys() - {"float", "text", "seed"}:
-            rows = turn(base, "batch", 3) if "batch" in base.sizes else base
-            for padding, what in _PADDINGS.items():
-                yield change(base if padding == "empty" else rows, padding=padding), what
+            yield from ((self._with_padding(padding), what) for padding, what in _PADDINGS.items())
+
+    def _with_padding(self, padding: Padding) -> ProbeDesign:
+        has_rows = padding != "empty" and "batch" in self.base.sizes
+        return dataclasses.replace(turn(self.base, "batch", 3) if has_rows else self.base, padding=padding)
 
     def _padded(self, extremes: dict[str, list[int]]) -> Iterator[ProbeDesign]:
         """The other probes of sizes and values mask nothing, so a quick model gets the far ones again with padding."""
         kinds = {role.kind for role in self._generator.roles.values()}
         if self.call_work >= _QUICK_WORK or not kinds & {"mask", "length"}:
             return
-        rows = turn(self.base, "batch", 3) if "batch" in self.base.sizes else self.base
-        rows = dataclasses.replace(rows, padding="right")
+        rows = self._with_padding("right")
         for name, sizes in extremes.items():
             if sizes:
-                yield turn(rows, name, min(sizes[1], _CROWDED) if name == "batch" else sizes[1])
+                yield turn(rows, name, min(sizes[1], _LARGE_BATCH) if name == "batch" else sizes[1])
         if "float" in kinds:
             yield dataclasses.replace(rows, silent=1.0)
             yield from (dataclasses.replace(rows, scale=scale) for scale in (0.01, 100.0))

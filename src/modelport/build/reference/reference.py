@@ -57,7 +57,7 @@ class SharedSamples:
 
 @dataclass(frozen=True)
 class EntryReference:
-    """One entry's. Paths are Case files. `checks` are what the exact gate runs: some samples, then the probes.
+    """One entry's reference. Paths are Case files. The exact gate runs the `checks`: some samples, then the probes.
 
     At first only the checked samples are `shared` out. The others are run when a lossy candidate needs them, and
     `expected_rows` is what the hold-out should have then. `scales` is a file with the outputs' usual scales, and
@@ -125,7 +125,7 @@ class EntryReference:
 
 @dataclass(frozen=True)
 class Continuation:
-    """The source has `written` up to so many tokens by itself, after the prompt, and perhaps with timestamps.
+    """A prompt, and up to `written` tokens that the source generated after it, perhaps with timestamps.
 
     One with a `seek` is the window of the long recording that begins at that frame.
     """
@@ -139,9 +139,9 @@ class Continuation:
 
 @dataclass(frozen=True)
 class Continuations:
-    """For one of the gates. `typical` has the inputs to time, and `problem` says why there can be none.
+    """The continuations of one gate. `typical` has the inputs to time, and `problem` says why there can be none.
 
-    `calibration` and `search` are calls of a language model, which `digest` hashes. Of all the text, the model wrote
+    `calibration` and `search` are calls of a language model, which `digest` hashes. Of all the text, the model made
     `own_share` itself.
     """
 

@@ -25,7 +25,7 @@ class Roles:
 
 
 def most_samples(gate: Gate) -> int:
-    """How many are kept. It takes more to show that a metric has hardly dropped."""
+    """How many samples are kept. It takes more to show that a metric has hardly dropped."""
     needed = 0 if gate.max_drop is None else math.ceil(_ROWS_PER_DROP / max(gate.max_drop, 1e-9))
     return min(max(_USUAL_HOLDOUT, needed), _MOST_HOLDOUT) + 2 * _MAX_TUNING
 
@@ -78,10 +78,8 @@ def assign_roles_by_group(
         members = [[index] for index in real]
     shown = [frozenset().union(*(classes[index] for index in each)) for each in members] if classes else []
     roles = assign_roles([sum(rows[index] for index in each) for each in members], shown)
-    calibration, search, holdout = (
-        [index for number in role for index in members[number]]
-        for role in (roles.calibration, roles.search, roles.holdout)
-    )
+    by_role = roles.calibration, roles.search, roles.holdout
+    calibration, search, holdout = ([index for number in role for index in members[number]] for role in by_role)
     return Roles(_thinned(calibration), _thinned(search), tuple(holdout))
 
 

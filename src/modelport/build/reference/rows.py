@@ -32,7 +32,7 @@ def find_independent_rows(entry: SourceEntry, reference: EntryReference, folder:
 
 
 def _with_mask(entry: SourceEntry, reference: EntryReference, split: RowSplit, padded: Tensors) -> RowSplit:
-    """If the source answers a row the same with and without its padding, which that mask hides."""
+    """Name the mask, if the source answers a row the same with and without the padding that it hides."""
     signature, roles = reference.signature, reference.prober.roles
     is_any_length = set(reference.prober.steps.values()) <= {1} and reference.streams is None
     for name in (name for name, role in roles.items() if role.kind == "mask" and role.keep and is_any_length):
@@ -51,7 +51,7 @@ def _with_mask(entry: SourceEntry, reference: EntryReference, split: RowSplit, p
 
 
 def _candidates(reference: EntryReference, path: Path) -> Iterator[tuple[IndependentRows, ProbeDesign]]:
-    """Each with a design whose rows all differ."""
+    """The axes that may hold rows, each with a design whose rows all differ."""
     state, signature = reference.prober, reference.signature
     for axis in sorted(signature.axes, key=lambda axis: axis != "batch")[:_MOST_AXES]:
         given, returned = places_of(signature.inputs, axis), places_of(signature.outputs, axis)
@@ -64,9 +64,8 @@ def _candidates(reference: EntryReference, path: Path) -> Iterator[tuple[Indepen
             yield rows, ProbeDesign(sizes, private=True)
     leading = {spec.shape[0] for spec in (*signature.inputs, *signature.outputs) if spec.shape}
     if len(leading) == 1 and isinstance(size := leading.pop(), int) and size > 1:
-        given, returned = (
-            {spec.name: 0 for spec in specs if spec.shape} for specs in (signature.inputs, signature.outputs)
-        )
+        given = {spec.name: 0 for spec in signature.inputs if spec.shape}
+        returned = {spec.name: 0 for spec in signature.outputs if spec.shape}
         yield IndependentRows(path, given, returned), ProbeDesign(state.base, private=True)
 
 

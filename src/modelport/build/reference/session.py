@@ -26,7 +26,7 @@ _FEW_RUNS = 6
 
 @dataclass
 class Session:
-    """`given` are the samples that a Python caller passed."""
+    """The opened source of one run. `given` are the samples that a Python caller passed."""
 
     ref: SourceRef
     source: Source
@@ -50,7 +50,7 @@ class Session:
         for name in [] if source.whole else list(source.entries):
             self._lift_entry(name)
             self._note_writes(name, self._encoded(name, None))
-            if name not in source.state and not source.author:
+            if name not in source.state and not source.reference_generator:
                 samples = self._as_given(name, None) if self.ref.samples or self.given or source.samples else ()
                 self.forms.find(name, samples, are_at_hand=self.given is not None)
 
@@ -59,7 +59,7 @@ class Session:
         source.state.setdefault(name, {})  # So that the samples come in their order, as a stream's do.
         try:
             samples = encode_samples(source.encoder, entry, itertools.islice(self._as_given(name, None), _FEW_RUNS))
-            lifted = entry.lift(samples, has_state=bool(source.state[name] or source.author))
+            lifted = entry.lift(samples, has_state=bool(source.state[name] or source.reference_generator))
         except Exception:  # Running the samples will say what is wrong with them.
             lifted = Lifted(entry)
         source.entries[name] = lifted.entry
@@ -70,7 +70,7 @@ class Session:
 
     def _note_writes(self, name: str, samples: Iterable[Sample]) -> None:
         source, entry = self.source, self.source.entries[name]
-        if name in source.state or source.author or name in self._asked_about_writes:
+        if name in source.state or source.reference_generator or name in self._asked_about_writes:
             return
         self._asked_about_writes.add(name)
         try:

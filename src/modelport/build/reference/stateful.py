@@ -17,7 +17,7 @@ _MAX_BYTES = 2 << 30
 
 
 def thin_out(calls: Bound, lossy: bool) -> Bound:
-    """Large calls, such as a decoder's with its cache, would fill the disk. Without `lossy`, few are of any use."""
+    """Large calls, such as a decoder's with its KV cache, would fill the disk. Without `lossy`, few are of any use."""
     seen, total = Counter[int | None](), 0
     for sample, inputs in calls:
         size, position = sum(array.nbytes for array in inputs.values()), seen[sample.group]
@@ -29,11 +29,8 @@ def thin_out(calls: Bound, lossy: bool) -> Bound:
 
 
 def _counters(inputs: Tensors) -> list[str]:
-    return [
-        name
-        for name, array in inputs.items()
-        if name != SEED and array.dtype.kind in "iu" and array.size == 1 and array.ndim < 2
-    ]
+    integers = {name: array for name, array in inputs.items() if name != SEED and array.dtype.kind in "iu"}
+    return [name for name, array in integers.items() if array.size == 1 and array.ndim < 2]
 
 
 def with_latest_counters(samples: Sequence[Tensors]) -> list[Tensors]:

@@ -19,7 +19,7 @@ _WORK = 0.4  # Nominal seconds, for each gain.
 _MOST_SAMPLES = 8
 _LEVEL_SAMPLES = 32
 _OFFSET = 4.0  # Values whose mean is so many standard deviations from zero vary about that mean.
-_AT_THE_BOUND = 0.2  # So many samples reaching the same extreme show that it is the format's, as white is a picture's.
+_AT_THE_BOUND = 0.2  # So many samples reaching the same extreme show that it is the format's, as white is an image's.
 _MOST_COLUMNS = 4096
 
 
@@ -81,7 +81,7 @@ class Stretcher:
 
 
 def _find_level(arrays: Sequence[Array]) -> _Level | None:
-    """None for what is no signal, such as a setting that is one number."""
+    """An input's level, or None for what is no signal, such as a setting that is one number."""
     arrays = [array for array in arrays if array.size > 1 and array.dtype.kind == "f" and np.isfinite(array).all()]
     if not arrays:
         return None

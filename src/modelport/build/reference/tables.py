@@ -57,7 +57,7 @@ def find_id_range(entry: SourceEntry, spec: TensorSpec, role: Role, calls: Seque
 
 
 def _takes(entry: SourceEntry, inputs: Tensors, name: str, column: int | None, value: int) -> bool:
-    """In one place alone: the last, where padding would lie."""
+    """Whether the source takes the value in one place alone: the last, where padding would lie."""
     array = inputs[name].copy()
     (array if column is None else array[..., column : column + 1]).flat[-1] = value
     try:

@@ -15,7 +15,7 @@ from modelport.runtime.cli.output import visible
 
 _STYLES = {"verified": "green", "rejected": "red", "failed": "red", "not-run": "yellow", "unjudged": "yellow"}
 _GAP = "  "
-_STAND_INS = {"×": "x", "…": "..."}
+_ASCII_FALLBACKS = {"×": "x", "…": "..."}
 _FAULTS = ("rejected", "failed")
 # The status says as much, so on a short line these give way to the figure that follows them.
 _LEAD_INS = ("not tried: ", "dropped before verification: ")
@@ -188,10 +188,10 @@ def _say(console: Console, text: str, style: str = "", indent: int = 0) -> None:
 
 
 def _prose(console: Console, text: str) -> str:
-    """Not for code, where an escape keeps a character's meaning and a stand-in would change it."""
-    for sign, stand_in in _STAND_INS.items():
+    """Not for code, where an escape keeps a character's meaning and an ASCII fallback would change it."""
+    for sign, fallback in _ASCII_FALLBACKS.items():
         if not sign.encode(console.encoding, "ignore"):
-            text = text.replace(sign, stand_in)
+            text = text.replace(sign, fallback)
     return _safe(console, text)
 
 

@@ -31,7 +31,7 @@ def read_records(path: Path) -> list[dict[str, Any]]:
 
 
 def _check_holds_no_files(path: Path, schema: Any) -> None:
-    """Hugging Face datasets embed pictures and sound this way. The text beside them is not what the model reads."""
+    """Hugging Face datasets embed images and audio this way. The text beside them is not what the model reads."""
     for column in schema:
         if column.path.endswith(".bytes"):
             raise InputError(

@@ -95,13 +95,8 @@ def _only(table: TextTable, others: list[str], texts: list[str]) -> Sequence[str
 
 def _unnamed_label(table: TextTable, text_columns: Sequence[str]) -> str | None:
     """In a table without a header, the one column besides the text and the row numbers."""
-    rest = [
-        column
-        for column in table.columns
-        if column not in text_columns
-        and not holds_text(column, table.values(column))
-        and not _counts_rows(table, column)
-    ]
+    others = [column for column in table.columns if column not in text_columns]
+    rest = [each for each in others if not holds_text(each, table.values(each)) and not _counts_rows(table, each)]
     return rest[0] if len(rest) == 1 else None
 
 

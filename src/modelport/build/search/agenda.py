@@ -52,7 +52,7 @@ class Agenda:
         return not plan.is_interim and plan.format in (self.request.formats or (plan.format,))
 
     def finalists(self) -> list[CandidateState]:
-        """The best first. An unjudged artifact may win only where the user ruled the exact ones out."""
+        """The possible winners, best first. An unjudged artifact may win only where the user ruled exact ones out."""
         only_lossy = "fp32" not in (self.request.precisions or ("fp32",))
         passing = ("verified", "unjudged") if only_lossy else ("verified",)
         return self._ranked(lambda each: each.status in passing and self.is_wanted(each.plan))
@@ -78,7 +78,7 @@ class Agenda:
         return next((each for each in self.finalists() if each.plan.kind == plan.kind), None)
 
     def to_keep(self) -> list[CandidateState]:
-        """For another machine, the few that could win there are added."""
+        """The candidates for the bundle. For another machine, the few that could win there are added."""
         kept = self._winner_and_fallback()
         if not kept or not self.request.serves_elsewhere or self.request.objective == "size":
             return kept

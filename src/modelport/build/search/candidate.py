@@ -77,7 +77,7 @@ class CandidateState(ABC):
 
     @property
     def hope(self) -> float:
-        """The least that it may yet measure."""
+        """The best measure that it may yet reach."""
         return self.plan.best_case if self.stage is Stage.PLANNED else self.measure
 
     @property

@@ -22,7 +22,7 @@ _CLOSE = 1.15  # The finalists within this of the leader get a rematch.
 
 class Proposer(Protocol):
     def search_plans(self) -> Iterable[Plan]:
-        """In the order of their rank, going by all that is known now."""
+        """The plans in the order of their rank, going by all that is known now."""
 
     def tunings(self, leader: Plan) -> Iterable[Plan]:
         """The leader with other runtime options."""
@@ -36,7 +36,7 @@ class SearchLoop:
         self._request = agenda.request
 
     def export(self) -> list[CandidateState]:
-        """Exactly what was asked for, or nothing."""
+        """Build exactly what was asked for, or nothing."""
         kept: list[CandidateState] = []
         for format in self._request.formats:
             for precision in self._request.precisions or ("fp32",):
@@ -98,9 +98,9 @@ class SearchLoop:
         if not promising:
             return None
         first = promising[0]
-        begun = next((each for each in promising if each.stage is not Stage.PLANNED), None)
-        if begun and self._budget.spare < first.seconds_to_finish() + begun.seconds_to_finish():
-            return begun  # One finished candidate is worth more than two drafts.
+        started = next((each for each in promising if each.stage is not Stage.PLANNED), None)
+        if started and self._budget.spare < first.seconds_to_finish() + started.seconds_to_finish():
+            return started  # One finished candidate is worth more than two drafts.
         return first
 
     def _promising(self, plans: Iterable[Plan]) -> list[CandidateState]:
@@ -109,7 +109,7 @@ class SearchLoop:
         return sorted(found, key=lambda each: each.hope)
 
     def _target(self, candidate: CandidateState) -> CandidateState | None:
-        """Whom it has to beat. An exact artifact that is at hand is worth verifying as a better fallback, too."""
+        """The candidate that this one has to beat. An exact one at hand is worth verifying as a better fallback too."""
         leader, exact = self._agenda.leader, self._agenda.exact_leader
         is_at_hand = candidate.stage is not Stage.PLANNED
         if candidate.plan.is_exact and (is_at_hand or leader is None):
@@ -185,7 +185,7 @@ class SearchLoop:
         return None
 
     def _pacer(self) -> CandidateState | None:
-        """Whom the others are timed against."""
+        """The candidate that the others are timed against."""
         return self._agenda.leader or self._agenda.exact_leader
 
     def _time(self, candidate: CandidateState, rival: CandidateState | None, rematch: bool = False) -> None:
@@ -209,7 +209,7 @@ class SearchLoop:
                 self._rest(leader)
 
     def _rest(self, *active: CandidateState | None) -> None:
-        """Memory must not grow with the number of candidates."""
+        """Free idle candidates, since memory must not grow with their number."""
         for candidate in self._agenda.candidates.values():
             if candidate not in active:
                 candidate.rest()

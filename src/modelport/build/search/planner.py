@@ -21,7 +21,7 @@ class Situation(Protocol):
 
     @property
     def cpu(self) -> Cpu:
-        """The one that will serve the bundle."""
+        """The CPU that will serve the bundle."""
 
     @property
     def elsewhere(self) -> Platform | None:
@@ -35,7 +35,7 @@ class Situation(Protocol):
 
     @property
     def has_kv_cache(self) -> bool:
-        """Whether a verified artifact generates with a cache that its runtime keeps."""
+        """Whether a verified artifact generates with a KV cache that its runtime keeps."""
 
     @property
     def is_convolutional(self) -> bool: ...
@@ -50,7 +50,7 @@ class Situation(Protocol):
     def draft_measure(self, candidate: str) -> float: ...
 
     def draft_snr_db(self, candidate: str) -> float | None:
-        """A rough figure, from a few samples."""
+        """A draft's SNR: a rough figure, from a few samples."""
 
     def gpu_library(self, format: str) -> str:
         """Names the library that runs this format on the GPU. Raises InputError with what it lacks."""
@@ -86,7 +86,7 @@ class Planner:
         return Plan(f"{format}-{precision}", format, precision, (exact,), amend={"precision": precision})
 
     def lossy_if_asked(self, format: str) -> Iterator[Plan]:
-        """For a format whose lossy precisions seldom win on a CPU."""
+        """Plan lossy precisions only on request, for a format in which they seldom win on a CPU."""
         request = self.situation.request
         for precision in records(Format)[format].precisions[1:]:
             if precision in request.precisions or format in request.formats:

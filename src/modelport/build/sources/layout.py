@@ -84,10 +84,8 @@ def by_name(name: str, sample: Any, names: Sequence[str]) -> Tensors:
             raise InputError(f"{name} has {len(values)} arrays, but the model takes {', '.join(names)}.")
         sample = dict(zip(names, values, strict=True))
     flat = {key: as_array(sample[key]) for key in names if key in sample and _is_plain_list(sample[key])}
-    flat |= {
-        key: as_array(value)
-        for key, value in flatten_inputs({k: v for k, v in sample.items() if k not in flat}).items()
-    }
+    others = {key: value for key, value in sample.items() if key not in flat}
+    flat |= {key: as_array(value) for key, value in flatten_inputs(others).items()}
     return {key: flat[key] for key in names if key in flat} | flat
 
 

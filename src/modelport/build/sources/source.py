@@ -24,7 +24,7 @@ from modelport.runtime.tasks.record import TaskRecord
 
 T = TypeVar("T")
 Metric: TypeAlias = Callable[[Tensors, Any], float]
-LANGUAGE_MODEL = "language-model"  # What a step takes, in place of a framework, if it exports the model with a cache.
+LANGUAGE_MODEL = "language-model"  # What a step takes, in place of a framework, if it exports with a KV cache.
 
 
 class SourceEntry(Protocol):
@@ -193,7 +193,7 @@ class ReferenceGenerator(Protocol):
         """For each window of a long recording, its first frame and its tokens, with their prompt."""
 
     def scores(self, inputs: Tensors, tokens: Array, kept: int) -> Array:
-        """Those that follow the last `kept` tokens, computed without a cache."""
+        """Those that follow the last `kept` tokens, computed without a KV cache."""
 
     def openings(self) -> list[list[int]]:
         """Beginnings of many kinds of text, if it has a tokenizer."""
@@ -237,7 +237,7 @@ class Source:
     offer_task: Callable[[str | None], TaskOffer | None] | None = None
     described_task: Any = None
     task: TaskOffer | None = None
-    author: ReferenceGenerator | None = None
+    reference_generator: ReferenceGenerator | None = None
 
 
 @dataclass(frozen=True)

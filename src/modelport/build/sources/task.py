@@ -100,8 +100,8 @@ def _describe(source: Source, given: Mapping[str, Any]) -> None:
     if problem := next(_contradictions(told, name, source), None):
         raise InputError(f"The task is not valid: {problem}.")
     if told.pooling or told.normalize:
-        steps = EmbeddingSettings(pooling=(told.pooling,) if told.pooling else (), normalizes=told.normalize)
-        record = dataclasses.replace(record, embedding=steps)
+        config = EmbeddingSettings(pooling=(told.pooling,) if told.pooling else (), normalizes=told.normalize)
+        record = dataclasses.replace(record, embedding=config)
     if told.picture or told.sound:
         feeds = next(iter(source.entries.values())).parameters()[0]
         medium: Any = "image" if told.picture else "audio"
@@ -124,11 +124,11 @@ def _contradictions(told: TaskDescription, name: str, source: Source) -> Iterato
         yield 'only "embed" takes pooling and normalize. Leave them out'
     if name == "answer" and told.scores not in (None, "softmax"):
         yield '"answer" always takes a softmax over the tokens. Return logits, and leave out scores'
-    if steps := told.picture:
-        channels = 1 if steps.channels == "L" else 3
-        if {len(steps.mean), len(steps.std)} - {1, channels}:
-            yield f"mean and std need one number, or one for each channel, and {steps.channels} has {channels}"
-        if 0 in (steps.scale, *steps.std):
+    if config := told.picture:
+        channels = 1 if config.channels == "L" else 3
+        if {len(config.mean), len(config.std)} - {1, channels}:
+            yield f"mean and std need one number, or one for each channel, and {config.channels} has {channels}"
+        if 0 in (config.scale, *config.std):
             yield "scale or std is 0, which leaves nothing of the image. Correct it"
-        if (steps.size and steps.short) or (steps.long and not steps.short):
+        if (config.size and config.short) or (config.long and not config.short):
             yield "its picture is resized to size, or else to short with an optional long. Give one of the two"

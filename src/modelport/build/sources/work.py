@@ -11,7 +11,7 @@ _PRODUCTS_PER_SECOND = 80e9
 _OPERAND_BYTES_PER_SECOND = 8e9  # A product with few rows waits for its weights to come from memory.
 _SWEPT_BYTES_PER_SECOND = 25e9
 _SECONDS_PER_OPERATOR = 4e-6
-_FLOATS_PER_POSITION = 1000  # A picture's network applies each weight about once for so many pixels.
+_FLOATS_PER_POSITION = 1000  # An image's network applies each weight about once for so many pixels.
 
 
 @dataclass

@@ -52,6 +52,5 @@ def run_round(folder: Path, seconds: float) -> Timing:
     wait_until_idle()
     weighted = [(each.calls * t.latency, each.calls * t.interval) for each, t in zip(entries, timings, strict=True)]
     latency, interval = map(sum, zip(*weighted, strict=True))
-    return Timing(
-        latency, interval, statistics.median([share for each in entries for share in each.first_shares] or [0.0])
-    )
+    shares = [share for each in entries for share in each.first_shares]
+    return Timing(latency, interval, statistics.median(shares or [0.0]))

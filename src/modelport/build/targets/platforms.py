@@ -15,7 +15,7 @@ from modelport.runtime.system.workspace import default_folder
 
 class Emulator(Protocol):
     def is_this_machine(self) -> bool:
-        """Then nothing has to stand in, and times that are measured here are the platform's."""
+        """Then no emulator is needed, and times that are measured here are the platform's."""
 
     def set_up(self, folder: Path, progress: Progress) -> Path:
         """For `modelport env`. Gives the folder, as a full path."""

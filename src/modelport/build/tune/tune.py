@@ -16,7 +16,7 @@ from modelport.build.search.loop import LEAST_GAIN
 from modelport.build.system import stopwatch
 from modelport.build.system.bundles import check_rewritable, replace_manifest
 from modelport.build.system.timing import Timing, interleave, typical
-from modelport.build.tune import tasks as tune_tasks
+from modelport.build.tune import tasks
 from modelport.build.tune.inputs import choose_inputs
 from modelport.build.tune.tasks import TimedInputs
 from modelport.build.verify.stored import read_stored_gate
@@ -127,7 +127,7 @@ def _examine(bundle: Bundle, record: ArtifactRecord, threads: int, worker: Worke
     if record.options.get(KERNELS) and (lacking := lacks_kernels(record.runtime)):
         return Standing(record.name, "not-run", lacking), ()
     try:
-        found = worker.call(tune_tasks.examine, bundle.folder, record, threads)
+        found = worker.call(tasks.examine, bundle.folder, record, threads)
     except InputError as error:  # Its runtime is not installed.
         return Standing(record.name, "not-run", str(error)), ()
     except (StepError, VerificationError) as error:
@@ -143,7 +143,7 @@ def _open_trials(
     def opened(count: int) -> _Trial:
         options = {"threads": threads, "streams": count} if "streams" in record.options else {"threads": count}
         trial = _Trial(dataclasses.replace(record, options=record.options | options), Path(str(count)), worker)
-        worker.call(tune_tasks.load_for_timing, trial.clock, bundle.folder, trial.record, options["threads"], timed)
+        worker.call(tasks.load_for_timing, trial.clock, bundle.folder, trial.record, options["threads"], timed)
         return trial
 
     first = opened(threads)

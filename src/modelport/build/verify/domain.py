@@ -26,7 +26,7 @@ class Extent:
 
 
 class Extents:
-    """Those of one entry's checks."""
+    """The extents of one entry's checks."""
 
     def __init__(self, signature: Signature, samples: Sequence[Probe]) -> None:
         self._signature = signature
@@ -92,6 +92,6 @@ class Extents:
 
 
 def _rounded_up(peak: float) -> float:
-    """To two digits, which say nothing of any one sample."""
+    """Round up to two digits, which say nothing of any one sample."""
     unit = 10.0 ** (math.floor(math.log10(peak)) - 1) if peak else 1.0
     return float(f"{math.ceil(round(peak / unit, 9)) * unit:.2g}")

@@ -58,8 +58,8 @@ def check_streams(
     """With the `usual` scales, every chunk is held to the exact gate. `noise` is by each stream's first chunk."""
     longest = max(streams.recordings, key=len)
     quarter = max(1, len(longest) // 4)
-    yardsticks = make_statistics(_spread_of(streams), {name: _for_chunks(each) for name, each in meanings.items()})
-    whole, start, end = (Fidelity(gate, yardsticks) for _ in range(3))
+    statistics = make_statistics(_spread_of(streams), {name: _for_chunks(each) for name, each in meanings.items()})
+    whole, start, end = (Fidelity(gate, statistics) for _ in range(3))
     durations: list[float] = []
     mismatches: list[Mismatch] = []
     for chunks in streams.recordings:

@@ -17,7 +17,7 @@ Measure: TypeAlias = Callable[[Probe, bool, Path], None]
 
 
 class Excuses:
-    """What has been measured serves every artifact."""
+    """The source's measured instability, which serves every artifact."""
 
     def __init__(self, gate: Gate, usual: Scales, measure: Measure, folder: Path) -> None:
         self._gate, self._usual, self._measure, self._folder = gate, usual, measure, folder
@@ -52,7 +52,7 @@ class Excuses:
 
 
 def by_answer(mismatches: Iterable[Mismatch]) -> list[list[Mismatch]]:
-    """Those of one call together. Faults of form come first, since they are the likeliest to be real."""
+    """Mismatches grouped by call. Faults of form come first, since they are the likeliest to be real."""
     groups: dict[tuple[Probe, Path | None], list[Mismatch]] = {}
     for each in sorted(mismatches, key=lambda each: each.error is not None):
         groups.setdefault((each.probe, each.answer), []).append(each)

@@ -47,7 +47,7 @@ class Mismatch:
 
     @property
     def is_small(self) -> bool:
-        """Too small for another answer to hide in: at most 2% of the value."""
+        """Whether the error is too small for another answer to hide in: at most 2% of the value."""
         return self.error is not None and self.error < _SMALL * self.allowed
 
 
@@ -78,7 +78,7 @@ def differing(probe: Probe, output: str, difference: Difference, answer: Path | 
 
 
 def answers(run: Call, probes: Sequence[Probe], failures: list[Mismatch]) -> Iterator[tuple[Probe, Case, Tensors]]:
-    """Stops where the artifact raises, and adds that to `failures`."""
+    """Each probe with the artifact's outputs. Stops where the artifact raises, and adds that to `failures`."""
     for number, probe in enumerate(probes, 1):
         tell(f"check {number} of {len(probes)}")
         case = read_case(probe.path)

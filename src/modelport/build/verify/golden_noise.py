@@ -32,7 +32,7 @@ def is_noisy(expected: Tensors, got: Tensors, usual: Scales) -> bool:
 
 
 def add_tolerances(entry: SourceEntry, path: Path, usual: Scales, exact: bool) -> dict[str, float]:
-    """Write them into the golden vector at `path`. Gives its `noise` for the manifest."""
+    """Write tolerances into the golden vector at `path`. Gives its `noise` for the manifest."""
     golden = read_case(path)
     try:
         source = Case(golden.inputs, entry(golden.inputs))

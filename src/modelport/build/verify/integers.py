@@ -39,18 +39,18 @@ class IntegerTally:
     def _is_narrow(self) -> bool:
         return len(self._widths) == 1 and max(self._widths) <= NARROW
 
+    def _columns(self) -> list[tuple[int, int]]:
+        """How many values agree, of how many: for each column of a narrow output, or for all of a wide one."""
+        if self._is_narrow:
+            return [(self._same[column], count) for column, count in self._counts.items() if count]
+        return [(self._same.total(), self._counts.total())] if self._counts.total() else []
+
     def agreement(self) -> float | None:
-        if not self._counts.total():
-            return None
-        if not self._is_narrow:
-            return 1 - self.wrong_share
-        return min(self._same[column] / count for column, count in self._counts.items())
+        return min((same / count for same, count in self._columns()), default=None)
 
     def expected_loss(self) -> float:
         """A count of two or three flips is mostly luck. One deviation more than was counted leans towards refusing."""
-        counts = self._counts if self._is_narrow else {0: self._counts.total()}
-        same = self._same if self._is_narrow else {0: self._same.total()}
-        flips = [(count - same[column], count) for column, count in counts.items() if count]
+        flips = [(count - same, count) for same, count in self._columns()]
         return max(((lost + math.sqrt(lost)) / count for lost, count in flips), default=0.0)
 
     def lost_column(self, allowed: float) -> str | None:

@@ -18,6 +18,7 @@ from modelport.runtime.core.tensors import Case, Tensors, is_float, read_case, w
 from modelport.runtime.core.tolerance import MAX_SNR_DB, Difference, compare_form, decibels, rms_error_and_size
 
 _WORTH_A_WARNING_DB = 6.0  # Under the gate.
+_GROSS_AGREEMENT = 0.9  # Below this, the integer outputs for a probe of large integers are grossly wrong.
 _GROSS_CHECKS = 3
 _LONGER = 1.15  # Times the longest sample.
 
@@ -70,7 +71,7 @@ def lossy_checks(
 
 
 def _is_only_padded(probe: Probe) -> bool:
-    """At the samples' level. Other levels are the stretches' to judge."""
+    """Whether a probe is padded and at the samples' level. Other levels are the stretches' to judge."""
     is_level = probe.design is None or (probe.design.scale == 1 and not probe.design.silent)
     return probe.padding in ("left", "right") and is_level
 
@@ -128,7 +129,7 @@ def gross_checks(checks: Sequence[Probe]) -> tuple[Probe, ...]:
 
 
 def rough_snr_db(run: Call, probes: Sequence[Probe], gate: Gate) -> float:
-    """Against the values as they are, so it is the most that the gate could find."""
+    """The SNR against the values as they are, so it is the most that the gate could find."""
     fidelity = Fidelity(gate)
     for case in (read_case(probe.path) for probe in probes):
         fidelity.add(case, run(case.inputs))
@@ -144,20 +145,19 @@ def find_gross_fault(run: Call, probes: Sequence[Probe], gate: Gate) -> str | No
 
 def gross_misses(run: Call, probes: Sequence[Probe], samples: Sequence[Probe], gate: Gate) -> tuple[Mismatch, ...]:
     """Each probe by itself. A large integer that loses its last bits gives a plausible answer, but another row's."""
-    yardsticks, found = statistics_of([sample.path for sample in samples], gate), list[Mismatch]()
+    statistics, found = statistics_of([sample.path for sample in samples], gate), list[Mismatch]()
     for probe in probes:
         for _, case, outputs in answers(run, [probe], found):
             if wrong := _misshapen(probe, case, outputs):
                 found += wrong
                 continue
             is_large = probe.design is not None and probe.design.bits > 0
-            fidelity = Fidelity(gate, yardsticks if is_large else None, with_decisions=False)
+            fidelity = Fidelity(gate, statistics if is_large else None, with_decisions=False)
             fidelity.add(case, outputs)
             snr_db = min(fidelity.usual_snr_db().values(), default=MAX_SNR_DB) if is_large else fidelity.snr_db()
             agreement = min((each.agreement for each in fidelity.outputs() if each.agreement is not None), default=1.0)
-            if not snr_db >= (gate.min_snr - _WORTH_A_WARNING_DB if is_large else GROSS_SNR_DB) or (
-                is_large and agreement < 0.9
-            ):
+            least_snr_db = gate.min_snr - _WORTH_A_WARNING_DB if is_large else GROSS_SNR_DB
+            if not snr_db >= least_snr_db or (is_large and agreement < _GROSS_AGREEMENT):
                 found.append(Mismatch(probe, f"it is wrong at {probe.label} ({snr_db:.1f} dB SNR)"))
     return tuple(found)
 
@@ -171,7 +171,7 @@ def _misshapen(probe: Probe, case: Case, outputs: Tensors) -> list[Mismatch]:
 
 
 def check_calls(run: Call, probes: Sequence[Probe], gate: Gate) -> Comparison:
-    """For outputs of which nothing is known but the source's answers to these probes."""
+    """The lossy check for outputs of which nothing is known but the source's answers to these probes."""
     mismatches: list[Mismatch] = []
     fidelity = Fidelity(gate, statistics_of([probe.path for probe in probes], gate))
     for probe, case, outputs in answers(run, probes, mismatches):
@@ -183,13 +183,13 @@ def check_calls(run: Call, probes: Sequence[Probe], gate: Gate) -> Comparison:
 
 
 def check_lossy(run: Call, checks: LossyChecks, gate: Gate, keep: Path) -> Comparison:
-    """The hold-out's outputs are kept in the folder `keep`."""
+    """Hold an artifact to the lossy gate. The hold-out's outputs are kept in the folder `keep`."""
     samples = checks.holdout or [probe for probe in checks.probes if probe.kind == "sample"]
-    yardsticks = make_statistics((read_case(probe.path) for probe in samples), checks.meanings)
+    statistics = make_statistics((read_case(probe.path) for probe in samples), checks.meanings)
     # How the answers to made-up inputs vary, and what follows from them, says nothing of real ones.
-    judged = Fidelity(gate, yardsticks if checks.holdout else _only_state(yardsticks))
-    plain = Fidelity(gate, _only_state(yardsticks))
-    stretched = {stretch: Fidelity(gate, yardsticks, with_decisions=False) for stretch in checks.stretches}
+    judged = Fidelity(gate, statistics if checks.holdout else _only_state(statistics))
+    plain = Fidelity(gate, _only_state(statistics))
+    stretched = {stretch: Fidelity(gate, statistics, with_decisions=False) for stretch in checks.stretches}
     known = {probe.path for probe in checks.probes}
     beyond = {path: stretch for stretch in checks.stretches for path in stretch.paths if path not in known}
     more = [Probe(path, stretch.label, "value") for path, stretch in beyond.items()]
@@ -235,8 +235,8 @@ def _gross_error(probe: Probe, case: Case, outputs: Tensors, like: Fidelity) -> 
     return found
 
 
-def _only_state(yardsticks: StatisticsByOutput) -> StatisticsByOutput:
-    return {name: yardstick for name, yardstick in yardsticks.items() if yardstick.meaning.is_state}
+def _only_state(statistics: StatisticsByOutput) -> StatisticsByOutput:
+    return {name: stats for name, stats in statistics.items() if stats.meaning.is_state}
 
 
 def _beyond_the_samples(stretched: dict[Stretch, Fidelity], gate: Gate) -> tuple[Sequence[Shortfall], Sequence[str]]:

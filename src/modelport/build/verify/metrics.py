@@ -60,7 +60,7 @@ def choose_scorers(
     hook: Metric | None,
     task: TaskRecord | None = None,
 ) -> list[Scorer]:
-    """The user's own comes first, and takes no other's place."""
+    """The task metrics to compute. The user's own comes first, and takes no other's place."""
     usual = _usual_scorer(outputs, labels, meanings, encoder, task)
     return [each for each in (hook and _own_scorer(hook), usual) if each]
 
@@ -160,17 +160,17 @@ def _word_errors(scores: Any, label: str, encoder: Encoder) -> tuple[float, floa
 
 def count_word_errors(label: str, transcript: str) -> tuple[float, float]:
     """The edit distance in words, and the label's length. Letter case and punctuation do not count."""
-    said, heard = (re.findall(r"[\w']+", text.casefold()) for text in (label, transcript))
-    distances = list(range(len(heard) + 1))
+    said, transcribed = (re.findall(r"[\w']+", text.casefold()) for text in (label, transcript))
+    distances = list(range(len(transcribed) + 1))
     for row, word in enumerate(said, 1):
         previous, distances = distances, [row]
-        for column, other in enumerate(heard):
+        for column, other in enumerate(transcribed):
             distances.append(min(previous[column] + (word != other), previous[column + 1] + 1, distances[-1] + 1))
     return float(distances[-1]), float(len(said))
 
 
 def _cosine(case: Case, got: Tensors, name: str, meaning: Meaning) -> tuple[float, float]:
-    """Between each row's embedding and the source's."""
+    """The cosine similarity between each row's embedding and the source's."""
     rows = [as_rows(outputs[name], meaning.has_rows) for outputs in (case.outputs, got)]
     pair = [pooled_vectors(each, is_real(rows[0], case.inputs), meaning.axis) for each in rows]
     norms = np.linalg.norm(pair[0], axis=-1) * np.linalg.norm(pair[1], axis=-1)

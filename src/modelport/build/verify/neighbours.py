@@ -10,7 +10,7 @@ _MOST_ROWS = 1024
 
 
 def pooled_vectors(rows: Array, data: Array, axis: int) -> Array:
-    """One for each row. A sequence is averaged over its real positions."""
+    """One vector for each row. A sequence is averaged over its real positions."""
     others = tuple(each for each in range(1, rows.ndim) if each != axis % rows.ndim)
     return np.asarray(np.where(data, rows, 0).sum(others) / np.maximum(data.sum(others), 1))
 

@@ -24,7 +24,7 @@ from modelport.runtime.core.tolerance import (
 
 
 class _Movement:
-    """One output's. `rounding` is each value's largest finite move, and `jumped` those that may be anything."""
+    """How one output moved. `rounding` is each value's largest finite move; those that `jumped` may be anything."""
 
     def __init__(self, expected: Array, usual: Scale) -> None:
         self.expected, self.usual = expected, usual
@@ -81,7 +81,7 @@ def measure_noise(entry: SourceEntry, case: Case, usual: Scales, is_sample: bool
 
 
 def _answer(disturbance: Disturbance, inputs: Tensors) -> Iterator[Tensors]:
-    """Nothing, if the model does not run so."""
+    """The disturbed source's outputs, or nothing if the model does not run so."""
     outputs = {}
     with contextlib.suppress(Exception):
         outputs = disturbance.call(inputs)
@@ -93,7 +93,7 @@ Replay = Callable[[Callable[[Tensors], Tensors]], Iterator[tuple[Case, Tensors, 
 
 
 def measure_drift(disturbances: Sequence[Disturbance], replay: Replay, usual: Scales) -> Tensors:
-    """Over a whole stream, in which each disturbed source feeds on its own state."""
+    """The source's noise over a whole stream, in which each disturbed source feeds on its own state."""
     noise: Tensors = {}
     for disturbance in (each for each in disturbances if not each.reorders_ties):
         with contextlib.suppress(Exception):  # It does not run so, or goes another way there.

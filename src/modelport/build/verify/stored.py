@@ -22,7 +22,7 @@ from modelport.runtime.core.tolerance import NOISE_FACTOR
 
 @dataclass(frozen=True)
 class Noise:
-    """As it was stored up to format 4: the largest rounding error in each output, and those that hang on a tie."""
+    """Noise as stored up to format 4: the largest rounding error in each output, and those that hang on a tie."""
 
     errors: dict[str, float] = field(default_factory=dict)
     tied: tuple[str, ...] = ()
@@ -30,7 +30,7 @@ class Noise:
 
 @dataclass(frozen=True)
 class KnownNoise:
-    """The source's on the check at `path`. `file` is a Case whose outputs are how far each value may lie off."""
+    """The source's noise on the check at `path`. `file` is a Case of how far each value may lie off."""
 
     path: Path
     noise: Noise = field(default_factory=Noise)

@@ -31,7 +31,7 @@ _LONG_EMBEDDING = 64
 _EMBEDDING_CHANNEL_DB = 6.0
 _NAMED_SAMPLES = 3
 # Neighbours are judged with their near ties, so this many times as many may be lost. By default that keeps 96.5% in
-# the hold-out, which is 95% in a collection a few times as large and as crowded.
+# the hold-out, which is 95% in a collection a few times as large and as dense.
 _NEIGHBOURS_PER_DECISION = 3.5
 _WHAT = {
     "class": "of rows",
@@ -55,21 +55,18 @@ def least_neighbours(gate: Gate) -> float:
 
 
 class FloatTally:
-    """If its yardstick has a stricter one, so has the tally, and `views` are both."""
+    """One float output's tally. If its statistics have stricter ones, so has the tally, and `views` are both."""
 
-    def __init__(self, yardstick: OutputStatistics, with_decisions: bool) -> None:
-        self.yardstick, meaning = yardstick, yardstick.meaning if with_decisions else Meaning()
-        self.noise = NoiseTally(yardstick)
-        after = yardstick.after_softmax if with_decisions else None
+    def __init__(self, stats: OutputStatistics, with_decisions: bool) -> None:
+        self.stats, meaning = stats, stats.meaning if with_decisions else Meaning()
+        self.noise = NoiseTally(stats)
+        after = stats.after_softmax if with_decisions else None
         self._after_softmax = NoiseTally(after) if after else None
-        has_neighbours = "neighbours" in meaning.decisions and yardstick.outlier_level is None
+        has_neighbours = "neighbours" in meaning.decisions and stats.outlier_level is None
         self.neighbours = NeighbourTally(meaning.axis) if has_neighbours else None
-        self._decisions = [
-            OrderTally(yardstick) if each == "order" else DecisionTally(each, yardstick)
-            for each in meaning.decisions
-            if each != "neighbours"
-        ]
-        self._stricter = FloatTally(yardstick.stricter, with_decisions) if yardstick.stricter else None
+        kinds = [each for each in meaning.decisions if each != "neighbours"]
+        self._decisions = [OrderTally(stats) if each == "order" else DecisionTally(each, stats) for each in kinds]
+        self._stricter = FloatTally(stats.stricter, with_decisions) if stats.stricter else None
 
     @property
     def views(self) -> list[FloatTally]:
@@ -80,16 +77,14 @@ class FloatTally:
             return
         if self._stricter:
             self._stricter.add(expected, got, inputs, name)
-        yardstick = self.yardstick
-        has_rows = yardstick.has_rows and expected.ndim > 0
+        stats = self.stats
+        has_rows = stats.has_rows and expected.ndim > 0
         wanted, given = as_rows(expected, has_rows), as_rows(got, has_rows)
-        counted = np.isfinite(wanted) if yardstick.outlier_level is None else is_real(wanted, inputs)
+        counted = np.isfinite(wanted) if stats.outlier_level is None else is_real(wanted, inputs)
         signal, noisy, data = self._without_fills(wanted, given, counted)
         self.noise.add(signal, noisy, data, name)
         if self._after_softmax:
-            ours, theirs = (
-                softmax(np.where(counted, rows, np.nan), yardstick.meaning.axis) for rows in (given, wanted)
-            )
+            ours, theirs = (softmax(np.where(counted, rows, np.nan), stats.meaning.axis) for rows in (given, wanted))
             has_data = data.any(tuple(range(1, data.ndim)), keepdims=True)
             self._after_softmax.add(theirs, ours, counted & has_data, name)
         for tally in self._decisions:
@@ -99,16 +94,16 @@ class FloatTally:
 
     def _without_fills(self, wanted: Array, given: Array, counted: Array) -> tuple[Array, Array, Array]:
         """A fill that both sides give is no data. One that the artifact misses is all error, and no signal."""
-        yardstick = self.yardstick
-        if yardstick.outlier_level is not None:
-            return wanted, given, counted & (np.abs(wanted) < yardstick.outlier_level)
-        if yardstick.fills:
-            is_fill = np.isin(wanted, yardstick.fills)
-        elif yardstick.mean.ndim:
+        stats = self.stats
+        if stats.outlier_level is not None:
+            return wanted, given, counted & (np.abs(wanted) < stats.outlier_level)
+        if stats.fills:
+            is_fill = np.isin(wanted, stats.fills)
+        elif stats.mean.ndim:
             return wanted, given, counted
         else:  # Nothing is known but this call.
             is_fill = counted & (np.abs(wanted) >= outlier_level(wanted))
-        shift = np.where(is_fill, wanted - yardstick.median.mean(), 0)
+        shift = np.where(is_fill, wanted - stats.median.mean(), 0)
         is_shared = is_fill & np.isclose(given, wanted, rtol=FILL_TOLERANCE, atol=0)
         return wanted - shift, given - shift, counted & ~is_shared
 
@@ -128,7 +123,7 @@ class FloatTally:
         return [self.noise, *filter(None, [self._after_softmax])]
 
     def snr_db(self) -> tuple[float, str]:
-        """With the words for where that is."""
+        """The least SNR, with the words for where that is."""
         found = [(self.noise.plain_snr_db, ""), max(each.snr_db() for each in self._readings())]
         found += [] if self._channel_slack_db else [self.noise.worst_channel()]
         return min(found + ([self._stricter.snr_db()] if self._stricter else []))
@@ -136,20 +131,20 @@ class FloatTally:
     @property
     def _channel_slack_db(self) -> float:
         """A long embedding is read as a whole."""
-        is_long = len(self.yardstick.bands) >= _LONG_EMBEDDING
-        return _EMBEDDING_CHANNEL_DB * (is_long and self.yardstick.meaning.decisions == ("neighbours",))
+        is_long = len(self.stats.bands) >= _LONG_EMBEDDING
+        return _EMBEDDING_CHANNEL_DB * (is_long and self.stats.meaning.decisions == ("neighbours",))
 
     def least_channel_db(self, gate: Gate) -> float:
         return gate.min_snr - self._channel_slack_db
 
     def samples(self) -> list[SampleFidelity]:
-        """The worst first."""
+        """Each sample's SNR, the worst first."""
         shares = np.min([view.row_shares() for view in self._readings()], 0)
         return [SampleFidelity(self.noise.names[row], decibels(1, shares[row])) for row in np.argsort(-shares)]
 
     def sample_limits(self, gate: Gate) -> Iterator[tuple[int, float]]:
         """A place among the samples, counted from the worst, and the SNR that it has to have."""
-        least = gate.min_snr - _SCORES_DB * self.yardstick.meaning.is_certain
+        least = gate.min_snr - _SCORES_DB * self.stats.meaning.is_certain
         if count := len(self.noise.names):
             yield 0, least - _WORST_SAMPLE_DB
             yield int(_FEW_SAMPLES * count), least - _MOST_SAMPLES_DB
@@ -165,11 +160,11 @@ class FloatTally:
 class Fidelity:
     """Feed it each call with `add`; shapes must already match. Carried state is left out.
 
-    An output with no yardstick has its error set against its values, and no decisions.
+    An output with no statistics has its error set against its values, and no decisions.
     """
 
-    def __init__(self, gate: Gate, yardsticks: StatisticsByOutput | None = None, with_decisions: bool = True) -> None:
-        self._gate, self._yardsticks, self._with_decisions = gate, yardsticks or {}, with_decisions
+    def __init__(self, gate: Gate, statistics: StatisticsByOutput | None = None, with_decisions: bool = True) -> None:
+        self._gate, self._statistics, self._with_decisions = gate, statistics or {}, with_decisions
         self.floats: dict[str, FloatTally] = {}
         self._integers: dict[str, IntegerTally] = {}
         self._evidence: dict[str, IntegerTally] = {}
@@ -177,13 +172,13 @@ class Fidelity:
 
     def add(self, case: Case, outputs: Tensors, name: str = "a sample") -> None:
         for output, expected in case.outputs.items():
-            yardstick = self._yardsticks.get(output, OutputStatistics())
-            if yardstick.meaning.is_state:
+            stats = self._statistics.get(output, OutputStatistics())
+            if stats.meaning.is_state:
                 continue
             self._names[output] = None
             if is_float(expected):
                 if output not in self.floats:
-                    self.floats[output] = FloatTally(yardstick, self._with_decisions)
+                    self.floats[output] = FloatTally(stats, self._with_decisions)
                 with quietly():
                     self.floats[output].add(expected, outputs[output], case.inputs, name)
             else:
@@ -210,7 +205,7 @@ class Fidelity:
             noise.max_error if is_finite else None,
             min((each for each in agreements if each is not None), default=None),
             noise.rms_error if is_finite else None,
-            tally.yardstick.meaning.decisions,
+            tally.stats.meaning.decisions,
             tally.neighbours.kept() if tally.neighbours else None,
             tuple(each for each in tally.samples()[:_NAMED_SAMPLES] if each.snr_db < MAX_SNR_DB),
         )
@@ -220,7 +215,7 @@ class Fidelity:
         return min((tally.snr_db()[0] for tally in self.floats.values()), default=MAX_SNR_DB)
 
     def usual_snr_db(self) -> dict[str, float]:
-        """For each float output, that of the median sample."""
+        """For each float output, the SNR of the median sample."""
         with quietly():
             medians = {
                 name: [np.median([row.snr_db for row in rows]) for view in tally.views if (rows := view.samples())]

@@ -67,7 +67,7 @@ class Verifier:
 
     @property
     def time_limit(self) -> float:
-        """For an artifact to get through its checks."""
+        """The seconds that an artifact has to get through its checks."""
         reference = self.reference
         calls = len(self.checks) + len(reference.shared.holdout)
         return (60 + 10 * (calls * reference.seconds_per_call + reference.check_seconds)) * self._run.budget.slowdown
@@ -129,7 +129,7 @@ class Verifier:
         return self.extents.without(scope.domain, missed, passed) if missed else scope.domain
 
     def with_empty_axes(self, trial: Trial, verdict: Verdict) -> Verdict:
-        """`load` refuses those that do not pass."""
+        """Add the result of the checks on empty axes. `load` refuses those that do not pass."""
         worker, scope = trial.worker, trial.scope
         if scope.reopen is None:
             return verdict
@@ -188,10 +188,9 @@ class Verifier:
         gate, count, checks = self.gate, 1 if is_slow else _SPOT_CHECKS, self._within(scope, self.checks)
         samples = tuple(check for check in checks if check.kind == "sample")[:count]
         by_size = sorted(checks, key=lambda check: check.path.stat().st_size)
-        probes = (
-            *[check for check in by_size if check.kind == "shape"][:count],
-            *[check for check in by_size if check.padding == "right"][:1],
-        )
+        shaped = [check for check in by_size if check.kind == "shape"]
+        padded = [check for check in by_size if check.padding == "right"]
+        probes = (*shaped[:count], *padded[:1])
         if lossy_twin is None:
             fault = self._sift(worker, samples + probes, scope).fault
             return fault.text if fault else None

@@ -147,9 +147,6 @@ def probe_extremes(folder: Path, entry: str, state: ProberState, empty: bool, ta
 @functools.cache
 def _versions() -> dict[str, str]:
     names = ("modelport", "numpy", *(name for backend in backends() for name in backend.libraries))
-    found = {
-        dist.name.lower().replace("_", "-"): dist.version
-        for name in names
-        for dist in metadata.distributions(name=name)
-    }
+    installed = (dist for name in names for dist in metadata.distributions(name=name))
+    found = {dist.name.lower().replace("_", "-"): dist.version for dist in installed}
     return {"python": ".".join(map(str, sys.version_info[:3])), **found}

@@ -42,7 +42,7 @@ class Run:
         self.platform = records(Platform)[request.platform] if request.platform else None
         is_here = self.platform is None or emulator_for(self.platform.name).is_this_machine()
         self.elsewhere = None if is_here else self.platform  # Where the gate has to run as well.
-        self.stand_in = emulator_for(self.elsewhere.name).find() if self.elsewhere else None
+        self.emulated_cpu = emulator_for(self.elsewhere.name).find() if self.elsewhere else None
         self.warnings: list[str] = []
         self.has_holdout = False
         self.task = SettledTask()

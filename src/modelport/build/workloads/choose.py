@@ -22,11 +22,11 @@ def open_workload(run: Run, objects: Live, lossy: bool) -> Workload:
 
 def _choose(run: Run) -> Workload:
     if run.source.call(generation_tasks.can_generate, run.folder):
-        passages = source_continuations(run, lossy=False)
-        if passages.problem is None:
-            return (LanguageModel if run.reference.is_language_model else EncoderDecoder)(run, passages)
+        continuations = source_continuations(run, lossy=False)
+        if continuations.problem is None:
+            return (LanguageModel if run.reference.is_language_model else EncoderDecoder)(run, continuations)
         run.source.call(generation_tasks.stop_generating, run.folder)
-        run.warnings.append(f"The bundle cannot generate, since {passages.problem}. It gives the logits only.")
+        run.warnings.append(f"The bundle cannot generate, since {continuations.problem}. It gives the logits only.")
         run.drop_constants(RULES, GENERATION_CONFIG)
     if run.reference.chained or run.reference.runs:
         return Parts(run)

@@ -34,15 +34,15 @@ def source_continuations(run: Run, lossy: bool) -> Continuations:
 
 
 class Generation(Parts):
-    """`passages` are the exact gate's."""
+    """The workload of a model that generates. `continuations` are the exact gate's."""
 
     generates = True
 
-    def __init__(self, run: Run, passages: Continuations) -> None:
+    def __init__(self, run: Run, continuations: Continuations) -> None:
         super().__init__(run)
-        assert passages.typical is not None
+        assert continuations.typical is not None
         self.runtime_options = {GENERATES: True}
-        self._passages, self._typical = passages, passages.typical
+        self._continuations, self._typical = continuations, continuations.typical
 
     @functools.cached_property
     def _held(self) -> Continuations:
@@ -64,14 +64,14 @@ class Generation(Parts):
         worker.limited(run.budget.patience)
         try:
             task, gate = generation_tasks.check, run.request.gate
-            verdict = worker.call(task, run.reference, self._passages, held, precision, gate)
+            verdict = worker.call(task, run.reference, self._continuations, held, precision, gate)
         except StepError as error:
             return Verdict("failed", str(error))
         if not held.own_share:
             return verdict
         lack = "No samples were given" if held.own_share == 1 else "The samples have too little text"
         share = "" if held.own_share == 1 else f"{held.own_share:.0%} of "
-        note = f"{lack}, so the model itself wrote {share}the text that lossy artifacts were tuned and judged on."
+        note = f"{lack}, so the model itself generated {share}the text that lossy artifacts were tuned and judged on."
         return dataclasses.replace(verdict, warnings=(note,))
 
     def warm_up(self, worker: Executor, entry: EntryReference, streams: int) -> None:
@@ -98,11 +98,9 @@ class Generation(Parts):
         return entry.streams.pairs if entry.streams else {}
 
     def stored_gate(self, stored: StoredGate, has_lossy_kv_cache: bool) -> StoredGate:
-        stored, held = (
-            super().stored_gate(stored, has_lossy_kv_cache),
-            self._held.passages if has_lossy_kv_cache else (),
-        )
-        return dataclasses.replace(stored, passages=self._passages.passages, held=held, typical=self._typical)
+        stored = super().stored_gate(stored, has_lossy_kv_cache)
+        held = self._held.passages if has_lossy_kv_cache else ()
+        return dataclasses.replace(stored, passages=self._continuations.passages, held=held, typical=self._typical)
 
     def generate_a_little(self, worker: Executor) -> Generated | None:
         return worker.call(generation_tasks.generate_a_little, self.run.reference, self._typical)
@@ -115,7 +113,7 @@ class LanguageModel(Generation):
         return LANGUAGE_MODEL, entry.framework
 
     def needs_holdout(self, has_kv_cache: bool) -> bool:
-        """With a KV cache it is judged on text, which the source can write itself."""
+        """With a KV cache it is judged on text, which the source can generate itself."""
         return not has_kv_cache
 
     def checks_over_calls(self, entry: str) -> tuple[Check, ...]:
@@ -129,9 +127,8 @@ class LanguageModel(Generation):
         return verdict if is_enough else dataclasses.replace(found, domain=verdict.domain)
 
     def cautions(self, has_kv_cache: bool) -> list[str]:
-        return (
-            [] if has_kv_cache else ["has no KV cache, so it generates slowly: it reads the whole text for each token"]
-        )
+        warning = "has no KV cache, so it generates slowly: it reads the whole text for each token"
+        return [] if has_kv_cache else [warning]
 
     def samples_for(self, step: Step, entry: str, is_tuned: bool) -> SharedSamples:
         if is_tuned and step.uses_continuations:
@@ -145,7 +142,7 @@ class EncoderDecoder(Generation):
             return self._check_generation(assembly.open(), assembly.precision)
         chained = super().check_together(assembly)
         # Without a KV cache, a long recording would take an emulator hours.
-        if not (chained and chained.status in USABLE and self._passages.has_long_recording) or assembly.platform:
+        if not (chained and chained.status in USABLE and self._continuations.has_long_recording) or assembly.platform:
             return chained
         found = self._check_generation(assembly.open(), assembly.precision)
         return dataclasses.replace(chained, generation=found.generation) if found.status in USABLE else found

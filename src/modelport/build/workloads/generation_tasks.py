@@ -1,4 +1,4 @@
-"""The workers' tasks for a model that generates: write its passages, hold a candidate to them, and time it."""
+"""The workers' tasks for a model that generates: make its continuations, hold a candidate to them, and time it."""
 
 import dataclasses
 import functools
@@ -27,28 +27,28 @@ TIMED_TOKENS = 32
 
 
 def can_generate(folder: Path) -> bool:
-    return source_of(folder).author is not None
+    return source_of(folder).reference_generator is not None
 
 
 def write_continuations(folder: Path, reference: Reference, lossy: bool, target: Path) -> None:
     session = session_of(folder)
-    assert session.source.author is not None
-    writer = ContinuationWriter(session.source.author, reference, session.has_real_samples, target)
-    passages = writer.for_lossy_gate() if lossy else writer.for_exact_gate()
-    if reference.is_language_model and not lossy and not passages.problem:
+    assert session.source.reference_generator is not None
+    writer = ContinuationWriter(session.source.reference_generator, reference, session.has_real_samples, target)
+    continuations = writer.for_lossy_gate() if lossy else writer.for_exact_gate()
+    if reference.is_language_model and not lossy and not continuations.problem:
         # Decoding by the bundle's rules has to give generate()'s tokens before any artifact is held to them.
         entry = DecoderEntry(session.source.entries[FORWARD], reference.entries[0].signature)
-        verdict = check_exact_generation(TokenGenerator(reference.constants, entry), passages.passages[:1], Gate())
-        passages = dataclasses.replace(
-            passages, problem=verdict.reason and f"its generate() has ways of its own ({verdict.reason})"
+        verdict = check_exact_generation(TokenGenerator(reference.constants, entry), continuations.passages[:1], Gate())
+        continuations = dataclasses.replace(
+            continuations, problem=verdict.reason and f"its generate() has ways of its own ({verdict.reason})"
         )
-    save_record(target, passages)
+    save_record(target, continuations)
     give_back_memory()
 
 
 def stop_generating(folder: Path) -> None:
     source = source_of(folder)
-    source.author = None
+    source.reference_generator = None
     for name in (RULES, GENERATION_CONFIG):
         source.constants.pop(name, None)
     if source.task and source.task.record.name == "generate" and not source.task.is_asked:
@@ -59,11 +59,11 @@ def open_generator(reference: Reference) -> TokenGenerator:
     """With the entries that this worker has open."""
     entry = reference.entry(FORWARD if reference.is_language_model else DECODER)
     runner, signature = opened(entry.name)
-    writer = DecoderEntry(functools.partial(call_by_name, runner, signature), signature, kv_cache_of(runner))
+    decoder = DecoderEntry(functools.partial(call_by_name, runner, signature), signature, kv_cache_of(runner))
     if entry.streams is None:
-        return TokenGenerator(reference.constants, writer)
-    writer = dataclasses.replace(writer, pairs=entry.streams.pairs, initial=read_case(entry.streams.initial).inputs)
-    return TokenGenerator(reference.constants, writer, functools.partial(call_by_name, *opened(ENCODER)))
+        return TokenGenerator(reference.constants, decoder)
+    decoder = dataclasses.replace(decoder, pairs=entry.streams.pairs, initial=read_case(entry.streams.initial).inputs)
+    return TokenGenerator(reference.constants, decoder, functools.partial(call_by_name, *opened(ENCODER)))
 
 
 def check(reference: Reference, exact: Continuations, held: Continuations, precision: str, gate: Gate) -> Verdict:
@@ -76,8 +76,8 @@ def generate_a_little(reference: Reference, inputs: Path) -> Generated:
 
 
 def count_timed_tokens(constants: Mapping[str, Any]) -> int:
-    rules, habits = read_rules(constants)
-    return max(2, min(TIMED_TOKENS, (habits.context or 1 << 30) // 2 - len(rules.prompt)))
+    rules, config = read_rules(constants)
+    return max(2, min(TIMED_TOKENS, (config.context or 1 << 30) // 2 - len(rules.prompt)))
 
 
 def load_for_timing(folder: Path, reference: Reference, typical: Path, streams: int) -> None:
@@ -90,25 +90,25 @@ def time_generator(
     count = count_timed_tokens(constants)
     options = generator.options({"max_new_tokens": count, "min_new_tokens": count})
 
-    def write(inputs: Tensors, note: Callable[[], None]) -> None:
+    def generate(inputs: Tensors, note: Callable[[], None]) -> None:
         for _ in generator.begin(inputs, options).steps:
             note()
 
-    _load(folder, typical, write, streams)
+    _load(folder, typical, generate, streams)
 
 
 def load_source_for_timing(folder: Path, reference: Reference, typical: Path) -> None:
-    author, count = source_of(folder).author, count_timed_tokens(reference.constants)
-    assert author is not None
-    _load(folder, typical, lambda inputs, note: author.generate(inputs, count, is_full=True, on_token=note), 1)
+    generator, count = source_of(folder).reference_generator, count_timed_tokens(reference.constants)
+    assert generator is not None
+    _load(folder, typical, lambda inputs, note: generator.generate(inputs, count, is_full=True, on_token=note), 1)
 
 
-def _load(folder: Path, typical: Path, write: Callable[[Tensors, Callable[[], None]], object], streams: int) -> None:
+def _load(folder: Path, typical: Path, generate: Callable[[Tensors, Callable[[], None]], object], streams: int) -> None:
     shares: list[float] = []
 
     def call(inputs: Tensors) -> None:
         times = [time.perf_counter()]
-        write(inputs, lambda: times.append(time.perf_counter()))
+        generate(inputs, lambda: times.append(time.perf_counter()))
         shares.append((times[1] - times[0]) / (time.perf_counter() - times[0]))
 
     stopwatch.load(folder, "generation", call, [typical], streams, first_shares=shares)

@@ -35,7 +35,7 @@ def names_archive(path: Path) -> bool:
 
 
 def pack(folder: Path, archive: Path) -> None:
-    """The same files give the same bytes: no owner, date or host is recorded."""
+    """Pack a bundle. The same files give the same bytes: no owner, date or host is recorded."""
     files = [path for path in folder.rglob("*") if path.is_file()]
     files.sort(key=lambda path: (path != folder / MANIFEST_NAME, path))
     if len(files) > MAX_MEMBERS:
@@ -112,7 +112,7 @@ def _expansion_limit(archive: Path) -> int:
 
 
 class _Metered:
-    """tarfile reads an extended header whole, however long it claims to be; this stops it."""
+    """A stream with a limit on reads, since tarfile reads an extended header whole, however long it claims to be."""
 
     def __init__(self, stream: gzip.GzipFile) -> None:
         self._stream = stream

@@ -8,7 +8,7 @@ from modelport.runtime.bundle.side_files import side_files
 
 
 def check_artifact(bundle: Bundle, record: ArtifactRecord, with_golden: bool) -> None:
-    """Its whole folder is checked, and whatever else its runtime or its caller will read."""
+    """Check the artifact's whole folder, and whatever else its runtime or its caller will read."""
     manifest = bundle.manifest
     needed = files_under(manifest, needed_paths(manifest, record, with_golden))
     check_files(bundle.folder, manifest, needed)

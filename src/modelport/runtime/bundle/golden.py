@@ -33,7 +33,7 @@ def read_stored(bundle: Bundle, path: str) -> Case:
 
 
 def replay(bundle: Bundle, record: ArtifactRecord, runner_of: Callable[[str], Runner]) -> str | None:
-    """What is wrong, or None."""
+    """What is wrong with the artifact's golden outputs on this machine, or None."""
     for golden in record.golden:
         case = read_stored(bundle, golden.path)
         if problem := compare(case, runner_of(golden.entry), record, bundle.manifest.gate, golden):
@@ -62,7 +62,7 @@ def compare(case: Case, runner: Runner, record: ArtifactRecord, gate: Gate, gold
 
 
 def tolerance_of(case: Case, output: str) -> Array | None:
-    """As `compare_exactly` takes noise. Bundles from before there were tolerances have one figure for each output."""
+    """The tolerances, as `compare_exactly` takes noise. Older bundles have one figure for each output."""
     if (exponents := case.tolerances.get(output)) is None:
         return None
     with np.errstate(over="ignore"):

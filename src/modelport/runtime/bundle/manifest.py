@@ -46,7 +46,7 @@ _UNSAFE = re.compile(r"[\x00-\x1f\\\ud800-\udfff]|^[A-Za-z]:")
 
 @dataclass(frozen=True)
 class EntryRecord:
-    """`state` maps an output to the input that it feeds on the next call.
+    """One entry of a bundle. `state` maps an output to the input that it feeds on the next call.
 
     `initial_state` is the path of a Case file whose inputs are the state of the first call. `ids` has the inputs
     that index a table.
@@ -158,7 +158,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
 
 
 def save_manifest(path: Path, manifest: Manifest) -> Manifest:
-    """With the checksums that it has."""
+    """Write the manifest with the checksums that it already has."""
     text = json.dumps(dataclasses.asdict(manifest), indent=2, default=_plain).encode() + b"\n"
     written = _parse(text, path)  # A bundle that could not be read is never written.
     path.write_bytes(text)

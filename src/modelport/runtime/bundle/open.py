@@ -24,7 +24,7 @@ from modelport.runtime.system.workspace import workspace
 
 @dataclass(frozen=True)
 class Bundle:
-    """An archive's `folder` is temporary, and lasts as long as this object. Checksums are not yet compared.
+    """An opened bundle, with checksums not yet compared. An archive's `folder` lasts as long as this object.
 
     `path` is the folder or archive that was opened, whatever later becomes of the current directory or of a link.
     """
@@ -46,9 +46,8 @@ class Bundle:
 
 
 def files_of(bundle: Bundle, record: ArtifactRecord) -> Artifact:
-    return Artifact(
-        record.runtime, {entry: bundle.folder / path for entry, path in record.files.items()}, record.options
-    )
+    files = {entry: bundle.folder / path for entry, path in record.files.items()}
+    return Artifact(record.runtime, files, record.options)
 
 
 def open_bundle(path: str | os.PathLike[str]) -> Bundle:

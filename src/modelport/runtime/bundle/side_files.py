@@ -11,7 +11,7 @@ from modelport.runtime.engines.table import engine_of, resolve
 
 
 def side_files(bundle: Bundle, record: ArtifactRecord, path: str) -> list[str]:
-    """Their paths in the bundle. Raises if one leaves the bundle, or is not in the manifest."""
+    """The side files' paths in the bundle. Raises if one leaves the bundle, or is not in the manifest."""
     reader, names = engine_of(record.runtime).side_files, []
     if reader and not (bundle.folder / path).is_dir():
         names = [posixpath.join(posixpath.dirname(path), name) for name in _referred_to(bundle, path, reader)]

@@ -39,7 +39,7 @@ _lasting_assets: dict[str, Snapshot] = {}
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot(Bundle):
-    """Its `folder` holds the files of `origin` that were taken, and lasts as long as this object.
+    """A private copy. Its `folder` holds the files taken from `origin`, and lasts as long as this object.
 
     A file gets its name there only once it matches its checksum, so threads and forks may take files at any time.
     """
@@ -135,7 +135,7 @@ def lasting_assets(bundle: Bundle) -> dict[str, Path]:
 
 
 def _empty_snapshot(origin: Bundle, paths: Iterable[str]) -> Snapshot:
-    """In the first place that has room for these files."""
+    """A new snapshot, in the first place that has room for these files."""
     size = 0
     for name in files_under(origin.manifest, paths):
         with contextlib.suppress(OSError):  # Taking it will say what is wrong.

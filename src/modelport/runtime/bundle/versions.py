@@ -9,7 +9,7 @@ from modelport.runtime.engines.table import engine_of
 
 
 def has_same_runtime(manifest: Manifest, record: ArtifactRecord) -> bool:
-    """False too where the manifest has no version for it."""
+    """Whether the runtime's version is the manifest's. False too where the manifest has none for it."""
     engine = engine_of(record.runtime)
     package = engine.distribution or engine.name
     # One library can come under several names, such as tensorflow and tensorflow-cpu.

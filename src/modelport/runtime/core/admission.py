@@ -42,7 +42,7 @@ def check_inputs(inputs: Mapping[str, Array], signature: Signature) -> None:
 
 
 def outside_table(array: Array, ids: IdRange) -> str | None:
-    """What is wrong, if some id is not in its table."""
+    """What is wrong, if some id is not in its embedding table."""
     if not array.size or (len(ids.low) == 1 and ids.low[0] <= array.min() and array.max() <= ids.high[0]):
         return None
     low, high = (np.broadcast_to(np.array(each, array.dtype), array.shape or 1) for each in (ids.low, ids.high))

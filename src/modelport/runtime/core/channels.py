@@ -66,7 +66,7 @@ def outlier_level(values: Array) -> float:
 
 
 def ordinary_magnitudes(values: Array) -> Array:
-    """With zeros in place of NaNs, infinities and outliers."""
+    """The absolute values, with zeros in place of NaNs, infinities and outliers."""
     magnitude = np.abs(values)
     return np.where(magnitude < outlier_level(values), magnitude, 0)
 
@@ -74,7 +74,7 @@ def ordinary_magnitudes(values: Array) -> Array:
 def measure_scales(
     samples: Iterable[Tensors], others: Iterable[Tensors], shapes: Mapping[str, Sequence[int | str | None]]
 ) -> dict[str, Scale]:
-    """From the source's answers to the `samples`. Answers to `others` like them fill in what few samples leave out."""
+    """Scales from the source's answers to the `samples`. Those to `others` fill in what few samples leave out."""
     largest: dict[str, float] = {}
     channels = {name: [np.zeros(each) for each in channel_shapes(sizes)] for name, sizes in shapes.items()}
     for answers, is_sample in ((samples, True), (others, False)):
@@ -91,7 +91,7 @@ def measure_scales(
 
 
 def scales_among(answers: Sequence[Tensors]) -> dict[str, Scale]:
-    """For outputs of which nothing is known but these answers."""
+    """Scales for outputs of which nothing is known but these answers."""
     shapes = {}
     for name, first in answers[0].items() if answers else ():
         seen = [each[name].shape for each in answers if name in each and each[name].ndim == first.ndim]

@@ -29,7 +29,7 @@ class Domain:
         return bool(self.peaks or self.least_sizes)
 
     def excludes_values(self, inputs: Tensors) -> str | None:
-        """Why, if it does."""
+        """Why the domain excludes these values, or None."""
         for name, limit in self.peaks.items():
             if not (peak := peak_of(inputs[name])) <= limit:
                 return f'"{name}" holds {peak:.3g}, and the artifact was verified only up to ±{limit:.3g}'
@@ -53,7 +53,7 @@ class Domain:
         return {name: value for name, value in fields.items() if value}
 
     def __str__(self) -> str:
-        """What lies outside."""
+        """The inputs that lie outside the domain, in words."""
         parts = [f'"{name}" with NaNs or values beyond ±{limit:.3g}' for name, limit in self.peaks.items()]
         return ", or ".join([*parts, *(f'"{axis}" under {least}' for axis, least in self.least_sizes.items())])
 

@@ -37,10 +37,8 @@ class CallForm:
 def as_calls(form: CallForm, arguments: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """The arguments of each call of the artifact."""
     lists = {name: value for name, value in arguments.items() if isinstance(value, list | tuple)}
-    whole = {
-        **arguments,
-        **{name: pack(name, lists[name], axes) for name, axes in form.packed.items() if name in lists},
-    }
+    packed = {name: pack(name, lists[name], axes) for name, axes in form.packed.items() if name in lists}
+    whole = {**arguments, **packed}
     split = [name for name in form.one_by_one if name in lists]
     counts = {len(lists[name]) for name in split}
     if 0 in counts or len(counts) > 1:
@@ -82,7 +80,7 @@ def pack(name: str, items: Sequence[Any], axes: Sequence[int]) -> Tensors:
 
 
 def unpacked_item(packed: Mapping[str, Any], number: Any) -> Any:
-    """For arrays of any library."""
+    """One item of a listed output, for arrays of any library."""
     item = packed[ITEMS][number]
     for key in sorted(packed.keys() - {ITEMS}):
         item = item[(*[slice(None)] * int(key.removeprefix(LENGTHS)), slice(packed[key][number]))]

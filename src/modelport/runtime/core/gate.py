@@ -27,11 +27,11 @@ class Gate:
         return self.rtol is not None or self.atol is not None
 
     def kl_limit(self, precision: str) -> float:
-        """For a model that generates. Four bits are tried only when they are asked for, and then may lose more."""
+        """The most KL divergence in generation. Four bits are tried only when asked for, and then may lose more."""
         return self.max_kl if self.max_kl is not None else _INT4_KL if precision == "int4" else _USUAL_KL
 
     @property
     def min_stretched_snr(self) -> float:
-        """For inputs that are longer, louder or quieter than the samples. No task metric covers those."""
+        """The least SNR on inputs longer, louder or quieter than the samples. No task metric covers those."""
         least = self.min_snr - _STRETCHED_DB
         return least if self.max_drop is None else min(least, GROSS_SNR_DB)

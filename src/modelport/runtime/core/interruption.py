@@ -12,7 +12,7 @@ class Abandoned(Exception):
 
 
 def check_wanted() -> None:
-    """Call it between the steps of such work."""
+    """Raise if nobody waits for the result any more. Call it between the steps of long work."""
     if (is_abandoned := _is_abandoned.get()) and is_abandoned():
         raise Abandoned
 

@@ -54,7 +54,7 @@ def _differs(alone: Tensors, among: Tensors, name: str) -> bool:
 
 
 def _with_neighbours(batch: Tensors, rows: IndependentRows) -> Iterator[Tensors]:
-    """The first row stays as it is. The others' floats become huge, and then infinite."""
+    """Batches whose first row stays as it is, while the others' floats become huge, and then infinite."""
     floats = [name for name in rows.inputs if is_float(batch[name])]
     for gain in (_OUTLIER, np.inf) if floats else (1.0,):
         changed = {name: batch[name].copy() for name in floats}

@@ -20,7 +20,7 @@ _Call: TypeAlias = Callable[[Tensors], Sequence[Array]]
 
 @dataclass(frozen=True)
 class RowSplit:
-    """The rows lie along `axis`, which every output has.
+    """How to split a batch: the rows lie along `axis`, which every output has.
 
     With a `mask`, an input of [rows, length] that is true at the data, each row also loses the padding on its right.
     That padding is there only for its neighbours' sake, and would change its answer just as they would. If there
@@ -84,7 +84,7 @@ def _without_padding(call: _Call, signature: Signature, split: RowSplit) -> _Cal
 
 
 def _padded(array: Array, axis: int, size: int) -> Array:
-    """With zeros. Where each position has one score, the padding gets the lowest, so that it is never chosen."""
+    """Pad with zeros. Where each position has one score, the padding gets the lowest, so that it is never chosen."""
     widths = [(0, size - held if index == axis else 0) for index, held in enumerate(array.shape)]
     return np.pad(array, widths, constant_values=array.min() if array.ndim == 2 and is_float(array) else 0)
 

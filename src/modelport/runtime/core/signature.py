@@ -75,7 +75,7 @@ class Signature:
 
 
 def declare(inputs: Mapping[str, tuple[str, Sequence[int | None]]]) -> Signature:
-    """From each input's dtype and shape, where the file does not say which unknown sizes are equal.
+    """A signature from each input's dtype and shape, where the file does not say which unknown sizes are equal.
 
     So each has its own name, until the samples tell.
     """

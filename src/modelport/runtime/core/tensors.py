@@ -42,7 +42,7 @@ def npz_writer(path: Path, compress: bool = False) -> Iterator[Callable[[Tensors
 
 
 def _shrinks(array: Array) -> bool:
-    """Floats that are not mostly zeros lose a few percent, at a second for every 20 MB."""
+    """Whether compression pays. Floats that are not mostly zeros lose a few percent, at a second for every 20 MB."""
     return not is_float(array) or 2 * int(np.count_nonzero(array)) < array.size
 
 
@@ -60,7 +60,7 @@ def read_case(path: Path) -> Case:
 
 
 def as_array(value: Any) -> Array:
-    """From any library's tensor. Text becomes NumPy's own strings, which can be saved without a pickle."""
+    """An array from any library's tensor. Text becomes NumPy's own strings, which can be saved without a pickle."""
     array = np.asarray(value.detach() if hasattr(value, "detach") else value)
     if array.dtype.kind not in "OST" or not all(isinstance(item, str | bytes) for item in array.flat):
         return array
@@ -69,7 +69,7 @@ def as_array(value: Any) -> Array:
 
 
 def dtype_name(array: Array) -> str:
-    """NumPy's own counts a string's width into it."""
+    """The dtype's name without a string's width, which NumPy's own name includes."""
     return "str" if array.dtype.kind == "U" else array.dtype.name
 
 

@@ -65,7 +65,7 @@ def absolute_tolerance(expected: Array, gate: Gate, usual: Scale = (), quiet: fl
 
 
 def errors_of(expected: Array, got: Array) -> Array:
-    """Infinite where the two differ in anything but a finite float."""
+    """Each value's error, which is infinite where the two differ in anything but a finite float."""
     if not is_float(expected):
         return np.where(expected == got, 0, np.float32(np.inf))
     with np.errstate(invalid="ignore", over="ignore"):
@@ -96,7 +96,7 @@ def compare_form(expected: Array, got: Array, ignored: Array | None = None) -> D
 def compare_exactly(
     expected: Array, got: Array, gate: Gate, usual: Scale = (), noise: Array | None = None, quiet: float = QUIET
 ) -> Difference | None:
-    """`usual` is this output's scale on the user's samples.
+    """Hold one output to the exact gate. `usual` is its scale on the user's samples.
 
     `noise` is how far each value may lie off because the source is unstable there: infinite where it may be anything.
     """
@@ -146,7 +146,7 @@ def rms(values: Array, where: Array) -> float:
 
 
 def rms_error_and_size(expected: Array, got: Array) -> tuple[float, float]:
-    """Without NaNs, infinities and a mask's fill."""
+    """The RMS of the error and of the values, without NaNs, infinities and a mask's fill."""
     data = np.isfinite(expected) & ~is_shared_outlier(expected, got)
     return rms(errors_of(expected, got), data), rms(expected, data)
 

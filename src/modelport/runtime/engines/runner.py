@@ -25,7 +25,7 @@ Runner: TypeAlias = Callable[[Tensors], Sequence[Array]]
 
 
 class KvCacheRun(Protocol):
-    """One generation's calls of the entry that gives the scores, with the cache that they share."""
+    """One generation's calls of the entry that gives the scores, with the KV cache that they share."""
 
     def __call__(self, inputs: Tensors, count: int, kept: int) -> Array:
         """Takes `count` more positions, and gives the scores of the last `kept`."""
@@ -38,7 +38,7 @@ StartKvCache: TypeAlias = Callable[[Tensors, int], KvCacheRun]  # From the input
 
 @dataclass(frozen=True)
 class KvCacheRunner:
-    """A runner whose runtime can also keep the cache of a generation."""
+    """A runner whose runtime can also keep the KV cache of a generation."""
 
     run: Runner
     start_kv_cache: StartKvCache

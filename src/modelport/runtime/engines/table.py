@@ -62,7 +62,7 @@ class Engine:
 
     @property
     def library(self) -> str:
-        """Engines and steps with the same library can share a worker."""
+        """The module that it needs first. Engines and steps with the same library can share a worker."""
         return self.needs[0].module if self.needs else ""
 
 
@@ -93,7 +93,7 @@ def _plugins() -> tuple[Engine, ...]:
 
 
 def engine_of(runtime: str) -> Engine:
-    """A plugin's replaces a built-in one of the same name."""
+    """The engine of this name. A plugin's replaces a built-in one."""
     known = {engine.name: engine for engine in (*_BUILT_IN, *_plugins())}
     if (engine := known.get(runtime.removesuffix(WITH_METHODS))) is None:
         raise InputError(

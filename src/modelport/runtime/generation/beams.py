@@ -9,11 +9,11 @@ _NEVER = np.float32(-1e9)  # The score of a beam that only fills a place.
 
 
 class Beams:
-    """`tokens` has a row for each beam of each input."""
+    """The hypotheses of a beam search. `tokens` has a row for each beam of each input."""
 
-    def __init__(self, tokens: Array, course: DecodingState, random: np.random.Generator) -> None:
-        self.tokens, self._course, self._random = tokens, course, random
-        self._width = course.options.num_beams
+    def __init__(self, tokens: Array, state: DecodingState, random: np.random.Generator) -> None:
+        self.tokens, self._state, self._random = tokens, state, random
+        self._width = state.options.num_beams
         inputs = len(tokens) // self._width
         self._totals = np.full((inputs, self._width), _NEVER)
         self._totals[:, 0] = 0
@@ -21,12 +21,12 @@ class Beams:
         self._is_open = np.ones(inputs, bool)
 
     def extend(self, scores: Array) -> Array | None:
-        """By one token. Gives the row that each new beam continues, or None at the end."""
-        course, width = self._course, self._width
+        """Extend the beams by one token. Gives the row that each new beam continues, or None at the end."""
+        state, width = self._state, self._width
         rows, chosen, totals = self._continuations(scores)
         longer = np.concatenate([self.tokens[rows.ravel()], chosen.reshape(-1, 1)], 1)
-        is_last = longer.shape[1] >= course.rules.max_length
-        ended = course.ends(longer).reshape(rows.shape) | is_last
+        is_last = longer.shape[1] >= state.rules.max_length
+        ended = state.ends(longer).reshape(rows.shape) | is_last
         longer = longer.reshape(*rows.shape, -1)
         for number, place in zip(*np.nonzero(ended[:, :width] & self._is_open[:, None]), strict=True):
             found = self._rank(totals[number, place], longer.shape[-1]), longer[number, place]
@@ -39,16 +39,16 @@ class Beams:
 
     def _continuations(self, scores: Array) -> tuple[Array, Array, Array]:
         """For each input, the best first: their rows, tokens and totals. Enough to fill the beams if some end."""
-        course, inputs, vocabulary = self._course, len(self._totals), scores.shape[1]
-        each = max(2, 1 + len(course.rules.stop))
-        scores = by_the_rules(log_softmax(scores), self.tokens, course)
-        if course.options.do_sample:
-            scores = narrowed(scores, course.options, each)
-        if course.options.renormalize_logits:
+        state, inputs, vocabulary = self._state, len(self._totals), scores.shape[1]
+        each = max(2, 1 + len(state.rules.stop))
+        scores = by_the_rules(log_softmax(scores), self.tokens, state)
+        if state.options.do_sample:
+            scores = narrowed(scores, state.options, each)
+        if state.options.renormalize_logits:
             scores = log_softmax(scores)
         totals = (scores + self._totals.reshape(-1, 1)).reshape(inputs, -1)
         # The highest after Gumbel noise are a draw without replacement.
-        keys = totals + self._random.gumbel(size=totals.shape) if course.options.do_sample else totals
+        keys = totals + self._random.gumbel(size=totals.shape) if state.options.do_sample else totals
         count = min(each * self._width, totals.shape[1])
         places = np.sort(np.argpartition(keys, -count)[:, -count:])
         order = np.argsort(-np.take_along_axis(totals, places, 1), kind="stable")
@@ -57,20 +57,20 @@ class Beams:
         return rows, places % vocabulary, np.take_along_axis(totals, places, 1)
 
     def _rank(self, total: float, length: int) -> float:
-        course = self._course
-        return float(total / np.float32((length - course.start + course.forced) ** course.options.length_penalty))
+        state = self._state
+        return float(total / np.float32((length - state.start + state.forced) ** state.options.length_penalty))
 
     def _could_improve(self, number: int) -> bool:
-        finished, options = self._finished[number], self._course.options
+        finished, options = self._finished[number], self._state.options
         if len(finished) < self._width:
             return True
         hopes_for_length = options.early_stopping == "never" and options.length_penalty > 0
-        length = self._course.rules.max_length if hopes_for_length else self.tokens.shape[1]
+        length = self._state.rules.max_length if hopes_for_length else self.tokens.shape[1]
         return options.early_stopping is not True and self._rank(self._totals[number, 0], length) > finished[-1][0]
 
     def best(self) -> Array:
-        """Where the padding token is 0, transformers fills with the stop token here."""
-        rules, count = self._course.rules, self._course.options.num_return_sequences
+        """The best sequences. Where the padding token is 0, transformers fills with the stop token here."""
+        rules, count = self._state.rules, self._state.options.num_return_sequences
         rows = [tokens for finished in self._finished for _, tokens in finished[:count]]
         result = np.full((len(rows), max(map(len, rows))), rules.pad or next(iter(rules.stop), 0), np.int64)
         for target, tokens in zip(result, rows, strict=True):

@@ -39,16 +39,16 @@ class DecoderEntry:
 
 @dataclass(frozen=True)
 class Generation:
-    """A generation whose inputs have been checked. No token of its `steps` is written until it is asked for."""
+    """A generation whose inputs have been checked. No token of its `steps` is generated until it is asked for."""
 
-    course: DecodingState
+    state: DecodingState
     steps: Iterator[Array]
 
     def finish(self) -> Array:
         return deque(self.steps, 1)[0]
 
     def new_tokens(self) -> Iterator[Array]:
-        shown = self.course.start
+        shown = self.state.start
         for tokens in self.steps:
             if tokens.shape[1] > shown:
                 yield tokens[:, shown:]
@@ -63,18 +63,18 @@ def read_rules(constants: Mapping[str, Any]) -> tuple[Decoding, GenerationConfig
 
 
 class TokenGenerator:
-    """A language model has no `encoder`."""
+    """Generates tokens with a model's decoder. A language model has no `encoder`."""
 
-    def __init__(self, constants: Mapping[str, Any], writer: DecoderEntry, encoder: EntryCall | None = None) -> None:
-        self.rules, self.habits = read_rules(constants)
-        self._writer, self._encoder = writer, encoder
+    def __init__(self, constants: Mapping[str, Any], decoder: DecoderEntry, encoder: EntryCall | None = None) -> None:
+        self.rules, self.config = read_rules(constants)
+        self._decoder, self._encoder = decoder, encoder
 
     @property
     def continues_prompt(self) -> bool:
         return self._encoder is None
 
     def options(self, given: Mapping[str, Any], is_answer: bool = False) -> GenerationOptions:
-        return read_options(given, self.habits, is_answer)
+        return read_options(given, self.config, is_answer)
 
     def begin(
         self,
@@ -84,56 +84,53 @@ class TokenGenerator:
         is_finished: StopTest | None = None,
         decoder_prompt: Sequence[int] = (),
     ) -> Generation:
-        """A `decoder_prompt` settles what the rules' prompt leaves to the model, such as the language."""
+        """Start a generation. A `decoder_prompt` settles what the rules leave to the model, such as the language."""
         if self._encoder is None:
             prompt, mask = self._checked_prompt(inputs)
-            rules = rules_for(self.rules, self.habits, options, prompt.shape[1], is_answer)
+            rules = rules_for(self.rules, self.config, options, prompt.shape[1], is_answer)
             stepper, unseen, padding = self.stepper({MASK: mask}), prompt.shape[1], mask.argmax(1)
         else:
-            rules = rules_for(self.rules, self.habits, options, None, is_answer)
+            rules = rules_for(self.rules, self.config, options, None, is_answer)
             if decoder_prompt:
                 rules = dataclasses.replace(rules, prompt=[[token] for token in decoder_prompt])
-            stepper, rows = self._decoder(inputs)
+            stepper, rows = self._start_decoder(inputs)
             prompt, unseen, padding = follow_prompt(stepper, rows, rules), 1, np.zeros(rows, np.int64)
-        times = self.habits.speech if options.return_timestamps else None
-        course = DecodingState(rules, options, prompt.shape[1], padding, self.habits.forced, times, is_finished)
-        return Generation(course, generate_tokens(stepper, prompt, unseen, course))
+        times = self.config.speech if options.return_timestamps else None
+        state = DecodingState(rules, options, prompt.shape[1], padding, self.config.forced, times, is_finished)
+        return Generation(state, generate_tokens(stepper, prompt, unseen, state))
 
     def stepper(self, inputs: Tensors) -> Stepper:
-        """That has seen no token yet. Of a language model's inputs it takes only the mask."""
-        writer = self._writer
+        """A new stepper, before its prefill. Of a language model's inputs it takes only the mask."""
+        decoder = self._decoder
         if self._encoder is not None:
-            return self._decoder(inputs)[0]
-        if writer.start_kv_cache is None:
-            return Recomputed(writer.call, writer.signature, inputs[MASK], self.habits)
-        return Cached(functools.partial(writer.start_kv_cache, {}), inputs[MASK], self.habits)
+            return self._start_decoder(inputs)[0]
+        if decoder.start_kv_cache is None:
+            return Recomputed(decoder.call, decoder.signature, inputs[MASK], self.config)
+        return Cached(functools.partial(decoder.start_kv_cache, {}), inputs[MASK], self.config)
 
-    def _decoder(self, inputs: Mapping[str, Any]) -> tuple[Stepper, int]:
+    def _start_decoder(self, inputs: Mapping[str, Any]) -> tuple[Stepper, int]:
         assert self._encoder is not None
         if IDS in inputs:
-            _check_ids(_whole_numbers(IDS, inputs[IDS]), self.habits.input_vocabulary)
-        writer, known = self._writer, {**inputs, **self._encoder(dict(inputs))}
-        fixed = {
-            spec.name: _with_batch(np.asarray(known[spec.name], spec.dtype), len(spec.shape))
-            for spec in writer.signature.inputs
-            if spec.name in known
-        }
+            _check_ids(_whole_numbers(IDS, inputs[IDS]), self.config.input_vocabulary)
+        decoder, known = self._decoder, {**inputs, **self._encoder(dict(inputs))}
+        specs = [spec for spec in decoder.signature.inputs if spec.name in known]
+        fixed = {spec.name: _with_batch(np.asarray(known[spec.name], spec.dtype), len(spec.shape)) for spec in specs}
         rows = len(next(iter(fixed.values())))
-        if writer.start_kv_cache:
-            return Decoded(writer.start_kv_cache(fixed, rows)), rows
-        return Decoded(CarriedKvCache(writer.call, writer.signature, writer.pairs, writer.initial, fixed)), rows
+        if decoder.start_kv_cache:
+            return Decoded(decoder.start_kv_cache(fixed, rows)), rows
+        return Decoded(CarriedKvCache(decoder.call, decoder.signature, decoder.pairs, decoder.initial, fixed)), rows
 
     def _checked_prompt(self, inputs: Mapping[str, Any]) -> tuple[Array, Array]:
         if IDS not in inputs:
             raise InputError(f'missing input "{IDS}". generate takes token ids; for text, use predict or chat.')
         ids = _whole_numbers(IDS, inputs[IDS])
         mask = np.ones_like(ids) if inputs.get(MASK) is None else _whole_numbers(MASK, inputs[MASK])
-        context = self.habits.context
+        context = self.config.context
         if mask.shape != ids.shape or not np.isin(mask, (0, 1)).all():
             raise InputError(f'"{MASK}" must hold zeros and ones, in the shape of "{IDS}", {list(ids.shape)}.')
         if not mask[:, -1].all():
             raise InputError('A prompt ends in padding. Pad on the left, with the tokenizer\'s padding_side="left".')
-        _check_ids(ids, self.habits.input_vocabulary or self.habits.vocabulary)
+        _check_ids(ids, self.config.input_vocabulary or self.config.vocabulary)
         if context and ids.shape[1] >= context:
             raise InputError(
                 f"The prompt has {ids.shape[1]:,} tokens, and the model's context of {context:,} must also hold "
@@ -143,7 +140,7 @@ class TokenGenerator:
 
 
 def _check_ids(ids: Array, vocabulary: int | None) -> None:
-    """A runtime would count a negative id from the end of its table."""
+    """Refuse ids outside the vocabulary. A runtime would count a negative id from the end of its table."""
     wrong = ids[(ids < 0) | (ids >= (vocabulary or np.inf))]
     if wrong.size:
         table = f"0 to {vocabulary - 1}" if vocabulary else "the vocabulary"
@@ -151,7 +148,7 @@ def _check_ids(ids: Array, vocabulary: int | None) -> None:
 
 
 def _with_batch(array: Array, rank: int) -> Array:
-    """For one text, a tokenizer gives plain lists."""
+    """Add the batch axis if need be: for one text, a tokenizer gives plain lists."""
     return array[None] if array.ndim == rank - 1 else array
 
 

@@ -1,4 +1,4 @@
-"""The loop that writes tokens. It gives all the tokens so far after each step, so a caller can stop at any of them."""
+"""The autoregressive decoding loop. It gives all tokens so far after each step, so a caller can stop at any."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,11 +16,11 @@ from modelport.runtime.generation.steppers import Stepper
 
 
 def decode_greedily(step: Callable[[Array], Array], rows: int, rules: Decoding) -> Array:
-    """For a source's own decoder. `step` takes one token a row, `[rows, 1]`, and gives the next one's scores."""
+    """Greedy decoding of a source. `step` takes one token a row, `[rows, 1]`, and gives the next one's scores."""
     stepper = _Stepping(step)
     prompt = follow_prompt(stepper, rows, rules)
-    course = DecodingState(rules, GenerationOptions(), prompt.shape[1], np.zeros(rows, np.int64))
-    return deque(generate_tokens(stepper, prompt, 1, course), 1)[0]
+    state = DecodingState(rules, GenerationOptions(), prompt.shape[1], np.zeros(rows, np.int64))
+    return deque(generate_tokens(stepper, prompt, 1, state), 1)[0]
 
 
 class _Stepping:
@@ -43,11 +43,11 @@ def follow_prompt(stepper: Stepper, rows: int, rules: Decoding) -> Array:
     return tokens
 
 
-def generate_tokens(stepper: Stepper, prompt: Array, unseen: int, course: DecodingState) -> Iterator[Array]:
-    """The stepper has yet to see the prompt's last `unseen` tokens. Beams give the bare prompt until their end."""
-    options, seed = course.options, course.options.seed
+def generate_tokens(stepper: Stepper, prompt: Array, unseen: int, state: DecodingState) -> Iterator[Array]:
+    """Prefill the prompt's last `unseen` tokens, then decode. Beams give the bare prompt until their end."""
+    options, seed = state.options, state.options.seed
     random = np.random.default_rng(None if seed is None else seed % 2**64)
-    if prompt.shape[1] >= course.rules.max_length:
+    if prompt.shape[1] >= state.rules.max_length:
         yield prompt
         return
     scores, tokens = _next_scores(stepper, prompt[:, -unseen:]), prompt
@@ -57,9 +57,9 @@ def generate_tokens(stepper: Stepper, prompt: Array, unseen: int, course: Decodi
         scores, tokens = scores[rows], prompt[rows]
         stepper.reorder(rows)
     if options.num_beams == 1:
-        yield from _one_by_one(stepper, scores, tokens, course, random)
+        yield from _one_by_one(stepper, scores, tokens, state, random)
         return
-    beams = Beams(tokens, course, random)
+    beams = Beams(tokens, state, random)
     while (parents := beams.extend(scores)) is not None:
         yield prompt
         stepper.reorder(parents)
@@ -68,16 +68,16 @@ def generate_tokens(stepper: Stepper, prompt: Array, unseen: int, course: Decodi
 
 
 def _one_by_one(
-    stepper: Stepper, scores: Array, tokens: Array, course: DecodingState, random: np.random.Generator
+    stepper: Stepper, scores: Array, tokens: Array, state: DecodingState, random: np.random.Generator
 ) -> Iterator[Array]:
     is_done = np.zeros(len(tokens), bool)
     while True:
-        scores = by_the_rules(scores, tokens, course)
-        chosen = draw(narrowed(scores, course.options), random) if course.options.do_sample else scores.argmax(-1)
-        tokens = np.concatenate([tokens, np.where(is_done, course.rules.pad, chosen)[:, None]], 1)
-        is_done |= course.ends(tokens)
+        scores = by_the_rules(scores, tokens, state)
+        chosen = draw(narrowed(scores, state.options), random) if state.options.do_sample else scores.argmax(-1)
+        tokens = np.concatenate([tokens, np.where(is_done, state.rules.pad, chosen)[:, None]], 1)
+        is_done |= state.ends(tokens)
         yield tokens
-        if is_done.all() or tokens.shape[1] >= course.rules.max_length:
+        if is_done.all() or tokens.shape[1] >= state.rules.max_length:
             return
         scores = _next_scores(stepper, tokens[:, -1:])
 

@@ -24,7 +24,7 @@ UNSTATED_ANSWER = 256  # And those of its pipelines.
 
 
 class GenerationOptions(BaseModel):
-    """What is None is left to the bundle's rules."""
+    """The options of one generation. What is None is left to the bundle's rules."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
@@ -60,15 +60,15 @@ class GenerationOptions(BaseModel):
 OPTION_NAMES = tuple(GenerationOptions.model_fields)
 
 
-def read_options(given: Mapping[str, Any], habits: GenerationConfig, is_answer: bool) -> GenerationOptions:
-    """For an answer, as from `predict`, the model's habits also decide whether to sample or to search."""
+def read_options(given: Mapping[str, Any], config: GenerationConfig, is_answer: bool) -> GenerationOptions:
+    """For an answer, as from `predict`, the generation config also decides whether to sample or to search."""
     asked = {name: _plain(value) for name, value in given.items() if value is not None}
     if unknown := asked.keys() - OPTION_NAMES:
         raise InputError(f'Generation has no option "{min(unknown)}". It takes {", ".join(OPTION_NAMES)}.')
     if "do_sample" not in asked and asked.keys() & _WAYS_TO_SAMPLE:
         asked["do_sample"] = True
     overruled = [*(() if is_answer else _CHOICE_OF_SEARCH), *(_LIMITS if asked.keys() & _LIMITS else ())]
-    merged = {name: value for name, value in habits.defaults.items() if name not in overruled} | asked
+    merged = {name: value for name, value in config.defaults.items() if name not in overruled} | asked
     if merged.get("temperature") == 0:
         merged["do_sample"] = False
     try:
@@ -79,7 +79,7 @@ def read_options(given: Mapping[str, Any], habits: GenerationConfig, is_answer: 
         raise InputError(f"{name} is {reprlib.repr(merged[name])}. {first['msg'].replace('Input', 'It')}.") from None
     if options.num_return_sequences > options.num_beams and not (options.do_sample and options.num_beams == 1):
         raise InputError("num_return_sequences is more than num_beams. Raise num_beams, or sample with do_sample=True.")
-    if habits.speech is None and (options.language or options.task or options.return_timestamps):
+    if config.speech is None and (options.language or options.task or options.return_timestamps):
         raise InputError(
             "This bundle takes no language, task or timestamps. If it is an older Whisper, build it again."
         )
@@ -93,19 +93,19 @@ def _plain(value: Any) -> Any:
 
 
 def rules_for(
-    rules: Decoding, habits: GenerationConfig, options: GenerationOptions, length: int | None, is_answer: bool
+    rules: Decoding, config: GenerationConfig, options: GenerationOptions, length: int | None, is_answer: bool
 ) -> Decoding:
     """The bundle's rules as these options change them. `length` is that of a language model's prompt."""
-    prompt = _spoken_prompt(rules, habits.speech, options) if habits.speech else rules.prompt
+    prompt = _spoken_prompt(rules, config.speech, options) if config.speech else rules.prompt
     whole = len(prompt) if length is None else length
-    given = whole - habits.forced
+    given = whole - config.forced
     if options.max_new_tokens is not None:
         most = given + options.max_new_tokens
     elif length is None:
-        most = rules.max_length if options.max_length is None else options.max_length + whole * bool(habits.speech)
+        most = rules.max_length if options.max_length is None else options.max_length + whole * bool(config.speech)
     elif options.max_length is not None and options.max_length > length:
         most = options.max_length
-    elif options.max_length not in (None, habits.defaults.get("max_length")):
+    elif options.max_length not in (None, config.defaults.get("max_length")):
         raise InputError(
             f"The prompt has {length} tokens, and max_length is {options.max_length}. Give max_new_tokens."
         )
@@ -113,11 +113,11 @@ def rules_for(
         most = length + (UNSTATED_ANSWER if is_answer else _UNSTATED_LENGTH)
     stop = [options.eos_token_id] if isinstance(options.eos_token_id, int) else options.eos_token_id
     for token in (*(stop or ()), options.pad_token_id or 0):
-        if habits.vocabulary and token >= habits.vocabulary:
-            raise InputError(f"The token {token} is outside the vocabulary of {habits.vocabulary:,}. Check its number.")
+        if config.vocabulary and token >= config.vocabulary:
+            raise InputError(f"The token {token} is outside the vocabulary of {config.vocabulary:,}. Check its number.")
     changes: dict[str, Any] = {
         "prompt": prompt,
-        "max_length": min(most, habits.context or most),
+        "max_length": min(most, config.context or most),
         "min_length": options.min_length if options.min_new_tokens is None else given + options.min_new_tokens,
         "repetition_penalty": options.repetition_penalty,
         "no_repeat_ngram_size": options.no_repeat_ngram_size,

@@ -62,7 +62,7 @@ class GenerationConfig:
     """`defaults` are the options that the model's generation config states. `context` is the most tokens that it takes.
 
     The last `forced` places of the rules' prompt count as new tokens, as they do in transformers. `vocabulary` counts
-    the tokens that it writes, and `input_vocabulary` those that its prompt or its encoder's input may have.
+    the tokens that it generates, and `input_vocabulary` those that its prompt or its encoder's input may have.
 
     A call that goes past one of `rope_switches` positions has other rotary frequencies, for all of its tokens. When a
     text grows past one of `cache_resets` tokens, the model drops its KV cache and reads the text again.
@@ -80,8 +80,8 @@ class GenerationConfig:
 
 def least_reader(entries: Container[str], constants: Mapping[str, Any]) -> int:
     """The oldest bundle format whose readers follow these rules."""
-    habits = constants.get(GENERATION_CONFIG)
-    if isinstance(habits, Mapping) and (habits.get("rope_switches") or RENORMALIZE in habits.get("defaults", ())):
+    config = constants.get(GENERATION_CONFIG)
+    if isinstance(config, Mapping) and (config.get("rope_switches") or RENORMALIZE in config.get("defaults", ())):
         return 5
     if is_language_model(entries, constants):
         return 3

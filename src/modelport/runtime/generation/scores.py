@@ -14,7 +14,7 @@ from modelport.runtime.generation.rules import Decoding, Speech
 class DecodingState:
     """All that decides one generation but the model. The prompt has `start` tokens, and each row's `padding` is first.
 
-    With `times`, it writes timestamps. `is_finished` tells of a row's tokens whether they end in a stop string.
+    With `times`, it generates timestamps. `is_finished` tells of a row's tokens whether they end in a stop string.
     """
 
     rules: Decoding
@@ -33,19 +33,19 @@ class DecodingState:
         return ended
 
 
-def by_the_rules(scores: Array, tokens: Array, course: DecodingState) -> Array:
-    """In transformers' order. Where each input has several rows, they follow each other."""
-    rules, place = course.rules, tokens.shape[1]
+def by_the_rules(scores: Array, tokens: Array, state: DecodingState) -> Array:
+    """Apply the logits processors, in transformers' order. The rows of one input follow each other."""
+    rules, place = state.rules, tokens.shape[1]
     scores = scores.copy()
     if rules.biases or rules.banned or rules.repetition_penalty != 1 or rules.no_repeat_ngram_size:
-        paddings = course.padding.repeat(len(tokens) // len(course.padding))
+        paddings = state.padding.repeat(len(tokens) // len(state.padding))
         for row, before, padding in zip(scores, tokens, paddings, strict=True):
             _by_what_came_before(row, before, padding, rules)
-    scores[:, [*rules.suppress, *(rules.suppress_first if place == course.start else ())]] = -np.inf
+    scores[:, [*rules.suppress, *(rules.suppress_first if place == state.start else ())]] = -np.inf
     scores[:, [*rules.stop] if place < rules.min_length else []] = -np.inf
-    if course.times:
-        for row, written in zip(scores, tokens[:, course.start :].tolist(), strict=True):
-            _keep_times_in_order(row, written, course.times, min(rules.stop, default=course.times.untimed))
+    if state.times:
+        for row, generated in zip(scores, tokens[:, state.start :].tolist(), strict=True):
+            _keep_times_in_order(row, generated, state.times, min(rules.stop, default=state.times.untimed))
     if rules.last and place == rules.max_length - 1:
         scores[:] = -np.inf
         scores[:, rules.last] = 0
@@ -69,17 +69,17 @@ def _would_complete(before: Array, sequence: Sequence[int]) -> bool:
     return len(sequence) <= len(before) and before[len(before) - len(start) :].tolist() == start
 
 
-def _keep_times_in_order(row: Array, written: list[int], speech: Speech, end: int) -> None:
-    """A time opens each stretch of text and another closes it, and time never runs back."""
+def _keep_times_in_order(row: Array, generated: list[int], speech: Speech, end: int) -> None:
+    """The timestamp rules: one opens each segment and another closes it, and time never runs back."""
     zero = speech.untimed + 1
-    times = [token for token in written if token >= zero]
+    times = [token for token in generated if token >= zero]
     row[speech.untimed] = -np.inf
-    if not written:
+    if not generated:
         row[:zero] = -np.inf
         row[len(row) if speech.latest_start is None else zero + speech.latest_start + 1 :] = -np.inf
-    elif written[-1] < zero:
+    elif generated[-1] < zero:
         row[zero : times[-1] + 1 if times else zero] = -np.inf
-    elif len(written) > 1 and written[-2] < zero:
+    elif len(generated) > 1 and generated[-2] < zero:
         row[:end] = row[zero : times[-1]] = -np.inf
     else:
         row[zero:] = -np.inf
@@ -88,7 +88,7 @@ def _keep_times_in_order(row: Array, written: list[int], speech: Speech, end: in
 
 
 def narrowed(scores: Array, options: GenerationOptions, least: int = 1) -> Array:
-    """For sampling: with the temperature, and without the tokens that are left out. At `least` so many stay."""
+    """The scores after temperature, top-k and top-p filtering. At `least` so many tokens stay."""
     scores = scores / np.float32(max(options.temperature, 1e-6))
     width, floor = scores.shape[1], np.full((len(scores), 1), -np.inf)
     if not (options.top_k or options.top_p < 1 or options.min_p):
@@ -116,7 +116,7 @@ def draw(scores: Array, random: np.random.Generator) -> Array:
 
 
 def log_softmax(scores: Array) -> Array:
-    """Along the last axis."""
+    """The log-softmax along the last axis."""
     below = scores - scores.max(-1, keepdims=True)
     below -= np.log(np.exp(below).sum(-1, keepdims=True))
     return np.asarray(below)

@@ -30,17 +30,17 @@ class Stepper(Protocol):
 class Cached:
     """A language model whose runtime keeps the KV cache. `start` makes one for so many rows; `mask` is the prompt's."""
 
-    def __init__(self, start: Callable[[int], KvCacheRun], mask: Array, habits: GenerationConfig) -> None:
-        self._start, self._mask, self._habits = start, mask, habits
+    def __init__(self, start: Callable[[int], KvCacheRun], mask: Array, config: GenerationConfig) -> None:
+        self._start, self._mask, self._config = start, mask, config
         self._run, self._seen = start(len(mask)), 0
         self._tokens = np.empty((len(mask), 0), np.int64)  # Kept only if they may have to be read again.
 
     def advance(self, tokens: Array, kept: int = 1) -> Array:
         end = self._seen + tokens.shape[1]
         self._mask, scores = _with_ones(self._mask, end), []
-        if self._habits.cache_resets:
+        if self._config.cache_resets:
             self._tokens = np.concatenate([self._tokens, tokens], 1)
-        if any(0 < self._seen <= length < end for length in self._habits.cache_resets):
+        if any(0 < self._seen <= length < end for length in self._config.cache_resets):
             self._run, self._seen, tokens = self._start(len(tokens)), 0, self._tokens
         first = max(_MOST_AT_ONCE, self._up_to_last_switch(end))
         for start, stop in itertools.pairwise([0, *range(first, tokens.shape[1], _MOST_AT_ONCE), tokens.shape[1]]):
@@ -55,11 +55,11 @@ class Cached:
         return scores[0] if len(scores) == 1 else np.concatenate(scores, 1)
 
     def _up_to_last_switch(self, end: int) -> int:
-        """The new tokens that the first part needs, so that every part has the rotary frequencies of the whole."""
-        if not self._habits.rope_switches or end - self._seen <= _MOST_AT_ONCE:
+        """The new tokens that a prefill's first chunk needs, so that all have the RoPE frequencies of the whole."""
+        if not self._config.rope_switches or end - self._seen <= _MOST_AT_ONCE:
             return 0
         lengths = self._mask[:, :end].cumsum(1).max(0)
-        passed = [length for length in self._habits.rope_switches if length < lengths[-1]]
+        passed = [length for length in self._config.rope_switches if length < lengths[-1]]
         return int(np.argmax(lengths > max(passed))) + 1 - self._seen if passed else 0
 
     def reorder(self, rows: Array) -> None:
@@ -68,11 +68,11 @@ class Cached:
 
 
 class Recomputed:
-    """A language model with no cache, which reads the whole text again for each token, a row at a time."""
+    """A language model with no KV cache, which reads the whole text again for each token, a row at a time."""
 
-    def __init__(self, forward: EntryCall, signature: Signature, mask: Array, habits: GenerationConfig) -> None:
+    def __init__(self, forward: EntryCall, signature: Signature, mask: Array, config: GenerationConfig) -> None:
         self._forward, self._signature, self._mask = forward, signature, mask
-        self._stale_past = set(habits.rope_switches) - set(habits.cache_resets)
+        self._stale_past = set(config.rope_switches) - set(config.cache_resets)
         self._tokens = np.empty((len(mask), 0), np.int64)
 
     def advance(self, tokens: Array, kept: int = 1) -> Array:
@@ -95,7 +95,7 @@ class Recomputed:
 
 
 def forward_inputs(ids: Array, signature: Signature) -> Tensors:
-    """For texts without padding."""
+    """The inputs of `forward` for texts without padding."""
     known = {IDS: ids, MASK: np.ones_like(ids), POSITIONS: np.indices(ids.shape)[1]}
     return {spec.name: known[spec.name].astype(spec.dtype) for spec in signature.inputs}
 
@@ -118,7 +118,7 @@ class Decoded:
 
 
 class CarriedKvCache:
-    """For a runtime that keeps no cache: the entry's state goes out with each call, and comes back with the next."""
+    """For a runtime that keeps no KV cache: the entry's state goes out with each call, and comes back with the next."""
 
     def __init__(self, entry: EntryCall, signature: Signature, pairs: Pairs, initial: Tensors, fixed: Tensors) -> None:
         self._entry, self._pairs, self._fixed = entry, pairs, fixed

@@ -31,7 +31,7 @@ def read_audio(path: Path, sample_rate: int | None = None) -> Array:
 
 
 def read_audio_blocks(path: Path, sample_rate: int) -> Iterator[Array]:
-    """For a recording of any length. Damage near its end shows only when that is reached."""
+    """Read a recording of any length in blocks. Damage near its end shows only when that is reached."""
     with decoding(path, _WHAT), _open_whole(path) as file:
         if file.samplerate == sample_rate:
             yield from _mono_blocks(path, file)
@@ -69,11 +69,11 @@ def _mono_blocks(path: Path, file: Any, size: int = _BLOCK) -> Iterator[Array]:
 
 
 def _silent(path: Path) -> InputError:
-    return InputError(f"{path} holds no sound. Replace it or remove it.")
+    return InputError(f"{path} holds no audio. Replace it or remove it.")
 
 
 def count_seconds(path: Path) -> float:
-    """By its header, or as stereo at 48 kHz if that is longer. 0 for what `read_audio` will refuse."""
+    """The length by the header, or as stereo at 48 kHz if that is longer. 0 for what `read_audio` will refuse."""
     try:
         with _open(path) as file:
             frames = file.frames * (file.frames != _UNKNOWN_FRAMES)
@@ -109,7 +109,7 @@ def _open(path: Path) -> Any:
         file = soundfile.SoundFile(os.fsencode(path))
     except soundfile.LibsndfileError as error:
         raise damaged(path, _WHAT, error.error_string.rstrip(".")) from None
-    # libsndfile takes any bytes at all for sound if they are called .au or .snd. Only .gsm files have no header.
+    # libsndfile takes any bytes at all for audio if they are called .au or .snd. Only .gsm files have no header.
     if file.format == "RAW" and path.suffix.lower() != ".gsm":
         file.close()
         raise damaged(path, _WHAT, "it has no header")
@@ -122,7 +122,7 @@ def _check_estimate_reaches_end(path: Path) -> None:
 
     with contextlib.suppress(soundfile.LibsndfileError), path.open("rb") as raw, soundfile.SoundFile(raw) as file:
         file.read(dtype="int16")
-        if raw.tell() < 0.9 * path.stat().st_size:  # Tags may follow the sound.
+        if raw.tell() < 0.9 * path.stat().st_size:  # Tags may follow the audio.
             raise _length_unknown(path)
 
 

@@ -20,7 +20,7 @@ def sign_of_truncation(path: Path, log: str) -> str | None:
     if magic == b"OggS":
         return None if _last_page_is_whole(path) else "its last page is cut off"
     declared, present = _wav_sizes(path) if magic in (b"RIFF", b"RIFX", b"RF64") else _logged_sizes(log)
-    return f"it has {present:,} of its {declared:,} bytes of sound" if declared > present else None
+    return f"it has {present:,} of its {declared:,} bytes of audio" if declared > present else None
 
 
 def mp3_states_length(path: Path) -> bool:

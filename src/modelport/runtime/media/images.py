@@ -44,7 +44,7 @@ def read_image(path: Path) -> Image:
 
 
 def count_pixels(path: Path) -> int:
-    """By its header. 0 for what is no picture, which `read_image` will refuse."""
+    """The pixels by the file's header. 0 for what is no image, which `read_image` will refuse."""
     require("PIL", "vision", "Reading images")
     from PIL import Image
 

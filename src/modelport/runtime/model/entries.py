@@ -96,11 +96,8 @@ class LoadedEntry:
         check_names(flat, self.signature)
         inputs = {spec.name: _as_input(spec.name, flat[spec.name], spec.dtype) for spec in self.signature.inputs}
         if self._takes_tokens:  # For one text, a tokenizer gives plain lists, with no batch axis.
-            lists = [
-                spec.name
-                for spec in self.signature.inputs
-                if len(spec.shape) == 2 and isinstance(flat[spec.name], list)
-            ]
+            matrices = [spec.name for spec in self.signature.inputs if len(spec.shape) == 2]
+            lists = [name for name in matrices if isinstance(flat[name], list)]
             inputs |= {name: np.atleast_2d(inputs[name]) for name in lists}
         check_inputs(inputs, self._router.admitting(inputs))
         return inputs
@@ -149,13 +146,10 @@ def _described(names: Sequence[str], settings: Mapping[str, Any]) -> str:
 
 
 def open_entries(runners: Runners) -> dict[str, LoadedEntry]:
-    """Without the variants, which their entry calls."""
+    """The entries by name, without the variants, which their entry calls."""
     forms = {name: record.form or CallForm() for name, record in runners.bundle.manifest.entries.items()}
-    return {
-        name: (VariedEntry if form.parameters else LoadedEntry)(runners, name)
-        for name, form in forms.items()
-        if not form.variant_of
-    }
+    own = {name: form for name, form in forms.items() if not form.variant_of}
+    return {name: (VariedEntry if form.parameters else LoadedEntry)(runners, name) for name, form in own.items()}
 
 
 def _as_input(name: str, value: Any, dtype: str) -> Array:

@@ -32,8 +32,8 @@ def open_generator(
 
     initial = read_stored(runners.bundle, record.initial_state).inputs if record.initial_state else {}
     keeper = start_kv_cache if kv_cache_of(runners[name]) else None
-    writer = DecoderEntry(lambda inputs: entries[name](**inputs), record.signature, keeper, record.state, initial)
-    return TokenGenerator(constants, writer, None if name == FORWARD else lambda inputs: entries[ENCODER](**inputs))
+    decoder = DecoderEntry(lambda inputs: entries[name](**inputs), record.signature, keeper, record.state, initial)
+    return TokenGenerator(constants, decoder, None if name == FORWARD else lambda inputs: entries[ENCODER](**inputs))
 
 
 def open_stop_test(bundle: Bundle, stops: Sequence[str]) -> StopTest | None:

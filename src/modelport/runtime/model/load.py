@@ -74,9 +74,9 @@ class LoadedModel:
         return self._main(*args, **inputs)
 
     def predict(self, inputs: Any = None, /, **options: Any) -> Any:
-        """The answer for a text, a pair, a picture or a clip, or a list of answers for a list of them.
+        """The answer for a text, a pair, an image or a clip, or a list of answers for a list of them.
 
-        A picture or a clip is a path or an array. The answers, and the options, are those of transformers' pipelines.
+        An image or a clip is a path or an array. The answers, and the options, are those of transformers' pipelines.
         """
         if inputs is None and options.keys() >= {"question", "context"}:
             inputs = options.pop("question"), options.pop("context")
@@ -111,23 +111,23 @@ class LoadedModel:
     def generate(self, input_ids: Any = None, /, *, stream: bool = False, **given: Any) -> Any:
         """`[rows, length]` token ids, with the prompt. It takes a prompt or an encoder's inputs, and options.
 
-        With `stream`, it gives the new `[rows, count]` ids of each step as they are written.
+        With `stream`, it gives the new `[rows, count]` ids of each step as they are generated.
         """
         generator = self._generator
         if input_ids is not None:
             given[IDS if generator.continues_prompt else self._entries[ENCODER].signature.input_names[0]] = input_ids
-        known = (
-            {IDS, MASK, *self._bundle.manifest.ignored_inputs}
-            if generator.continues_prompt
-            else given.keys() - OPTION_NAMES
-        )
+        if generator.continues_prompt:
+            known = {IDS, MASK, *self._bundle.manifest.ignored_inputs}
+        else:
+            known = given.keys() - OPTION_NAMES
         options = generator.options({name: value for name, value in given.items() if name not in known})
         is_finished = open_stop_test(self._bundle, options.stops) if options.stops else None
-        begun = generator.begin({name: given[name] for name in given if name in known}, options, False, is_finished)
-        return begun.new_tokens() if stream else begun.finish()
+        taken = {name: given[name] for name in given if name in known}
+        generation = generator.begin(taken, options, False, is_finished)
+        return generation.new_tokens() if stream else generation.finish()
 
     def chat(self, messages: Any, /, *, stream: bool = False, **options: Any) -> Any:
-        """The assistant's answer to these messages: a text, or with `stream` its pieces as they are written."""
+        """The assistant's answer to these messages: a text, or with `stream` its pieces as they are generated."""
         from modelport.runtime.tasks.chat import as_messages
 
         if not self._predictor.continues_prompt:

@@ -11,7 +11,7 @@ from modelport.runtime.model.runners import Runners
 
 
 class Router:
-    """For one entry."""
+    """Routes the calls of one entry."""
 
     def __init__(self, runners: Runners, entry: str, signature: Signature) -> None:
         self._runners, self._signature = runners, signature

@@ -40,7 +40,7 @@ class Runners:
         return self._runners[entry]
 
     def fall_back_on(self, record: ArtifactRecord, open_it: Callable[[], Runners]) -> None:
-        """For calls outside this artifact's domain. It is opened at the first of them."""
+        """Set the artifact for calls outside this one's domain. It is opened at the first of them."""
         self.fallback_record, self._open_fallback = record, open_it
 
     def fallback(self) -> Runners:
@@ -55,7 +55,7 @@ class Runners:
         return self
 
     def open(self) -> None:
-        """The caller has checked the files."""
+        """Open the entries. The caller has checked the files."""
         if self._is_unusable_here():
             self._runners = open_outside(self.bundle, self.record, self.threads)
         else:

@@ -56,7 +56,7 @@ class _RemoteCache:
 
 
 def open_there(artifact: Artifact, entry: str, signature: Signature, threads: int) -> bool:
-    """Tells whether its runtime keeps a cache."""
+    """Open an entry in the worker, and tell whether its runtime keeps a KV cache."""
     _RUNNERS[entry] = open_runner(artifact, entry, signature, threads)
     return kv_cache_of(_RUNNERS[entry]) is not None
 

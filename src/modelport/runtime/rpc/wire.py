@@ -59,7 +59,7 @@ def encode_progress(detail: str) -> bytes:
 
 
 def decode_progress(line: bytes) -> str | None:
-    """None for a line that is a call's outcome."""
+    """The progress that a line tells of, or None if it is a call's outcome."""
     return str(json.loads(line)["progress"]) if line.startswith(b'{"progress"') else None
 
 

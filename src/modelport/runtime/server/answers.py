@@ -61,7 +61,7 @@ class TaskRoutes:
         return self._known
 
     async def predict(self, request: Request, body: bytes) -> Response:
-        """The body is JSON, or for a model of pictures or sound the file itself."""
+        """The body is JSON, or for a model of images or audio the file itself."""
         predictor, options = self.predictor, dict[str, Any]()
         if predictor.record.medium != "text" and not body.lstrip().startswith(b"{"):
             inputs: Any = body
@@ -158,13 +158,13 @@ def _content(item: Any) -> bytes:
 
 
 def _check_images(paths: Sequence[Path]) -> None:
-    """By their headers, since a small file can unpack to a great deal. The reader refuses what has none."""
+    """Check sizes by the headers, since a small file can unpack to a great deal. The reader refuses what has none."""
     from modelport.runtime.media.images import count_pixels
 
-    check_size(max(map(count_pixels, paths), default=0), MOST_PIXELS, "pixels in one picture")
+    check_size(max(map(count_pixels, paths), default=0), MOST_PIXELS, "pixels in one image")
 
 
 def _check_audio(paths: Sequence[Path]) -> None:
     from modelport.runtime.media.audio import count_seconds
 
-    check_size(sum(map(count_seconds, paths)), MOST_SECONDS, "seconds of sound")
+    check_size(sum(map(count_seconds, paths)), MOST_SECONDS, "seconds of audio")

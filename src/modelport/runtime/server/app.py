@@ -37,10 +37,8 @@ def make_app(
     record, registry = bundle.artifact(model.artifact), CollectorRegistry()
     ProcessCollector(registry=registry)
     sizes = Histogram("modelport_batch_size", "Inputs in a call of the model.", buckets=_BATCH_SIZES, registry=registry)
-    batcher, door = (
-        Batcher(record.options.get("streams", 1), sizes.observe),
-        Middleware(limits, key, is_loopback(host), registry),
-    )
+    batcher = Batcher(record.options.get("streams", 1), sizes.observe)
+    middleware = Middleware(limits, key, is_loopback(host), registry)
     entries = {}
     for entry, name in names.items():  # The protocol has no lists, so each variant is a model of tensors.
         call = LoadedEntry(model._runners, entry, writes_back=False)
@@ -48,7 +46,7 @@ def make_app(
     tensors = TensorRoutes(entries, batcher, limits)
     predictor = open_predictor(model) if model.task else None
     task = TaskRoutes(predictor, next(iter(entries)), batcher, limits)
-    writing = CompletionRoutes(predictor, next(iter(entries)), batcher, limits)
+    completions = CompletionRoutes(predictor, next(iter(entries)), batcher, limits)
 
     async def health(request: Request, body: bytes) -> Response:
         return reply({"live": True, "ready": True})
@@ -63,26 +61,23 @@ def make_app(
 
     gets = {"/metrics": metrics, "/v1/models": task.models, "/v2": tensors.server}
     posts = {"/predict": task.predict, "/v1/embeddings": task.embeddings}
-    posts |= {"/v1/chat/completions": writing.chat, "/v1/completions": writing.completions}
+    posts |= {"/v1/chat/completions": completions.chat, "/v1/completions": completions.completions}
     posts["/v1/audio/transcriptions"] = TranscriptRoute(task).transcriptions
     for start in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         gets |= {start: tensors.metadata, f"{start}/ready": tensors.ready}
         posts[f"{start}/infer"] = tensors.infer
-    routes = [Route(path, door.guard(path, handler), methods=["POST"]) for path, handler in posts.items()]
-    routes += [Route(path, door.guard(path, handler)) for path, handler in gets.items()]
+    routes = [Route(path, middleware.guard(path, handler), methods=["POST"]) for path, handler in posts.items()]
+    routes += [Route(path, middleware.guard(path, handler)) for path, handler in gets.items()]
     # A load balancer's probe has no key.
-    routes += [
-        Route(path, door.guard(path, health, needs_key=False))
-        for path in ("/health", "/v2/health/live", "/v2/health/ready")
-    ]
+    health_paths = "/health", "/v2/health/live", "/v2/health/ready"
+    routes += [Route(path, middleware.guard(path, health, needs_key=False)) for path in health_paths]
     return Starlette(routes=routes, exception_handlers={HTTPException: not_routed})
 
 
 def listen(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         raise InputError(
             f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --host or --port."
@@ -90,7 +85,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def run_app(app: Starlette, listening: socket.socket, on_start: Callable[[], None]) -> None:
-    """Until SIGTERM or SIGINT, after which it takes no new request and finishes those in hand."""
+    """Serve until SIGTERM or SIGINT, then take no new request and finish those in hand."""
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", access_log=False, lifespan="off", ws="none"))
     for number in (signal.SIGTERM, signal.SIGINT):  # Uvicorn raises the signal again once it is done.
         signal.signal(number, server.handle_exit)

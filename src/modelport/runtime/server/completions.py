@@ -95,16 +95,12 @@ class CompletionRoutes:
     async def _answer(self, kind: Literal["chat", "text"], given: CompletionBody, items: list[Any]) -> Response:
         predictor, options = self._predictor, given.options()
         if predictor is None or (predictor.record.name, predictor.record.medium) != ("generate", "text"):
-            raise Refused(404, "This model does not write text for a prompt. Use /predict.")
+            raise Refused(404, "This model does not generate text for a prompt. Use /predict.")
         replies = [await self._run(lambda item=item: predictor.reply(item, options)) for item in items]  # type: ignore[misc]
         title = "text_completion" if kind == "text" else "chat.completion" + ".chunk" * bool(given.stream)
         prefix = "chatcmpl" if kind == "chat" else "cmpl"
-        head = {
-            "id": f"{prefix}-{secrets.token_hex(12)}",
-            "object": title,
-            "created": int(time.time()),
-            "model": self._name,
-        }
+        identifier = f"{prefix}-{secrets.token_hex(12)}"
+        head = {"id": identifier, "object": title, "created": int(time.time()), "model": self._name}
         if given.stream:
             events = self._events(kind, replies, bool((given.stream_options or {}).get("include_usage")))
             lines = (b"data: %b\n\n" % (json_bytes(head | event) if event else b"[DONE]") async for event in events)
@@ -133,8 +129,8 @@ class CompletionRoutes:
             yield {"choices": [], "usage": _usage(replies)}
         yield None
 
-    async def _pieces(self, written: Reply) -> AsyncIterator[str]:
-        pieces: Iterator[str] = iter(written)
+    async def _pieces(self, reply: Reply) -> AsyncIterator[str]:
+        pieces: Iterator[str] = iter(reply)
         async with self._turns:
             while (piece := await self._run(lambda: next(pieces, None))) is not None:
                 if piece:
@@ -151,5 +147,5 @@ def _choice(index: int, said: dict[str, Any], ended: Reply | None = None) -> dic
 
 
 def _usage(replies: list[Reply]) -> dict[str, int]:
-    given, written = sum(each.prompt_tokens for each in replies), sum(each.new_tokens for each in replies)
-    return {"prompt_tokens": given, "completion_tokens": written, "total_tokens": given + written}
+    given, generated = sum(each.prompt_tokens for each in replies), sum(each.new_tokens for each in replies)
+    return {"prompt_tokens": given, "completion_tokens": generated, "total_tokens": given + generated}

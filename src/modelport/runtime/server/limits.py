@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 MOST_CHARACTERS = 200_000  # Of one text or pair.
-MOST_PIXELS = 25_000_000  # Of one picture.
-MOST_SECONDS = 600  # Of all the sound in a request.
+MOST_PIXELS = 25_000_000  # Of one image.
+MOST_SECONDS = 600  # Of all the audio in a request.
 
 
 @dataclass(frozen=True)
 class ServerLimits:
-    """A request has at most `inputs` texts, pictures, clips or rows. At most `queue` requests are in hand at once."""
+    """A request has at most `inputs` texts, images, clips or rows. At most `queue` requests are in hand at once."""
 
     body_bytes: int
     inputs: int

@@ -31,7 +31,7 @@ def is_loopback(host: str) -> bool:
 
 
 def refusal(request: Request, status: int, message: str) -> Response:
-    """In the form that the route's own clients read."""
+    """An error response, in the form that the route's own clients read."""
     is_openai = request.scope["path"].startswith("/v1/")
     kind = "invalid_request_error" if status < 500 else "server_error"
     error = {"message": message, "type": kind, "param": None, "code": None} if is_openai else message
@@ -48,9 +48,8 @@ class Middleware:
         self._time = Histogram(
             "modelport_request_seconds", "Time to answer.", ["route"], buckets=_SECONDS, registry=registry
         )
-        Gauge("modelport_requests_in_hand", "Requests waiting or running.", registry=registry).set_function(
-            lambda: self._in_hand
-        )
+        in_hand = Gauge("modelport_requests_in_hand", "Requests waiting or running.", registry=registry)
+        in_hand.set_function(lambda: self._in_hand)
 
     def guard(self, route: str, handler: Handler, needs_key: bool = True) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
@@ -81,7 +80,7 @@ class Middleware:
             raise Refused(403, "A web page may call this server only with a key. Start it with --api-key.")
 
     async def _admit(self, request: Request, handler: Handler) -> Response:
-        """All that can be refused by its headers is, before the body is read."""
+        """Refuse all that can be refused by its headers, before the body is read."""
         declared, most = request.headers.get("content-length", ""), self._limits.body_bytes
         check_size(int(declared) if declared.isdigit() else 0, most, "bytes")
         if request.headers.get("content-encoding", "identity") != "identity":

@@ -24,7 +24,7 @@ def check_entries(bundle: Bundle, names: Iterable[str]) -> None:
 
 
 def plain_name(text: str) -> str:
-    """For a URL or a path."""
+    """A name that is safe in a URL or a path."""
     return re.sub(r"[^A-Za-z0-9_-]+", "_", text).strip("_-")[:100]
 
 

@@ -20,7 +20,7 @@ class FullDiskError(InputError):
 
 
 def is_full_disk(error: BaseException) -> bool:
-    """Also if another error was raised in its place."""
+    """Whether the error comes from a full disk, even if another was raised in its place."""
     for each in _chain(error):
         if isinstance(each, OSError) and each.errno in _CODES:
             return True
@@ -38,7 +38,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def has_room(folder: Path) -> bool:
-    """Only writing tells, since a quota does not show in the free space."""
+    """Whether the folder has room. Only writing tells, since a quota does not show in the free space."""
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             file.write(bytes(_LEAST_ROOM_BYTES))

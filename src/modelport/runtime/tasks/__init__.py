@@ -1,1 +1,1 @@
-"""Turn text, pictures and sound into a model's inputs, and its outputs into answers."""
+"""Turn text, images and audio into a model's inputs, and its outputs into answers."""

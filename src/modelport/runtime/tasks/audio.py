@@ -1,4 +1,4 @@
-"""Sound to tensors, with NumPy and soundfile alone."""
+"""Audio to tensors, with NumPy and soundfile alone."""
 
 import os
 import reprlib
@@ -21,51 +21,51 @@ from modelport.runtime.tasks.rows import Row
 def as_audio(item: Any, rate: int) -> Array:
     """Mono float32 at `rate`, from a path, an array at that rate, or a dict as transformers' pipelines take it."""
     if isinstance(item, str | os.PathLike):
-        return read_audio(existing_file(item, "sound"), rate)
+        return read_audio(existing_file(item, "audio"), rate)
     own_rate = rate
     if isinstance(item, dict) and "sampling_rate" in item:
         own_rate, item = item["sampling_rate"], item.get("raw", item.get("array"))
     array = np.asarray(item) if hasattr(item, "shape") else None
     if array is None or array.ndim != 1 or not array.size or array.dtype.kind != "f":
         given = reprlib.repr(item) if array is None else f"{array.dtype}{list(array.shape)}"
-        raise InputError(f"This model takes sound: a path, or floats along one axis at {rate} Hz. It got {given}.")
+        raise InputError(f"This model takes audio: a path, or floats along one axis at {rate} Hz. It got {given}.")
     if not np.isfinite(array).all() or not (isinstance(own_rate, int | np.integer) and own_rate > 0):
-        raise InputError("A sound must be finite, and its sampling_rate a positive whole number.")
+        raise InputError("Audio must be finite, and its sampling_rate a positive whole number.")
     return resampled(array.astype(np.float32, copy=False), int(own_rate), rate)
 
 
 class AudioReader:
-    def __init__(self, steps: AudioPreprocessing, filters: Path, feeds: str) -> None:
-        self.steps, self.feeds = steps, feeds
-        self._mel = (
-            Mel(np.load(filters, allow_pickle=False), steps.frame, steps.hop, steps.samples) if steps.frame else None
-        )
+    def __init__(self, config: AudioPreprocessing, filters: Path, feeds: str) -> None:
+        self.preprocessing, self.feeds = config, feeds
+        self._mel: Mel | None = None
+        if config.frame:
+            self._mel = Mel(np.load(filters, allow_pickle=False), config.frame, config.hop, config.samples)
 
     def read(self, items: Sequence[Any]) -> list[Row]:
-        return [self._row(as_audio(item, self.steps.rate)) for item in items]
+        return [self._row(as_audio(item, self.preprocessing.rate)) for item in items]
 
-    def _row(self, sound: Array) -> Row:
-        steps, note = self.steps, None
-        if steps.frame and len(sound) > steps.samples:
-            note = f"was cut to the first {steps.samples / steps.rate:g} s, which is all that the model hears"
-            sound = sound[: steps.samples]
-        if steps.normalise:
-            sound = (sound - sound.mean()) / np.sqrt(sound.var() + np.float32(1e-7))
+    def _row(self, audio: Array) -> Row:
+        config, note = self.preprocessing, None
+        if config.frame and len(audio) > config.samples:
+            note = f"was cut to the first {config.samples / config.rate:g} s, which is all that the model takes"
+            audio = audio[: config.samples]
+        if config.normalise:
+            audio = (audio - audio.mean()) / np.sqrt(audio.var() + np.float32(1e-7))
         if self._mel:
-            heard = np.arange(0, steps.samples, steps.hop) < len(sound)
-            return Row({self.feeds: self._mel.of_clip(sound), MASK: heard}, note=note)
-        return Row({self.feeds: sound, MASK: np.broadcast_to(np.int64(1), sound.shape)})
+            has_audio = np.arange(0, config.samples, config.hop) < len(audio)
+            return Row({self.feeds: self._mel.of_clip(audio), MASK: has_audio}, note=note)
+        return Row({self.feeds: audio, MASK: np.broadcast_to(np.int64(1), audio.shape)})
 
     @property
     def has_windows(self) -> bool:
-        return self._mel is not None and not self.steps.normalise
+        return self._mel is not None and not self.preprocessing.normalise
 
     def clip(self, item: Any) -> Array | None:
-        """The whole sound, or None if it is longer than a window. No more than that is read."""
+        """The whole audio, or None if it is longer than a window. No more than that is read."""
         blocks, length = [], 0
         for block in self._blocks(item):
             blocks.append(block)
-            if (length := length + len(block)) > self.steps.samples:
+            if (length := length + len(block)) > self.preprocessing.samples:
                 return None
         return np.concatenate(blocks)
 
@@ -75,6 +75,7 @@ class AudioReader:
 
     def _blocks(self, item: Any) -> Iterator[Array]:
         if isinstance(item, str | os.PathLike):
-            return filter(len, read_audio_blocks(existing_file(item, "sound"), self.steps.rate))
-        sound = as_audio(item, self.steps.rate)
-        return (sound[start : start + self.steps.samples] for start in range(0, len(sound), self.steps.samples))
+            return filter(len, read_audio_blocks(existing_file(item, "audio"), self.preprocessing.rate))
+        audio = as_audio(item, self.preprocessing.rate)
+        samples = self.preprocessing.samples
+        return (audio[start : start + samples] for start in range(0, len(audio), samples))

@@ -72,7 +72,7 @@ def _text_of(content: Any) -> str:
 
 
 def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
-    """Clients and templates have several names for it."""
+    """The message with its reasoning under each name that clients and templates have for it."""
     reasoning = next((message[name] for name in _REASONING if name in message), None)
     return message if reasoning is None else {"thinking": reasoning} | message | {"reasoning_content": reasoning}
 
@@ -100,7 +100,7 @@ class ChatTemplate:
             self.literals += [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
 
     def prompt(self, messages: Messages, variables: Mapping[str, Any]) -> str:
-        """It ends where the assistant's answer begins. If the last message is the assistant's, that is continued."""
+        """The prompt, up to where the assistant's answer begins. A last message of the assistant's is continued."""
         last = messages[-1]
         if last["role"] != "assistant":
             return self.render(messages, variables, add_generation_prompt=True)

@@ -18,7 +18,7 @@ _PLAIN_CHATS = (("user", "assistant", "user"), ("system", "user"), ("user", "ass
 class ChatEncoder:
     """Control tokens are the special ones, and the added ones that the template writes or its config lists.
 
-    The assistant's own messages keep those that the model writes within an answer, such as `<think>`.
+    The assistant's own messages keep those that the model generates within an answer, such as `<think>`.
     """
 
     def __init__(self, template: ChatTemplate, tokenizer: Any) -> None:
@@ -84,7 +84,7 @@ class ChatEncoder:
         return ids
 
     def _spelt_out(self, text: str) -> list[int]:
-        """Letter by letter, if the vocabulary itself has the token."""
+        """Encode a control token as plain text: letter by letter, if the vocabulary itself has the token."""
         for parts in ([text], text):
             ids = [token for part in parts for token in _in_mid_text(self._without_added_tokens, part)]
             if self._control.keys().isdisjoint(ids):
@@ -105,7 +105,7 @@ def _in_mid_text(encode: Callable[[str], list[int]], text: str) -> list[int]:
 
 
 def _structure_of(template: ChatTemplate) -> str:
-    """What it writes around the turns of plain chats."""
+    """What the template writes around the turns of plain chats."""
     texts = []
     for roles in _PLAIN_CHATS:
         with contextlib.suppress(InputError):  # Not every template has every role.

@@ -1,4 +1,4 @@
-"""Pictures to tensors, with Pillow alone."""
+"""Images to tensors, with Pillow alone."""
 
 import os
 import reprlib
@@ -15,16 +15,16 @@ from modelport.runtime.tasks.rows import Row
 
 
 def as_image(item: Any) -> Any:
-    """An RGB picture of Pillow's, from a path, a picture or an array."""
+    """An RGB image of Pillow's, from a path, an image or an array."""
     require("PIL", "vision", "Reading images")
     from PIL import Image, ImageOps
 
     if isinstance(item, str | os.PathLike):
-        return read_image(existing_file(item, "a picture"))
+        return read_image(existing_file(item, "an image"))
     if not isinstance(item, Image.Image):
         item = Image.fromarray(_as_bytes(item))
     if not item.width or not item.height:
-        raise InputError("A picture has no pixels.")
+        raise InputError("An image has no pixels.")
     return as_rgb(ImageOps.exif_transpose(item))
 
 
@@ -39,44 +39,45 @@ def _as_bytes(item: Any) -> Any:
     if array is None or not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))):
         given = reprlib.repr(item) if array is None else f"an array of shape {list(array.shape)}"
         raise InputError(
-            f"This model takes a picture: a path, or an array of [height, width, channels]. It got {given}."
+            f"This model takes an image: a path, or an array of [height, width, channels]. It got {given}."
         )
     if array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1:
         array = np.rint(array * 255)
     elif array.dtype.kind not in "iu" or array.min() < 0 or array.max() > 255:
-        raise InputError("A picture's array holds whole numbers from 0 to 255, or floats from 0 to 1.")
+        raise InputError("An image's array holds whole numbers from 0 to 255, or floats from 0 to 1.")
     return (array[..., 0] if array.shape[2:] == (1,) else array).astype(np.uint8)
 
 
 class ImageReader:
-    def __init__(self, steps: ImagePreprocessing, feeds: str) -> None:
-        self._steps, self._feeds = steps, feeds
+    def __init__(self, config: ImagePreprocessing, feeds: str) -> None:
+        self._preprocessing, self._feeds = config, feeds
 
     def read(self, items: Sequence[Any]) -> list[Row]:
         return [self._row(as_image(item)) for item in items]
 
-    def _row(self, picture: Any) -> Row:
-        steps, origin = self._steps, (picture.height, picture.width)
+    def _row(self, image: Any) -> Row:
+        config, origin = self._preprocessing, (image.height, image.width)
         height, width = self._resized(*origin)
         if height * width > MAX_PIXELS // 4:
-            raise InputError(f"A picture of {picture.width} by {picture.height} is too narrow for this model. Crop it.")
-        picture = picture.convert("L") if steps.channels == "L" else picture
-        picture = picture.resize((width, height), steps.resample)
-        if steps.crop:
-            margins = [(whole - kept) / 2 for whole, kept in zip((height, width), steps.crop, strict=True)]
-            top, left = (round(margin) if steps.rounds_crop else int(margin // 1) for margin in margins)
-            picture = picture.crop((left, top, left + steps.crop[1], top + steps.crop[0]))
-        planes = np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)[:: -1 if steps.channels == "BGR" else 1]
-        mean, std = (np.array(each, np.float32)[:, None, None] for each in (steps.mean, steps.std))
-        pixels = (planes.astype(np.float32, order="C") * np.float32(steps.scale) - mean) / std
-        inputs = {self._feeds: pixels.transpose(1, 2, 0) if steps.channels_last else pixels}
+            raise InputError(f"An image of {image.width} by {image.height} is too narrow for this model. Crop it.")
+        image = image.convert("L") if config.channels == "L" else image
+        image = image.resize((width, height), config.resample)
+        if config.crop:
+            margins = [(whole - kept) / 2 for whole, kept in zip((height, width), config.crop, strict=True)]
+            top, left = (round(margin) if config.rounds_crop else int(margin // 1) for margin in margins)
+            image = image.crop((left, top, left + config.crop[1], top + config.crop[0]))
+        planes = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)[:: -1 if config.channels == "BGR" else 1]
+        mean, std = (np.array(each, np.float32)[:, None, None] for each in (config.mean, config.std))
+        pixels = (planes.astype(np.float32, order="C") * np.float32(config.scale) - mean) / std
+        inputs = {self._feeds: pixels.transpose(1, 2, 0) if config.channels_last else pixels}
         return Row(inputs | {"pixel_mask": np.broadcast_to(np.int64(1), pixels.shape[1:])}, origin)
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
-        steps, (short, long) = self._steps, sorted((height, width))
-        if steps.size or not steps.short:
-            return steps.size or (height, width)
-        wanted = steps.long * short / long if steps.long and long / short * steps.short > steps.long else steps.short
+        config, (short, long) = self._preprocessing, sorted((height, width))
+        if config.size or not config.short:
+            return config.size or (height, width)
+        most = config.long
+        wanted = most * short / long if most and long / short * config.short > most else config.short
         if round(wanted) != short:
             short, long = max(1, round(wanted)), int(wanted * long / short)
         return (short, long) if height <= width else (long, short)

@@ -25,11 +25,11 @@ class Spoken:
 
 @dataclass(frozen=True)
 class WindowTranscript:
-    """Of the window that begins at the frame `seek`. Its `tokens` include the prompt."""
+    """The transcript of the window that begins at the frame `seek`. Its `tokens` include the prompt."""
 
     seek: int
     tokens: list[int]
-    course: DecodingState
+    state: DecodingState
     segments: list[Spoken]
 
 
@@ -40,7 +40,7 @@ def transcribe_windows(
     options: GenerationOptions,
 ) -> Iterator[WindowTranscript]:
     """`window_at` gives the encoder's inputs from a frame on, and how many frames have audio; or None at the end."""
-    speech = generator.habits.speech
+    speech = generator.config.speech
     assert speech is not None
     zero = speech.untimed + 1
     options = options.model_copy(update={"return_timestamps": True, "num_return_sequences": 1})
@@ -48,16 +48,16 @@ def transcribe_windows(
     seek, prompt = 0, list[int]()
     while window := window_at(seek):
         inputs, frames = window
-        begun = generator.begin(inputs, options, is_answer=True, decoder_prompt=prompt)
-        row = begun.finish()[0].tolist()
-        prompt = row[: begun.course.start]  # The language is detected once.
-        written = list(itertools.takewhile(lambda token: token not in generator.rules.stop, row[len(prompt) :]))
-        stretches, taken = _split(written, zero, round(frames * frame_seconds / speech.tick))
+        generation = generator.begin(inputs, options, is_answer=True, decoder_prompt=prompt)
+        row = generation.finish()[0].tolist()
+        prompt = row[: generation.state.start]  # The language is detected once.
+        generated = list(itertools.takewhile(lambda token: token not in generator.rules.stop, row[len(prompt) :]))
+        stretches, taken = _split(generated, zero, round(frames * frame_seconds / speech.tick))
         segments = []
         for first, last, tokens in stretches:
             start, end = (round(seek * frame_seconds + ticks * speech.tick, 2) for ticks in (first, last))
             segments.append(Spoken(start, end, [token for token in tokens if token < zero], names.get(row[1])))
-        yield WindowTranscript(seek, row, begun.course, segments)
+        yield WindowTranscript(seek, row, generation.state, segments)
         seek += round(taken * speech.tick / frame_seconds) if taken else frames
 
 

@@ -27,16 +27,16 @@ class Mel:
         levels: Array = np.log10(np.maximum(np.add.reduceat(power, self._starts, 1), 10**_SILENCE)).T
         return levels
 
-    def of_clip(self, sound: Array) -> Array:
-        """Followed by silence, up to the whole window."""
-        padded = np.pad(np.pad(sound, (0, self.samples - len(sound))), self.frame // 2, "reflect")
+    def of_clip(self, audio: Array) -> Array:
+        """The log-mel spectrogram of a clip, padded with silence to the whole window."""
+        padded = np.pad(np.pad(audio, (0, self.samples - len(audio))), self.frame // 2, "reflect")
         levels = np.full((self.bands, self.samples // self.hop), _SILENCE, np.float32)
-        heard = min(levels.shape[1], (len(sound) + self.frame) // self.hop + 1)
-        levels[:, :heard] = self._levels(padded, heard)
+        audio_frames = min(levels.shape[1], (len(audio) + self.frame) // self.hop + 1)
+        levels[:, :audio_frames] = self._levels(padded, audio_frames)
         return _scaled(levels, levels.max())
 
     def in_blocks(self, blocks: Iterable[Array]) -> Iterator[Array]:
-        """Not yet scaled. The recording is longer than a frame."""
+        """The spectrogram in blocks, not yet scaled. The recording is longer than a frame."""
         held, samples, frames, edge = np.empty(0, np.float32), 0, 0, self.frame // 2
         for block in blocks:
             check_wanted()
@@ -61,23 +61,23 @@ class Windows:
     def __init__(self, mel: Mel, blocks: Callable[[], Iterable[Array]], clip: Array | None) -> None:
         self._width, self._first = mel.samples // mel.hop, 0
         if clip is not None:
-            self._rest, self._held, self._heard = iter(list[Array]()), mel.of_clip(clip), -(-len(clip) // mel.hop)
+            self._rest, self._held, self._frames_read = iter(list[Array]()), mel.of_clip(clip), -(-len(clip) // mel.hop)
             return
         loudest = max(float(levels.max()) for levels in mel.in_blocks(blocks()))
         self._rest = (_scaled(levels, loudest) for levels in mel.in_blocks(blocks()))
-        self._held, self._heard = np.empty((mel.bands, 0), np.float32), 0
+        self._held, self._frames_read = np.empty((mel.bands, 0), np.float32), 0
 
     @property
     def frames_read(self) -> int:
-        """So far."""
-        return self._heard
+        """The number of frames read so far."""
+        return self._frames_read
 
     def at(self, frame: int) -> tuple[Array, int] | None:
-        """The window that begins at this frame, and how many of its frames have sound. It cannot go back."""
-        while self._heard < frame + self._width and (more := next(self._rest, None)) is not None:
-            self._held, self._heard = np.concatenate([self._held, more], 1), self._heard + more.shape[1]
-        if frame >= self._heard:
+        """The window that begins at this frame, and how many of its frames have audio. It cannot go back."""
+        while self._frames_read < frame + self._width and (more := next(self._rest, None)) is not None:
+            self._held, self._frames_read = np.concatenate([self._held, more], 1), self._frames_read + more.shape[1]
+        if frame >= self._frames_read:
             return None
         self._held, self._first = self._held[:, frame - self._first :], frame
         window = self._held[:, : self._width]
-        return np.pad(window, [(0, 0), (0, self._width - window.shape[1])]), min(self._width, self._heard - frame)
+        return np.pad(window, [(0, 0), (0, self._width - window.shape[1])]), min(self._width, self._frames_read - frame)

@@ -9,12 +9,12 @@ from modelport.runtime.core.tensors import Array
 from modelport.runtime.tasks.record import EmbeddingSettings, Pooling
 
 
-def embedding_of(states: Array, skipped: int, steps: EmbeddingSettings, weights: Mapping[str, Array]) -> Array:
+def embedding_of(states: Array, skipped: int, settings: EmbeddingSettings, weights: Mapping[str, Array]) -> Array:
     """`states` are [tokens, width], without padding. The first `skipped` are left out."""
     if skipped >= len(states):
         raise InputError("A text has no tokens after its prompt, so it has no embedding. Leave empty texts out.")
-    vector = np.concatenate([_pooled(states, skipped, mode) for mode in steps.pooling])
-    for number, layer in enumerate(steps.layers):
+    vector = np.concatenate([_pooled(states, skipped, mode) for mode in settings.pooling])
+    for number, layer in enumerate(settings.layers):
         if layer == "linear":
             vector = weights[f"{number}.weight"] @ vector + weights[f"{number}.bias"]
         elif layer == "tanh":

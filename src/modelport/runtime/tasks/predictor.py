@@ -59,13 +59,8 @@ class TaskPredictor:
         if record.name not in _KINDS:
             raise InputError(f'The task "{record.name}" is unknown here. Upgrade modelport.')
         self.record, self._kind = record, _KINDS[record.name]
-        self._means = TaskContext(
-            record,
-            reader or open_reader(record, assets, signature),
-            Batches(record, signature, call),
-            assets,
-            generator,
-        )
+        reader = reader or open_reader(record, assets, signature)
+        self._context = TaskContext(record, reader, Batches(record, signature, call), assets, generator)
         parameters = list(inspect.signature(self._kind).parameters.values())[2:]
         self._options = [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY]
         self._checks_own_options = any(each.kind is each.VAR_KEYWORD for each in parameters)
@@ -73,12 +68,12 @@ class TaskPredictor:
 
     @property
     def tells_times(self) -> bool:
-        return transcribe.tells_times(self._means)
+        return transcribe.tells_times(self._context)
 
     def reply(self, item: Any, options: Mapping[str, Any]) -> Reply:
         if self.record.name != "generate":
-            raise InputError(f'Only the task "generate" writes text piece by piece, and this is "{self.record.name}".')
-        return generate.reply_to(self._means, item, options)
+            raise InputError(f'Only the task "generate" gives text piece by piece, and this is "{self.record.name}".')
+        return generate.reply_to(self._context, item, options)
 
     def answers(self, items: Sequence[Any], options: Mapping[str, Any]) -> list[Answer]:
         if not self._checks_own_options and (unknown := options.keys() - self._options):
@@ -86,7 +81,7 @@ class TaskPredictor:
             raise InputError(f'The task "{self.record.name}" has no option "{min(unknown)}". It takes {taken}.')
         step = _AT_A_TIME[self.record.medium]
         parts = (items[start : start + step] for start in range(0, len(items), step))
-        return [each for part in parts for each in self._kind(self._means, part, **options)]
+        return [each for part in parts for each in self._kind(self._context, part, **options)]
 
     def as_pipeline_gives(self, values: list[Any], inputs: Any, options: Mapping[str, Any]) -> Any:
         """One answer for one input. Transformers wraps a few kinds in a list even then."""
@@ -100,7 +95,7 @@ class TaskPredictor:
 
     @staticmethod
     def is_several(inputs: Any) -> bool:
-        """A tuple of two is a pair, a list of messages is one chat, and an array of numbers is one picture or sound."""
+        """A tuple of two is a pair, a list of messages is one chat, and an array of numbers is one image or clip."""
         if is_chat(inputs):
             return False
         if isinstance(inputs, np.ndarray):

@@ -53,14 +53,14 @@ def try_loading(kind: str, name: str) -> tuple[Any, Exception | None]:
 
 
 def why_not_loaded(part: str, errors: Sequence[Exception]) -> str:
-    """A library that is missing says most."""
+    """Why the processor did not load. A library that is missing says most."""
     telling = min(errors, key=lambda error: not isinstance(error, ImportError), default=None)
     cause = " ".join(str(telling).split())[:300].rstrip(".") if telling else "some of its files are missing"
     return f"The model's {part} does not load: {cause}."
 
 
 def parts_of(processor: Any) -> dict[str, Any]:
-    """By the kind of sample that each reads."""
+    """A processor's parts, by the kind of sample that each reads."""
     import transformers
 
     return {
@@ -84,7 +84,7 @@ class Processor:
             self.set_token_limit(self.parts["text"].model_max_length)
 
     def set_token_limit(self, limit: int) -> None:
-        """It stays within what the model has positions for."""
+        """Set the tokenizer's limit, within what the model has positions for."""
         if (limit := min(limit, self._most_tokens)) < _NO_LIMIT:
             self.token_limit = self.parts["text"].model_max_length = limit
 
@@ -148,7 +148,7 @@ class ProcessorReader:
         encoded, is_cut = self._processor.run(self._medium, item, "an input", self._signature)
         inputs = {name: np.asarray(value) for name, value in encoded.items() if name in self._signature.input_names}
         limit = self._processor.token_limit if self._medium == "text" else None
-        note = "was cut to what the model hears" if is_cut else None
+        note = "was cut to what the model takes" if is_cut else None
         if limit and any(array.shape[1] >= limit for array in inputs.values()):
             note = f"reaches the model's limit of {limit} tokens, and any more were cut"
         return Row({name: array[0] for name, array in inputs.items()}, origin, note)

@@ -78,7 +78,7 @@ class ImagePreprocessing:
 
 @dataclass(frozen=True)
 class AudioPreprocessing:
-    """Mono sound at `rate`, perhaps brought to a mean of 0 and a variance of 1.
+    """Mono audio at `rate`, perhaps brought to a mean of 0 and a variance of 1.
 
     With a `frame`, it becomes the log-mel spectrogram of exactly `samples`, through the asset MEL_FILTERS.
     """
@@ -121,7 +121,7 @@ class EmbeddingSettings:
 
 @dataclass(frozen=True)
 class TaskRecord:
-    """The steps for its `medium` make the input `feeds`. Without steps, the saved processor does, in transformers.
+    """Its `medium`'s preprocessing makes the input `feeds`. Without any, the saved processor does, in transformers.
 
     `outputs` are those that the task reads, and `squash` makes scores of them. An embedding is `pooled` over a
     sequence, if its output has one. `labels` name the classes; for a transcript they are its letters, with "" for the
@@ -153,11 +153,11 @@ class TaskRecord:
     @property
     def needs_format_5(self) -> bool:
         """Whether a reader that knows neither `embedding` nor `threshold` would give other answers."""
-        steps = self.embedding or EmbeddingSettings()
-        has_unread_prompt = steps.default_prompt and not self.text
-        has_steps = not steps.states and (steps.pooling or steps.width or steps.normalizes)
-        return bool(has_steps or has_unread_prompt) or self.threshold is not None
+        settings = self.embedding or EmbeddingSettings()
+        has_unread_prompt = settings.default_prompt and not self.text
+        has_postprocessing = not settings.states and (settings.pooling or settings.width or settings.normalizes)
+        return bool(has_postprocessing or has_unread_prompt) or self.threshold is not None
 
     @property
-    def steps(self) -> TextPreprocessing | ImagePreprocessing | AudioPreprocessing | None:
+    def preprocessing(self) -> TextPreprocessing | ImagePreprocessing | AudioPreprocessing | None:
         return {"text": self.text, "image": self.picture, "audio": self.sound}[self.medium]

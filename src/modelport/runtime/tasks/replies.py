@@ -41,7 +41,7 @@ def _begins_character(tokenizer: Any, tokens: Sequence[int], place: int) -> bool
 
 
 def new_text(tokenizer: Any, tokens: Sequence[int], context: int, start: int) -> str:
-    """That of the tokens from `start` on. Those from `context` on are read too, so that a space between is kept.
+    """The text of the tokens from `start` on. Those from `context` on are read too, to keep a space between.
 
     `context` has to be where a character begins.
     """
@@ -55,20 +55,20 @@ class Reply:
     A stop string is left out. At the end, `is_cut` says that the limit of tokens ended it.
     """
 
-    def __init__(self, begun: Generation, tokenizer: Any, is_joined: bool, prompt_tokens: int) -> None:
+    def __init__(self, generation: Generation, tokenizer: Any, is_joined: bool, prompt_tokens: int) -> None:
         self.prompt_tokens, self.new_tokens, self.is_cut = prompt_tokens, 0, False
-        self._begun, self._tokenizer, self._is_joined = begun, tokenizer, is_joined
+        self._generation, self._tokenizer, self._is_joined = generation, tokenizer, is_joined
 
     def __iter__(self) -> Iterator[str]:
-        stops, held = self._begun.course.options.stops, ""
+        stops, held = self._generation.state.options.stops, ""
         for piece in self._pieces():
             held += piece
             if found := [held.index(stop) for stop in stops if stop in held]:
                 self.is_cut = False
                 yield held[: min(found)]
                 return
-            begun = (size for stop in stops for size in range(1, len(stop)) if held.endswith(stop[:size]))
-            safe = len(held) - max(begun, default=0)
+            partial = (size for stop in stops for size in range(1, len(stop)) if held.endswith(stop[:size]))
+            safe = len(held) - max(partial, default=0)
             yield held[:safe]
             held = held[safe:]
         yield held
@@ -76,12 +76,12 @@ class Reply:
     def _pieces(self) -> Iterator[str]:
         from tokenizers.decoders import DecodeStream
 
-        course, tokenizer, row = self._begun.course, self._tokenizer, list[int]()
-        given = shown = course.start - course.forced
+        state, tokenizer, row = self._generation.state, self._tokenizer, list[int]()
+        given = shown = state.start - state.forced
         context, stream = 0 if self._is_joined else shown, None
-        for tokens in self._begun.steps:
+        for tokens in self._generation.steps:
             row = tokens[0].tolist()
-            self.new_tokens, self.is_cut = len(row) - course.start, not course.ends(tokens)[0]
+            self.new_tokens, self.is_cut = len(row) - state.start, not state.ends(tokens)[0]
             if stream is None:  # It would give again a context that ends in a broken character.
                 is_whole = not tokenizer.decode(row[context:shown]).endswith(_INCOMPLETE)
                 stream = DecodeStream(row[context:shown] if is_whole else [], skip_special_tokens=True)

@@ -23,7 +23,7 @@ _MOST_PADDING = 1.5  # The longest row of a batch over the shortest.
 
 @dataclass(frozen=True)
 class Row:
-    """`inputs` have no batch axis. `origin` helps a task to read the outputs: an encoding, or a picture's size."""
+    """`inputs` have no batch axis. `origin` helps a task to read the outputs: an encoding, or an image's size."""
 
     inputs: Tensors
     origin: Any = None
@@ -31,7 +31,7 @@ class Row:
 
 
 def left_padded(texts: Sequence[Sequence[int] | Array], pad: int) -> Tensors:
-    """As a language model takes its prompts."""
+    """A batch padded on the left, as a language model takes its prompts."""
     lengths = np.array([len(text) for text in texts])
     mask = (np.arange(lengths.max(), 0, -1) <= lengths[:, None]).astype(np.int64)
     ids = np.full(mask.shape, pad, np.int64)
@@ -49,9 +49,9 @@ class Batches:
         self._least_length = self._bounds(first[1])[0] if self._pads else 0
 
     def _bounds(self, size: int | str) -> tuple[int, int | None]:
-        return (
-            (size, size) if isinstance(size, int) else (self._signature.axes[size].min, self._signature.axes[size].max)
-        )
+        if isinstance(size, int):
+            return size, size
+        return self._signature.axes[size].min, self._signature.axes[size].max
 
     def run(
         self, rows: Sequence[Row], finish: Callable[[Row, Tensors], T], call: Callable[[Tensors], Tensors] | None = None
@@ -70,7 +70,7 @@ class Batches:
         return {spec.name: self._stacked(batch, spec) for spec in self._signature.inputs}
 
     def _share_out(self, rows: Sequence[Row]) -> Iterator[list[int]]:
-        """The longest first, so that a lack of memory shows at once."""
+        """Split the rows into batches, the longest first, so that a lack of memory shows at once."""
         shapes = [next(iter(row.inputs.values())).shape for row in rows]
         order = sorted(range(len(rows)), key=shapes.__getitem__, reverse=True)
         for _, alike in itertools.groupby(order, lambda number: self._pads or shapes[number]):
@@ -93,7 +93,7 @@ class Batches:
             raise InputError(f'The model also takes "{spec.name}", which cannot be made from its input.')
         arrays = [row.inputs[spec.name] for row in batch]
         if not self._pads:
-            channels = tuple(range(1, len(spec.shape) - arrays[0].ndim))  # Some models give mono sound such an axis.
+            channels = tuple(range(1, len(spec.shape) - arrays[0].ndim))  # Some models give mono audio such an axis.
             return np.expand_dims(np.stack(arrays).astype(spec.dtype, copy=False), channels)
         fill = self._record.text.pad_id if self._record.text and spec.name == self._record.feeds else 0
         stacked = np.full((len(arrays), max(len(arrays[0]), self._least_length)), fill, spec.dtype)

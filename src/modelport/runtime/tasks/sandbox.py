@@ -14,7 +14,7 @@ MOST_CHARACTERS = 8_000_000
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    """With the filters and functions that transformers gives a template."""
+    """A Jinja sandbox with the filters and functions that transformers gives a template."""
 
     intercepted_binops = frozenset({"*", "**"})
 

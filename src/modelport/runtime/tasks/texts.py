@@ -39,15 +39,15 @@ def with_prefix(prefix: str, text: Text) -> Text:
 
 
 class TextReader:
-    def __init__(self, steps: TextPreprocessing, file: Path, feeds: str) -> None:
+    def __init__(self, preprocessing: TextPreprocessing, file: Path, feeds: str) -> None:
         require("tokenizers", "text", "Reading text")
         if not (installed := version("tokenizers")).startswith("0."):
             raise InputError(f'tokenizers {installed} has another API than 0.x. Run: pip install "tokenizers<1"')
-        self.steps, self._feeds = steps, feeds
+        self.preprocessing, self._feeds = preprocessing, feeds
         self._source = file.read_text("utf-8")
         # A tokenizer keeps its limit as state, so each way of cutting has its own, and any thread may use it.
         self._cutting = functools.cache(self._open)
-        self.tokenizer = self._cutting(steps.limit, 0, "longest_first")
+        self.tokenizer = self._cutting(preprocessing.limit, 0, "longest_first")
 
     def _open(self, limit: int | None, overlap: int, strategy: str) -> Any:
         from tokenizers import Tokenizer
@@ -56,18 +56,19 @@ class TextReader:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         if limit:
-            side = "left" if self.steps.cuts_start and not overlap else "right"
+            side = "left" if self.preprocessing.cuts_start and not overlap else "right"
             tokenizer.enable_truncation(limit, stride=overlap, strategy=strategy, direction=side)
         return tokenizer
 
     def read(self, items: Sequence[Any], cuts: str = "longest_first", prefix: str | None = None) -> list[Row]:
         """What is over the limit is cut, with a note. `cuts` says which text of a pair loses its end.
 
-        A `prefix` takes the place of the steps' own.
+        A `prefix` takes the place of the preprocessing's own.
         """
-        texts = [self._prepared(as_text(item), self.steps.prefix if prefix is None else prefix) for item in items]
-        encodings = self._encoded(self._cutting(self.steps.limit, 0, cuts).encode_batch_fast, texts)
-        note = f"was cut to the model's limit of {self.steps.limit} tokens"
+        prefix = self.preprocessing.prefix if prefix is None else prefix
+        texts = [self._prepared(as_text(item), prefix) for item in items]
+        encodings = self._encoded(self._cutting(self.preprocessing.limit, 0, cuts).encode_batch_fast, texts)
+        note = f"was cut to the model's limit of {self.preprocessing.limit} tokens"
         return [self._row(each, note if each.overflowing else None) for each in encodings]
 
     def windows(self, texts: Sequence[Text], limit: int | None, overlap: int) -> list[list[Row]]:
@@ -80,7 +81,7 @@ class TextReader:
         return len(self.whole_ids(text, adds_special=False))
 
     def count_prompt_tokens(self, prompt: str) -> int:
-        """With the special tokens before it, and without one that ends it."""
+        """A prompt's tokens, with the special ones before it, and without one that ends it."""
         (row,) = self.read([prompt], prefix="")
         ids = row.inputs[self._feeds]
         last = self.tokenizer.get_added_tokens_decoder().get(int(ids[-1]))
@@ -91,12 +92,12 @@ class TextReader:
 
     @property
     def whole_tokenizer(self) -> Any:
-        """It cuts nothing."""
+        """A tokenizer that never truncates."""
         return self._cutting(None, 0, "")
 
     def _prepared(self, text: Text, prefix: str) -> Text:
         first = prefix + (text if isinstance(text, str) else text[0])
-        first = first.lower() if self.steps.lower_case else first
+        first = first.lower() if self.preprocessing.lower_case else first
         return first if isinstance(text, str) else (first, text[1])
 
     @staticmethod

@@ -10,9 +10,9 @@ from modelport.backends.onnx.kernels.operators import SQUARE, Arithmetic
 from modelport.backends.onnx.kernels.packing import INT16_LENGTH
 from modelport.backends.onnx.quantize.noise import NoiseModel, Smoothing, floored, reach_of
 from modelport.backends.onnx.quantize.statistics import Activations
-from modelport.build.quantize.blocks import set_steps
+from modelport.build.quantize.blocks import set_scales
 from modelport.build.quantize.mix import Choice, pareto_front
-from modelport.build.quantize.rounding import RUN, steps
+from modelport.build.quantize.rounding import RUN, weight_scales
 
 # For each path, the time of a multiply-add over that of one in fp32, with int8 first. They follow from how many
 # instructions each takes, and only rank the choices.
@@ -50,7 +50,7 @@ def fastest_wide_on(path: str) -> Arithmetic:
 
 
 def list_ways(layer: FusedLayer, seen: Activations | None, path: str) -> list[Choice[Way]]:
-    """From the fastest to fp32, each quieter than the one before."""
+    """The ways to run a layer, from the fastest to fp32, each quieter than the one before."""
 
     def time(share: float, item_bytes: int) -> float:
         arithmetic, reading = share * (seen.rows_per_call if seen else 1), _BYTE * item_bytes
@@ -76,7 +76,7 @@ def best_smoothing(layer: FusedLayer, seen: Activations, arithmetic: Arithmetic)
 
 
 class _Noise(NoiseModel):
-    """For the kernels, which give each row a scale and a zero point."""
+    """The noise model of the kernels, which give each row a scale and a zero point."""
 
     def __init__(self, layer: FusedLayer, seen: Activations) -> None:
         super().__init__(layer.weight(), seen, columns=96, rows=64)
@@ -103,11 +103,11 @@ class _Noise(NoiseModel):
         """The rows are really rounded: the zeros after a ReLU lose nothing, unless they are shifted."""
         rows = smoothing.apply(self.rows)
         above = rows - rows.min(1, keepdims=True)
-        step = above.max(1, keepdims=True) / 255 + np.float32(1e-30)
-        errors = self.importance @ np.square(np.rint(above / step) * step - above)
+        scale = above.max(1, keepdims=True) / 255 + np.float32(1e-30)
+        errors = self.importance @ np.square(np.rint(above / scale) * scale - above)
         weight = smoothing.offset(self.weight)
         if arithmetic is Arithmetic.INT8:
-            squared_steps = np.square(steps(weight, False)).mean()
+            squared_scales = np.square(weight_scales(weight, False)).mean()
         else:
-            squared_steps = np.square(set_steps(weight)).mean((1, 2)).repeat(RUN)[: len(weight)]
-        return self.noise(smoothing, errors, squared_steps)
+            squared_scales = np.square(set_scales(weight)).mean((1, 2)).repeat(RUN)[: len(weight)]
+        return self.noise(smoothing, errors, squared_scales)

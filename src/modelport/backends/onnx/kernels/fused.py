@@ -38,7 +38,7 @@ class FusedLayer:
     groups: int = 1
     is_gated: bool = False
     norm: RowNorm | None = None
-    finish: Epilogue = field(default_factory=Epilogue)
+    epilogue: Epilogue = field(default_factory=Epilogue)
 
     @property
     def inputs(self) -> int:
@@ -54,17 +54,14 @@ class FusedLayer:
 
     @property
     def is_linear(self) -> bool:
-        return not self.is_gated and self.finish == Epilogue()
+        return not self.is_gated and self.epilogue == Epilogue()
 
     @property
     def suits_winograd(self) -> bool:
         window = self.window
-        return window is not None and (window.taps, window.strides, window.dilations, self.groups) == (
-            [3, 3],
-            [1, 1],
-            [1, 1],
-            1,
-        )
+        if window is None or self.groups != 1:
+            return False
+        return window.taps == [3, 3] and window.strides == window.dilations == [1, 1]
 
     def weight(self) -> Array:
         joined: Array = np.concatenate(self.pieces, 1)
@@ -78,7 +75,7 @@ def new_layer(weight: Array, bias: Array | None, window: SlidingWindow | None = 
 
 
 def write_pending(write: Writer, layer: FusedLayer, source: ir.Value, residual: ir.Value | None = None) -> ir.Value:
-    """No runtime knows this node. With a norm, its second output is the normalized input."""
+    """A placeholder node, which no runtime knows. With a norm, its second output is the normalized input."""
     results = write.several(1 + (layer.norm is not None), f"{DOMAIN}.{_PENDING}", source, residual)
     node = results[0].producer()
     assert node is not None

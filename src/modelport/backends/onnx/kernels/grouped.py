@@ -1,4 +1,4 @@
-"""The kernels for an entry that generates: weights in groups, as few bits as the gate allows, and a cache in fp16."""
+"""The kernels for an entry that generates: weights in groups, as few bits as the gate allows, and an fp16 KV cache."""
 
 import dataclasses
 import functools
@@ -46,7 +46,7 @@ Packed: TypeAlias = dict[FusedLayer, PackedWeights]
 
 
 def run(job: Job) -> Built:
-    """`options["precision"]` is int8 or int4. An encoder has no cache, and gets the usual mix."""
+    """`options["precision"]` is int8 or int4. An encoder has no KV cache, and gets the usual mix."""
     assert job.parent is not None
     if not cached_path(job.parent).exists():
         margin_db = job.options.get("margin_db", 0) + _ENCODER_MARGIN_DB
@@ -68,7 +68,7 @@ def run(job: Job) -> Built:
         each.arithmetic.precision + " groups" * bool(each.arithmetic.group_bits) for each in packed.values()
     )
     listed = ", ".join(f"{kind} ×{count}" for kind, count in kinds.items())
-    return Built(f"{fusions}; layers in {listed}; cache in fp16")
+    return Built(f"{fusions}; layers in {listed}; KV cache in fp16")
 
 
 def _search(model: ir.Model, ways: Ways, job: Job, folder: Path, clock: Clock) -> Packed:
@@ -144,7 +144,7 @@ def _observe(model: ir.Model, precise: Packed, job: Job, folder: Path) -> Seen:
 
 
 def _pack_all(ways: Mapping[FusedLayer, Arithmetic], seen: Seen, job: Job) -> Packed:
-    """The largest go first, so that no thread is left with one at the end."""
+    """Pack every layer, the largest first, so that no thread is left with one at the end."""
 
     def pack_one(layer: FusedLayer) -> PackedWeights:
         arithmetic, rows = ways[layer], seen.get(layer)

@@ -1,4 +1,4 @@
-"""The graph that an entry's callers see, made from one with a cache so that the two can share their weights."""
+"""The graph that an entry's callers see, made from one with a KV cache so that the two can share their weights."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,7 +27,7 @@ from modelport.runtime.generation.rules import IDS, MASK, POSITIONS
 
 
 def save_both(cached: ir.Model, target: Path, signature: Signature) -> None:
-    """The cached form beside `target`, and at `target` the entry, which runs that form on a cache of its own."""
+    """The cached form beside `target`, and at `target` the entry, which runs that form on a KV cache of its own."""
     save_model(cached, target, is_shared=True)
     entry = load_model(target.replace(cached_path(target)))
     as_entry(entry, signature)
@@ -35,7 +35,7 @@ def save_both(cached: ir.Model, target: Path, signature: Signature) -> None:
 
 
 def as_entry(cached: ir.Model, signature: Signature) -> None:
-    """In place. A language model starts from empty caches, and a decoder from copies of those that it is given."""
+    """In place. A language model starts from empty KV caches, and a decoder from copies of those that it is given."""
     graph, write = cached.graph, Writer(next(iter(cached.graph)))
     inputs = {str(value.name): value for value in graph.inputs}
     caches = [inputs[str(value.name).removesuffix(WRITTEN)] for value in graph.outputs[1:]]
@@ -62,7 +62,7 @@ def as_entry(cached: ir.Model, signature: Signature) -> None:
 
 
 def drop_cache(model: ir.Model, pairs: Mapping[str, str], signature: Signature) -> None:
-    """In place, for a language model in standard operators, whose caches grow by concatenation."""
+    """In place, for a language model in standard operators, whose KV caches grow by concatenation."""
     graph, write = model.graph, Writer(next(iter(model.graph)))
     inputs, growths = {value.name: value for value in graph.inputs}, find_growths(graph, pairs)
     keep_first_output(graph)
@@ -119,7 +119,7 @@ def _declare(model: ir.Model, signature: Signature) -> None:
 
 
 def find_growths(graph: ir.Graph, pairs: Mapping[str, str]) -> list[ir.Node]:
-    """For each cache, the node that appends to it. Raises StepError."""
+    """For each KV cache, the node that appends to it. Raises StepError."""
     inputs, outputs = ({value.name: value for value in values} for values in (graph.inputs, graph.outputs))
     return [_growth_of(outputs[output], inputs[target]) for output, target in pairs.items()]
 
@@ -130,5 +130,5 @@ def _growth_of(present: ir.Value, past: ir.Value) -> ir.Node:
     node, shape = producer(present, "Concat"), dims(past) or []
     is_plain = len(shape) == 4 and isinstance(shape[1], int) and isinstance(shape[3], int) and past.dtype == FLOAT
     if not (node and is_plain and node.inputs[:-1] == (past,) and attribute(node, "axis") in (2, -2)):
-        raise StepError(f'the cache "{past.name}" is not a list of keys or values that only grows')
+        raise StepError(f'the KV cache "{past.name}" is not a list of keys or values that only grows')
     return node

@@ -82,6 +82,6 @@ def write_lookup(write: Writer, ids: ir.Value, layer: FusedLayer, packed: Packed
         )
     values = write("Slice", write("Flatten", values), [0], [layer.inputs], [1])
     if packed.arithmetic is not Arithmetic.FP32 or layer.scale[0] != 1:
-        steps = packed.columns[0, 0] / layer.scale[0]
-        values = write("Mul", values, write("Gather", steps, write("Reshape", ids, [-1, 1])))
+        scales = packed.columns[0, 0] / layer.scale[0]
+        values = write("Mul", values, write("Gather", scales, write("Reshape", ids, [-1, 1])))
     return write("Reshape", values, write("Concat", write("Shape", ids), [layer.inputs], axis=0))

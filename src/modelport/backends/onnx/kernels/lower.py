@@ -50,7 +50,7 @@ def lower(path: Path) -> ir.Model | None:
         rewrite(model, convolutions.keep_channels_last, simplify.merge_transposes, simplify.drop_no_op)
     for _ in range(2):
         rewrite(model, simplify.merge_transposes, simplify.drop_no_op, simplify.merge_reshapes)
-    convolutions.finish_depthwise(model.graph)
+    convolutions.fuse_depthwise_epilogue(model.graph)
     clean(model)
     fuse_neighbours(model.graph)
     rewrite(model, attention.read_in_place, activations.keep_residual_apart)
@@ -98,7 +98,7 @@ def describe_fusions(model: ir.Model) -> str:
 
 
 def save_lowered(model: ir.Model, path: Path, signature: Signature) -> None:
-    """No layer may be pending."""
+    """Save a lowered model, in which no layer may be pending."""
     clean(model)
     define_functions(model)
     if any(value.name == FILLED for value in model.graph.inputs):

@@ -20,7 +20,7 @@ NO_MASK = np.int64(1)
 
 
 class Arithmetic(enum.Enum):
-    """The value ends an operator's name."""
+    """The precision that a kernel computes in. The value ends an operator's name."""
 
     FP32 = "Fp32"
     BF16 = "Bf16"

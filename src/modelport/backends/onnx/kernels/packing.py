@@ -24,7 +24,7 @@ INT16_LENGTH = 32000  # Rows and columns are scaled to this Euclidean length, so
 
 @dataclass(frozen=True, eq=False)
 class PackedWeights:
-    """`columns` has each column's step, the total of its integers, and its bias."""
+    """`columns` has each column's scale, the total of its integers, and its bias."""
 
     arithmetic: Arithmetic
     weights: Array
@@ -37,23 +37,23 @@ class PackedWeights:
 def pack(
     layer: FusedLayer, arithmetic: Arithmetic, smoothing: Smoothing | None = None, seen: Activations | None = None
 ) -> PackedWeights:
-    """Int8 weights are rounded against what was `seen`, and their bias cancels the mean error."""
+    """Pack a layer. Int8 weights get GPTQ-style rounding on what was `seen`; their bias cancels the mean error."""
     if arithmetic.group_bits:
         return _pack_groups(layer, arithmetic, arithmetic.group_bits, seen)
     if arithmetic.rounds_rows_to_bytes:
         return _pack_int8(layer, arithmetic, smoothing or Smoothing(), seen)
-    weight, steps = layer.weight(), np.ones(layer.columns, np.float32)
+    weight, scales = layer.weight(), np.ones(layer.columns, np.float32)
     if arithmetic is Arithmetic.INT16:
         lengths = np.sqrt(np.einsum("ij,ij->j", weight, weight, dtype=np.float64))
-        steps = np.maximum(lengths / INT16_LENGTH, 1e-30).astype(np.float32)
-        weight = np.rint(weight / steps).astype(np.int16)
+        scales = np.maximum(lengths / INT16_LENGTH, 1e-30).astype(np.float32)
+        weight = np.rint(weight / scales).astype(np.int16)
     elif arithmetic is Arithmetic.BF16:
         weight = weight.astype(ir.DataType.BFLOAT16.numpy())
-    return PackedWeights(arithmetic, _in_panels(weight, layer.parts), _columns(layer, steps, 0 * steps, layer.bias))
+    return PackedWeights(arithmetic, _in_panels(weight, layer.parts), _columns(layer, scales, 0 * scales, layer.bias))
 
 
 def pack_winograd(layer: FusedLayer) -> PackedWeights:
-    """In int16, with a part for each point. The first part has the bias."""
+    """Pack Winograd's weights in int16, with a part for each point. The first part has the bias."""
     points = np.einsum("pt,tio->ipo", TAPS_TO_POINTS, layer.weight().reshape(9, -1, layer.columns), optimize=True)
     weight = points.reshape(len(points), -1)
     parts = new_layer(weight, np.pad(layer.bias, (0, weight.shape[1] - layer.columns)), groups=len(TAPS_TO_POINTS))
@@ -68,16 +68,16 @@ def _pack_int8(
     bias = layer.bias if smoothing.shift is None else layer.bias + smoothing.shift @ weight
     mean, centred = seen.centred(smoothing.apply) if seen else (None, None)
     if arithmetic is Arithmetic.INT8:
-        values, steps = round_weights(smoothed, False, centred)
+        values, scales = round_weights(smoothed, False, centred)
         whole, multipliers = values.astype(np.float32), None
     else:
         blocks = round_in_blocks(smoothed, centred)
-        values, steps, whole = blocks.values, blocks.steps, blocks.whole()
+        values, scales, whole = blocks.values, blocks.scales, blocks.whole()
         in_parts = _in_parts(blocks.multipliers, layer.parts)
         multipliers = np.ascontiguousarray(in_parts.transpose(2, 3, 0, 4, 1))
     if mean is not None:
-        bias = bias + mean @ smoothed - (mean @ whole) * steps
-    columns = _columns(layer, steps, whole.sum(0, np.float64), bias)
+        bias = bias + mean @ smoothed - (mean @ whole) * scales
+    columns = _columns(layer, scales, whole.sum(0, np.float64), bias)
     return PackedWeights(arithmetic, _in_panels(values, layer.parts), columns, smoothing, multipliers)
 
 
@@ -86,12 +86,12 @@ def _pack_groups(layer: FusedLayer, arithmetic: Arithmetic, bits: int, seen: Act
     mean, centred = seen.centred(lambda rows: rows) if seen else (None, None)
     groups = round_in_groups(weight, bits, centred)
     if mean is not None:
-        bias = bias + mean @ weight - (mean @ groups.whole()[: len(weight)]) * groups.steps
+        bias = bias + mean @ weight - (mean @ groups.whole()[: len(weight)]) * groups.scales
     fields = groups.values.view(np.uint8).reshape(-1, count, 2, layer.columns) & (1 << bits) - 1
     lines = sum(fields[:, number].astype(np.uint16) << bits * number for number in range(count))
     weights = _in_panels(np.reshape(lines, (-1, layer.columns)).view(np.int16), layer.parts)
     multipliers = np.ascontiguousarray(_in_parts(groups.multipliers, layer.parts).transpose(1, 2, 0, 3))
-    columns = _columns(layer, groups.steps, 0 * groups.steps, bias)
+    columns = _columns(layer, groups.scales, 0 * groups.scales, bias)
     return PackedWeights(arithmetic, weights, columns, multipliers=multipliers)
 
 
@@ -112,8 +112,8 @@ def _in_panels(weight: Array, parts: int) -> Array:
     return np.ascontiguousarray(in_steps.transpose(2, 3, 0, 4, 1))
 
 
-def _columns(layer: FusedLayer, steps: Array, totals: Array, bias: Array) -> Array:
-    return _in_parts(np.stack([steps, totals, bias]).astype(np.float32), layer.parts).reshape(3, layer.parts, -1)
+def _columns(layer: FusedLayer, scales: Array, totals: Array, bias: Array) -> Array:
+    return _in_parts(np.stack([scales, totals, bias]).astype(np.float32), layer.parts).reshape(3, layer.parts, -1)
 
 
 def constant_operands(layer: FusedLayer, packed: PackedWeights) -> list[Array]:
@@ -129,9 +129,9 @@ def constant_operands(layer: FusedLayer, packed: PackedWeights) -> list[Array]:
 
 
 def operator_of(layer: FusedLayer, packed: PackedWeights, gives_norm: bool) -> tuple[str, dict[str, Any]]:
-    """Its name and its attributes."""
+    """The operator's name and its attributes."""
     arithmetic = packed.arithmetic
-    attributes: dict[str, Any] = layer.finish.attributes | {"outputs": layer.columns // layer.parts}
+    attributes: dict[str, Any] = layer.epilogue.attributes | {"outputs": layer.columns // layer.parts}
     if layer.window:
         kind = "Winograd" if packed.is_winograd else "Convolution"
         return kind + arithmetic.value, attributes | vars(layer.window) | {"groups": layer.groups}

@@ -1,1 +1,1 @@
-"""The cached form of an entry that generates: a second graph, with the same weights, that writes its cache in place."""
+"""The cached form of a generating entry: a second graph on the same weights, which writes its KV cache in place."""

@@ -1,4 +1,4 @@
-"""Make the cached form of a graph whose caches grow by concatenation.
+"""Make the cached form of a graph whose KV caches grow by concatenation.
 
 The writing is always in place. So is the reading, wherever attention has a form that is known; any other reader gets a
 copy of the filled part.
@@ -38,7 +38,7 @@ from modelport.runtime.engines.onnx.kernels import DOMAIN
 def derive_cached(model: ir.Model, pairs: Mapping[str, str]) -> None:
     """In place. `pairs` lead from outputs to inputs, each layer's key and then its value. Raises StepError."""
     if model.opset_imports[""] < LEAST_OPSET:
-        raise StepError(f"a cache that is written in place needs opset {LEAST_OPSET}")
+        raise StepError(f"a KV cache that is written in place needs opset {LEAST_OPSET}")
     settle(model)
     _Derivation(model, pairs).run()
     settle(model)
@@ -53,7 +53,7 @@ class _Derivation:
         self._start = Writer(next(iter(graph)))
         self._filled = ir.val(FILLED, ir.DataType.INT64, [1])
         self._total = self._start("Add", self._filled, self._size_of(self._length_of_new()))
-        self._held: dict[ir.Value, ir.Value] = {}  # For a cache's filled part, the cache.
+        self._held: dict[ir.Value, ir.Value] = {}  # For a KV cache's filled part, the cache.
 
     def _length_of_new(self) -> Dim:
         """By the ids, which are the first input."""
@@ -73,7 +73,7 @@ class _Derivation:
         rewrite(self._model, self._attend_in_place)
 
     def _detach_shapes(self) -> None:
-        """A cache's own shape will be its capacity, and no other tensor should be made only to be measured."""
+        """A KV cache's own shape will be its capacity, and no other tensor should be made only to be measured."""
         lengths = {(dims(node.outputs[0]) or [])[2]: self._total for node in self._growths}
         lengths |= {(dims(past) or [])[2]: self._filled for past in self._pasts}
         for node in list(self._model.graph):
@@ -124,7 +124,7 @@ class _Derivation:
         return write("Transpose", with_dims(split, [query[0], query[2], heads, value[3]]), perm=attention.BY_POSITION)
 
     def _cache_under(self, value: ir.Value, order: list[int]) -> ir.Value | None:
-        """A cache's filled part, or an input that is laid out like one, as the keys of cross-attention are."""
+        """A KV cache's filled part, or an input that is laid out like one, as the keys of cross-attention are."""
         value, order = attention.as_made(value, order)
         if repeated := attention.before_repeating(value, order):
             value = repeated[0]

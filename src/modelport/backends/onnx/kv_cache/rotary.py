@@ -1,4 +1,4 @@
-"""Rotary positions, where a channel is turned together with the one that is half the turned channels further on."""
+"""Rotary position embeddings (RoPE): a channel turns with the one that is half the turned channels further on."""
 
 from dataclasses import dataclass
 
@@ -19,13 +19,13 @@ class Rotation:
     sines: ir.Value | None = None
 
     def angles(self, write: Writer) -> list[ir.Value]:
-        """As the operators take them."""
+        """The cosines and sines, as the operators take them."""
         pair = self.cosines, self.sines
         return [write.constant(_NO_ANGLES) if each is None else write("Squeeze", each, [1]) for each in pair]
 
 
 def find_rotation(result: ir.Value) -> Rotation:
-    """One that turns nothing, if `result` is not of this form."""
+    """The RoPE that makes `result`, or one that turns nothing if it is not of this form."""
     if found := _whole(result):
         return found
     if (parts := _joined(result)) and (found := _whole(parts[0])):

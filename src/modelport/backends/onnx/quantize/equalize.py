@@ -1,4 +1,4 @@
-"""Even out the channels between two convolutions, since in calibrated int8 all of them share one step."""
+"""Cross-layer equalization between two convolutions, since in calibrated int8 all channels share one scale."""
 
 import numpy as np
 import onnx_ir as ir

@@ -42,16 +42,16 @@ def run(job: Job) -> Built:
 
 
 def _round_rows(rows: Array) -> tuple[Array, Array]:
-    steps = np.maximum(rows.max(-1, keepdims=True), -rows.min(-1, keepdims=True)) / 127
-    steps[steps == 0] = 1
-    scaled = rows / steps
-    return np.rint(scaled, out=scaled).astype(np.int8), steps
+    scales = np.maximum(rows.max(-1, keepdims=True), -rows.min(-1, keepdims=True)) / 127
+    scales[scales == 0] = 1
+    scaled = rows / scales
+    return np.rint(scaled, out=scaled).astype(np.int8), scales
 
 
 def _write_product(product: Product) -> ir.Value:
     inputs, outputs = product.shape
-    values, steps = _round_rows(np.pad(product.weight.T, ((0, 0), (0, -inputs % _BLOCK))).reshape(outputs, -1, _BLOCK))
-    operands = [product.node.inputs[0], values.view(np.uint8) ^ np.uint8(_ZERO), steps[..., 0]]
+    values, scales = _round_rows(np.pad(product.weight.T, ((0, 0), (0, -inputs % _BLOCK))).reshape(outputs, -1, _BLOCK))
+    operands = [product.node.inputs[0], values.view(np.uint8) ^ np.uint8(_ZERO), scales[..., 0]]
     if product.bias is not None:
         operands += [None, None, product.bias]
     sizes = {"K": inputs, "N": outputs, "bits": 8, "block_size": _BLOCK}
@@ -66,6 +66,6 @@ def _shrink_table(node: ir.Node) -> ir.Value | None:
         return None
     if len(operand(node, 0).uses()) > 1 or not np.isfinite(table).all():
         return None
-    write, (values, steps) = Writer(node), _round_rows(table)
+    write, (values, scales) = Writer(node), _round_rows(table)
     rows = write("Cast", write("Gather", values, node.inputs[1]), to=int(FLOAT))
-    return write("Mul", rows, write("Gather", steps, node.inputs[1]))
+    return write("Mul", rows, write("Gather", scales, node.inputs[1]))

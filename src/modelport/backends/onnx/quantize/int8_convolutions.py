@@ -1,4 +1,4 @@
-"""Integer weights for convolutions, rounded against patches of their real inputs."""
+"""Integer weights for convolutions, with GPTQ-style rounding on im2col patches of their real inputs."""
 
 import math
 from dataclasses import dataclass
@@ -36,10 +36,10 @@ _MAX_BIAS = 2**30
 
 @dataclass(frozen=True)
 class IntegerKernel:
-    """`values` and `steps` have the weight's rank. `bias` cancels the mean error of the rounding."""
+    """`values` and `scales` have the weight's rank. `bias` cancels the mean error of the rounding."""
 
     values: Array
-    steps: Array
+    scales: Array
     bias: Array
 
 
@@ -88,31 +88,30 @@ def round_kernel(conv: ir.Node, patches: Array, saturates: bool, compensate: boo
     # Channels last, as the runtime lays them out: the guard against saturation is on neighbours there.
     moved = np.moveaxis(weight, 1, -1)
     matrix = moved.reshape(len(weight), -1).T
-    rows = np.moveaxis(patches.reshape(len(patches), groups, *weight.shape[1:]), 2, -1).reshape(
-        len(patches), groups, -1
-    )
+    channels_last = np.moveaxis(patches.reshape(len(patches), groups, *weight.shape[1:]), 2, -1)
+    rows = channels_last.reshape(len(patches), groups, -1)
     mean = rows.mean(0)
-    values, steps = round_weights(matrix, saturates, rows[:, 0] - mean if compensate and groups == 1 else None)
-    error = (matrix - values * steps).reshape(len(matrix), groups, -1)
+    values, scales = round_weights(matrix, saturates, rows[:, 0] - mean if compensate and groups == 1 else None)
+    error = (matrix - values * scales).reshape(len(matrix), groups, -1)
     drift = np.einsum("gk,kgn->gn", mean, error).ravel()
     values = np.moveaxis(values.T.reshape(moved.shape), -1, 1)
-    return IntegerKernel(values, steps.reshape(-1, *[1] * (weight.ndim - 1)), drift if bias is None else bias + drift)
+    return IntegerKernel(values, scales.reshape(-1, *[1] * (weight.ndim - 1)), drift if bias is None else bias + drift)
 
 
 def install_kernel(conv: ir.Node, kernel: IntegerKernel) -> None:
     """Give a convolution whose input is already quantized these weights."""
     source = producer(conv.inputs[0], "DequantizeLinear")
-    if source is None or (input_step := constant(source.inputs[1])) is None:
+    if source is None or (input_scale := constant(source.inputs[1])) is None:
         return
     # A channel with hardly any weights still has to hold its bias in 32 bits.
-    floor = (np.abs(kernel.bias) / input_step / _MAX_BIAS).reshape(kernel.steps.shape)
-    steps = np.maximum(kernel.steps, floor).astype(np.float32)
-    values = np.trunc(kernel.values * (kernel.steps / steps)).astype(np.int8)
-    steps, write, before = steps.ravel(), Writer(conv), conv.inputs[1:]
-    bias = np.rint(kernel.bias / (steps * input_step)).astype(np.int32)
+    floor = (np.abs(kernel.bias) / input_scale / _MAX_BIAS).reshape(kernel.scales.shape)
+    scales = np.maximum(kernel.scales, floor).astype(np.float32)
+    values = np.trunc(kernel.values * (kernel.scales / scales)).astype(np.int8)
+    scales, write, before = scales.ravel(), Writer(conv), conv.inputs[1:]
+    bias = np.rint(kernel.bias / (scales * input_scale)).astype(np.int32)
     conv.resize_inputs(3)
-    conv.replace_input_with(1, write("DequantizeLinear", values, steps, np.zeros(len(steps), np.int8), axis=0))
-    conv.replace_input_with(2, write("DequantizeLinear", bias, steps * input_step, np.zeros_like(bias), axis=0))
+    conv.replace_input_with(1, write("DequantizeLinear", values, scales, np.zeros(len(scales), np.int8), axis=0))
+    conv.replace_input_with(2, write("DequantizeLinear", bias, scales * input_scale, np.zeros_like(bias), axis=0))
     for value in before:
         if old := producer(value, "DequantizeLinear"):
             discard(old)

@@ -1,4 +1,4 @@
-"""Write a layer as integer products."""
+"""Write a layer as integer matrix products (GEMMs), with SmoothQuant-style scaling and GPTQ-style rounding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class IntegerWeights:
 
     smoothing: Smoothing
     values: Array
-    steps: Array
+    scales: Array
     bias: Array
     outlier_weight: Array
 
@@ -33,12 +33,12 @@ def quantize(
     if smoothing.shift is not None:
         bias = bias + np.where(np.isin(np.arange(len(weight)), outliers), 0, smoothing.shift) @ weight
     if seen is None:
-        values, steps = round_weights(smoothed, saturates)
+        values, scales = round_weights(smoothed, saturates)
     else:
         mean, weighted = seen.centred(smoothing.apply)
-        values, steps = round_weights(smoothed, saturates, weighted if compensate else None)
-        bias = bias + mean @ (smoothed - values * steps)
-    return IntegerWeights(smoothing, values, steps, bias.astype(np.float32), weight[outliers])
+        values, scales = round_weights(smoothed, saturates, weighted if compensate else None)
+        bias = bias + mean @ (smoothed - values * scales)
+    return IntegerWeights(smoothing, values, scales, bias.astype(np.float32), weight[outliers])
 
 
 def replace_layer(layer: Layer, results: Sequence[ir.Value]) -> None:
@@ -62,9 +62,10 @@ def write_integer_layer(write: Writer, layer: Layer, weights: IntegerWeights, pe
         rows = _patches(write, layer, rows, layer.inputs)
         high, low = (write.along(op_type, rows, [-1], keepdims=1) for op_type in ("ReduceMax", "ReduceMin"))
         reach = write("Max", high, write("Neg", low), np.float32(1e-20))
-        integers, step, zero = write.several(3, "DynamicQuantizeLinear", write("Mul", rows, write("Reciprocal", reach)))
+        unit_rows = write("Mul", rows, write("Reciprocal", reach))
+        integers, scale, zero = write.several(3, "DynamicQuantizeLinear", unit_rows)
     else:
-        integers, step, zero = write.several(3, "DynamicQuantizeLinear", rows)
+        integers, scale, zero = write.several(3, "DynamicQuantizeLinear", rows)
         # Patches overlap, and bytes are a quarter of the copying.
         integers = _patches(write, layer, integers, layer.inputs)
     outliers = None
@@ -76,7 +77,7 @@ def write_integer_layer(write: Writer, layer: Layer, weights: IntegerWeights, pe
     for product in layer.products:
         columns = slice(start, start := start + product.shape[1])
         bias = weights.bias[columns]
-        operands = (integers, weights.values[:, columns], step, weights.steps[columns], zero, None)
+        operands = (integers, weights.values[:, columns], scale, weights.scales[columns], zero, None)
         result = write(f"{CONTRIB}.MatMulIntegerToFloat", *operands, bias if reach is None else None)
         if reach is not None:
             result = write("Add", write("Mul", result, reach), bias)

@@ -1,4 +1,4 @@
-"""Calibrated int8 in QuantizeLinear and DequantizeLinear pairs, for convolutional networks."""
+"""Static int8 in QuantizeLinear and DequantizeLinear (QDQ) pairs, for convolutional networks."""
 
 import functools
 from collections.abc import Sequence
@@ -186,17 +186,17 @@ class _Mixer:
         if kernel is None:
             return [write("Conv", *conv.inputs, **conv.attributes)]
         source = self._round(write, operand(conv, 0), operand(conv, 0))
-        result = write("Conv", source, kernel.values * kernel.steps, kernel.bias, **conv.attributes)
+        result = write("Conv", source, kernel.values * kernel.scales, kernel.bias, **conv.attributes)
         return [self._round(write, result, _activated(conv))]
 
     def _round(self, write: Writer, value: ir.Value, like: ir.Value) -> ir.Value:
         low, high = self._limits.get(str(like.name), (0, 0))
         if low == high:
             return value
-        step = np.float32((high - low) / 255)
+        scale = np.float32((high - low) / 255)
         # In plain arithmetic, which the runtime will not take for a request to quantize.
         clipped = write("Clip", value, np.float32(low), np.float32(high))
-        return write("Mul", write("Round", write("Div", clipped, step)), step)
+        return write("Mul", write("Round", write("Div", clipped, scale)), scale)
 
 
 def _shield(node: ir.Node) -> None:

@@ -48,7 +48,7 @@ def run(job: Job) -> Built:
         tried = []
         for method in METHODS:
             mixer = _Mixer(job, model, spreads, method)
-            options = int8_or_float(len(find_layers(model.graph, mixer.steps)))
+            options = int8_or_float(len(find_layers(model.graph, mixer.input_scales)))
             if not options:
                 return Built(declined="the graph has no convolution or matrix product with constant weights")
             tried_mix = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
@@ -56,63 +56,60 @@ def run(job: Job) -> Built:
             if tried_mix.forecast.passes or clock.left < 8 * tried_mix.seconds:
                 break
         tried_mix, mixer, method = max(tried, key=lambda each: (each[0].forecast.passes, each[0].forecast.snr_db))
-        return Built(
-            note=f"{improve(mixer, options, tried_mix, job, clock).keep(job.target)}, symmetric {method} ranges",
-            has_fixed_ranges=True,
-        )
+        kept = improve(mixer, options, tried_mix, job, clock).keep(job.target)
+        return Built(note=f"{kept}, symmetric {method} ranges", has_fixed_ranges=True)
 
 
-def find_layers(graph: ir.Graph, steps: Mapping[str, float]) -> list[ir.Node]:
-    """Those with constant float weights, and an input whose step is known."""
+def find_layers(graph: ir.Graph, input_scales: Mapping[str, float]) -> list[ir.Node]:
+    """Those with constant float weights, and an input whose scale is known."""
     return [
         node
         for node in graph
         if (is_op(node, "Conv") or (is_op(node, "MatMul", "Gemm") and rank(node.inputs[1]) == 2))
         and is_constant(node.inputs[1])
         and operand(node, 1).dtype == FLOAT
-        and operand(node, 0).name in steps
+        and operand(node, 0).name in input_scales
     ]
 
 
-def quantize_layers(layers: Sequence[ir.Node], steps: Mapping[str, float]) -> None:
+def quantize_layers(layers: Sequence[ir.Node], input_scales: Mapping[str, float]) -> None:
     """The weights stay in float behind their pair, and TensorRT folds them when it builds."""
     shared: dict[ir.Value, ir.Value] = {}
     for node in layers:
         write, source = Writer(node), operand(node, 0)
         if source not in shared:
-            shared[source] = _pair(write, source, np.array(steps[str(source.name)], np.float32))
-        axis, scales = _weight_steps(node)
+            shared[source] = _pair(write, source, np.array(input_scales[str(source.name)], np.float32))
+        axis, scales = _weight_scales(node)
         node.replace_input_with(0, shared[source])
         node.replace_input_with(1, _pair(write, operand(node, 1), scales.ravel(), axis=axis))
 
 
-def _pair(write: Writer, value: ir.Value, step: Array, **attributes: int) -> ir.Value:
-    scale, zero = write.constant(step), write.constant(np.zeros(step.shape, np.int8))
-    return write(
-        "DequantizeLinear", write("QuantizeLinear", value, scale, zero, **attributes), scale, zero, **attributes
-    )
+def _pair(write: Writer, value: ir.Value, scales: Array, **attributes: int) -> ir.Value:
+    scale, zero = write.constant(scales), write.constant(np.zeros(scales.shape, np.int8))
+    quantized = write("QuantizeLinear", value, scale, zero, **attributes)
+    return write("DequantizeLinear", quantized, scale, zero, **attributes)
 
 
-def _weight_steps(node: ir.Node) -> tuple[int, Array]:
-    """The axis of the output channels, and each one's step, shaped to broadcast against the weights."""
+def _weight_scales(node: ir.Node) -> tuple[int, Array]:
+    """The axis of the output channels, and each one's scale, shaped to broadcast against the weights."""
     weight = constant(node.inputs[1])
     assert weight is not None
     axis = 0 if node.op_type == "Conv" or attribute(node, "transB") else 1
     reach = np.abs(weight).max(tuple(other for other in range(weight.ndim) if other != axis), keepdims=True)
-    step = reach / np.float32(_LARGEST)
-    return axis, np.where(step >= np.finfo(np.float32).tiny, step, np.float32(1))
+    scales = reach / np.float32(_LARGEST)
+    return axis, np.where(scales >= np.finfo(np.float32).tiny, scales, np.float32(1))
 
 
 class _Mixer:
     def __init__(self, job: Job, model: ir.Model, spreads: Mapping[str, Spread], method: str) -> None:
         self._job, self._model = job, model
         reaches = {name: max(map(abs, spread.limits(method))) for name, spread in spreads.items()}
-        self.steps = {name: reach / _LARGEST for name, reach in reaches.items() if reach > 1e-30}
+        self.input_scales = {name: reach / _LARGEST for name, reach in reaches.items() if reach > 1e-30}
 
     def build(self, mix: Sequence[Choice[bool]], path: Path) -> Call:
         model = self._model.clone()
-        layers = zip(find_layers(model.graph, self.steps), mix, strict=True)
-        quantize_layers([node for node, choice in layers if choice.how], self.steps)
+        layers = zip(find_layers(model.graph, self.input_scales), mix, strict=True)
+        quantize_layers([node for node, choice in layers if choice.how], self.input_scales)
         clean(model)
         save_model(model, path)
         # Fused into this CPU's integer kernels, the pairs could saturate, which they do not on a GPU.
@@ -121,7 +118,7 @@ class _Mixer:
     def harm(self, mix: Sequence[Choice[bool]], cases: Sequence[Path], clock: Clock) -> Array:
         model = self._model.clone()
         board = Switchboard(model, len(mix))
-        for number, node in reversed(list(enumerate(find_layers(model.graph, self.steps)))):
+        for number, node in reversed(list(enumerate(find_layers(model.graph, self.input_scales)))):
             branches = (functools.partial(self._simulate, node=node, rounded=rounded) for rounded in (True, False))
             replace(node.outputs[0], board.switch(number, node, *branches)[0])
             discard(node)
@@ -130,8 +127,9 @@ class _Mixer:
     def _simulate(self, write: Writer, node: ir.Node, rounded: bool) -> list[ir.Value]:
         inputs: list[NodeInput] = list(node.inputs)
         if rounded:
-            step, scales = np.float32(self.steps[str(operand(node, 0).name)]), _weight_steps(node)[1]
-            levels = write("Round", write("Div", inputs[0], step))
-            inputs[0] = write("Mul", write("Clip", levels, np.float32(-_LARGEST - 1), np.float32(_LARGEST)), step)
+            input_scale, scales = np.float32(self.input_scales[str(operand(node, 0).name)]), _weight_scales(node)[1]
+            levels = write("Round", write("Div", inputs[0], input_scale))
+            clipped = write("Clip", levels, np.float32(-_LARGEST - 1), np.float32(_LARGEST))
+            inputs[0] = write("Mul", clipped, input_scale)
             inputs[1] = np.round(np.asarray(constant(node.inputs[1])) / scales) * scales
         return [write(node.op_type, *inputs, **node.attributes)]

@@ -27,7 +27,7 @@ MIN_WEIGHTS = 4096  # Below this, quantizing the input costs more than the produ
 
 @dataclass(frozen=True)
 class Product:
-    """`result` is the value after the bias."""
+    """One matrix product (GEMM) with constant weights. `result` is the value after the bias."""
 
     node: ir.Node
     result: ir.Value
@@ -75,7 +75,7 @@ class Layer:
 
 
 def find_layers(graph: ir.Graph) -> list[Layer]:
-    """In the order of the graph, without those of its subgraphs."""
+    """The layers in the order of the graph, without those of its subgraphs."""
     groups: dict[ir.Value, list[Product]] = {}
     for node in graph:
         if (product := read_product(node)) is not None:

@@ -10,7 +10,7 @@ from modelport.backends.onnx.quantize.layers import Layer
 from modelport.backends.onnx.quantize.noise import NoiseModel, Smoothing, floored, reach_of
 from modelport.backends.onnx.quantize.statistics import Activations
 from modelport.build.quantize.mix import Choice, pareto_front
-from modelport.build.quantize.rounding import steps
+from modelport.build.quantize.rounding import weight_scales
 from modelport.runtime.core.tensors import Array
 
 # Times are in float multiply-adds. They only rank schemes, so rough figures serve.
@@ -24,14 +24,14 @@ _TIME_PER_NOISE = 0.02  # Before anything is measured, a tenth of the noise is w
 
 @dataclass(frozen=True)
 class Scheme:
-    """`per_row` scales each token by itself, where otherwise the largest sets the step for all."""
+    """`per_row` scales each token by itself, where otherwise the largest sets the scale for all."""
 
     smoothing: Smoothing
     per_row: bool = False
 
 
 def list_choices(layer: Layer, seen: Activations | None, saturates: bool) -> list[Choice[Scheme]]:
-    """From the fastest to float, each quieter than the one before."""
+    """The ways to run a layer, from the fastest to float, each quieter than the one before."""
     choices = [_in_float(layer, seen)]
     if seen is None:
         return choices
@@ -79,14 +79,14 @@ def _time(layer: Layer, rows: float, smoothing: Smoothing, per_row: bool, satura
 
 
 class _Estimate(NoiseModel):
-    """For ONNX Runtime's operators, which take their scale from the range of a tensor or of a row."""
+    """The noise model of ONNX Runtime's operators, which take their scale from a tensor's or a row's range."""
 
     def __init__(self, layer: Layer, seen: Activations, saturates: bool) -> None:
         super().__init__(layer.weight(), seen, columns=256, rows=128)
         self._seen, self._saturates, self._taps = seen, saturates, layer.taps
 
     def smoothings(self) -> Iterator[Smoothing]:
-        """No smoothing, and the best gains with and without a shift and outliers."""
+        """No smoothing, and the best SmoothQuant-style gains with and without a shift and outliers."""
         yield Smoothing()
         low, high = self._by_channel(self._seen.low.min(0), np.min), self._by_channel(self._seen.high.max(0), np.max)
         centre = self._by_channel((self._seen.low + self._seen.high).mean(0) / 2, np.mean)
@@ -114,7 +114,7 @@ class _Estimate(NoiseModel):
             squared_span = np.square(high.max(1, initial=0) - low.min(1, initial=0)).mean()
         # A channel that hardly leaves zero loses no more than it has.
         error = np.minimum(squared_span / 255**2 / 12, 4 * self.importance @ np.square(rows))
-        squared_scales = np.square(steps(smoothing.offset(self.weight), self._saturates)).mean()
+        squared_scales = np.square(weight_scales(smoothing.offset(self.weight), self._saturates)).mean()
         return self.noise(smoothing, error, squared_scales)
 
     def _by_channel(self, values: Array, pool: Callable[..., Array]) -> Array:

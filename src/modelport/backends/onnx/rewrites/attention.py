@@ -36,11 +36,8 @@ class FoundAttention:
 
 
 def fuse_attention(node: ir.Node) -> ir.Value | None:
-    found = (
-        match_attention(node)
-        if is_op(node, "MatMul") and node.outputs[0].dtype == FLOAT and opset(node) >= 13
-        else None
-    )
+    is_float_product = is_op(node, "MatMul") and node.outputs[0].dtype == FLOAT
+    found = match_attention(node) if is_float_product and opset(node) >= 13 else None
     if found is None:
         return None
     query, key, value = dims(found.query), dims(found.key), dims(found.value)
@@ -105,11 +102,9 @@ def match_attention(node: ir.Node) -> FoundAttention | None:
     product, scale, biases = scores
     (query, query_scale), (key, key_scale) = _unscaled(operand(product, 0)), _unscaled(operand(product, 1))
     scale *= query_scale * key_scale
-    return (
-        FoundAttention(query, key, operand(node, 1), biases, scale, weights is not node.inputs[0])
-        if scale > 0
-        else None
-    )
+    if not scale > 0:
+        return None
+    return FoundAttention(query, key, operand(node, 1), biases, scale, weights is not node.inputs[0])
 
 
 def _split_scores(scores: ir.Value) -> tuple[ir.Node, float, list[ir.Value]] | None:

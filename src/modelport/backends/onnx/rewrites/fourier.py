@@ -149,11 +149,8 @@ def _dft_basis(given: int, length: int, points: int, inverse: bool, onesided: bo
 
 def _first_stage(length: int) -> int | None:
     """The factor of `length` that makes two stages cheapest, if they are worth it."""
-    costs = {
-        first: length * (first + 2) + (first // 2 + 1) * 4 * (length // first) ** 2
-        for first in range(4, 129)
-        if length % first == 0 and length // first >= 16
-    }
+    factors = [first for first in range(4, 129) if length % first == 0 and length // first >= 16]
+    costs = {first: length * (first + 2) + (first // 2 + 1) * 4 * (length // first) ** 2 for first in factors}
     best = min(costs, key=costs.__getitem__, default=None)
     return best if best and length >= TWO_STAGES_FROM and costs[best] < min(length**2 / 3, _MAX_BASIS) else None
 

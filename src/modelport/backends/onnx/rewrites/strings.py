@@ -35,13 +35,9 @@ def replace_text(write: Writer, texts: ir.Value, olds: Sequence[str], new: str) 
     flat = _flat(write, texts)
     for old in olds:
         pieces, counts = write.several(2, "StringSplit", flat, delimiter=old)
-        flat = write(
-            "Loop",
-            write("ReduceMax", counts, keepdims=0),
-            None,
-            write("Expand", _text(write, ""), write("Shape", flat)),
-            body=_joining(pieces, counts, new),
-        )
+        longest = write("ReduceMax", counts, keepdims=0)
+        blanks = write("Expand", _text(write, ""), write("Shape", flat))
+        flat = write("Loop", longest, None, blanks, body=_joining(pieces, counts, new))
     return write("Reshape", flat, write("Shape", texts))
 
 
@@ -55,11 +51,9 @@ def _string(text: str) -> ir.StringTensor:
 
 def _joining(pieces: ir.Value, counts: ir.Value, between: str) -> ir.Graph:
     """A loop's body, which adds one column of pieces to the texts."""
-    column, going, so_far = (
-        ir.Value(type=ir.TensorType(_T.INT64), shape=ir.Shape([])),
-        ir.Value(type=ir.TensorType(_T.BOOL), shape=ir.Shape([])),
-        ir.Value(type=ir.TensorType(_T.STRING)),
-    )
+    column = ir.Value(type=ir.TensorType(_T.INT64), shape=ir.Shape([]))
+    going = ir.Value(type=ir.TensorType(_T.BOOL), shape=ir.Shape([]))
+    so_far = ir.Value(type=ir.TensorType(_T.STRING))
     nodes: list[ir.Node] = []
 
     def add(operator: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:

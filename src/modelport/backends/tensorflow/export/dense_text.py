@@ -14,11 +14,8 @@ _PUNCTUATION = f"[{re.escape(string.punctuation)}]"
 def dense_calls(layers: Sequence[Any]) -> list[tuple[Any, str, Any]]:
     """For `layers.changed`."""
     found = [layer for layer in layers if type(layer).__name__ == "TextVectorization"]
-    return [
-        (layer, "call", functools.partial(_vectorised, layer))
-        for layer in found
-        if layer._split in ("whitespace", None)
-    ]
+    supported = [layer for layer in found if layer._split in ("whitespace", None)]
+    return [(layer, "call", functools.partial(_vectorised, layer)) for layer in supported]
 
 
 def _vectorised(layer: Any, inputs: Any) -> Any:

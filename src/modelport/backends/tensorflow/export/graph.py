@@ -71,11 +71,9 @@ def freeze(function: Any, signature: Signature, apart_from: float = np.inf) -> F
 
 def _tables(function: Any, graph: Any) -> dict[str, tuple[Array, Array]]:
     """Each lookup is made to read its table's handle directly."""
-    variables, nodes, found = (
-        {id(each.handle) for each in function.variables},
-        {node.name: node for node in graph.node},
-        {},
-    )
+    variables = {id(each.handle) for each in function.variables}
+    nodes = {node.name: node for node in graph.node}
+    found = {}
     captured = zip(function.captured_inputs, function.inputs[::-1][: len(function.captured_inputs)][::-1], strict=True)
     handles = {
         inner.op.name: outer for outer, inner in captured if outer.dtype == tf.resource and id(outer) not in variables

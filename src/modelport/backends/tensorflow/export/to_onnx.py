@@ -1,4 +1,4 @@
-"""A TensorFlow entry as ONNX: tf2onnx translates the operators, and our passes undo TensorFlow's habits."""
+"""A TensorFlow entry as ONNX: tf2onnx translates the operators, and our passes undo TensorFlow's idioms."""
 
 import dataclasses
 import functools

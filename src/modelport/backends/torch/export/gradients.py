@@ -32,9 +32,8 @@ def takes_gradients(job: Job, entry: TorchEntry) -> bool:
 
 def with_gradients_spelt_out(flat: torch.nn.Module, example: Sequence[torch.Tensor]) -> torch.nn.Module:
     flat.requires_grad_(False)
-    table: Any = dict(core_aten_decompositions()) | get_decompositions(
-        [_ATEN.native_layer_norm, _ATEN.native_group_norm]
-    )
+    norms = get_decompositions([_ATEN.native_layer_norm, _ATEN.native_group_norm])
+    table: Any = dict(core_aten_decompositions()) | norms
     table[_ATEN.convolution_backward.default] = _convolution_backward
     recorded: torch.nn.Module = make_fx(flat, table, "symbolic", _allow_non_fake_inputs=True)(*example)
     return recorded

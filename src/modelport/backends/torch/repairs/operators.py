@@ -12,8 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from modelport.backends.torch.repairs import complex_tensor, pooling, scatter, spectral
 from modelport.backends.torch.repairs.complex_tensor import atan2
-from modelport.backends.torch.repairs.lacking import images as pictures
-from modelport.backends.torch.repairs.lacking import layouts, linear_algebra, ranks, scans, special
+from modelport.backends.torch.repairs.lacking import images, layouts, linear_algebra, ranks, scans, special
 from modelport.backends.torch.repairs.nodes import is_tracing
 from modelport.backends.torch.repairs.views import Views
 
@@ -119,7 +118,7 @@ _REAL: dict[str, Callable[..., Any]] = {
     **pooling.OPERATORS,
     **scatter.OPERATORS,
 }
-for _family in (layouts, linear_algebra, pictures, ranks, scans, special):
+for _family in (layouts, linear_algebra, images, ranks, scans, special):
     _REAL |= _family.OPERATORS
 _WITH_NODES = spectral.OPERATORS | complex_tensor.MAKERS
 _COMPOSITE = ("multi_head_attention_forward",)  # Written in Python, over operators that may need replacing.

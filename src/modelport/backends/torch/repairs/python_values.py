@@ -21,7 +21,7 @@ from modelport.backends.torch.repairs.control_flow import gathered
 from modelport.backends.torch.repairs.counted import Collected, Counted, Given, as_counted
 from modelport.backends.torch.repairs.nodes import as_tensor, is_traced, is_tracing
 
-ndarray: Any = vars(tensor_numpy)["ndarray"]  # torch's stand-in for a NumPy array, which holds a tensor.
+ndarray: Any = vars(tensor_numpy)["ndarray"]  # torch's substitute for a NumPy array, which holds a tensor.
 
 
 def _is_size(value: Any) -> bool:
@@ -193,11 +193,8 @@ def substitute(function: Any, flow: bool) -> Any:
     library = str(getattr(function, "__module__", None) or type(function).__module__)
     replacement = None
     if library.startswith(("builtins", "math", "torch")) and not isinstance(function, torch.nn.Module):
-        replacement = (
-            (_NUMBERS | _SEQUENCES if flow else _NUMBERS).get(function)
-            if owner is None or inspect.ismodule(owner)
-            else None
-        )
+        replacements = _NUMBERS | _SEQUENCES if flow else _NUMBERS
+        replacement = replacements.get(function) if owner is None or inspect.ismodule(owner) else None
     elif library.startswith("numpy") and not isinstance(owner, np.ndarray):
         replacement = _through_torch(
             getattr(tensor_numpy, library.split(".")[1], None) if "." in library else None, name

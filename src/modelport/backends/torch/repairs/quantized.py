@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from modelport.backends.torch.repairs import quantized_cells as quantized_cells
+from modelport.backends.torch.repairs import quantized_cells
 from modelport.backends.torch.repairs.nodes import concrete, is_tracing, node, untraced
 
 _LEAST_SCALE = 6.1e-5  # torch's own, for a range that it finds at run time.

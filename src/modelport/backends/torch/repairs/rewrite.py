@@ -166,11 +166,8 @@ class _Body(ast.NodeTransformer):
             return node
         name = f"_modelport_branch_{next(self._numbers)}"
         restore = f"if {name}.traced: [{', '.join(variables)}] = {name}."
-        start, first, second, end = _statements(
-            f"{name} = 0\nif {name}.takes(True):\n {restore}enter()\nif {name}.takes(False):\n {restore}enter()\n"
-            f"{restore}merge()",
-            node,
-        )
+        branches = f"if {name}.takes(True):\n {restore}enter()\nif {name}.takes(False):\n {restore}enter()"
+        start, first, second, end = _statements(f"{name} = 0\n{branches}\n{restore}merge()", node)
         assert isinstance(start, ast.Assign) and isinstance(first, ast.If) and isinstance(second, ast.If)
         start.value = hook_call(
             "branch", self._place(node), node.test, _readers(variables, node), ast.Constant(changed)

@@ -46,13 +46,8 @@ def refuse_checkpoint(path: Path, context: Context) -> NoReturn:
         elif key := next((key for key in ("model_state_dict", "state_dict") if _pickled(key) in text), None):
             steps[2] = f"model.load_state_dict(weights[{key!r}])"
     imports = "import safetensors.torch" if "safetensors" in steps[min(1, len(steps) - 1)] else "import torch"
-    lines = [
-        imports,
-        "from my_project import MyModel",
-        "",
-        "def get_model():",
-        *(f"    {step}" for step in (*steps, "return model.eval()")),
-    ]
+    body = [f"    {step}" for step in (*steps, "return model.eval()")]
+    lines = [imports, "from my_project import MyModel", "", "def get_model():", *body]
     raise InputError(
         f"{path} is a checkpoint, not TorchScript: it has weights but no code. "
         "Write a model file like this one, and name that as the source:\n" + "\n".join(f"  {line}" for line in lines)

@@ -19,7 +19,7 @@ _MOST_FILLS = 4  # Masks that are added to each other give a few.
 
 
 def as_rows(array: Array, has_rows: bool) -> Array:
-    """In float64, with the rows along axis 0 and at least one more axis. A complex number is two values."""
+    """The array in float64, with rows along axis 0 and at least one more axis. A complex number is two values."""
     if array.dtype.kind == "c":
         array = np.stack([array.real, array.imag], -1)
     rows = np.asarray(array if has_rows else array[None], np.float64)
@@ -54,7 +54,7 @@ class Answers:
         return self.arrays[0].ndim
 
     def size(self, axis: int) -> int | None:
-        """None if it varies."""
+        """The size of an axis, or None if it varies."""
         sizes = {array.shape[axis] for array in self.arrays}
         return sizes.pop() if len(sizes) == 1 else None
 

@@ -31,7 +31,7 @@ class Channels:
 
 
 def find_channels(answers: Answers, axis: int | None) -> tuple[Channels, ...]:
-    """Along `axis`, along every short one, and cell by cell in a small table."""
+    """The ways to divide an output: along `axis`, along every short one, and cell by cell in a small table."""
     sizes = [None, *(answers.size(each) for each in range(1, answers.rank))]
     shapes = [
         shape

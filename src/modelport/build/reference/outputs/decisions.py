@@ -71,9 +71,9 @@ def thresholds(expected: Array, got: Array, data: Array, meaning: Meaning) -> Co
 class DecisionTally:
     """Every decision counts in the agreement. `seen` and `lost` count the clear ones, by class or label."""
 
-    def __init__(self, decision: Decision, yardstick: OutputStatistics) -> None:
-        self.decision, self._yardstick = decision, yardstick
-        self._near_tie = yardstick.near_ties.get(decision, 0.0)
+    def __init__(self, decision: Decision, stats: OutputStatistics) -> None:
+        self.decision, self._stats = decision, stats
+        self._near_tie = stats.near_ties.get(decision, 0.0)
         self._reset()
 
     def _reset(self) -> None:
@@ -82,7 +82,7 @@ class DecisionTally:
         self.total = self._flips = self._contests = 0
 
     def add(self, expected: Array, got: Array, data: Array) -> None:
-        meaning = self._yardstick.meaning
+        meaning = self._stats.meaning
         if self.decision == "threshold":
             self._count(thresholds(expected, got, data, meaning))
         else:
@@ -109,7 +109,7 @@ class DecisionTally:
         is how far the errors move them. Pairs of rows are many, and so is a count of them. A threshold that is only
         possible may lie in the tail of a quantity, where the few values beyond it say nothing.
         """
-        meaning, (contests, share) = self._yardstick.meaning, self.contests()
+        meaning, (contests, share) = self._stats.meaning, self.contests()
         is_doubtful = self.decision == "threshold" and not (meaning.is_certain or meaning.is_probability)
         if self.decision == "order" or is_doubtful or len(contests) < MIN_HOLDOUT_ROWS or not self.total:
             return 0.0
@@ -141,7 +141,7 @@ def most_lost(seen: Mapping[int, int], lost: Counter[int], allowed: float) -> in
         if lost[kind] <= allowed * seen[kind]:
             break
         is_rare_and_gone = 2 * lost[kind] > seen[kind] and statistics.median(seen.values()) >= _WELL_SHOWN
-        if is_rare_and_gone or _chance_of(lost[kind], seen[kind], allowed) * len(seen) < _BY_CHANCE:
+        if is_rare_and_gone or _probability_of(lost[kind], seen[kind], allowed) * len(seen) < _BY_CHANCE:
             return kind
     return None
 
@@ -149,8 +149,8 @@ def most_lost(seen: Mapping[int, int], lost: Counter[int], allowed: float) -> in
 class OrderTally(DecisionTally):
     """Every pair of rows is a decision: which of the two scores higher."""
 
-    def __init__(self, yardstick: OutputStatistics) -> None:
-        super().__init__("order", yardstick)
+    def __init__(self, stats: OutputStatistics) -> None:
+        super().__init__("order", stats)
         self._scores: list[Array] = []
 
     def add(self, expected: Array, got: Array, data: Array) -> None:
@@ -168,7 +168,7 @@ class OrderTally(DecisionTally):
         self._count(Contests(lead, rival, rival > 0, np.full(len(lead), -1), np.ones(len(lead), bool)))
 
 
-def _chance_of(lost: int, count: int, rate: float) -> float:
+def _probability_of(lost: int, count: int, rate: float) -> float:
     """Chernoff's bound on losing so many of `count` rows or more, where each is lost at this `rate`."""
     share, rate = lost / count, max(rate, 1e-12)
     rest = (1 - share) * math.log((1 - share) / (1 - rate)) if share < 1 else 0.0

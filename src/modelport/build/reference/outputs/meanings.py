@@ -85,15 +85,15 @@ def _normalized(answers: Answers) -> Meaning | None:
     """The result of a softmax, or its logarithm."""
     for axis in answers.channel_axes[::-1] if answers.rank > 2 else [1]:
         for is_probability in (True, False):
-            chances = (array if is_probability else np.exp(array) for array in answers.arrays)
-            if all(_sums_to_one(each, axis) for each in chances):
+            probabilities = (array if is_probability else np.exp(array) for array in answers.arrays)
+            if all(_sums_to_one(each, axis) for each in probabilities):
                 return Meaning((_choice(answers, axis),), axis, is_certain=True, is_probability=is_probability)
     return None
 
 
-def _sums_to_one(chances: Array, axis: int) -> bool:
-    totals = np.nansum(chances, axis)[~np.isnan(chances).all(axis)]
-    return not (chances < 0).any() and bool(np.allclose(totals, 1, atol=2e-3))
+def _sums_to_one(probabilities: Array, axis: int) -> bool:
+    totals = np.nansum(probabilities, axis)[~np.isnan(probabilities).all(axis)]
+    return not (probabilities < 0).any() and bool(np.allclose(totals, 1, atol=2e-3))
 
 
 def _choice(answers: Answers, axis: int) -> Decision:
@@ -128,7 +128,7 @@ def _probabilities(answers: Answers, axis: int | None, is_named: bool) -> Meanin
     """All of the output, or some channels beside larger ones, as a detector's confidence is beside its boxes."""
     if _is_within_one(answers.by_channel(None)):
         if not is_named and answers.is_shaped_like(floats=True):
-            return Meaning()  # A picture, or a mask to multiply the input with.
+            return Meaning()  # An image, or a mask to multiply the input with.
         if _has_unit_length(answers):
             return _embedding(answers)
         has_labels = axis is not None and answers.size(axis) is not None

@@ -34,7 +34,7 @@ class OutputStatistics:
     always above zero, so that a small value is no near miss of zero but a small answer.
 
     It measures every value but the `fills`. With an `outlier_level`, it leaves out padding and outliers instead, which
-    could drown the errors of the rest. One that has such a `stricter` yardstick holds the output to both.
+    could drown the errors of the rest. One that has `stricter` statistics for that holds the output to both.
     """
 
     meaning: Meaning = field(default_factory=Meaning)
@@ -72,37 +72,35 @@ def make_statistics(cases: Iterable[Case], meanings: Mapping[str, Meaning]) -> d
 
 
 def statistics_of(cases: Sequence[Path], gate: Gate) -> dict[str, OutputStatistics]:
-    """For outputs of which nothing is known but these Case files and the gate's `scores`."""
+    """Statistics for outputs of which nothing is known but these Case files and the gate's `scores`."""
     hints: dict[str, Hint] = dict.fromkeys(gate.scores, "scores")
     return make_statistics(map(read_case, cases), find_meanings(map(read_case, cases), hints))
 
 
 def softmax(scores: Array, axis: int) -> Array:
-    """NaN is no data, and stays NaN."""
+    """A softmax in which NaN is no data, and stays NaN."""
     powers = np.exp(scores - np.nanmax(scores, axis, keepdims=True))
     return np.asarray(powers / np.nansum(powers, axis, keepdims=True))
 
 
 def _with_softmax(answers: Answers, meaning: Meaning) -> OutputStatistics:
     """Scores that are known to be read through a softmax or a sigmoid share one unit. Other channels have their own."""
-    yardstick = _yardstick(answers, meaning)
+    stats = _measure_output(answers, meaning)
     if meaning.is_certain and meaning.is_probability:
-        return yardstick
+        return stats
     if meaning.decisions not in (("class",), ("position",)) or not meaning.is_certain:
-        return dataclasses.replace(
-            yardstick, channels=find_channels(answers, yardstick.axis or _channel_axis(answers, 2))
-        )
-    chances = dataclasses.replace(answers, arrays=[softmax(array, meaning.axis) for array in answers.arrays])
-    after = _yardstick(chances, Meaning(is_certain=True, is_probability=True))
-    return dataclasses.replace(yardstick, after_softmax=after)
+        return dataclasses.replace(stats, channels=find_channels(answers, stats.axis or _channel_axis(answers, 2)))
+    probabilities = dataclasses.replace(answers, arrays=[softmax(array, meaning.axis) for array in answers.arrays])
+    after = _measure_output(probabilities, Meaning(is_certain=True, is_probability=True))
+    return dataclasses.replace(stats, after_softmax=after)
 
 
 def channel_weights(bands: Array, variances: Array) -> Array:
-    """They bring every band to one scale. A channel that hardly moves is set against the largest."""
+    """Weights that bring every band to one scale. A channel that hardly moves is set against the largest."""
     return np.asarray(1 / np.maximum(np.append(variances, variances.max())[bands], 1e-300))
 
 
-def _yardstick(answers: Answers, meaning: Meaning) -> OutputStatistics:
+def _measure_output(answers: Answers, meaning: Meaning) -> OutputStatistics:
     axis = _channel_axis(answers)
     values, near_ties = answers.by_channel(axis), _near_ties(answers, meaning)
     if len(values) < LEAST_VALUES or np.nansum(np.nanvar(values, 0)) <= CONSTANT**2 * np.nanmean(values**2):
@@ -133,7 +131,7 @@ def _median(values: Array, axis: int) -> Array:
 
 
 def _channel_axis(answers: Answers, least_values: int = LEAST_VALUES) -> int | None:
-    """The one along which offsets and scales differ most."""
+    """The axis along which offsets and scales differ most."""
 
     def unexplained(axis: int) -> float:
         values = answers.by_channel(axis)

@@ -1,1 +1,1 @@
-"""Find a source's task, and check its steps against the source's own processor."""
+"""Find a source's task, and check its preprocessing against the source's own processor."""

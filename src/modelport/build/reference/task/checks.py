@@ -15,7 +15,7 @@ from modelport.runtime.tasks.rows import Batches, Row
 
 _MEDIA = {"rerank": "text", "entities": "text", "answer": "text", "detect": "image", "segment": "image"}
 _CLASS_AXES = {"classify": 1, "rerank": 1, "entities": 2, "detect": 2, "segment": 1, "transcribe": 2}
-_OTHER_SCALE = 20  # Samples so many times larger than the steps can make were scaled otherwise, as 255 is to 1.
+_OTHER_SCALE = 20  # Samples so many times larger than preprocessing can make were scaled otherwise, as 255 is to 1.
 _FAR = 100.0  # An input so many times larger takes a logit out of 0 to 1, and leaves a probability within it.
 _BOX_RANGE = (-1, 2)  # A box may reach past the image, but not by its whole size.
 
@@ -49,9 +49,9 @@ def model_inputs(record: TaskRecord, signature: Signature, row: Row) -> Tensors:
     return inputs
 
 
-def check_sample_range(steps: ImagePreprocessing, samples: Sequence[Array]) -> None:
-    """`samples` are the tensors that the user gave for the input that the steps make."""
-    ends = (np.array([[0.0], [255.0]]) * steps.scale - steps.mean) / steps.std
+def check_sample_range(config: ImagePreprocessing, samples: Sequence[Array]) -> None:
+    """`samples` are the tensors that the user gave for the input that preprocessing makes."""
+    ends = (np.array([[0.0], [255.0]]) * config.scale - config.mean) / config.std
     largest = max((float(np.abs(each.astype(np.float64)).max(initial=0)) for each in samples), default=0.0)
     if largest > _OTHER_SCALE * np.abs(ends).max():
         raise InputError(

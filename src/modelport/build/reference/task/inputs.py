@@ -18,7 +18,7 @@ _SECONDS = (1.3, 0.7)
 _SAYING_ALL: dict[str, dict[str, Any]] = {"detect": {"threshold": 0.0}, "classify": {"top_k": None}}
 
 
-def _picture(height: int, width: int) -> Any:
+def _image(height: int, width: int) -> Any:
     """Blotches of colour with sharp edges, which show a shift of one pixel, or another filter."""
     from PIL import Image
 
@@ -26,7 +26,7 @@ def _picture(height: int, width: int) -> Any:
     return Image.fromarray(cells).resize((width, height), Image.Resampling.NEAREST)
 
 
-def _sound(seconds: float, rate: int) -> Any:
+def _audio(seconds: float, rate: int) -> Any:
     time = np.arange(int(seconds * rate)) / rate
     hiss = np.random.default_rng(len(time)).normal(0.01, 0.02, len(time))
     return (0.3 * np.sin(2 * np.pi * 300 * time * (1 + time)) + hiss).astype(np.float32)
@@ -34,9 +34,9 @@ def _sound(seconds: float, rate: int) -> Any:
 
 def awkward_inputs(medium: Medium, rate: int | None) -> list[Any]:
     if medium == "image":
-        return [_picture(*size) for size in _IMAGES]
+        return [_image(*size) for size in _IMAGES]
     if medium == "audio":
-        return [_sound(seconds, rate or 16000) for seconds in _SECONDS]
+        return [_audio(seconds, rate or 16000) for seconds in _SECONDS]
     endless = " ".join(_SENTENCES) * 60
     return [*_SENTENCES, "  Spaces\tand\nlines ", endless, (_QUESTION, _SENTENCES[0]), (_QUESTION, endless)]
 
@@ -51,7 +51,7 @@ def inputs_to_answer(record: TaskRecord, samples: Sequence[Any], rate: int | Non
         own = [each for each in samples if isinstance(each, tuple) == takes_pairs and len("".join(each)) < 400]
         return [*own[:2], *((_QUESTION, each) if takes_pairs else each for each in _SENTENCES)], options
     if record.medium == "image":
-        first = samples[0] if samples else _picture(*_IMAGES[0])
+        first = samples[0] if samples else _image(*_IMAGES[0])
         return [first, first.rotate(180)], options
-    sound = min(samples, key=len)[: 3 * (rate or 16000)] if samples else _sound(_SECONDS[0], rate or 16000)
-    return [sound, sound[::-1].copy()], options
+    audio = min(samples, key=len)[: 3 * (rate or 16000)] if samples else _audio(_SECONDS[0], rate or 16000)
+    return [audio, audio[::-1].copy()], options

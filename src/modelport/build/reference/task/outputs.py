@@ -25,7 +25,7 @@ def token_states(signature: Signature) -> str | None:
 
 
 def outputs_for(record: TaskRecord, signature: Signature) -> tuple[str, ...]:
-    """Those that the record names; or those of the usual names; or else the first."""
+    """The outputs that the record names; or those of the usual names; or else the first."""
     if record.name == "generate":
         raise InputError("only a Hugging Face language model or encoder-decoder model generates text")
     ranks: tuple[int, ...]
@@ -36,10 +36,8 @@ def outputs_for(record: TaskRecord, signature: Signature) -> tuple[str, ...]:
         # A text model's pooler is trained for something else, if at all.
         pooled = () if "input_ids" in signature.input_names else ("pooler_output",)
         others = [name for name in specs if "logits" not in name]
-        usual, ranks = (
-            [name for name in (*_VECTORS, *pooled, *_STATES, *others) if name in specs][:1] or ["embeddings"],
-            (2, 3, 4),
-        )
+        usual = [name for name in (*_VECTORS, *pooled, *_STATES, *others) if name in specs][:1] or ["embeddings"]
+        ranks = (2, 3, 4)
     else:
         names, ranks = _USUAL[record.name]
         usual = list(names if specs.keys() >= set(names) or len(specs) < len(names) else list(specs)[: len(names)])

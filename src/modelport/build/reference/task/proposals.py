@@ -1,4 +1,4 @@
-"""Steps that may do what a Hugging Face processor does, going by its settings. Each is then tried against it."""
+"""Preprocessing that may do what a Hugging Face processor does, going by its settings. Each is tried against it."""
 
 import dataclasses
 import math
@@ -13,7 +13,7 @@ from modelport.runtime.tasks.record import AudioPreprocessing, ImagePreprocessin
 _FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}
 
 
-def with_steps(record: TaskRecord, encoder: ProcessorEncoder) -> Iterator[TaskRecord]:
+def with_preprocessing(record: TaskRecord, encoder: ProcessorEncoder) -> Iterator[TaskRecord]:
     part = encoder.parts[record.medium]
     if record.medium == "text":
         rules, cuts_start = encoder.rules, part.truncation_side == "left"
@@ -22,13 +22,13 @@ def with_steps(record: TaskRecord, encoder: ProcessorEncoder) -> Iterator[TaskRe
         )
         yield dataclasses.replace(record, text=text)
     elif record.medium == "image":
-        yield from (dataclasses.replace(record, picture=steps) for steps in _for_images(part))
+        yield from (dataclasses.replace(record, picture=each) for each in _for_images(part))
     else:
-        sound = AudioPreprocessing(part.sampling_rate, bool(getattr(part, "do_normalize", False)))
-        yield dataclasses.replace(record, sound=sound)
+        audio = AudioPreprocessing(part.sampling_rate, bool(getattr(part, "do_normalize", False)))
+        yield dataclasses.replace(record, sound=audio)
         if all(hasattr(part, name) for name in ("mel_filters", "n_fft", "hop_length", "n_samples")):
-            sound = dataclasses.replace(sound, frame=part.n_fft, hop=part.hop_length, samples=part.n_samples)
-            yield dataclasses.replace(record, sound=sound)
+            audio = dataclasses.replace(audio, frame=part.n_fft, hop=part.hop_length, samples=part.n_samples)
+            yield dataclasses.replace(record, sound=audio)
 
 
 def _for_images(part: Any) -> Iterator[ImagePreprocessing]:
@@ -41,7 +41,7 @@ def _for_images(part: Any) -> Iterator[ImagePreprocessing]:
 
     size, crop = dict(setting("do_resize", "size") or {}), dict(setting("do_center_crop", "crop_size") or {})
     mean, std = setting("do_normalize", "image_mean"), setting("do_normalize", "image_std")
-    steps = ImagePreprocessing(
+    plain = ImagePreprocessing(
         size=_both(size),
         short=size.get("shortest_edge"),
         long=size.get("longest_edge"),
@@ -52,12 +52,12 @@ def _for_images(part: Any) -> Iterator[ImagePreprocessing]:
         std=_numbers(1.0 if std is None else std),
         channels="BGR" if getattr(part, "do_flip_channel_order", False) else "RGB",
     )
-    variants = [steps, dataclasses.replace(steps, size=None, short=None, long=None)]
-    if edge := steps.short:
+    variants = [plain, dataclasses.replace(plain, size=None, short=None, long=None)]
+    if edge := plain.short:
         # The short side is what is left after the crop, or it is both sides.
         share = getattr(part, "crop_pct", None) or 224 / 256
-        variants += [dataclasses.replace(steps, short=int(edge / share), crop=steps.crop or (edge, edge))]
-        variants += [dataclasses.replace(steps, size=(edge, edge))]
+        variants += [dataclasses.replace(plain, short=int(edge / share), crop=plain.crop or (edge, edge))]
+        variants += [dataclasses.replace(plain, size=(edge, edge))]
     for variant in variants:
         yield variant
         yield dataclasses.replace(variant, rounds_crop=True)
@@ -67,10 +67,10 @@ def _from_timm(config: dict[str, Any]) -> Iterator[ImagePreprocessing]:
     _, height, width = config["input_size"]
     larger = math.floor(height / config["crop_pct"]), math.floor(width / config["crop_pct"])
     resample, mean, std = _FILTERS.get(config["interpolation"], 2), _numbers(config["mean"]), _numbers(config["std"])
-    steps = ImagePreprocessing(
+    plain = ImagePreprocessing(
         short=larger[0], crop=(height, width), resample=resample, rounds_crop=True, mean=mean, std=std
     )
-    yield from (steps, dataclasses.replace(steps, size=larger))
+    yield from (plain, dataclasses.replace(plain, size=larger))
 
 
 def _both(size: dict[str, Any]) -> tuple[int, int] | None:

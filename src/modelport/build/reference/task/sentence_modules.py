@@ -1,6 +1,6 @@
 """Follow the sentence-transformers files that lie beside a model's tokenizer, whatever the model was loaded from.
 
-Where the model's own outputs lack what its modules do, `predict` does it, by steps that are held to those modules.
+Where the model's own outputs lack what its modules do, `predict` does it, by settings that are held to those modules.
 """
 
 import contextlib
@@ -52,15 +52,15 @@ def with_sentence_modules(
     _prepare_text(encoder, settings)
     modules = _load_modules(encoder.location, settings)
     skips = any(not getattr(module, "include_prompt", True) for module in modules)
-    steps = EmbeddingSettings(settings.prompts, settings.default_prompt, skips, settings.width)
+    embedding = EmbeddingSettings(settings.prompts, settings.default_prompt, skips, settings.width)
     if not (has_modules and is_pooled):
         _check_transformer(settings)
         if skips or not is_pooled:  # A graph that was exported elsewhere does not know where a prompt ends.
-            steps = _with_modules(steps, modules)
+            embedding = _with_modules(embedding, modules)
     elif (skips or settings.width) and (states := token_states(signature)):
         with contextlib.suppress(InputError):  # Other prompts and widths are then refused.
-            steps = dataclasses.replace(_with_modules(steps, modules), states=states)
-    return dataclasses.replace(record, embedding=steps)
+            embedding = dataclasses.replace(_with_modules(embedding, modules), states=states)
+    return dataclasses.replace(record, embedding=embedding)
 
 
 def layer_weights(location: str) -> Tensors:
@@ -98,7 +98,7 @@ def _load_modules(location: str, settings: SentenceSettings) -> list[Any]:
     return modules
 
 
-def _with_modules(steps: EmbeddingSettings, modules: Sequence[Any]) -> EmbeddingSettings:
+def _with_modules(embedding: EmbeddingSettings, modules: Sequence[Any]) -> EmbeddingSettings:
     import torch
 
     if not modules or type(modules[0]).__name__ != "Pooling":
@@ -106,7 +106,7 @@ def _with_modules(steps: EmbeddingSettings, modules: Sequence[Any]) -> Embedding
     mode = modules[0].pooling_mode
     modes: Any = (mode,) if isinstance(mode, str) else tuple(mode)
     layers, weights = _describe(modules[1:])
-    steps = dataclasses.replace(steps, pooling=modes, layers=layers)
+    embedding = dataclasses.replace(embedding, pooling=modes, layers=layers)
     states = np.random.default_rng(0).standard_normal((_TRIED_TOKENS, modules[0].embedding_dimension), np.float32)
     features = {
         "token_embeddings": torch.from_numpy(states)[None],
@@ -115,14 +115,14 @@ def _with_modules(steps: EmbeddingSettings, modules: Sequence[Any]) -> Embedding
     }
     with torch.no_grad():
         expected = torch.nn.Sequential(*modules)(features)[EMBEDDING][0].numpy()
-    got = embedding_of(states, _TRIED_PROMPT if steps.skips_prompt else 0, steps, weights)
+    got = embedding_of(states, _TRIED_PROMPT if embedding.skips_prompt else 0, embedding, weights)
     if compare_exactly(expected, got.astype(np.float32), Gate()):
         raise InputError(f"its modules have settings that modelport does not follow. {_WAY_OUT}")
-    return steps
+    return embedding
 
 
 def _describe(modules: Sequence[Any]) -> tuple[tuple[EmbeddingLayer, ...], Tensors]:
-    """Those that follow the pooling."""
+    """Describe the modules that follow the pooling."""
     layers: list[EmbeddingLayer] = []
     weights: Tensors = {}
     for module in modules:

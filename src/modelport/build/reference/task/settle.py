@@ -1,4 +1,4 @@
-"""Settle a source's task: find steps that equal its processor, and hold the answers to what its user calls today."""
+"""Settle a source's task: find preprocessing that equals its processor, and hold the answers to what its user calls."""
 
 import dataclasses
 import itertools
@@ -14,10 +14,10 @@ import numpy as np
 
 from modelport.build.encoders.processor import ProcessorEncoder
 from modelport.build.reference.session import Session
-from modelport.build.reference.task import checks as task_checks
+from modelport.build.reference.task import checks
 from modelport.build.reference.task.inputs import awkward_inputs, inputs_to_answer
 from modelport.build.reference.task.outputs import outputs_for
-from modelport.build.reference.task.proposals import letters_of, with_steps
+from modelport.build.reference.task.proposals import letters_of, with_preprocessing
 from modelport.build.reference.task.sentence_modules import layer_weights, with_sentence_modules
 from modelport.build.samples.read import Sample
 from modelport.build.sources.sentence_settings import EMBEDDING
@@ -111,7 +111,7 @@ def _settle(
     outputs = (TOKENS,) if is_generated else outputs_for(record, signature)
     samples = list(itertools.islice(session.samples(None if entry == ENCODER and is_generated else entry), _SAMPLES))
     record = _with_medium(dataclasses.replace(record, outputs=outputs), source, signature, samples[0].kind)
-    task_checks.check_medium(record)
+    checks.check_medium(record)
     own = [sample.data for sample in samples if sample.kind == record.medium]
     for name, write in source.assets.items():
         write(assets / name)
@@ -134,7 +134,7 @@ def _settle(
         return _with_chat(record, source.encoder.parts["text"], assets)
     if is_generated:
         return record, notes
-    # A picture's pixels may be a level apart, which would hide a small fault in what follows.
+    # An image's pixels may be a level apart, which would hide a small fault in what follows.
     reader = theirs if record.medium == "image" else None
     write_task_assets(source, record, assets)
     is_described = source.offer_task is None or isinstance(session.ref.task, Mapping) or bool(session.ref.tokenizer)
@@ -144,9 +144,9 @@ def _settle(
 
 
 def _with_medium(record: TaskRecord, source: Source, signature: Signature, sampled: str) -> TaskRecord:
-    """With the input that it makes."""
+    """The record with its medium, and the input that this feeds."""
     names = signature.input_names
-    if record.steps:
+    if record.preprocessing:
         return record
     if isinstance(source.encoder, ProcessorEncoder):
         medium = source.encoder.medium
@@ -156,16 +156,16 @@ def _with_medium(record: TaskRecord, source: Source, signature: Signature, sampl
     if sampled == "audio" and not rate:
         raise InputError("the model's sample rate is unknown. Give --sample-rate")
     if sampled not in ("audio", "image"):
-        raise InputError("its preprocessing is unknown. Give --tokenizer, pictures or sound as samples, or get_task()")
-    sound = AudioPreprocessing(rate) if rate and sampled == "audio" else None
-    return dataclasses.replace(record, medium="audio" if sound else "image", feeds=names[0], sound=sound)
+        raise InputError("its preprocessing is unknown. Give --tokenizer, images or audio as samples, or get_task()")
+    audio = AudioPreprocessing(rate) if rate and sampled == "audio" else None
+    return dataclasses.replace(record, medium="audio" if audio else "image", feeds=names[0], sound=audio)
 
 
 def _variants(record: TaskRecord, source: Source) -> Iterator[TaskRecord]:
-    if record.steps:
+    if record.preprocessing:
         yield record
     elif isinstance(source.encoder, ProcessorEncoder):
-        yield from with_steps(record, source.encoder)
+        yield from with_preprocessing(record, source.encoder)
     else:
         # As samples are read for a model that brings no processor.
         declared = next(iter(source.entries.values())).declared
@@ -173,13 +173,13 @@ def _variants(record: TaskRecord, source: Source) -> Iterator[TaskRecord]:
         is_last = shape[1] not in (1, 3)
         channels, *size = (shape[3], *shape[1:3]) if is_last else shape[1:]
         fixed: Any = tuple(size) if all(isinstance(each, int) for each in size) else None
-        steps = ImagePreprocessing(fixed, resample=3, channels="L" if channels == 1 else "RGB", channels_last=is_last)
-        yield dataclasses.replace(record, picture=steps)
+        config = ImagePreprocessing(fixed, resample=3, channels="L" if channels == 1 else "RGB", channels_last=is_last)
+        yield dataclasses.replace(record, picture=config)
 
 
 def _reads_alike(record: TaskRecord, source: Source, assets: Path, theirs: Reader | None, items: Sequence[Any]) -> bool:
     if theirs is None:
-        return True  # The samples were read by these very steps.
+        return True  # The samples were read by this very preprocessing.
     if record.text and not (assets / TOKENIZER).is_file():
         return False
     write_task_assets(source, record, assets)
@@ -244,23 +244,23 @@ def _check_tensors(
     items = inputs_to_answer(record, own, encoder.sample_rate)[0]
     reader = open_reader(record, assets, signature)
     alone = dataclasses.replace(record, joins="never")
-    inputs = task_checks.model_inputs(alone, signature, reader.read(items[:1])[0])
+    inputs = checks.model_inputs(alone, signature, reader.read(items[:1])[0])
     if is_described and record.medium == "text" and isinstance(encoder, ProcessorEncoder):
-        task_checks.check_token_ids(encoder.parts["text"], record.feeds, inputs, call)
+        checks.check_token_ids(encoder.parts["text"], record.feeds, inputs, call)
     outputs = call(inputs)
-    task_checks.check_outputs(record, inputs, outputs)
-    if record.name == "segment" and (record.squash == "sigmoid" or task_checks.count_classes(record, outputs) == 1):
+    checks.check_outputs(record, inputs, outputs)
+    if record.name == "segment" and (record.squash == "sigmoid" or checks.count_classes(record, outputs) == 1):
         record = dataclasses.replace(record, threshold=0.0 if record.squash == "sigmoid" else 0.5)
     if not is_described:
         return record
     if not (record.name == "transcribe" and isinstance(encoder, ProcessorEncoder)):  # Its letters are the tokenizer's.
-        task_checks.check_labels(record, outputs)
-    task_checks.check_scores(record, inputs, outputs, call)
+        checks.check_labels(record, outputs)
+    checks.check_scores(record, inputs, outputs, call)
     if record.picture:
         given = call.bind((sample.name, sample.data) for sample in samples if sample.kind == "arrays")
-        task_checks.check_sample_range(record.picture, [each[record.feeds] for each in given])
+        checks.check_sample_range(record.picture, [each[record.feeds] for each in given])
         for row in reader.read(awkward_inputs("image", None)) if record.picture.short else ():
-            task_checks.model_inputs(alone, signature, row)
+            checks.model_inputs(alone, signature, row)
     return record
 
 
@@ -313,11 +313,8 @@ def is_same_answer(ours: Any, theirs: Any) -> bool:
             if any(abs(ours["box"][edge] - theirs["box"][edge]) > 1 for edge in ours["box"]):
                 return False
             ours = ours | {"box": theirs["box"]}
-        return (
-            isinstance(theirs, dict)
-            and ours.keys() == theirs.keys()
-            and all(is_same_answer(ours[k], theirs[k]) for k in ours)
-        )
+        has_same_keys = isinstance(theirs, dict) and ours.keys() == theirs.keys()
+        return has_same_keys and all(is_same_answer(ours[key], theirs[key]) for key in ours)
     if isinstance(ours, list):
         if not isinstance(theirs, list | np.ndarray) or len(ours) != len(theirs):
             return False

@@ -38,13 +38,13 @@ def why_no_kernels() -> str | None:
 
 
 def sources() -> Path:
-    """The folder of their C++, which a wheel has beside the library, and a checkout at its top."""
+    """The folder of the kernels' C++, which a wheel has beside the library, and a checkout at its top."""
     in_wheel = Path(__file__).with_name("native")
     return in_wheel if in_wheel.is_dir() else Path(__file__).parents[5] / "native"
 
 
 def chosen_path() -> str:
-    """The one that the library takes."""
+    """The instruction set that the library uses."""
     paths = usable_paths()
     chosen = os.environ.get(_CHOICE) or paths[0]
     if chosen not in paths:

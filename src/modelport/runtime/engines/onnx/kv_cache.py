@@ -1,4 +1,4 @@
-"""Run a cached form. Each cache is bound as both an input and its output, so a step writes only its own positions."""
+"""Run a cached form. Each KV cache is bound as both input and output, so a step writes only its own positions."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class InPlaceRun:
                 cache[changed, :, : self._filled] = cache[rows[changed], :, : self._filled]
 
     def _move(self, rows: Array, capacity: int) -> None:
-        """To new caches."""
+        """Move the keys and values to new buffers."""
         self._rows, self._capacity = len(rows), capacity
         for port in self._opened.caches:
             dtype = np.float16 if "float16" in port.type else np.float32

@@ -44,7 +44,7 @@ def as_runner(session: Any) -> Runner:
 
 
 def as_feeds(session: Any, given: Tensors) -> dict[str, Any]:
-    """Without the inputs that the session does not take."""
+    """The session's feeds, without the inputs that it does not take."""
     feeds: dict[str, Any] = {}
     for port in (*session.get_inputs(), *session.get_overridable_initializers()):
         parts = {key.removeprefix(f"{port.name}."): a for key, a in given.items() if key.startswith(f"{port.name}.")}

@@ -9,7 +9,7 @@ _IN_ATTENTION = 10  # Its products are cut into blocks, with a kernel for each s
 
 
 def kernels_to_keep(model: Any) -> int:
-    """Enough for the shapes that recur. Layers of one type and size share their kernels."""
+    """Enough kernels for the shapes that recur. Layers of one type and size share theirs."""
     layers = {
         (node.get_type_name(), *(str(port.get_partial_shape()) for port in node.inputs())): count
         for node in model.get_ops()

@@ -44,7 +44,7 @@ def find_opt(name: str = OPT) -> str:
 
 
 def check_targets(valid_targets: str) -> str:
-    """In the spelling that opt takes."""
+    """Check that the targets are spelt as opt takes them."""
     targets = ",".join(valid_targets.lower().replace(",", " ").split())
     if not re.fullmatch(r"\w+(,\w+)*", targets, re.ASCII):
         raise InputError(f'--valid-targets "{valid_targets}" is not a list of targets. Give arm, x86 or arm,opencl.')
@@ -58,7 +58,7 @@ def check_out_type(out_type: str) -> str:
 
 
 def cannot_run(valid_targets: str) -> str | None:
-    """A file for another processor does load on x86, and answers with garbage."""
+    """Why the file cannot run here. One for another processor does load on x86, and answers with garbage."""
     if valid_targets == "x86" and platform.machine().lower() in ("x86_64", "amd64"):
         return None
     return f"it is built for {valid_targets}, and only x86 builds are run, on x86"

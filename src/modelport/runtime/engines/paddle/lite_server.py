@@ -20,7 +20,7 @@ def send(stream: IO[bytes], arrays: list[Any]) -> None:
 
 
 def receive(stream: IO[bytes]) -> list[Any] | None:
-    """None once the other side has gone."""
+    """The next message, or None once the other side has gone."""
     size = int.from_bytes(stream.read(8), "little")
     data = stream.read(size)
     if not size or len(data) < size:

@@ -30,7 +30,7 @@ def host_array(shape: Sequence[int], dtype: Any) -> Array:
 
 
 class CudaStream:
-    """It belongs to the device that was current when it was made."""
+    """A CUDA stream, which belongs to the device that was current when it was made."""
 
     def __init__(self) -> None:
         self._device = checked(runtime.cudaGetDevice())

@@ -22,7 +22,7 @@ class Port:
 
 @dataclass(frozen=True)
 class Ports:
-    """Both are in the signature's order."""
+    """A plan's inputs and outputs, both in the signature's order."""
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]

@@ -24,7 +24,7 @@ _OLDEST = 10
 
 
 class Log(trt.ILogger):  # type: ignore[misc]
-    """A call that fails returns None or False, and says why only here."""
+    """TensorRT's logger. A call that fails returns None or False, and says why only here."""
 
     def __init__(self) -> None:
         trt.ILogger.__init__(self)

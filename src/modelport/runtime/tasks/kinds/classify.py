@@ -1,4 +1,4 @@
-"""Labels with scores for each text, picture or sound. A model of entailment also takes labels that it never saw."""
+"""Labels with scores for each text, image or audio clip. A model of entailment also takes labels that it never saw."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -15,7 +15,7 @@ _USUAL_TOP = {"text": 1, "image": 5, "audio": None}
 
 
 def classify(
-    means: TaskContext,
+    context: TaskContext,
     items: Sequence[Any],
     top_k: int | Literal["usual"] | None = "usual",
     candidate_labels: str | Sequence[str] | None = None,
@@ -23,18 +23,18 @@ def classify(
     multi_label: bool = False,
 ) -> list[Answer]:
     if candidate_labels is not None:
-        return _zero_shot(means, items, _listed(candidate_labels), hypothesis_template, multi_label)
-    record, count = means.record, _USUAL_TOP[means.record.medium] if top_k == "usual" else top_k
+        return _zero_shot(context, items, _listed(candidate_labels), hypothesis_template, multi_label)
+    record, count = context.record, _USUAL_TOP[context.record.medium] if top_k == "usual" else top_k
     check_count("top_k", count)
 
     def finish(row: Row, outputs: Tensors) -> Any:
         scores = squashed(outputs[record.outputs[0]].ravel(), record.squash)
         best = np.argsort(-scores, kind="stable")[:count]
-        ranked = [{"label": means.label(number), "score": float(scores[number])} for number in best]
+        ranked = [{"label": context.label(number), "score": float(scores[number])} for number in best]
         return ranked[0] if top_k == "usual" and record.medium == "text" else ranked
 
-    rows = means.reader.read(items)
-    return answers_of(rows, means.batches.run(rows, finish))
+    rows = context.reader.read(items)
+    return answers_of(rows, context.batches.run(rows, finish))
 
 
 def _listed(labels: Any) -> list[str]:
@@ -46,10 +46,10 @@ def _listed(labels: Any) -> list[str]:
 
 
 def _zero_shot(
-    means: TaskContext, items: Sequence[Any], labels: list[str], template: Any, is_multi: bool
+    context: TaskContext, items: Sequence[Any], labels: list[str], template: Any, is_multi: bool
 ) -> list[Answer]:
     """Each label makes a hypothesis, and scores by how far the text entails that."""
-    record = means.record
+    record = context.record
     entails = next((number for number, name in enumerate(record.labels) if name.lower().startswith("entail")), None)
     if entails is None:
         raise InputError('candidate_labels needs a model of entailment, and this one has no label "entailment".')
@@ -59,9 +59,9 @@ def _zero_shot(
     if not all(isinstance(text, str) for text in texts):
         raise InputError("With candidate_labels, each input is one text, not a pair.")
     pairs = [(text, template.replace("{}", label)) for text in texts for label in labels]
-    reader = means.reader
+    reader = context.reader
     rows = reader.read(pairs, cuts="only_first") if isinstance(reader, TextReader) else reader.read(pairs)
-    logits = np.array(means.batches.run(rows, lambda _, outputs: outputs[record.outputs[0]].copy()))
+    logits = np.array(context.batches.run(rows, lambda _, outputs: outputs[record.outputs[0]].copy()))
     logits = logits.reshape(len(texts), len(labels), -1)
     if is_multi or len(labels) == 1:
         scores = squashed(logits[..., [0 if entails else -1, entails]], "softmax")[..., 1]

@@ -61,7 +61,7 @@ class TaskContext:
 
     @functools.cached_property
     def texts(self) -> TextReader:
-        """For a task that needs the places of tokens, or turns tokens into text."""
+        """The text reader, for a task that needs the places of tokens, or turns tokens into text."""
         if isinstance(self.reader, TextReader):
             return self.reader
         if not (self.assets / TOKENIZER).is_file():
@@ -88,7 +88,7 @@ def answers_of(rows: Sequence[Row], values: Sequence[Any]) -> list[Answer]:
 
 
 def squashed(logits: Array, squash: Squash) -> Array:
-    """Along the last axis."""
+    """The scores after their softmax or sigmoid, if any, along the last axis."""
     if squash == "none":
         return logits
     with np.errstate(over="ignore"):

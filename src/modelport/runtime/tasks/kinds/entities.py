@@ -24,34 +24,36 @@ def runs_of(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
             yield kind, start, end
 
 
-def entities(means: TaskContext, items: Sequence[Any]) -> list[Answer]:
+def entities(context: TaskContext, items: Sequence[Any]) -> list[Answer]:
     texts = [text for text in map(as_text, items) if isinstance(text, str)]
     if len(texts) < len(items):
         raise InputError("Entities are found in one text at a time, not in a pair.")
-    limit = means.texts.steps.limit
-    windows = means.texts.windows(texts, limit, (limit or 0) // 4)
+    limit = context.texts.preprocessing.limit
+    windows = context.texts.windows(texts, limit, (limit or 0) // 4)
 
     def finish(row: Row, outputs: Tensors) -> Array:
-        return squashed(outputs[means.record.outputs[0]][: len(row.origin)], means.record.squash)
+        return squashed(outputs[context.record.outputs[0]][: len(row.origin)], context.record.squash)
 
-    chances = iter(means.batches.run([row for rows in windows for row in rows], finish))
-    return [Answer(_in_text(means, text, rows, chances)) for text, rows in zip(texts, windows, strict=True)]
+    probabilities = iter(context.batches.run([row for rows in windows for row in rows], finish))
+    return [Answer(_in_text(context, text, rows, probabilities)) for text, rows in zip(texts, windows, strict=True)]
 
 
-def _in_text(means: TaskContext, text: str, rows: Sequence[Row], chances: Iterator[Array]) -> list[dict[str, Any]]:
+def _in_text(
+    context: TaskContext, text: str, rows: Sequence[Row], probabilities: Iterator[Array]
+) -> list[dict[str, Any]]:
     """Where windows overlap, each has the half in which it sees more on both sides."""
-    overlap, tokens = (means.texts.steps.limit or 0) // 4, list[tuple[str, tuple[int, int], Array]]()
+    overlap, tokens = (context.texts.preprocessing.limit or 0) // 4, list[tuple[str, tuple[int, int], Array]]()
     for number, row in enumerate(rows):
         encoding = row.origin
-        described = zip(encoding.tokens, encoding.offsets, next(chances), strict=True)
+        described = zip(encoding.tokens, encoding.offsets, next(probabilities), strict=True)
         own = [
             token for token, is_special in zip(described, encoding.special_tokens_mask, strict=True) if not is_special
         ]
         skipped = overlap // 2 if number else 0
         tokens[len(tokens) - (overlap - skipped if number else 0) :] = own[skipped:]
-    tokenizer, found = means.texts.tokenizer, []
+    tokenizer, found = context.texts.tokenizer, []
     unknown = getattr(tokenizer.model, "unk_token", None) or "<unk>"
-    for kind, start, end in runs_of([means.label(int(scores.argmax())) for _, _, scores in tokens]):
+    for kind, start, end in runs_of([context.label(int(scores.argmax())) for _, _, scores in tokens]):
         run = tokens[start:end]
         pieces = [text[slice(*place)] if piece == unknown else piece for piece, place, _ in run]
         word = tokenizer.decoder.decode(pieces) if tokenizer.decoder else " ".join(pieces)

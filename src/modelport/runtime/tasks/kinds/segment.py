@@ -1,4 +1,4 @@
-"""A mask for each class in a picture, from a map of scores for each."""
+"""A mask for each class in an image, from a map of scores for each."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,25 +9,25 @@ from modelport.runtime.core.tensors import Array, Tensors
 from modelport.runtime.tasks.kinds.context import Answer, TaskContext, answers_of
 from modelport.runtime.tasks.rows import Row
 
-_MOST_VALUES = 1 << 20  # Of all classes, at the picture's size, at a time.
+_MOST_VALUES = 1 << 20  # Of all classes, at the image's size, at a time.
 
 
-def segment(means: TaskContext, items: Sequence[Any]) -> list[Answer]:
+def segment(context: TaskContext, items: Sequence[Any]) -> list[Answer]:
     from PIL import Image
 
     def finish(row: Row, outputs: Tensors) -> list[dict[str, Any]]:
-        masks = _masks(outputs[means.record.outputs[0]], row.origin, means.record.threshold)
+        masks = _masks(outputs[context.record.outputs[0]], row.origin, context.record.threshold)
         return [
-            {"score": None, "label": means.label(number), "mask": Image.fromarray(mask * np.uint8(255))}
+            {"score": None, "label": context.label(number), "mask": Image.fromarray(mask * np.uint8(255))}
             for number, mask in masks
         ]
 
-    rows = means.reader.read(items)
-    return answers_of(rows, means.batches.run(rows, finish))
+    rows = context.reader.read(items)
+    return answers_of(rows, context.batches.run(rows, finish))
 
 
 def _masks(scores: Array, size: tuple[int, int], threshold: float | None) -> Iterator[tuple[int, Array]]:
-    """For each class that is present."""
+    """A mask for each class that is present."""
     if threshold is None:
         classes = np.concatenate([part.argmax(2).astype(np.int32) for part in _stretched(scores, *size)])
         yield from ((int(number), classes == number) for number in np.unique(classes))
@@ -39,7 +39,7 @@ def _masks(scores: Array, size: tuple[int, int], threshold: float | None) -> Ite
 
 
 def _stretched(scores: Array, height: int, width: int) -> Iterator[Array]:
-    """The maps at the picture's size, linearly between the centres of their cells, as [some rows, width, classes]."""
+    """The maps at the image's size, linearly between the centres of their cells, as [some rows, width, classes]."""
     maps = np.ascontiguousarray(scores.transpose(1, 2, 0))
     (above, below, down), (left, right, across) = _between(maps.shape[0], height), _between(maps.shape[1], width)
     step = max(1, _MOST_VALUES // (width * len(scores)))

@@ -12,11 +12,11 @@ from modelport.runtime.generation.options import GenerationOptions
 from modelport.runtime.generation.rules import MASK, TOKENS
 from modelport.runtime.tasks.audio import AudioReader, as_audio
 from modelport.runtime.tasks.kinds.context import Answer, TaskContext
-from modelport.runtime.tasks.kinds.generate import written_for
+from modelport.runtime.tasks.kinds.generate import generate_seq2seq
 from modelport.runtime.tasks.long_form import transcribe_windows
 from modelport.runtime.tasks.rows import Row
 
-# Attention's time grows with the square of the length, so a recording over the first of these is heard in windows.
+# Attention's time grows with the square of the length, so a recording over the first of these is read in windows.
 _WHOLE_SECONDS, _WINDOW_SECONDS, _MARGIN_SECONDS = 60, 30, 5
 
 
@@ -24,50 +24,50 @@ def spell(letters: Sequence[str], numbers: Iterable[int]) -> str:
     return "".join(letters[number] for number, _ in itertools.groupby(numbers) if number < len(letters)).strip()
 
 
-def transcribe(means: TaskContext, items: Sequence[Any], **options: Any) -> list[Answer]:
-    record = means.record
+def transcribe(context: TaskContext, items: Sequence[Any], **options: Any) -> list[Answer]:
+    record = context.record
     if record.outputs == (TOKENS,):
-        return _generated(means, items, options)
+        return _generated(context, items, options)
     if options:
         raise InputError(f'The task "{record.name}" has no option "{min(options)}". It takes none.')
     if record.sound is None:
-        rows = means.reader.read(items)
-        heard = means.batches.run(rows, lambda _, outputs: outputs[record.outputs[0]].argmax(-1).tolist())
-        return [Answer({"text": spell(record.labels, each)}, row.note) for row, each in zip(rows, heard, strict=True)]
+        rows = context.reader.read(items)
+        letters = context.batches.run(rows, lambda _, outputs: outputs[record.outputs[0]].argmax(-1).tolist())
+        return [Answer({"text": spell(record.labels, each)}, row.note) for row, each in zip(rows, letters, strict=True)]
     rate = record.sound.rate
-    return [Answer({"text": spell(record.labels, _letters(means, as_audio(item, rate), rate))}) for item in items]
+    return [Answer({"text": spell(record.labels, _letters(context, as_audio(item, rate), rate))}) for item in items]
 
 
-def tells_times(means: TaskContext) -> bool:
-    """And so can hear a recording of any length."""
-    has_windows = isinstance(means.reader, AudioReader) and means.reader.has_windows
-    return has_windows and means.record.outputs == (TOKENS,) and means.generator.habits.speech is not None
+def tells_times(context: TaskContext) -> bool:
+    """Whether the model generates timestamps, and so can transcribe a recording of any length."""
+    has_windows = isinstance(context.reader, AudioReader) and context.reader.has_windows
+    return has_windows and context.record.outputs == (TOKENS,) and context.generator.config.speech is not None
 
 
-def _generated(means: TaskContext, items: Sequence[Any], given: dict[str, Any]) -> list[Answer]:
+def _generated(context: TaskContext, items: Sequence[Any], given: dict[str, Any]) -> list[Answer]:
     """Transformers' pipeline takes some options in a dict of their own."""
     if not isinstance(more := given.pop("generate_kwargs", {}), Mapping):
         raise InputError("generate_kwargs must be a dict of options.")
-    options, reader = {**more, **given}, means.reader
+    options, reader = {**more, **given}, context.reader
     options["return_timestamps"] = options.pop("timestamps", options.get("return_timestamps"))
     has_language = options.pop("return_language", False)
-    settled = means.generator.options(options, is_answer=True)
-    if not tells_times(means) or not isinstance(reader, AudioReader):
+    settled = context.generator.options(options, is_answer=True)
+    if not tells_times(context) or not isinstance(reader, AudioReader):
         if settled.return_timestamps:
             raise InputError(
                 "This bundle's processor is one that modelport cannot take timestamps from. Leave them out."
             )
-        return written_for(means, items, options, "text")
+        return generate_seq2seq(context, items, options, "text")
     clips = [None if settled.return_timestamps else reader.clip(item) for item in items]
-    short = iter(written_for(means, [clip for clip in clips if clip is not None], options, "text"))
+    short = iter(generate_seq2seq(context, [clip for clip in clips if clip is not None], options, "text"))
     return [
-        _whole(means, reader, item, settled, has_language) if clip is None else next(short)
+        _whole(context, reader, item, settled, has_language) if clip is None else next(short)
         for item, clip in zip(items, clips, strict=True)
     ]
 
 
 def _whole(
-    means: TaskContext, reader: AudioReader, item: Any, options: GenerationOptions, has_language: bool
+    context: TaskContext, reader: AudioReader, item: Any, options: GenerationOptions, has_language: bool
 ) -> Answer:
     windows, chunks = reader.windows(item), []
 
@@ -76,29 +76,30 @@ def _whole(
             return None
         features, frames = window
         row = Row({reader.feeds: features, MASK: np.arange(features.shape[-1]) < frames})
-        return means.batches.stacked([row]), frames
+        return context.batches.stacked([row]), frames
 
-    heard = transcribe_windows(window_at, reader.steps.hop / reader.steps.rate, means.generator, options)
-    for each in (segment for window in heard for segment in window.segments):
-        if text := means.texts.tokenizer.decode(each.tokens):
+    frame_seconds = reader.preprocessing.hop / reader.preprocessing.rate
+    transcripts = transcribe_windows(window_at, frame_seconds, context.generator, options)
+    for each in (segment for window in transcripts for segment in window.segments):
+        if text := context.texts.tokenizer.decode(each.tokens):
             chunks.append(
                 {"timestamp": (each.start, each.end), "text": text}
                 | ({"language": each.language} if has_language else {})
             )
     whole = {"text": "".join(str(chunk["text"]) for chunk in chunks)}
-    seconds = windows.frames_read * reader.steps.hop / reader.steps.rate
+    seconds = windows.frames_read * reader.preprocessing.hop / reader.preprocessing.rate
     return Answer(whole | ({"chunks": chunks} if options.return_timestamps else {}), seconds=seconds)
 
 
-def _letters(means: TaskContext, sound: Array, rate: int) -> list[int]:
-    """Each window's margins serve only as context."""
+def _letters(context: TaskContext, audio: Array, rate: int) -> list[int]:
+    """The CTC class of each frame. Each window's margins serve only as context."""
     margin = _MARGIN_SECONDS * rate
-    step = len(sound) if len(sound) <= _WHOLE_SECONDS * rate else _WINDOW_SECONDS * rate - 2 * margin
+    step = len(audio) if len(audio) <= _WHOLE_SECONDS * rate else _WINDOW_SECONDS * rate - 2 * margin
     letters: list[int] = []
-    for start in range(0, len(sound), step):
-        first, end = max(0, start - margin), min(len(sound), start + step + margin)
-        rows = means.reader.read([sound[first:end]])
-        (frames,) = means.batches.run(rows, lambda _, outputs: outputs[means.record.outputs[0]].argmax(-1))
+    for start in range(0, len(audio), step):
+        first, end = max(0, start - margin), min(len(audio), start + step + margin)
+        rows = context.reader.read([audio[first:end]])
+        (frames,) = context.batches.run(rows, lambda _, outputs: outputs[context.record.outputs[0]].argmax(-1))
         per_sample = len(frames) / (end - first)
         letters += frames[round((start - first) * per_sample) : round((start + step - first) * per_sample)].tolist()
     return letters

@@ -1,4 +1,4 @@
-"""The means to write a function's body.
+"""Write the body of an ONNX function.
 
 One body has to serve every node of an operator, so it branches on the attributes. The runtime folds those branches when
 it loads the model. It infers shapes through both sides first, so each must make sense for any operands.
@@ -43,7 +43,7 @@ class FunctionBody(Writer):
         return self("Unsqueeze", self.attribute(name), [0])
 
     def constant(self, data: Array | np.generic | Sequence[int]) -> ir.Value:
-        """A function has no initializers."""
+        """A Constant node, since a function has no initializers."""
         array = np.asarray(data) if isinstance(data, np.ndarray | np.generic) else np.array(data, np.int64)
         return self("Constant", value=ir.tensor(array))
 
@@ -65,7 +65,7 @@ def joined(write: Writer, *sizes: NodeInput) -> ir.Value:
 
 
 def reshaped(write: Writer, value: ir.Value, *sizes: NodeInput) -> ir.Value:
-    """To exactly these sizes, even where one is zero."""
+    """Reshape to exactly these sizes, even where one is zero."""
     return write("Reshape", value, joined(write, *sizes), allowzero=1)
 
 

@@ -1,4 +1,4 @@
-"""CacheWrite and CacheAttention.
+"""The KV cache's operators, CacheWrite and CacheAttention.
 
 Neither body copies a cache in fp32. ScatterND writes in place if its output is bound to its input's memory, and
 attention reads the whole capacity, with the part that is not filled hidden.

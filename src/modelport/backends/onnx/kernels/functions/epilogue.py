@@ -1,4 +1,4 @@
-"""The activation and the clipping that end a layer."""
+"""A GEMM's epilogue: the activation and the clipping that end a layer."""
 
 import math
 

@@ -79,9 +79,9 @@ class _Operands:
             return rows
         rows = write("Add", write("Mul", rows, row_of(write, self.channels, 2)), row_of(write, self.channels, 3))
         low, high = write("ReduceMin", rows, [2]), write("ReduceMax", rows, [2])
-        step = write("Add", write("Div", write("Sub", high, low), np.float32(255)), np.float32(1e-30))
-        integers = write("Round", write("Mul", write("Sub", rows, low), write("Reciprocal", step)))
-        return write("Add", write("Mul", integers, step), low)
+        scale = write("Add", write("Div", write("Sub", high, low), np.float32(255)), np.float32(1e-30))
+        integers = write("Round", write("Mul", write("Sub", rows, low), write("Reciprocal", scale)))
+        return write("Add", write("Mul", integers, scale), low)
 
 
 class _WinogradOperands(_Operands):

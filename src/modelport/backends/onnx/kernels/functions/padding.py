@@ -25,7 +25,7 @@ def _filled(write: Writer, value: ir.Value, live: ir.Value, fill: ir.Value | np.
 
 
 def without_padding(body: FunctionBody, value: ir.Value, mask: ir.Value) -> ir.Value:
-    """With zeros there, unless the mask is a scalar."""
+    """The value with zeros at the padding, unless the mask is a scalar."""
     has_mask = body("Greater", body("Size", body("Shape", mask)), np.int64(0))
     return body.when(has_mask, lambda write: _filled(write, value, _is_live(write, mask), np.float32(0)), value)
 

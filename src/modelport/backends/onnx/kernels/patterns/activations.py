@@ -23,12 +23,12 @@ def _sigmoid(x: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-x)))
 
 
-def _computed(finish: Epilogue, x: Array) -> Array:
-    if finish.activation is Activation.GELU:
+def _computed(epilogue: Epilogue, x: Array) -> Array:
+    if epilogue.activation is Activation.GELU:
         x = x * (1 + _erf(x / math.sqrt(2))) / 2
-    elif finish.activation is Activation.SWISH:
-        x = x * _sigmoid(x * (finish.slope + finish.cubic * x * x))
-    return np.asarray(np.clip(x, finish.low, finish.high))
+    elif epilogue.activation is Activation.SWISH:
+        x = x * _sigmoid(x * (epilogue.slope + epilogue.cubic * x * x))
+    return np.asarray(np.clip(x, epilogue.low, epilogue.high))
 
 
 def _function_of(node: ir.Node) -> Callable[..., Array] | None:
@@ -47,50 +47,49 @@ def _function_of(node: ir.Node) -> Callable[..., Array] | None:
 
 def find_activation(source: ir.Value) -> tuple[ir.Value, Epilogue] | None:
     """The furthest value that is an activation or a clipping of `source`, and that alone reads the values between."""
-    curves: dict[ir.Value, Array] = {source: _POINTS}
+    evaluated: dict[ir.Value, Array] = {source: _POINTS}
     with np.errstate(all="ignore"):
-        while len(curves) <= _MOST_NODES and _extend(curves):
+        while len(evaluated) <= _MOST_NODES and _extend(evaluated):
             pass
-        for end in reversed(list(curves)[1:]):
-            if _is_only_exit(source, end, curves) and (finish := _recognise(curves[end])):
-                return end, finish
+        for end in reversed(list(evaluated)[1:]):
+            if _is_only_exit(source, end, evaluated) and (epilogue := _recognise(evaluated[end])):
+                return end, epilogue
     return None
 
 
-def _extend(curves: dict[ir.Value, Array]) -> bool:
+def _extend(evaluated: dict[ir.Value, Array]) -> bool:
     """Evaluate one more node that depends on the source alone."""
-    for node in (node for value in curves for node in value.consumers()):
+    for node in (node for value in evaluated for node in value.consumers()):
         function = _function_of(node)
-        if function is None or node.outputs[0] in curves or node.graph is not next(iter(curves)).graph:
+        if function is None or node.outputs[0] in evaluated or node.graph is not next(iter(evaluated)).graph:
             continue
-        terms = {
-            value: curves.get(value, scalar(value) if rank(value) in (0, 1) else None) for value in node.inputs if value
-        }
+        given = filter(None, node.inputs)
+        terms = {value: evaluated.get(value, scalar(value) if rank(value) in (0, 1) else None) for value in given}
         if all(term is not None for term in terms.values()):
-            curves[node.outputs[0]] = function(*(terms[value] if value else None for value in node.inputs))
+            evaluated[node.outputs[0]] = function(*(terms[value] if value else None for value in node.inputs))
             return True
     return False
 
 
-def _is_only_exit(source: ir.Value, end: ir.Value, curves: dict[ir.Value, Array]) -> bool:
+def _is_only_exit(source: ir.Value, end: ir.Value, evaluated: dict[ir.Value, Array]) -> bool:
     needed = {end}
-    for value in reversed(curves):
+    for value in reversed(evaluated):
         if value in needed and value is not source and (node := value.producer()):
-            needed.update(each for each in node.inputs if each in curves)
+            needed.update(each for each in node.inputs if each in evaluated)
     inner = needed - {end}
     return not any(
         value.is_graph_output() or any(n.outputs[0] not in needed for n in value.consumers()) for value in inner
     )
 
 
-def _recognise(curve: Array) -> Epilogue | None:
-    low, high = float(curve.min()), float(curve.max())
+def _recognise(values: Array) -> Epilogue | None:
+    low, high = float(values.min()), float(values.max())
     clipping = Epilogue(low=low if low > -_FAR else -math.inf, high=high if high < _FAR else math.inf)
     # A swish's two numbers follow from its values at -1 and -2.
-    at_one, at_two = (np.log(-x / curve[len(_REACH) + x - 1] - 1) / x for x in (1, 2))
+    at_one, at_two = (np.log(-x / values[len(_REACH) + x - 1] - 1) / x for x in (1, 2))
     cubic = float(at_two - at_one) / 3
     cubic = cubic if abs(cubic) > 1e-9 else 0.0
-    for finish in (clipping, Epilogue(Activation.GELU), Epilogue(Activation.SWISH, float(at_one) - cubic, cubic)):
-        if finish != Epilogue() and np.allclose(curve, _computed(finish, _POINTS), rtol=1e-6, atol=1e-6):
-            return finish
+    for epilogue in (clipping, Epilogue(Activation.GELU), Epilogue(Activation.SWISH, float(at_one) - cubic, cubic)):
+        if epilogue != Epilogue() and np.allclose(values, _computed(epilogue, _POINTS), rtol=1e-6, atol=1e-6):
+            return epilogue
     return None

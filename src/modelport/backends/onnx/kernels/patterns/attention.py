@@ -86,7 +86,7 @@ def as_made(value: ir.Value, order: list[int]) -> tuple[ir.Value, list[int]]:
 
 
 def before_repeating(value: ir.Value, order: list[int]) -> tuple[ir.Value, int] | None:
-    """Where each of a few heads is repeated for a group of queries' heads: those few, and their number."""
+    """For grouped-query attention (GQA), the heads before they were repeated, and their number."""
     merge = producer(value, "Reshape") if order == BY_POSITION else None
     repeat = producer(merge.inputs[0], "Expand") if merge else None
     widen = producer(repeat.inputs[0], "Unsqueeze", "Reshape") if repeat else None
@@ -111,7 +111,7 @@ def flatten_heads(write: Writer, value: ir.Value, order: list[int], width: int) 
 
 
 def write_bias(write: Writer, terms: list[ir.Value], scores: list[Dim], count_keys: Callable[[], ir.Value]) -> ir.Value:
-    """With four axes, and a number for each key."""
+    """The attention bias, with four axes and a number for each key."""
     shapes = [dims(term) or [] for term in terms]
     bias = write("Sum", *terms) if len(terms) > 1 else terms[0]
     axes = max(map(len, shapes))

@@ -107,9 +107,10 @@ def _pooled(node: ir.Node, source: ir.Value, axes: int) -> ir.Value | None:
     return write("Transpose", write(f"{DOMAIN}.Pooling", source, **vars(window)), perm=_to_first(axes))
 
 
-def finish_depthwise(graph: ir.Graph) -> None:
-    """Each takes over the activation that follows it. That is left for the next cleaning to remove."""
+def fuse_depthwise_epilogue(graph: ir.Graph) -> None:
+    """Each depthwise convolution takes over the activation after it, which the next cleaning removes."""
     for node in graph.all_nodes():
         if (node.domain, node.op_type) == (DOMAIN, "Depthwise") and (found := find_activation(node.outputs[0])):
-            end, finish = found
-            replace(end, Writer(node)(f"{DOMAIN}.Depthwise", *node.inputs, **dict(node.attributes) | finish.attributes))
+            end, epilogue = found
+            attributes = dict(node.attributes) | epilogue.attributes
+            replace(end, Writer(node)(f"{DOMAIN}.Depthwise", *node.inputs, **attributes))

@@ -27,7 +27,7 @@ from modelport.backends.onnx.kernels.patterns.norms import find_norm
 
 
 def fuse_neighbours(graph: ir.Graph) -> None:
-    """In the order in which a kernel applies them, but for the norm, which merged layers then share."""
+    """Fuse in the order in which a kernel applies them, but for the norm, which merged layers then share."""
     fusions = (_restore_axes, _fold_constant, _fuse_activation, _fuse_gate, _fuse_residual, _fuse_activation)
     fusion: Callable[[ir.Node, FusedLayer], ir.Node | None]
     for fusion in (*fusions, _merge_siblings, _fuse_norm):
@@ -60,7 +60,7 @@ def _restore_axes(node: ir.Node, layer: FusedLayer) -> ir.Node | None:
 
 
 def _fold_constant(node: ir.Node, layer: FusedLayer) -> ir.Node | None:
-    """A bias or a scale, for all columns or for each."""
+    """Fold in a bias or a scale, for all columns or for each."""
     follower = only_consumer(node.outputs[0], "Add", "Mul")
     if follower is None or (split := split_constant(follower)) is None:
         return None
@@ -77,14 +77,15 @@ def _fold_constant(node: ir.Node, layer: FusedLayer) -> ir.Node | None:
 
 
 def _fuse_activation(node: ir.Node, layer: FusedLayer) -> ir.Node | None:
-    if layer.finish.clips or (found := find_activation(node.outputs[0])) is None:
+    if layer.epilogue.clips or (found := find_activation(node.outputs[0])) is None:
         return None
-    end, finish = found
-    if finish.activation is Activation.NONE:
-        finish = dataclasses.replace(layer.finish, low=finish.low, high=finish.high)
+    end, epilogue = found
+    if epilogue.activation is Activation.NONE:
+        epilogue = dataclasses.replace(layer.epilogue, low=epilogue.low, high=epilogue.high)
     elif not layer.is_linear or optional(node, RESIDUAL) is not None:
         return None
-    return _take_over(end, dataclasses.replace(layer, finish=finish), operand(node, SOURCE), optional(node, RESIDUAL))
+    fused = dataclasses.replace(layer, epilogue=epilogue)
+    return _take_over(end, fused, operand(node, SOURCE), optional(node, RESIDUAL))
 
 
 def _other_operand(node: ir.Node, own: ir.Value) -> ir.Value:
@@ -92,9 +93,9 @@ def _other_operand(node: ir.Node, own: ir.Value) -> ir.Value:
 
 
 def _fuse_gate(node: ir.Node, layer: FusedLayer) -> ir.Node | None:
-    """activation(x · A) times x · B."""
+    """Fuse a gated linear unit, as in SwiGLU: activation(x · A) times x · B."""
     times = only_consumer(node.outputs[0], "Mul")
-    if times is None or layer.window or layer.is_gated or layer.finish.clips:
+    if times is None or layer.window or layer.is_gated or layer.epilogue.clips:
         return None
     other = _other_operand(times, node.outputs[0])
     twin = other.producer()
@@ -109,7 +110,7 @@ def _fuse_gate(node: ir.Node, layer: FusedLayer) -> ir.Node | None:
 
 def _fuse_residual(node: ir.Node, layer: FusedLayer) -> ir.Node | None:
     add = only_consumer(node.outputs[0], "Add")
-    if add is None or layer.finish.clips or optional(node, RESIDUAL) is not None:
+    if add is None or layer.epilogue.clips or optional(node, RESIDUAL) is not None:
         return None
     residual = _other_operand(add, node.outputs[0])
     own, added = dims(node.outputs[0]), dims(residual)

@@ -32,10 +32,9 @@ def find_norm(result: ir.Value, width: int) -> tuple[ir.Value, RowNorm] | None:
         found = _spelt_out_rms(split[0])
         return found and (found[0], RowNorm(NormKind.RMS, found[1], split[1], np.zeros(width, np.float32)))
     found = _spelt_out_rms(result)
-    return found and (
-        found[0],
-        RowNorm(NormKind.RMS, found[1], np.ones(width, np.float32), np.zeros(width, np.float32)),
-    )
+    if found is None:
+        return None
+    return found[0], RowNorm(NormKind.RMS, found[1], np.ones(width, np.float32), np.zeros(width, np.float32))
 
 
 def _from_operator(node: ir.Node, width: int) -> tuple[ir.Value, RowNorm] | None:

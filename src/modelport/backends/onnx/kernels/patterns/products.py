@@ -1,4 +1,4 @@
-"""Matrix products with constant weights."""
+"""Matrix products (GEMMs) with constant weights."""
 
 import onnx_ir as ir
 

@@ -1,4 +1,4 @@
-"""Hold one Whisper: `listeners.py KIND PRECISION SOURCE TARGET THREADS`. A peer's TARGET is built if need be.
+"""Hold one Whisper: `transcribers.py KIND PRECISION SOURCE TARGET THREADS`. A peer's TARGET is built if need be.
 
 Each decodes greedily, is told the language, and computes its own features.
 """
@@ -25,7 +25,7 @@ def ours():
     import modelport
 
     model = modelport.load(target, threads=threads)
-    return lambda sound: model.predict(sound, language="en")["text"]
+    return lambda audio: model.predict(audio, language="en")["text"]
 
 
 def faster_whisper():
@@ -35,7 +35,7 @@ def faster_whisper():
 
     model = WhisperModel(str(target), "cpu", compute_type=precision, cpu_threads=threads)
     options = {"language": "en", "beam_size": 1, "temperature": 0, "without_timestamps": True}
-    return lambda sound: "".join(segment.text for segment in model.transcribe(sound, **options)[0])
+    return lambda audio: "".join(segment.text for segment in model.transcribe(audio, **options)[0])
 
 
 def openvino_genai():
@@ -44,7 +44,7 @@ def openvino_genai():
     import openvino_genai as genai
 
     pipeline = genai.WhisperPipeline(target, "CPU", INFERENCE_NUM_THREADS=threads)
-    return lambda sound: pipeline.generate(sound, language="<|en|>", task="transcribe").texts[0]
+    return lambda audio: pipeline.generate(audio, language="<|en|>", task="transcribe").texts[0]
 
 
 def peak_megabytes():
@@ -54,9 +54,9 @@ def peak_megabytes():
 
 def timed(paths):
     """The seconds for each recording, the transcripts, and the most megabytes that the process has held."""
-    sounds = [np.load(path) if path.endswith(".npy") else path for path in paths]
+    clips = [np.load(path) if path.endswith(".npy") else path for path in paths]
     started = time.perf_counter()
-    texts = [transcribe(sound) for sound in sounds]
+    texts = [transcribe(audio) for audio in clips]
     return (time.perf_counter() - started) / len(paths), texts, peak_megabytes()
 
 

@@ -1,4 +1,4 @@
-"""Hold one language model: `writers.py KIND PRECISION SOURCE TARGET THREADS`. A peer's TARGET is built if need be.
+"""Hold one language model: `generators.py KIND PRECISION SOURCE TARGET THREADS`. A peer's TARGET is built if need be.
 
 Each kind gives `tokens(prompt, count, note)`, which calls `note` as each greedy token arrives, and `scores(text)`.
 """
