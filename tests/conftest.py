@@ -24,6 +24,7 @@ settings.load_profile("seeded")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("MODELPORT_OBJECTS", str(Path(__file__).parents[1] / "build/objects"))
 warm.install()
+warm.stop_spinning()
 
 
 def pytest_configure(config):
@@ -40,8 +41,7 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     os.environ[warm.FOLDER] = "" if item.get_closest_marker("cold") else item.config.warm_folder
     name = item.nodeid.lower()
-    is_apart = "paddle" in name  # It crashes beside other frameworks.
-    os.environ[warm.SOURCE] = "plain" if is_apart else "tensorflow" if "tensorflow" in name else "torch"
+    os.environ[warm.SOURCE] = next((kind for kind in ("paddle", "tensorflow") if kind in name), "torch")
 
 
 @pytest.fixture(scope="session", autouse=True)

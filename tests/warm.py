@@ -30,16 +30,32 @@ KINDS = {
     "plain": _OURS,
     "torch": [*_OURS, *_TORCH, *_TRANSFORMERS, "sentence_transformers", "modelport.backends.huggingface"],
     "tensorflow": [*_OURS, "tensorflow", "keras", "tf2onnx", "modelport.backends.tensorflow"],
-    "openvino": [*_OURS, "openvino", "modelport.backends.openvino"],
+    "openvino": [*_OURS, "openvino", "nncf", "modelport.backends.openvino"],
+    "paddle": [*_OURS, "paddle", "paddle.inference", "paddle.static", "paddle.vision"],
+    "executorch": [*_OURS, *_TORCH, "modelport.backends.executorch"],
 }
 _NOT_PRELOADED = ("modelport.build.deploy", "modelport.runtime.engines.onnx.lib")  # OpenVINO, and no module.
-_BY_NAME = {"ts-": "torch", "pt2": "torch", "openvino": "openvino", "int8-nncf": "openvino", "tf-": "tensorflow"}
+# By a word in the worker's name, or in what it is to preload.
+_BY_WORD = {"executorch": "executorch", "paddle": "paddle", "openvino": "openvino", "nncf": "openvino"}
+_BY_WORD |= {"ts-": "torch", "pt2": "torch", "torch": "torch", "tf-": "tensorflow", "savedmodel": "tensorflow"}
 # A worker for which one of these differs starts cold, since they are read on import.
 _READ_EARLY = ("PYTHON", "LANG", "LC_", "HF_", "TRANSFORMERS_", "OMP_", "ORT_", "KERAS_", "TF_USE", "MODELPORT_KERNELS")
 
 
 def read_early(variables):
     return {name: value for name, value in variables.items() if name.startswith(_READ_EARLY)}
+
+
+def stop_spinning():
+    """ONNX Runtime's idle threads would take the core that the other test process needs."""
+    import onnxruntime
+
+    class Passive(onnxruntime.SessionOptions):
+        def __init__(self):
+            super().__init__()
+            self.add_session_config_entry("session.intra_op.allow_spinning", "0")
+
+    onnxruntime.SessionOptions = Passive
 
 
 def install():
@@ -52,8 +68,8 @@ def install():
         is_usual = folder and command[0] == sys.executable and len(passed) == 1
         if not is_usual or read_early(env) != read_early(json.loads(Path(folder, "variables").read_text())):
             return cold(name, command, env, passed, group)
-        preload = " ".join(json.loads(command[-1])[4])
-        kinds = (kind for start, kind in _BY_NAME.items() if name.startswith(start) or f"engines.{kind}" in preload)
+        told = " ".join([name, *json.loads(command[-1])[4]])
+        kinds = (kind for word, kind in _BY_WORD.items() if word in told)
         kind = env.get(SOURCE, "torch") if name == "source" else next(kinds, "plain")
         return Forked(connect(Path(folder), kind), command, env, passed[0], group)
 
@@ -123,6 +139,7 @@ def serve(folder, kind):
             if not each.name.startswith(_NOT_PRELOADED):
                 importlib.import_module(each.name)
     gc.enable()
+    stop_spinning()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while folder.exists():
         if select.select([listening], [], [], 1)[0]:

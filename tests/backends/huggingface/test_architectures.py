@@ -24,7 +24,10 @@ def test_is_right_at_other_sizes(kind, tmp_path):
     class Unsendable(dict):
         pass
 
-    modelport.export(tmp_path / "model", list(map(Unsendable, samples)), tmp_path / "out", budget=1)
+    # Whether any token has global attention hangs on the mask's values, and a trace freezes that.
+    freezes, samples = kind == "longformer", list(map(Unsendable, samples))
+    report = modelport.export(tmp_path / "model", samples, tmp_path / "out", budget=1, allow_untaken_branches=freezes)
+    assert any("Waived" in each and "modeling_longformer.py" in each for each in report.warnings) == freezes
     loaded = modelport.load(tmp_path / "out")
     for inputs in checks:
         assert loaded(**inputs)["logits"] == pytest.approx(tiny_architectures.answer(model, inputs), abs=1e-3)

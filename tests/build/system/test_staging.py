@@ -102,12 +102,12 @@ def test_destinations_that_cannot_work_are_refused_at_once(tmp_path, monkeypatch
 KILLED_BETWEEN_RENAMES = """
 import os, pathlib, sys
 from tests.runtime.bundle.stub_bundle import fill
-from modelport.bundle import staging
-from modelport.system import swap
+from modelport.build.system import bundles
+from modelport.runtime.system import swap
 swap._exchange = lambda *paths: False
 rename = pathlib.Path.rename
 pathlib.Path.rename = lambda old, new: (rename(old, new), os.kill(os.getpid(), 9))
-with staging.staged_bundle(pathlib.Path(sys.argv[1]), True) as folder:
+with bundles.staged_bundle(pathlib.Path(sys.argv[1]), True) as folder:
     fill(folder, b"killed")
 """
 

@@ -99,7 +99,7 @@ def test_without_the_library_load_falls_back_and_says_why(bundle, source, monkey
 
 def test_without_the_library_the_search_goes_on_and_doctor_says_what_that_costs(source, tmp_path, monkeypatch):
     monkeypatch.setenv("MODELPORT_KERNELS", "off")
-    report = modelport.optimize(source, samples(4), tmp_path / "out", to="onnx", budget=20)
+    report = modelport.optimize(source, samples(4), tmp_path / "out", to="onnx", budget=120)
     skipped = next(each for each in report.candidates if each.name == "onnx-fp32-kernels")
     assert skipped.status == "skipped" and "switched off by MODELPORT_KERNELS" in skipped.reason
     assert "switched off" in json.loads(command("doctor", "--json").stdout)["kernels"]["missing"]
