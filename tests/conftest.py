@@ -1,9 +1,12 @@
 import gc
 import json
 import os
+import random
+import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -42,6 +45,11 @@ def pytest_runtest_setup(item):
     os.environ[warm.FOLDER] = "" if item.get_closest_marker("cold") else item.config.warm_folder
     name = item.nodeid.lower()
     os.environ[warm.SOURCE] = next((kind for kind in ("paddle", "tensorflow") if kind in name), "torch")
+    # A test's random model must not hang on which tests ran before it.
+    random.seed(0)
+    np.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,13 +12,14 @@ import torch
 
 import modelport
 from modelport.runtime.core.nesting import flatten_outputs
+from tests import warm
 
 ROOT = Path(__file__).parents[1]
 MODELPORT = [sys.executable, str(ROOT / "tests/warm.py")]
 
 
 def command(*args, cwd=None, status=0):
-    done = subprocess.run([*MODELPORT, *map(str, args)], capture_output=True, text=True, cwd=cwd)
+    done = warm.run_command(list(map(str, args)), cwd)
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done

@@ -27,7 +27,7 @@ _OURS = ["modelport.build", "modelport.backends.onnx", "modelport.runtime.engine
 _TORCH = ["torch", "torch.onnx", "torch._dynamo", "onnxscript", "modelport.backends.torch"]
 _TRANSFORMERS = ["transformers.modeling_utils", "transformers.pipelines", "transformers.generation.utils"]
 KINDS = {
-    "plain": _OURS,
+    "plain": [*_OURS, "modelport.cli"],
     "torch": [*_OURS, *_TORCH, *_TRANSFORMERS, "sentence_transformers", "modelport.backends.huggingface"],
     "tensorflow": [*_OURS, "tensorflow", "keras", "tf2onnx", "modelport.backends.tensorflow"],
     "openvino": [*_OURS, "openvino", "nncf", "modelport.backends.openvino"],
@@ -58,22 +58,46 @@ def stop_spinning():
     onnxruntime.SessionOptions = Passive
 
 
+def warm_folder(env):
+    """None if a process with these variables has to start cold."""
+    folder = env.get(FOLDER)
+    is_usual = folder and read_early(env) == read_early(json.loads(Path(folder, "variables").read_text()))
+    return Path(folder) if is_usual else None
+
+
 def install():
     from modelport.runtime.rpc import process
 
     cold = process.launch
 
     def launch(name, command, env, passed, group):
-        folder = env.get(FOLDER)
-        is_usual = folder and command[0] == sys.executable and len(passed) == 1
-        if not is_usual or read_early(env) != read_early(json.loads(Path(folder, "variables").read_text())):
+        if command[0] != sys.executable or len(passed) > 1 or (folder := warm_folder(env)) is None:
             return cold(name, command, env, passed, group)
         told = " ".join([name, *json.loads(command[-1])[4]])
         kinds = (kind for word, kind in _BY_WORD.items() if word in told)
         kind = env.get(SOURCE, "torch") if name == "source" else next(kinds, "plain")
-        return Forked(connect(Path(folder), kind), command, env, passed[0], group)
+        reading, writing = os.pipe()
+        order = {"worker": command[-2:], "env": env, "cwd": str(Path.cwd()), "group": group}
+        forked = Forked(connect(folder, kind), order, [writing, writing, *passed])
+        os.close(writing)
+        forked.stdout = os.fdopen(reading, "rb")
+        return forked
 
     process.launch = launch
+
+
+def run_command(arguments, cwd):
+    """The `modelport` command, as subprocess.run would give it."""
+    if (folder := warm_folder(os.environ)) is None:
+        return subprocess.run([sys.executable, "-m", "modelport", *arguments], capture_output=True, text=True, cwd=cwd)
+    with tempfile.TemporaryDirectory() as outputs:
+        paths = Path(outputs, "stdout"), Path(outputs, "stderr")
+        order = {"arguments": arguments, "env": dict(os.environ), "cwd": str(Path(cwd or "").absolute())}
+        with paths[0].open("wb") as stdout, paths[1].open("wb") as stderr:
+            forked = Forked(
+                connect(folder, "plain"), order | {"group": os.getpgrp()}, [stdout.fileno(), stderr.fileno()]
+            )
+        return subprocess.CompletedProcess(arguments, forked.wait(), *(path.read_text() for path in paths))
 
 
 def connect(folder, kind):
@@ -95,13 +119,10 @@ def connect(folder, kind):
 class Forked:
     """As much of Popen as a worker needs."""
 
-    def __init__(self, connection, command, env, channel, group):
+    def __init__(self, connection, order, descriptors):
+        """The first two `descriptors` become its stdout and stderr."""
         self._connection, self.returncode = connection, None
-        reading, writing = os.pipe()
-        self.stdout = os.fdopen(reading, "rb")
-        socket.send_fds(connection, [b"\n"], [channel, writing])
-        os.close(writing)
-        order = {"command": command, "env": env, "cwd": str(Path.cwd()), "group": group}
+        socket.send_fds(connection, [b"\n"], descriptors)
         connection.sendall(json.dumps(order).encode() + b"\n")
         self.pid = self._read_number()
 
@@ -138,6 +159,7 @@ def serve(folder, kind):
         for each in inner:
             if not each.name.startswith(_NOT_PRELOADED):
                 importlib.import_module(each.name)
+    gc.collect()  # Or each worker's first collection of young objects would walk them all.
     gc.enable()
     stop_spinning()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -153,25 +175,25 @@ def serve(folder, kind):
 def supervise(connection):
     """Tells the worker's process id, and later its exit status. Only in the worker does this return."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    channel, output = socket.recv_fds(connection, 1, 2)[1]
+    descriptors = socket.recv_fds(connection, 1, 3)[1]
     order = json.loads(connection.makefile("rb").readline())
     if (pid := os.fork()) == 0:
-        return order, channel, output
+        return order, descriptors
     try:
-        os.close(channel)
-        os.close(output)
+        for descriptor in descriptors:
+            os.close(descriptor)
         connection.sendall(b"%16d" % pid)
         connection.sendall(b"%16d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     finally:
         os._exit(0)
 
 
-def become_worker(order, channel, output):
+def take_over(order, descriptors):
     from modelport.runtime.system import forks
 
-    for descriptor in (1, 2):
-        os.dup2(output, descriptor)
-    os.close(output)
+    for standard in (1, 2):
+        os.dup2(descriptors[standard - 1], standard)
+        os.close(descriptors[standard - 1])
     os.setpgid(0, order["group"])
     os.chdir(order["cwd"])
     os.environ.clear()
@@ -181,22 +203,28 @@ def become_worker(order, channel, output):
     random.seed()
     sys.modules["numpy"].random.seed()
     importlib.invalidate_caches()
-    *_, code, settings = order["command"]
-    settings = json.loads(settings)
-    settings[2] = channel
+    if "arguments" in order:
+        sys.argv = ["modelport", *order["arguments"]]
+        sys.path.insert(0, "")
+        return run_modelport()
+    code, settings = order["worker"][0], json.loads(order["worker"][1])
+    settings[2] = descriptors[2]
     sys.argv = ["-c", json.dumps(settings)]
     try:
-        exec(code, {"__name__": "__main__"})
+        return exec(code, {"__name__": "__main__"})
     except Exception:
         traceback.print_exc()
         os._exit(1)
 
 
+def run_modelport():
+    sys.path[0] = str(Path.cwd())  # As with python -m.
+    install()
+    importlib.import_module("modelport.cli").main()
+
+
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--serve"]:
-        if forked := serve(Path(sys.argv[2]), sys.argv[3]):
-            become_worker(*forked)
-    else:
-        sys.path[0] = str(Path.cwd())  # As with python -m.
-        install()
-        importlib.import_module("modelport.cli").main()
+    if sys.argv[1:2] != ["--serve"]:
+        run_modelport()
+    elif forked := serve(Path(sys.argv[2]), sys.argv[3]):
+        take_over(*forked)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.backends.paddle.running import NETWORKS, exported, needs_lite, script, statuses
-from tests.driving import command, fork_after_loading
+from tests.driving import ROOT, command, fork_after_loading
 from tests.tiers import slow
 
 
@@ -165,3 +165,17 @@ def test_paddle_is_not_imported_after_tensorflow(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", sys.modules.get("tensorflow", sys))
     with pytest.raises(InputError, match="after TensorFlow"):
         require_paddle("This")
+
+
+def test_an_empty_batch_that_onednn_refuses_changes_no_later_answer(tmp_path):
+    exported(ROOT / "examples/paddle_detector.py", tmp_path / "out", "--to", "paddle", "--precision", "int8")
+    script(
+        """
+        model, size = modelport.load("out"), np.full((2, 2), 64, "f")
+        inputs = {"image": np.random.default_rng(0).random((2, 3, 64, 64), "f"), "im_shape": size, "scale_factor": size}
+        before = model(**inputs)["bbox"]
+        assert len(model(**{name: array[:0] for name, array in inputs.items()})["bbox"]) == 0
+        assert np.array_equal(model(**inputs)["bbox"], before)
+        """,
+        tmp_path,
+    )

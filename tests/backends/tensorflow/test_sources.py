@@ -12,7 +12,6 @@ import tensorflow as tf
 from keras import layers
 
 import modelport
-from modelport.backends.tensorflow.source.diagnose.diverge import find_diverging_layer
 from modelport.build.core.request import SourceRef
 from modelport.build.examine.describe import describe
 from modelport.build.sources.live import Live
@@ -183,7 +182,7 @@ def test_the_layer_that_an_artifact_does_not_reproduce_is_named(tmp_path):
     inputs, path = {"image": images(2)[0]}, tmp_path / "out" / report.candidates[0].path
     computed = find_runtime("onnxruntime").intermediates(path, report.entries[0].signature, inputs)
     model.layers[-1].bias.assign_add(np.ones(3))
-    assert model.layers[-1].name in find_diverging_layer(opened(model).entries["forward"], inputs, computed, 3e-4)
+    assert model.layers[-1].name in opened(model).entries["forward"].locate(inputs, lambda: computed, 3e-4)
 
 
 @pytest.mark.parametrize("suffix", [".keras", ".h5", ".HDF5"])

@@ -100,7 +100,7 @@ class Rewritten:
                     compiled.setdefault(_key(code), []).append(code)
         self._swaps: list[tuple[types.FunctionType, types.CodeType, types.CodeType]] = [
             (function, function.__code__, codes[0])
-            for function in gc.get_objects()
+            for function in (gc.get_objects() if compiled else ())
             if type(function) is types.FunctionType
             and len(codes := compiled.get(_key(function.__code__), [])) == 1
             and codes[0].co_freevars == function.__code__.co_freevars

@@ -1,6 +1,8 @@
 """Paddle inference models, in Paddle Inference on the CPU. An entry is a folder with a program and its weights."""
 
+import collections
 import contextlib
+import functools
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -20,6 +22,7 @@ _WRONG_IN_INT8 = "conv_elementwise_add_onednn_fuse_pass"
 # With its integer pooling and linear kernels too, a trained ResNet-18 loses 9 dB.
 _IN_INT8 = {"conv2d", "depthwise_conv2d", "fused_conv2d"}
 _CACHED_SHAPES = 16
+_REFUSALS = (ValueError, RuntimeError, NotImplementedError)
 
 Mode = Literal["literal", "plain", "onednn", "int8"]
 
@@ -63,31 +66,33 @@ def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runne
 
 
 def open_files(files: PaddleFiles, threads: int, int8: bool = False) -> Runner:
-    """oneDNN is several times quicker than Paddle's plain kernels, but refuses some programs, even at their call."""
+    """oneDNN is several times quicker than Paddle's plain kernels, but refuses some programs, and some shapes.
+
+    The two round differently, so a refusal decides only for its own shapes: no answer may hang on earlier calls.
+    """
     local = threading.local()
 
-    def predictor() -> Predictor:
-        if not hasattr(local, "predictor"):
-            local.is_plain = False
-            with contextlib.suppress(ValueError, RuntimeError, NotImplementedError):
-                local.predictor = Predictor(files, threads, "int8" if int8 else "onednn")
-        if not hasattr(local, "predictor"):
-            local.predictor, local.is_plain = Predictor(files, threads, "plain"), True
-        chosen: Predictor = local.predictor
-        return chosen
+    def predictors() -> Any:
+        if not hasattr(local, "plain"):
+            local.plain = functools.cache(lambda: Predictor(files, threads, "plain"))
+            local.refused = collections.deque(maxlen=_CACHED_SHAPES)
+            try:
+                local.fast = Predictor(files, threads, "int8" if int8 else "onednn")
+            except _REFUSALS:
+                local.fast = local.plain()
+        return local
 
     def run(inputs: Tensors) -> Sequence[Array]:
-        try:
-            return predictor()(inputs)
-        except (ValueError, RuntimeError, NotImplementedError):
-            if local.is_plain:
-                raise
-            plain = Predictor(files, threads, "plain")
-            outputs = plain(inputs)  # If the input is at fault, this raises too, and oneDNN stays.
-            local.predictor, local.is_plain = plain, True
-            return outputs
+        own, shapes = predictors(), {name: array.shape for name, array in inputs.items()}
+        if shapes not in own.refused:
+            with contextlib.suppress(*_REFUSALS):
+                return list(own.fast(inputs))
+        outputs = list(own.plain()(inputs))  # If the input is at fault, this raises too, and oneDNN stays.
+        if shapes not in own.refused:
+            own.refused.append(shapes)
+        return outputs
 
-    predictor()
+    predictors()
     return run
 
 
