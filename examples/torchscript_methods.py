@@ -1,7 +1,7 @@
 """Several methods and constants in one frozen TorchScript file, which plain torch opens.
 
-modelport export examples/torchscript_methods.py --to ts-script --precision fp32,int8 --min-agreement 0.95 -o out/methods
-python examples/torchscript_methods.py out/methods/ts-script-fp32/model.pt
+modelport export examples/torchscript_methods.py --to ts-script --precision fp32,int8 --min-agreement 0.95 -o out/m
+python examples/torchscript_methods.py out/m/ts-script-fp32/model.pt
 
 The model is untrained, so its scores are full of near ties, and int8 would miss the default agreement.
 """
@@ -19,6 +19,7 @@ class Recogniser(nn.Module):
         super().__init__()
         self.encoder = nn.Sequential(nn.Linear(40, 128), nn.ReLU(), nn.Linear(128, 64))
         self.head = nn.Linear(64, 30)
+        nn.init.normal_(self.head.weight, std=0.3)  # The default leaves the scores closer than bf16 can tell apart.
         self.blank = 0
 
     def encode(self, features: torch.Tensor, skip: int = 1) -> torch.Tensor:

@@ -6,12 +6,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import settings
 
 import modelport  # noqa: F401 - switches telemetry off before any runtime is imported
 from tests import warm
+from tests.tiers import needs_more
+
+HERE = Path(__file__).resolve().parent
 
 # Two test processes share the cores, and the threads of OpenMP and BLAS would spend a third of the time spinning.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -25,7 +27,7 @@ settings.load_profile("seeded")
 
 # Tests start hundreds of processes, each of which would otherwise compile the package afresh.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-os.environ.setdefault("MODELPORT_OBJECTS", str(Path(__file__).parents[1] / "build/objects"))
+os.environ.setdefault("MODELPORT_OBJECTS", str(HERE.parent / "build/objects"))
 warm.install()
 warm.stop_spinning()
 
@@ -40,6 +42,17 @@ def pytest_configure(config):
     config.warm_folder = os.environ[warm.FOLDER]
 
 
+def pytest_ignore_collect(collection_path, config):
+    """So that `make test` does not import what it will not use."""
+    is_test = collection_path.is_relative_to(HERE)
+    return (config.option.markexpr == "not slow" and is_test and needs_more(collection_path.relative_to(HERE))) or None
+
+
+def pytest_itemcollected(item):
+    if needs_more(item.path.resolve().relative_to(HERE)):
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     os.environ[warm.FOLDER] = "" if item.get_closest_marker("cold") else item.config.warm_folder
@@ -47,7 +60,8 @@ def pytest_runtest_setup(item):
     os.environ[warm.SOURCE] = next((kind for kind in ("paddle", "tensorflow") if kind in name), "torch")
     # A test's random model must not hang on which tests ran before it.
     random.seed(0)
-    np.random.seed(0)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(0)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(0)
 

@@ -10,6 +10,8 @@ import modelport
 from tests.driving import command
 from tests.tiny_onnx import linear, weight
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = '=HYPERLINK("x")<script>alert(1)</script>'
 
 

@@ -36,6 +36,7 @@ def by_name(report):
     return {candidate.name: candidate for candidate in report.candidates}
 
 
+@pytest.mark.slow
 def test_the_demo_gives_a_verified_bundle_and_says_how_to_use_it(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "spectrogram_classifier.py"
     done = command(
@@ -71,6 +72,7 @@ def test_with_few_samples_optimize_stays_exact_and_says_so(tmp_path):
     assert any("Only exact artifacts" in warning for warning in report.warnings)
 
 
+@pytest.mark.slow
 def test_for_throughput_calls_overlap_and_other_shapes_still_work(tmp_path):
     model = in_process(Classifier().eval())
     options = {"to": "openvino", "objective": "throughput", "exact": True, "threads": 2, "budget": 60}
@@ -80,6 +82,7 @@ def test_for_throughput_calls_overlap_and_other_shapes_still_work(tmp_path):
     assert_same_answers(modelport.load(tmp_path / "out"), model, randn((8, 64), (3, 64)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "precisions"),
     [
@@ -98,11 +101,13 @@ def test_each_precision_is_really_lossy_and_passes_the_gate(format, precisions, 
         assert candidate.size_bytes < 0.6 * report.source.size_bytes
 
 
+@pytest.mark.slow
 def test_openvino_bf16_is_not_run_on_a_cpu_without_it(tmp_path):
     report = export(Classifier().eval(), MANY, tmp_path / "out", to="openvino", precision="bf16")
     assert report.candidates[0].status == ("verified" if this_cpu().has_bf16 else "not-run")
 
 
+@pytest.mark.slow
 def test_a_lossy_artifact_is_unjudged_without_samples_and_rejected_below_the_gate(tmp_path):
     report = export(Classifier().eval(), MANY[:2], tmp_path / "out", precision="fp16")
     assert report.candidates[0].status == "unjudged"
@@ -112,6 +117,7 @@ def test_a_lossy_artifact_is_unjudged_without_samples_and_rejected_below_the_gat
         export(Classifier().eval(), MANY, tmp_path / "strict", precision="fp16", min_snr=110)
 
 
+@pytest.mark.slow
 def test_max_drop_replaces_the_snr_and_needs_labels(tmp_path):
     model = Classifier().eval()
     labelled = [sample | {"label": model(**sample)["logits"].argmax(1)} for sample in MANY]
@@ -130,6 +136,7 @@ def test_golden_vectors_hold_the_users_samples_only_on_request(embed, tmp_path):
     assert (likeness > 0.8) == embed
 
 
+@pytest.mark.slow
 def test_a_crashing_exporter_costs_only_its_route_and_a_rerun_resumes(tmp_path):
     source = """
         import os, pathlib

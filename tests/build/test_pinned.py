@@ -123,6 +123,7 @@ def source_of(workload, folder):
     return folder / "model", {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", ["stream", "parts", "language model", "encoder and decoder"])
 def test_the_checks_and_the_bundle_of(workload, tmp_path):
     source, options = source_of(workload, tmp_path)

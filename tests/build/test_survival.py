@@ -21,7 +21,7 @@ from modelport.runtime.bundle.manifest import check_files, read_manifest
 from modelport.runtime.rpc import worker
 from tests.tiny_onnx import linear, weight
 
-pytestmark = pytest.mark.cold
+pytestmark = [pytest.mark.cold, pytest.mark.slow]
 
 WIDTH = 512
 KILLS = int(os.environ.get("MODELPORT_KILLS", "15"))

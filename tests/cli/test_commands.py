@@ -69,6 +69,7 @@ def test_run_reads_audio_at_the_rate_that_the_bundle_was_built_for(project, tmp_
     )
 
 
+@pytest.mark.slow
 def test_bench_inspect_doctor_and_cache_describe_what_is_there(project):
     folder, _ = project
     results = json.loads(command("bench", "out", "--budget", 0.3, "--json", cwd=folder).stdout)["results"]

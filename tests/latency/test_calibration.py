@@ -16,6 +16,8 @@ from modelport.latency.profile import read_profile, write_profile
 from tests.driving import command, write_model
 from tests.tiny_onnx import convolutional
 
+pytestmark = pytest.mark.slow
+
 ELSEWHERE = Path(__file__).with_name("profile-format-1.json")
 BASE_ONLY = """
 import sys

@@ -16,7 +16,6 @@ import pytest
 
 from modelport.runtime.engines.onnx.kernels import usable_paths
 from tests.native.nodes import assert_agrees, in_host, one_of, random_nodes, references
-from tests.tiers import slow
 
 HERE = Path(__file__).parent
 NATIVE = HERE.parents[1] / "native"
@@ -107,7 +106,7 @@ def test_a_misshapen_node_is_refused_or_stays_inside_its_tensors(sanitized):
 @pytest.mark.skipif(
     not Path("/usr/include/simde").exists() or "avx2" not in usable_paths(), reason="needs SIMDe and AVX2"
 )
-@pytest.mark.parametrize("path", ["avx-vnni", "avx512", slow("avx512-vnni"), "avx512-bf16"])
+@pytest.mark.parametrize("path", ["avx-vnni", "avx512", "avx512-vnni", "avx512-bf16"])
 def test_a_path_that_this_cpu_lacks_agrees_in_emulation(tmp_path, plain_objects, path):
     if path in usable_paths():
         pytest.skip("this CPU runs it, in test_operators.py")

@@ -30,6 +30,7 @@ def vocabulary(folder, labels=b"yes\nno\nother\n", unpadded=b"*tags\n*labels\n")
     return folder
 
 
+@pytest.mark.slow
 def test_the_four_files_open_in_plain_torch_and_other_files_stay(tmp_path, monkeypatch):
     write_model(tmp_path / "my_waves.py", MODEL)
     vocabulary(tmp_path / "vocabulary")

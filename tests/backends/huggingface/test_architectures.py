@@ -4,7 +4,8 @@ import pytest
 
 import modelport
 from tests.driving import benchmark
-from tests.tiers import slow
+
+pytestmark = pytest.mark.slow
 
 tiny_architectures = benchmark("tiny_architectures")
 CHANGES = {
@@ -16,7 +17,7 @@ CHANGES = {
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", [slow(kind) if kind in ("longformer", "swin") else kind for kind in CHANGES])
+@pytest.mark.parametrize("kind", CHANGES)
 def test_is_right_at_other_sizes(kind, tmp_path):
     model, samples, checks = tiny_architectures.build(kind, **CHANGES[kind])
     model.save_pretrained(tmp_path / "model")

@@ -18,6 +18,7 @@ from modelport.runtime.core.signature import Axis, Signature, TensorSpec
 from modelport.runtime.engines.runner import GENERATES, KERNELS, Artifact, kv_cache_of, open_runner
 from modelport.runtime.generation.generator import DecoderEntry, TokenGenerator
 from tests.backends.huggingface.families import FAMILIES, VOCABULARY, constants_of, language_model, own_tokens
+from tests.tiers import mostly_slow
 
 SIGNATURE = Signature(
     tuple(TensorSpec(name, "int64", ("batch", "sequence")) for name in ("input_ids", "attention_mask")),
@@ -59,7 +60,7 @@ def operators(job):
     ]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES, 3))
 def test_a_family_gives_transformers_own_tokens_and_logits(tmp_path, family):
     model = language_model(family)
     job = exported(model, tmp_path, **{"exporter": "dynamo"} if family == "cohere" else {})

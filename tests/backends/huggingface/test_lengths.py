@@ -25,6 +25,8 @@ from tests.backends.huggingface.test_families import SIGNATURE, exported, opened
 from tests.build.verify.test_generation import verdicts, with_fault
 from tests.runtime.generation.test_loop import generator_of
 
+pytestmark = pytest.mark.slow
+
 SWITCH = 640
 NEW = {"max_new_tokens": 10, "min_new_tokens": 10}
 

@@ -21,6 +21,8 @@ from modelport.build.sources.source import Context
 from modelport.runtime.core.gate import Gate
 from tests.driving import command
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "query", "good", "bad", "film", "a", "short", "one"]
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 

@@ -7,6 +7,8 @@ import pytest
 import modelport
 from tests.backends.onnx.onnx_files import GRAPHS, NOISY, floats, write
 
+pytestmark = pytest.mark.slow
+
 
 def own_answer(path, inputs):
     session, flat = onnxruntime.InferenceSession(path), {}

@@ -4,6 +4,8 @@ import pytest
 
 from tests.driving import benchmark
 
+pytestmark = pytest.mark.slow
+
 onnx_operators = benchmark("onnx_operators")
 SHARE = 0.008
 # What the share would leave out: sequences, optional inputs, text, and a graph with no input.

@@ -6,7 +6,6 @@ import pytest
 
 from tests.backends.paddle.running import NETWORKS, exported, needs_lite, script, statuses
 from tests.driving import ROOT, command, fork_after_loading
-from tests.tiers import slow
 
 
 def assert_forks(bundle, artifact, ways):
@@ -16,7 +15,7 @@ def assert_forks(bundle, artifact, ways):
     fork_after_loading(bundle, {spec["name"]: images}, artifact, ways, bundle.parent)
 
 
-@pytest.mark.parametrize("kind", ["mobilenet", slow("resnet"), slow("detector")])
+@pytest.mark.parametrize("kind", ["mobilenet", "resnet", "detector"])
 def test_a_network_exports_in_fp32_and_int8(kind, tmp_path):
     flags = "--kind", kind, "--colours", "--to", "paddle", "--precision", "fp32,int8"
     found = exported(NETWORKS, tmp_path / "out", *flags)
@@ -95,7 +94,7 @@ def saved(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("source", ["old/inference.pdmodel", slow("new")])
+@pytest.mark.parametrize("source", ["old/inference.pdmodel", "new"])
 def test_both_kinds_of_saved_model_reach_onnx_and_int8(source, saved, tmp_path):
     flags = "--samples", saved / "samples", "--to", "paddle,onnx", "--precision", "fp32,int8"
     untrained = "--min-agreement", "0.98"  # Its scores crowd around the threshold, and near ties count.
@@ -131,7 +130,7 @@ def test_a_damaged_model_is_named(kind, damaged, keep, words, saved, tmp_path):
 
 
 @needs_lite
-@pytest.mark.parametrize(("kind", "out_type"), [slow("mobilenet", "naive_buffer"), ("detector", "protobuf")])
+@pytest.mark.parametrize(("kind", "out_type"), [("mobilenet", "naive_buffer"), ("detector", "protobuf")])
 def test_an_x86_lite_build_is_run_and_verified(kind, out_type, tmp_path):
     flags = "--kind", kind, "--to", "paddle-lite", "--valid-targets", "x86", "--optimize-out-type", out_type
     assert statuses(exported(NETWORKS, tmp_path / "out", *flags)) == {"paddle-lite-fp32": "verified"}
@@ -173,9 +172,9 @@ def test_an_empty_batch_that_onednn_refuses_changes_no_later_answer(tmp_path):
         """
         model, size = modelport.load("out"), np.full((2, 2), 64, "f")
         inputs = {"image": np.random.default_rng(0).random((2, 3, 64, 64), "f"), "im_shape": size, "scale_factor": size}
-        before = model(**inputs)["bbox"]
-        assert len(model(**{name: array[:0] for name, array in inputs.items()})["bbox"]) == 0
-        assert np.array_equal(model(**inputs)["bbox"], before)
+        before = model(inputs)["bbox"]
+        assert len(model({name: array[:0] for name, array in inputs.items()})["bbox"]) == 0
+        assert np.array_equal(model(inputs)["bbox"], before)
         """,
         tmp_path,
     )

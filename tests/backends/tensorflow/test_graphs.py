@@ -20,7 +20,6 @@ from modelport.build.sources.source import Context
 from modelport.runtime.core.signature import TensorSpec
 from modelport.runtime.engines.runner import Settings, find_runtime
 from tests.backends.tensorflow.keras_models import assert_close, export_here, images, trained
-from tests.tiers import slow
 
 # Padding on either side, gaps, and a row of nothing.
 IDS = np.array([[3, 4, 5, 0, 0], [0, 0, 6, 7, 8], [1, 0, 2, 0, 9], [0, 0, 0, 0, 0]], np.int32)
@@ -84,7 +83,7 @@ def test_stacked_layers_and_an_initial_state_are_fused(tmp_path):
     assert (operators["GRU"], operators["LSTM"], operators["Loop"]) == (1, 1, 0)
 
 
-@pytest.mark.parametrize("saved", [slow(False), True], ids=["keras", "savedmodel"])
+@pytest.mark.parametrize("saved", [False, True], ids=["keras", "savedmodel"])
 def test_dropout_in_a_recurrent_layer_leaves_no_trace(tmp_path, saved):
     recurrent = layers.Bidirectional(layers.GRU(4, dropout=0.2, recurrent_dropout=0.1))
     model = trained(keras.Sequential([keras.Input((None,), dtype="int32"), layers.Embedding(10, 3), recurrent]))

@@ -6,10 +6,9 @@ import tensorflow as tf
 import modelport
 from tests.backends.tensorflow.keras_everyday import MODELS
 from tests.driving import export
-from tests.tiers import slow
 
 
-@pytest.mark.parametrize("name", [slow(name) if at % 2 else name for at, name in enumerate(MODELS)])
+@pytest.mark.parametrize("name", MODELS)
 def test_preprocessing_layers_go_into_the_graph(name, tmp_path):
     keras.utils.set_random_seed(0)
     model, samples, later = MODELS[name]()

@@ -8,6 +8,7 @@ import modelport
 from modelport.runtime.core.nesting import flatten_outputs
 from tests.backends.torch.torch_models import MODELS
 from tests.driving import assert_same_answers, export
+from tests.tiers import mostly_slow
 
 DRAWS = 300
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -23,7 +24,7 @@ def exported(name, folder):
     return modelport.load(folder / "out")
 
 
-@pytest.mark.parametrize("name", sorted(MODELS.keys() - set(of_kind("noise", "state"))))
+@pytest.mark.parametrize("name", mostly_slow(sorted(MODELS.keys() - set(of_kind("noise", "state"))), 4))
 def test_gives_the_answers_of_its_source(name, tmp_path):
     assert_same_answers(exported(name, tmp_path), MODELS[name].model(), MODELS[name].checks())
 

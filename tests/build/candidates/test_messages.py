@@ -17,6 +17,8 @@ from modelport.runtime.core.signature import Axis, Signature, TensorSpec
 from modelport.runtime.core.tensors import Case, write_case
 from tests.driving import assert_same_answers, command, export, randn, write_model
 
+pytestmark = pytest.mark.slow
+
 SIGNATURE = Signature((TensorSpec("x", "float32", ("batch", "time")),), (), {"batch": Axis(), "time": Axis()})
 SIZES = {"sample": [(1, 8), (1, 12)], "shape": [(2, 1), (2, 8), (2, 40), (2, 99)], "value": [(2, 8)], "gap": [(2, 8)]}
 

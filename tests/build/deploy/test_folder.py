@@ -12,6 +12,7 @@ import transformers
 
 import modelport
 from modelport.runtime.bundle.manifest import check_files, read_manifest
+from tests.backends.onnx.kernels.test_in_search import MIXED, search
 from tests.build.targets.served_elsewhere import two_layers
 from tests.driving import command
 from tests.runtime.server.test_serve import ask, serving
@@ -32,23 +33,20 @@ def files_in(folder):
 
 @pytest.fixture(scope="module")
 def with_kernels(tmp_path_factory):
-    """A bundle with an artifact on the kernels, others beside it, and its hold-out."""
+    """A bundle with an artifact on the kernels, its fallback, and its hold-out."""
     folder = tmp_path_factory.mktemp("kernels")
     two_layers(folder / "m.onnx")
     samples = [{"x": x} for x in np.random.default_rng(0).standard_normal((100, 4, 128), np.float32)]
-    options = {"to": "onnx", "budget": 60, "threads": 1, "embed_holdout": True, "thorough": True, "exact": True}
-    modelport.optimize(folder / "m.onnx", samples, folder / "out", **options)
+    search(folder / "m.onnx", folder / "out", samples, threads=1, embed_holdout=True)
     return folder / "out"
 
 
 def test_it_holds_the_artifact_its_kernels_and_the_run_time_half_and_no_more(with_kernels, tmp_path):
-    done = command(
-        "package", with_kernels, "--for", "folder", "-o", tmp_path / "app", "--artifact", "onnx-fp32-kernels"
-    )
+    done = command("package", with_kernels, "--for", "folder", "-o", tmp_path / "app", "--artifact", MIXED)
     assert "python -m modelport serve bundle" in done.stdout and "Dockerfile was not run" in done.stdout
     app = tmp_path / "app"
     assert {path.name for path in app.iterdir()} == {"bundle", "modelport", "requirements.txt", "Dockerfile"}
-    assert {path.name for path in (app / "bundle").iterdir()} == {"manifest.json", "golden", "onnx-fp32-kernels"}
+    assert {path.name for path in (app / "bundle").iterdir()} == {"manifest.json", "golden", MIXED}
     assert {path.name for path in (app / "modelport").iterdir() if path.is_dir()} == {"runtime", "__pycache__"}
     assert {path.name for path in (app / "modelport/runtime/engines").iterdir() if path.is_dir()} == {
         "onnx",
@@ -63,14 +61,14 @@ def test_it_holds_the_artifact_its_kernels_and_the_run_time_half_and_no_more(wit
     done = subprocess.run([sys.executable, "-W", "error", "-c", CALL], cwd=moved, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     artifact, answer, library = json.loads(done.stdout)
-    assert artifact == "onnx-fp32-kernels" and library.startswith(str(moved))
+    assert artifact == MIXED and library.startswith(str(moved))
     assert answer == modelport.load(with_kernels, artifact)(np.ones((3, 128), "f"))["y"].tolist()
 
 
 def test_the_default_artifact_comes_with_its_fallback_and_never_with_the_samples(with_kernels, tmp_path):
     found = json.loads(command("package", with_kernels, "--for", "folder", "-o", tmp_path / "app", "--json").stdout)
     whole, packed = read_manifest(with_kernels), read_manifest(tmp_path / "app/bundle")
-    assert found["artifacts"] == [name for name in (whole.default, whole.fallback) if name]
+    assert found["artifacts"] == [MIXED, "onnx-fp32"]
     assert (packed.default, packed.fallback, packed.holdout) == (whole.default, whole.fallback, None)
     assert whole.holdout and not [name for name in files_in(tmp_path / "app") if "holdout" in name]
 

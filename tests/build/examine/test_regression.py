@@ -7,6 +7,8 @@ import modelport
 from tests.driving import command
 from tests.tiny_onnx import linear
 
+pytestmark = pytest.mark.slow
+
 
 def bundle(folder, name, /, options=None, **model):
     modelport.export(

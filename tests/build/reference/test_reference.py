@@ -13,6 +13,8 @@ from modelport.build.sources.reachable import hash_reachable
 from tests.backends.onnx.graphs import Graph, noise
 from tests.driving import export, randn, write_model
 
+pytestmark = pytest.mark.slow
+
 COUNTING = """
     import os, pathlib
     import limits

@@ -13,6 +13,8 @@ from sentence_transformers.sentence_transformer import modules
 from modelport import InputError
 from tests.runtime.tasks.tiny_models import TEXTS, Settled, bert, tokenizer
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = {"query": "who made the ", "document": "this is a short example . ", "short": "a "}
 PAIRS = [(TEXTS[0], text) for text in TEXTS]
 

@@ -10,6 +10,8 @@ from modelport.build.core import table
 from modelport.runtime.engines import table as engines
 from tests.tiny_onnx import linear
 
+pytestmark = pytest.mark.slow
+
 PLUGIN = """
     import shutil
     import numpy as np

@@ -24,6 +24,7 @@ class Small(nn.Module):
         return self.head(hidden).softmax(-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".onnx", ".pt", ".pt2"])
 def test_a_saved_model_is_a_source(suffix, tmp_path):
     model, path, example = Small().eval(), tmp_path / f"model{suffix}", (torch.randn(2, 4),)

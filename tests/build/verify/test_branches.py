@@ -7,6 +7,8 @@ from torch import nn
 import modelport
 from tests.driving import assert_same_answers, export, randn
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = randn((1, 5), (1, 9))
 
 

@@ -11,6 +11,8 @@ from torch import nn
 import modelport
 from tests.driving import assert_same_answers, export, randn
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = randn((1, 4), (3, 4), (2, 4))
 LATER = [{"x": torch.tensor([[0.5, -999, 1, 0], [-999, -999, 2, 3]])}]
 FILL = "x = torch.where(x == -999, 0.0, x)"

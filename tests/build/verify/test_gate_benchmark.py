@@ -1,7 +1,11 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.driving import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_share_of_the_gates_benchmark_verifies_nothing_harmful_and_refuses_nothing_sound():

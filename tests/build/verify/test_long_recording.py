@@ -16,6 +16,8 @@ from modelport.runtime.generation.generator import DecoderEntry, TokenGenerator
 from tests.backends.huggingface.families import START, constants_of, save_whisper
 from tests.runtime.tasks.test_transcripts import recording
 
+pytestmark = pytest.mark.slow
+
 
 def continuations_of(model, samples, folder):
     runs = []

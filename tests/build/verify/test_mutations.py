@@ -237,6 +237,7 @@ class Random(nn.Module):
         return self.head(x), x.mean(1)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     layers=st.lists(st.tuples(st.sampled_from(sorted(LAYERS)), st.booleans()), min_size=1, max_size=5),

@@ -11,6 +11,8 @@ from torch import nn
 import modelport
 from tests.driving import export, randn
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = randn((1, 6), (3, 6), (2, 6))
 
 

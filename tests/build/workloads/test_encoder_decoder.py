@@ -14,7 +14,6 @@ import modelport
 from modelport.backends.huggingface.seq2seq import as_entries
 from modelport.runtime.generation.loop import decode_greedily
 from modelport.runtime.generation.rules import Decoding
-from tests.tiers import slow
 
 TOKENS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 2, "vocab_size": 40}
 SIZES = {
@@ -53,7 +52,8 @@ def bart():
     return transformers.BartForConditionalGeneration(config), sentences()
 
 
-@pytest.mark.parametrize("build", [whisper, t5, slow(bart)])
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [whisper, t5, bart])
 def test_a_bundle_generates_the_same_tokens_and_needs_no_torch(tmp_path, build):
     torch.manual_seed(0)
     source, (*samples, unseen) = build()

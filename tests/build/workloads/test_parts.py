@@ -9,7 +9,6 @@ from torch import nn
 
 import modelport
 from tests.driving import ROOT, export, in_process
-from tests.tiers import slow
 
 
 def test_parts_get_their_inputs_from_the_whole_and_share_an_axis_name(tmp_path):
@@ -65,7 +64,8 @@ def test_parts_that_pass_alone_and_fail_chained_are_rejected(tmp_path):
         export(Cancelling().eval(), list(torch.randn(12, 40, 64)), tmp_path / "out", **options)
 
 
-@pytest.mark.parametrize("format", ["ts-script", slow("ts-trace")])
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["ts-script", "ts-trace"])
 def test_methods_and_constants_survive_freezing_in_one_file(tmp_path, format, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     import torchscript_methods as example

@@ -12,6 +12,8 @@ from modelport.build.reference.task.settle import is_same_answer
 from modelport.runtime.tasks.kinds import classify, transcribe
 from tests.runtime.tasks.tiny_models import SIZES, TEXTS, WORDS, Settled, audio, bert, image, saved, tokenizer
 
+pytestmark = pytest.mark.slow
+
 WAVE = SIZES | {
     "conv_dim": (8, 8),
     "conv_stride": (5, 4),

@@ -14,6 +14,8 @@ import modelport
 from tests.driving import command, export, write_model
 from tests.runtime.tasks.tiny_models import SPECIAL, TEXTS, WORDS, audio, image, saved, tokenizer
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_FRAMEWORKS = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["torch", "transformers", "sentence_transformers"]))

@@ -12,6 +12,8 @@ from tests.backends.huggingface.families import END, save_whisper
 from tests.driving import command
 from tests.runtime.server.test_serve import serving
 
+pytestmark = pytest.mark.slow
+
 
 def recording(seconds, seed=0):
     """Its loudness changes, so the scale of its features depends on all of it."""

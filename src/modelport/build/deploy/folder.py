@@ -72,8 +72,8 @@ def _artifacts_to_keep(bundle: Bundle, named: str | None) -> list[ArtifactRecord
     other = bundle.artifact(fallback) if fallback and named is None else wider_artifact(bundle.manifest, record)
     kept = [record, other] if other else [record]
     for each in kept:
-        if (format := records(Format).get(each.format)) and format.check:
-            raise InputError(f"{each.name} runs only in an environment of its own. Choose another --artifact.")
+        if (format := records(Format).get(each.format)) is None or format.check:
+            raise InputError(f"{each.name} needs a plugin, or an environment of its own. Choose another --artifact.")
         if each.options.get(KERNELS) and (reason := why_no_kernels()):
             raise InputError(f"{each.name} needs the kernels, and {reason}.")
     return kept

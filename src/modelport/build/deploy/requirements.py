@@ -12,7 +12,7 @@ from modelport.runtime.core.errors import require
 from modelport.runtime.engines.table import Engine, Need
 from modelport.runtime.tasks.record import TOKENIZER
 
-_SERVER = ("numpy", "psutil", "pydantic", "typer", "starlette", "uvicorn", "httptools", "prometheus_client")
+_SERVER = "jinja2 numpy psutil pydantic typer starlette uvicorn httptools prometheus_client"
 # Declared, and never imported by a server. With what they bring, they would add 40 MB.
 _UNUSED = {("tokenizers", "huggingface-hub"), ("typer", "rich")}
 
@@ -36,7 +36,7 @@ def pinned_requirements(manifest: Manifest, engines: Sequence[Engine]) -> tuple[
 
 
 def _needs(manifest: Manifest, engines: Sequence[Engine]) -> Iterator[Need]:
-    yield from (Need(module, "serve") for module in _SERVER)
+    yield from (Need(module, "serve") for module in _SERVER.split())
     for engine in engines:
         is_plugin = not engine.module.startswith("modelport.")
         yield from engine.needs
@@ -46,8 +46,6 @@ def _needs(manifest: Manifest, engines: Sequence[Engine]) -> Iterator[Need]:
         yield Need("tokenizers", "text")
     if (task := manifest.task) is None:
         return
-    if task.chats:
-        yield Need("jinja2", "text")
     if task.medium == "image":
         yield Need("PIL", "vision")
     if task.medium == "audio":

@@ -139,7 +139,8 @@ class SearchLoop:
 
     def _advance(self, candidate: CandidateState) -> None:
         self._note_leader()
-        if self._budget.is_met and self._budget.spare < candidate.seconds_to_finish():
+        is_affordable = not self._budget.is_met or self._budget.spare >= candidate.seconds_to_finish()
+        if not is_affordable and not candidate.plan.obstacle:
             candidate.settle(Verdict("skipped", f"the budget of {self._budget.seconds:g} s ran out"))
         elif not self._could_gain(candidate):
             self._time(candidate, self._pacer())

@@ -92,7 +92,10 @@ def call_by_name(runner: Runner, signature: Signature, inputs: Tensors) -> Tenso
 
 
 def find_runtime(name: str) -> Runtime:
-    engine = engine_of(name)
+    if not (engine := engine_of(name)).module:
+        raise InputError(
+            f'The runtime "{name}" is unknown here. Upgrade modelport, or install the plugin that adds it.'
+        )
     for need in engine.needs:
         require(need.module, need.extra, f"Running a {name} artifact")
     return cast(Runtime, resolve(engine.module))

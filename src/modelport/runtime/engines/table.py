@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
-from modelport.runtime.core.errors import InputError, install_hint
+from modelport.runtime.core.errors import install_hint
 from modelport.runtime.engines.kv_cache_names import CACHED_FILE
 
 _HERE = "modelport.runtime.engines"
@@ -93,10 +93,6 @@ def _plugins() -> tuple[Engine, ...]:
 
 
 def engine_of(runtime: str) -> Engine:
-    """The engine of this name. A plugin's replaces a built-in one."""
+    """The engine of this name. A plugin's replaces a built-in one, and one that is unknown here has no `module`."""
     known = {engine.name: engine for engine in (*_BUILT_IN, *_plugins())}
-    if (engine := known.get(runtime.removesuffix(WITH_METHODS))) is None:
-        raise InputError(
-            f'The runtime "{runtime}" is unknown here. Upgrade modelport, or install the plugin that adds it.'
-        )
-    return engine
+    return known.get(runtime.removesuffix(WITH_METHODS), Engine(runtime, ""))

@@ -16,8 +16,9 @@ from modelport.runtime.core.errors import InputError
 from modelport.runtime.engines.onnx.kernels import LIBRARY, usable_paths
 from tests.build.deploy.served_bundle import package, read_config
 from tests.driving import command
-from tests.tiers import slow
 from tests.tiny_onnx import graph_model, weight
+
+pytestmark = pytest.mark.slow
 
 MIXED = "onnx-int8-kernels"
 
@@ -42,7 +43,7 @@ def source(tmp_path_factory):
     return path
 
 
-def search(source, output, **options):
+def search(source, output, given=None, **options):
     """Only the kernels' candidate and the exact ones are offered, so the result does not hang on a race."""
     from modelport.backends.onnx.plans import OnnxPlanner
 
@@ -52,7 +53,8 @@ def search(source, output, **options):
             OnnxPlanner, "search_plans", lambda self: (p for p in plans(self) if p.name in (MIXED, "onnx-fp32"))
         )
         patch.setattr("modelport.build.candidates.proposals.Proposals.tunings", lambda self, leader: ())
-        return modelport.optimize(source, samples(40), output, to="onnx", precision="int8", budget=120, **options)
+        given = given or samples(40)
+        return modelport.optimize(source, given, output, to="onnx", precision="int8", budget=120, **options)
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +101,7 @@ def test_without_the_library_load_falls_back_and_says_why(bundle, source, monkey
 
 def test_without_the_library_the_search_goes_on_and_doctor_says_what_that_costs(source, tmp_path, monkeypatch):
     monkeypatch.setenv("MODELPORT_KERNELS", "off")
-    report = modelport.optimize(source, samples(4), tmp_path / "out", to="onnx", budget=120)
+    report = modelport.optimize(source, samples(4), tmp_path / "out", to="onnx", budget=20)
     skipped = next(each for each in report.candidates if each.name == "onnx-fp32-kernels")
     assert skipped.status == "skipped" and "switched off by MODELPORT_KERNELS" in skipped.reason
     assert "switched off" in json.loads(command("doctor", "--json").stdout)["kernels"]["missing"]
@@ -111,7 +113,7 @@ def test_a_path_that_the_cpu_lacks_is_one_clear_error(bundle, monkeypatch):
         modelport.load(bundle)
 
 
-@pytest.mark.parametrize("thorough", [False, slow(True)])
+@pytest.mark.parametrize("thorough", [False, True])
 def test_an_artifact_whose_functions_are_wrong_is_rejected(source, tmp_path, monkeypatch, thorough):
     from modelport.build.candidates.steps import Steps
 

@@ -24,25 +24,21 @@ def check(name, format, folder, export=export):
     return report
 
 
-@pytest.mark.parametrize("name", sorted(FAULTS))
+@pytest.mark.parametrize("name", [name if name in ONE_OF_EACH_KIND else slow(name) for name in sorted(FAULTS)])
 def test_reaches_a_correct_onnx_artifact(name, tmp_path):
     check(name, "onnx", tmp_path)
 
 
-@pytest.mark.parametrize("name", [slow(name) if at % 3 else name for at, name in enumerate(THROUGH_A_WORKER)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", THROUGH_A_WORKER)
 def test_reaches_a_correct_onnx_artifact_through_a_worker(name, tmp_path):
     report = check(name, "onnx", tmp_path, modelport.export)
     assert not [warning for warning in report.warnings if "exported in this process" in warning]
 
 
-def in_other_formats():
-    """Without the slow cases, each kind still has one format, and the formats take turns."""
-    for row, name in enumerate(ONE_OF_EACH_KIND):
-        for column, format in enumerate(REFUSED):
-            yield (name, format) if column == row % len(REFUSED) else slow(name, format)
-
-
-@pytest.mark.parametrize(("name", "format"), list(in_other_formats()))
+@pytest.mark.slow
+@pytest.mark.parametrize("format", REFUSED)
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
 def test_other_formats_are_right_or_refused_with_a_cause(name, format, tmp_path):
     try:
         check(name, format, tmp_path)
