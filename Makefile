@@ -14,7 +14,7 @@ export MODELPORT_OBJECTS := $(CURDIR)/build/objects
 .PHONY: demo test test-rest lint format install
 
 demo: .venv/.demo
-	$(BIN)/modelport optimize examples/spectrogram_classifier.py -o out/demo --budget 30 --force
+	$(BIN)/modelport optimize examples/spectrogram_classifier.py -o out/demo --budget 50 --force
 
 test: .venv/.all
 	$(PYTEST) -m "not slow"

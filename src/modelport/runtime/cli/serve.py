@@ -1,6 +1,9 @@
 """`modelport serve`."""
 
+import gc
+import importlib
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 from typer import Option
@@ -29,18 +32,24 @@ def serve(
         require(module, "serve", "Serving")
     if api_key == "":
         raise InputError("--api-key is empty. Give a key, or leave the flag out.")
-    from modelport.runtime.bundle.snapshot import snapshot_of
+    gc.disable()  # Starting makes many objects, and next to no garbage.
     from modelport.runtime.model.load import load
+
+    # Loading mostly copies and hashes files, which leaves the interpreter free to import.
+    with ThreadPoolExecutor(1) as importer, plain_warnings():
+        importer.map(importlib.import_module, ("uvicorn", "starlette.applications", "prometheus_client", "jinja2"))
+        model = load(bundle, artifact, threads)
+    from modelport.runtime.bundle.snapshot import snapshot_of
     from modelport.runtime.server.app import listen, make_app, run_app
     from modelport.runtime.server.limits import ServerLimits
     from modelport.runtime.server.middleware import is_loopback
     from modelport.runtime.server.names import model_names
 
-    with plain_warnings():
-        model = load(bundle, artifact, threads)
     opened = snapshot_of(model._bundle, model._bundle.artifact(model.artifact), with_golden=True)
     names = model_names(opened, name)
     app = make_app(opened, model, names, ServerLimits(int(max_body_mb * 1e6), max_inputs, max_queue), api_key, host)
+    gc.freeze()
+    gc.enable()
     with listen(host, port) as listening:
         if api_key is None and not is_loopback(host):
             warn(f"Anyone who can reach {host} can use this model. Add --api-key.")
