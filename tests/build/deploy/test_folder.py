@@ -109,5 +109,8 @@ def test_a_text_bundle_serves_in_a_fresh_environment_of_at_most_200_mb(tmp_path)
     )
     with serving("bundle", python=python, cwd=tmp_path / "app", env={"PATH": ""}) as server:
         status, answer = ask(server, "/predict", {"inputs": TEXTS[0]})
-    (got,), (wanted,) = json.loads(answer), transformers.pipeline("text-classification", str(source))(TEXTS[0])
+    (got,), (wanted,) = (
+        json.loads(answer)["outputs"],
+        transformers.pipeline("text-classification", str(source))(TEXTS[0]),
+    )
     assert (status, got["label"], got["score"]) == (200, wanted["label"], pytest.approx(wanted["score"], abs=1e-4))
