@@ -18,7 +18,7 @@ class Recogniser(nn.Module):
     def __init__(self):
         super().__init__()
         self.encoder = nn.Sequential(nn.Linear(40, 128), nn.ReLU(), nn.Linear(128, 64))
-        self.head = nn.Linear(64, 30)
+        self.head = nn.Linear(64, 8)
         nn.init.normal_(self.head.weight, std=0.2)  # The default leaves the scores closer than bf16 can tell apart.
         self.blank = 0
 

@@ -197,6 +197,13 @@ def test_a_short_budget_finishes_one_candidate_and_does_not_draft_them_all():
     assert world.kept[0] == "int8"
 
 
+def test_a_built_candidate_that_clearly_leads_is_verified_though_the_budget_has_run_out(monkeypatch):
+    monkeypatch.setattr(Fake, "seconds_to_finish", lambda self: 1000 if self.stage is Stage.BUILT else 1)
+    assert World(Truth(PLAIN, 10), Truth(INT8, 5, 5), budget=100).kept[0] == "int8"
+    close = World(Truth(PLAIN, 10), Truth(INT8, 9, 9), budget=100)
+    assert (close.kept, close.reason("int8")) == (["plain"], "the budget of 100 s ran out")
+
+
 def test_until_something_passes_the_budget_does_not_count():
     world = World(Truth(PLAIN, 10, status="rejected"), Truth(OTHER, 12), budget=1)
     assert world.kept == ["other"]

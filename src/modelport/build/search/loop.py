@@ -17,6 +17,7 @@ from modelport.runtime.core.progress import Progress
 
 LEAST_GAIN = 1.05
 _DOUBTFUL = 1.1  # Two that are this close, but were each timed against a third, are timed against each other.
+_CLEAR_WIN = 1.3
 _CLOSE = 1.15  # The finalists within this of the leader get a rematch.
 
 
@@ -140,7 +141,7 @@ class SearchLoop:
     def _advance(self, candidate: CandidateState) -> None:
         self._note_leader()
         is_affordable = not self._budget.is_met or self._budget.spare >= candidate.seconds_to_finish()
-        if not is_affordable and not candidate.plan.obstacle:
+        if not (is_affordable or candidate.plan.obstacle or self._is_clear_winner(candidate)):
             candidate.settle(Verdict("skipped", f"the budget of {self._budget.seconds:g} s ran out"))
         elif not self._could_gain(candidate):
             self._time(candidate, self._pacer())
@@ -149,6 +150,12 @@ class SearchLoop:
         else:
             self._bring_to(candidate, Stage.DECIDED if candidate.stage is Stage.BUILT else Stage.BUILT)
         self._note_leader()
+
+    def _is_clear_winner(self, candidate: CandidateState) -> bool:
+        """Whether it is built, and so far ahead of the leader that its verdict is worth running over the budget."""
+        leader = self._agenda.leader
+        is_timed = candidate.stage is Stage.BUILT and candidate.measure > 0 and self._agenda.is_wanted(candidate.plan)
+        return is_timed and leader is not None and candidate.measure * _CLEAR_WIN <= leader.measure
 
     def _note_leader(self) -> None:
         if self._agenda.leader:
