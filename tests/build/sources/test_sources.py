@@ -104,6 +104,12 @@ def test_a_model_of_parts_carries_its_constants_and_assets(tmp_path):
     assert_same_answers(loaded.entry("top"), small.classify, randn((3, 6), name="hidden"))
 
 
+def test_a_flag_gives_the_very_subclass_that_its_annotation_names(tmp_path):
+    source = "from pathlib import PosixPath\ndef get_model(out: PosixPath):\n    pass"
+    file = ModelFile(write_model(tmp_path / "subclass.py", source), "get_model")
+    assert file.parse(["--out", str(tmp_path)], {}) == {"out": tmp_path}
+
+
 def test_parameters_become_typed_flags(tmp_path):
     source = """
         from pathlib import Path

@@ -32,7 +32,10 @@ def parse_flags(flags: Sequence[str], known: Mapping[str, Parameter]) -> dict[st
     for name, words in vars(given).items():
         if name not in known and name.removeprefix("no_") in known and not words:
             name, words = name.removeprefix("no_"), ["false"]
-        values[name] = convert_flag(known[name], words) if name in known else " ".join(words) if words else True
+        if name in known:
+            values[name] = convert_flag(known[name], words)
+        else:
+            values[name] = " ".join(words) if words else True
     return values
 
 
@@ -61,4 +64,6 @@ def _convert(kind: Any, word: str) -> Any:
         return {str(choice): choice for choice in typing.get_args(kind)}[word]
     if isinstance(kind, type) and issubclass(kind, enum.Enum):
         return {name: member for member in kind for name in (member.name, str(member.value))}[word]
-    return TypeAdapter(kind).validate_python(word) if kind in (bool, int, float, Path) else word
+    if kind is bool:
+        return TypeAdapter(bool).validate_python(word)
+    return kind(word) if isinstance(kind, type) and issubclass(kind, int | float | Path) else word
