@@ -5,13 +5,16 @@ import shutil
 import subprocess
 import sys
 import venv
+from importlib import metadata
 
 import numpy as np
 import pytest
 import transformers
 
 import modelport
+from modelport.build.deploy.requirements import pinned_requirements
 from modelport.runtime.bundle.manifest import check_files, read_manifest
+from modelport.runtime.engines.table import engine_of
 from tests.backends.onnx.kernels.test_in_search import MIXED, search
 from tests.build.targets.served_elsewhere import two_layers
 from tests.driving import command
@@ -84,6 +87,11 @@ def test_it_replaces_only_its_own_files_and_only_when_told(with_kernels, tmp_pat
     command(*arguments, tmp_path / "app", "--force")
     assert [(tmp_path / name).read_text() for name in ("app/compose.yaml", "theirs/Dockerfile")] == ["mine"] * 2
     assert "is for Triton" in command(*arguments, tmp_path / "other", "--kernels", status=2).stderr
+
+
+def test_a_pin_names_the_build_whose_dependencies_were_listed(with_kernels):
+    pins = pinned_requirements(read_manifest(with_kernels), [engine_of("torchscript")])
+    assert f"torch=={metadata.version('torch')}" in pins
 
 
 def test_a_damaged_bundle_gives_no_folder(with_kernels, tmp_path):

@@ -62,6 +62,7 @@ def package_folder(bundle: Bundle, output: Path, artifact: str | None, force: bo
         (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in requirements))
         (folder / "Dockerfile").write_text(_DOCKERFILE)
     notes = [f"{each.name} is {each.status}, not verified." for each in kept if each.status != "verified"]
+    notes += [f"{pin} is not on PyPI. Give pip its index with --extra-index-url." for pin in requirements if "+" in pin]
     notes.append("The Dockerfile was not run: nothing here builds an image.")
     return Folder(tuple(each.name for each in kept), requirements, tuple(notes))
 

@@ -5,7 +5,6 @@ from importlib import metadata
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from packaging.version import Version
 
 from modelport.runtime.bundle.manifest import Manifest
 from modelport.runtime.core.errors import require
@@ -18,7 +17,7 @@ _UNUSED = {("tokenizers", "huggingface-hub"), ("typer", "rich")}
 
 
 def pinned_requirements(manifest: Manifest, engines: Sequence[Engine]) -> tuple[str, ...]:
-    """With all that they use, so that pip need resolve nothing."""
+    """With all that they use, so that pip need resolve nothing. A build such as +cpu stays: others need more."""
     distributions, pending, pins = metadata.packages_distributions(), list[Requirement](), set[str]()
     for need in _needs(manifest, engines):
         require(need.module, need.extra, "Pinning the server's requirements")
@@ -26,7 +25,7 @@ def pinned_requirements(manifest: Manifest, engines: Sequence[Engine]) -> tuple[
     seen = set[tuple[str, str]]()
     for wanted in pending:
         name, installed = canonicalize_name(wanted.name), metadata.distribution(wanted.name)
-        pins.add(f"{name}=={Version(installed.version).public}")
+        pins.add(f"{name}=={installed.version}")
         for extra in {"", *wanted.extras} - {extra for other, extra in seen if other == name}:
             seen.add((name, extra))
             declared = map(Requirement, installed.requires or ())

@@ -41,7 +41,7 @@ class Assembly:
 
 
 class Workload:
-    """How a run's model is checked, timed and calibrated. Nothing else in a search asks what kind of model it is."""
+    """How a run's model is checked, timed and calibrated."""
 
     generates = False
     is_language_model = False
