@@ -66,7 +66,7 @@ def deepfilternet(arguments):
     settings["deepfilternet"] = _RELEASED | _OF_VERSION[arguments.model]
     with (arguments.out / "config.ini").open("w") as file:
         settings.write(file)
-    config.load(str(arguments.out / "config.ini"), allow_defaults=True)
+    config.load(str(arguments.out / "config.ini"), allow_defaults=True, allow_reload=True)
     (arguments.out / "checkpoints").mkdir(exist_ok=True)
     torch.save(as_if_trained(init_model()), arguments.out / "checkpoints" / "model_1.ckpt.best")
 

@@ -31,6 +31,7 @@ PATHS = {
     "avx512": _AVX512,
     "avx-vnni": f"{_AVX2} -DWITH_VNNI -mavxvnni",
     "avx2": _AVX2,
+    "neon-i8mm": "-DWITH_NEON_DOT -DWITH_I8MM -march=armv8.2-a+dotprod+i8mm",
     "neon-dot": "-DWITH_NEON_DOT -march=armv8.2-a+dotprod",
     "portable": "",
 }
@@ -43,6 +44,7 @@ _NEWEST = {
     "avx512": "vpmaddubsw %zmm0, %zmm0, %zmm0",
     "avx-vnni": "{vex} vpdpbusd %ymm0, %ymm0, %ymm0",
     "avx2": "vpmaddubsw %ymm0, %ymm0, %ymm0",
+    "neon-i8mm": "smmla v0.4s, v0.16b, v0.16b",
     "neon-dot": "sdot v0.4s, v0.16b, v0.16b",
 }
 # ONNX Runtime unloads a library with its session, but threads still hold the working memory of this one. macOS never

@@ -6,9 +6,7 @@ namespace {
 constexpr const char* kOutOfRange = "an attribute is out of range";
 constexpr double kMostElements = 1e12;
 
-void check(OrtStatus* status) {
-  if (status) throw RuntimeError{status};
-}
+}  // namespace
 
 // An empty tensor may have any sizes beside its zero, so they are limited too.
 int64_t checked_size(const Sizes& shape) {
@@ -21,8 +19,6 @@ int64_t checked_size(const Sizes& shape) {
   }
   return size;
 }
-
-}  // namespace
 
 float Attributes::number(const char* name) const {
   float value = 0;
@@ -46,6 +42,19 @@ Sizes Attributes::integers(const char* name, size_t count, int64_t least, int64_
   return values;
 }
 
+template <typename T>
+std::vector<T> Attributes::list(const char* name) const {
+  using Entry = std::conditional_t<std::is_same_v<T, float>, api::KernelInfoGetAttributeArray_float,
+                                   api::KernelInfoGetAttributeArray_int64>;
+  size_t count = 0;
+  check(Entry::in(table_)(info_, name, nullptr, &count));
+  std::vector<T> values(count);
+  check(Entry::in(table_)(info_, name, values.data(), &count));
+  return values;
+}
+template Sizes Attributes::list(const char*) const;
+template std::vector<float> Attributes::list(const char*) const;
+
 Tensor Call::input(size_t index, Element type) const {
   const OrtValue* value = nullptr;
   check(api::KernelContext_GetInput::in(table_)(context_, index, &value));
@@ -67,6 +76,16 @@ Tensor Call::input(size_t index, Element type) const {
   check(api::GetTensorMutableData::in(table_)(const_cast<OrtValue*>(value), &data));
   const int64_t size = checked_size(shape);
   return {std::move(shape), size, data};
+}
+
+std::vector<Tensor> Call::input_and_rest(size_t rest, size_t count) const {
+  size_t given = 0;
+  check(api::KernelContext_GetInputCount::in(table_)(context_, &given));
+  std::vector<Tensor> tensors;
+  tensors.reserve(given);
+  tensors.push_back(input(0));
+  for (size_t index = rest; index < given && index - rest < count; index++) tensors.push_back(input(index));
+  return tensors;
 }
 
 bool Call::has_output(size_t index) const {

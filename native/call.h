@@ -3,8 +3,10 @@
 
 #include <atomic>
 #include <new>
+#include <string>
 #include <vector>
 
+#include "grid.h"
 #include "runtime_api.h"
 
 namespace modelport {
@@ -26,7 +28,14 @@ struct RuntimeError {
   OrtStatus* status;
 };
 
+inline void check(OrtStatus* status) {
+  if (status) throw RuntimeError{status};
+}
+
 using Sizes = std::vector<int64_t>;
+
+// The count of its elements. It refuses a shape that is too large.
+int64_t checked_size(const Sizes& shape);
 
 struct Tensor {
   Sizes shape;
@@ -46,6 +55,9 @@ class Attributes {
   float number(const char* name) const;
   int64_t integer(const char* name, int64_t least, int64_t most = kLargestSize) const;
   Sizes integers(const char* name, size_t count, int64_t least, int64_t most = kLargestSize) const;
+  // Of any length, in int64_t or float.
+  template <typename T>
+  std::vector<T> list(const char* name) const;
 
  private:
   const OrtApi* table_;
@@ -54,43 +66,54 @@ class Attributes {
 
 class Call {
  public:
-  Call(const OrtApi* table, OrtKernelContext* context) : table_(table), context_(context) {}
+  Call(const OrtApi* table, OrtKernelContext* context, int64_t threads)
+      : table_(table), context_(context), threads_(threads) {}
 
   Tensor input(size_t index, Element type = Element::kFloat) const;
+  // Input 0, and then at most `count` of those from `rest` on.
+  std::vector<Tensor> input_and_rest(size_t rest, size_t count = SIZE_MAX) const;
   bool has_output(size_t index) const;
   float* output(size_t index, const Sizes& shape) const;
 
-  // Runs `task(number)` for each number. Waking the session's threads takes longer than a little `work` does, which is
-  // counted in vector operations.
+  Grid plan(const Work& work) const { return plan_grid(work, threads_); }
+
+  // Runs `task(rows, columns)` for each part of the work's grid.
   template <typename Task>
-  void share(int64_t count, double work, const Task& task) const {
-    if (count < 2 || work < kWorthSharing) {
-      for (int64_t number = 0; number < count; number++) task(number);
-      return;
-    }
+  void share(const Work& work, const Task& task) const {
+    if (!work.rows || !work.columns) return;
     struct Shared {
       const Task& task;
+      const Grid grid;
       std::atomic<bool> lacks_memory;
-    } shared{task, false};
+    } shared{task, plan(work), false};
+    count_work(work, shared.grid, threads_);
     auto run = [](void* data, size_t number) {
       auto& each = *static_cast<Shared*>(data);
       try {
-        each.task(static_cast<int64_t>(number));
+        each.task(each.grid.rows_of(static_cast<int64_t>(number)), each.grid.columns_of(static_cast<int64_t>(number)));
       } catch (const std::bad_alloc&) {
         each.lacks_memory = true;  // An exception must not cross the runtime's threads.
       }
     };
-    parallel_for(run, static_cast<size_t>(count), &shared);
+    const auto tasks = static_cast<size_t>(shared.grid.tasks());
+    tasks == 1 ? run(&shared, 0) : parallel_for(run, tasks, &shared);
     if (shared.lacks_memory) throw std::bad_alloc();
   }
 
- private:
-  static constexpr double kWorthSharing = 8000;
+  // For work with one axis, which takes so many vector operations in all. Runs `task(number)` for each number.
+  template <typename Task>
+  void share(int64_t count, double cost, const Task& task) const {
+    share({count, 1, count ? cost / static_cast<double>(count) : 0}, [&](Range numbers, Range) {
+      for (int64_t number = numbers.first; number < numbers.end; number++) task(number);
+    });
+  }
 
+ private:
   void parallel_for(void (*run)(void*, size_t), size_t count, void* data) const;
 
   const OrtApi* table_;
   OrtKernelContext* context_;
+  int64_t threads_;
 };
 
 // A node of a session. It does not change once it is made, so any number of threads may run it at once.

@@ -26,10 +26,15 @@ Features read_features() {
   has.avx512_bf16 = has.avx512_vnni && (newest & (1u << 5));
 #elif defined(__aarch64__) && defined(__linux__)
   has.neon_dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  has.i8mm = has.neon_dot && (getauxval(AT_HWCAP2) & (1u << 13));  // Older headers have no name for it.
 #elif defined(__aarch64__) && defined(__APPLE__)
-  int dot = 0;
-  size_t size = sizeof dot;
-  has.neon_dot = sysctlbyname("hw.optional.arm.FEAT_DotProd", &dot, &size, nullptr, 0) == 0 && dot;
+  auto is_set = [](const char* name) {
+    int value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
+  };
+  has.neon_dot = is_set("hw.optional.arm.FEAT_DotProd");
+  has.i8mm = has.neon_dot && is_set("hw.optional.arm.FEAT_I8MM");
 #endif
   return has;
 }

@@ -5,19 +5,8 @@
 namespace modelport {
 namespace {
 
-// A block of rows stays in the second-level cache while the weights stream past it.
-constexpr int64_t kBlockRows = 11 * kTileRows;
-constexpr int64_t kSumsBytes = kBlockRows * kStrip * 4;
-// The runtime does not say how many threads it has. This many tasks keep a few of them evenly busy.
-constexpr int64_t kEnoughTasks = 16;
-
-// Whole tiles are fastest. But where each block is one of a few tasks, they are made equal and even in number, or a
-// thread would wait for the last.
-int64_t size_of_blocks(int64_t rows) {
-  const int64_t blocks = divide_up(rows, kBlockRows);
-  if (blocks < kEnoughTasks / 2) return round_up(divide_up(rows, blocks), kTileRows);
-  return blocks > 2 * kEnoughTasks ? kBlockRows : divide_up(rows, round_up(blocks, 2));
-}
+constexpr int64_t kBlockTiles =
+    11;  // A block of rows stays in the second-level cache while the weights stream past it.
 
 // Rows that are ready to be multiplied, and the row of the result that each of them makes.
 struct Prepared {
@@ -31,96 +20,69 @@ class LayerWork {
   LayerWork(const Path& path, const Layer& layer)
       : path_(path),
         layer_(layer),
-        precision_(layer.precision),
-        row_bytes_(row_bytes(layer.preparation.inputs, precision_)),
-        floats_bytes_(round_up(layer.preparation.inputs, kRowPadding) * 4),
-        steps_(count_steps(layer.preparation.inputs, precision_)),
-        panels_(divide_up(layer.outputs, kPanel)),
-        block_rows_(size_of_blocks(layer.rows)),
-        blocks_(divide_up(layer.rows, block_rows_)) {}
+        weights_(layer.weights),
+        row_bytes_(row_bytes(layer.preparation.inputs, weights_.precision)),
+        tiles_(divide_up(layer.rows, path.tile_rows)) {}
 
+  // The rows of the grid are the tiles of one group after another.
   void run(const Call& call) const {
-    const double work = static_cast<double>(layer_.rows * layer_.groups) * static_cast<double>(steps_ * panels_) * 2;
-    if (blocks_ >= kEnoughTasks / 2 || layer_.groups > 1) {
-      share_blocks(call, work);
-    } else {
-      share_strips(call, work);
-    }
-  }
-
- private:
-  // With many rows, a task takes a block of them from the input to the result.
-  void share_blocks(const Call& call, double work) const {
-    call.share(layer_.groups * blocks_, work, [&](int64_t task) {
-      const int64_t group = task / blocks_, first = task % blocks_ * block_rows_;
-      const int64_t rows = least(block_rows_, layer_.rows - first);
-      uint8_t* memory = scratch(Use::kInner, task_bytes() + prepared_bytes(rows));
-      const Prepared block = lay_out(memory + task_bytes(), rows);
-      prepare(group, first, rows, memory, block);
-      for (int64_t panel = 0; panel < panels_; panel += kStrip / kPanel) {
-        multiply(block, rows, group, panel, kStrip / kPanel, memory);
+    const auto rows = static_cast<double>(least(layer_.rows, path_.tile_rows));
+    const double panel_cost = static_cast<double>(path_.tile_panels * (1 + layer_.is_gated)) * weights_.cost();
+    const double row_cost = static_cast<double>(100 + layer_.preparation.inputs);
+    const Work work{layer_.groups * tiles_, divide_up(weights_.panels, path_.tile_panels), rows * panel_cost,
+                    rows * row_cost, 4 * panel_cost};
+    call.share(work, [&](Range tiles, Range columns) {
+      for (int64_t group = tiles.first / tiles_; group * tiles_ < tiles.end; group++) {
+        const Range own{most(0, tiles.first - group * tiles_), least(tiles_, tiles.end - group * tiles_)};
+        const int64_t size = divide_up(own.size(), divide_up(own.size(), kBlockTiles));
+        for (int64_t first = own.first; first < own.end; first += size) {
+          run_block(group, Range{first, least(own.end, first + size)}.in_items(path_.tile_rows, layer_.rows),
+                    columns.in_items(path_.tile_panels, weights_.panels));
+        }
       }
     });
   }
 
-  // With few, they are prepared once, and each thread reads only its share of the weights.
-  void share_strips(const Call& call, double work) const {
-    const Prepared all = lay_out(scratch(Use::kOuter, prepared_bytes(layer_.rows)), layer_.rows);
-    const int64_t some = divide_up(layer_.rows, kEnoughTasks / 2);
-    const double numbers = static_cast<double>(layer_.rows * layer_.preparation.inputs);
-    call.share(divide_up(layer_.rows, some), numbers, [&](int64_t task) {
-      const int64_t first = task * some;
-      prepare(0, first, least(some, layer_.rows - first), scratch(Use::kInner, task_bytes()), from(all, first));
-    });
-    int64_t width = kStrip / kPanel;
-    while (width > most(2, path_.tile_panels) && blocks_ * divide_up(panels_, width) < kEnoughTasks) width /= 2;
-    call.share(divide_up(panels_, width) * blocks_, work, [&](int64_t task) {
-      const int64_t first = task % blocks_ * block_rows_, rows = least(block_rows_, layer_.rows - first);
-      multiply(from(all, first), rows, 0, task / blocks_ * width, width, scratch(Use::kInner, task_bytes()));
-    });
-  }
+ private:
+  void run_block(int64_t group, Range rows, Range panels) const {
+    const int64_t inputs = layer_.preparation.inputs, count = rows.size();
+    Layout layout;
+    const auto work = layout.add<float>(round_up(inputs, kRowPadding)), spare = layout.add<float>(inputs);
+    const auto sums = layout.add<uint32_t>(2 * count * kStrip);
+    const auto numbers = layout.add<uint8_t>(count * row_bytes_);
+    const auto scales = layout.add<RowScale>(count);
+    const auto places = layout.add<int64_t>(count);
+    uint8_t* memory = layout.take(Use::kInner);
+    const Prepared block{numbers.in(memory), scales.in(memory), places.in(memory)};
 
-  // A task's memory first holds two rows of floats, and later two strips of sums.
-  int64_t task_bytes() const { return 2 * most(floats_bytes_, kSumsBytes); }
-  int64_t prepared_bytes(int64_t rows) const { return rows * (row_bytes_ + 16); }
-
-  Prepared lay_out(uint8_t* memory, int64_t rows) const {
-    auto* places = reinterpret_cast<int64_t*>(memory + rows * row_bytes_);
-    return {memory, reinterpret_cast<RowScale*>(places + rows), places};
-  }
-
-  Prepared from(const Prepared& all, int64_t row) const {
-    return {all.numbers + row * row_bytes_, all.scales + row, all.places + row};
-  }
-
-  void prepare(int64_t group, int64_t first, int64_t rows, uint8_t* memory, const Prepared& target) const {
-    auto* work = reinterpret_cast<float*>(memory);
-    auto* spare = reinterpret_cast<float*>(memory + floats_bytes_);
-    const int64_t inputs = layer_.preparation.inputs;
     const int64_t channels = layer_.sliding ? layer_.sliding->channels() / layer_.groups : 0;
-    for (int64_t row = 0; row < rows; row++) {
-      const int64_t place = layer_.live ? layer_.live[first + row] : first + row;
-      const float* source = layer_.sliding ? layer_.sliding->patch(place, group * channels, channels, spare)
-                                           : layer_.input + place * inputs;
-      float* normed = layer_.normed ? layer_.normed + place * inputs : nullptr;
-      target.scales[row] = path_.prepare(layer_.preparation, source, normed, work, target.numbers + row * row_bytes_);
-      target.places[row] = place;
+    for (int64_t row = 0; row < count; row++) {
+      const int64_t place = layer_.live ? layer_.live[rows.first + row] : rows.first + row;
+      const float* source =
+          layer_.sliding ? layer_.sliding->patch(layer_.input, place, group * channels, channels, spare.in(memory))
+                         : layer_.input + place * inputs;
+      float* normed = layer_.normed && !panels.first ? layer_.normed + place * inputs : nullptr;
+      block.scales[row] =
+          path_.prepare(layer_.preparation, source, normed, work.in(memory), block.numbers + row * row_bytes_);
+      block.places[row] = place;
+    }
+    for (int64_t panel = panels.first; panel < panels.end; panel += kStrip / kPanel) {
+      multiply(block, count, group, {panel, least(panels.end, panel + kStrip / kPanel)}, sums.in(memory));
     }
   }
 
-  void multiply(const Prepared& block, int64_t rows, int64_t group, int64_t panel, int64_t width,
-                uint8_t* memory) const {
-    const int64_t panels = least(width, panels_ - panel), column = group * layer_.outputs + panel * kPanel;
+  void multiply(const Prepared& block, int64_t rows, int64_t group, Range panels, uint32_t* sums) const {
+    const int64_t column = group * layer_.outputs + panels.first * kPanel;
     const Destination destination{layer_.result + column,
                                   layer_.residual ? layer_.residual + column : nullptr,
                                   block.places,
                                   rows,
-                                  least(panels * kPanel, layer_.outputs - panel * kPanel),
+                                  panels.in_items(kPanel, layer_.outputs).size(),
                                   layer_.groups * layer_.outputs,
                                   layer_.residual_rows};
-    const Strip strip = sum(block, rows, group * panels_ + panel, panels, memory);
+    const Strip strip = sum(block, rows, group * weights_.panels + panels.first, panels.size(), sums);
     if (layer_.is_gated) {
-      const Strip gated = sum(block, rows, panels_ + panel, panels, memory + kSumsBytes);
+      const Strip gated = sum(block, rows, weights_.panels + panels.first, panels.size(), sums + rows * kStrip);
       path_.apply_epilogue(layer_.epilogue, strip, &gated, block.scales, destination);
     } else {
       path_.apply_epilogue(layer_.epilogue, strip, nullptr, block.scales, destination);
@@ -128,25 +90,21 @@ class LayerWork {
   }
 
   // `panel` counts through all the parts.
-  Strip sum(const Prepared& block, int64_t rows, int64_t panel, int64_t panels, uint8_t* sums) const {
-    const int64_t columns = (layer_.is_gated ? 2 : layer_.groups) * panels_ * kPanel;
-    const float* first = layer_.columns + panel * kPanel;
+  Strip sum(const Prepared& block, int64_t rows, int64_t panel, int64_t panels, uint32_t* sums) const {
+    const Strip strip = weights_.strip(sums, panel);
     for (int64_t at = 0; at < panels * kPanel; at += kPanel) {  // They come from memory too, while the sums are made.
-      for (int64_t kind = 0; kind < 3; kind++) __builtin_prefetch(first + kind * columns + at);
+      for (const float* kind : {strip.column_scales, strip.totals, strip.bias}) __builtin_prefetch(kind + at);
     }
-    const uint8_t* weights = layer_.weights + panel * steps_ / steps_in_line(precision_) * kLine;
-    const uint8_t* multipliers = layer_.multipliers;
-    const int64_t in_column = has_groups(precision_) ? 2 * steps_ / kGroupInputs : steps_ / kBlockSteps * 2;
-    if (multipliers) multipliers += panel * in_column * kPanel;
-    (has_groups(precision_) ? path_.multiply_groups : path_.multiply)(
-        {precision_, block.numbers, rows, row_bytes_, weights, multipliers, panels, steps_, steps_, sums, kStrip});
-    return {sums, first, first + columns, first + 2 * columns};
+    (has_groups(weights_.precision) ? path_.multiply_groups : path_.multiply)(
+        {weights_.precision, block.numbers, rows, row_bytes_, weights_.at(panel), weights_.multipliers_at(panel),
+         panels, weights_.steps, weights_.steps, sums, kStrip});
+    return strip;
   }
 
   const Path& path_;
   const Layer& layer_;
-  const Precision precision_;
-  const int64_t row_bytes_, floats_bytes_, steps_, panels_, block_rows_, blocks_;
+  const Weights& weights_;
+  const int64_t row_bytes_, tiles_;
 };
 
 }  // namespace

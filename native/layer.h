@@ -4,19 +4,18 @@
 
 #include "call.h"
 #include "path.h"
+#include "weights.h"
 #include "window.h"
 
 namespace modelport {
 
 // The weights come in parts of `outputs` columns: one for each group, or two if the first gates the second.
 struct Layer {
-  Precision precision;  // Of the weights.
+  Weights weights;
   Preparation preparation;
   Epilogue epilogue;
   int64_t outputs, groups;
   bool is_gated;
-  const uint8_t *weights, *multipliers;
-  const float* columns;  // [scales, totals and bias; parts; padded outputs]
 
   const float* input;
   const Sliding* sliding;  // If the rows are its patches.
@@ -29,7 +28,5 @@ struct Layer {
 };
 
 void run_layer(const Call& call, const Path& path, const Layer& layer);
-// For a 3 x 3 convolution whose weights have a part for each point of Winograd's method. The first part has the bias.
-void run_squares(const Call& call, const Path& path, const Layer& layer);
 
 }  // namespace modelport

@@ -9,6 +9,16 @@ namespace modelport {
 Kernel* make_product(const Attributes& attributes, Precision precision);
 Kernel* make_convolution(const Attributes& attributes, Precision precision);
 Kernel* make_winograd(const Attributes& attributes, Precision precision);
+Kernel* make_direct(const Attributes& attributes, Precision precision);
+Kernel* make_chained_winograd(const Attributes& attributes, Precision precision);
+Kernel* make_chained_depthwise(const Attributes& attributes, Precision precision);
+Kernel* make_chain(const Attributes& attributes, Precision precision);
+Kernel* make_lstm(const Attributes& attributes, Precision precision);
+Kernel* make_gru(const Attributes& attributes, Precision precision);
+Kernel* make_means(const Attributes& attributes, Precision precision);
+Kernel* make_moments(const Attributes& attributes, Precision precision);
+Kernel* make_norm(const Attributes& attributes, Precision precision);
+Kernel* make_resample(const Attributes& attributes, Precision precision);
 Kernel* make_attention(const Attributes& attributes, Precision precision);
 // With any precision but kFp32, the KV cache is in fp16.
 Kernel* make_cache_write(const Attributes& attributes, Precision precision);

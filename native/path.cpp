@@ -10,7 +10,7 @@ namespace modelport {
 
 // Weak, since a build has only the paths of its architecture that its compiler knows.
 [[gnu::weak]] extern const Path avx512_bf16_path, avx512_vnni_path, avx_vnni_path, avx512_path, avx2_path,
-    neon_dot_path;
+    neon_i8mm_path, neon_dot_path;
 extern const Path portable_path;
 
 namespace {
@@ -33,6 +33,7 @@ const std::vector<Offer>& offers() {
     offer(has.avx_vnni, "avx-vnni", &avx_vnni_path);
     offer(has.avx512, "avx512", &avx512_path);
     offer(has.avx2, "avx2", &avx2_path);
+    offer(has.i8mm, "neon-i8mm", &neon_i8mm_path);
     offer(has.neon_dot, "neon-dot", &neon_dot_path);
     offer(true, "portable", &portable_path);
     return usable;

@@ -11,8 +11,7 @@ constexpr int64_t kLine = 64;
 // Weights are packed alike for every path: [panels, steps, kPanel columns, 4 bytes]. The four bytes are one column's
 // weights for one, two or four neighbouring inputs, by the precision, so a step of a panel is one cache line.
 constexpr int64_t kPanel = 16;
-constexpr int64_t kBlockSteps = 4;  // The steps come in whole blocks.
-constexpr int64_t kTileRows = 6;
+constexpr int64_t kBlockSteps = 4;      // The steps come in whole blocks.
 constexpr int64_t kStrip = 4 * kPanel;  // The most columns that are multiplied before the epilogue runs.
 constexpr int64_t kRowPadding = 64;     // Rows in working memory have room for a multiple of this many numbers.
 
@@ -37,6 +36,7 @@ constexpr int64_t most(int64_t one, int64_t other) { return one > other ? one : 
 constexpr bool is_int8(Precision precision) {
   return precision == Precision::kInt8 || precision == Precision::kInt8Blocks;
 }
+constexpr bool is_float(Precision precision) { return precision <= Precision::kBf16; }
 constexpr bool has_groups(Precision precision) { return precision >= Precision::kInt8Groups; }
 constexpr Precision for_rows(Precision precision) { return has_groups(precision) ? Precision::kInt16 : precision; }
 constexpr int64_t steps_in_line(Precision precision) {
@@ -48,6 +48,8 @@ constexpr int64_t item_bytes(Precision precision) {
 constexpr int64_t count_steps(int64_t inputs, Precision precision) {
   return round_up(divide_up(inputs * item_bytes(precision), 4), has_groups(precision) ? kGroupInputs / 2 : kBlockSteps);
 }
+// So many steps of a patch lie together in memory, so a pixel's channels are padded to fill them.
+constexpr int steps_in_run(Precision precision) { return precision == Precision::kFp32 ? 1 : 2; }
 // An odd number of cache lines, so that the rows of a tile do not compete for the same places in the cache.
 constexpr int64_t row_bytes(int64_t inputs, Precision precision) {
   return (round_up(inputs, kRowPadding) * item_bytes(precision)) | kLine;
@@ -67,6 +69,15 @@ struct Preparation {
   float epsilon;
   const float *norm_scale, *norm_shift;
   const float *gain, *offset;  // They even out the channels, in int8 only.
+};
+
+// Rows of floats, and where their integers and scales go. Each result has room for whole vectors.
+struct RowBlock {
+  const float* first;
+  int64_t rows, stride;
+  uint8_t* result;
+  int64_t result_stride;
+  RowScale* scales;
 };
 
 // Sums, which are floats or 32-bit integers by the precision, of `rows` by `panels` * kPanel.
@@ -113,7 +124,7 @@ struct PackedHead {
 };
 
 // At most kQueryRows queries of one head, which attend to the first `keys` keys.
-constexpr int64_t kQueryRows = 4 * kTileRows;
+constexpr int64_t kQueryRows = 24;
 struct Queries {
   const float* first;
   int64_t rows, stride, keys;
@@ -152,11 +163,130 @@ struct FourierPlan {
   const float *cosines, *sines;  // Of -2 pi k / length.
 };
 
-// The pixels under a window that lie inside the image, and the number of the tap that each is under.
-struct Taps {
-  const float* const* pixels;
-  const int64_t* numbers;
-  int64_t count, channels;
+struct Bounds {
+  float low, high;
+};
+
+// Each run of row r's steps lies at one of the `offsets` from `starts[r]`. Its result is `places[r]` floats from the
+// first.
+struct Patches {
+  const uint8_t* const* starts;
+  const int64_t* places;
+  const RowScale* scales;
+  int64_t rows;
+  const int32_t* offsets;
+  int64_t runs;
+  const void* next;  // What the next call will read first.
+  int64_t next_bytes;
+};
+
+struct Convolving {
+  Precision precision;
+  Patches patches;
+  const uint8_t *weights, *multipliers;
+  int64_t panel_steps, columns;
+  Strip strip;  // With no sums, which stay in registers.
+  Bounds bounds;
+  bool clips;
+  float* result;
+};
+
+// A chain has one value, which each step changes. Those before kSave also take an operand. Bundles hold these numbers.
+// clang-format off
+enum class Operation : int32_t {
+  kLoad, kAdd, kSubtract, kSubtractFrom, kMultiply, kDivide, kDivideInto, kMin, kMax, kPrelu,
+  kGreater, kGreaterOrEqual,  // 1 or 0.
+  kKeepIf, kKeepUnless,       // The value or 0, by whether the operand is not 0.
+  kSave, kAffine, kClip, kAbs, kLeakyRelu,
+  kHardSwish,  // x * clip(first * x + second, 0, 1)
+  kSwish, kGelu, kSigmoid, kTanh, kExp, kLog, kSqrt, kErf, kSoftplus, kElu, kSin, kCos, kEnd
+};
+// clang-format on
+constexpr int32_t kRegisters = 8, kMostOperands = 12;
+
+namespace {
+constexpr bool takes_operand(Operation operation) { return operation < Operation::kSave; }
+}  // namespace
+
+// The `operand` is a register's number, or kRegisters more than a stream's.
+struct Step {
+  Operation operation;
+  int32_t operand;
+  float first, second;
+};
+
+struct Stream {
+  const float* first;
+  int64_t stride;    // From row to row.
+  bool is_repeated;  // It has one number for each row.
+};
+
+struct ChainBlock {
+  const Step* steps;
+  int64_t count;
+  const Stream* streams;
+  float* result;
+  int64_t stride, rows, columns;
+  bool is_rough;  // Its activations may err by 1e-4, beside a layer that rounds more than that.
+};
+
+// A few taps along one line of a window, over the pixels that a sweep's positions read. Bit k of `inside` says that
+// pixel k lies in the image. `offset` is that of pixel 0, and `weights` that of the first tap.
+struct Span {
+  int64_t offset, weights;
+  uint32_t inside;
+};
+
+// Up to kSweepPositions along a line, for some `columns` of all the `channels`. With no weights, it takes the largest.
+constexpr int64_t kSweepPositions = 8;
+struct Sweep {
+  const float* image;
+  int64_t pixel_stride;
+  const Span* spans;
+  int64_t count, taps, stride;
+  const float *weights, *bias;
+  Bounds bounds;
+  float* result;
+  int64_t positions, columns, channels;
+};
+
+// The offsets of two lines or pixels, and the share of the second.
+struct Between {
+  int64_t first, second;
+  float share;
+};
+
+struct Resampling {
+  const float* image;
+  Between line;
+  const Between* places;
+  int64_t positions, channels;
+  float* result;
+};
+
+// Of each column's values and of their squares. If it `is_centred`, the first row is taken off every row.
+struct ColumnSums {
+  const float* first;
+  int64_t rows, columns, stride;
+  bool is_centred;
+  float *sums, *squares;
+};
+
+// A GRU that resets its state before multiplying it takes two passes. The first leaves its update gate in `memory`, and
+// the state to multiply in `result`.
+enum class Cell { kLstm, kGru, kGruBeforeReset, kGruAfterReset };
+
+// Some columns of one sequence's step.
+struct Gates {
+  Cell cell;
+  Precision precision;
+  Strip strips[4];
+  RowScale scale;
+  const float* inputs;
+  int64_t gate_stride;
+  const float* before;
+  float *after, *memory, *result;
+  int64_t columns;
 };
 
 // Winograd's method makes a square of results from as many points as it reads pixels.
@@ -171,8 +301,14 @@ struct PointSums {
   int64_t column_scales_stride;
 };
 
+// Where a square's results go. One at an edge has fewer lines, or a lesser width.
+struct Square {
+  float* first;
+  int64_t lines, width, columns, line_stride, pixel_stride;
+};
+
 struct Path {
-  int64_t lanes, tile_panels;
+  int64_t lanes, tile_rows, tile_panels;  // A tile is the sums that its registers hold.
   // `work` has room for a padded row of floats. `normed` may be null.
   RowScale (*prepare)(const Preparation&, const float* row, float* normed, float* work, uint8_t* prepared);
   void (*multiply)(const Multiplication&);
@@ -184,11 +320,19 @@ struct Path {
   // Up to `lanes` frames, which become columns of `result`.
   void (*transform)(const FourierPlan&, const float* signal, const float* window, int64_t frames, float* result,
                     int64_t stride);
-  void (*pool)(const Taps&, float* result);
-  void (*filter)(const Taps&, const float* weights, const float* bias, const Epilogue&, float* result);
-  // A null pixel lies outside the image. The results' pixels are kStrip apart.
-  void (*spread_square)(const float* const* pixels, int64_t channels, float* points, int64_t stride);
-  void (*gather_square)(const PointSums&, int64_t columns, float* pixels);
+  void (*normalise)(const Preparation&, const float* row, float* result);
+  void (*round_rows)(const Preparation&, const RowBlock&);
+  // The band and its result have room for kRowPadding more numbers, and the band is overwritten.
+  RowScale (*round_band)(const Preparation&, float* band, int64_t size, int64_t taps, uint8_t* result);
+  void (*convolve)(const Convolving&);
+  void (*run_chain)(const ChainBlock&);
+  void (*sweep)(const Sweep&);
+  void (*resample)(const Resampling&);
+  void (*sum_columns)(const ColumnSums&);
+  void (*apply_gates)(const Gates&);
+  // The channels fill whole vectors.
+  void (*spread_square)(const float* corner, int64_t line_stride, int64_t channels, float* points, int64_t stride);
+  void (*gather_square)(const PointSums&, const float* bias, Bounds, const Square&);
   void (*multiply_groups)(const Multiplication&);
   // The queries, and their results, follow each other. Each result is yet to be divided by its softmax's sum.
   void (*attend_cached)(const CachedHead&, const Queries&, Softmax* found);

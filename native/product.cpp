@@ -1,4 +1,4 @@
-// The operators Product (a GEMM), Convolution and Winograd, which check their operands and describe them as a Layer.
+// The operators Product (a GEMM) and Convolution, which check their operands and describe them as a Layer.
 #include <algorithm>
 #include <cstring>
 
@@ -12,30 +12,11 @@ namespace {
 enum Input : size_t { kInput, kWeights, kColumns, kChannels, kResidual, kMask, kMultipliers };
 
 // All but the rows. `layer` must have its precision, its inputs and its outputs.
-void read_weights(const Call& call, int64_t parts, Layer& layer) {
+void read_constants(const Call& call, int64_t parts, Layer& layer) {
   Preparation& preparation = layer.preparation;
-  const Precision precision = layer.precision;
-  const int64_t inputs = preparation.inputs, steps = count_steps(inputs, precision);
-  const int64_t panels = divide_up(layer.outputs, kPanel);
-  const Tensor weights = call.input(kWeights, weight_type(precision));
-  const Tensor columns = call.input(kColumns), channels = call.input(kChannels);
-  require(inputs && channels.shape == Sizes{4, inputs}, "the input does not have as many channels as the weights");
-  const int64_t lines = steps / steps_in_line(precision);
-  require(weights.shape == Sizes{parts, panels, lines, kPanel, 4 / item_bytes(precision)}, "the weights are misshapen");
-  require(columns.shape == Sizes{3, parts, panels * kPanel}, "the columns' scales are misshapen");
-  if (precision == Precision::kInt8Blocks) {
-    const Tensor multipliers = call.input(kMultipliers, Element::kUint8);
-    require(multipliers.shape == Sizes{parts, panels, steps / kBlockSteps, kPanel, 2}, "the multipliers are misshapen");
-    layer.multipliers = multipliers.as<uint8_t>();
-  } else if (has_groups(precision)) {
-    const Tensor multipliers = call.input(kMultipliers, Element::kInt8);
-    require(multipliers.shape == Sizes{parts, panels, 2 * steps / kGroupInputs, kPanel},
-            "the multipliers are misshapen");
-    layer.multipliers = multipliers.as<uint8_t>();
-  }
-  layer.weights = weights.as<uint8_t>();
-  layer.columns = columns.as<float>();
-  preparation.norm_scale = channels.as<float>();
+  const int64_t inputs = preparation.inputs;
+  layer.weights = read_weights(call, layer.weights.precision, {parts, 1, inputs, layer.outputs}, kMultipliers);
+  preparation.norm_scale = layer.weights.channels;
   preparation.norm_shift = preparation.norm_scale + inputs;
   preparation.gain = preparation.norm_shift + inputs;
   preparation.offset = preparation.gain + inputs;
@@ -60,7 +41,7 @@ void read_residual(const Call& call, const Sizes& result, Layer& layer) {
 class Product : public Kernel {
  public:
   Product(const Attributes& attributes, Precision precision) {
-    layer_.precision = precision;
+    layer_.weights.precision = precision;
     layer_.preparation.precision = for_rows(precision);
     layer_.preparation.norm = static_cast<Norm>(attributes.integer("norm", 0, static_cast<int64_t>(Norm::kRms)));
     layer_.preparation.epsilon = attributes.number("epsilon");
@@ -76,7 +57,7 @@ class Product : public Kernel {
     require(mask.shape.empty() || input.shape.size() == 3, "with a mask, the input must have three axes");
     Layer layer = layer_;
     layer.preparation.inputs = input.shape.back();
-    read_weights(call, layer.is_gated ? 2 : 1, layer);
+    read_constants(call, layer.is_gated ? 2 : 1, layer);
     Sizes shape = input.shape;
     shape.back() = layer.outputs;
     read_residual(call, shape, layer);
@@ -124,37 +105,35 @@ class Product : public Kernel {
 
 class Convolution : public Kernel {
  public:
-  Convolution(const Attributes& attributes, Precision precision, bool in_squares)
-      : window_(attributes), in_squares_(in_squares) {
-    layer_.precision = layer_.preparation.precision = precision;
+  Convolution(const Attributes& attributes, Precision precision) : window_(attributes) {
+    layer_.weights.precision = layer_.preparation.precision = precision;
     layer_.epilogue = read_epilogue(attributes, precision);
     layer_.outputs = attributes.integer("outputs", 1);
     layer_.groups = attributes.integer("groups", 1);
-    const bool is_plain = window_.strides == Sizes{1, 1} && window_.dilations == Sizes{1, 1} && layer_.groups == 1;
-    require(!in_squares || (is_plain && window_.taps == Sizes{3, 3}), "the window must be a plain one of 3 x 3");
   }
 
   void run(const Call& call) const override {
     require(call.input(kMask, Element::kInt64).shape.empty(), "a convolution takes no mask");
-    const Sliding sliding(window_, call.input(kInput));
+    const Tensor input = call.input(kInput);
+    const Sliding sliding(window_, input.shape);
     Layer layer = layer_;
     require(sliding.channels() % layer.groups == 0, "the groups do not divide the channels");
-    const int64_t taps = in_squares_ ? 1 : window_.taps[0] * window_.taps[1];
+    const int64_t taps = window_.taps[0] * window_.taps[1];
     layer.preparation.inputs = taps * (sliding.channels() / layer.groups);
-    read_weights(call, in_squares_ ? kPoints : layer.groups, layer);
+    read_constants(call, layer.groups, layer);
     const Sizes shape = sliding.result_shape(layer.groups * layer.outputs);
     read_residual(call, shape, layer);
 
     layer.result = call.output(0, shape);
+    layer.input = input.as<float>();
     layer.sliding = &sliding;
     layer.rows = sliding.positions();
-    (in_squares_ ? run_squares : run_layer)(call, path_, layer);
+    run_layer(call, path_, layer);
   }
 
  private:
   const Path& path_ = choose_path();
   Window window_;
-  bool in_squares_;
   Layer layer_{};
 };
 
@@ -170,11 +149,7 @@ Epilogue read_epilogue(const Attributes& attributes, Precision precision) {
 Kernel* make_product(const Attributes& attributes, Precision precision) { return new Product(attributes, precision); }
 
 Kernel* make_convolution(const Attributes& attributes, Precision precision) {
-  return new Convolution(attributes, precision, false);
-}
-
-Kernel* make_winograd(const Attributes& attributes, Precision precision) {
-  return new Convolution(attributes, precision, true);
+  return new Convolution(attributes, precision);
 }
 
 }  // namespace modelport

@@ -23,7 +23,7 @@ constexpr uint32_t kApiVersion = 17;  // The first that lends its threads to an 
 
 enum class ErrorCode : int { kInvalidArgument = 2 };
 enum class Element : int { kFloat = 1, kUint8 = 2, kInt8 = 3, kInt16 = 5, kInt64 = 7, kFloat16 = 10, kBfloat16 = 16 };
-enum class Presence : int { kRequired = 0 };
+enum class Presence : int { kRequired = 0, kVariadic = 2 };
 enum class Memory : int { kDefault = 0 };
 
 template <size_t Place, typename Signature>
@@ -47,11 +47,15 @@ using GetDimensions = Entry<62, OrtStatus*(const Shape*, int64_t*, size_t)>;
 using GetTensorTypeAndShape = Entry<65, OrtStatus*(const OrtValue*, Shape**)>;
 using KernelInfoGetAttribute_float = Entry<85, OrtStatus*(const OrtKernelInfo*, const char*, float*)>;
 using KernelInfoGetAttribute_int64 = Entry<86, OrtStatus*(const OrtKernelInfo*, const char*, int64_t*)>;
+using KernelContext_GetInputCount = Entry<88, OrtStatus*(const OrtKernelContext*, size_t*)>;
 using KernelContext_GetOutputCount = Entry<89, OrtStatus*(const OrtKernelContext*, size_t*)>;
 using KernelContext_GetInput = Entry<90, OrtStatus*(const OrtKernelContext*, size_t, const OrtValue**)>;
 using KernelContext_GetOutput = Entry<91, OrtStatus*(OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**)>;
 using ReleaseTensorTypeAndShapeInfo = Entry<99, void(Shape*)>;
+using KernelInfoGetAttributeArray_float = Entry<162, OrtStatus*(const OrtKernelInfo*, const char*, float*, size_t*)>;
 using KernelInfoGetAttributeArray_int64 = Entry<163, OrtStatus*(const OrtKernelInfo*, const char*, int64_t*, size_t*)>;
+using HasSessionConfigEntry = Entry<237, OrtStatus*(const OrtSessionOptions*, const char*, int*)>;
+using GetSessionConfigEntry = Entry<238, OrtStatus*(const OrtSessionOptions*, const char*, char*, size_t*)>;
 using KernelContext_ParallelFor =
     Entry<274, OrtStatus*(const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*)>;
 }  // namespace api
@@ -76,7 +80,9 @@ struct OperatorTable {
   Presence (*input_presence)(const OperatorTable*, size_t);
   Presence (*output_presence)(const OperatorTable*, size_t);
   Memory (*input_memory)(const OperatorTable*, size_t);
-  void* variadic[4];
+  int (*fewest_variadic_inputs)(const OperatorTable*);
+  int (*variadic_inputs_are_alike)(const OperatorTable*);
+  void* variadic_outputs[2];
   OrtStatus* (*create)(const OperatorTable*, const OrtApi*, const OrtKernelInfo*, void**);
   OrtStatus* (*compute)(void*, OrtKernelContext*);
   void* infer_shapes;

@@ -22,7 +22,7 @@ struct Held {
 uint8_t* scratch(Use use, int64_t bytes) {
   thread_local Held all[2];
   Held& held = all[static_cast<int>(use)];
-  if (bytes > held.bytes || (held.bytes > kMostKept && bytes < held.bytes / 16)) {
+  if (!held.data || bytes > held.bytes || (held.bytes > kMostKept && bytes < held.bytes / 16)) {
     std::free(held.data);
     held.bytes = 0;
     held.data = std::aligned_alloc(kLine, static_cast<size_t>(round_up(bytes + 1, kLine)));

@@ -11,4 +11,26 @@ enum class Use { kOuter, kInner };
 // Aligned to a cache line, and valid until this thread next asks for the same use. Throws std::bad_alloc.
 uint8_t* scratch(Use use, int64_t bytes);
 
+// Arrays that share one piece of working memory, each on cache lines of its own.
+class Layout {
+ public:
+  template <typename T>
+  struct Array {
+    int64_t offset;
+
+    T* in(uint8_t* memory) const { return reinterpret_cast<T*>(memory + offset); }
+  };
+
+  template <typename T>
+  Array<T> add(int64_t count) {
+    const Array<T> array{bytes_};
+    bytes_ += (count * int64_t{sizeof(T)} + 63) / 64 * 64;
+    return array;
+  }
+  uint8_t* take(Use use) const { return scratch(use, bytes_); }
+
+ private:
+  int64_t bytes_ = 0;
+};
+
 }  // namespace modelport

@@ -1,124 +1,179 @@
-// A 3 x 3 convolution by Winograd's method, in squares of 4 x 4 results. Each square's 6 x 6 pixels become 36 points,
-// and each point is a row of a product with weights of its own. That takes a quarter of the multiplications. It also
-// makes rounding errors ten times as large, which int16 can afford and int8 cannot.
-#include "layer.h"
+// The operators Winograd and ChainedWinograd: a 3 x 3 convolution in squares of 4 x 4 results. Each square's 6 x 6
+// pixels become 36 points, and each point is a row of a product with weights of its own. That takes a quarter of the
+// multiplications. It also makes rounding errors ten times as large, which int16 can afford and int8 cannot.
+#include "band.h"
+#include "operators.h"
 #include "scratch.h"
+#include "weights.h"
 
 namespace modelport {
 namespace {
 
-constexpr int64_t kBlockSquares = 4 * kTileRows;
-constexpr int64_t kEnoughBlocks = 8;
-constexpr int64_t kPixels = kSquare * kSquare;
-
 class SquaresWork {
  public:
-  SquaresWork(const Path& path, const Layer& layer)
+  SquaresWork(const Path& path, const Window& window, const Sliding& sliding, const Weights& weights,
+              const BoundChain& source, const ChainedResult& result, Bounds bounds, int64_t outputs)
       : path_(path),
-        layer_(layer),
-        channels_(layer.preparation.inputs),
-        row_bytes_(row_bytes(channels_, Precision::kInt16)),
-        point_floats_(round_up(channels_, kRowPadding) + kPanel),
-        steps_(count_steps(channels_, Precision::kInt16)),
-        panels_(divide_up(layer.outputs, kPanel)),
-        width_(most(2, path.tile_panels)),
-        squares_(layer.sliding->squares()),
-        block_(divide_up(squares_, count_blocks())),
-        blocks_(divide_up(squares_, block_)) {}
+        window_(window),
+        sliding_(sliding),
+        weights_(weights),
+        source_(source),
+        result_(result),
+        bounds_(bounds),
+        outputs_(outputs),
+        channels_(round_up(sliding.channels(), path.lanes)),
+        row_bytes_(2 * round_up(sliding.channels(), 2 * kPanel)),
+        across_(divide_up(sliding.columns(), kSquare)),
+        down_(divide_up(sliding.rows(), kSquare)) {}
 
   void run(const Call& call) const {
-    const double work = static_cast<double>(squares_ * kPoints) * static_cast<double>(steps_ * panels_) * 2;
-    if (blocks_ >= kEnoughBlocks) {
-      call.share(blocks_, work, [&](int64_t block) {
-        uint8_t* prepared = scratch(Use::kOuter, block_bytes());
-        for (int64_t row = 0; row < rows_of(block); row++) prepare(block * block_ + row, prepared, row);
-        for (int64_t panel = 0; panel < panels_; panel += width_) multiply(block, prepared, panel);
-      });
-      return;
-    }
-    // With few squares they are prepared once, and each thread reads only its share of the weights.
-    uint8_t* all = scratch(Use::kOuter, blocks_ * block_bytes());
-    call.share(squares_, work,
-               [&](int64_t square) { prepare(square, all + square / block_ * block_bytes(), square % block_); });
-    call.share(divide_up(panels_, width_) * blocks_, work, [&](int64_t task) {
-      multiply(task % blocks_, all + task % blocks_ * block_bytes(), task / blocks_ * width_);
+    const auto panels = static_cast<double>(path_.tile_panels);
+    const double points = kPoints * panels * weights_.cost();
+    const double chain = 16 * panels * result_.cost() / static_cast<double>(weights_.panels);
+    const Work work{sliding_.batch() * down_ * across_, divide_up(weights_.panels, path_.tile_panels),
+                    points + 400 * panels + chain, 24 * source_.cost() + 45 * static_cast<double>(channels_),
+                    4 * points};
+    // Weights that outgrow the second-level cache are read for each block, so that a block has more squares.
+    const int64_t largest = path_.tile_rows * (weights_.steps * weights_.panels > 32 ? 4 : 2);
+    call.share(work, [&](Range squares, Range own) {
+      const int64_t size = round_up(divide_up(squares.size(), divide_up(squares.size(), largest)), path_.tile_rows);
+      for (int64_t first = squares.first; first < squares.end; first += size) {
+        run_block({first, least(squares.end, first + size)}, own.in_items(path_.tile_panels, weights_.panels));
+      }
     });
   }
 
  private:
-  int64_t count_blocks() const {
-    const int64_t blocks = divide_up(squares_, kBlockSquares);
-    return blocks < kEnoughBlocks ? blocks : round_up(blocks, 2);
-  }
-  int64_t rows_of(int64_t block) const { return least(block_, squares_ - block * block_); }
+  // Squares that lie side by side, from the block's square `number` on.
+  struct Run {
+    int64_t image, top, left, number, count;
+  };
 
-  // A block holds its rows by point, and then their scales by square.
-  int64_t point_bytes() const { return (block_ * row_bytes_) | kLine; }
-  int64_t block_bytes() const {
-    return kPoints * point_bytes() + round_up(block_ * kPoints * int64_t{sizeof(RowScale)}, kLine);
-  }
-  RowScale* scales_of(uint8_t* block, int64_t row) const {
-    return reinterpret_cast<RowScale*>(block + kPoints * point_bytes()) + row * kPoints;
-  }
-
-  void prepare(int64_t square, uint8_t* block, int64_t row) const {
-    const float* pixels[kPoints];
-    layer_.sliding->list_square(square, pixels);
-    auto* points = reinterpret_cast<float*>(scratch(Use::kInner, kPoints * point_floats_ * 4));
-    path_.spread_square(pixels, channels_, points, point_floats_);
-    for (int64_t point = 0; point < kPoints; point++) {
-      uint8_t* target = block + point * point_bytes() + row * row_bytes_;
-      scales_of(block, row)[point] =
-          path_.prepare(layer_.preparation, points + point * point_floats_, nullptr, nullptr, target);
+  template <typename Visit>
+  void for_runs(Range squares, const Visit& visit) const {
+    for (int64_t square = squares.first; square < squares.end;) {
+      const int64_t line = square / across_, place = square % across_;
+      const int64_t count = least(squares.end - square, across_ - place);
+      visit(Run{line / down_, line % down_ * kSquare, place * kSquare, square - squares.first, count});
+      square += count;
     }
   }
 
-  void multiply(int64_t block, uint8_t* prepared, int64_t panel) const {
-    const int64_t rows = rows_of(block), panels = least(width_, panels_ - panel), column = panel * kPanel;
-    const int64_t width = panels * kPanel, point_sums = (rows * width) | kPanel;
-    auto* sums = reinterpret_cast<uint32_t*>(scratch(Use::kInner, (kPoints * point_sums + kPixels * kStrip) * 4));
-    for (int64_t point = 0; point < kPoints; point++) {
-      const uint8_t* weights = layer_.weights + (point * panels_ + panel) * steps_ * kLine;
-      path_.multiply({Precision::kInt16, prepared + point * point_bytes(), rows, row_bytes_, weights, nullptr, panels,
-                      steps_, steps_, sums + point * point_sums, width, panels_ * steps_ * kLine});
-    }
-    auto* pixels = reinterpret_cast<float*>(sums + kPoints * point_sums);
-    for (int64_t row = 0; row < rows; row++) {
-      const PointSums square{sums + row * width, point_sums, scales_of(prepared, row), layer_.columns + column,
-                             panels_ * kPanel};
-      path_.gather_square(square, width, pixels);
-      apply_epilogue(block * block_ + row, pixels, column, least(width, layer_.outputs - column));
-    }
+  int64_t position_of(const Run& run) const {
+    return (run.image * sliding_.rows() + run.top) * sliding_.columns() + run.left;
   }
 
-  // A square at the edge has lines that are short, or missing.
-  void apply_epilogue(int64_t square, const float* pixels, int64_t column, int64_t columns) const {
-    const Sliding::Square where = layer_.sliding->place_of(square);
-    const float* bias = layer_.columns + 2 * kPoints * panels_ * kPanel + column;
-    const RowScale unscaled[kPixels] = {};
-    int64_t places[kPixels];
-    for (int64_t pixel = 0; pixel < kPixels; pixel++)
-      places[pixel] = where.first + pixel / kSquare * where.stride + pixel % kSquare;
-    Epilogue in_floats = layer_.epilogue;
-    in_floats.precision = Precision::kFp32;
-    const int64_t run = where.columns == kSquare ? where.lines * kSquare : where.columns;
-    for (int64_t first = 0; first < where.lines * kSquare; first += most(run, kSquare)) {
-      const float* residual = layer_.residual ? layer_.residual + column : nullptr;
-      const Destination to{layer_.result + column, residual, places + first, run, columns, layer_.outputs,
-                           layer_.residual_rows};
-      path_.apply_epilogue(in_floats, {pixels + first * kStrip, nullptr, nullptr, bias}, nullptr, unscaled, to);
+  void run_block(Range squares, Range panels) const {
+    // Odd numbers of cache lines lie between the points, so that they do not compete for places in the cache.
+    const int64_t rows = squares.size(), width = path_.tile_panels * kPanel;
+    const int64_t point_bytes = (rows * row_bytes_) | kLine, point_sums = (rows * width) | kPanel;
+    const int64_t point_floats = round_up(channels_, kPanel) | kPanel;
+    Layout layout;
+    const auto band = layout.add<float>((kSquare + 2) * (kSquare * least(rows, across_) + 2) * channels_);
+    const auto points = layout.add<float>(kPoints * point_floats);
+    const auto rounded = layout.add<uint8_t>(kPoints * point_bytes);
+    const auto scales = layout.add<RowScale>(rows * kPoints);
+    const auto sums = layout.add<uint32_t>(kPoints * point_sums);
+    uint8_t* memory = layout.take(Use::kInner);
+
+    const Preparation in_int16{Precision::kInt16, channels_, Norm::kNone, 0, nullptr, nullptr, nullptr, nullptr};
+    for_runs(squares, [&](const Run& run) {
+      const int64_t pitch = kSquare * run.count + 2;
+      const Band own{run.image, run.top - window_.pads[0], run.left - window_.pads[1], kSquare + 2, pitch, channels_};
+      fill_band(path_, source_, sliding_, own, band.in(memory));
+      for (int64_t at = 0, row = run.number; at < run.count; at++, row++) {
+        path_.spread_square(band.in(memory) + at * kSquare * channels_, pitch * channels_, channels_, points.in(memory),
+                            point_floats);
+        path_.round_rows(in_int16, {points.in(memory), kPoints, point_floats, rounded.in(memory) + row * row_bytes_,
+                                    point_bytes, scales.in(memory) + row * kPoints});
+      }
+    });
+    const int64_t steps = weights_.steps, part_bytes = weights_.panels * steps * kLine;
+    for (int64_t panel = panels.first; panel < panels.end; panel += path_.tile_panels) {
+      const int64_t count = least(path_.tile_panels, panels.end - panel), column = panel * kPanel;
+      for (int64_t point = 0; point < kPoints; point++) {
+        path_.multiply({Precision::kInt16, rounded.in(memory) + point * point_bytes, rows, row_bytes_,
+                        weights_.at(panel) + point * part_bytes, nullptr, count, steps, steps,
+                        sums.in(memory) + point * point_sums, width, part_bytes});
+      }
+      const Strip strip = weights_.strip(nullptr, panel);
+      for_runs(squares, [&](const Run& run) {
+        for (int64_t at = 0, row = run.number; at < run.count; at++, row++) {
+          const PointSums own{sums.in(memory) + row * width, point_sums, scales.in(memory) + row * kPoints,
+                              strip.column_scales, weights_.panels * kPanel};
+          const Square square{result_.data() + (position_of(run) + at * kSquare) * outputs_ + column,
+                              least(kSquare, sliding_.rows() - run.top),
+                              least(kSquare, sliding_.columns() - run.left - at * kSquare),
+                              least(width, outputs_ - column),
+                              sliding_.columns() * outputs_,
+                              outputs_};
+          path_.gather_square(own, strip.bias, bounds_, square);
+        }
+      });
     }
+    for_runs(squares, [&](const Run& run) {
+      const int64_t length = least(kSquare * run.count, sliding_.columns() - run.left);
+      for (int64_t line = 0; line < least(kSquare, sliding_.rows() - run.top); line++) {
+        const int64_t first = position_of(run) + line * sliding_.columns();
+        result_.finish({first, first + length}, panels.in_items(kPanel, outputs_));
+      }
+    });
   }
 
   const Path& path_;
-  const Layer& layer_;
-  const int64_t channels_, row_bytes_, point_floats_, steps_, panels_, width_, squares_, block_, blocks_;
+  const Window& window_;
+  const Sliding& sliding_;
+  const Weights& weights_;
+  const BoundChain& source_;
+  const ChainedResult& result_;
+  const Bounds bounds_;
+  const int64_t outputs_, channels_, row_bytes_, across_, down_;
+};
+
+// The weights have a part for each point, and the first part has the bias.
+class Winograd : public Kernel {
+ public:
+  Winograd(const Attributes& attributes, Chain before, Chain after, size_t tensors)
+      : window_(attributes),
+        before_(std::move(before)),
+        after_(std::move(after)),
+        bounds_(after_.take_clipping()),
+        outputs_(attributes.integer("outputs", 1)),
+        tensors_(tensors) {
+    const bool is_plain = window_.strides == Sizes{1, 1} && window_.dilations == Sizes{1, 1};
+    require(is_plain && window_.taps == Sizes{3, 3}, "the window must be a plain one of 3 x 3");
+  }
+
+  void run(const Call& call) const override {
+    std::vector<Tensor> tensors = call.input_and_rest(4, tensors_);
+    const BoundChain source(before_, tensors);
+    const Sliding sliding(window_, source.shape());
+    const Weights weights = read_weights(call, Precision::kInt16, {kPoints, 1, sliding.channels(), outputs_}, 0);
+    const ChainedResult result(call, path_, after_, std::move(tensors), sliding.result_shape(outputs_));
+    SquaresWork(path_, window_, sliding, weights, source, result, bounds_, outputs_).run(call);
+    result.close();
+  }
+
+ private:
+  const Path& path_ = choose_path();
+  const Window window_;
+  const Chain before_;
+  Chain after_;
+  const Bounds bounds_;
+  const int64_t outputs_;
+  const size_t tensors_;  // How many of the inputs after the weights are the chains'.
 };
 
 }  // namespace
 
-void run_squares(const Call& call, const Path& path, const Layer& layer) {
-  if (layer.rows) SquaresWork(path, layer).run(call);
+Kernel* make_winograd(const Attributes& attributes, Precision precision) {
+  attributes.integer("groups", 1, 1);
+  return new Winograd(attributes, Chain(), Chain(read_epilogue(attributes, precision), true), 1);
+}
+
+Kernel* make_chained_winograd(const Attributes& attributes, Precision precision) {
+  return new Winograd(attributes, Chain(attributes, "before", precision), Chain(attributes, "after", precision),
+                      SIZE_MAX);
 }
 
 }  // namespace modelport

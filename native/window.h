@@ -16,36 +16,23 @@ struct Window {
 // A window's positions over one input, counted through the whole batch.
 class Sliding {
  public:
-  Sliding(const Window& window, const Tensor& input);
+  Sliding(const Window& window, const Sizes& shape);
 
   int64_t positions() const { return batch_ * rows_ * columns_; }
+  int64_t batch() const { return batch_; }
+  int64_t height() const { return height_; }
+  int64_t width() const { return width_; }
+  int64_t rows() const { return rows_; }  // Of the positions in one image.
+  int64_t columns() const { return columns_; }
   int64_t channels() const { return channels_; }
   Sizes result_shape(int64_t channels) const;
 
   // [taps, count] of the channels from `first`, with zeros outside the image. It is copied to `spare` unless it lies
   // in the input as it is.
-  const float* patch(int64_t position, int64_t first, int64_t count, float* spare) const;
-  // Lists the pixels inside the image and their taps, and returns how many there are.
-  int64_t list_taps(int64_t position, const float** pixels, int64_t* numbers) const;
-
-  // The positions again, in squares of kSquare by kSquare, for a window of 3 x 3 that moves by one.
-  struct Square {
-    int64_t first, stride, lines, columns;
-  };
-  int64_t squares() const { return batch_ * divide_up(rows_, kSquare) * divide_up(columns_, kSquare); }
-  Square place_of(int64_t square) const;
-  // The kPoints pixels that it reads, with null for those outside the image.
-  void list_square(int64_t square, const float** pixels) const;
+  const float* patch(const float* data, int64_t position, int64_t first, int64_t count, float* spare) const;
 
  private:
-  struct Corner {
-    const float* image;
-    int64_t top, left;
-  };
-  Corner corner(int64_t position) const;
-
   const Window& window_;
-  const float* data_;
   bool is_sequence_;
   int64_t batch_, height_, width_, channels_, rows_, columns_;
 };

@@ -14,8 +14,6 @@ INLINE Floats scaled(const Strip& strip, int64_t row, int64_t column, RowScale r
   return whole * load(strip.column_scales + column) + load(strip.bias + column);
 }
 
-INLINE Floats clipped(Floats x, const Epilogue& how) { return at_most(at_least(x, all(how.low)), all(how.high)); }
-
 constexpr int kSideBySide = 4;
 
 // The arguments are copies, so the compiler knows that writing a result cannot change them.
@@ -43,14 +41,14 @@ void apply_epilogue_as(const Epilogue how, const Strip strip, const Strip* gated
         UNROLL for (int part = 0; part < kSideBySide; part++) x[part] += load(residual + column + part * kLanes);
       }
       UNROLL for (int part = 0; part < kSideBySide; part++)
-          store(result + column + part * kLanes, clipped(x[part], how));
+          store(result + column + part * kLanes, clipped(x[part], {how.low, how.high}));
     }
     for (; column < to.columns; column += kLanes) {
       const int64_t left = to.columns - column;
       Floats x = activate<Kind, Rough>(scaled<IsInteger>(strip, row, column, scale), how);
       if (gated) x *= scaled<IsInteger>(*gated, row, column, scale);
       if (residual) x += load_some(residual + column, left);
-      store_some(result + column, left, clipped(x, how));
+      store_some(result + column, left, clipped(x, {how.low, how.high}));
     }
   }
 }

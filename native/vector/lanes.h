@@ -1,5 +1,5 @@
 // Vectors, and the few operations on them that differ between instruction sets. The rest of this folder is written once
-// in terms of these. The build defines WITH_AVX2, WITH_AVX512, WITH_VNNI, WITH_BF16 or WITH_NEON_DOT.
+// in terms of these. The build defines WITH_AVX2, WITH_AVX512, WITH_VNNI, WITH_BF16, WITH_NEON_DOT or WITH_I8MM.
 //
 // All in this folder has internal linkage, and uses no template of the standard library: the linker keeps one copy of
 // those, which might be the one that was compiled for AVX-512.
@@ -28,16 +28,17 @@
 namespace modelport {
 namespace {
 
+// A tile's sums take 24 of 32 registers, or 12 of 16.
 #if defined(WITH_AVX512)
-constexpr int kLanes = 16, kTilePanels = 4;
+constexpr int kLanes = 16, kTileRows = 6, kTilePanels = 4;
 using Native = __m512i;
 #define X86(name) _mm512_##name
 #elif defined(WITH_AVX2)
-constexpr int kLanes = 8, kTilePanels = 1;
+constexpr int kLanes = 8, kTileRows = 6, kTilePanels = 1;
 using Native = __m256i;
 #define X86(name) _mm256_##name
 #else
-constexpr int kLanes = 4, kTilePanels = 1;
+constexpr int kLanes = 4, kTileRows = 6, kTilePanels = 1;
 #endif
 
 // Sums are unsigned, so that wild weights wrap around and are no undefined behaviour.
@@ -63,25 +64,41 @@ INLINE void store(void* target, Vector vector) {
 
 INLINE Floats all(float value) { return value - Floats{}; }
 
-// Of the next `left` numbers, as many as a vector holds. The other lanes get `fill`.
-INLINE Floats load_some(const float* source, int64_t left, float fill = 0) {
+INLINE Ints first_lanes(int64_t count) {
+  Ints numbers{};
+  UNROLL for (int lane = 0; lane < kLanes; lane++) numbers[lane] = lane;
+  return numbers < static_cast<int32_t>(count);
+}
+
+// Of the next `left` numbers, as many as a vector holds. The other lanes get zeros.
+INLINE Floats load_some(const float* source, int64_t left) {
   if (__builtin_expect(left >= kLanes, 1)) return load(source);
-  Floats vector = all(fill);
+#if defined(WITH_AVX512) && defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps(_mm512_movepi32_mask(Native(first_lanes(left))), source);
+#elif defined(WITH_AVX2)
+  return _mm256_maskload_ps(source, Native(first_lanes(left)));
+#else
+  Floats vector{};
   for (int lane = 0; lane < left; lane++) vector[lane] = source[lane];
   return vector;
+#endif
 }
 
 INLINE void store_some(float* target, int64_t left, Floats vector) {
   if (__builtin_expect(left >= kLanes, 1)) return store(target, vector);
+#if defined(WITH_AVX512) && defined(__AVX512F__)
+  _mm512_mask_storeu_ps(target, _mm512_movepi32_mask(Native(first_lanes(left))), vector);
+#elif defined(WITH_AVX2)
+  _mm256_maskstore_ps(target, Native(first_lanes(left)), vector);
+#else
   for (int lane = 0; lane < left; lane++) target[lane] = vector[lane];
+#endif
 }
 
 // The first `left` lanes of `vector`, and the others of `fill`.
 INLINE Floats keep_some(Floats vector, int64_t left, Floats fill) {
   if (__builtin_expect(left >= kLanes, 1)) return vector;
-  Ints numbers{};
-  UNROLL for (int lane = 0; lane < kLanes; lane++) numbers[lane] = lane;
-  return numbers < static_cast<int32_t>(left) ? vector : fill;
+  return first_lanes(left) ? vector : fill;
 }
 
 // A NaN in `value` comes through.
@@ -98,6 +115,19 @@ INLINE Floats at_most(Floats value, Floats bound) {
   return X86(min_ps)(bound, value);
 #else
   return value > bound ? bound : value;
+#endif
+}
+
+INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffffu); }
+
+INLINE Floats square_root(Floats x) {
+#if defined(WITH_AVX2)
+  return _mm256_sqrt_ps(x);
+#elif defined(WITH_AVX512) && defined(__AVX512F__)
+  return _mm512_sqrt_ps(x);
+#else
+  for (int lane = 0; lane < kLanes; lane++) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
 #endif
 }
 
@@ -171,6 +201,9 @@ INLINE void pin([[maybe_unused]] Vector& vector) {
   asm volatile("" : "+w"(vector));
 #endif
 }
+
+// The same for an offset that grows step by step, of which it would otherwise keep every multiple.
+INLINE void pin_offset(int64_t& offset) { asm volatile("" : "+r"(offset)); }
 
 // In each half, two unsigned bytes times two signed ones. The sum must fit.
 INLINE Halves pair_sums(Words inputs, Words weights) {

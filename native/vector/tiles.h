@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lanes.h"
+#include "matrices.h"
 
 namespace modelport {
 namespace {
@@ -61,9 +62,9 @@ INLINE void add_widened(Words& sums, Words& narrow, Words factors) { sums = dot_
 #endif
 
 // One step of a tile. In blocks, the sums are the narrow ones, and start afresh with each block.
-template <Precision P, int Rows, int Vectors>
-INLINE void take_step(Words (&sums)[Rows][Vectors], bool starts_block, const uint8_t* left, int64_t left_stride,
-                      const uint8_t* packed, int64_t panel_bytes) {
+template <Precision P, int Rows, int Vectors, typename InputAt>
+INLINE void take_step(Words (&sums)[Rows][Vectors], bool starts_block, InputAt input_at, const uint8_t* packed,
+                      int64_t panel_bytes) {
   Words weights[Vectors];
   UNROLL for (int vector = 0; vector < Vectors; vector++) {
     weights[vector] =
@@ -71,7 +72,7 @@ INLINE void take_step(Words (&sums)[Rows][Vectors], bool starts_block, const uin
     pin(weights[vector]);
   }
   UNROLL for (int row = 0; row < Rows; row++) {
-    Words inputs = Words{} + load<uint32_t>(left + row * left_stride);
+    Words inputs = Words{} + load<uint32_t>(input_at(row));
     pin(inputs);
     UNROLL for (int vector = 0; vector < Vectors; vector++) {
       Words& sum = sums[row][vector];
@@ -90,6 +91,38 @@ INLINE void take_step(Words (&sums)[Rows][Vectors], bool starts_block, const uin
   }
 }
 
+// kBlockSteps of a tile, after which `packed` and `multipliers` are those of the next block.
+template <Precision P, int Rows, int Vectors, typename InputAt>
+INLINE void take_block(Words (&sums)[Rows][Vectors], InputAt input_at, const uint8_t*& packed,
+                       const uint8_t*& multipliers, int64_t panel_bytes, uintptr_t ahead) {
+  constexpr int kPanels = (Vectors + kPanelVectors - 1) / kPanelVectors;
+  UNROLL for (int panel = 0; panel < kPanels && Rows > 1; panel++) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + static_cast<uintptr_t>(panel * panel_bytes)), 0, 2);
+  }
+  Words narrow[Rows][Vectors];
+  UNROLL for (int step = 0; step < kBlockSteps; step++, packed += kLine) {
+    if constexpr (Rows <= 2 && kPanels <= kTilePanels) {  // So few rows wait for memory.
+      UNROLL for (int panel = 0; panel < kPanels; panel++) fetch_ahead(packed + panel * panel_bytes);
+    }
+    auto in_step = [&](int row) { return input_at(row, step); };
+    take_step<P>(P == Precision::kInt8Blocks ? narrow : sums, step == 0, in_step, packed, panel_bytes);
+  }
+  if constexpr (P == Precision::kInt8Blocks) {
+    UNROLL for (int vector = 0; vector < Vectors; vector++) {
+      const int64_t panel = vector / kPanelVectors * (panel_bytes / kLine / kBlockSteps);
+      const Words factors = Words(load_widened(multipliers + 2 * (panel * kPanel + vector % kPanelVectors * kLanes)));
+      UNROLL for (int row = 0; row < Rows; row++) {
+        if constexpr (Rows <= 2) {
+          sums[row][vector] = dot_int16(sums[row][vector], narrow[row][vector], factors);
+        } else {
+          add_widened(sums[row][vector], narrow[row][vector], factors);
+        }
+      }
+    }
+    multipliers += 2 * kPanel;
+  }
+}
+
 template <Precision P, int Rows, int Panels>
 [[gnu::noinline]] void multiply_tile(const Slab& slab, const uint8_t* left, uint32_t* result, Ahead ahead) {
   constexpr int kVectors = Panels * kPanelVectors;
@@ -101,25 +134,14 @@ template <Precision P, int Rows, int Panels>
       sums[row][vector] = slab.is_first ? Words{} : load<Words>(result + row * sums_stride + vector * kLanes);
     }
   }
-  for (const uint8_t* end = packed + slab.steps * kLine; packed < end; ahead.address += ahead.advance) {
-    UNROLL for (int panel = 0; panel < Panels; panel++) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead.address + static_cast<uintptr_t>(panel * panel_bytes)), 0,
-                         2);
-    }
-    Words narrow[Rows][kVectors];
-    UNROLL for (int step = 0; step < kBlockSteps; step++, left += 4, packed += kLine) {
-      if constexpr (Rows <= 2) {  // So few rows wait for memory.
-        UNROLL for (int panel = 0; panel < Panels; panel++) fetch_ahead(packed + panel * panel_bytes);
-      }
-      take_step<P>(P == Precision::kInt8Blocks ? narrow : sums, step == 0, left, stride, packed, panel_bytes);
-    }
-    if constexpr (P == Precision::kInt8Blocks) {
-      UNROLL for (int vector = 0; vector < kVectors; vector++) {
-        const int64_t panel = vector / kPanelVectors * (panel_bytes / kLine / kBlockSteps);
-        const Words factors = Words(load_widened(multipliers + 2 * (panel * kPanel + vector % kPanelVectors * kLanes)));
-        UNROLL for (int row = 0; row < Rows; row++) add_widened(sums[row][vector], narrow[row][vector], factors);
-      }
-      multipliers += 2 * kPanel;
+  if constexpr (kHasMatrixUnit && P == Precision::kInt8 && Rows > 1) {
+    auto pair_at = [&](int row, int64_t pair) { return left + row * stride + 8 * pair; };
+    multiply_matrices(sums, pair_at, slab.steps / 2, packed, panel_bytes);
+  } else {
+    auto input_at = [&](int row, int step) { return left + row * stride + 4 * step; };
+    for (const uint8_t* end = packed + slab.steps * kLine; packed < end; left += 4 * kBlockSteps) {
+      take_block<P>(sums, input_at, packed, multipliers, panel_bytes, ahead.address);
+      ahead.address += ahead.advance;
     }
   }
   UNROLL for (int row = 0; row < Rows; row++) {
@@ -131,6 +153,7 @@ template <Precision P, int Rows, int Panels>
 
 using Tile = void (*)(const Slab&, const uint8_t*, uint32_t*, Ahead);
 
+static_assert(kTileRows == 6);
 template <Precision P, int Panels>
 constexpr Tile kTiles[kTileRows] = {multiply_tile<P, 1, Panels>, multiply_tile<P, 2, Panels>,
                                     multiply_tile<P, 3, Panels>, multiply_tile<P, 4, Panels>,
@@ -140,7 +163,8 @@ constexpr Tile kTiles[kTileRows] = {multiply_tile<P, 1, Panels>, multiply_tile<P
 template <Precision P, int Panels = kTilePanels>
 void multiply_in(const Multiplication& job, int64_t panel = 0) {
   const int64_t tiles = divide_up(job.rows, kTileRows), slabs = divide_up(job.steps, kSlabSteps);
-  const int64_t slab_steps = round_up(divide_up(job.steps, slabs), kBlockSteps);
+  const int64_t slab_steps = slabs == 1 ? job.steps : round_up(divide_up(job.steps, slabs), kBlockSteps);
+  const int64_t height = job.rows / tiles, higher = job.rows % tiles;  // Evenly, since a thin tile is slow.
   const auto advance = static_cast<uintptr_t>(least(kLine, divide_up(kBlockSteps * kLine, tiles)));
   for (; panel + Panels <= job.panels; panel += Panels) {
     for (int64_t step = 0; step < job.steps; step += slab_steps) {
@@ -158,7 +182,7 @@ void multiply_in(const Multiplication& job, int64_t panel = 0) {
       const auto offset = static_cast<uintptr_t>(leaps ? job.next_weights : next * kLine);
       Ahead ahead{reinterpret_cast<uintptr_t>(job.weights) + offset, advance};
       for (int64_t row = 0, tile = 0; tile < tiles; tile++) {
-        const int64_t rows = divide_up(job.rows - row, tiles - tile);  // Evenly, since a thin tile is slow.
+        const int64_t rows = height + (tile < higher);
         uint32_t* sums = static_cast<uint32_t*>(job.sums) + row * job.sums_stride + panel * kPanel;
         kTiles<P, Panels>[rows - 1](slab, job.left + row* job.left_stride + 4 * step, sums, ahead);
         ahead.address += advance * static_cast<uintptr_t>(steps / kBlockSteps);
@@ -171,18 +195,32 @@ void multiply_in(const Multiplication& job, int64_t panel = 0) {
   }
 }
 
+// One row has too few sums in a panel to hide their latency, and reads faster from several places at once.
+template <Precision P>
+void multiply_as(const Multiplication& job) {
+  constexpr int kPanels = 8 / kPanelVectors > kTilePanels ? 8 / kPanelVectors : kTilePanels;
+  int64_t panel = 0;
+  for (; job.rows == 1 && panel + kPanels <= job.panels; panel += kPanels) {
+    const int64_t place = panel * job.panel_steps;
+    const uint8_t* multipliers = job.multipliers ? job.multipliers + place / kBlockSteps * 2 * kPanel : nullptr;
+    const Slab slab{job.weights + place * kLine, multipliers, job.steps, job.panel_steps, 0, 0, true};
+    multiply_tile<P, 1, kPanels>(slab, job.left, static_cast<uint32_t*>(job.sums) + panel * kPanel, {});
+  }
+  if (panel < job.panels) multiply_in<P>(job, panel);
+}
+
 void multiply(const Multiplication& job) {
   switch (job.precision) {
     case Precision::kFp32:
-      return multiply_in<Precision::kFp32>(job);
+      return multiply_as<Precision::kFp32>(job);
     case Precision::kBf16:
-      return multiply_in<Precision::kBf16>(job);
+      return multiply_as<Precision::kBf16>(job);
     case Precision::kInt16:
-      return multiply_in<Precision::kInt16>(job);
+      return multiply_as<Precision::kInt16>(job);
     case Precision::kInt8:
-      return multiply_in<Precision::kInt8>(job);
+      return multiply_as<Precision::kInt8>(job);
     default:
-      return multiply_in<Precision::kInt8Blocks>(job);
+      return multiply_as<Precision::kInt8Blocks>(job);
   }
 }
 

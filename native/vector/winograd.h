@@ -2,7 +2,7 @@
 // lane.
 #pragma once
 
-#include "lanes.h"
+#include "activations.h"
 
 namespace modelport {
 namespace {
@@ -29,25 +29,28 @@ INLINE void to_pixels(Floats* x, int step) {
   x[3 * step] = near_odd + 8 * far_odd + x[5 * step];
 }
 
-void spread_square(const float* const* pixels, int64_t channels, float* points, int64_t stride) {
+void spread_square(const float* corner, int64_t line_stride, int64_t channels, float* points, int64_t stride) {
   for (int64_t at = 0; at < channels; at += kLanes) {
     Floats x[kPoints];
     for (int line = 0; line < 6; line++) {
-      UNROLL for (int place = 6 * line; place < 6 * line + 6; place++) {
-        x[place] = pixels[place] ? load_some(pixels[place] + at, channels - at) : Floats{};
+      UNROLL for (int place = 0; place < 6; place++) {
+        x[6 * line + place] = load(corner + line * line_stride + place * channels + at);
       }
       to_points(x + 6 * line, 1);
     }
     for (int column = 0; column < 6; column++) {
-      to_points(x + column, 6);
-      UNROLL for (int line = 0; line < 6; line++)
-          store(points + (6 * line + column) * stride + at, x[6 * line + column]);
+      Floats line_of[6];
+      UNROLL for (int line = 0; line < 6; line++) line_of[line] = x[6 * line + column];
+      to_points(line_of, 1);
+      UNROLL for (int line = 0; line < 6; line++) store(points + (6 * line + column) * stride + at, line_of[line]);
     }
   }
 }
 
-void gather_square(const PointSums& sums, int64_t columns, float* pixels) {
-  for (int64_t at = 0; at < columns; at += kLanes) {
+void gather_square(const PointSums& points, const float* bias, Bounds bounds, const Square& to) {
+  const PointSums sums = points;
+  const Square square = to;
+  for (int64_t at = 0; at < square.columns; at += kLanes) {
     Floats x[kPoints];
     for (int line = 0; line < 6; line++) {
       UNROLL for (int point = 6 * line; point < 6 * line + 6; point++) {
@@ -57,10 +60,16 @@ void gather_square(const PointSums& sums, int64_t columns, float* pixels) {
       }
       to_pixels(x + 6 * line, 1);
     }
-    for (int column = 0; column < kSquare; column++) {
-      to_pixels(x + column, 6);
-      UNROLL for (int line = 0; line < kSquare; line++)
-          store(pixels + (kSquare * line + column) * kStrip + at, x[6 * line + column]);
+    const Floats term = load(bias + at);
+    for (int column = 0; column < square.width; column++) {
+      Floats line_of[6];
+      UNROLL for (int line = 0; line < 6; line++) line_of[line] = x[6 * line + column];
+      to_pixels(line_of, 1);
+      float* target = square.first + column * square.pixel_stride + at;
+      UNROLL for (int line = 0; line < kSquare; line++) {
+        if (line >= square.lines) break;
+        store_some(target + line * square.line_stride, square.columns - at, clipped(line_of[line] + term, bounds));
+      }
     }
   }
 }

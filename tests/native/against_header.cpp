@@ -52,11 +52,15 @@ ENTRY(GetDimensions);
 ENTRY(GetTensorTypeAndShape);
 ENTRY(KernelInfoGetAttribute_float);
 ENTRY(KernelInfoGetAttribute_int64);
+ENTRY(KernelContext_GetInputCount);
 ENTRY(KernelContext_GetOutputCount);
 ENTRY(KernelContext_GetInput);
 ENTRY(KernelContext_GetOutput);
 ENTRY(ReleaseTensorTypeAndShapeInfo);
+ENTRY(KernelInfoGetAttributeArray_float);
 ENTRY(KernelInfoGetAttributeArray_int64);
+ENTRY(HasSessionConfigEntry);
+ENTRY(GetSessionConfigEntry);
 ENTRY(KernelContext_ParallelFor);
 
 // An operator's functions are handed the table itself, under our name for it.
@@ -83,6 +87,8 @@ FIELD(KernelDestroy, destroy);
 FIELD(GetInputCharacteristic, input_presence);
 FIELD(GetOutputCharacteristic, output_presence);
 FIELD(GetInputMemoryType, input_memory);
+FIELD(GetVariadicInputMinArity, fewest_variadic_inputs);
+FIELD(GetVariadicInputHomogeneity, variadic_inputs_are_alike);
 FIELD(CreateKernelV2, create);
 FIELD(KernelComputeV2, compute);
 FIELD(GetStartVersion, first_version);
@@ -99,6 +105,7 @@ VALUE(ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64, Element::kInt64);
 VALUE(ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16, Element::kFloat16);
 VALUE(ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, Element::kBfloat16);
 VALUE(INPUT_OUTPUT_REQUIRED, Presence::kRequired);
+VALUE(INPUT_OUTPUT_VARIADIC, Presence::kVariadic);
 VALUE(OrtMemTypeDefault, Memory::kDefault);
 
 }  // namespace

@@ -1,7 +1,9 @@
-// A stand-in for ONNX Runtime that runs single nodes: `host CALLERS < nodes > results`. nodes.py writes and reads both.
+// A stand-in for ONNX Runtime that runs single nodes: `host CALLERS THREADS < nodes > results`. nodes.py writes and
+// reads both.
 //
 // It needs no Python, so it runs under QEMU. Each tensor and each thread's working memory is allocated by itself, so
 // AddressSanitizer sees an access that would land unnoticed in the real runtime's arena.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -40,6 +42,7 @@ constexpr OrtStatus* kFine = nullptr;
 
 void* table[300];
 std::map<std::string, const OperatorTable*> operators;
+const char* thread_count;
 
 template <typename Entry>
 void provide(typename Entry::Function function) {
@@ -49,9 +52,10 @@ void provide(typename Entry::Function function) {
 template <typename T>
 OrtStatus* copy_attribute(const OrtKernelInfo* info, const char* name, T* values, size_t* count) {
   const auto found = info->attributes.find(name);
-  if (found == info->attributes.end() || found->second.bytes.size() > *count * sizeof(T)) return new OrtStatus{name};
+  if (found == info->attributes.end()) return new OrtStatus{name};
+  if (values && found->second.bytes.size() > *count * sizeof(T)) return new OrtStatus{name};
   *count = found->second.bytes.size() / sizeof(T);
-  std::memcpy(values, found->second.bytes.data(), found->second.bytes.size());
+  if (values) std::memcpy(values, found->second.bytes.data(), found->second.bytes.size());
   return kFine;
 }
 
@@ -73,12 +77,14 @@ OrtStatus* make_output(OrtKernelContext* context, size_t index, const int64_t* s
 }
 
 OrtStatus* parallel_for(const OrtKernelContext*, void (*run)(void*, size_t), size_t count, size_t, void* data) {
-  auto every_other = [=](size_t first) {
-    for (size_t task = first; task < count; task += 2) run(data, task);
+  const size_t step = std::min<size_t>(count, std::atoi(thread_count));
+  auto take_share = [=](size_t first) {
+    for (size_t task = first; task < count; task += step) run(data, task);
   };
-  std::thread helper(every_other, 1);
-  every_other(0);
-  helper.join();
+  std::vector<std::thread> helpers;
+  for (size_t first = 1; first < step; first++) helpers.emplace_back(take_share, first);
+  take_share(0);
+  for (std::thread& helper : helpers) helper.join();
   return kFine;
 }
 
@@ -104,6 +110,11 @@ void provide_all() {
   provide<api::KernelInfoGetAttribute_float>(copy_scalar);
   provide<api::KernelInfoGetAttribute_int64>(copy_scalar);
   provide<api::KernelInfoGetAttributeArray_int64>(copy_attribute);
+  provide<api::KernelInfoGetAttributeArray_float>(copy_attribute);
+  provide<api::HasSessionConfigEntry>([](auto, auto, int* has) { return *has = 1, kFine; });
+  provide<api::GetSessionConfigEntry>(
+      [](auto, auto, char* text, auto) { return std::strcpy(text, thread_count), kFine; });
+  provide<api::KernelContext_GetInputCount>([](auto call, auto count) { return *count = call->inputs->size(), kFine; });
   provide<api::KernelContext_GetOutputCount>(
       [](auto call, auto count) { return *count = call->outputs.size(), kFine; });
   provide<api::KernelContext_GetInput>(
@@ -145,7 +156,7 @@ void run_node(int callers) {
     const auto name = read_sequence<std::string>();
     info.attributes[name] = read_value();
   }
-  std::vector<OrtValue> inputs(op->input_count(op));
+  std::vector<OrtValue> inputs(read_number());
   for (OrtValue& input : inputs) input = read_value();
 
   void* kernel = nullptr;
@@ -175,6 +186,7 @@ void run_node(int callers) {
 }  // namespace
 
 int main(int, char** arguments) {
+  thread_count = arguments[2];
   provide_all();
   const ApiBase base{[](uint32_t) { return reinterpret_cast<const OrtApi*>(table); }};
   if (RegisterCustomOps(nullptr, &base)) return 4;

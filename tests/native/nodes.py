@@ -1,7 +1,6 @@
 """Seeded random nodes of every operator, and the means to run them in ONNX Runtime or in `host.cpp`."""
 
 import dataclasses
-import functools
 import io
 import os
 import subprocess
@@ -31,6 +30,10 @@ from modelport.runtime.engines.runner import KERNELS, Settings
 # Of an output's largest value. Two paths add in another order, which can tip the rounding of an input by one step.
 TOLERANCES = {"Bf16": 4e-3, "WinogradInt16": 4e-3, "Int16": 1e-3, "Int8": 1e-2, "Int8Blocks": 1e-2}
 TOLERANCES |= {"Groups": 1e-3, "Fp16": 1e-3}
+TOLERANCES = {
+    "DirectInt8": 3e-2,
+    "DirectInt8Blocks": 3e-2,
+} | TOLERANCES  # Their functions do not round a window's input.
 IN_FP32 = 2e-5
 
 
@@ -42,7 +45,9 @@ class Node:
 
     @property
     def outputs(self):
-        return 2 if "AndNorm" in self.operator or "CacheWrite" in self.operator else 1
+        if self.operator.startswith("Lstm"):
+            return 3
+        return 2 if any(word in self.operator for word in ("AndNorm", "CacheWrite", "Gru", "Moments")) else 1
 
     @property
     def is_finite(self):
@@ -247,26 +252,7 @@ def clear_padding(rng):
     return Node("ClearPadding", [normal(rng, batch, length, *one_of(rng, (), (3,), (2, 70))), mask], {})
 
 
-COUNTS = {
-    product: 130,
-    cache_write: 20,
-    cache_attention: 44,
-    convolution: 70,
-    winograd: 24,
-    attention: 70,
-    spectrum: 30,
-    depthwise: 15,
-    pooling: 15,
-    clear_padding: 10,
-}
-
-
-@functools.cache
-def random_nodes():
-    return [draw(np.random.default_rng([seed, count])) for draw, count in COUNTS.items() for seed in range(count)]
-
-
-def in_runtime(node, path, static=False, opset=18):
+def in_runtime(node, path, static=False, opset=18, threads=2):
     """`path` is None for the operator's function. The floats that vary are the graph's inputs."""
     feeds = {
         f"x{n}": array
@@ -289,15 +275,10 @@ def in_runtime(node, path, static=False, opset=18):
     with mock.patch.dict(os.environ, MODELPORT_KERNELS=path or "off"):
         session = open_session(
             ir.to_proto(model).SerializeToString(),
-            Settings(2, options={KERNELS: bool(path)}),
+            Settings(threads, options={KERNELS: bool(path)}),
             {"session.intra_op.allow_spinning": "0"},
         )
     return session.run(None, feeds)
-
-
-@functools.cache
-def references():
-    return [in_runtime(node, "portable") for node in random_nodes()]
 
 
 def assert_agrees(node, outputs, expected):
@@ -310,14 +291,14 @@ def assert_agrees(node, outputs, expected):
         np.testing.assert_allclose(got[is_finite], want[is_finite], rtol=0, atol=allowed, err_msg=str(node))
 
 
-def in_host(command, nodes, path, callers=1):
+def in_host(command, nodes, path, callers=1, threads=2):
     """For each node, its outputs or why it was refused."""
 
     def sequence(data, item=1):
         return np.int64(len(data) // item).tobytes() + data
 
     def value(array):
-        array = np.asarray(array, np.float32 if isinstance(array, float) else None)
+        array = np.asarray(array, np.float32 if np.asarray(array).dtype == float else None)
         kind = np.int64(ir.DataType.from_numpy(array.dtype)).tobytes()
         return kind + sequence(np.array(array.shape, np.int64).tobytes(), 8) + sequence(array.tobytes())
 
@@ -325,13 +306,15 @@ def in_host(command, nodes, path, callers=1):
     for node in nodes:
         parts += [sequence(node.operator.encode()), np.int64(len(node.attributes)).tobytes()]
         parts += [sequence(name.encode()) + value(setting) for name, setting in node.attributes.items()]
-        parts += map(value, node.inputs)
+        parts += [np.int64(len(node.inputs)).tobytes(), *map(value, node.inputs)]
     # Fresh memory is all NaN, so a result that depends on it shows.
     env = {
         "MODELPORT_KERNELS": path,
         "ASAN_OPTIONS": "malloc_fill_byte=255:max_malloc_fill_size=99999999:detect_leaks=0",
     }
-    done = subprocess.run([*command, str(callers)], input=b"".join(parts), capture_output=True, env=os.environ | env)
+    done = subprocess.run(
+        [*command, str(callers), str(threads)], input=b"".join(parts), capture_output=True, env=os.environ | env
+    )
     assert done.returncode == 0, done.stderr.decode()[:4000]
     stream = io.BytesIO(done.stdout)
 

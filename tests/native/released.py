@@ -1,10 +1,11 @@
 """A model with a node of each operator, whose operands and answers are constants. `python released.py FILE` writes one.
 
-A file that was written for a released version of the operators must never be written again.
+It leaves out the operators that the files beside it hold. A file that was released must never be written again.
 """
 
 import os
 import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -15,13 +16,24 @@ from modelport.backends.onnx.kernels.functions.define import define_functions
 from modelport.runtime.engines.onnx.kernels import DOMAIN
 from modelport.runtime.engines.onnx.runner import open_session
 from modelport.runtime.engines.runner import KERNELS, Settings
-from tests.native.nodes import Node, assert_agrees, random_nodes, references
+from tests.native.draws import random_nodes, references
+from tests.native.nodes import Node, assert_agrees
 
 
 def write(path):
-    smallest = {}
+    smallest, held = (
+        {},
+        {name for file in Path(path).parent.glob("version-*.onnx") for name in replay(file, "portable")},
+    )
     for node, outputs in sorted(zip(random_nodes(), references(), strict=True), key=lambda pair: -bytes_of(*pair)):
-        if node.is_finite and outputs[0].size >= 24 and node.inputs[0].shape[-1] > 4 and np.isfinite(outputs[0]).all():
+        is_new = node.operator not in held
+        if (
+            is_new
+            and node.is_finite
+            and outputs[0].size >= 24
+            and node.inputs[0].shape[-1] > 4
+            and np.isfinite(outputs[0]).all()
+        ):
             smallest[node.operator] = node, outputs
     end = ir.node("Identity", [])
     graph = ir.Graph([], [], nodes=[end], opset_imports={"": 18}, name="released")
@@ -48,9 +60,9 @@ def replay(file, path):
     with mock.patch.dict(os.environ, MODELPORT_KERNELS=path or "off"):
         session = open_session(file, Settings(1, options={KERNELS: bool(path), "literal": True}))
     results = session.run(None, {})
-    assert len(results) > 40
     for output, got, expected in zip(session.get_outputs()[::2], results[::2], results[1::2], strict=True):
         assert_agrees(Node(output.name.partition(".")[0], [], {}), [got], [expected])
+    return {output.name.partition(".")[0] for output in session.get_outputs()}
 
 
 if __name__ == "__main__":

@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 from modelport.runtime.engines.onnx.kernels import usable_paths
-from tests.native.nodes import assert_agrees, in_host, one_of, random_nodes, references
+from tests.native.draws import random_nodes, references
+from tests.native.nodes import assert_agrees, in_host, one_of
 
 HERE = Path(__file__).parent
 NATIVE = HERE.parents[1] / "native"
@@ -40,11 +41,11 @@ def linked(folder, objects, flags=(), compiler=("c++",)):
     return str(folder / "host")
 
 
-def assert_all_agree(command, path, callers=1, every=1):
-    nodes = random_nodes()[::every]
-    for node, outputs, expected in zip(
-        nodes, in_host(command, nodes, path, callers), references()[::every], strict=True
-    ):
+def assert_all_agree(command, path, callers=1, every=1, threads=2, only=""):
+    """`only` is how the operators' names end."""
+    pairs = [pair for pair in zip(random_nodes(), references(), strict=True) if pair[0].operator.endswith(only)]
+    nodes, answers = zip(*pairs[::every], strict=True)
+    for node, outputs, expected in zip(nodes, in_host(command, nodes, path, callers, threads), answers, strict=True):
         assert not isinstance(outputs, str), f"{node}: {outputs}"
         assert_agrees(node, outputs, expected)
 
@@ -62,6 +63,14 @@ def sanitized(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def thread_sanitized(tmp_path_factory):
+    """ThreadSanitizer cannot place its shadow memory where the kernel spreads addresses too widely."""
+    folder, flags = tmp_path_factory.mktemp("threads"), ["-fsanitize=thread"]
+    objects = compiled(folder, list(dict.fromkeys([usable_paths()[0], "portable"])), SOURCES, [*flags, "-O0", "-w"])
+    return ["setarch", "--addr-no-randomize", linked(folder, objects, flags)]
+
+
+@pytest.fixture(scope="module")
 def plain_objects(tmp_path_factory):
     objects = compiled(tmp_path_factory.mktemp("plain"), ["portable"], SOURCES, ["-O0", "-w"])
     return {each.stem: each for each in objects}
@@ -76,14 +85,20 @@ def test_eight_threads_call_one_node_at_once_and_get_the_same_bytes(sanitized):
     assert_all_agree([sanitized], usable_paths()[0], callers=8, every=9)
 
 
+@pytest.mark.parametrize("threads", [3, 16, 128])
+def test_no_two_tasks_of_a_grid_race(thread_sanitized, threads):
+    assert_all_agree(thread_sanitized, usable_paths()[0], every=5, threads=threads)
+
+
 def misshapen(node, rng):
     """With one input of another shape or type, or one attribute changed."""
     inputs, attributes, at = list(node.inputs), dict(node.attributes), rng.integers(len(node.inputs))
-    numbers = [name for name, value in attributes.items() if not isinstance(value, float)]
+    numbers = [name for name, value in attributes.items() if np.asarray(value).dtype != float]
     if numbers and rng.random() < 0.5:
         value = np.array(attributes[name := one_of(rng, *numbers)])
         changed = one_of(rng, value + 1, value - 1, 2 * value, 0 * value, 0 * value + 2**30, 0 * value + 2**62, -value)
-        attributes[name] = changed.tolist()
+        is_changed = rng.random(value.shape) < (0.1 if name.endswith("_steps") else 1)
+        attributes[name] = np.where(is_changed, changed, value).tolist()
         return dataclasses.replace(node, attributes=attributes)
     shape = list(np.shape(inputs[at]))
     axis = rng.integers(len(shape) + 1)
@@ -133,11 +148,12 @@ def test_the_installed_code_runs_on_an_emulated_cpu_with_avx2_alone(tmp_path, pl
 @needs(ARM_COMPILER, "qemu-aarch64-static")
 def test_arms_paths_agree_in_emulation(tmp_path):
     compiler = [ARM_COMPILER]
-    assert list(BUILD["known_paths"](compiler)) == ["neon-dot", "portable"]
-    objects = compiled(tmp_path, ["neon-dot"], [], ["-Werror"], compiler)
+    assert list(BUILD["known_paths"](compiler)) == ["neon-i8mm", "neon-dot", "portable"]
+    objects = compiled(tmp_path, ["neon-i8mm", "neon-dot"], [], ["-Werror"], compiler)
     objects += compiled(tmp_path, ["portable"], SOURCES, ["-O0", "-w"], compiler)
     host = linked(tmp_path, objects, ["-static"], compiler)
     assert_all_agree(["qemu-aarch64-static", "-cpu", "neoverse-n1", host], "neon-dot", every=2)
+    assert_all_agree(["qemu-aarch64-static", "-cpu", "max", host], "neon-i8mm", only="Int8")
     assert_all_agree(["qemu-aarch64-static", "-cpu", "cortex-a53", host], "", every=25)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from modelport.backends.onnx.kernels.functions.define import BODIES
+from modelport.backends.onnx.kernels.functions.define import BODIES, OVERLOADED
 from modelport.backends.onnx.kernels.fused import new_layer
 from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Activation, Arithmetic, Epilogue
 from modelport.backends.onnx.kernels.packing import constant_operands, operator_of, pack
@@ -14,7 +14,8 @@ from modelport.build.quantize.blocks import round_in_blocks
 from modelport.build.quantize.groups import round_in_groups
 from modelport.runtime.engines.onnx.kernels import usable_paths
 from modelport.runtime.system.cpu import this_cpu
-from tests.native.nodes import Node, assert_agrees, in_runtime, random_nodes, references
+from tests.native.draws import random_nodes, references
+from tests.native.nodes import Node, assert_agrees, in_runtime
 
 
 def plain_product(source, weight, arithmetic, epilogue=None):
@@ -25,12 +26,12 @@ def plain_product(source, weight, arithmetic, epilogue=None):
 
 
 def test_the_random_nodes_cover_every_operator():
-    assert {node.operator for node in random_nodes()} == set(BODIES)
+    assert {node.operator for node in random_nodes()} == {*BODIES, *OVERLOADED}
 
 
 def test_the_library_takes_the_widest_instructions_that_the_cpu_has():
     flags = {"avx512_bf16": "avx512-bf16", "avx512_vnni": "avx512-vnni", "avx_vnni": "avx-vnni", "avx512f": "avx512"}
-    flags |= {"avx2": "avx2", "asimddp": "neon-dot"}
+    flags |= {"avx2": "avx2", "i8mm": "neon-i8mm", "asimddp": "neon-dot"}
     assert usable_paths() == (*(path for flag, path in flags.items() if flag in this_cpu().features), "portable")
 
 
@@ -145,9 +146,10 @@ def test_an_input_of_the_wrong_width_is_refused_by_name():
         in_runtime(node, "portable")
 
 
-def test_a_file_of_version_1_keeps_giving_its_answers():
-    """It has a node of each operator, with its inputs and its outputs as they were when the version was made."""
+def test_the_files_of_version_1_keep_giving_their_answers():
+    """They have a node of each operator, with its inputs and its outputs as they were when it was added."""
     from tests.native.released import replay
 
+    files = sorted(Path(__file__).parent.glob("version-1*.onnx"))
     for path in (*usable_paths(), None):
-        replay(Path(__file__).with_name("version-1.onnx"), path)
+        assert {name for file in files for name in replay(file, path)} == {*BODIES, *OVERLOADED}

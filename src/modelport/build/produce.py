@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from modelport.build.candidates.in_worker import WorkerCandidate
+from modelport.build.candidates.profiles import with_operator_times
 from modelport.build.candidates.proposals import Proposals
 from modelport.build.candidates.race import time_source
 from modelport.build.candidates.steps import Steps
@@ -14,7 +15,6 @@ from modelport.build.core.report import Report
 from modelport.build.core.request import GENERATING_BUDGET_SECONDS, Request, SourceRef
 from modelport.build.core.table import Format, records
 from modelport.build.publish.bundle import Renderer, publish
-from modelport.build.publish.operator_times import with_operator_times
 from modelport.build.publish.summary import summarise, unverifiable, with_time_taken
 from modelport.build.search.agenda import Agenda
 from modelport.build.search.loop import SearchLoop

@@ -33,20 +33,34 @@ def time_operators(path: Path, inputs: Tensors, settings: Settings) -> dict[str,
 def count_work(path: Path, inputs: Tensors, threads: int) -> float:
     """In nominal seconds. The graph runs as it is written, since fusions differ between CPUs."""
     tally = Tally()
-    unpacked = {"session.disable_prepacking": "1"}  # A packed weight is not listed among its operator's inputs.
-    for operator in _profile(path, inputs, dataclasses.replace(AS_WRITTEN, threads=threads), 1, unpacked)[0]:
+    for operator in _as_written(path, inputs, threads):
         kind, written = operator["op_name"], int(operator["output_size"])
         read = int(operator["activation_size"]) + int(operator["parameter_size"])
         size = 0 if kind in _VIEWS else written if kind.startswith("Gather") else read + written
-        tally.add(size, _products(kind, _shapes(operator["input_type_shape"]), _shapes(operator["output_type_shape"])))
+        tally.add(size, _products(operator))
     return tally.seconds
+
+
+def count_products(path: Path, inputs: Tensors) -> int:
+    """The multiply-adds of one call."""
+    return sum(map(_products, _as_written(path, inputs, 1)))
+
+
+def _as_written(path: Path, inputs: Tensors, threads: int) -> list[dict[str, Any]]:
+    unpacked = {"session.disable_prepacking": "1"}  # A packed weight is not listed among its operator's inputs.
+    return _profile(path, inputs, dataclasses.replace(AS_WRITTEN, threads=threads), 1, unpacked)[0]
 
 
 def _shapes(described: list[dict[str, list[int]]]) -> list[list[int]]:
     return [shape for tensor in described for shape in tensor.values()]
 
 
-def _products(kind: str, given: list[list[int]], made: list[list[int]]) -> int:
+def _products(operator: dict[str, Any]) -> int:
+    kind, given, made = (
+        operator["op_name"],
+        _shapes(operator["input_type_shape"]),
+        _shapes(operator["output_type_shape"]),
+    )
     if not given or not made or not given[0]:
         return 0
     if "MatMul" in kind or kind == "Gemm":

@@ -18,6 +18,7 @@ _STATIC = Plan("onnx-int8-static", "onnx", "int8", (PLAIN,), ending("int8-static
 _STOCK = Plan("onnx-int8-stock", "onnx", "int8", (PLAIN,), ending("int8-stock"), rank=40)
 _BLOCKWISE = Plan("onnx-int8-blockwise", "onnx", "int8", (FUSED, PLAIN), ending("int8-blockwise"), rank=45)
 
+_LOST = ("rejected", "failed", "skipped")
 _WITH_KERNELS = {KERNELS: True}
 _FP32_KERNELS = Plan("onnx-fp32-kernels", "onnx", "fp32", (PLAIN,), ending("kernels"), _WITH_KERNELS, rank=4)
 _BF16_KERNELS = Plan("onnx-bf16-kernels", "onnx", "bf16", (PLAIN,), ending("kernels", precision="bf16"), _WITH_KERNELS)
@@ -29,10 +30,10 @@ _EXACT_GAIN = 1.8
 _INT8_GAIN = 3.3
 _INT8_GAIN_SATURATING = 2.0
 _HOPELESS_DB = 5.0  # How far below the gate a draft has to be, since it is measured on few samples.
-_CAREFUL_DB = 4.0  # How far above the gate a second search aims.
-# The least time that each takes, as a multiple of the dynamic quantizer's draft. The stock recipe uses the same
-# kernels on a graph that is less fused, and a scale for each block only adds work.
-_STOCK_AT_BEST = 1.0
+_CAREFUL_DB = 5.0  # How much quieter a second search has to be.
+# The most that the stock recipe gains in the operators that it changes, whose weights take a quarter of the memory.
+_STOCK_GAINS = {"MatMul": 4.0, "FusedMatMul": 4.0, "Gemm": 4.0, "FusedGemm": 4.0, "LSTM": 4.0}
+# The least time that it takes, as a multiple of the dynamic quantizer's draft: a scale for each block only adds work.
 _BLOCKWISE_AT_BEST = 1.1
 
 
@@ -62,8 +63,9 @@ class OnnxPlanner(Planner):
         draft = situation.draft_measure(DYNAMIC.name) or int8
         if situation.is_convolutional:
             yield dataclasses.replace(DYNAMIC, rank=40, best_case=int8)
-        elif not for_size:
-            yield dataclasses.replace(_STOCK, best_case=_STOCK_AT_BEST * draft, obstacle=self._why_not_stock())
+        if not for_size:
+            yield dataclasses.replace(_STOCK, best_case=self._stock_at_best(), obstacle=self._why_not_stock())
+        if not (for_size or situation.is_convolutional):
             yield dataclasses.replace(_BLOCKWISE, best_case=_BLOCKWISE_AT_BEST * draft)
         if for_size:
             yield dataclasses.replace(_BLOCKWISE, bases=(PLAIN,), endings=ending("int8-blockwise", embeddings=True))
@@ -100,6 +102,17 @@ class OnnxPlanner(Planner):
     def _kernels_path(self) -> str:
         return self.situation.elsewhere.kernels_path if self.situation.elsewhere else chosen_path()
 
+    def _stock_at_best(self) -> float:
+        """By the plain graph's profile. In matrix products it has the draft's kernels, in a less fused graph."""
+        situation = self.situation
+        plain, draft = situation.measure(PLAIN.name), situation.draft_measure(DYNAMIC.name)
+        if not (plain and (draft or situation.measure(MIXED.name))):
+            return 0.0
+        if not (shares := situation.operator_shares(PLAIN.name)):
+            return 0.0
+        saved = {kind: plain * shares.get(kind, 0) * (1 - 1 / gain) for kind, gain in _STOCK_GAINS.items()}
+        return max(plain - sum(saved.values()), draft - saved["LSTM"])
+
     def _why_not_stock(self) -> str | None:
         """The stock recipe rounds as the draft does, and so is as noisy."""
         request, snr_db = self.situation.request, self.situation.draft_snr_db(DYNAMIC.name)
@@ -113,11 +126,12 @@ class OnnxPlanner(Planner):
         yield plan
         if situation.request.gate.max_drop is not None:
             yield all_layers(plan)
-        if situation.status(plan.name) == "rejected":
-            careful, best_case = _amended(plan, margin_db=_CAREFUL_DB), situation.measure(plan.name)
-            yield Plan(
-                f"{plan.name}-careful", "onnx", plan.precision, plan.bases, careful, plan.options, best_case=best_case
-            )
+        if situation.status(plan.name) != "rejected":
+            return
+        careful = _variant(plan, "careful", situation.measure(plan.name), quieter_db=_CAREFUL_DB)
+        yield careful
+        if plan.endings[0][0].step == "int8-kernels" and situation.status(careful.name) in _LOST:
+            yield _variant(plan, "wide", careful.best_case, without_int8=True)
 
     def export_plan(self, format: str, precision: str) -> Plan:
         if precision == "fp32":
@@ -136,8 +150,9 @@ class OnnxPlanner(Planner):
 
 
 def has_timed_kernels(situation: Situation) -> bool:
-    """Once they are rejected, they are nothing to beat."""
-    return bool(situation.measure(MIXED.name)) and situation.status(MIXED.name) in (None, "verified")
+    """Once their widest mix is rejected, they are nothing to beat."""
+    is_lost = situation.status(MIXED.name) in ("failed", "skipped") or situation.status(f"{MIXED.name}-wide") in _LOST
+    return bool(situation.measure(MIXED.name)) and not is_lost
 
 
 def int8_gain(situation: Situation) -> float:
@@ -147,6 +162,11 @@ def int8_gain(situation: Situation) -> float:
 def _amended(plan: Plan, **options: Any) -> tuple[Route, ...]:
     last = plan.endings[0][0]
     return ending(last.step, **last.options, **options)
+
+
+def _variant(plan: Plan, suffix: str, best_case: float, **options: Any) -> Plan:
+    endings = _amended(plan, **options)
+    return Plan(f"{plan.name}-{suffix}", "onnx", plan.precision, plan.bases, endings, plan.options, best_case=best_case)
 
 
 def all_layers(plan: Plan) -> Plan:

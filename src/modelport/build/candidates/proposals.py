@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from modelport.build.candidates.in_worker import WorkerCandidate
+from modelport.build.candidates.profiles import profile_operators
 from modelport.build.core.plan import Plan
 from modelport.build.core.request import Request
 from modelport.build.core.table import Format, Platform, backends, records
@@ -19,12 +21,12 @@ from modelport.runtime.core.status import Status
 from modelport.runtime.system.cpu import Cpu, this_cpu
 
 _CONVOLUTIONAL = 0.3  # Of the weights that are multiplied with.
-FEWER_THREADS_BELOW = 0.05  # Seconds for a call of the source.
+_FEWER_THREADS_BELOW = 0.05  # Seconds for a call of the source.
 
 
 def fewer_threads(threads: int) -> list[int]:
-    """The lower thread counts that are worth a try."""
-    return [count for count in dict.fromkeys((threads // 2, 1)) if 0 < count < threads]
+    """A ladder of the lower thread counts that are worth a try: each is half of the one before."""
+    return [threads >> halvings for halvings in range(1, threads.bit_length())]
 
 
 class Proposals:
@@ -33,6 +35,7 @@ class Proposals:
     def __init__(self, workload: Workload, candidates: Mapping[str, WorkerCandidate]) -> None:
         self._workload, self._run, self._candidates = workload, workload.run, candidates
         self._planners = [planner_of(backend)(backend, self) for backend in backends()]
+        self._shares: dict[str, dict[str, float]] = {}
         self._convolution_share: float | None = None
         if other := [format for format in self.request.formats if format not in self._reachable]:
             choices = ", ".join(self._reachable)
@@ -100,7 +103,9 @@ class Proposals:
         if self.request.objective == "throughput":
             if leader.options.get("streams") == threads:
                 yield from ((f"{count}s", {"streams": count}) for count in fewer)
-        elif "threads" not in leader.options and self._run.call_seconds < FEWER_THREADS_BELOW and not self.has_kv_cache:
+        elif (
+            "threads" not in leader.options and self._run.call_seconds < _FEWER_THREADS_BELOW and not self.has_kv_cache
+        ):
             yield from ((f"{count}t", {"threads": count}) for count in fewer)
 
     @property
@@ -163,6 +168,15 @@ class Proposals:
 
     def draft_snr_db(self, candidate: str) -> float | None:
         return self._candidates[candidate].draft_snr_db if candidate in self._candidates else None
+
+    def operator_shares(self, candidate: str) -> dict[str, float]:
+        if candidate not in self._shares:
+            times = Counter[str]()
+            profiles = profile_operators(self._candidates[candidate], self._run)
+            for entry in self.entries:
+                times.update({kind: entry.calls * ms for kind, ms in profiles.get(entry.name, {}).items()})
+            self._shares[candidate] = {kind: ms / times.total() for kind, ms in times.items() if ms}
+        return self._shares[candidate]
 
     def gpu_library(self, format: str) -> str:
         return self._run.gpu_library(format)

@@ -1,5 +1,6 @@
 """Choose how to run each layer: the least time for which the model's outputs still pass the gate."""
 
+import dataclasses
 import shutil
 import tempfile
 import time
@@ -13,7 +14,7 @@ import numpy as np
 
 from modelport.build.core.job import Job
 from modelport.build.quantize.cases import Call, Clock
-from modelport.build.quantize.forecast import Forecast, predict
+from modelport.build.quantize.forecast import MARGIN_DB, Forecast, predict
 from modelport.runtime.core.progress import tell
 from modelport.runtime.core.tensors import Array
 from modelport.runtime.core.tolerance import MAX_SNR_DB
@@ -101,8 +102,16 @@ def improve(
 ) -> TriedMix[How]:
     """If `first` will not do, measure each layer's harm; then predict a mix, try it, and correct the prediction.
 
-    With the option `all_layers`, it always will.
+    With the option `all_layers`, it always will. With `quieter_db`, the gate has refused the mix that was found without
+    that option, so this one is to have that much less noise.
     """
+    if quieter_db := job.options.get("quieter_db"):
+        higher = quieter_db + max(first.forecast.spare_db, 0)
+        job = dataclasses.replace(
+            job, options=job.options | {"margin_db": job.options.get("margin_db", MARGIN_DB) + higher}
+        )
+        forecast = dataclasses.replace(first.forecast, spare_db=first.forecast.spare_db - higher)
+        first = dataclasses.replace(first, forecast=forecast)
     will_do = job.options.get("all_layers") or (first.forecast.passes and not first.forecast.doubtful)
     if will_do or clock.left < 2 * first.seconds:
         return first

@@ -52,6 +52,9 @@ class Situation(Protocol):
     def draft_snr_db(self, candidate: str) -> float | None:
         """A draft's SNR: a rough figure, from a few samples."""
 
+    def operator_shares(self, candidate: str) -> dict[str, float]:
+        """Each type of operator's share of a built candidate's time. It is empty if there is no profile."""
+
     def gpu_library(self, format: str) -> str:
         """Names the library that runs this format on the GPU. Raises InputError with what it lacks."""
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelport.build.candidates.proposals import FEWER_THREADS_BELOW, fewer_threads
+from modelport.build.candidates.proposals import fewer_threads
 from modelport.build.core.request import SampleFiles
 from modelport.build.search.fallback import Contender, choose_fallback
 from modelport.build.search.loop import LEAST_GAIN
@@ -32,6 +32,7 @@ from modelport.runtime.rpc.worker import Worker
 from modelport.runtime.system.cpu import Cpu, this_cpu
 
 _TELLING_SECONDS = 4.0
+_CLEARLY_SLOWER = 1.5  # It is judged by one short round.
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ def _examine(bundle: Bundle, record: ArtifactRecord, threads: int, worker: Worke
 def _open_trials(
     bundle: Bundle, record: ArtifactRecord, threads: int, timed: tuple[TimedInputs, ...], worker: Worker
 ) -> list[_Trial]:
-    """A quick call may be quicker still on fewer threads. For throughput, it is the streams that may be fewer."""
+    """Down a ladder of thread counts, until one is clearly slower. For throughput, it is the streams that are fewer."""
 
     def opened(count: int) -> _Trial:
         options = {"threads": threads, "streams": count} if "streams" in record.options else {"threads": count}
@@ -146,9 +147,18 @@ def _open_trials(
         worker.call(tasks.load_for_timing, trial.clock, bundle.folder, trial.record, options["threads"], timed)
         return trial
 
-    first = opened(threads)
-    is_quick = first.run_round(0).latency < FEWER_THREADS_BELOW and record.options.get("device") != "cuda"
-    return [first, *map(opened, fewer_threads(threads) if is_quick else ())]
+    def roughly(trial: _Trial) -> float:
+        return trial.run_round(0).measure(_objective(bundle) if "streams" in record.options else "latency")
+
+    trials = [opened(threads)]
+    best = roughly(trials[0])
+    for count in () if record.options.get("device") == "cuda" else fewer_threads(threads):
+        if (measure := roughly(trial := opened(count))) > _CLEARLY_SLOWER * best:
+            worker.call(stopwatch.unload, trial.clock)
+            break
+        trials.append(trial)
+        best = min(best, measure)
+    return trials
 
 
 def _best_of_each(

@@ -144,14 +144,14 @@ class Blocks(nn.Module):
 def test_a_convolutional_network_of_any_size_stays_channels_last(tmp_path, dynamo):
     graph = exported(tmp_path, Blocks(), {"x": noise(2, 3, 40, 48)}, (0, 2, 3), dynamo)
     found, _ = lowered(graph, {"x": noise(1, 3, 33, 61, scale=9)}, {"x": noise(3, 3, 20, 17)})
-    assert [found[name] for name in ("Convolution", "Product", "Depthwise", "Pooling")] == [4, 3, 1, 1], found
+    assert [found[name] for name in ("Direct", "Convolution", "Product", "ChainedDepthwise")] == [4, 1, 2, 1], found
     assert found["Transpose"] <= 2 and not found["Relu"] + found["Clip"] + found["Add"] + found["Sigmoid"], found
 
 
 def test_a_network_whose_sizes_are_all_fixed_runs_without_the_kernels_too(tmp_path):
     stem = nn.Sequential(nn.Conv2d(1, 96, 3, 2), nn.ReLU(), nn.Conv2d(96, 96, 3, 2), nn.Flatten(2), nn.Linear(72, 128))
     found, _ = lowered(exported(tmp_path, stem, {"x": noise(1, 1, 35, 40)}, ()), {"x": noise(1, 1, 35, 40, seed=1)})
-    assert found["Convolution"] == 2, found
+    assert found["Direct"] == 2, found
 
 
 class Spectra(nn.Module):
@@ -174,7 +174,7 @@ def test_a_transform_of_any_smooth_length_becomes_an_fft(tmp_path, length, hop, 
     found, result = lowered(exported(tmp_path, model, {"x": noise(2, 3000)}, (0, 1)), {"x": noise(3, 4321)})
     (spectrum,) = attributes_of(result, "Spectrum")
     assert (spectrum["hop"], spectrum["power"]) == (hop, is_power)
-    assert not found["MatMul"] + found["Conv"] + found["Convolution"]
+    assert not found["MatMul"] + found["Conv"] + found["Direct"]
 
 
 def test_a_length_with_a_large_prime_factor_and_a_learnt_basis_are_left_as_convolutions(tmp_path):
@@ -187,29 +187,29 @@ def test_a_length_with_a_large_prime_factor_and_a_learnt_basis_are_left_as_convo
 
 
 @pytest.mark.parametrize(
-    ("text", "left"),
+    ("text", "operators"),
     [
-        # Not quite a GELU, and a GELU that is clipped only far out.
-        ("e = Erf(p) s = Add(e, one) y = Mul(p, s)", "Erf"),
-        ("s = Sigmoid(p) m = Mul(p, s) y = Mul(m, m)", "Mul"),
+        # Not quite a GELU, and more than a SiLU.
+        ("e = Erf(p) s = Add(e, one) y = Mul(p, s)", {"Direct": 1}),
+        ("s = Sigmoid(p) m = Mul(p, s) y = Mul(m, m)", {"Direct": 1}),
         # Something else reads the value before the activation.
-        ("r = Relu(p) t = Transpose<perm=[0,1,2]>(p) c = CumSum(t, zero) y = Sub(r, c)", "Relu"),
-        # A residual after a ReLU would be clipped with it.
-        ("r = Relu(p) y = Add(r, x)", "Add"),
-        # This residual stretches the product's rows, or repeats along an inner axis.
-        ("m = ReduceMean(x, axis) y = Add(p, m)", "Add"),
-        ("y = Mul(p, p)", "Mul"),
-        ("y = Add(p, p)", "Add"),
+        ("r = Relu(p) c = CumSum(p, zero) y = Sub(r, c)", {"Product": 1, "CumSum": 1, "Chain": 1}),
+        # A residual after a ReLU must not be clipped with it.
+        ("r = Relu(p) y = Add(r, x)", {"Direct": 1}),
+        # This residual repeats along an inner axis.
+        ("m = ReduceMean(x, axis) y = Add(p, m)", {"Direct": 1, "ReduceMean": 1}),
+        ("y = Mul(p, p)", {"Direct": 1}),
+        ("y = Add(p, p)", {"Direct": 1}),
     ],
 )
-def test_what_a_kernel_would_compute_otherwise_is_left_outside(tmp_path, text, left):
+def test_what_a_products_own_epilogue_would_compute_otherwise_becomes_a_chain(tmp_path, text, operators):
     numbers = {"one": 1.0, "zero": np.int64(0), "axis": np.array([1])}
     used = {name: value for name, value in numbers.items() if name in text}
     graph = Graph.parse(
         tmp_path, f"(float[n,t,64] x) => (float[n,t,64] y) {{ p = MatMul(x, w) {text} }}", w=noise(64, 64), **used
     )
     found, _ = lowered(graph, {"x": noise(2, 3, 64)})
-    assert found["Product"] == 1 and found[left]
+    assert found == operators
 
 
 def test_a_norm_that_is_also_an_output_and_a_layer_inside_a_branch_keep_their_values(tmp_path):

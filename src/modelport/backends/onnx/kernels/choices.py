@@ -1,18 +1,20 @@
 """The ways to run one layer on this CPU, each with an estimate of its time and of the noise that it adds."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from modelport.backends.onnx.kernels.fused import FusedLayer
-from modelport.backends.onnx.kernels.operators import SQUARE, Arithmetic
+from modelport.backends.onnx.kernels.operators import PANEL, SQUARE, TAPS_TO_POINTS, Arithmetic
 from modelport.backends.onnx.kernels.packing import INT16_LENGTH
 from modelport.backends.onnx.quantize.noise import NoiseModel, Smoothing, floored, reach_of
 from modelport.backends.onnx.quantize.statistics import Activations
 from modelport.build.quantize.blocks import set_scales
 from modelport.build.quantize.mix import Choice, pareto_front
 from modelport.build.quantize.rounding import RUN, weight_scales
+from modelport.runtime.core.tensors import Array
 
 # For each path, the time of a multiply-add over that of one in fp32, with int8 first. They follow from how many
 # instructions each takes, and only rank the choices.
@@ -23,11 +25,18 @@ _TIMES = {
     "avx-vnni": _VNNI,
     "avx512": {Arithmetic.INT8_BLOCKS: 0.56, Arithmetic.INT16: 0.95},
     "avx2": {Arithmetic.INT8_BLOCKS: 0.38, Arithmetic.INT16: 0.55},
+    "neon-i8mm": {Arithmetic.INT8: 0.17},
     "neon-dot": {Arithmetic.INT8: 0.25},
     "portable": {Arithmetic.INT8_BLOCKS: 0.8},
 }
 _BYTE = 3.0  # The time to read a byte of weights from memory, in multiply-adds.
-_TRANSFORM = 12.0  # What Winograd's method costs more than patches do, for each channel of a position.
+_CACHED_BYTE = 0.8  # The same from a cache, where a recurrent layer's weights stay from step to step.
+# In multiply-adds, what a layer with chains pays for each channel that it rounds and for each sum that it scales, by
+# the bytes of a number; and what Winograd's method pays for each channel of a position, on either side.
+_ROUNDING, _SCALING, _TRANSFORM = {4: 0, 2: 8, 1: 11}, {4: 0, 2: 2, 1: 6}, 32
+_HALO = 1.4  # A band's pixels over those that its positions stand for.
+_PADDED = 3  # How much longer a pixel takes if its channels have to be padded.
+_BAND_NOISE = 5.0  # Of int16 with one scale for a band, over that with one for each patch.
 _WINOGRAD_NOISE = 13.0  # Over that of patches: 117 times as much, but of rows that are a ninth as long.
 _BF16_NOISE = 2 * 2.0**-16 / 5  # Of a product's power, from rounding both sides to eight bits.
 _EXPONENTS = ((0.25, 0.25), (0.5, 0.5), (0.5, 0.0), (0.75, 0.25))
@@ -49,26 +58,49 @@ def fastest_wide_on(path: str) -> Arithmetic:
     return Arithmetic.INT16 if Arithmetic.INT16 in _TIMES[path] else Arithmetic.FP32
 
 
-def list_ways(layer: FusedLayer, seen: Activations | None, path: str) -> list[Choice[Way]]:
+def list_ways(layer: FusedLayer, seen: Activations | None, path: str, with_int8: bool = True) -> list[Choice[Way]]:
     """The ways to run a layer, from the fastest to fp32, each quieter than the one before."""
-
-    def time(share: float, item_bytes: int) -> float:
-        arithmetic, reading = share * (seen.rows_per_call if seen else 1), _BYTE * item_bytes
-        return float(np.hypot(arithmetic, reading)) * layer.inputs * layer.columns
-
-    choices: list[Choice[Way]] = [Choice(None, time(1, 4))]
-    if seen is not None:
-        estimate = _Noise(layer, seen)
-        for arithmetic, share in _TIMES[path].items():
-            way, noise = estimate.best_way(arithmetic)
-            choices.append(Choice(way, time(share, arithmetic.item_bytes), noise, arithmetic.precision))
-            if arithmetic is Arithmetic.INT16 and layer.suits_winograd:
-                side = seen.rows_per_call**0.5
-                points = 36 * np.ceil(side / SQUARE) ** 2 / (9 * seen.rows_per_call)  # For each tap of a position.
-                transforms = _TRANSFORM * (layer.inputs / 9 + layer.columns) / (layer.inputs * layer.columns)
-                in_squares = time(share * points + transforms, 4 * arithmetic.item_bytes)
-                choices.append(Choice(Way(arithmetic, is_winograd=True), in_squares, _WINOGRAD_NOISE * noise, "int16"))
+    rows = seen.rows_per_call if seen else 1
+    choices: list[Choice[Way]] = [Choice(None, _time(layer, rows, Arithmetic.FP32, 1))]
+    if seen is None:
+        return choices
+    estimate = _Noise(layer, seen)
+    for arithmetic, share in _TIMES[path].items():
+        if arithmetic.rounds_rows_to_bytes and not with_int8:
+            continue
+        way, noise = estimate.best_way(arithmetic)
+        if arithmetic is Arithmetic.INT16 and layer.suits_winograd:
+            in_squares = _time_in_squares(layer, rows, share)
+            choices.append(Choice(Way(arithmetic, is_winograd=True), in_squares, _WINOGRAD_NOISE * noise, "int16"))
+        noise *= _BAND_NOISE if arithmetic is Arithmetic.INT16 and layer.is_banded else 1
+        choices.append(Choice(way, _time(layer, rows, arithmetic, share), noise, arithmetic.precision))
     return pareto_front(choices)
+
+
+def _padded(size: int, unit: int) -> int:
+    return size + -size % unit
+
+
+def _time(layer: FusedLayer, rows: float, arithmetic: Arithmetic, share: float) -> float:
+    """For one call, in multiply-adds of fp32."""
+    weights, size = layer.inputs * layer.columns, arithmetic.item_bytes
+    if layer.recurrence:
+        return rows * weights / layer.recurrence.directions * math.hypot(share, _CACHED_BYTE * size)
+    if not layer.chains:
+        return math.hypot(share * rows, _BYTE * size) * weights
+    channels = layer.inputs // layer.taps
+    inputs = layer.taps * _padded(channels, arithmetic.run_channels)
+    products = _padded(inputs, RUN if arithmetic is Arithmetic.INT8_BLOCKS else 1) * _padded(layer.columns, PANEL // 2)
+    rounded = inputs / layer.taps * (math.prod(layer.window.strides) * _HALO if layer.window else 1)
+    rounded *= _PADDED if layer.window and inputs > layer.inputs else 1
+    around = _ROUNDING[size] * rounded + _SCALING[size] * layer.columns
+    return math.hypot(share * rows * products, _BYTE * size * weights) + rows * around
+
+
+def _time_in_squares(layer: FusedLayer, rows: float, share: float) -> float:
+    squares, channels, columns = math.ceil(rows**0.5 / SQUARE) ** 2, layer.inputs // 9, _padded(layer.columns, PANEL)
+    products = math.hypot(share * squares, _BYTE * 2) * len(TAPS_TO_POINTS) * _padded(channels, 8) * columns
+    return products + squares * SQUARE**2 * _TRANSFORM * (max(channels, PANEL) + columns)
 
 
 def best_smoothing(layer: FusedLayer, seen: Activations, arithmetic: Arithmetic) -> Smoothing | None:
@@ -76,11 +108,12 @@ def best_smoothing(layer: FusedLayer, seen: Activations, arithmetic: Arithmetic)
 
 
 class _Noise(NoiseModel):
-    """The noise model of the kernels, which give each row a scale and a zero point."""
+    """The noise model of the kernels, which give each row, or each band of patches, a scale and a zero point."""
 
     def __init__(self, layer: FusedLayer, seen: Activations) -> None:
         super().__init__(layer.weight(), seen, columns=96, rows=64)
-        self._seen = seen
+        self._seen, self._is_banded = seen, layer.is_banded
+        self._taps = layer.taps if layer.is_banded else 1  # That share their channels' gains.
 
     def best_way(self, arithmetic: Arithmetic) -> tuple[Way, float]:
         power = self.importance @ np.square(self.rows)
@@ -94,16 +127,20 @@ class _Noise(NoiseModel):
 
     def _smoothings(self) -> Iterator[Smoothing]:
         yield Smoothing()
-        low, high, norm = self._seen.low.min(0), self._seen.high.max(0), floored(np.sqrt(self.energy))
-        for shift in (None, self.mean):
+        low, high, norm = self._seen.low.min(0), self._seen.high.max(0), floored(np.sqrt(self._shared(self.energy)))
+        for shift in (None, self._shared(self.mean)):
             reach = reach_of(low, high, shift)
             yield from (Smoothing((reach**-a * norm**b).astype(np.float32), shift) for a, b in _EXPONENTS)
+
+    def _shared(self, by_input: Array) -> Array:
+        return np.tile(by_input.reshape(self._taps, -1).mean(0), self._taps)
 
     def _in_int8(self, smoothing: Smoothing, arithmetic: Arithmetic) -> float:
         """The rows are really rounded: the zeros after a ReLU lose nothing, unless they are shifted."""
         rows = smoothing.apply(self.rows)
-        above = rows - rows.min(1, keepdims=True)
-        scale = above.max(1, keepdims=True) / 255 + np.float32(1e-30)
+        axis = None if self._is_banded else 1
+        above = rows - rows.min(axis, keepdims=True)
+        scale = above.max(axis, keepdims=True) / 255 + np.float32(1e-30)
         errors = self.importance @ np.square(np.rint(above / scale) * scale - above)
         weight = smoothing.offset(self.weight)
         if arithmetic is Arithmetic.INT8:

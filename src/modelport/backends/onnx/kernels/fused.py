@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from modelport.backends.onnx.graph.nodes import Writer, operand, optional
-from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Epilogue, NormKind, SlidingWindow
+from modelport.backends.onnx.graph.nodes import NodeInput, Writer, operand, optional
+from modelport.backends.onnx.kernels.chains import Chain
+from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Epilogue, Heading, NormKind, SlidingWindow
 from modelport.runtime.core.tensors import Array
 from modelport.runtime.engines.onnx.kernels import DOMAIN
 
-SOURCE, RESIDUAL, MASK = range(3)  # The inputs of a layer's node.
+# The inputs of a layer's node. From MORE on come its chains' other tensors, or its sequences' lengths and states.
+SOURCE, RESIDUAL, MASK, MORE = range(4)
 _PENDING = "Layer"
 
 
@@ -23,12 +25,34 @@ class RowNorm:
     shift: Array
 
 
+@dataclass(frozen=True)
+class Chains:
+    """Tensor 0 is the layer's source in the chain `before` it, and its result in the one `after`."""
+
+    before: Chain
+    after: Chain
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    is_lstm: bool
+    heading: Heading
+    linear_before_reset: bool = False
+
+    @property
+    def directions(self) -> int:
+        return 2 if self.heading is Heading.BOTH else 1
+
+
 @dataclass(frozen=True, eq=False)
 class FusedLayer:
     """With a `window` it is a convolution with channels last, whose inputs are [taps, channels of a group].
 
     Its weights are in `pieces` of [inputs, outputs], side by side, which stay mapped from the file until they are
     packed. Their columns fall into equal parts: one for each group, or two if the first gates the second.
+
+    `chains` take the place of the epilogue and the residual. With a `recurrence`, the weights are those that multiply
+    the state, and there is a group for each direction and gate. A depthwise layer's inputs are its taps alone.
     """
 
     pieces: tuple[Array, ...]
@@ -39,6 +63,10 @@ class FusedLayer:
     is_gated: bool = False
     norm: RowNorm | None = None
     epilogue: Epilogue = field(default_factory=Epilogue)
+    is_convolution: bool = False  # Even if it is pointwise, and so has no window.
+    is_depthwise: bool = False
+    chains: Chains | None = None
+    recurrence: Recurrence | None = None
 
     @property
     def inputs(self) -> int:
@@ -55,6 +83,19 @@ class FusedLayer:
     @property
     def is_linear(self) -> bool:
         return not self.is_gated and self.epilogue == Epilogue()
+
+    @property
+    def can_chain(self) -> bool:
+        return self.groups == 1 and not (self.is_gated or self.norm or self.recurrence)
+
+    @property
+    def is_banded(self) -> bool:
+        """Whether its patches are read from a band of pixels, which is rounded as a whole."""
+        return bool(self.window and self.chains)
+
+    @property
+    def taps(self) -> int:
+        return self.window.taps[0] * self.window.taps[1] if self.window else 1
 
     @property
     def suits_winograd(self) -> bool:
@@ -74,9 +115,12 @@ def new_layer(weight: Array, bias: Array | None, window: SlidingWindow | None = 
     return FusedLayer((weight,), ones, 0 * ones if bias is None else bias, window, groups)
 
 
-def write_pending(write: Writer, layer: FusedLayer, source: ir.Value, residual: ir.Value | None = None) -> ir.Value:
-    """A placeholder node, which no runtime knows. With a norm, its second output is the normalized input."""
-    results = write.several(1 + (layer.norm is not None), f"{DOMAIN}.{_PENDING}", source, residual)
+def write_pending(
+    write: Writer, layer: FusedLayer, source: ir.Value, residual: ir.Value | None = None, more: Sequence[NodeInput] = ()
+) -> ir.Value:
+    """A placeholder node, which no runtime knows. Its further outputs are its normalized input, or its last states."""
+    further = 1 + layer.recurrence.is_lstm if layer.recurrence else layer.norm is not None
+    results = write.several(1 + further, f"{DOMAIN}.{_PENDING}", source, residual, *([None, *more] if more else []))
     node = results[0].producer()
     assert node is not None
     node.meta[_PENDING] = layer

@@ -25,6 +25,7 @@ from modelport.backends.onnx.kernels.lookup import (
 from modelport.backends.onnx.kernels.lower import describe_fusions, lower, save_lowered
 from modelport.backends.onnx.kernels.operators import Arithmetic
 from modelport.backends.onnx.kernels.packing import PackedWeights, install, pack, replace_pending, write_packed
+from modelport.backends.onnx.kernels.watching import observe_layers
 from modelport.backends.onnx.quantize.statistics import Activations
 from modelport.backends.onnx.quantize.switchboard import Switchboard
 from modelport.build.core.job import Built, Job
@@ -49,8 +50,7 @@ def run(job: Job) -> Built:
     """`options["precision"]` is int8 or int4. An encoder has no KV cache, and gets the usual mix."""
     assert job.parent is not None
     if not cached_path(job.parent).exists():
-        margin_db = job.options.get("margin_db", 0) + _ENCODER_MARGIN_DB
-        return mixed.run(dataclasses.replace(job, options=job.options | {"margin_db": margin_db}))
+        return mixed.run(dataclasses.replace(job, options=job.options | {"margin_db": _ENCODER_MARGIN_DB}))
     clock, model = Clock(job.seconds), lower(job.parent)
     assert model is not None
     fusions = describe_fusions(model)
@@ -79,7 +79,7 @@ def _search(model: ir.Model, ways: Ways, job: Job, folder: Path, clock: Clock) -
     if not job.search or not ways:
         return packed
     precision, layers = job.options["precision"], list(ways)
-    aim = _AIMS[precision] * job.gate.kl_limit(precision) * 10 ** (-job.options.get("margin_db", 0) / 10)
+    aim = _AIMS[precision] * job.gate.kl_limit(precision) * 10 ** (-job.options.get("quieter_db", 0) / 10)
     with_only = _switchboard(_entry_of(model, job), layers, packed, precise).open(folder, job.threads)
     del precise
     sensitive = choose_sensitive(with_only, [layer.inputs * layer.columns for layer in layers], job.search, aim, clock)
@@ -96,7 +96,7 @@ def _ways(graph: ir.Graph, job: Job) -> Ways:
     if job.options["precision"] == "int4":
         return dict.fromkeys(layers, (Arithmetic.INT4_GROUPS, Arithmetic.INT8_GROUPS))
     ways = dict.fromkeys(layers, (Arithmetic.INT8_GROUPS, Arithmetic.INT16))
-    if any(value.name == KEPT for value in graph.inputs) and job.search and not job.options.get("margin_db"):
+    if any(value.name == KEPT for value in graph.inputs) and job.search and not job.options.get("quieter_db"):
         in_bytes = int8_on(job.options.get("path") or chosen_path()), Arithmetic.INT8_GROUPS
         ways |= {layer: in_bytes for layer in layers[:-1] if not tied_lookups(graph, layer)}
     return ways
@@ -139,7 +139,7 @@ def _observe(model: ir.Model, precise: Packed, job: Job, folder: Path) -> Seen:
     entry, most = _entry_of(model, job), _SAMPLE_BYTES[job.options["precision"]]
     layers = [layer for _, layer in pending_layers(entry.graph)]
     packed = [precise[layer] for layer in layers]
-    found = mixed.observe_layers(entry, packed.__getitem__, job, folder, Clock(job.seconds / 2), most)
+    found = observe_layers(entry, packed.__getitem__, job, folder, Clock(job.seconds / 2), most)
     return dict(zip(layers, found, strict=True))
 
 

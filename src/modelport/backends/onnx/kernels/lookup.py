@@ -33,7 +33,7 @@ def table_of(node: ir.Node) -> Array | None:
 def tied_lookups(graph: ir.Graph, layer: FusedLayer) -> list[ir.Node]:
     """The nodes whose table is this layer's weights."""
     weight, *others = layer.pieces
-    if others or layer.window or np.ptp(layer.scale) != 0 or layer.scale[0] == 0:
+    if others or layer.window or layer.chains or layer.recurrence or np.ptp(layer.scale) != 0 or layer.scale[0] == 0:
         return []
     values = (value for value in graph.initializers.values() if dims(value) == [layer.columns, layer.inputs])
     lookups = ((node, table_of(node)) for value in values for node in value.consumers())

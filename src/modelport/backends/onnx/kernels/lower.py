@@ -12,11 +12,17 @@ from modelport.backends.onnx.graph.nodes import Writer, attribute, clean, consta
 from modelport.backends.onnx.kernels.functions.define import LEAST_OPSET, define_functions
 from modelport.backends.onnx.kernels.fused import pending_layers
 from modelport.backends.onnx.kernels.kv_cache_form import save_both
-from modelport.backends.onnx.kernels.patterns import attention, convolutions, spectra
+from modelport.backends.onnx.kernels.operators import Arithmetic
+from modelport.backends.onnx.kernels.packing import install, pack
+from modelport.backends.onnx.kernels.patterns import attention, convolutions, layout, spectra
+from modelport.backends.onnx.kernels.patterns.chaining import fuse_chains
 from modelport.backends.onnx.kernels.patterns.neighbours import fuse_neighbours
-from modelport.backends.onnx.kernels.patterns.products import product_as_layer
+from modelport.backends.onnx.kernels.patterns.norms import norm_as_kernel
+from modelport.backends.onnx.kernels.patterns.products import grouped_product_as_layer, product_as_layer
+from modelport.backends.onnx.kernels.patterns.recurrent import recurrent_as_layers
 from modelport.backends.onnx.quantize.layers import MIN_WEIGHTS
 from modelport.backends.onnx.rewrites import activations, simplify
+from modelport.backends.onnx.rewrites.channels_last import fold_padding
 from modelport.backends.onnx.rewrites.convolutions import normalized_conv_as_product
 from modelport.backends.onnx.rewrites.tidy import settle
 from modelport.runtime.core.errors import StepError, first_line
@@ -24,7 +30,9 @@ from modelport.runtime.core.signature import Signature
 from modelport.runtime.engines.kv_cache_names import FILLED, cached_path
 from modelport.runtime.engines.onnx.kernels import DOMAIN
 
-NOTHING_TO_DO = "the graph has no large matrix product or convolution, no attention and no Fourier transform"
+NOTHING_TO_DO = (
+    "the graph has no large matrix product, convolution or recurrent layer, no attention and no Fourier transform"
+)
 
 
 def lower(path: Path) -> ir.Model | None:
@@ -44,18 +52,37 @@ def lower(path: Path) -> ir.Model | None:
     if changed + rewrite(model, normalized_conv_as_product):
         settle(model)
     rewrite(model, spectra.convolution_as_spectrum, spectra.stages_as_spectrum, spectra.fuse_power)
-    rewrite(model, attention.attention_as_kernel, product_as_layer)
-    if any(is_op(node, "Conv") and _count_weights(node) >= MIN_WEIGHTS for node in model.graph.all_nodes()):
-        rewrite(model, convolutions.convolution_as_layer)
-        rewrite(model, convolutions.keep_channels_last, simplify.merge_transposes, simplify.drop_no_op)
+    rewrite(model, attention.scale_each_product, attention.attention_as_kernel, product_as_layer)
+    if not has_kv_cache:
+        rewrite(model, recurrent_as_layers, grouped_product_as_layer)
+    if (
+        sum(_count_weights(node) for node in model.graph.all_nodes() if is_op(node, "Conv", "ConvTranspose"))
+        >= MIN_WEIGHTS
+    ):
+        _with_channels_last(model)
     for _ in range(2):
         rewrite(model, simplify.merge_transposes, simplify.drop_no_op, simplify.merge_reshapes)
-    convolutions.fuse_depthwise_epilogue(model.graph)
     clean(model)
     fuse_neighbours(model.graph)
-    rewrite(model, attention.read_in_place, activations.keep_residual_apart)
+    rewrite(model, attention.read_in_place)
+    if not any(node.domain == DOMAIN for node in model.graph.all_nodes()):
+        return None
+    if not has_kv_cache:
+        rewrite(model, norm_as_kernel)
+        fuse_chains(model.graph)
+    rewrite(model, activations.keep_residual_apart)
+    for node, layer in pending_layers(model.graph):
+        if layer.is_depthwise:
+            install(node, layer, pack(layer, Arithmetic.FP32))
     clean(model)
-    return model if any(node.domain == DOMAIN for node in model.graph.all_nodes()) else None
+    return model
+
+
+def _with_channels_last(model: ir.Model) -> None:
+    rewrite(model, fold_padding, layout.spell_out_batch_norm)
+    rewrite(model, convolutions.convolution_as_layer, convolutions.transposed_as_layer)
+    rewrite(model, layout.keep_channels_last, simplify.merge_transposes, simplify.drop_no_op)
+    rewrite(model, layout.reduction_as_kernel)
 
 
 def _view_tied_weights(node: ir.Node) -> ir.Value | None:
@@ -87,10 +114,12 @@ def _at_least_opset(path: Path) -> ir.Model:
 
 def describe_fusions(model: ir.Model) -> str:
     layers = [layer for _, layer in pending_layers(model.graph)]
-    counts = Counter("convolution" if layer.window else "product" for layer in layers)
+    counts = Counter(
+        "recurrent layer" if each.recurrence else "convolution" if each.window else "product" for each in layers
+    )
     counts["norm"] = sum(layer.norm is not None for layer in layers)
     names = {"AttentionFp32": "attention", "AttentionInt16": "attention", "Spectrum": "FFT", "Depthwise": "convolution"}
-    names["CacheAttentionFp32"] = "attention"
+    names |= {"CacheAttentionFp32": "attention", "ChainedDepthwise": "convolution", "Norm": "norm", "Moments": "norm"}
     counts.update(
         names[node.op_type] for node in model.graph.all_nodes() if node.domain == DOMAIN and node.op_type in names
     )

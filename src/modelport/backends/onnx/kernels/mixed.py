@@ -1,16 +1,14 @@
 """The kernels with the fastest mix of int8, 16-bit and fp32 layers that passes the gate."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import onnx_ir as ir
 
-from modelport.backends.onnx.graph.nodes import Writer, operand
 from modelport.backends.onnx.kernels.choices import Way, fastest_wide_on, int8_on, list_ways
-from modelport.backends.onnx.kernels.functions.windows import write_patches
-from modelport.backends.onnx.kernels.fused import SOURCE, FusedLayer, pending_layers
+from modelport.backends.onnx.kernels.fused import FusedLayer, pending_layers
 from modelport.backends.onnx.kernels.lower import NOTHING_TO_DO, describe_fusions, lower, save_lowered
 from modelport.backends.onnx.kernels.operators import Arithmetic
 from modelport.backends.onnx.kernels.packing import (
@@ -23,8 +21,10 @@ from modelport.backends.onnx.kernels.packing import (
 )
 from modelport.backends.onnx.kernels.patterns.attention import is_attention
 from modelport.backends.onnx.kernels.patterns.padding import skip_padding
+from modelport.backends.onnx.kernels.patterns.sizes import deciding_sizes
+from modelport.backends.onnx.kernels.watching import assumed, observe_layers
 from modelport.backends.onnx.quantize.layers import MIN_WEIGHTS
-from modelport.backends.onnx.quantize.statistics import SAMPLE_BYTES, Activations, Watched, observe
+from modelport.backends.onnx.quantize.statistics import Activations
 from modelport.backends.onnx.quantize.switchboard import Switchboard
 from modelport.backends.onnx.sessions import open_call
 from modelport.build.core.job import Built, Job
@@ -36,11 +36,13 @@ from modelport.runtime.core.tensors import Array
 from modelport.runtime.engines.onnx.kernels import DOMAIN, VERSION, chosen_path
 
 _MOST_INPUTS = 1 << 16  # More could overflow a sum of 32 bits in int8.
+_FEWEST_CHAINED = 128  # Weights. Such a layer rounds its input so cheaply that it can gain with few.
+_HOPELESS_DB = 2.0
 _TOO_LITTLE = "no layer does enough work to gain from int8"
 
 
 def run(job: Job) -> Built:
-    """`options["path"]` is the instruction set to choose for, and `margin_db` how far above the gate to aim."""
+    """`options["path"]` is the instruction set to choose for. With `without_int8`, no layer has under 16 bits."""
     assert job.parent is not None
     clock, path = Clock(job.seconds), job.options.get("path") or chosen_path()
     if (model := lower(job.parent)) is None:
@@ -60,47 +62,37 @@ def run(job: Job) -> Built:
         return built(f"{fusions}; {len(layers)} layers in int8, without calibration")
     with scratch(job) as folder:
         seen = mixer.observe(folder)
+        inner = [node.graph is not model.graph for node, _ in pending_layers(model.graph)]
+        seen = [assumed(layer) if is_inner else each for layer, each, is_inner in zip(layers, seen, inner, strict=True)]
+        ways_of = functools.partial(list_ways, path=path, with_int8=not job.options.get("without_int8"))
         with ThreadPoolExecutor(job.threads) as pool:
-            options = list(pool.map(functools.partial(list_ways, path=path), layers, seen))
+            options = list(pool.map(ways_of, layers, seen))
         mix = [choices[0] for choices in options]
         if all(choice.how is None for choice in mix):
             return Built(declined=_TOO_LITTLE)
         mixer.prepare(mix)
         best = improve(mixer, options, attempt(mixer, mix, job, folder, clock), job, clock)
+        if best.forecast.spare_db < -_HOPELESS_DB and (widened := _without_int8(options)) != best.mix:
+            best = max(best, attempt(mixer, widened, job, folder, clock), key=lambda tried: tried.merit)
         return built(f"{fusions}; {best.keep(job.target)}")
 
 
+def _without_int8(options: Sequence[Sequence[Choice[Way]]]) -> list[Choice[Way]]:
+    """For a search that ran out of time or trials far from the gate."""
+    return [next(each for each in choices if each.how is None or each.precision != "int8") for choices in options]
+
+
 def _settle_the_rest(model: ir.Model, wide: Arithmetic) -> None:
-    """What the search leaves alone: attention, and the layers that are small, grouped or inside a loop or a branch."""
+    """What the search leaves alone: attention, and the layers that are small, grouped or decide a size."""
     model.opset_imports[DOMAIN] = VERSION
+    exact = deciding_sizes(model.graph)
     for node in filter(is_attention, model.graph.all_nodes()):
-        node.op_type = f"Attention{wide.value}"
+        node.op_type = f"Attention{(Arithmetic.FP32 if node in exact else wide).value}"
     for node, layer in pending_layers(model.graph):
-        if layer.inputs * layer.columns < MIN_WEIGHTS:
+        if node in exact or layer.inputs * layer.columns < (_FEWEST_CHAINED if layer.chains else MIN_WEIGHTS):
             install(node, layer, pack(layer, Arithmetic.FP32))
-        elif layer.groups > 1 or layer.inputs > _MOST_INPUTS or node.graph is not model.graph:
+        elif (layer.groups > 1 and not layer.recurrence) or layer.inputs > _MOST_INPUTS:
             install(node, layer, pack(layer, wide))
-
-
-def observe_layers(
-    model: ir.Model,
-    packed_of: Callable[[int], PackedWeights],
-    job: Job,
-    folder: Path,
-    clock: Clock,
-    sample_bytes: int = SAMPLE_BYTES,
-) -> list[Activations | None]:
-    """What each pending layer multiplies. Consumes `model`."""
-    watches = []
-    for number, (node, layer) in enumerate(pending_layers(model.graph)):
-        rows, after = node.outputs[1] if layer.norm else operand(node, SOURCE), ir.node("Identity", [node.outputs[0]])
-        model.graph.insert_after(node, after)
-        if layer.window:
-            rows = write_patches(Writer(after), rows, vars(layer.window))
-        watches.append((Writer(after)("Identity", rows).producer(), layer.inputs))
-        install(node, layer, packed_of(number))
-    watched = [Watched(operand(node, 0), inputs, node) for node, inputs in watches if node]
-    return observe(model, watched, job, folder, clock, sample_bytes)
 
 
 class _Mixer:

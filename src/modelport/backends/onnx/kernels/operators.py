@@ -43,6 +43,11 @@ class Arithmetic(enum.Enum):
         return self.precision == "int8" and not self.group_bits
 
     @property
+    def run_channels(self) -> int:
+        """A direct convolution pads a pixel's channels to a multiple of this."""
+        return 1 if self is Arithmetic.FP32 else 8 // self.item_bytes
+
+    @property
     def item_bytes(self) -> int:
         return {"fp32": 4, "int8": 1}.get(self.precision, 2)
 
@@ -57,6 +62,12 @@ class Activation(enum.IntEnum):
     NONE = 0
     GELU = 1
     SWISH = 2
+
+
+class Heading(enum.IntEnum):
+    FORWARD = 0
+    REVERSE = 1
+    BOTH = 2
 
 
 @dataclass(frozen=True)
@@ -89,3 +100,7 @@ class SlidingWindow:
     strides: list[int]
     dilations: list[int]
     pads: list[int]
+
+
+POINTWISE = SlidingWindow([1, 1], [1, 1], [1, 1], [0, 0, 0, 0])
+TANH_GELU = Epilogue(Activation.SWISH, 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)

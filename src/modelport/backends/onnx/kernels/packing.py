@@ -8,9 +8,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from modelport.backends.onnx.graph.nodes import Writer, discard, replace
-from modelport.backends.onnx.kernels.fused import FusedLayer, new_layer, variable_operands
-from modelport.backends.onnx.kernels.operators import BLOCK_STEPS, PANEL, TAPS_TO_POINTS, Arithmetic, NormKind
+from modelport.backends.onnx.graph.nodes import NodeInput, Writer, discard, replace
+from modelport.backends.onnx.kernels.chains import chain_attributes
+from modelport.backends.onnx.kernels.fused import MORE, FusedLayer, layer_of, new_layer, variable_operands
+from modelport.backends.onnx.kernels.operators import (
+    BLOCK_STEPS,
+    PANEL,
+    POINTWISE,
+    TAPS_TO_POINTS,
+    Arithmetic,
+    NormKind,
+)
 from modelport.backends.onnx.quantize.noise import Smoothing
 from modelport.backends.onnx.quantize.statistics import Activations
 from modelport.build.quantize.blocks import round_in_blocks
@@ -38,6 +46,10 @@ def pack(
     layer: FusedLayer, arithmetic: Arithmetic, smoothing: Smoothing | None = None, seen: Activations | None = None
 ) -> PackedWeights:
     """Pack a layer. Int8 weights get GPTQ-style rounding on what was `seen`; their bias cancels the mean error."""
+    if layer.is_depthwise:
+        return PackedWeights(Arithmetic.FP32, layer.weight(), layer.bias)
+    if layer.chains and (layer.inputs // layer.taps) % arithmetic.run_channels:
+        return _pack_padded(layer, arithmetic, smoothing or Smoothing(), seen)
     if arithmetic.group_bits:
         return _pack_groups(layer, arithmetic, arithmetic.group_bits, seen)
     if arithmetic.rounds_rows_to_bytes:
@@ -50,6 +62,20 @@ def pack(
     elif arithmetic is Arithmetic.BF16:
         weight = weight.astype(ir.DataType.BFLOAT16.numpy())
     return PackedWeights(arithmetic, _in_panels(weight, layer.parts), _columns(layer, scales, 0 * scales, layer.bias))
+
+
+def _pack_padded(
+    layer: FusedLayer, arithmetic: Arithmetic, smoothing: Smoothing, seen: Activations | None
+) -> PackedWeights:
+    def padded(array: Array, fill: float = 0) -> Array:
+        by_tap = array.reshape(*array.shape[:-1], layer.taps, -1)
+        widths = [(0, 0)] * array.ndim + [(0, -by_tap.shape[-1] % arithmetic.run_channels)]
+        return np.pad(by_tap, widths, constant_values=fill).reshape(*array.shape[:-1], -1)
+
+    wider = dataclasses.replace(layer, pieces=tuple(padded(piece.T).T for piece in layer.pieces))
+    gain, shift = smoothing.gain, smoothing.shift
+    smoothing = Smoothing(None if gain is None else padded(gain, 1), None if shift is None else padded(shift))
+    return pack(wider, arithmetic, smoothing, seen and dataclasses.replace(seen, sample=padded(seen.sample)))
 
 
 def pack_winograd(layer: FusedLayer) -> PackedWeights:
@@ -120,18 +146,41 @@ def constant_operands(layer: FusedLayer, packed: PackedWeights) -> list[Array]:
     """The weights, the columns, the channels and, in blocks or groups, the multipliers.
 
     The channels have for each input the norm's scale and shift, and then the gain and the offset that int8 applies.
+    With chains, all the taps share those of the first.
     """
-    channels, smoothing = np.zeros((4, layer.inputs // (9 if packed.is_winograd else 1)), np.float32), packed.smoothing
+    if layer.is_depthwise:
+        return [packed.weights, packed.columns]
+    count, smoothing = (
+        layer.inputs // layer.taps if layer.chains or packed.is_winograd else layer.inputs,
+        packed.smoothing,
+    )
+    count += -count % packed.arithmetic.run_channels if layer.chains and not packed.is_winograd else 0
+    channels = np.zeros((4, count), np.float32)
     channels[0], channels[1] = (layer.norm.scale, layer.norm.shift) if layer.norm else (1, 0)
-    channels[2] = 1 if smoothing.gain is None else smoothing.gain
-    channels[3] = 0 if smoothing.shift is None else -smoothing.shift * channels[2]
+    channels[2] = 1 if smoothing.gain is None else smoothing.gain[:count]
+    channels[3] = 0 if smoothing.shift is None else -smoothing.shift[:count] * channels[2]
     return [packed.weights, packed.columns, channels, *([] if packed.multipliers is None else [packed.multipliers])]
 
 
 def operator_of(layer: FusedLayer, packed: PackedWeights, gives_norm: bool) -> tuple[str, dict[str, Any]]:
     """The operator's name and its attributes."""
     arithmetic = packed.arithmetic
-    attributes: dict[str, Any] = layer.epilogue.attributes | {"outputs": layer.columns // layer.parts}
+    attributes: dict[str, Any] = {"outputs": layer.columns // layer.parts}
+    if cell := layer.recurrence:
+        attributes |= {"heading": int(cell.heading)}
+        attributes |= {} if cell.is_lstm else {"linear_before_reset": int(cell.linear_before_reset)}
+        return ("Lstm" if cell.is_lstm else "Gru") + arithmetic.value, attributes
+    if layer.chains:
+        attributes |= vars(layer.window or POINTWISE) | chain_attributes("after", layer.chains.after)
+        if layer.is_depthwise:
+            return "ChainedDepthwise", attributes
+        attributes |= chain_attributes("before", layer.chains.before)
+        if packed.is_winograd:
+            return "ChainedWinogradInt16", attributes
+        return "Direct" + arithmetic.value, attributes | {"inputs": layer.inputs // layer.taps}
+    if layer.is_depthwise:
+        return "Depthwise", layer.epilogue.attributes | vars(layer.window)
+    attributes = layer.epilogue.attributes | attributes
     if layer.window:
         kind = "Winograd" if packed.is_winograd else "Convolution"
         return kind + arithmetic.value, attributes | vars(layer.window) | {"groups": layer.groups}
@@ -141,16 +190,23 @@ def operator_of(layer: FusedLayer, packed: PackedWeights, gives_norm: bool) -> t
 
 
 def _used_outputs(pending: ir.Node) -> Sequence[ir.Value]:
-    first, *normed = pending.outputs
-    return [first, *(value for value in normed if value.uses() or value.is_graph_output())]
+    """A recurrent layer gives all of its outputs."""
+    first, *others = pending.outputs
+    layer = layer_of(pending)
+    is_optional = layer is not None and layer.norm is not None
+    return [first, *(value for value in others if not is_optional or value.uses() or value.is_graph_output())]
 
 
 def write_packed(write: Writer, pending: ir.Node, layer: FusedLayer, packed: PackedWeights) -> Sequence[ir.Value]:
     """One result for each of the pending node's outputs that is read."""
-    source, residual, mask = variable_operands(pending)
+    (source, residual, mask), more = variable_operands(pending), pending.inputs[MORE:]
     constants, outputs = constant_operands(layer, packed), len(_used_outputs(pending))
     name, attributes = operator_of(layer, packed, gives_norm=outputs > 1)
-    operands = [source, *constants[:3], residual, mask, *constants[3:]]
+    operands: list[NodeInput]
+    if layer.chains or layer.is_depthwise:
+        operands = [source, *constants, *more]
+    else:
+        operands = [source, *constants[:3], *(more if layer.recurrence else (residual, mask)), *constants[3:]]
     return write.several(outputs, f"{DOMAIN}.{name}", *operands, **attributes)
 
 

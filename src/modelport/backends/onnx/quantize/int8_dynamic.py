@@ -33,7 +33,6 @@ _TOO_LITTLE = "no matrix product does enough work to gain from int8"
 
 
 def run(job: Job) -> Built:
-    """`options["margin_db"]` is how far above the gate the search aims."""
     assert job.parent is not None
     clock, model = Clock(job.seconds), load_model(job.parent)
     if model.opset_imports.get("", 0) < 11:

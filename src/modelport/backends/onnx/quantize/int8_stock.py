@@ -9,6 +9,7 @@ from onnxruntime.quantization import QuantizationMode, QuantType, quant_utils
 from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
 
 from modelport.backends.onnx.graph.files import load_model, save_model, weight_bytes
+from modelport.backends.onnx.graph.nodes import is_op
 from modelport.backends.onnx.quantize.layers import find_layers
 from modelport.build.core.job import Built, Job
 
@@ -16,7 +17,7 @@ _MOST_BYTES = 750_000_000  # It holds three copies of the weights. With more, a 
 
 
 def run(job: Job) -> Built:
-    """This is `quantize_dynamic` for matrix products, with fewer round trips through the disk."""
+    """This is `quantize_dynamic` for matrix products and LSTMs, with fewer round trips through the disk."""
     assert job.parent is not None
     if reason := _why_not(load_model(job.parent)):
         return Built(declined=reason)
@@ -33,7 +34,8 @@ def run(job: Job) -> Built:
 
 
 def _why_not(model: ir.Model) -> str | None:
-    if model.opset_imports.get("", 0) < 11 or not find_layers(model.graph):
+    has_lstm = any(is_op(node, "LSTM") for node in model.graph.all_nodes())
+    if model.opset_imports.get("", 0) < 11 or not (has_lstm or find_layers(model.graph)):
         return "no matrix product is large enough to gain from int8"
     if weight_bytes(model) > _MOST_BYTES:
         return f"ONNX Runtime's quantizer needs too much memory for weights over {_MOST_BYTES / 1e6:g} MB"
@@ -54,6 +56,6 @@ def _quantizer(path: Path, seven_bits: bool) -> ONNXQuantizer:
         tensors_range=None,
         nodes_to_quantize=[],
         nodes_to_exclude=[],
-        op_types_to_quantize=["MatMul"],
+        op_types_to_quantize=["MatMul", "LSTM"],
         extra_options={"MatMulConstBOnly": True},
     )

@@ -45,11 +45,16 @@ class Activations:
 
 @dataclass(frozen=True)
 class Watched:
-    """A value whose rows have this many `inputs`, and a node that comes after it."""
+    """A value whose rows have this many `inputs`, and a node that comes after it.
+
+    For a window of so many `taps`, `patches` gives at most so many of its rows, and the count of them all.
+    """
 
     source: ir.Value
     inputs: int
     anchor: ir.Node
+    patches: Callable[[Writer, int], tuple[ir.Value, ir.Value]] | None = None
+    taps: int = 1
 
 
 def observe(
@@ -61,15 +66,15 @@ def observe(
     outputs = []
     for layer in layers:
         write = Writer(layer.anchor)
-        flat = write("Reshape", layer.source, [-1, layer.inputs])
-        count = write.size(flat, 0)
-        step = write("Div", write("Add", count, [quota]), [quota])
-        outputs += [
-            write.along("ReduceMin", flat, [0], keepdims=1),
-            write.along("ReduceMax", flat, [0], keepdims=1),
-            write("Slice", flat, [0], count, [0], step),
-            count,
-        ]
+        flat = write("Reshape", layer.source, [-1, layer.inputs // layer.taps])
+        if layer.patches:
+            some, count = layer.patches(write, quota)
+            some = write("Reshape", some, [-1, layer.inputs])
+        else:
+            count = write.size(flat, 0)
+            some = write("Slice", flat, [0], count, [0], write("Div", write("Add", count, [quota]), [quota]))
+        extremes = (write.along(op_type, flat, [0], keepdims=1) for op_type in ("ReduceMin", "ReduceMax"))
+        outputs += [*(write("Tile", each, [1, layer.taps]) for each in extremes), some, count]
     model.graph.outputs[:] = outputs
     clean(model)
     # In the graph's own order, each activation is reduced and freed before the next is made.

@@ -34,9 +34,10 @@ from modelport.runtime.core.tensors import Array
 _ELEMENTWISE = (
     "Abs", "Add", "Cast", "Clip", "Div", "Elu", "Erf", "Exp", "Greater", "HardSigmoid", "HardSwish", "LeakyRelu",
     "Less", "Log", "Max", "Min", "Mul", "Neg", "Not", "Pow", "PRelu", "Reciprocal", "Relu", "Selu", "Sigmoid",
-    "Softplus", "Sqrt", "Sub", "Sum", "Tanh", "Where",
+    "Softplus", "Sqrt", "Sin", "Cos", "Mish", "Softsign", "Swish", "GreaterOrEqual", "LessOrEqual",
+    "Sub", "Sum", "Tanh", "Where",
 )  # fmt: skip
-_REDUCTIONS = ("ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum")
+_REDUCTIONS = ("ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum", "ReduceL2", "ReduceSumSquare")
 
 Carried: TypeAlias = Callable[[ir.Value | None], ir.Node | None]
 
@@ -46,7 +47,7 @@ def restore_channels_first(model: ir.Model) -> None:
     rewrite(model, _sink, simplify.merge_transposes, simplify.drop_no_op)
     settle(model)
     rewrite(model, _hard_sigmoid)  # First, or its shift would be folded into a bias.
-    rewrite(model, _fold_into_conv, _fold_padding, _global_pool, _keep_pooled)
+    rewrite(model, _fold_into_conv, fold_padding, _global_pool, _keep_pooled)
 
 
 def _trailing(value: ir.Value | None) -> ir.Node | None:
@@ -139,7 +140,7 @@ def _fold_into_conv(node: ir.Node) -> ir.Value | None:
     return Writer(node)("Conv", *conv.inputs[:2], bias, **conv.attributes)
 
 
-def _fold_padding(node: ir.Node) -> ir.Value | None:
+def fold_padding(node: ir.Node) -> ir.Value | None:
     pad = producer(node.inputs[0], "Pad") if is_op(node, "Conv") else None
     if pad is None or attribute(pad, "mode", "constant") != "constant" or not (pads := integers(pad, 1)):
         return None

@@ -55,6 +55,7 @@ def _add_kernels(options: Any) -> None:
         warnings.warn(f"This artifact runs several times more slowly than it could: {reason}.", stacklevel=1)
         return
     chosen_path()  # The library's own refusal of a wrong name could not say what to use.
+    options.add_session_config_entry("modelport.threads", str(options.intra_op_num_threads))
     options.register_custom_ops_library(str(LIBRARY))
 
 

@@ -5,7 +5,18 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from modelport.backends.onnx.kernels.functions import attention, cache, layers, padding, spectrum, windows
+from modelport.backends.onnx.graph.nodes import attribute_values
+from modelport.backends.onnx.kernels.functions import (
+    attention,
+    cache,
+    chains,
+    images,
+    layers,
+    padding,
+    recurrent,
+    spectrum,
+    windows,
+)
 from modelport.backends.onnx.kernels.functions.body import FunctionBody
 from modelport.backends.onnx.kernels.operators import Arithmetic
 from modelport.runtime.engines.onnx.kernels import DOMAIN, VERSION
@@ -35,6 +46,27 @@ BODIES: dict[str, Callable[[FunctionBody], list[ir.Value]]] = {
     "Pooling": windows.pooling,
     "Depthwise": windows.depthwise,
     "ClearPadding": padding.clear_padding,
+    "Means": images.means,
+    "Moments": images.moments,
+    "Resample": images.resample,
+    "Norm": layers.norm,
+}
+_IN_ANY_ARITHMETIC: dict[str, Callable[..., list[ir.Value]]] = {
+    "Direct": chains.direct,
+    "Lstm": functools.partial(recurrent.recurrent, is_lstm=True),
+    "Gru": functools.partial(recurrent.recurrent, is_lstm=False),
+}
+# No one body could serve all the nodes of these. They are given a node's attributes, and the count of its inputs.
+OVERLOADED: dict[str, Callable[..., list[ir.Value]]] = {
+    **{
+        kind + each.value: functools.partial(body, arithmetic=each)
+        for kind, body in _IN_ANY_ARITHMETIC.items()
+        for each in Arithmetic
+        if not each.group_bits
+    },
+    "ChainedWinogradInt16": chains.winograd,
+    "ChainedDepthwise": chains.depthwise,
+    "Chain": chains.chain,
 }
 
 
@@ -43,11 +75,29 @@ def define_functions(model: ir.Model) -> None:
     model.ir_version = max(model.ir_version, 8)
     for known in [name for name in model.functions if name[0] == DOMAIN]:
         del model.functions[known]
-    for name in sorted({node.op_type for node in model.graph.all_nodes() if node.domain == DOMAIN}):
-        body = FunctionBody(model.opset_imports[""])
-        graph = body.close(*BODIES[name](body))
-        for number, node in enumerate(graph.all_nodes()):
-            node.name = f"{node.op_type}_{number}"
-            node.outputs[0].name = f"v{number}"
-        function = ir.Function(DOMAIN, name, graph=graph, attributes=list(body.attributes.values()))
+    nodes, overloads = [node for node in model.graph.all_nodes() if node.domain == DOMAIN], dict[str, str]()
+    for node in sorted(nodes, key=lambda node: node.op_type):
+        body, attributes = FunctionBody(model.opset_imports[""]), attribute_values(node)
+        if node.op_type in OVERLOADED:
+            model.ir_version = max(model.ir_version, 10)
+            node.overload = overloads.setdefault(
+                repr((node.op_type, attributes, len(node.inputs))), str(len(overloads))
+            )
+        if node.op_identifier() in model.functions:
+            continue
+        results = (
+            OVERLOADED[node.op_type](body, attributes, len(node.inputs))
+            if node.overload
+            else BODIES[node.op_type](body)
+        )
+        graph = body.close(*results)
+        _number_values(graph)
+        function = ir.Function(*node.op_identifier(), graph=graph, attributes=list(body.attributes.values()))
         model.functions[function.identifier()] = function
+
+
+def _number_values(graph: ir.Graph) -> None:
+    for number, node in enumerate(graph.all_nodes()):
+        node.name = f"{node.op_type}_{number}"
+        for place, value in enumerate(node.outputs):
+            value.name = f"v{number}_{place}" if place else f"v{number}"

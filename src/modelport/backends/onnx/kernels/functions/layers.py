@@ -1,7 +1,9 @@
-"""Product and Convolution. Their weights are unpacked to floats, and their rows are rounded as the kernels round them.
+"""Product, Convolution and Norm. Weights are unpacked to floats, and rows are rounded as the kernels round them.
 
 Rounding a row to int16 is left out: it changes less than the order of the additions does in int8.
 """
+
+from typing import Self
 
 import numpy as np
 import onnx_ir as ir
@@ -27,24 +29,28 @@ def write_fields(write: Writer, numbers: ir.Value, arithmetic: Arithmetic) -> ir
     )
 
 
-class _Operands:
-    def __init__(self, body: FunctionBody, arithmetic: Arithmetic) -> None:
-        self._body, self._arithmetic = body, arithmetic
-        self.source, self._weights, self._columns = body.inputs("source", "weights", "columns")
-        self.channels, self.residual, self.mask = body.inputs("channels", "residual", "mask")
-        has_multipliers = arithmetic is Arithmetic.INT8_BLOCKS or arithmetic.group_bits
-        self._multipliers = body.inputs("multipliers")[0] if has_multipliers else None
-        self.inputs, self.outputs = body.size(self.channels, 1), body.size_in("outputs")
+class Weights:
+    """The next inputs of a body. The channels are those of one of the `taps`."""
 
-    def multiplied(self, rows: ir.Value) -> ir.Value:
-        """[parts or 1, rows, inputs] to [parts, rows, outputs]."""
-        return self._body("Add", self._body("MatMul", self._rounded(rows), self._weight()), self._by_column(2))
+    def __init__(self, body: FunctionBody, arithmetic: Arithmetic, outputs: ir.Value, taps: int = 1) -> None:
+        self._body, self._arithmetic, self.outputs = body, arithmetic, outputs
+        self._weights, self._columns, self.channels = body.inputs("weights", "columns", "channels")
+        self._multipliers: ir.Value | None = None
+        self.inputs = body.size(self.channels, 1) if taps == 1 else body("Mul", body.size(self.channels, 1), [taps])
 
-    def _by_column(self, number: int) -> ir.Value:
+    def with_multipliers(self) -> Self:
+        """They are the body's next input, if this arithmetic has any."""
+        if self._arithmetic is Arithmetic.INT8_BLOCKS or self._arithmetic.group_bits:
+            (self._multipliers,) = self._body.inputs("multipliers")
+        return self
+
+    def by_column(self, number: int) -> ir.Value:
+        """[parts, 1, outputs] of the scales, the totals or the bias."""
         write = self._body
         return write("Unsqueeze", write("Slice", row_of(write, self._columns, number), [0], self.outputs, [1]), [1])
 
-    def _weight(self) -> ir.Value:
+    def unpacked(self) -> ir.Value:
+        """[parts, inputs, outputs] in floats."""
         write = self._body
         if self._arithmetic.group_bits:
             return self._weight_in_groups()
@@ -56,7 +62,7 @@ class _Operands:
         weight = write("Transpose", weight, perm=[0, 2, 4, 1, 3])
         weight = write("Reshape", weight, joined(write, [0, -1], write.size(self._columns, 2)))
         weight = write("Slice", weight, [0, 0], joined(write, self.inputs, self.outputs), [1, 2])
-        return write("Mul", weight, self._by_column(0)) if "int" in self._arithmetic.precision else weight
+        return write("Mul", weight, self.by_column(0)) if "int" in self._arithmetic.precision else weight
 
     def _weight_in_groups(self) -> ir.Value:
         """In bytes for as long as it can be, since the runtime holds every step's result while it loads the model."""
@@ -67,21 +73,41 @@ class _Operands:
         )
         multipliers = write("Transpose", write("Cast", self._multipliers, to=int(FLOAT)), perm=[0, 2, 1, 3])
         multipliers = write("Slice", write("Reshape", multipliers, [0, 0, 1, -1]), [0], self.outputs, [3])
-        scales = write("Mul", multipliers, write("Unsqueeze", self._by_column(0), [1]))
+        scales = write("Mul", multipliers, write("Unsqueeze", self.by_column(0), [1]))
         weight = write("Mul", write("Cast", values, to=int(FLOAT)), scales)
         return write("Slice", write("Reshape", weight, joined(write, [0, -1], self.outputs)), [0], self.inputs, [1])
 
-    def _rounded(self, rows: ir.Value) -> ir.Value:
-        write = self._body
+    def smoothed(self, rows: ir.Value, channels: ir.Value, write: Writer | None = None) -> ir.Value:
+        write = write or self._body
+        if not self._arithmetic.rounds_rows_to_bytes:
+            return rows
+        return write("Add", write("Mul", rows, row_of(write, channels, 2)), row_of(write, channels, 3))
+
+    def rounded(self, rows: ir.Value, channels: ir.Value, write: Writer | None = None) -> ir.Value:
+        """The rows have three axes."""
+        write = write or self._body
         if self._arithmetic is Arithmetic.BF16:
             return write("Cast", write("Cast", rows, to=int(ir.DataType.BFLOAT16)), to=int(FLOAT))
         if not self._arithmetic.rounds_rows_to_bytes:
             return rows
-        rows = write("Add", write("Mul", rows, row_of(write, self.channels, 2)), row_of(write, self.channels, 3))
+        rows = self.smoothed(rows, channels, write)
         low, high = write("ReduceMin", rows, [2]), write("ReduceMax", rows, [2])
         scale = write("Add", write("Div", write("Sub", high, low), np.float32(255)), np.float32(1e-30))
         integers = write("Round", write("Mul", write("Sub", rows, low), write("Reciprocal", scale)))
         return write("Add", write("Mul", integers, scale), low)
+
+
+class _Operands(Weights):
+    def __init__(self, body: FunctionBody, arithmetic: Arithmetic) -> None:
+        (self.source,) = body.inputs("source")
+        super().__init__(body, arithmetic, body.size_in("outputs"))
+        self.residual, self.mask = body.inputs("residual", "mask")
+        self.with_multipliers()
+
+    def multiplied(self, rows: ir.Value) -> ir.Value:
+        """[parts or 1, rows, inputs] to [parts, rows, outputs]."""
+        sums = self._body("MatMul", self.rounded(rows, self.channels), self.unpacked())
+        return self._body("Add", sums, self.by_column(2))
 
 
 class _WinogradOperands(_Operands):
@@ -89,9 +115,9 @@ class _WinogradOperands(_Operands):
 
     def multiplied(self, rows: ir.Value) -> ir.Value:
         write = self._body
-        taps = write("MatMul", np.linalg.pinv(TAPS_TO_POINTS), write("Reshape", self._weight(), [0, -1]))
+        taps = write("MatMul", np.linalg.pinv(TAPS_TO_POINTS), write("Reshape", self.unpacked(), [0, -1]))
         weight = write("Reshape", taps, joined(write, [-1], self.outputs))
-        return write("Add", write("MatMul", rows, weight), row_of(write, self._by_column(2), 0))
+        return write("Add", write("MatMul", rows, weight), row_of(write, self.by_column(2), 0))
 
 
 def _normalized(body: FunctionBody, x: ir.Value, channels: ir.Value) -> ir.Value:
@@ -109,6 +135,10 @@ def _normalized(body: FunctionBody, x: ir.Value, channels: ir.Value) -> ir.Value
         return write("Add", write("Mul", unit, row_of(write, channels, 0)), row_of(write, channels, 1))
 
     return body.when(body("Greater", kind, np.int64(NormKind.NONE)), scale, x)
+
+
+def norm(body: FunctionBody) -> list[ir.Value]:
+    return [_normalized(body, *body.inputs("source", "channels"))]
 
 
 def product(body: FunctionBody, arithmetic: Arithmetic, gives_norm: bool = False) -> list[ir.Value]:

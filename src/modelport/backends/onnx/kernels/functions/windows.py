@@ -16,10 +16,15 @@ def window_of(body: FunctionBody) -> dict[str, ir.Value]:
     return {name: body.attribute(name, "value_ints") for name in ("taps", "strides", "dilations", "pads")}
 
 
+def as_image(write: Writer, source: ir.Value) -> ir.Value:
+    """A sequence becomes an image of one line."""
+    image = write("Slice", joined(write, [1], write("Shape", source, start=1)), [-3], [END])
+    return reshaped(write, source, write("Shape", source, end=1), image)
+
+
 def write_patches(write: Writer, source: ir.Value, window: Mapping[str, NodeInput], fill: float = 0) -> ir.Value:
     """im2col: the patches as [batch, rows, columns, taps down, taps across, channels]."""
-    image = write("Slice", joined(write, [1], write("Shape", source, start=1)), [-3], [END])
-    result = reshaped(write, source, write("Shape", source, end=1), image)
+    result = as_image(write, source)
     # Every axis is spelt out, since ONNX Runtime goes wrong when it moves a Transpose through a Pad with `axes`.
     pads = write("Gather", joined(write, [0], window["pads"]), [0, 1, 2, 0, 0, 3, 4, 0])
     result = write("Pad", result, pads, np.float32(fill))

@@ -7,14 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import CONTRIB, attribute, rank, scalar
-from modelport.backends.onnx.kernels.operators import Activation, Epilogue
+from modelport.backends.onnx.kernels.operators import TANH_GELU, Activation, Epilogue
 from modelport.runtime.core.tensors import Array
 
 _MOST_NODES = 12
 _FAR = 1e30
 _REACH = np.concatenate([[1, 2], np.linspace(0.01, 12, 400), np.geomspace(12, _FAR, 200)])
 _POINTS = np.concatenate([_REACH, -_REACH])
-_TANH_GELU = Epilogue(Activation.SWISH, 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)
 
 _erf = np.vectorize(math.erf)
 
@@ -32,7 +31,7 @@ def _computed(epilogue: Epilogue, x: Array) -> Array:
 
 
 def _function_of(node: ir.Node) -> Callable[..., Array] | None:
-    gelu = _TANH_GELU if attribute(node, "approximate") == "tanh" else Epilogue(Activation.GELU)
+    gelu = TANH_GELU if attribute(node, "approximate") == "tanh" else Epilogue(Activation.GELU)
     known: dict[str, Callable[..., Array]] = {
         "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power, "Neg": np.negative,
         "Max": lambda *terms: np.max(np.broadcast_arrays(*terms), 0),

@@ -12,9 +12,11 @@ from modelport.backends.onnx.graph.nodes import (
     dims,
     integers,
     is_op,
+    only_consumer,
     operand,
     optional,
     producer,
+    scalar,
     with_dims,
 )
 from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Arithmetic
@@ -28,6 +30,24 @@ BY_POSITION, KEYS_BY_POSITION = [0, 2, 1, 3], [0, 3, 1, 2]
 
 def is_attention(node: ir.Node) -> bool:
     return node.domain == DOMAIN and node.op_type.startswith("Attention")
+
+
+def scale_each_product(node: ir.Node) -> ir.Value | None:
+    """With relative positions, the scores are a scaled sum of two products. One of those can then be the bias."""
+    total = producer(optional(node, 0), "Add") if is_op(node, "Mul", "Div") and scalar(node.inputs[1]) else None
+    if total is None or not only_consumer(total.outputs[0], node.op_type) or not dims(node.outputs[0]):
+        return None
+    if not producer(total.inputs[0], "MatMul"):
+        return None
+    if not all(dims(each) == dims(node.outputs[0]) for each in total.inputs) or not _ends_in_softmax(node.outputs[0]):
+        return None
+    write, sizes = Writer(node), dims(node.outputs[0]) or []
+    return write("Add", *(with_dims(write(node.op_type, each, node.inputs[1]), sizes) for each in total.inputs))
+
+
+def _ends_in_softmax(scores: ir.Value) -> bool:
+    masked = only_consumer(scores, "Add")
+    return bool(only_consumer(masked.outputs[0] if masked else scores, "Softmax"))
 
 
 def attention_as_kernel(node: ir.Node) -> ir.Value | None:

@@ -1,116 +1,182 @@
-"""Convolutions and poolings with channels last. Each is written between two transposes, which then cancel."""
+"""Convolutions with channels last. Each is written between two transposes, which then cancel."""
 
 import dataclasses
+import itertools
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from modelport.backends.onnx.graph.nodes import (
-    FLOAT,
-    Writer,
-    attribute,
-    constant,
-    dims,
-    is_op,
-    operand,
-    optional,
-    producer,
-    rank,
-    replace,
-    with_dims,
-)
+from modelport.backends.onnx.graph.nodes import Writer, attribute, constant, dims, is_op, operand, optional, with_dims
+from modelport.backends.onnx.kernels.functions.body import END, joined, reshaped
 from modelport.backends.onnx.kernels.fused import new_layer, write_pending
-from modelport.backends.onnx.kernels.operators import Epilogue, SlidingWindow
-from modelport.backends.onnx.kernels.patterns.activations import find_activation
-from modelport.backends.onnx.rewrites.channels_last import sink_past
-from modelport.runtime.engines.onnx.kernels import DOMAIN
+from modelport.backends.onnx.kernels.operators import POINTWISE, SlidingWindow
+from modelport.runtime.core.tensors import Array
 
 _LARGEST_WINDOW = 1 << 14
+_MOST_PHASES = 16  # Of a transposed convolution in groups, which takes a layer for each.
 
 
-def _to_last(axes: int) -> list[int]:
+def to_last(axes: int) -> list[int]:
     return [0, *range(2, axes), 1]
 
 
-def _to_first(axes: int) -> list[int]:
+def to_first(axes: int) -> list[int]:
     return [0, axes - 1, *range(1, axes - 1)]
 
 
-def _window(node: ir.Node, taps: list[int]) -> SlidingWindow | None:
-    count, padding = len(taps), attribute(node, "auto_pad", "NOTSET")
-    if count not in (1, 2) or padding not in ("NOTSET", "VALID") or attribute(node, "ceil_mode"):
+def permuted(last: ir.Value, first: ir.Value) -> ir.Value:
+    """Gives `last` the type and the sizes of `first`, with its channels last."""
+    last.type, sizes = first.type, dims(first)
+    return with_dims(last, [sizes[axis] for axis in to_last(len(sizes))]) if sizes else last
+
+
+def shape_of(write: Writer, value: ir.Value) -> ir.Value:
+    """A constant where it can be, since the runtime cannot infer a shape through the kernels."""
+    sizes = dims(value) or ["?"]
+    return (
+        write.constant(list(map(int, sizes))) if all(isinstance(size, int) for size in sizes) else write("Shape", value)
+    )
+
+
+def read_window(node: ir.Node, taps: list[int]) -> SlidingWindow | None:
+    if len(taps) not in (1, 2) or attribute(node, "ceil_mode"):
         return None
-    strides, dilations = (attribute(node, name, [1] * count) for name in ("strides", "dilations"))
-    pads = attribute(node, "pads", [0] * 2 * count)
-    if max(*taps, *strides, *dilations) > _LARGEST_WINDOW or min(pads) < 0:
+    strides, dilations = (attribute(node, name, [1] * len(taps)) for name in ("strides", "dilations"))
+    pads = _pads(node, [dilation * (count - 1) + 1 for count, dilation in zip(taps, dilations, strict=True)], strides)
+    if pads is None or max(*taps, *strides, *dilations) > _LARGEST_WINDOW or min(pads) < 0:
         return None
-    if count == 1:
+    return _in_two_axes(taps, strides, dilations, pads)
+
+
+def _in_two_axes(taps: list[int], strides: list[int], dilations: list[int], pads: list[int]) -> SlidingWindow:
+    if len(taps) == 1:
         return SlidingWindow([1, *taps], [1, *strides], [1, *dilations], [0, pads[0], 0, pads[1]])
     return SlidingWindow(taps, strides, dilations, pads)
 
 
+def _pads(node: ir.Node, reaches: list[int], strides: list[int]) -> list[int] | None:
+    """None where they depend on a size that is not fixed."""
+    padding = attribute(node, "auto_pad", "NOTSET")
+    if not padding.startswith("SAME"):
+        return list(attribute(node, "pads", [0] * 2 * len(reaches)))
+    totals, sizes = [], (dims(node.inputs[0]) or ["?"] * (2 + len(reaches)))[2:]
+    for size, reach, stride in zip(sizes, reaches, strides, strict=True):
+        if stride > 1 and not isinstance(size, int):
+            return None
+        totals.append(reach - (int(size) % stride or stride) if stride > 1 else reach - 1)
+    fewer, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    return fewer + more if padding == "SAME_UPPER" else more + fewer
+
+
+def _read_constants(node: ir.Node, op_type: str) -> tuple[Array, Array | None] | None:
+    weight = constant(node.inputs[1]) if is_op(node, op_type) else None
+    if weight is None or weight.dtype != np.float32 or weight.ndim not in (3, 4):
+        return None
+    bias = constant(optional(node, 2))
+    return None if bias is None and optional(node, 2) is not None else (weight, bias)
+
+
 def _channels_last(write: Writer, value: ir.Value, axes: int) -> ir.Value:
-    return _permuted(write("Transpose", value, perm=_to_last(axes)), value)
+    return permuted(write("Transpose", value, perm=to_last(axes)), value)
 
 
-def _permuted(last: ir.Value, first: ir.Value) -> ir.Value:
-    """Gives `last` the type and the sizes of `first`, with its channels last."""
-    last.type, sizes = first.type, dims(first)
-    return with_dims(last, [sizes[axis] for axis in _to_last(len(sizes))]) if sizes else last
+def write_convolution(
+    write: Writer, source: ir.Value, weight: Array, bias: Array | None, window: SlidingWindow, groups: int
+) -> ir.Value:
+    """`weight` is laid out as Conv takes it."""
+    matrix = np.moveaxis(weight, (0, 1), (-1, -2)).reshape(-1, len(weight))
+    is_depthwise = groups == len(weight) > 1 and weight.shape[1] == 1
+    is_pointwise = groups == 1 and dataclasses.replace(window, dilations=[1, 1]) == POINTWISE
+    layer = new_layer(matrix, bias, None if is_pointwise else window, 1 if is_depthwise else groups)
+    return write_pending(write, dataclasses.replace(layer, is_convolution=True, is_depthwise=is_depthwise), source)
 
 
 def convolution_as_layer(node: ir.Node) -> ir.Value | None:
-    weight = constant(node.inputs[1]) if is_op(node, "Conv") else None
-    if weight is None or weight.dtype != np.float32 or (window := _window(node, list(weight.shape[2:]))) is None:
+    if (found := _read_constants(node, "Conv")) is None:
         return None
-    bias = np.zeros(len(weight), np.float32) if optional(node, 2) is None else constant(node.inputs[2])
-    if bias is None:
+    weight, bias = found
+    if (window := read_window(node, list(weight.shape[2:]))) is None:
         return None
-    write, groups = Writer(node), attribute(node, "group", 1)
-    source = _channels_last(write, operand(node, 0), weight.ndim)
-    matrix = np.moveaxis(weight, (0, 1), (-1, -2)).reshape(-1, len(weight))
-    if groups == len(weight) > 1 and weight.shape[1] == 1:
-        result = write(f"{DOMAIN}.Depthwise", source, matrix, bias, **vars(window), **Epilogue().attributes)
-    elif groups == 1 and window == dataclasses.replace(window, taps=[1, 1], strides=[1, 1], pads=[0] * 4):
-        result = write_pending(write, new_layer(matrix, bias), source)
-    else:
-        result = write_pending(write, new_layer(matrix, bias, window, groups), source)
-    return write("Transpose", _permuted(result, node.outputs[0]), perm=_to_first(weight.ndim))
-
-
-def _to_channels_first(value: ir.Value | None) -> ir.Node | None:
-    node = producer(value, "Transpose")
-    order = attribute(node, "perm") if node else None
-    return node if order and len(order) in (3, 4) and order == _to_first(len(order)) else None
-
-
-def keep_channels_last(node: ir.Node) -> ir.Value | None:
-    """Carry a transpose past `node`, towards the next convolution."""
-    swap = _to_channels_first(optional(node, 0))
-    if swap and is_op(node, "MaxPool", "GlobalAveragePool"):
-        result = _pooled(node, operand(swap, 0), len(attribute(swap, "perm")))
-    else:
-        result = sink_past(node, _to_channels_first)
-    moved = producer(result, "Transpose")
-    if moved and attribute(moved, "perm") == _to_first(rank(node.outputs[0]) or 0):
-        _permuted(operand(moved, 0), node.outputs[0])
-    return result
-
-
-def _pooled(node: ir.Node, source: ir.Value, axes: int) -> ir.Value | None:
     write = Writer(node)
-    if node.op_type == "GlobalAveragePool":
-        return write("Transpose", write("ReduceMean", source, list(range(1, axes - 1))), perm=_to_first(axes))
-    window = _window(node, attribute(node, "kernel_shape"))
-    if window is None or len(node.outputs) > 1 or node.outputs[0].dtype != FLOAT:
+    source = _channels_last(write, operand(node, 0), weight.ndim)
+    result = write_convolution(write, source, weight, bias, window, attribute(node, "group", 1))
+    return write("Transpose", permuted(result, node.outputs[0]), perm=to_first(weight.ndim))
+
+
+@dataclass(frozen=True)
+class _Phases:
+    """One axis of a transposed convolution. Each input position gives `stride` results, each by a plain convolution.
+
+    Those have `taps` and `pads`, and then `crops` are taken off either end.
+    """
+
+    stride: int
+    taps: int
+    pads: tuple[int, int]
+    crops: tuple[int, int]
+
+
+def _phases(reach: int, stride: int, before: int, after: int) -> _Phases:
+    taps = -(-reach // stride)
+    crops = before, taps * stride - reach + after
+    saved = [min(crop // stride, taps - 1) for crop in crops]  # Whole positions need not be computed.
+    pads = taps - 1 - saved[0], taps - 1 - saved[1]
+    return _Phases(stride, taps, pads, (crops[0] - saved[0] * stride, crops[1] - saved[1] * stride))
+
+
+def _weights_by_phase(weight: Array, axes: list[_Phases], dilations: list[int], groups: int) -> list[Array]:
+    """From ConvTranspose's layout to one of Conv's for each phase."""
+    inputs, outputs, *taps = weight.shape
+    spread = np.zeros((inputs, outputs, *(each.taps * each.stride for each in axes)), np.float32)
+    places = [slice(0, count * step, step) for count, step in zip(taps, dilations, strict=True)]
+    spread[(..., *places)] = weight
+    turned = (
+        spread.reshape(groups, -1, *spread.shape[1:]).swapaxes(1, 2).reshape(groups * outputs, -1, *spread.shape[2:])
+    )
+    by_axis = [[slice(phase, None, each.stride) for phase in range(each.stride)] for each in axes]
+    return [np.flip(turned[(..., *phase)], range(2, weight.ndim)) for phase in itertools.product(*by_axis)]
+
+
+def transposed_as_layer(node: ir.Node) -> ir.Value | None:
+    found = _read_constants(node, "ConvTranspose")
+    if found is None or attribute(node, "output_shape") or attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
         return None
-    return write("Transpose", write(f"{DOMAIN}.Pooling", source, **vars(window)), perm=_to_first(axes))
+    (weight, bias), groups, count = found, attribute(node, "group", 1), found[0].ndim - 2
+    strides, dilations = (attribute(node, name, [1] * count) for name in ("strides", "dilations"))
+    pads, longer = attribute(node, "pads", [0] * 2 * count), attribute(node, "output_padding", [0] * count)
+    reaches = [dilation * (taps - 1) + 1 for taps, dilation in zip(weight.shape[2:], dilations, strict=True)]
+    axes = [_phases(reaches[at], strides[at], pads[at], pads[count + at] - longer[at]) for at in range(count)]
+    if min(pads) < 0 or max(dilations) > 2 or (groups > 1 and np.prod(strides) > _MOST_PHASES):
+        return None
+    sides = [each.pads[side] for side in (0, 1) for each in axes]
+    write, window = Writer(node), _in_two_axes([each.taps for each in axes], [1] * count, [1] * count, sides)
+    source, kernels = (
+        _channels_last(write, operand(node, 0), weight.ndim),
+        _weights_by_phase(weight, axes, dilations, groups),
+    )
+    if groups == 1:
+        repeated = None if bias is None else np.tile(bias, len(kernels))
+        result = write_convolution(write, source, np.concatenate(kernels), repeated, window, 1)
+    else:
+        result = write(
+            "Concat", *(write_convolution(write, source, each, bias, window, groups) for each in kernels), axis=-1
+        )
+    if (given := dims(source)) and all(isinstance(size, int) for size in given):
+        positions = [int(size) + sum(each.pads) - each.taps + 1 for size, each in zip(given[1:], axes, strict=False)]
+        with_dims(result, [given[0], *positions, len(kernels) * len(kernels[0])])
+    result = _interleaved(write, result, strides, len(kernels[0]))
+    if any(crop for each in axes for crop in each.crops):
+        starts, ends = [each.crops[0] for each in axes], [-each.crops[1] or END for each in axes]
+        result = write("Slice", result, starts, ends, list(range(1, 1 + count)))
+    return write("Transpose", permuted(result, node.outputs[0]), perm=to_first(weight.ndim))
 
 
-def fuse_depthwise_epilogue(graph: ir.Graph) -> None:
-    """Each depthwise convolution takes over the activation after it, which the next cleaning removes."""
-    for node in graph.all_nodes():
-        if (node.domain, node.op_type) == (DOMAIN, "Depthwise") and (found := find_activation(node.outputs[0])):
-            end, epilogue = found
-            attributes = dict(node.attributes) | epilogue.attributes
-            replace(end, Writer(node)(f"{DOMAIN}.Depthwise", *node.inputs, **attributes))
+def _interleaved(write: Writer, phases: ir.Value, strides: list[int], channels: int) -> ir.Value:
+    """The phases move from the channels to the positions."""
+    leading = write("Slice", shape_of(write, phases), [0], [-1])
+    shape = joined(write, write("Mul", leading, [1, *strides]), [channels])
+    if len(strides) == 2 and strides[0] > 1:
+        lines = reshaped(write, phases, leading, [strides[0], strides[1] * channels])
+        phases = write("Transpose", lines, perm=[0, 1, 3, 2, 4])
+    return write("Reshape", phases, shape, allowzero=1)

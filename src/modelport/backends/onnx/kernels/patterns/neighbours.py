@@ -31,8 +31,8 @@ def fuse_neighbours(graph: ir.Graph) -> None:
     fusions = (_restore_axes, _fold_constant, _fuse_activation, _fuse_gate, _fuse_residual, _fuse_activation)
     fusion: Callable[[ir.Node, FusedLayer], ir.Node | None]
     for fusion in (*fusions, _merge_siblings, _fuse_norm):
-        for start, _ in pending_layers(graph):
-            node: ir.Node | None = start
+        for start, own in pending_layers(graph):
+            node: ir.Node | None = None if own.recurrence else start
             while node is not None and node.graph is not None and (layer := layer_of(node)):
                 node = fusion(node, layer)
     graph.sort()
@@ -100,7 +100,14 @@ def _fuse_gate(node: ir.Node, layer: FusedLayer) -> ir.Node | None:
     other = _other_operand(times, node.outputs[0])
     twin = other.producer()
     second = layer_of(twin) if twin is not node and only_consumer(other, "Mul") else None
-    if twin is None or second is None or second.window or not second.is_linear or second.columns != layer.columns:
+    if (
+        twin is None
+        or second is None
+        or second.window
+        or second.recurrence
+        or not second.is_linear
+        or second.columns != layer.columns
+    ):
         return None
     if twin.inputs[SOURCE] is not node.inputs[SOURCE]:
         return None
@@ -110,7 +117,7 @@ def _fuse_gate(node: ir.Node, layer: FusedLayer) -> ir.Node | None:
 
 def _fuse_residual(node: ir.Node, layer: FusedLayer) -> ir.Node | None:
     add = only_consumer(node.outputs[0], "Add")
-    if add is None or layer.epilogue.clips or optional(node, RESIDUAL) is not None:
+    if add is None or layer.is_depthwise or layer.epilogue.clips or optional(node, RESIDUAL) is not None:
         return None
     residual = _other_operand(add, node.outputs[0])
     own, added = dims(node.outputs[0]), dims(residual)
@@ -133,7 +140,7 @@ def _merge_siblings(node: ir.Node, layer: FusedLayer) -> None:
     source, siblings = operand(node, SOURCE), {}
     for reader in source.consumers():
         found = layer_of(reader) if reader.graph is node.graph and reader.inputs[SOURCE] is source else None
-        if found and found.is_linear and not found.window and optional(reader, RESIDUAL) is None:
+        if found and found.is_linear and not (found.window or found.recurrence) and optional(reader, RESIDUAL) is None:
             siblings[reader] = found
     if node not in siblings or len(siblings) < 2:
         return

@@ -4,9 +4,13 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import (
+    FLOAT,
+    Writer,
     attribute,
     constant,
+    dims,
     is_op,
+    only_consumer,
     operand,
     optional,
     producer,
@@ -17,6 +21,7 @@ from modelport.backends.onnx.graph.nodes import (
 from modelport.backends.onnx.kernels.fused import RowNorm
 from modelport.backends.onnx.kernels.operators import NormKind
 from modelport.backends.onnx.rewrites.activations import averaged
+from modelport.runtime.engines.onnx.kernels import DOMAIN
 
 _OPERATORS = {"LayerNormalization": NormKind.LAYER, "RMSNormalization": NormKind.RMS}
 
@@ -35,6 +40,19 @@ def find_norm(result: ir.Value, width: int) -> tuple[ir.Value, RowNorm] | None:
     if found is None:
         return None
     return found[0], RowNorm(NormKind.RMS, found[1], np.ones(width, np.float32), np.zeros(width, np.float32))
+
+
+def norm_as_kernel(node: ir.Node) -> ir.Value | None:
+    """For a norm that no product follows."""
+    width = (dims(node.outputs[0]) or ["?"])[-1]
+    is_alone = len(node.outputs) == 1 and node.outputs[0].dtype == FLOAT
+    if not is_alone or not isinstance(width, int) or (found := find_norm(node.outputs[0], width)) is None:
+        return None
+    source, norm = found
+    if is_op(node, "Div", "Mul") and (scaled := only_consumer(node.outputs[0], "Mul")) and split_constant(scaled):
+        return None  # It is taken with its scales.
+    channels = np.stack([norm.scale, norm.shift])
+    return Writer(node)(f"{DOMAIN}.Norm", source, channels, norm=int(norm.kind), epsilon=norm.epsilon)
 
 
 def _from_operator(node: ir.Node, width: int) -> tuple[ir.Value, RowNorm] | None:

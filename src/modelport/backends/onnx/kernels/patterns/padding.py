@@ -21,7 +21,9 @@ def skip_padding(graph: ir.Graph, name: str, signature: Signature) -> bool:
     outputs = {index: spec for index, spec in enumerate(signature.outputs) if sizes[1] in spec.shape}
     if any(spec.dtype != "float32" or list(spec.shape[:2]) != sizes for spec in outputs.values()):
         return False
-    places = {node: MASK for node, layer in pending_layers(graph) if not layer.window}
+    places = {
+        node: MASK for node, layer in pending_layers(graph) if not (layer.window or layer.chains or layer.recurrence)
+    }
     places |= {node: ATTENTION_MASK for node in graph if is_attention(node)}
     places = {node: index for node, index in places.items() if (dims(node.inputs[0]) or [])[:-1] == sizes}
     if not places:
