@@ -31,7 +31,7 @@ def run(network, arguments):
     folder.mkdir(parents=True, exist_ok=True)
     stages = {
         "facts.json": (prepare.prepare, network, arguments.data, folder),
-        "search.json": (contest.search, network, arguments.data, folder),
+        "search.json": (contest.search, network, arguments.data, folder, arguments.to),
         "result.json": (contest.race, network, folder, arguments.threads),
     }
     for file in () if arguments.reuse else ("search.json", "result.json"):
@@ -64,7 +64,7 @@ def print_rows(results, threads):
         (best, ratio), (rejected, over_rejected) = fastest(result, threads, True), fastest(result, threads, False)
         cells = [
             network.name + " (set aside)" * network.is_set_aside,
-            f"{'module' if result['is_module'] else 'ONNX'}, {'dynamic' if network.is_dynamic else 'fixed'}",
+            f"{'module' if result['is_module'] else 'ONNX'}, {'dynamic' if result['is_dynamic'] else 'fixed'}",
             result["chosen"],
             f"{own['snr_db']:.0f}" + " (**misses the gate**)" * bool(own["problem"]),
             f"{ms:.3g}",
@@ -105,6 +105,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=[each.name for each in NETWORKS], metavar="NAME")
     parser.add_argument("--work", type=Path, default=Path("out/families"))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--to", nargs="+", help="search only these formats, which is quicker and can only do worse")
     parser.add_argument("--reuse", action="store_true", help="go on with a run that was stopped")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")

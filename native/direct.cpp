@@ -9,12 +9,15 @@
 #include "band.h"
 #include "operators.h"
 #include "scratch.h"
+#include "tiling.h"
 #include "weights.h"
 
 namespace modelport {
 namespace {
 
-constexpr int64_t kTilePositions = 192, kWidestTile = 64;
+// Small tiles have finer scales, but round more of their neighbours' pixels again. That may take this share of the time.
+constexpr double kHaloShare = 0.02;
+constexpr int64_t kLargeBand = 1 << 15, kBlockTiles = 11;
 constexpr int64_t kBlockFloats = 6 << 10;  // Rows that stay in the first-level cache from the input to the result.
 constexpr double kMostBandFloats = 1 << 28;
 
@@ -68,7 +71,7 @@ void run_pointwise(const Call& call, const Operands& job) {
   const BoundChain& source = job.source;
   const int64_t inputs = source.columns(), tile_rows = job.path.tile_rows;
   // Large weights are read from the second-level cache, or from memory, once for each block.
-  const int64_t fewest = job.weights.steps * job.weights.panels > 1024 ? 11 * tile_rows : 4 * tile_rows;
+  const int64_t fewest = job.weights.steps * job.weights.panels > 1024 ? kBlockTiles * tile_rows : 4 * tile_rows;
   const int64_t block = most(fewest, kBlockFloats / (inputs + job.outputs) / tile_rows * tile_rows);
   const int64_t row_floats = round_up(inputs, kPanel), rounded_bytes = row_bytes(inputs, precision);
   const Rows plain = source.in_place();
@@ -109,57 +112,59 @@ void run_pointwise(const Call& call, const Operands& job) {
   });
 }
 
+Tiling choose_tiling(const Operands& job, const Window& window, const Sliding& sliding) {
+  const auto channels = static_cast<double>(job.channels), pixel_cost = job.source.cost() + channels / 2;
+  const double allowed = kHaloShare * job.weights.cost() * static_cast<double>(job.weights.panels);
+  Tiling chosen(window, sliding, kLargestTile);
+  const double fewest_pixels = chosen.pixels_for_each();
+  for (int64_t positions = kLargestTile / 2; positions >= kSmallestTile; positions /= 2) {
+    const Tiling smaller(window, sliding, positions);
+    const double more = smaller.pixels_for_each() - fewest_pixels;
+    const bool outgrows_cache = chosen.pixels() * channels > kLargeBand && more < fewest_pixels;
+    if (!outgrows_cache && (is_float(job.weights.precision) || more * pixel_cost > allowed)) break;
+    chosen = smaller;
+  }
+  require(chosen.pixels() * channels <= kMostBandFloats, "the window reaches too far");
+  return chosen;
+}
+
 class WindowWork {
  public:
   WindowWork(const Operands& job, const Window& window, const Sliding& sliding)
-      : job_(job), window_(window), sliding_(sliding), item_(item_bytes(job.weights.precision)) {
-    const int64_t lines = sliding.rows(), columns = sliding.columns();
-    const int64_t widest = most(kWidestTile, kTilePositions / lines);
-    width_ = divide_up(columns, divide_up(columns, widest));
-    if (width_ < columns) width_ = round_up(width_, 6);
-    lines_ = divide_up(lines, divide_up(lines, divide_up(kTilePositions, width_)));
-    across_ = divide_up(columns, width_);
-    down_ = divide_up(lines, lines_);
-    pitch_ = reach(1, width_);
-    const double floats = static_cast<double>(reach(0, lines_)) * static_cast<double>(pitch_ * job.channels);
-    require(floats <= kMostBandFloats, "the window reaches too far");
-    band_floats_ = reach(0, lines_) * pitch_ * job.channels;
-  }
+      : job_(job),
+        window_(window),
+        sliding_(sliding),
+        tiling_(choose_tiling(job, window, sliding)),
+        item_(item_bytes(job.weights.precision)),
+        pitch_(tiling_.reach(1, tiling_.width)),
+        band_room_(round_up(tiling_.reach(0, tiling_.lines) * pitch_ * job.channels + kRowPadding, kLine)),
+        block_(most(kBlockTiles * job.path.tile_rows, round_up(tiling_.lines * tiling_.width, job.path.tile_rows))),
+        bands_(divide_up(block_, tiling_.lines * tiling_.width) + 1) {}
 
-  // A row of the grid is a few positions of a tile. Tiles at the edges may have fewer such rows, so they are counted.
   void run(const Call& call) const {
-    const int64_t tile_rows = job_.path.tile_rows, tiles = down_ * across_;
-    Sizes before(static_cast<size_t>(tiles) + 1);
-    for (size_t tile = 0; tile + 1 < before.size(); tile++) {
-      const Tile own = tile_at(static_cast<int64_t>(tile));
-      before[tile + 1] = before[tile] + divide_up(own.lines * own.width, tile_rows);
-    }
-    const int64_t in_image = before.back();
-    const double pixels = static_cast<double>(band_floats_ / job_.channels) / static_cast<double>(lines_ * width_);
-    const double row_cost = pixels * (job_.source.cost() + static_cast<double>(job_.channels) / 2);
-    Work work = job_.work(sliding_.batch() * in_image, row_cost);
-    work.task_cost = row_cost * static_cast<double>(lines_ * width_) / 2;  // A band that two tasks share is made twice.
+    const int64_t tile_rows = job_.path.tile_rows;
+    const double pixel_cost = job_.source.cost() + static_cast<double>(job_.channels) / 2;
+    Work work = job_.work(divide_up(sliding_.positions(), tile_rows), tiling_.pixels_for_each() * pixel_cost);
+    work.task_cost = tiling_.pixels() * pixel_cost;  // A band that two tasks share is made twice.
     call.share(work, [&](Range rows, Range own) {
       const Memory memory = lay_out();
-      for (int64_t row = rows.first; row < rows.end;) {
-        const int64_t inner = row % in_image;
-        const auto next = std::upper_bound(before.begin(), before.end(), inner);
-        const int64_t count = least(rows.end - row, *next - inner), first = inner - next[-1];
-        const Tile tile = tile_at(next - before.begin() - 1);
-        const Range positions = Range{first, first + count}.in_items(tile_rows, tile.lines * tile.width);
-        run_tile(row / in_image, tile, positions, job_.panels_of(own), memory);
-        row += count;
+      for (Range rest = rows.in_items(tile_rows, sliding_.positions()); rest.size();) {
+        rest.first += run_block(rest, job_.panels_of(own), memory);
       }
     });
   }
 
  private:
-  struct Tile {
-    int64_t top, left, lines, width;
+  // Some positions of a tile. `corner` is the row of the result for its first.
+  struct Piece {
+    Tiling::Tile tile;
+    Range positions;
+    int64_t corner;
   };
   struct Memory {
     float* floats;
-    uint8_t* rounded;
+    uint8_t* bands;
+    Piece* pieces;
     RowScale* scales;
     const uint8_t** starts;
     int64_t* places;
@@ -167,23 +172,14 @@ class WindowWork {
     int64_t runs;
   };
 
-  // The pixels that so many positions read along an axis.
-  int64_t reach(size_t axis, int64_t positions) const {
-    return (positions - 1) * window_.strides[axis] + (window_.taps[axis] - 1) * window_.dilations[axis] + 1;
-  }
-
-  Tile tile_at(int64_t number) const {
-    const int64_t top = number / across_ * lines_, left = number % across_ * width_;
-    return {top, left, least(lines_, sliding_.rows() - top), least(width_, sliding_.columns() - left)};
-  }
-
   Memory lay_out() const {
     Layout layout;
-    const auto floats = layout.add<float>(band_floats_ + kRowPadding);
-    const auto rounded = layout.add<uint8_t>(item_ == 4 ? 0 : (band_floats_ + kRowPadding) * item_);
-    const auto scales = layout.add<RowScale>(lines_ * width_);
-    const auto starts = layout.add<const uint8_t*>(lines_ * width_);
-    const auto places = layout.add<int64_t>(lines_ * width_);
+    const auto floats = layout.add<float>(item_ == 4 ? 0 : band_room_);
+    const auto bands = layout.add<uint8_t>(bands_ * band_room_ * item_);
+    const auto pieces = layout.add<Piece>(bands_);
+    const auto scales = layout.add<RowScale>(block_);
+    const auto starts = layout.add<const uint8_t*>(block_);
+    const auto places = layout.add<int64_t>(block_);
     const auto offsets = layout.add<int32_t>(job_.weights.steps);
     uint8_t* memory = layout.take(Use::kInner);
     Sizes taps;
@@ -193,45 +189,56 @@ class WindowWork {
       }
     }
     const int64_t runs = list_offsets(job_.weights, taps, job_.channels, offsets.in(memory));
-    return {floats.in(memory),
-            rounded.in(memory),
-            scales.in(memory),
-            starts.in(memory),
-            places.in(memory),
-            offsets.in(memory),
-            runs};
+    return {floats.in(memory), bands.in(memory), pieces.in(memory), scales.in(memory), starts.in(memory),
+            places.in(memory), offsets.in(memory), runs};
   }
 
-  void run_tile(int64_t image, const Tile& tile, Range positions, Range panels, const Memory& memory) const {
-    const Band band{image,
-                    tile.top * window_.strides[0] - window_.pads[0],
-                    tile.left * window_.strides[1] - window_.pads[1],
-                    reach(0, tile.lines),
-                    pitch_,
-                    job_.channels};
-    fill_band(job_.path, job_.source, sliding_, band, memory.floats);
-    const auto* left = reinterpret_cast<const uint8_t*>(memory.floats);
-    if (item_ != 4) {
-      left = memory.rounded;
-      const RowScale scale = job_.path.round_band(job_.preparation(job_.channels), memory.floats, band.floats(),
-                                                  window_.taps[0] * window_.taps[1], memory.rounded);
-      std::fill_n(memory.scales, positions.size(), scale);
+  // Takes as many of the tiles as fill a block, and returns the count of their positions.
+  int64_t run_block(Range rest, Range panels, const Memory& memory) const {
+    const int64_t columns = sliding_.columns(), in_image = sliding_.rows() * columns;
+    int64_t rows = 0, count = 0;
+    for (; count < bands_ && rows < rest.size(); count++) {
+      const int64_t image = (rest.first + rows) / in_image;
+      const auto [tile, first] = tiling_.find(rest.first + rows - image * in_image);
+      const int64_t size = least(rest.size() - rows, tile.lines * tile.width - first);
+      if (rows + size > block_) break;
+      memory.pieces[count] = {tile, {first, first + size}, image * in_image + tile.top * columns + tile.left};
+      prepare(image, memory.pieces[count], memory.bands + count * band_room_ * item_, rows, memory);
+      rows += size;
     }
-    const int64_t pixel_bytes = job_.channels * item_, columns = sliding_.columns();
+    job_.multiply({memory.starts, memory.places, memory.scales, rows, memory.offsets, memory.runs, memory.bands, 0},
+                  panels, job_.result.data());
+    for (const Piece* piece = memory.pieces; piece < memory.pieces + count; piece++) {
+      // The lines of a tile that is as wide as the image follow each other.
+      const int64_t width = piece->tile.width == columns ? piece->positions.end : piece->tile.width;
+      for_lines(width, piece->positions, [&](int64_t y, Range own) {
+        const int64_t line = piece->corner + y * columns;
+        job_.result.finish({line + own.first, line + own.end}, job_.columns_of(panels));
+      });
+    }
+    return rows;
+  }
+
+  // Its positions become the block's rows from `row` on.
+  void prepare(int64_t image, const Piece& piece, uint8_t* target, int64_t row, const Memory& memory) const {
+    const Tiling::Tile& tile = piece.tile;
+    const int64_t top = tile.top * window_.strides[0] - window_.pads[0];
+    const int64_t left = tile.left * window_.strides[1] - window_.pads[1];
+    const Band band{image, top, left, tiling_.reach(0, tile.lines), pitch_, job_.channels};
+    fill_band(job_.path, job_.source, sliding_, band, item_ == 4 ? reinterpret_cast<float*>(target) : memory.floats);
+    if (item_ != 4) {
+      const int64_t taps = window_.taps[0] * window_.taps[1];
+      const RowScale scale = job_.path.round_band(job_.preparation(job_.channels), memory.floats, band.floats(), taps, target);
+      std::fill_n(memory.scales + row, piece.positions.size(), scale);
+    }
+    const int64_t pixel_bytes = job_.channels * item_, outputs = job_.outputs;
     const int64_t down = window_.strides[0] * pitch_ * pixel_bytes, across = window_.strides[1] * pixel_bytes;
-    const int64_t corner = (image * sliding_.rows() + tile.top) * columns + tile.left, outputs = job_.outputs;
-    for_lines(tile.width, positions, [&](int64_t y, Range own) {
-      const int64_t number = y * tile.width - positions.first;
-      for (int64_t x = own.first; x < own.end; x++) {
-        memory.starts[number + x] = left + y * down + x * across;
-        memory.places[number + x] = (y * columns + x) * outputs;
+    for_lines(tile.width, piece.positions, [&](int64_t y, Range own) {
+      const int64_t line = piece.corner + y * sliding_.columns();
+      for (int64_t x = own.first; x < own.end; x++, row++) {
+        memory.starts[row] = target + y * down + x * across;
+        memory.places[row] = (line + x) * outputs;
       }
-    });
-    job_.multiply({memory.starts, memory.places, memory.scales, positions.size(), memory.offsets, memory.runs, left, 0},
-                  panels, job_.result.data() + corner * outputs);
-    // The lines of a tile that is as wide as the image follow each other.
-    for_lines(tile.width == columns ? positions.end : tile.width, positions, [&](int64_t y, Range own) {
-      job_.result.finish({corner + y * columns + own.first, corner + y * columns + own.end}, job_.columns_of(panels));
     });
   }
 
@@ -245,8 +252,8 @@ class WindowWork {
   const Operands& job_;
   const Window& window_;
   const Sliding& sliding_;
-  const int64_t item_;
-  int64_t lines_, width_, down_, across_, pitch_, band_floats_;
+  const Tiling tiling_;
+  const int64_t item_, pitch_, band_room_, block_, bands_;
 };
 
 class Direct : public Kernel {

@@ -7,9 +7,9 @@
 namespace modelport {
 namespace {
 
-constexpr double kWakingCost = 4000, kCostForEachThread = 20, kTaskCost = 100;
+constexpr double kWakingCost = 14000, kCostForEachThread = 20, kTaskCost = 100;
 // Threads are never equally fast. If each has several tasks, the quick ones take over those of the slow.
-constexpr double kUnevenness = 0.12;
+constexpr double kUnevenness = 0.3;
 constexpr int64_t kMostWaves = 8;
 
 std::atomic<double*> counts{nullptr};

@@ -86,6 +86,7 @@ struct Sequences {
       Gates job{phase.cell, weights.precision, {}, {}, nullptr, size, nullptr, nullptr, nullptr, nullptr, 0};
       for (int64_t gate = 0; gate < phase.gates; gate++) {
         const int64_t at = (direction * gates + phase.first_gate + gate) * weights.panels + panel;
+        fetch_inputs(step, direction, rows.first, phase.first_gate + gate, {panel, panel + width});
         uint32_t* target = sums.in(own) + gate * gate_sums;
         path.multiply({weights.precision, rounded.in(own), count, bytes, weights.at(at), weights.multipliers_at(at),
                        width, weights.steps, weights.steps, target, kStrip});
@@ -101,6 +102,18 @@ struct Sequences {
     }
   }
 
+  int64_t place_of(int64_t step, int64_t direction, int64_t row) const {
+    const int64_t time = direction || heading == Heading::kReverse ? lengths[row] - 1 - step : step;
+    return (time * batch + row) * directions + direction;
+  }
+
+  // They come from memory while the state is multiplied.
+  void fetch_inputs(int64_t step, int64_t direction, int64_t row, int64_t gate, Range panels) const {
+    if (step >= lengths[row]) return;
+    const float* first = inputs + (place_of(step, direction, row) * gates + gate) * size;
+    for (int64_t panel = panels.first; panel < panels.end; panel++) __builtin_prefetch(first + panel * kPanel);
+  }
+
   void apply_gates(Gates& job, int64_t step, int64_t direction, int64_t row, int64_t column, int64_t gate) const {
     const int64_t state = (direction * batch + row) * size + column;
     job.before = hidden[step % 2] + state;
@@ -109,8 +122,7 @@ struct Sequences {
       std::copy_n(job.before, job.columns, job.after);
       return;
     }
-    const int64_t time = direction || heading == Heading::kReverse ? lengths[row] - 1 - step : step;
-    const int64_t place = (time * batch + row) * directions + direction;
+    const int64_t place = place_of(step, direction, row);
     job.inputs = inputs + (place * gates + gate) * size + column;
     job.memory = memory + state;
     job.result = job.cell == Cell::kGruBeforeReset ? reset + state : result + place * size + column;

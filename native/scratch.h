@@ -8,6 +8,9 @@ namespace modelport {
 // Outer memory holds packed operands, while the steps that work on them, in any thread, use inner memory.
 enum class Use { kOuter, kInner };
 
+// Bytes of outer memory. More would not stay in the caches from the step that writes them to those that read them.
+constexpr int64_t kMostShared = 4 << 20;
+
 // Aligned to a cache line, and valid until this thread next asks for the same use. Throws std::bad_alloc.
 uint8_t* scratch(Use use, int64_t bytes);
 

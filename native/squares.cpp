@@ -33,17 +33,46 @@ class SquaresWork {
     const Work work{sliding_.batch() * down_ * across_, divide_up(weights_.panels, path_.tile_panels),
                     points + 400 * panels + chain, 24 * source_.cost() + 45 * static_cast<double>(channels_),
                     4 * points};
-    // Weights that outgrow the second-level cache are read for each block, so that a block has more squares.
+    // With few squares, it pays to prepare them once, so that each thread reads only its share of the weights.
+    const Work preparing{work.rows, 1, work.row_cost};
+    Work multiplying = work;
+    multiplying.row_cost /= 8;
+    const bool is_small = work.rows && prepared_bytes(work.rows) <= kMostShared;
+    uint8_t* shared = nullptr;
+    if (is_small && call.plan(preparing).cost + call.plan(multiplying).cost < call.plan(work).cost) {
+      shared = scratch(Use::kOuter, prepared_bytes(work.rows));
+      call.share(preparing, [&](Range squares, Range) { prepare(squares, lay_out(shared, work.rows, squares.first)); });
+    }
+    // Weights that outgrow the second-level cache are read for each block, so there a block has more squares.
     const int64_t largest = path_.tile_rows * (weights_.steps * weights_.panels > 32 ? 4 : 2);
-    call.share(work, [&](Range squares, Range own) {
+    call.share(shared ? multiplying : work, [&](Range squares, Range own) {
       const int64_t size = round_up(divide_up(squares.size(), divide_up(squares.size(), largest)), path_.tile_rows);
       for (int64_t first = squares.first; first < squares.end; first += size) {
-        run_block({first, least(squares.end, first + size)}, own.in_items(path_.tile_panels, weights_.panels));
+        const Range block{first, least(squares.end, first + size)};
+        const Prepared rows = shared ? lay_out(shared, work.rows, first)
+                                     : lay_out(scratch(Use::kOuter, prepared_bytes(block.size())), block.size(), 0);
+        if (!shared) prepare(block, rows);
+        multiply(block, rows, own.in_items(path_.tile_panels, weights_.panels));
       }
     });
   }
 
  private:
+  // The rounded rows of one point after another, and their scales square by square.
+  struct Prepared {
+    uint8_t* numbers;
+    RowScale* scales;
+    int64_t point_bytes;
+  };
+
+  // Odd numbers of cache lines lie between the points, so that they do not compete for places in the cache.
+  int64_t point_bytes(int64_t squares) const { return (squares * row_bytes_) | kLine; }
+  int64_t prepared_bytes(int64_t squares) const { return kPoints * (point_bytes(squares) + 8 * squares); }
+  Prepared lay_out(uint8_t* memory, int64_t squares, int64_t first) const {
+    auto* scales = reinterpret_cast<RowScale*>(memory + kPoints * point_bytes(squares));
+    return {memory + first * row_bytes_, scales + first * kPoints, point_bytes(squares)};
+  }
+
   // Squares that lie side by side, from the block's square `number` on.
   struct Run {
     int64_t image, top, left, number, count;
@@ -63,19 +92,12 @@ class SquaresWork {
     return (run.image * sliding_.rows() + run.top) * sliding_.columns() + run.left;
   }
 
-  void run_block(Range squares, Range panels) const {
-    // Odd numbers of cache lines lie between the points, so that they do not compete for places in the cache.
-    const int64_t rows = squares.size(), width = path_.tile_panels * kPanel;
-    const int64_t point_bytes = (rows * row_bytes_) | kLine, point_sums = (rows * width) | kPanel;
+  void prepare(Range squares, const Prepared& target) const {
     const int64_t point_floats = round_up(channels_, kPanel) | kPanel;
     Layout layout;
-    const auto band = layout.add<float>((kSquare + 2) * (kSquare * least(rows, across_) + 2) * channels_);
+    const auto band = layout.add<float>((kSquare + 2) * (kSquare * least(squares.size(), across_) + 2) * channels_);
     const auto points = layout.add<float>(kPoints * point_floats);
-    const auto rounded = layout.add<uint8_t>(kPoints * point_bytes);
-    const auto scales = layout.add<RowScale>(rows * kPoints);
-    const auto sums = layout.add<uint32_t>(kPoints * point_sums);
     uint8_t* memory = layout.take(Use::kInner);
-
     const Preparation in_int16{Precision::kInt16, channels_, Norm::kNone, 0, nullptr, nullptr, nullptr, nullptr};
     for_runs(squares, [&](const Run& run) {
       const int64_t pitch = kSquare * run.count + 2;
@@ -84,22 +106,27 @@ class SquaresWork {
       for (int64_t at = 0, row = run.number; at < run.count; at++, row++) {
         path_.spread_square(band.in(memory) + at * kSquare * channels_, pitch * channels_, channels_, points.in(memory),
                             point_floats);
-        path_.round_rows(in_int16, {points.in(memory), kPoints, point_floats, rounded.in(memory) + row * row_bytes_,
-                                    point_bytes, scales.in(memory) + row * kPoints});
+        path_.round_rows(in_int16, {points.in(memory), kPoints, point_floats, target.numbers + row * row_bytes_,
+                                    target.point_bytes, target.scales + row * kPoints});
       }
     });
+  }
+
+  void multiply(Range squares, const Prepared& prepared, Range panels) const {
+    const int64_t rows = squares.size(), width = path_.tile_panels * kPanel, point_sums = (rows * width) | kPanel;
+    auto* sums = reinterpret_cast<uint32_t*>(scratch(Use::kInner, 4 * kPoints * point_sums));
     const int64_t steps = weights_.steps, part_bytes = weights_.panels * steps * kLine;
     for (int64_t panel = panels.first; panel < panels.end; panel += path_.tile_panels) {
       const int64_t count = least(path_.tile_panels, panels.end - panel), column = panel * kPanel;
       for (int64_t point = 0; point < kPoints; point++) {
-        path_.multiply({Precision::kInt16, rounded.in(memory) + point * point_bytes, rows, row_bytes_,
+        path_.multiply({Precision::kInt16, prepared.numbers + point * prepared.point_bytes, rows, row_bytes_,
                         weights_.at(panel) + point * part_bytes, nullptr, count, steps, steps,
-                        sums.in(memory) + point * point_sums, width, part_bytes});
+                        sums + point * point_sums, width, part_bytes});
       }
       const Strip strip = weights_.strip(nullptr, panel);
       for_runs(squares, [&](const Run& run) {
         for (int64_t at = 0, row = run.number; at < run.count; at++, row++) {
-          const PointSums own{sums.in(memory) + row * width, point_sums, scales.in(memory) + row * kPoints,
+          const PointSums own{sums + row * width, point_sums, prepared.scales + row * kPoints,
                               strip.column_scales, weights_.panels * kPanel};
           const Square square{result_.data() + (position_of(run) + at * kSquare) * outputs_ + column,
                               least(kSquare, sliding_.rows() - run.top),

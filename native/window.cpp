@@ -10,17 +10,19 @@ constexpr int64_t kLargestWindow = 1 << 14;
 int64_t count_positions(const Window& window, size_t axis, int64_t size) {
   const int64_t reach = window.dilations[axis] * (window.taps[axis] - 1) + 1;
   const int64_t padded = size + window.pads[axis] + window.pads[axis + 2];
-  require(padded >= reach, "the input is smaller than the window");
-  return (padded - reach) / window.strides[axis] + 1;
+  const int64_t count = (padded - reach) / window.strides[axis] + 1;
+  require(window.may_overhang ? count >= 0 : padded >= reach, "the input is smaller than the window");
+  return count;
 }
 
 }  // namespace
 
-Window::Window(const Attributes& attributes)
+Window::Window(const Attributes& attributes, bool is_pooling)
     : taps(attributes.integers("taps", 2, 1, kLargestWindow)),
       strides(attributes.integers("strides", 2, 1, kLargestWindow)),
       dilations(attributes.integers("dilations", 2, 1, kLargestWindow)),
-      pads(attributes.integers("pads", 4, 0)) {}
+      pads(attributes.integers("pads", 4, 0)),
+      may_overhang(is_pooling) {}
 
 Sliding::Sliding(const Window& window, const Sizes& shape) : window_(window) {
   require(shape.size() == 3 || shape.size() == 4, "the input must have three or four axes");

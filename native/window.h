@@ -10,7 +10,10 @@ namespace modelport {
 struct Window {
   Sizes taps, strides, dilations, pads;
 
-  explicit Window(const Attributes& attributes);
+  // As in ONNX Runtime, a pooling's window may overhang an input that is too small, by less than a stride.
+  bool may_overhang;
+
+  explicit Window(const Attributes& attributes, bool is_pooling = false);
 };
 
 // A window's positions over one input, counted through the whole batch.

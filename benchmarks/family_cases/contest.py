@@ -20,6 +20,7 @@ from modelport.backends.onnx.operator_times import count_products
 from modelport.build.reference.outputs.meanings import find_meanings
 from modelport.build.reference.outputs.statistics import make_statistics
 from modelport.build.verify.tally import Fidelity
+from modelport.runtime.bundle.manifest import read_manifest
 from modelport.runtime.core.errors import first_line
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.tensors import read_case
@@ -83,14 +84,19 @@ def build_rivals(folder):
     return verdicts
 
 
-def search(network, data, folder):
-    """`optimize` at its defaults, with an empty cache."""
+def search(network, data, folder, formats):
+    """`optimize` with an empty cache, and at its defaults unless `formats` restrict it."""
     facts = json.loads((folder / "facts.json").read_text())
     source = prepare.open_source(network, data)[0] if facts["is_module"] else folder / "plain.onnx"
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, MODELPORT_CACHE_DIR=cache):
-        report = modelport.optimize(source, folder / "samples", folder / "bundle", state=facts["state"], force=True)
+        report = modelport.optimize(
+            source, folder / "samples", folder / "bundle", to=formats, state=facts["state"], force=True
+        )
     found = {"chosen": report.chosen, "seconds": time.monotonic() - started, "is_module": facts["is_module"]}
+    (entry,) = read_manifest(folder / "bundle").entries.values()
+    found["is_dynamic"] = bool(set(entry.signature.axes) - {"batch"})
+    (folder / "report.json").write_text(report.to_json())
     (folder / "search.json").write_text(json.dumps(found))
 
 
@@ -124,7 +130,7 @@ def race(network, folder, thread_counts):
         kept += [TRACT] * (network.name in catalogue.NAMED and TRACT in running)
         finalists = {name: calls[name] for name in kept}
         finalists[OURS] = functools.partial(_open_ours(folder, threads), inputs)
-        result["ms"][threads] = times | best_ms(finalists, 7, 0.04)
+        result["ms"][threads] = times | best_ms(finalists, 15, 0.015)
         result["least_ms"][threads] = 1000 * count_products(folder / "plain.onnx", inputs) / limit.int8_rate(threads)
     result["busy"] = {threads: busy_share(folder, threads) for threads in (16, 64)}
     (folder / "result.json").write_text(json.dumps(result, indent=2))

@@ -11,8 +11,8 @@ constexpr float kLog2E = 1.44269504f;
 
 // For x up to 128, within 1e-7 of its value, or roughly within 1e-4. Below -126.5 it is exactly zero.
 template <bool Rough>
-INLINE Floats power_of_two(Floats x) {
-  x = at_least(x, all(-127));
+INLINE Floats power_of_two(Floats x, float lowest = -127) {
+  x = at_least(x, all(lowest));
   const Floats shifted = x + (kRounder + 127);
   const Floats rest = x - (shifted - (kRounder + 127));
   Floats sum;

@@ -10,6 +10,10 @@ namespace {
 
 constexpr int64_t kSmallWeights = 20 << 10;  // They stay in the first-level cache beside the rows.
 
+// Each shape of tile takes time to compile, so where speed hardly counts there are fewer.
+template <Precision P>
+constexpr int kWidest = P == Precision::kBf16 && !kHasBf16 ? 1 : kIsPortable ? 2 : kTilePanels * kPanelVectors;
+
 // From sums to results.
 template <Precision P, int Rows, int Vectors>
 INLINE void finish_tile(Words (&sums)[Rows][Vectors], const Convolving& job, int64_t first, int64_t column) {
@@ -78,7 +82,7 @@ template <Precision P, int Rows, int Vectors>
 
 // Takes the columns from `column` on, for some rows, in tiles as wide as are filled. A last tile that is nearly full
 // takes some rows again, which is quicker than two thin ones.
-template <Precision P, int Vectors = kTilePanels * kPanelVectors>
+template <Precision P, int Vectors = kWidest<P>>
 INLINE void convolve_rows(const Convolving& job, int64_t first, int64_t end, int64_t column, bool is_small,
                           Ahead& ahead) {
   constexpr int kHalf = kTileRows / 2;
@@ -95,8 +99,10 @@ INLINE void convolve_rows(const Convolving& job, int64_t first, int64_t end, int
       convolve_tile<P, kTileRows, Vectors>(job, least(row, end - kTileRows), column, slab, ahead);
       ahead.address += ahead.advance * static_cast<uintptr_t>(job.panel_steps) / kBlockSteps;
     }
-    for (; end - row > 1 && end >= kHalf; row += kHalf) {
-      convolve_tile<P, kHalf, Vectors>(job, least(row, end - kHalf), column, slab, ahead);
+    if constexpr (Vectors == kWidest<P> && !kIsPortable) {
+      for (; end - row > 1 && end >= kHalf; row += kHalf) {
+        convolve_tile<P, kHalf, Vectors>(job, least(row, end - kHalf), column, slab, ahead);
+      }
     }
     for (; row < end; row++) convolve_tile<P, 1, Vectors>(job, row, column, slab, ahead);
   }

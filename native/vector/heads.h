@@ -20,6 +20,9 @@ void pack_keys(const PackedHead& head, const float* keys, int64_t stride) {
   const int64_t steps = count_steps(head.size, head.precision), bytes = row_bytes(head.size, head.precision);
   uint8_t* row = scratch(Use::kInner, bytes);
   for (int64_t key = 0; key < round_up(head.length, kPanel); key++) {
+    for (int64_t at = 0; key + kPanel < head.length && at < head.size; at += kPanel) {
+      __builtin_prefetch(keys + (key + kPanel) * stride + at);  // They lie too far apart for the CPU to foresee.
+    }
     if (key == 0 || key == head.length) std::memset(row, 0, static_cast<size_t>(bytes));
     head.key_scales[key] =
         key < head.length ? prepare_vector(head.precision, keys + key * stride, head.size, row).scale : 0;
@@ -31,24 +34,35 @@ void pack_keys(const PackedHead& head, const float* keys, int64_t stride) {
 // Each channel is a column.
 void pack_values(const PackedHead& head, const float* values, int64_t stride) {
   const int64_t steps = count_steps(head.length, head.precision);
-  for (int64_t at = 0; at < round_up(head.value_size, kPanel); at += kLanes) {
-    const int64_t left = head.value_size - at;
-    auto read = [&](int64_t key) {
+  for (int64_t column = 0; column < head.value_size; column += kPanel) {
+    auto read = [&](int64_t key, int vector) {
+      const int64_t at = column + vector * kLanes, left = head.value_size - at;
       return key < head.length && left > 0 ? load_some(values + key * stride + at, left) : Floats{};
     };
-    uint8_t* columns = head.values + at / kPanel * steps * kLine + at % kPanel * 4;
+    auto write = [&](int64_t step, int vector, auto numbers) {
+      store(head.values + (column / kPanel * steps + step) * kLine + vector * sizeof numbers, numbers);
+    };
     if (head.precision == Precision::kFp32) {
-      for (int64_t step = 0; step < steps; step++) store(columns + step * kLine, read(step));
+      for (int64_t step = 0; step < steps; step++) {
+        UNROLL for (int vector = 0; vector < kPanelVectors; vector++) write(step, vector, read(step, vector));
+      }
       continue;
     }
-    Floats sizes{};
-    for (int64_t key = 0; key < head.length; key++) sizes += read(key) * read(key);
-    for (int lane = 0; lane < kLanes; lane++) sizes[lane] = int16_scale(sizes[lane]);
-    store(head.value_scales + at, sizes + (sizes - sizes));
-    const Floats inverse = 1 / sizes;
+    Floats squares[kPanelVectors] = {}, inverses[kPanelVectors];
+    for (int64_t key = 0; key < head.length; key++) {
+      UNROLL for (int vector = 0; vector < kPanelVectors; vector++) squares[vector] += read(key, vector) * read(key, vector);
+    }
+    UNROLL for (int vector = 0; vector < kPanelVectors; vector++) {
+      const Floats scales = square_root(squares[vector] + kTiny) / kInt16Length;
+      store(head.value_scales + column + vector * kLanes, scales + (scales - scales));
+      inverses[vector] = 1 / scales;
+    }
     for (int64_t step = 0; step < steps; step++) {
-      const Words even = nearest(read(2 * step) * inverse), odd = nearest(read(2 * step + 1) * inverse);
-      store(columns + step * kLine, (even & 0xffffu) | (odd << 16));
+      UNROLL for (int vector = 0; vector < kPanelVectors; vector++) {
+        const Words even = nearest(read(2 * step, vector) * inverses[vector]);
+        const Words odd = nearest(read(2 * step + 1, vector) * inverses[vector]);
+        write(step, vector, (even & 0xffffu) | (odd << 16));
+      }
     }
   }
 }
@@ -61,33 +75,36 @@ void pack_head(const PackedHead& head, const float* keys, int64_t key_stride, co
 // Turns a row of sums, in place, into the softmax's numerators.
 template <bool IsInteger>
 INLINE Softmax exponentiate(float* row, int64_t keys, float scale, const float* key_scales, const float* bias) {
-  Floats tops[2] = {all(-kInfinity), all(-kInfinity)};
-  auto score = [&](int chain, int64_t at, int64_t left) {
+  constexpr int kChains = 4;
+  Floats tops[kChains];
+  UNROLL for (int chain = 0; chain < kChains; chain++) tops[chain] = all(-kInfinity);
+  // Calls `visit(chain, at, left)` for each vector. The chains are independent, so that their work overlaps.
+  auto for_vectors = [=](auto visit) __attribute__((always_inline)) {
+    int64_t at = 0;
+    for (; at + kChains * kLanes <= keys; at += kChains * kLanes) {
+      UNROLL for (int chain = 0; chain < kChains; chain++) visit(chain, at + chain * kLanes, kLanes);
+    }
+    for (; at < keys; at += kLanes) visit(0, at, keys - at);
+  };
+  for_vectors([&](int chain, int64_t at, int64_t left) __attribute__((always_inline)) {
     Floats x = IsInteger ? to_floats(load<Words>(row + at)) * load(key_scales + at) * scale : load(row + at) * scale;
     if (bias) x += load_some(bias + at, left);
     x = keep_some(x, left, all(-kInfinity));
     tops[chain] = at_least(x, tops[chain]);
     store(row + at, x);
-  };
-  int64_t at = 0;
-  for (; at + 2 * kLanes <= keys; at += 2 * kLanes) {
-    score(0, at, kLanes);
-    score(1, at + kLanes, kLanes);
-  }
-  for (; at < keys; at += kLanes) score(0, at, keys - at);
+  });
 
-  const float top = largest(at_least(tops[0], tops[1]));
-  Floats sum{}, squares{};
-  for (at = 0; at < keys; at += kLanes) {
+  const float top = largest(at_least(at_least(tops[0], tops[1]), at_least(tops[2], tops[3])));
+  Floats sums[2] = {}, squares[2] = {};
+  for_vectors([&](int chain, int64_t at, int64_t) __attribute__((always_inline)) {
     // What is too small to count must not become a denormal number, on which Intel's CPUs stall.
     const Floats below = (load(row + at) - top) * kLog2E;
-    const Floats weight = IsInteger ? power_of_two<true>(at_least(below, all(-40)))
-                                    : power_of_two<false>(below < -80 ? all(-127) : below);
-    sum += weight;
-    if constexpr (IsInteger) squares += weight * weight;
+    const Floats weight = IsInteger ? power_of_two<true>(below, -40) : power_of_two<false>(below < -80 ? all(-127) : below);
+    sums[chain % 2] += weight;
+    if constexpr (IsInteger) squares[chain % 2] += weight * weight;
     store(row + at, weight);
-  }
-  return {top, total(sum), IsInteger ? total(squares) : 0};
+  });
+  return {top, total(sums[0] + sums[1]), IsInteger ? total(squares[0] + squares[1]) : 0};
 }
 
 template <Precision P>

@@ -41,6 +41,17 @@ using Native = __m256i;
 constexpr int kLanes = 4, kTileRows = 6, kTilePanels = 1;
 #endif
 
+#if defined(X86) || defined(WITH_NEON_DOT)
+constexpr bool kIsPortable = false;
+#else
+constexpr bool kIsPortable = true;
+#endif
+#if defined(WITH_BF16)
+constexpr bool kHasBf16 = true;
+#else
+constexpr bool kHasBf16 = false;
+#endif
+
 // Sums are unsigned, so that wild weights wrap around and are no undefined behaviour.
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));

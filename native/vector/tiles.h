@@ -206,7 +206,7 @@ void multiply_as(const Multiplication& job) {
     const Slab slab{job.weights + place * kLine, multipliers, job.steps, job.panel_steps, 0, 0, true};
     multiply_tile<P, 1, kPanels>(slab, job.left, static_cast<uint32_t*>(job.sums) + panel * kPanel, {});
   }
-  if (panel < job.panels) multiply_in<P>(job, panel);
+  if (panel < job.panels) multiply_in<P, P == Precision::kBf16 && !kHasBf16 ? 1 : kTilePanels>(job, panel);
 }
 
 void multiply(const Multiplication& job) {

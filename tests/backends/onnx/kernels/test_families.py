@@ -135,3 +135,11 @@ def test_a_product_in_groups_and_attention_with_relative_positions_are_found(tmp
     graph = Graph.parse(tmp_path, text, w=noise(4, 32, 40), one=1.0, six=6.0)
     found, _ = lowered(graph, {"x": noise(2, 4, 5, 32)})
     assert found["Attention"] == found["Convolution"] == 1 and not found["Einsum"] + found["Softmax"]
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])
+def test_a_pooling_over_less_than_its_window_answers_as_the_runtime_does(tmp_path, operator):
+    text = f"""(float[1,64,h,w] x) => (float[1,64,i,j] y) {{
+        c = Conv(x, k) y = {operator}<kernel_shape=[3,2], strides=[3,2]>(c) }}"""
+    graph = Graph.parse(tmp_path, text, k=noise(64, 64, 1, 1))
+    lowered(graph, *({"x": noise(1, 64, *sizes)} for sizes in ((1, 9), (2, 1), (7, 4))))

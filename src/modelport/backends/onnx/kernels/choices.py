@@ -98,9 +98,10 @@ def _time(layer: FusedLayer, rows: float, arithmetic: Arithmetic, share: float) 
 
 
 def _time_in_squares(layer: FusedLayer, rows: float, share: float) -> float:
-    squares, channels, columns = math.ceil(rows**0.5 / SQUARE) ** 2, layer.inputs // 9, _padded(layer.columns, PANEL)
+    side, channels, columns = math.ceil(math.sqrt(rows) / SQUARE), layer.inputs // 9, _padded(layer.columns, PANEL)
+    squares = side * side
     products = math.hypot(share * squares, _BYTE * 2) * len(TAPS_TO_POINTS) * _padded(channels, 8) * columns
-    return products + squares * SQUARE**2 * _TRANSFORM * (max(channels, PANEL) + columns)
+    return products + squares * SQUARE * SQUARE * _TRANSFORM * (max(channels, PANEL) + columns)
 
 
 def best_smoothing(layer: FusedLayer, seen: Activations, arithmetic: Arithmetic) -> Smoothing | None:

@@ -49,8 +49,17 @@ def like_source(write: Writer, result: ir.Value, patches: ir.Value, source: ir.V
 
 
 def pooling(body: FunctionBody) -> list[ir.Value]:
+    """As in ONNX Runtime, the window may overhang an input that is too small, by less than a stride."""
     (source,) = body.inputs("source")
-    patches = write_patches(body, source, window_of(body), -np.inf)
+    window = window_of(body)
+    pads = body("ReduceSum", body("Reshape", window["pads"], [2, 2]), [0], keepdims=0)
+    padded = body("Add", body("Shape", as_image(body, source), start=1, end=3), pads)
+    overhang = body(
+        "Sub", body("Add", body("Mul", body("Sub", window["taps"], _ONE), window["dilations"]), _ONE), padded
+    )
+    more = body("Where", body("Less", overhang, window["strides"]), body("Max", overhang, _ZERO), _ZERO)
+    window["pads"] = body("Add", window["pads"], joined(body, [0, 0], more))
+    patches = write_patches(body, source, window, -np.inf)
     # The largest may pass over a NaN.
     poison = body("ReduceSum", body("Where", body("IsNaN", patches), patches, np.float32(0)), [3, 4])
     result = body("Add", body("ReduceMax", patches, [3, 4]), poison)

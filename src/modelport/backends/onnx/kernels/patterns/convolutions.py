@@ -130,12 +130,13 @@ def _weights_by_phase(weight: Array, axes: list[_Phases], dilations: list[int], 
     inputs, outputs, *taps = weight.shape
     spread = np.zeros((inputs, outputs, *(each.taps * each.stride for each in axes)), np.float32)
     places = [slice(0, count * step, step) for count, step in zip(taps, dilations, strict=True)]
-    spread[(..., *places)] = weight
+    spread[(slice(None), slice(None), *places)] = weight
     turned = (
         spread.reshape(groups, -1, *spread.shape[1:]).swapaxes(1, 2).reshape(groups * outputs, -1, *spread.shape[2:])
     )
     by_axis = [[slice(phase, None, each.stride) for phase in range(each.stride)] for each in axes]
-    return [np.flip(turned[(..., *phase)], range(2, weight.ndim)) for phase in itertools.product(*by_axis)]
+    phases = itertools.product([slice(None)], [slice(None)], *by_axis)
+    return [np.flip(turned[phase], tuple(range(2, weight.ndim))) for phase in phases]
 
 
 def transposed_as_layer(node: ir.Node) -> ir.Value | None:

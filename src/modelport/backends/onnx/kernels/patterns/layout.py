@@ -1,5 +1,7 @@
 """Keep the channels last from one convolution to the next, by carrying each transpose past what lies between."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -24,6 +26,7 @@ from modelport.backends.onnx.graph.nodes import (
 )
 from modelport.backends.onnx.graph.shapes import sizes as known_sizes
 from modelport.backends.onnx.kernels.functions.body import reshaped
+from modelport.backends.onnx.kernels.operators import SlidingWindow
 from modelport.backends.onnx.kernels.patterns.convolutions import (
     permuted,
     read_window,
@@ -77,10 +80,25 @@ def _in_kernel(node: ir.Node, source: ir.Value, axes: int) -> ir.Value | None:
     window = read_window(node, attribute(node, "kernel_shape")) if is_op(node, "MaxPool", "AveragePool") else None
     if window and node.op_type == "MaxPool":
         return write(f"{DOMAIN}.Pooling", source, **vars(window))
-    if window and isinstance(channels, int) and (attribute(node, "count_include_pad") or not any(window.pads)):
+    if (
+        window
+        and isinstance(channels, int)
+        and _always_fits(window, source)
+        and (attribute(node, "count_include_pad") or not any(window.pads))
+    ):
         weight = np.full((channels, 1, *window.taps), 1 / np.prod(window.taps), np.float32)
         return write_convolution(write, source, weight, None, window, channels)
     return None
+
+
+def _always_fits(window: SlidingWindow, source: ir.Value) -> bool:
+    """Where an average's window overhangs a small input, it divides by fewer than its taps."""
+    sizes = [1, *(dims(source) or [])[1:-1]][-2:]
+    for axis, size in enumerate(sizes):
+        padded = (size if isinstance(size, int) else 1) + window.pads[axis] + window.pads[axis + 2]
+        if padded < window.dilations[axis] * (window.taps[axis] - 1) + 1:
+            return False
+    return True
 
 
 def reduction_as_kernel(node: ir.Node) -> ir.Value | None:
@@ -95,7 +113,7 @@ def reduction_as_kernel(node: ir.Node) -> ir.Value | None:
         return None  # A sum over no positions is zero, which no mean gives.
     result = with_dims(write(f"{DOMAIN}.Means", source, squared=_REDUCTIONS[node.op_type]), kept)
     if node.op_type != "ReduceMean":
-        result = with_dims(write("Mul", result, np.float32(np.prod(sizes[1:-1]))), kept)
+        result = with_dims(write("Mul", result, np.float32(math.prod(map(int, sizes[1:-1])))), kept)
     if node.op_type == "ReduceL2":
         result = with_dims(write("Sqrt", result), kept)
     return result if attribute(node, "keepdims", 1) else write("Squeeze", result, axes)
@@ -125,14 +143,17 @@ def _resized(node: ir.Node, source: ir.Value, axes: int) -> ir.Value | None:
     for axis in range(2, axes):
         length = write("Gather", shape_of(write, source), np.int64(axis - 1))
         ramp = write("Range", np.float32(0), write("Cast", length, to=int(FLOAT)), np.float32(1))
+        own: list[ir.Value | None]
         if sizes is None:
-            own = [write("Concat", np.float32([1]), write("Gather", scales, [axis]), axis=0)]
+            own = [write("Concat", np.ones(1, np.float32), write("Gather", scales, [axis]), axis=0)]
         else:
             own = [None, write("Concat", [1], write("Gather", sizes, [axis]), axis=0)]
         places.append(write("Squeeze", write("Resize", write("Unsqueeze", ramp, [0]), None, *own, **settings), [0]))
     if axes == 4:
         return write(f"{DOMAIN}.Resample", source, *places)
-    return write("Squeeze", write(f"{DOMAIN}.Resample", write("Unsqueeze", source, [1]), np.float32([0]), *places), [1])
+    return write(
+        "Squeeze", write(f"{DOMAIN}.Resample", write("Unsqueeze", source, [1]), np.zeros(1, np.float32), *places), [1]
+    )
 
 
 def _keeps_batch_and_channels(resize: ir.Node) -> bool:
