@@ -7,7 +7,7 @@
 
 namespace modelport {
 
-constexpr int64_t kSmallestTile = 6, kLargestTile = 192;  // In positions.
+constexpr int64_t kSmallestTile = 6, kLargestTile = 384;  // In positions.
 
 class Tiling {
  public:

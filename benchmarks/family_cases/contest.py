@@ -11,6 +11,7 @@ from unittest import mock
 
 import limit
 import numpy as np
+import onnx
 from family_cases import catalogue, prepare
 from family_cases.rivals import RIVALS, TRACT
 from rounds import best_ms
@@ -88,11 +89,14 @@ def search(network, data, folder, formats):
     """`optimize` with an empty cache, and at its defaults unless `formats` restrict it."""
     facts = json.loads((folder / "facts.json").read_text())
     source = prepare.open_source(network, data)[0] if facts["is_module"] else folder / "plain.onnx"
+    settings = {"to": formats, "state": facts["state"], "force": True}
+    if facts["is_module"]:  # The axes that its ONNX file has.
+        given = onnx.load(folder / "plain.onnx").graph.input[0]
+        varying = [axis for axis, size in enumerate(given.type.tensor_type.shape.dim) if size.dim_param]
+        settings |= {"static": "all", "dynamic": [f"{given.name}:{axis}" for axis in varying]}
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, MODELPORT_CACHE_DIR=cache):
-        report = modelport.optimize(
-            source, folder / "samples", folder / "bundle", to=formats, state=facts["state"], force=True
-        )
+        report = modelport.optimize(source, folder / "samples", folder / "bundle", **settings)
     found = {"chosen": report.chosen, "seconds": time.monotonic() - started, "is_module": facts["is_module"]}
     (entry,) = read_manifest(folder / "bundle").entries.values()
     found["is_dynamic"] = bool(set(entry.signature.axes) - {"batch"})

@@ -30,7 +30,7 @@ def prepare(network, data, folder):
     if isinstance(model, Path):
         shutil.copyfile(model, folder / "plain.onnx")
     else:
-        _export(network, model, [*calls[0], *map(torch.from_numpy, state)], calls, folder / "plain.onnx")
+        _export(model, [*calls[0], *map(torch.from_numpy, state)], calls, folder / "plain.onnx")
     session = onnxruntime.InferenceSession(folder / "plain.onnx")
     inputs, outputs = [each.name for each in session.get_inputs()], [each.name for each in session.get_outputs()]
     for name in ("samples", "calibration", "judging"):
@@ -54,7 +54,7 @@ def prepare(network, data, folder):
     (folder / "facts.json").write_text(json.dumps(facts))
 
 
-def _export(network, model, example, calls, path):
+def _export(model, example, calls, path):
     """The names are those that modelport gives a module's inputs and outputs."""
     names = list(inspect.signature(model.forward).parameters)[: len(example)]
     with torch.no_grad():

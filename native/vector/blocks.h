@@ -16,12 +16,9 @@ template <typename Join>
 INLINE Floats reduce_each(Floats (&x)[kLanes], Join join) {
   UNROLL for (int half = kLanes / 2; half; half /= 2) {
     UNROLL for (int at = 0; at < half; at++) {
-      Floats own{}, other{};
-      UNROLL for (int lane = 0; lane < kLanes; lane++) {
-        own[lane] = x[lane & half ? at + half : at][lane];
-        other[lane] = x[lane & half ? at + half : at][lane ^ half];
-      }
-      x[at] = join(own, other);
+      Ints own{};
+      UNROLL for (int lane = 0; lane < kLanes; lane++) own[lane] = lane & half ? kLanes + lane : lane;
+      x[at] = join(shuffle(x[at], x[at + half], own), shuffle(x[at], x[at + half], own ^ half));
     }
   }
   return x[0];
@@ -53,9 +50,12 @@ INLINE void rows_to_int16(int64_t size, const RowBlock& block, int64_t top) {
   const Floats sums = reduce_each(squares, [](Floats one, Floats other) { return one + other; });
   const Floats scales = square_root(sums + kTiny) * (1 / kInt16Length), inverses = 1 / scales;
   const Floats checked = scales + (scales - scales);  // An infinity becomes NaN.
+  float own_scales[kLanes], own_inverses[kLanes];
+  store(own_scales, checked);
+  store(own_inverses, inverses);
   for (int64_t row = 0; row < group.count; row++) {
-    const float inverse = inverses[row];
-    block.scales[top + row] = {checked[row], 0};
+    const float inverse = own_inverses[row];
+    block.scales[top + row] = {own_scales[row], 0};
     round_to_halves(group.rows[row], size, block.result + (top + row) * block.result_stride,
                     [=](Floats x) { return nearest(x * inverse); });
   }
@@ -119,7 +119,10 @@ INLINE void rows_to_int8(const Preparation& how, const RowBlock& block, int64_t 
   }
 }
 
-void round_rows(const Preparation& how, const RowBlock& block) {
+// The operands are copied, so the compiler knows that writing a result cannot change them.
+void round_rows(const Preparation& given, const RowBlock& rows) {
+  const Preparation how = given;
+  const RowBlock block = rows;
   if (how.precision == Precision::kBf16) {
     for (int64_t row = 0; row < block.rows; row++) {
       to_bf16(block.first + row * block.stride, how.inputs, block.result + row * block.result_stride);

@@ -142,6 +142,17 @@ INLINE Floats square_root(Floats x) {
 #endif
 }
 
+// Lanes are counted through both vectors.
+INLINE Floats shuffle(Floats first, Floats second, Ints lanes) {
+#if defined(__clang__)
+  Floats result;
+  UNROLL for (int at = 0; at < kLanes; at++) result[at] = (lanes[at] < kLanes ? first : second)[lanes[at] % kLanes];
+  return result;
+#else
+  return __builtin_shuffle(first, second, lanes);
+#endif
+}
+
 template <typename Join>
 INLINE float reduce(Floats vector, Join join) {
   UNROLL for (int half = kLanes / 2; half; half /= 2) {

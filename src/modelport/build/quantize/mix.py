@@ -130,11 +130,18 @@ def improve(
         loser, best = sorted((tried[-1], best), key=lambda tried_mix: tried_mix.merit)
         shutil.rmtree(loser.path.parent, ignore_errors=True)
     if best.forecast.passes and best.forecast.doubtful and clock.left > 1.2 * tried[-1].seconds:
-        mix = _quietest_mix(options, gains, float(_noise(best.mix, gains).max()), _INSURANCE)
+        narrow = [_short_of_float(choices, now) for choices, now in zip(options, best.mix, strict=True)]
+        mix = _quietest_mix(narrow, gains, float(_noise(best.mix, gains).max()), _INSURANCE)
         if mix != best.mix and any(choice.how is not None for choice in mix):
             safer = attempt(mixer, mix, job, folder, clock)
             return safer if safer.forecast.passes and safer.forecast.snr_db > best.forecast.snr_db else best
     return best
+
+
+def _short_of_float(choices: Sequence[Choice[How]], now: Choice[How]) -> Sequence[Choice[How]]:
+    """For insurance, 16 bits are enough: the step from there to float costs much, and removes little noise."""
+    has_wide = any(choice.how is not None and choice.precision != "int8" for choice in choices)
+    return choices[:-1] if has_wide and now.how is not None else choices
 
 
 def _is_settled(best: TriedMix[How], tried: Sequence[TriedMix[How]]) -> bool:
@@ -204,6 +211,8 @@ def cheapest_mix(options: Sequence[Sequence[Choice[How]]], gains: Array, allowed
             for choice in options[number]
             if choice.noise < now.noise
         ]
+        if not moves:
+            return mix
         _, number, choice = max(moves, key=lambda move: move[0])
         mix[number] = choice
     for number in sorted(range(len(mix)), key=lambda number: options[number][0].time - mix[number].time):
