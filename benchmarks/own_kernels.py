@@ -56,7 +56,7 @@ def sessions_for(plain, threads):
             model = lower(plain)
             for node, layer in pending_layers(model.graph):
                 install(node, layer, pack(layer, arithmetic))
-            save_lowered(model, file := plain.with_name(f"{path}-{arithmetic.value}.onnx"))
+            save_lowered(model, file := plain.with_name(f"{path}-{arithmetic.value}.onnx"), None)
             sessions[f"{path} {arithmetic.precision}"] = open_session(file, Settings(threads, options={KERNELS: True}))
     del os.environ["MODELPORT_KERNELS"]
     return sessions

@@ -27,7 +27,7 @@ double cost_of_task(const Work& work, int64_t row_parts, int64_t column_parts) {
 Grid plan_grid(const Work& work, int64_t threads) {
   Grid best{work.rows, work.columns, 1, 1, cost_of_task(work, 1, 1)};
   if (threads == 1 || best.cost < kWakingCost) return best;
-  for (int64_t waves = 1; waves <= kMostWaves; waves += divide_up(waves, 3)) {
+  for (int64_t waves = 1; waves <= (work.is_repeated ? 1 : kMostWaves); waves += divide_up(waves, 3)) {
     const int64_t room = waves * threads;
     for (int64_t column_parts = 1; column_parts <= least(work.columns, room);) {
       const int64_t row_parts = least(work.rows, room / column_parts), tasks = row_parts * column_parts;

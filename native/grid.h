@@ -10,6 +10,7 @@ namespace modelport {
 struct Work {
   int64_t rows, columns;
   double cell_cost, row_cost = 0, column_cost = 0, task_cost = 0;
+  bool is_repeated = false;  // Then each thread gets one task, so that it finds its columns in its cache again.
 };
 
 struct Range {

@@ -35,7 +35,7 @@ struct Sequences {
     const int64_t tiles = divide_up(batch, path.tile_rows), longest = *std::max_element(lengths, lengths + batch);
     const auto rows = static_cast<double>(least(batch, path.tile_rows));
     const double panel_cost = static_cast<double>(gates) * ((rows + 1) * weights.cost() + 30 * rows);
-    const Work in_step{directions * tiles, weights.panels, panel_cost, rows * static_cast<double>(100 + size)};
+    const Work in_step{directions * tiles, weights.panels, panel_cost, rows * static_cast<double>(100 + size), 0, 0, true};
     const Work apart{directions * tiles, 1, static_cast<double>(longest * weights.panels) * panel_cost};
     auto for_directions = [&](Range some, const auto& visit) {
       for (int64_t direction = some.first / tiles; direction * tiles < some.end; direction++) {

@@ -47,15 +47,12 @@ INLINE void add_pair_sums(Words& first, Words& second, Words inputs, Words for_f
                : "x"(for_first), "x"(for_second));
 }
 
-#if !defined(WITH_VNNI)
-#define HAS_TIED_INT16
 INLINE void add_dots(Words& first, Words& second, Words inputs, Words for_first, Words for_second) {
   Words spare;
   asm volatile("vpmaddwd %4, %2, %3; vpmaddwd %5, %2, %2; vpaddd %3, %0, %0; vpaddd %2, %1, %1"
                : "+x"(first), "+x"(second), "+x"(inputs), "=&x"(spare)
                : "x"(for_first), "x"(for_second));
 }
-#endif
 
 INLINE void add_widened(Words& sums, Words& narrow, Words factors) {
   asm volatile("vpmaddwd %2, %1, %1; vpaddd %0, %1, %1; vmovdqa %1, %0" : "+m"(sums), "+x"(narrow) : "x"(factors));
@@ -84,7 +81,7 @@ INLINE void take_step(Words (&sums)[Rows][Vectors], bool starts_block, InputAt i
   UNROLL for (int row = 0; row < Rows; row++) {
     Words inputs = Words{} + load<uint32_t>(input_at(row));
     pin(inputs);
-#if defined(HAS_TIED_INT16)
+#if defined(WITH_AVX2) && defined(__AVX2__) && !defined(WITH_VNNI)
     if constexpr (P == Precision::kInt16 && Vectors == 2) {
       add_dots(sums[row][0], sums[row][1], inputs, weights[0], weights[1]);
       continue;

@@ -15,6 +15,7 @@ class Work(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.c_int64) for name in ("rows", "columns")),
         *((name, ctypes.c_double) for name in ("cell_cost", "row_cost", "column_cost", "task_cost")),
+        ("is_repeated", ctypes.c_bool),
     ]
 
 

@@ -240,6 +240,14 @@ def test_the_stock_recipe_answers_as_onnx_runtimes_own_function_does(tmp_path):
     np.testing.assert_array_equal(*answers)
 
 
+def test_the_stock_recipe_takes_an_lstm(tmp_path):
+    text = "(float[t,n,8] x) => (float[t,1,n,16] y) { y = LSTM<hidden_size=16>(x, w, r) }"
+    graph = Graph.parse(tmp_path, text, w=noise(1, 64, 8) / 3, r=noise(1, 64, 16) / 4)
+    result = graph.through(int8_stock)
+    assert result.operators["DynamicQuantizeLSTM"] == 1
+    assert snr_db(graph, result, [{"x": noise(30, 2, 8)}]) > 20
+
+
 def test_the_stock_recipe_declines_weights_that_it_has_no_room_for(tmp_path, monkeypatch):
     monkeypatch.setattr(int8_stock, "_MOST_BYTES", 500_000)
     assert "too much memory" in int8_stock.run(perceptron(tmp_path).job("ours.onnx", [])).declined

@@ -34,7 +34,7 @@ BACKEND = Backend(
         ),
         Step("onnx-copy", f"{_HERE}.copy:run", (), "onnx-file", "onnx"),
         Step("keep-nans", f"{_HERE}.rewrites.mends:keep_nans", (), "onnx", "onnx", mends=("gap",)),
-        Step("exact-tails", f"{_HERE}.rewrites.mends:exact_tails", (), "onnx", "onnx", mends=("value",)),
+        Step("exact-values", f"{_HERE}.rewrites.mends:exact_values", (), "onnx", "onnx", mends=("value",)),
         Step("fuse", f"{_HERE}.rewrites.fuse:run", (), "onnx", "onnx", uses_samples=True),
         Step("kernels", f"{_HERE}.kernels.uniform:run", (), "onnx", "onnx"),
         Step("int8-kernels", f"{_HERE}.kernels.mixed:run", (), "onnx", "onnx", uses_samples=True, precision="int8"),

@@ -1,5 +1,7 @@
 """What the passes make of recurrent layers, of chains and of the layers around convolutions."""
 
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from modelport.backends.onnx.kernels import mixed
+from modelport.backends.onnx.rewrites import mends
 from modelport.backends.onnx.sessions import open_call
 from tests.backends.onnx.graphs import Graph, noise, snr_db
 from tests.backends.onnx.kernels.random_networks import ACTIVATIONS, Apply
@@ -143,3 +146,18 @@ def test_a_pooling_over_less_than_its_window_answers_as_the_runtime_does(tmp_pat
         c = Conv(x, k) y = {operator}<kernel_shape=[3,2], strides=[3,2]>(c) }}"""
     graph = Graph.parse(tmp_path, text, k=noise(64, 64, 1, 1))
     lowered(graph, *({"x": noise(1, 64, *sizes)} for sizes in ((1, 9), (2, 1), (7, 4))))
+
+
+def test_a_norm_that_was_centred_to_keep_a_faint_signal_still_becomes_a_kernel(tmp_path):
+    torch.manual_seed(0)
+    network, faint = (
+        nn.Sequential(nn.Conv2d(24, 24, 3), nn.InstanceNorm2d(24, eps=1e-12)),
+        noise(1, 24, 130, 130, scale=1e-4),
+    )
+    network[0].bias.data += 3
+    plain = exported(tmp_path, network, {"x": faint}, ())
+    centred = plain.through(types.SimpleNamespace(run=mends.exact_values, __name__="centred"))
+    assert centred.built.note == "centred norms"
+    assert np.abs(centred(x=faint)[0].mean((2, 3))).max() < 1e-4 < np.abs(plain(x=faint)[0].mean((2, 3))).max()
+    found, _ = lowered(centred, {"x": noise(1, 24, 130, 130)})
+    assert found["Moments"] == 1 and not found["Slice"]

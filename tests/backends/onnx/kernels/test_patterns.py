@@ -144,7 +144,7 @@ class Blocks(nn.Module):
 def test_a_convolutional_network_of_any_size_stays_channels_last(tmp_path, dynamo):
     graph = exported(tmp_path, Blocks(), {"x": noise(2, 3, 40, 48)}, (0, 2, 3), dynamo)
     found, _ = lowered(graph, {"x": noise(1, 3, 33, 61, scale=9)}, {"x": noise(3, 3, 20, 17)})
-    assert [found[name] for name in ("Direct", "Convolution", "Product", "ChainedDepthwise")] == [4, 1, 2, 1], found
+    assert [found[name] for name in ("Direct", "Convolution", "Product", "ChainedDepthwise")] == [3, 2, 2, 1], found
     assert found["Transpose"] <= 2 and not found["Relu"] + found["Clip"] + found["Add"] + found["Sigmoid"], found
 
 

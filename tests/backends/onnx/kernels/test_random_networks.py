@@ -13,12 +13,12 @@ from modelport.backends.onnx.sessions import open_call
 from tests.backends.onnx.graphs import noise
 from tests.backends.onnx.kernels.random_networks import random_network
 from tests.backends.onnx.kernels.test_patterns import exported, lowered
+from tests.tiers import mostly_slow
 
 FIRST, COUNT = map(int, os.environ.get("MODELPORT_NETWORK_SEEDS", "0,40").split(","))
-SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 8)) for seed in range(FIRST, FIRST + COUNT)]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", mostly_slow(range(FIRST, FIRST + COUNT), 5))
 def test_a_random_network_agrees_with_its_plain_graph(tmp_path, seed):
     rng, is_dynamic, axes = np.random.default_rng(seed), seed % 2, 1 + seed // 2 % 2
     shapes = [(2, 3, 11, 14), (1, 3, 19, 9), (3, 3, 5, 6)][: 1 + 2 * is_dynamic]

@@ -1,5 +1,6 @@
 """A layer while its neighbours are being fused into it, and before its arithmetic is chosen."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -86,7 +87,9 @@ class FusedLayer:
 
     @property
     def can_chain(self) -> bool:
-        return self.groups == 1 and not (self.is_gated or self.norm or self.recurrence)
+        """A window that skips pixels is left out too, since a band would round them all."""
+        skips = self.window and any(map(operator.gt, self.window.strides, self.window.taps)) and not self.is_depthwise
+        return self.groups == 1 and not (self.is_gated or self.norm or self.recurrence or skips)
 
     @property
     def is_banded(self) -> bool:

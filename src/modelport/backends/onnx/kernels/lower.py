@@ -24,6 +24,7 @@ from modelport.backends.onnx.quantize.layers import MIN_WEIGHTS
 from modelport.backends.onnx.rewrites import activations, simplify
 from modelport.backends.onnx.rewrites.channels_last import fold_padding
 from modelport.backends.onnx.rewrites.convolutions import normalized_conv_as_product
+from modelport.backends.onnx.rewrites.mends import without_centring
 from modelport.backends.onnx.rewrites.tidy import settle
 from modelport.runtime.core.errors import StepError, first_line
 from modelport.runtime.core.signature import Signature
@@ -79,7 +80,7 @@ def lower(path: Path) -> ir.Model | None:
 
 
 def _with_channels_last(model: ir.Model) -> None:
-    rewrite(model, fold_padding, layout.spell_out_batch_norm)
+    rewrite(model, fold_padding, without_centring, layout.spell_out_batch_norm)
     rewrite(model, convolutions.convolution_as_layer, convolutions.transposed_as_layer)
     rewrite(model, layout.keep_channels_last, simplify.merge_transposes, simplify.drop_no_op)
     rewrite(model, layout.reduction_as_kernel)

@@ -4,7 +4,20 @@ import numpy as np
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.files import load_model, save_model
-from modelport.backends.onnx.graph.nodes import FLOAT, Rule, Writer, attribute_values, clean, is_op, operand, rewrite
+from modelport.backends.onnx.graph.nodes import (
+    FLOAT,
+    Rule,
+    Writer,
+    attribute_values,
+    clean,
+    integers,
+    is_op,
+    operand,
+    opset,
+    producer,
+    rank,
+    rewrite,
+)
 from modelport.build.core.job import Built, Job
 
 _OVER_MANY = {
@@ -17,21 +30,21 @@ _OVER_ONE = ("Relu", "Clip", "HardSigmoid", "Sign")
 
 
 def keep_nans(job: Job) -> Built:
-    return _mended(job, _keeping_nans, "NaNs kept through minima and maxima")
+    return _mended(job, {"NaNs kept through minima and maxima": _keeping_nans})
 
 
-def exact_tails(job: Job) -> Built:
-    return _mended(job, _with_exact_tail, "sigmoids that do not round to zero early")
+def exact_values(job: Job) -> Built:
+    return _mended(job, {"sigmoids that do not round to zero early": _with_exact_tail, "centred norms": _centred})
 
 
-def _mended(job: Job, rule: Rule, note: str) -> Built:
+def _mended(job: Job, rules: dict[str, Rule]) -> Built:
     assert job.parent is not None
     model = load_model(job.parent)
-    if not rewrite(model, rule):
+    if not (notes := [note for note, rule in rules.items() if rewrite(model, rule)]):
         return Built(declined="it has no operator of that kind")
     clean(model)
     save_model(model, job.target)
-    return Built(note)
+    return Built(", ".join(notes))
 
 
 def _keeping_nans(node: ir.Node) -> ir.Value | None:
@@ -61,3 +74,29 @@ def _with_exact_tail(node: ir.Node) -> ir.Value | None:
     write = Writer(node)
     growth = write("Exp", write("Neg", write("Cast", source, to=int(ir.DataType.DOUBLE))))
     return write("Reciprocal", write("Add", write("Cast", growth, to=int(FLOAT)), np.float32(1)))
+
+
+def _centred(node: ir.Node) -> ir.Value | None:
+    """The runtime sums a norm's mean in floats, which loses a faint signal on a bias. No shift changes the result."""
+    count = (rank(node.inputs[0]) or 0) - 2 if is_op(node, "InstanceNormalization") else 0
+    if count < 1 or opset(node) < 11:
+        return None
+    write, source = Writer(node), operand(node, 0)
+    centred = write("Sub", source, write("Slice", source, [0] * count, [1] * count, range(2, 2 + count)))
+    return write(node.op_type, centred, *node.inputs[1:], **attribute_values(node))
+
+
+def without_centring(node: ir.Node) -> ir.Value | None:
+    """Undoes that, for kernels that sum exactly enough."""
+    centre = producer(node.inputs[0], "Sub") if is_op(node, "InstanceNormalization") else None
+    first = producer(centre.inputs[1], "Slice") if centre else None
+    if centre is None or first is None or first.inputs[0] is not centre.inputs[0]:
+        return None
+    count = (rank(centre.inputs[0]) or 0) - 2
+    if [integers(first, at) for at in range(1, len(first.inputs))] != [
+        [0] * count,
+        [1] * count,
+        [*range(2, 2 + count)],
+    ]:
+        return None
+    return Writer(node)(node.op_type, centre.inputs[0], *node.inputs[1:], **attribute_values(node))

@@ -55,7 +55,7 @@ def leaf_of(value: ir.Value) -> Leaf:
 def read_node(node: ir.Node, term_of: Callable[[ir.Value], Term]) -> Term | None:
     """None if the kernels cannot compute it. A comparison counts only as the condition of a Where."""
     is_known = node.domain == "" or (node.domain, node.op_type) == (CONTRIB, "Gelu")
-    if not is_known or len(node.outputs) != 1 or not node.inputs or (rank(node.outputs[0]) or 0) > MOST_AXES:
+    if not is_known or len(node.outputs) != 1 or optional(node, 0) is None or (rank(node.outputs[0]) or 0) > MOST_AXES:
         return None
     if node.op_type == "Where":
         return _choice(node, term_of)
