@@ -51,6 +51,13 @@ def fastest(result, threads, passing):
     return name, name and times[name] / times[OURS]
 
 
+def speed_of(result, threads):
+    """Over the best rival. A winner that misses the gate here has to beat the rivals that miss it too."""
+    ratios = [fastest(result, threads, True)[1]]
+    ratios += [fastest(result, threads, False)[1]] * bool(result["verdicts"][OURS]["problem"])
+    return min(filter(None, ratios))
+
+
 def against(figure, target):
     return f"{figure:.2f}" + (f" (**under {target:g}**)" if figure < target else "")
 
@@ -76,7 +83,7 @@ def print_rows(results, threads):
 
 
 def print_means(results, threads):
-    ratios = {network: fastest(result, threads, True)[1] for network, result in results.items()}
+    ratios = {network: speed_of(result, threads) for network, result in results.items()}
     groups = {("Set aside" if each.is_set_aside else "The others", MEAN): None for each in ratios}
     groups |= {(each.kind, EACH_KIND): None for each in ratios}
     print()

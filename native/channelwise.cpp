@@ -105,7 +105,10 @@ class ChannelwiseWork {
 class Channelwise : public Kernel {
  public:
   Channelwise(const Attributes& attributes, Chain after, bool has_weights)
-      : window_(attributes, !has_weights), after_(std::move(after)), bounds_(after_.take_clipping()), has_weights_(has_weights) {}
+      : window_(attributes, !has_weights),
+        after_(std::move(after)),
+        bounds_(after_.take_clipping()),
+        has_weights_(has_weights) {}
 
   void run(const Call& call) const override {
     std::vector<Tensor> tensors = call.input_and_rest(has_weights_ ? 3 : 1);

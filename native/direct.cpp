@@ -15,7 +15,8 @@
 namespace modelport {
 namespace {
 
-// Small tiles have finer scales, but round more of their neighbours' pixels again. That may take this share of the time.
+// Small tiles have finer scales, but round more of their neighbours' pixels again. That may take this share of the
+// time.
 constexpr double kHaloShare = 0.02;
 constexpr int64_t kLargeBand = 1 << 15, kBlockTiles = 11;
 constexpr int64_t kBlockFloats = 6 << 10;  // Rows that stay in the first-level cache from the input to the result.
@@ -189,8 +190,8 @@ class WindowWork {
       }
     }
     const int64_t runs = list_offsets(job_.weights, taps, job_.channels, offsets.in(memory));
-    return {floats.in(memory), bands.in(memory), pieces.in(memory), scales.in(memory), starts.in(memory),
-            places.in(memory), offsets.in(memory), runs};
+    return {floats.in(memory), bands.in(memory),  pieces.in(memory),  scales.in(memory),
+            starts.in(memory), places.in(memory), offsets.in(memory), runs};
   }
 
   // Takes as many of the tiles as fill a block, and returns the count of their positions.
@@ -228,7 +229,8 @@ class WindowWork {
     fill_band(job_.path, job_.source, sliding_, band, item_ == 4 ? reinterpret_cast<float*>(target) : memory.floats);
     if (item_ != 4) {
       const int64_t taps = window_.taps[0] * window_.taps[1];
-      const RowScale scale = job_.path.round_band(job_.preparation(job_.channels), memory.floats, band.floats(), taps, target);
+      const RowScale scale =
+          job_.path.round_band(job_.preparation(job_.channels), memory.floats, band.floats(), taps, target);
       std::fill_n(memory.scales + row, piece.positions.size(), scale);
     }
     const int64_t pixel_bytes = job_.channels * item_, outputs = job_.outputs;

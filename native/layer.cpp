@@ -70,10 +70,12 @@ class LayerWork {
   void run_block(int64_t group, Range rows, Range panels, uint8_t* shared) const {
     const int64_t count = rows.size();
     uint8_t* memory = scratch(Use::kInner, task_bytes(count) + prepared_bytes(shared ? 0 : count));
-    const Prepared block = shared ? lay_out(shared, layer_.rows, rows.first) : lay_out(memory + task_bytes(count), count, 0);
+    const Prepared block =
+        shared ? lay_out(shared, layer_.rows, rows.first) : lay_out(memory + task_bytes(count), count, 0);
     if (!shared) prepare(group, rows, panels.first == 0, block, memory);
     for (int64_t panel = panels.first; panel < panels.end; panel += kStrip / kPanel) {
-      multiply(block, count, group, {panel, least(panels.end, panel + kStrip / kPanel)}, reinterpret_cast<uint32_t*>(memory));
+      multiply(block, count, group, {panel, least(panels.end, panel + kStrip / kPanel)},
+               reinterpret_cast<uint32_t*>(memory));
     }
   }
 
@@ -83,8 +85,9 @@ class LayerWork {
     const int64_t channels = layer_.sliding ? layer_.sliding->channels() / layer_.groups : 0;
     for (int64_t row = 0; row < rows.size(); row++) {
       const int64_t place = layer_.live ? layer_.live[rows.first + row] : rows.first + row;
-      const float* source = layer_.sliding ? layer_.sliding->patch(layer_.input, place, group * channels, channels, spare)
-                                           : layer_.input + place * inputs;
+      const float* source = layer_.sliding
+                                ? layer_.sliding->patch(layer_.input, place, group * channels, channels, spare)
+                                : layer_.input + place * inputs;
       float* normed = layer_.normed && gives_norm ? layer_.normed + place * inputs : nullptr;
       target.scales[row] = path_.prepare(layer_.preparation, source, normed, work, target.numbers + row * row_bytes_);
       target.places[row] = place;

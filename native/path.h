@@ -90,7 +90,8 @@ struct Multiplication {
   int64_t panels, panel_steps, steps;  // Only the first `steps` of each panel are read.
   void* sums;
   int64_t sums_stride;
-  int64_t next_weights = 0;  // Where those of the next call begin, in bytes from these, if they do not follow them.
+  int64_t next_weights = 0;     // Where those of the next call begin, in bytes from these, if they do not follow them.
+  bool stays_in_cache = false;  // The weights do, so they need not be fetched ahead.
 };
 
 // What follows a GEMM's sums: scales, bias, the activation, a gate, the residual and last the clipping.

@@ -35,7 +35,8 @@ struct Sequences {
     const int64_t tiles = divide_up(batch, path.tile_rows), longest = *std::max_element(lengths, lengths + batch);
     const auto rows = static_cast<double>(least(batch, path.tile_rows));
     const double panel_cost = static_cast<double>(gates) * ((rows + 1) * weights.cost() + 30 * rows);
-    const Work in_step{directions * tiles, weights.panels, panel_cost, rows * static_cast<double>(100 + size), 0, 0, true};
+    const Work in_step{
+        directions * tiles, weights.panels, panel_cost, rows * static_cast<double>(100 + size), 0, 0, true};
     const Work apart{directions * tiles, 1, static_cast<double>(longest * weights.panels) * panel_cost};
     auto for_directions = [&](Range some, const auto& visit) {
       for (int64_t direction = some.first / tiles; direction * tiles < some.end; direction++) {
@@ -89,7 +90,7 @@ struct Sequences {
         fetch_inputs(step, direction, rows.first, phase.first_gate + gate, {panel, panel + width});
         uint32_t* target = sums.in(own) + gate * gate_sums;
         path.multiply({weights.precision, rounded.in(own), count, bytes, weights.at(at), weights.multipliers_at(at),
-                       width, weights.steps, weights.steps, target, kStrip});
+                       width, weights.steps, weights.steps, target, kStrip, 0, true});
         job.strips[gate] = weights.strip(target, at);
       }
       job.columns = least(width * kPanel, size - panel * kPanel);

@@ -126,8 +126,8 @@ class SquaresWork {
       const Strip strip = weights_.strip(nullptr, panel);
       for_runs(squares, [&](const Run& run) {
         for (int64_t at = 0, row = run.number; at < run.count; at++, row++) {
-          const PointSums own{sums + row * width, point_sums, prepared.scales + row * kPoints,
-                              strip.column_scales, weights_.panels * kPanel};
+          const PointSums own{sums + row * width, point_sums, prepared.scales + row * kPoints, strip.column_scales,
+                              weights_.panels * kPanel};
           const Square square{result_.data() + (position_of(run) + at * kSquare) * outputs_ + column,
                               least(kSquare, sliding_.rows() - run.top),
                               least(kSquare, sliding_.columns() - run.left - at * kSquare),

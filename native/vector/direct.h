@@ -12,7 +12,9 @@ constexpr int64_t kSmallWeights = 20 << 10;  // They stay in the first-level cac
 
 // Each shape of tile takes time to compile, so where speed hardly counts there are fewer.
 template <Precision P>
-constexpr int kWidest = P == Precision::kBf16 && !kHasBf16 ? 1 : kIsPortable ? 2 : kTilePanels * kPanelVectors;
+constexpr int kWidest = P == Precision::kBf16 && !kHasBf16 ? 1
+                        : kIsPortable                      ? 2
+                                                           : kTilePanels * kPanelVectors;
 
 // From sums to results.
 template <Precision P, int Rows, int Vectors>

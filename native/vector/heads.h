@@ -50,7 +50,8 @@ void pack_values(const PackedHead& head, const float* values, int64_t stride) {
     }
     Floats squares[kPanelVectors] = {}, inverses[kPanelVectors];
     for (int64_t key = 0; key < head.length; key++) {
-      UNROLL for (int vector = 0; vector < kPanelVectors; vector++) squares[vector] += read(key, vector) * read(key, vector);
+      UNROLL for (int vector = 0; vector < kPanelVectors; vector++) squares[vector] +=
+          read(key, vector) * read(key, vector);
     }
     UNROLL for (int vector = 0; vector < kPanelVectors; vector++) {
       const Floats scales = square_root(squares[vector] + kTiny) / kInt16Length;
@@ -99,7 +100,8 @@ INLINE Softmax exponentiate(float* row, int64_t keys, float scale, const float* 
   for_vectors([&](int chain, int64_t at, int64_t) __attribute__((always_inline)) {
     // What is too small to count must not become a denormal number, on which Intel's CPUs stall.
     const Floats below = (load(row + at) - top) * kLog2E;
-    const Floats weight = IsInteger ? power_of_two<true>(below, -40) : power_of_two<false>(below < -80 ? all(-127) : below);
+    const Floats weight =
+        IsInteger ? power_of_two<true>(below, -40) : power_of_two<false>(below < -80 ? all(-127) : below);
     sums[chain % 2] += weight;
     if constexpr (IsInteger) squares[chain % 2] += weight * weight;
     store(row + at, weight);

@@ -109,12 +109,12 @@ template <Precision P, int Rows, int Vectors, typename InputAt>
 INLINE void take_block(Words (&sums)[Rows][Vectors], InputAt input_at, const uint8_t*& packed,
                        const uint8_t*& multipliers, int64_t panel_bytes, uintptr_t ahead) {
   constexpr int kPanels = (Vectors + kPanelVectors - 1) / kPanelVectors;
-  UNROLL for (int panel = 0; panel < kPanels && Rows > 1; panel++) {
+  UNROLL for (int panel = 0; panel < kPanels; panel++) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead + static_cast<uintptr_t>(panel * panel_bytes)), 0, 2);
   }
   Words narrow[Rows][Vectors];
   UNROLL for (int step = 0; step < kBlockSteps; step++, packed += kLine) {
-    if constexpr (Rows <= 2 && kPanels <= kTilePanels) {  // So few rows wait for memory.
+    if constexpr (Rows <= 2) {  // So few rows wait for memory.
       UNROLL for (int panel = 0; panel < kPanels; panel++) fetch_ahead(packed + panel * panel_bytes);
     }
     auto in_step = [&](int row) { return input_at(row, step); };
@@ -208,16 +208,45 @@ void multiply_in(const Multiplication& job, int64_t panel = 0) {
   }
 }
 
-// One row has too few sums in a panel to hide their latency, and reads faster from several places at once.
+// One row has too few sums in a panel to hide their latency, and reads faster from several places at once. It uses each
+// weight once, so those are not kept in registers.
+template <Precision P, int Panels>
+[[gnu::noinline]] void multiply_row(const Multiplication& job, int64_t first) {
+  constexpr int kVectors = Panels * kPanelVectors;
+  const int64_t panel_bytes = job.panel_steps * kLine;
+  const uint8_t* weights = job.weights + first * panel_bytes;
+  Words sums[kVectors] = {};
+  for (int64_t step = 0; step < job.steps; step += kBlockSteps) {
+    Words inputs[kBlockSteps];
+    UNROLL for (int at = 0; at < kBlockSteps; at++) inputs[at] = Words{} + load<uint32_t>(job.left + 4 * (step + at));
+    UNROLL for (int vector = 0; vector < kVectors; vector++) {
+      const int64_t panel = vector / kPanelVectors, inner = vector % kPanelVectors * kLanes;
+      const uint8_t* packed = weights + panel * panel_bytes + step * kLine + 4 * inner;
+      if constexpr (P == Precision::kInt8Blocks) {
+        Halves narrow{};
+        UNROLL for (int at = 0; at < kBlockSteps; at++) narrow +=
+            pair_sums(inputs[at], load<Words>(packed + at * kLine));
+        const uint8_t* multipliers = job.multipliers + (first + panel) * (panel_bytes / 8) + 8 * step + 2 * inner;
+        sums[vector] = dot_int16(sums[vector], Words(narrow), Words(load_widened(multipliers)));
+      } else {
+        UNROLL for (int at = 0; at < kBlockSteps; at++) {
+          sums[vector] = dot<P>(sums[vector], inputs[at], load<Words>(packed + at * kLine));
+        }
+      }
+      pin(sums[vector]);
+    }
+  }
+  UNROLL for (int vector = 0; vector < kVectors; vector++) {
+    store(static_cast<uint32_t*>(job.sums) + first * kPanel + vector * kLanes, sums[vector]);
+  }
+}
+
 template <Precision P>
 void multiply_as(const Multiplication& job) {
-  constexpr int kPanels = 8 / kPanelVectors > kTilePanels ? 8 / kPanelVectors : kTilePanels;
+  constexpr int kPanels = kPanelVectors > 2 ? 2 : 4;
   int64_t panel = 0;
-  for (; job.rows == 1 && panel + kPanels <= job.panels; panel += kPanels) {
-    const int64_t place = panel * job.panel_steps;
-    const uint8_t* multipliers = job.multipliers ? job.multipliers + place / kBlockSteps * 2 * kPanel : nullptr;
-    const Slab slab{job.weights + place * kLine, multipliers, job.steps, job.panel_steps, 0, 0, true};
-    multiply_tile<P, 1, kPanels>(slab, job.left, static_cast<uint32_t*>(job.sums) + panel * kPanel, {});
+  for (; job.stays_in_cache && job.rows == 1 && panel + kPanels <= job.panels; panel += kPanels) {
+    multiply_row<P, kPanels>(job, panel);
   }
   if (panel < job.panels) multiply_in<P, P == Precision::kBf16 && !kHasBf16 ? 1 : kTilePanels>(job, panel);
 }
