@@ -41,7 +41,7 @@ def write(path):
     for name, (node, outputs) in sorted(smallest.items()):
         results = add.several(node.outputs, f"{DOMAIN}.{name}", *node.inputs, **node.attributes)
         for number, (result, expected) in enumerate(zip(results, outputs, strict=True)):
-            pair = result, add("Identity", expected)
+            pair = [add("Cast", each, to=int(ir.DataType.FLOAT)) for each in (result, expected)]
             for value, role in zip(pair, ("got", "expected"), strict=True):
                 value.name, value.dtype = f"{name}.{number}.{role}", ir.DataType.FLOAT
             graph.outputs.extend(pair)

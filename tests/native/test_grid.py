@@ -9,6 +9,7 @@ import pytest
 from modelport.runtime.engines.onnx.kernels import LIBRARY, usable_paths
 from tests.native.draws import random_nodes
 from tests.native.nodes import in_runtime
+from tests.tiers import slow
 
 
 class Work(ctypes.Structure):
@@ -52,7 +53,7 @@ def test_one_row_is_cut_by_its_columns_and_little_work_is_not_cut():
     assert plan(Work(8, 8, 20), 16) == (1, 1)
 
 
-@pytest.mark.parametrize("threads", [5, 64])
+@pytest.mark.parametrize("threads", [5, slow(64)])
 def test_the_answers_have_the_same_bytes_on_any_number_of_threads(threads):
     for node in random_nodes()[threads % 3 :: 3]:
         alone, shared = (in_runtime(node, usable_paths()[0], threads=each) for each in (1, threads))
