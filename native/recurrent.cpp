@@ -10,7 +10,7 @@ namespace modelport {
 namespace {
 
 enum Input : size_t { kInput, kLengths = 4, kHidden, kMemory };
-enum class Heading { kForward, kReverse, kBoth };
+enum class Direction { kForward, kReverse, kBoth };
 
 // One pass over the state: which gates are multiplied, and what is done with them.
 struct Phase {
@@ -22,7 +22,7 @@ struct Sequences {
   const Path& path;
   const Weights& weights;
   const std::vector<Phase>& phases;
-  Heading heading;
+  Direction direction;
   int64_t steps, batch, directions, gates, size;
   const float* inputs;
   const int64_t* lengths;
@@ -39,17 +39,17 @@ struct Sequences {
         directions * tiles, weights.panels, panel_cost, rows * static_cast<double>(100 + size), 0, 0, true};
     const Work apart{directions * tiles, 1, static_cast<double>(longest * weights.panels) * panel_cost};
     auto for_directions = [&](Range some, const auto& visit) {
-      for (int64_t direction = some.first / tiles; direction * tiles < some.end; direction++) {
-        const Range own{most(0, some.first - direction * tiles), least(tiles, some.end - direction * tiles)};
-        visit(direction, own.in_items(path.tile_rows, batch));
+      for (int64_t pass = some.first / tiles; pass * tiles < some.end; pass++) {
+        const Range own{most(0, some.first - pass * tiles), least(tiles, some.end - pass * tiles)};
+        visit(pass, own.in_items(path.tile_rows, batch));
       }
     };
     const double turns = static_cast<double>(longest) * static_cast<double>(phases.size());
     if (call.plan(apart).cost <= turns * call.plan(in_step).cost) {
       call.share(apart, [&](Range some, Range) {
-        for_directions(some, [&](int64_t direction, Range own) {
+        for_directions(some, [&](int64_t pass, Range own) {
           for (int64_t step = 0; step < longest; step++) {
-            for (const Phase& phase : phases) take(step, phase, direction, own, {0, weights.panels});
+            for (const Phase& phase : phases) take(step, phase, pass, own, {0, weights.panels});
           }
         });
       });
@@ -58,13 +58,13 @@ struct Sequences {
     for (int64_t step = 0; step < longest; step++) {
       for (const Phase& phase : phases) {
         call.share(in_step, [&](Range some, Range panels) {
-          for_directions(some, [&](int64_t direction, Range own) { take(step, phase, direction, own, panels); });
+          for_directions(some, [&](int64_t pass, Range own) { take(step, phase, pass, own, panels); });
         });
       }
     }
   }
 
-  void take(int64_t step, const Phase& phase, int64_t direction, Range rows, Range panels) const {
+  void take(int64_t step, const Phase& phase, int64_t pass, Range rows, Range panels) const {
     const int64_t bytes = row_bytes(size, weights.precision), count = rows.size(), gate_sums = count * kStrip;
     Layout layout;
     const auto rounded = layout.add<uint8_t>(count * bytes);
@@ -76,7 +76,7 @@ struct Sequences {
     const Preparation how{weights.precision, size, Norm::kNone, 0, nullptr, nullptr, gain, gain + size};
     const float* multiplied = phase.cell == Cell::kGruAfterReset ? reset : hidden[step % 2];
     for (int64_t row = 0; row < count; row++) {
-      const float* state = multiplied + (direction * batch + rows.first + row) * size;
+      const float* state = multiplied + (pass * batch + rows.first + row) * size;
       scales.in(own)[row] = path.prepare(how, state, nullptr, work.in(own), rounded.in(own) + row * bytes);
     }
     // Every other step goes backwards, and so starts with the weights that are still in the cache.
@@ -86,8 +86,8 @@ struct Sequences {
       const int64_t width = least(kStrip / kPanel, panels.end - panel);
       Gates job{phase.cell, weights.precision, {}, {}, nullptr, size, nullptr, nullptr, nullptr, nullptr, 0};
       for (int64_t gate = 0; gate < phase.gates; gate++) {
-        const int64_t at = (direction * gates + phase.first_gate + gate) * weights.panels + panel;
-        fetch_inputs(step, direction, rows.first, phase.first_gate + gate, {panel, panel + width});
+        const int64_t at = (pass * gates + phase.first_gate + gate) * weights.panels + panel;
+        fetch_inputs(step, pass, rows.first, phase.first_gate + gate, {panel, panel + width});
         uint32_t* target = sums.in(own) + gate * gate_sums;
         path.multiply({weights.precision, rounded.in(own), count, bytes, weights.at(at), weights.multipliers_at(at),
                        width, weights.steps, weights.steps, target, kStrip, 0, true});
@@ -96,34 +96,34 @@ struct Sequences {
       job.columns = least(width * kPanel, size - panel * kPanel);
       for (int64_t row = 0; row < count; row++) {
         job.scale = scales.in(own)[row];
-        apply_gates(job, step, direction, rows.first + row, panel * kPanel, phase.first_gate);
+        apply_gates(job, step, pass, rows.first + row, panel * kPanel, phase.first_gate);
         for (Strip& strip : job.strips)
           strip.sums = strip.sums ? static_cast<const uint32_t*>(strip.sums) + kStrip : nullptr;
       }
     }
   }
 
-  int64_t place_of(int64_t step, int64_t direction, int64_t row) const {
-    const int64_t time = direction || heading == Heading::kReverse ? lengths[row] - 1 - step : step;
-    return (time * batch + row) * directions + direction;
+  int64_t place_of(int64_t step, int64_t pass, int64_t row) const {
+    const int64_t time = pass || direction == Direction::kReverse ? lengths[row] - 1 - step : step;
+    return (time * batch + row) * directions + pass;
   }
 
   // They come from memory while the state is multiplied.
-  void fetch_inputs(int64_t step, int64_t direction, int64_t row, int64_t gate, Range panels) const {
+  void fetch_inputs(int64_t step, int64_t pass, int64_t row, int64_t gate, Range panels) const {
     if (step >= lengths[row]) return;
-    const float* first = inputs + (place_of(step, direction, row) * gates + gate) * size;
+    const float* first = inputs + (place_of(step, pass, row) * gates + gate) * size;
     for (int64_t panel = panels.first; panel < panels.end; panel++) __builtin_prefetch(first + panel * kPanel);
   }
 
-  void apply_gates(Gates& job, int64_t step, int64_t direction, int64_t row, int64_t column, int64_t gate) const {
-    const int64_t state = (direction * batch + row) * size + column;
+  void apply_gates(Gates& job, int64_t step, int64_t pass, int64_t row, int64_t column, int64_t gate) const {
+    const int64_t state = (pass * batch + row) * size + column;
     job.before = hidden[step % 2] + state;
     job.after = hidden[1 - step % 2] + state;
     if (step >= lengths[row]) {
       std::copy_n(job.before, job.columns, job.after);
       return;
     }
-    const int64_t place = place_of(step, direction, row);
+    const int64_t place = place_of(step, pass, row);
     job.inputs = inputs + (place * gates + gate) * size + column;
     job.memory = memory + state;
     job.result = job.cell == Cell::kGruBeforeReset ? reset + state : result + place * size + column;
@@ -136,12 +136,12 @@ class Recurrent : public Kernel {
   Recurrent(const Attributes& attributes, Precision precision, std::vector<Phase> phases)
       : precision_(precision),
         phases_(std::move(phases)),
-        heading_(static_cast<Heading>(attributes.integer("heading", 0, static_cast<int64_t>(Heading::kBoth)))),
+        direction_(static_cast<Direction>(attributes.integer("direction", 0, static_cast<int64_t>(Direction::kBoth)))),
         size_(attributes.integer("outputs", 1, 1 << 16)) {}
 
   void run(const Call& call) const override {
     const bool is_lstm = phases_[0].cell == Cell::kLstm;
-    const int64_t directions = heading_ == Heading::kBoth ? 2 : 1, gates = is_lstm ? 4 : 3;
+    const int64_t directions = direction_ == Direction::kBoth ? 2 : 1, gates = is_lstm ? 4 : 3;
     const Tensor input = call.input(kInput);
     require(input.shape.size() == 3 && input.shape[2] == directions * gates * size_,
             "the input does not have the shape [steps, batch, gates]");
@@ -160,15 +160,15 @@ class Recurrent : public Kernel {
     float *first = is_odd ? spare : last, *second = is_odd ? last : spare;
     read_state(call.input(kHidden), state_shape, first);
     if (is_lstm) read_state(call.input(kMemory), state_shape, memory);
-    Sequences{path_, weights, phases_,           heading_,       steps,           batch,  directions,
+    Sequences{path_, weights, phases_,           direction_,     steps,           batch,  directions,
               gates, size_,   input.as<float>(), lengths.data(), {first, second}, memory, spare + 2 * floats,
               result}
         .run(call);
     for (int64_t row = 0; row < batch; row++) {
       const int64_t length = lengths[static_cast<size_t>(row)], width = directions * size_;
       for (int64_t step = length; step < steps; step++) std::fill_n(result + (step * batch + row) * width, width, 0.0f);
-      for (int64_t direction = 0; !length && direction < directions; direction++) {  // As in ONNX Runtime.
-        for (float* state : {last, memory}) std::fill_n(state + (direction * batch + row) * size_, size_, 0.0f);
+      for (int64_t pass = 0; !length && pass < directions; pass++) {  // As in ONNX Runtime.
+        for (float* state : {last, memory}) std::fill_n(state + (pass * batch + row) * size_, size_, 0.0f);
       }
     }
   }
@@ -196,7 +196,7 @@ class Recurrent : public Kernel {
   const Path& path_ = choose_path();
   const Precision precision_;
   const std::vector<Phase> phases_;
-  const Heading heading_;
+  const Direction direction_;
   const int64_t size_;
 };
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from modelport.backends.onnx.kernels.chains import Apply, Leaf, Operation, chain_attributes, compile_chain
 from modelport.backends.onnx.kernels.fused import Chains, Recurrence, new_layer
-from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Arithmetic, Heading, SlidingWindow
+from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Arithmetic, Direction, SlidingWindow
 from modelport.backends.onnx.kernels.packing import constant_operands, operator_of, pack, pack_winograd
 from modelport.backends.onnx.quantize.noise import Smoothing
 from tests.native.nodes import Node, activations, batch_size, normal, one_of, size, sliding, weights
@@ -141,9 +141,9 @@ def depthwise(rng):
 
 
 def recurrent(rng):
-    cell = Recurrence(bool(rng.integers(2)), one_of(rng, *Heading), bool(rng.integers(2)))
+    cell = Recurrence(bool(rng.integers(2)), one_of(rng, *Direction), bool(rng.integers(2)))
     hidden, steps, batch = size(rng, one_of(rng, 70, 70, 300)), size(rng, 9), one_of(rng, 0, 1, 1, 2, 7, 13)
-    directions = 1 + (cell.heading is Heading.BOTH)
+    directions = 1 + (cell.direction is Direction.BOTH)
     parts = directions * (3 + cell.is_lstm)
     layer = dataclasses.replace(new_layer(*weights(rng, hidden, parts * hidden), groups=parts), recurrence=cell)
     gains = Smoothing(np.exp(normal(rng, hidden) / 8), normal(rng, hidden) * np.float32(1e-3))

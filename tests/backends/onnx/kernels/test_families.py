@@ -161,3 +161,22 @@ def test_a_norm_that_was_centred_to_keep_a_faint_signal_still_becomes_a_kernel(t
     assert np.abs(centred(x=faint)[0].mean((2, 3))).max() < 1e-4 < np.abs(plain(x=faint)[0].mean((2, 3))).max()
     found, _ = lowered(centred, {"x": noise(1, 24, 130, 130)})
     assert found["Moments"] == 1 and not found["Slice"]
+
+
+@pytest.mark.parametrize("sizes", ["1,32,11,9", "n,32,h,w"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        'mode="cubic"',
+        'mode="cubic", antialias=1',
+        'mode="cubic", exclude_outside=1, coordinate_transformation_mode="align_corners"',
+        'mode="linear", antialias=1',
+        'mode="linear", coordinate_transformation_mode="half_pixel_symmetric"',
+        'mode="nearest", coordinate_transformation_mode="tf_half_pixel_for_nn"',
+    ],
+)
+def test_resizing_that_the_kernels_lack_stays_right_between_convolutions(tmp_path, settings, sizes):
+    text = f"""(float[{sizes}] x) => (float[a,32,b,c] y)
+        {{ p = Conv(x, w) q = Relu(p) r = Resize<{settings}>(q, , scales) y = Conv(r, w) }}"""
+    graph = Graph.parse(tmp_path, text, w=noise(32, 32, 3, 3) / 16, scales=np.float32([1, 1, 0.7, 2.3]))
+    assert lowered(graph, {"x": noise(1, 32, 11, 9)})[0]["Resize"] == 1

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from modelport.backends.onnx.graph.nodes import NodeInput, Writer, operand, optional
 from modelport.backends.onnx.kernels.chains import Chain
-from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Epilogue, Heading, NormKind, SlidingWindow
+from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Direction, Epilogue, NormKind, SlidingWindow
 from modelport.runtime.core.tensors import Array
 from modelport.runtime.engines.onnx.kernels import DOMAIN
 
@@ -37,12 +37,12 @@ class Chains:
 @dataclass(frozen=True)
 class Recurrence:
     is_lstm: bool
-    heading: Heading
+    direction: Direction
     linear_before_reset: bool = False
 
     @property
     def directions(self) -> int:
-        return 2 if self.heading is Heading.BOTH else 1
+        return 2 if self.direction is Direction.BOTH else 1
 
 
 @dataclass(frozen=True, eq=False)

@@ -75,6 +75,7 @@ def lower(path: Path) -> ir.Model | None:
     for node, layer in pending_layers(model.graph):
         if layer.is_depthwise:
             install(node, layer, pack(layer, Arithmetic.FP32))
+    layout.shield_resizing(model.graph)
     clean(model)
     return model
 

@@ -64,7 +64,7 @@ class Activation(enum.IntEnum):
     SWISH = 2
 
 
-class Heading(enum.IntEnum):
+class Direction(enum.IntEnum):
     FORWARD = 0
     REVERSE = 1
     BOTH = 2

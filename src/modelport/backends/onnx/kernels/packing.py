@@ -167,7 +167,7 @@ def operator_of(layer: FusedLayer, packed: PackedWeights, gives_norm: bool) -> t
     arithmetic = packed.arithmetic
     attributes: dict[str, Any] = {"outputs": layer.columns // layer.parts}
     if cell := layer.recurrence:
-        attributes |= {"heading": int(cell.heading)}
+        attributes |= {"direction": int(cell.direction)}
         attributes |= {} if cell.is_lstm else {"linear_before_reset": int(cell.linear_before_reset)}
         return ("Lstm" if cell.is_lstm else "Gru") + arithmetic.value, attributes
     if layer.chains:

@@ -1,4 +1,4 @@
-"""Lstm and Gru, as a Scan for each direction. Each kind of cell and heading is an overload."""
+"""Lstm and Gru, as a Scan for each direction. Each kind of cell and direction is an overload."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,14 +9,14 @@ import onnx_ir as ir
 from modelport.backends.onnx.graph.nodes import FLOAT
 from modelport.backends.onnx.kernels.functions.body import FunctionBody, joined, reshaped, row_of
 from modelport.backends.onnx.kernels.functions.layers import Weights
-from modelport.backends.onnx.kernels.operators import Arithmetic, Heading
+from modelport.backends.onnx.kernels.operators import Arithmetic, Direction
 
 
 def recurrent(
     body: FunctionBody, attributes: Mapping[str, Any], inputs: int, arithmetic: Arithmetic, is_lstm: bool
 ) -> list[ir.Value]:
-    heading, size, gates = Heading(attributes["heading"]), attributes["outputs"], 4 if is_lstm else 3
-    directions, (source,) = 1 + (heading is Heading.BOTH), body.inputs("source")
+    direction, size, gates = Direction(attributes["direction"]), attributes["outputs"], 4 if is_lstm else 3
+    directions, (source,) = 1 + (direction is Direction.BOTH), body.inputs("source")
     weights = Weights(body, arithmetic, body.constant([size]))
     lengths, *states = body.inputs("lengths", "hidden", *["memory"] * is_lstm)
     weights.with_multipliers()
@@ -31,12 +31,12 @@ def recurrent(
     biases = body("Reshape", weights.by_column(2), [directions, gates, 1, size])
 
     found = []
-    for direction in range(directions):
-        cell = _Cell(body, weights, row_of(body, matrices, direction), row_of(body, biases, direction))
+    for number in range(directions):
+        cell = _Cell(body, weights, row_of(body, matrices, number), row_of(body, biases, number))
         graph = cell.close(is_lstm, bool(attributes.get("linear_before_reset")))
-        way = int(direction or heading is Heading.REVERSE)
+        way = int(number or direction is Direction.REVERSE)
         settings = {"num_scan_inputs": 2, "scan_input_directions": [way, way], "scan_output_directions": [way]}
-        operands = [row_of(body, each, direction) for each in (*states, by_gate)]
+        operands = [row_of(body, each, number) for each in (*states, by_gate)]
         found.append(body.several(len(states) + 1, "Scan", *operands, is_live, body=graph, **settings))
     *last, results = zip(*found, strict=True)
     has_steps = body("Greater", lengths, np.int64(0))

@@ -228,3 +228,11 @@ def spell_out_batch_norm(node: ir.Node) -> ir.Value | None:
     gain, write = scale / np.sqrt(variance + attribute(node, "epsilon", 1e-5)), Writer(node)
     scaled = with_dims(write("Mul", node.inputs[0], gain.astype(np.float32)), sizes)
     return write("Add", scaled, (shift - mean * gain).astype(np.float32))
+
+
+def shield_resizing(graph: ir.Graph) -> None:
+    """Keep ONNX Runtime from moving our transposes through a Resize, most of whose modes need the channels first."""
+    for node in [node for node in graph.all_nodes() if is_op(node, "Resize") and rank(node.inputs[0]) != 2]:
+        write, source = Writer(node), operand(node, 0)
+        restored = write("Reshape", write("Flatten", source), write("Shape", source), allowzero=1)
+        node.replace_input_with(0, restored)

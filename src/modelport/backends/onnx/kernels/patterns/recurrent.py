@@ -18,11 +18,11 @@ from modelport.backends.onnx.graph.nodes import (
     with_dims,
 )
 from modelport.backends.onnx.kernels.fused import Recurrence, new_layer, write_pending
-from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Heading
+from modelport.backends.onnx.kernels.operators import NO_MASK, NO_TERM, Direction
 from modelport.backends.onnx.quantize.layers import MIN_WEIGHTS
 
 _ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"]}
-_HEADINGS = {"forward": Heading.FORWARD, "reverse": Heading.REVERSE, "bidirectional": Heading.BOTH}
+_DIRECTIONS = {"forward": Direction.FORWARD, "reverse": Direction.REVERSE, "bidirectional": Direction.BOTH}
 _BIAS, _LENGTHS, _HIDDEN, _MEMORY, _PEEPHOLES = range(3, 8)
 
 
@@ -47,8 +47,8 @@ def recurrent_as_layers(node: ir.Node) -> None:
     first = new_layer(on_input.reshape(directions * width, -1).T, bias[:, :width].ravel())
     gates = with_dims(write_pending(write, first, source), [*leading, directions * width])
 
-    heading = _HEADINGS[attribute(node, "direction", "forward")]
-    recurrence = Recurrence(is_lstm, heading, bool(attribute(node, "linear_before_reset")))
+    direction = _DIRECTIONS[attribute(node, "direction", "forward")]
+    recurrence = Recurrence(is_lstm, direction, bool(attribute(node, "linear_before_reset")))
     second = new_layer(on_state.reshape(-1, size).T, bias[:, width:].ravel(), groups=directions * width // size)
     given = optional(node, _LENGTHS)
     lengths = NO_MASK if given is None else write("Cast", given, to=int(ir.DataType.INT64))
