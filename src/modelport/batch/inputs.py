@@ -11,6 +11,7 @@ from modelport.batch.file_log import Stamp, stamp_of
 from modelport.batch.jobs import BatchJob, texts_in
 from modelport.build.core.table import SourceKind, kind_of_file
 from modelport.build.sources.open import check_location, split_function, split_prefix
+from modelport.runtime.bundle.manifest import MANIFEST_NAME
 from modelport.runtime.core.digest import digest
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.engines.table import resolve
@@ -37,11 +38,24 @@ def files_read(job: BatchJob) -> list[Path]:
             raise InputError(
                 f"{path} is inside the output {job.output}, which would be replaced. Choose another output."
             )
-    return sorted({file for path in named for file in _files_under(path, output)})
+    return sorted({file for path in named for file in _files_under(path, output)} | set(_like_files(job)))
+
+
+def _like_files(job: BatchJob) -> list[Path]:
+    if not (like := job.options.get("like")):
+        return []
+    file = job.path(like) if job.path(like).is_file() else job.path(like) / MANIFEST_NAME
+    if not file.is_file():
+        raise InputError(f"like: there is no bundle at {job.path(like)}. The path is relative to the jobs file.")
+    return [file]
 
 
 def fingerprint(job: BatchJob, files: list[Path]) -> str:
-    """It stays the same when the project is moved, or checked out afresh."""
+    """It stays the same when the project is moved, or checked out afresh.
+
+    A job may be built like its own output, which then changes with every build and so does not count.
+    """
+    files = [file for file in files if not file.is_relative_to(job.path(job.output))]
     contents = [(os.path.relpath(file, job.folder), content_hash(file)) for file in files]
     options = {name: value for name, value in job.options.items() if name != "force"}
     return digest(job.source, job.samples, job.to, job.objective, job.params, options, contents)

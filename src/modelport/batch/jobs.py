@@ -25,7 +25,7 @@ MAX_VALUES = 1_000_000  # With every alias written out.
 _NAMES = str | list[str]
 _OWN: dict[str, Any] = {
     "name": str, "source": str, "output": str, "samples": str, "to": _NAMES, "objective": str, "command": str,
-    "files": _NAMES, "python": str,
+    "files": _NAMES, "python": str, "like": str,
 }  # fmt: skip
 _OPTIONS = {
     name: kind for name, kind in get_type_hints(Options).items() if name not in ("progress", "params", "verbose")
@@ -193,7 +193,7 @@ class _Reader:
         for key in ("source", "output"):
             if key not in settings:
                 raise self._error(node, f'this job has no {key}. Add "{key}: ..."')
-        usual_command = "export" if "to" in settings and "objective" not in settings else "optimize"
+        usual_command = "export" if "to" in settings and not settings.keys() & {"objective", "like"} else "optimize"
         command = settings.get("command", usual_command).lower()
         if command not in ("export", "optimize") or (command == "export" and "objective" in own):
             raise self._error(node, "its command is export, which has no objective, or optimize")
@@ -205,7 +205,9 @@ class _Reader:
             settings["output"],
             settings.get("samples"),
             settings.get("to", "onnx" if command == "export" else None),
-            settings.get("objective", "latency").lower() if command == "optimize" else None,
+            settings.get("objective", "" if "like" in settings else "latency").lower()
+            if command == "optimize"
+            else None,
             defaults.get("params", {}) | own.get("params", {}),
             (files,) if isinstance(files, str) else tuple(files),
             {key: value for key, value in settings.items() if key in _OPTIONS},

@@ -58,8 +58,13 @@ def outbound(job: BatchJob, files: list[Path]) -> tuple[BatchJob, Array]:
         is_carried = split_function(str(path))[0] in carried or any(path == file.with_suffix("") for file in files)
         return "../" * (len(job.folder.parts) - 1) + str(path).lstrip("/") if is_carried and path.name else value
 
+    like = {"like": relative(job.options["like"])} if "like" in job.options else {}
     moved = dataclasses.replace(
-        job, source=relative(job.source), samples=relative(job.samples), params=relative(job.params)
+        job,
+        options=job.options | like,
+        source=relative(job.source),
+        samples=relative(job.samples),
+        params=relative(job.params),
     )
     return moved, pack({str(file).lstrip("/"): file for file in files})
 

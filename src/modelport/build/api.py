@@ -7,8 +7,11 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack, get_args
+from typing import Any, Literal, TypedDict, Unpack, get_args, get_type_hints
 
+from pydantic import TypeAdapter, ValidationError
+
+from modelport.build.core.like import Like, open_like, settings_to_keep
 from modelport.build.core.report import Report
 from modelport.build.core.request import (
     DEFAULT_BUDGET_SECONDS,
@@ -26,6 +29,7 @@ from modelport.build.sources.live import Live
 from modelport.build.sources.open import check_location
 from modelport.build.system.bundles import check_destination
 from modelport.build.targets.platforms import find_platform
+from modelport.runtime.bundle.manifest import RESTORE
 from modelport.runtime.core.errors import InputError, require
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.status import Objective
@@ -41,12 +45,16 @@ class Options(TypedDict, total=False):
 
     Three have no flag. `synthetic` says that the samples are made up, and so cannot judge a lossy artifact. `check`,
     if false, leaves the artifacts `not-run`. With `keep_parameters`, TorchScript is not frozen.
+
+    `like` is for `optimize` alone, and `with_kernels` for `export`.
     """
 
     precision: str | Sequence[str] | None
     threads: int | None
     budget: float
     thorough: bool
+    like: str | os.PathLike[str] | None
+    with_kernels: bool
     opset: int
     max_batch_size: int | None
     workspace: int | None
@@ -90,15 +98,17 @@ def optimize(
     output: str | os.PathLike[str] | None = None,
     *,
     to: str | Sequence[str] | None = None,
-    objective: Literal["latency", "throughput", "size"] = "latency",
+    objective: Literal["latency", "throughput", "size"] | None = None,
     **options: Unpack[Options],
 ) -> Report:
     """Search for the best artifact that passes the gate, and write it as a bundle at `output`.
 
     `model` is a PyTorch, Keras or Paddle model, a `Model`, or a source as the command takes it. `samples` is a path,
-    or an iterable of inputs. Raises `InputError` for bad input, and `VerificationError` if nothing passes.
+    or an iterable of inputs. The `objective` is latency, or that of the bundle that it is built `like`.
+
+    Raises `InputError` for bad input, and `VerificationError` if nothing passes.
     """
-    return build(model, samples, output, to, objective, options)
+    return build(model, samples, output, to, objective or "", options)
 
 
 def export(
@@ -118,16 +128,24 @@ def build(
     samples: Any,
     output: str | os.PathLike[str] | None,
     to: str | Sequence[str] | None,
-    objective: Objective | None,
+    objective: Objective | Literal[""] | None,
     options: Options,
     flags: Sequence[str] = (),
 ) -> Report:
-    """With no `objective`, this is `export`. `flags` are a model file's parameters, as typed."""
+    """With no `objective`, this is `export`; an empty one is the usual.
+
+    `flags` are a model file's parameters, as typed.
+    """
     if unknown := set(options) - set(Options.__annotations__):
         raise InputError(f'Unknown option "{min(unknown)}". A model file\'s parameters go in params={{...}}.')
     if output is None or not os.fspath(output):
         raise InputError('There is no output. Name the bundle to write, as in output="out/".')
-    request = make_request(to, objective, options)
+    like = _open_like(to, objective, options)
+    if like:
+        taken: Any = dict(like.taken)
+        to, objective = taken.pop("to", to), taken.pop("objective", objective)
+        options = options | taken
+    request = make_request(to, "latency" if objective == "" else objective, options)
     ref = make_ref(model, samples, options, flags)
     force, destination = options.get("force", False), Path(output).expanduser()
     check_destination(destination, force)
@@ -137,8 +155,24 @@ def build(
     objects = Live(
         None if ref.location else model, None if ref.samples else as_list(samples), options.get("params", {})
     )
+    progress = options.get("progress", lambda _: None)
     with keeping_torch_settings():
-        return produce(ref, objects, request, destination, force, options.get("progress", lambda _: None), render_html)
+        return produce(ref, objects, request, like, destination, force, progress, render_html)
+
+
+def _open_like(to: str | Sequence[str] | None, objective: str | None, options: Options) -> Like | None:
+    if (path := options.get("like")) is None:
+        return None
+    if objective is None:
+        raise InputError("--like is for optimize, which can follow a bundle that export wrote. Use that command.")
+    like = open_like(path, {**options, "to": to, "objective": objective})
+    kinds: dict[str, Any] = get_type_hints(Options) | {"to": Sequence[str] | str, "objective": Objective}
+    for name, value in like.taken.items():
+        try:
+            TypeAdapter(kinds[name]).validate_python(value, strict=True)
+        except ValidationError:
+            raise InputError(f'--like: the setting "{name}" in {path} is damaged. {RESTORE}') from None
+    return like
 
 
 def make_ref(model: Any, samples: Any, options: Options, flags: Sequence[str]) -> SourceRef:
@@ -174,6 +208,10 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         precisions = ("fp32",)
     if not options.get("check", True) and (objective is not None or set(precisions) - {"fp32"}):
         raise InputError("check=False is for export in fp32 only: anything else is chosen by the checks. Drop it.")
+    if options.get("with_kernels") and (objective is not None or "onnx" not in formats):
+        raise InputError("--with-kernels is for export --to onnx. optimize tries the kernels by itself. Drop it.")
+    if options.get("with_kernels") and "fp16" in precisions:
+        raise InputError("The kernels have no fp16. With --with-kernels, choose from fp32, bf16, int8 and int4.")
     if objective is None and not formats:
         raise InputError(f"--to names no format. Choose from {', '.join(known)}.")
     for format in formats:
@@ -222,6 +260,8 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         platform=_platform(options.get("target"), formats, precisions),
         embed_holdout=options.get("embed_holdout", False),
         keep_parameters=options.get("keep_parameters", False),
+        with_kernels=options.get("with_kernels", False),
+        settings=settings_to_keep({**options, "to": formats}),
     )
     for backend in backends():
         if backend.check_request:

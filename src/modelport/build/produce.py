@@ -9,12 +9,16 @@ from modelport.build.candidates.in_worker import WorkerCandidate
 from modelport.build.candidates.profiles import with_operator_times
 from modelport.build.candidates.proposals import Proposals
 from modelport.build.candidates.race import time_source
+from modelport.build.candidates.recording import Recorder
+from modelport.build.candidates.repeating import Repeater, SearchNeeded
 from modelport.build.candidates.steps import Steps
+from modelport.build.core.like import Like
 from modelport.build.core.plan import Plan
 from modelport.build.core.report import Report
 from modelport.build.core.request import GENERATING_BUDGET_SECONDS, Request, SourceRef
 from modelport.build.core.table import Format, records
 from modelport.build.publish.bundle import Renderer, publish
+from modelport.build.publish.likeness import compare
 from modelport.build.publish.summary import summarise, unverifiable, with_time_taken
 from modelport.build.search.agenda import Agenda
 from modelport.build.search.loop import SearchLoop
@@ -31,7 +35,14 @@ from modelport.runtime.core.progress import Progress
 
 
 def produce(
-    ref: SourceRef, objects: Live, request: Request, output: Path, force: bool, progress: Progress, render: Renderer
+    ref: SourceRef,
+    objects: Live,
+    request: Request,
+    like: Like | None,
+    output: Path,
+    force: bool,
+    progress: Progress,
+    render: Renderer,
 ) -> Report:
     """Raises VerificationError, with the report, when there is nothing to hand over."""
     with open_run(ref, request, progress) as run:
@@ -42,10 +53,16 @@ def produce(
             candidates[plan.name] = WorkerCandidate(plan, workload, steps, candidates)
             return candidates[plan.name]
 
-        agenda = Agenda(request, make)
-        loop = SearchLoop(agenda, Proposals(workload, candidates), run.budget, progress)
+        agenda, proposals, recorder = Agenda(request, make), Proposals(workload, candidates), Recorder(run)
+        loop = SearchLoop(agenda, proposals, run.budget, progress)
         _check_metric(run, list(workload.verifiers.values()))
-        kept = [candidates[each.name] for each in (loop.optimize() if request.search else loop.export())]
+        kept, why_searched = list[WorkerCandidate](), None
+        try:
+            kept = Repeater(like, workload, agenda, proposals, candidates, recorder).repeat(loop) if like else []
+        except SearchNeeded as reason:
+            why_searched = str(reason)
+            progress(f"Searching, since {reason}")
+        kept = kept or [candidates[each.name] for each in (loop.optimize() if request.search else loop.export())]
         if workload.needs_holdout(bool(kept) and kept[0].has_kv_cache):
             _warn_of_few_samples(run)
         listed = [each for each in candidates.values() if agenda.is_wanted(each.plan) or each in kept or not kept]
@@ -55,7 +72,11 @@ def produce(
             raise VerificationError(_nothing_passed(report, request), with_time_taken(report, run.budget))
         report = dataclasses.replace(with_operator_times(report, kept[0], run), output=str(output))
         with run.doing("writing", "Writing the bundle"):
-            return publish(workload, kept, report, force, render)
+            described = {each.name: each for each in report.candidates}
+            builds = {each: recorder.record(each, described[each.name]) for each in kept}
+            if like:
+                report = dataclasses.replace(report, like=compare(like, kept[0], builds[kept[0]], why_searched))
+            return publish(workload, builds, report, force, render)
 
 
 def _prepare(run: Run, objects: Live) -> Workload:
@@ -63,7 +84,8 @@ def _prepare(run: Run, objects: Live) -> Workload:
     for name in request.formats:
         if formats[name].gpu:
             run.gpu_library(name)
-    run.start_ahead([formats[name] for name in request.formats or list(formats)[:1]], on_artifact.__name__)
+    likely = request.formats or [name for name, each in formats.items() if each.is_usual]
+    run.start_ahead([formats[name] for name in likely], on_artifact.__name__)
     lossy = bool(set(request.precisions) - {"fp32"}) or (request.search and not request.precisions)
     try:
         workload = open_workload(run, objects, lossy)

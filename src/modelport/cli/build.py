@@ -98,7 +98,12 @@ def _with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
 @_with_shared_flags
 def optimize(
     to: Annotated[Names, Option(metavar="FORMAT[,FORMAT]", help="Try only these formats.")] = None,
-    objective: Annotated[str, Option(metavar="latency|throughput|size", help="What to be best at.")] = "latency",
+    objective: Annotated[
+        str | None, Option(metavar="latency|throughput|size", help="What to be best at. Default: latency.")
+    ] = None,
+    like: Annotated[
+        str | None, Option(metavar="BUNDLE", help="Build new weights as this bundle was built, with no search.")
+    ] = None,
     thorough: Annotated[bool, Option("--thorough", help="Also try what is not expected to gain 5%.")] = False,
     **shared: Any,
 ) -> None:
@@ -106,19 +111,20 @@ def optimize(
 
     Other flags go to the model file's functions: a parameter `checkpoint` is --checkpoint.
     """
-    _build(to, objective.lower(), thorough=thorough, **shared)
+    _build(to, (objective or "").lower(), like=like, thorough=thorough, **shared)
 
 
 @_with_shared_flags
 def export(
     to: Annotated[list[str], Option(metavar="FORMAT[,FORMAT]", help=f"Any of {_FORMATS}.")],
+    with_kernels: Annotated[bool, Option("--with-kernels", help="Write ONNX with modelport's kernels.")] = False,
     **shared: Any,
 ) -> None:
     """Write exactly the formats asked for, each verified.
 
     The first is the default artifact. Other flags go to the model file's functions.
     """
-    _build(to, None, **shared)
+    _build(to, None, with_kernels=with_kernels, **shared)
 
 
 def _build(

@@ -14,11 +14,11 @@ def inspect(
     path: Annotated[Path, Argument(metavar="PATH", help="A bundle, a SavedModel or a model file.")],
     as_json: flags.Json = False,
 ) -> None:
-    """The signature, size and operators of a bundle or a model file."""
+    """The signature, size and operators of a bundle or a model file, and how a bundle was built."""
     import dataclasses
 
     from modelport.build.examine.describe import describe
-    from modelport.build.report.wording import size
+    from modelport.build.report.wording import build_lines, size
 
     found = describe(path)
     if as_json:
@@ -37,6 +37,8 @@ def inspect(
         say(f"\n{artifact.name}: {', '.join([*artifact.notes, size(artifact.size_bytes)])}")
         if artifact.operators:
             say("  " + ", ".join(f"{name} ×{count}" for name, count in artifact.operators.items()))
+        for line in build_lines(artifact.build) if artifact.build else ():
+            say(f"  {line}")
     if found.constants:
         say(f"\nconstants: {found.constants}")
     if found.assets:

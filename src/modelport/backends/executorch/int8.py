@@ -13,7 +13,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from modelport.backends.executorch.lower import bounded, load_parent, save_lowered
 from modelport.backends.torch.export.flat import example_tensors
 from modelport.build.core.job import Built, Job
-from modelport.build.quantize.cases import Clock
+from modelport.build.quantize.cases import Quota
 from modelport.runtime.core.progress import tell
 
 _CONVOLUTIONAL = 0.3  # Of the weights in convolutions and linear layers.
@@ -62,12 +62,13 @@ def _count_weights(layers: Sequence[Any]) -> int:
 
 
 def _call_on(call: Callable[..., object], cases: Sequence[Path], job: Job) -> None:
-    clock = Clock(job.seconds)
+    quota = Quota(job.calls)
     for number, case in enumerate(cases, 1):
         tell(f"running sample {number} of {len(cases)}")
         with torch.no_grad():
             call(*example_tensors(case, job.signature))
-        if clock.left <= 0:
+        quota.spend()
+        if quota.left <= 0:
             break
 
 

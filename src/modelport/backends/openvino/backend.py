@@ -16,6 +16,7 @@ BACKEND = Backend(
             ".xml",
             precisions=("fp32", "fp16", "bf16", "int8"),
             specializes=True,
+            is_usual=True,
             operator_times="modelport.runtime.engines.openvino.runner:time_operators",
         ),
         Step("openvino", f"{_HERE}.convert:run", (OPENVINO,), "onnx", "openvino"),

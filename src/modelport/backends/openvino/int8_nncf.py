@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import time
 from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,8 @@ from openvino._offline_transformations import compress_quantize_weights_transfor
 
 from modelport.backends.openvino.int8_draft import LAYERS
 from modelport.build.core.job import Built, Job
-from modelport.build.quantize.cases import Call, Clock, scratch
-from modelport.build.quantize.mix import Choice, attempt, improve, int8_or_float
+from modelport.build.quantize.cases import Call, Quota, scratch
+from modelport.build.quantize.mix import Choice, attempt, improve, int8_or_float, starting_point
 from modelport.build.quantize.sensitivity import measure_harm
 from modelport.runtime.core.progress import tell
 from modelport.runtime.core.tensors import Array, read_case
@@ -26,40 +25,33 @@ from modelport.runtime.engines.runner import Settings
 
 _LAYOUT = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Convert")
 # Collecting statistics takes several slow passes over the samples; this many plain calls are about as long.
-_CALLS_PER_SAMPLE = 8
+_CALLS_PER_SAMPLE = 12
 
 
 def build(job: Job, model: Any) -> Built:
     """`options["weights_only"]` compresses the weights alone. `options["compute"]` is what float layers will run in."""
     nncf.set_log_level(logging.ERROR)
-    clock = Clock(job.seconds)
+    quota = Quota(job.calls)
     if job.options.get("weights_only"):
         compressed = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_ASYM)
         openvino.save_model(compressed, job.target, compress_to_fp16=False)
         return Built(note="weights in int8")
     if not job.calibration:
         return Built(declined="calibrated int8 needs samples")
-    mixer = _Mixer(job, model, _quantize(model.clone(), job, clock))
+    mixer = _Mixer(job, model, _quantize(model.clone(), job, quota))
     if not mixer.names:
         return Built(declined="NNCF found nothing to quantize")
-    options = int8_or_float(len(mixer.names))
+    every_way = int8_or_float(len(mixer.names))
+    options, mix = starting_point(every_way, [choices[0] for choices in every_way], job)
     with scratch(job) as folder:
-        first = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
-        return Built(note=improve(mixer, options, first, job, clock).keep(job.target), has_fixed_ranges=True)
+        kept = improve(mixer, options, attempt(mixer, mix, job, folder, quota), job, quota).keep(job.target)
+    return dataclasses.replace(kept, has_fixed_ranges=True)
 
 
-def _affordable_samples(model: Any, job: Job, clock: Clock) -> Sequence[Path]:
-    call, inputs = _compile(model, job.threads), read_case(job.calibration[0]).inputs
-    call(inputs)
-    started = time.monotonic()
-    call(inputs)
-    affordable = int(0.4 * clock.left / (_CALLS_PER_SAMPLE * (time.monotonic() - started) + 1e-6))
-    return job.calibration[: max(1, affordable)]
-
-
-def _quantize(model: Any, job: Job, clock: Clock) -> Any:
+def _quantize(model: Any, job: Job, quota: Quota) -> Any:
     tell("calibrating")
-    paths = _affordable_samples(model, job, clock)
+    paths = job.calibration[: max(1, int(0.4 * quota.left / _CALLS_PER_SAMPLE))]
+    quota.spend(_CALLS_PER_SAMPLE * len(paths))
     types = [node.get_type_name() for node in model.get_ops()]
     has_attention = "ScaledDotProductAttention" in types or any(map(_weighs_values, model.get_ops()))
     # After a ReLU most inputs are small, so a convolution saturates only on the image itself, and seven-bit weights
@@ -127,17 +119,19 @@ class _Mixer:
         layers = [node for node in quantized.get_ordered_ops() if node.get_type_name() in LAYERS]
         self.names = [node.get_friendly_name() for node in layers if any(map(_quantizer_of, node.inputs()))]
 
-    def build(self, mix: Sequence[Choice[bool]], path: Path) -> Call:
+    def write(self, mix: Sequence[Choice[bool]], path: Path) -> None:
         model = self._with_only([number for number, choice in enumerate(mix) if choice.how])
         compress_quantize_weights_transformation(model)
         openvino.save_model(model, path, compress_to_fp16=False)
+
+    def open(self, path: Path) -> Call:
         return _compile(openvino.Core().read_model(path), self._job.threads, self._job.options.get("compute", "f32"))
 
-    def harm(self, mix: Sequence[Choice[bool]], cases: Sequence[Path], clock: Clock) -> Array:
+    def harm(self, mix: Sequence[Choice[bool]], cases: Sequence[Path], quota: Quota) -> Array:
         def compile_with_only(chosen: Sequence[int]) -> Call:
             return _compile(self._with_only(chosen), self._job.threads)
 
-        return np.asarray(measure_harm(compile_with_only, len(mix), self._job, cases, clock))
+        return np.asarray(measure_harm(compile_with_only, len(mix), self._job, cases, quota, self._job.calls_per_build))
 
     def _with_only(self, chosen: Sequence[int]) -> Any:
         model = self._model.clone()

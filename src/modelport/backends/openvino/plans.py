@@ -3,12 +3,15 @@
 import dataclasses
 from collections.abc import Iterator
 
-from modelport.backends.onnx.plans import DYNAMIC, FUSED, PLAIN, all_layers, has_timed_kernels, int8_gain
+from modelport.backends.onnx.costs import MIXED_NAME, has_timed_kernels, int8_gain, within_the_gate
+from modelport.backends.onnx.plans import DYNAMIC, FUSED, PLAIN, all_layers
 from modelport.build.core.plan import Plan, ending, exact_plan
 from modelport.build.search.planner import Planner
 
 _PLAIN = exact_plan("openvino", rank=20)
-_NNCF = Plan("openvino-int8", "openvino", "int8", (_PLAIN,), ending("int8-nncf"), rank=30)
+_NNCF = Plan(
+    "openvino-int8", "openvino", "int8", (_PLAIN,), ending("int8-nncf"), rank=30, has_draft=True, waits_for=MIXED_NAME
+)
 _WEIGHTS_ONLY = ending("int8-nncf", weights_only=True)
 _IN_BF16 = {"compute": "bf16"}
 # The most that int8 is expected to gain, for convolutions and for other models: over bf16, and over fp32 on a CPU
@@ -26,20 +29,25 @@ class OpenVinoPlanner(Planner):
         yield _PLAIN
         if has_bf16 or "bf16" in request.precisions:
             yield dataclasses.replace(self.export_plan("openvino", "bf16"), rank=25)
-        # A convolutional model owes much of its gain to int8 between the layers, which the draft lacks.
-        nncf = dataclasses.replace(_NNCF, best_case=self._int8_at_best(), has_draft=not situation.is_convolutional)
         if request.gate.max_drop is not None and situation.is_convolutional:
-            yield all_layers(nncf)
+            yield dataclasses.replace(all_layers(_NNCF), best_case=self._int8_at_best())
         if has_bf16 and "bf16" in (request.precisions or ("bf16",)):
             # The layers that stay in float take half the time.
             in_bf16 = ending("int8-nncf", **_IN_BF16)
-            yield dataclasses.replace(nncf, name="openvino-int8-bf16", endings=in_bf16, options=_IN_BF16)
+            nncf = dataclasses.replace(_NNCF, name="openvino-int8-bf16", endings=in_bf16, options=_IN_BF16)
         else:
-            yield nncf
+            nncf = _NNCF
+        yield dataclasses.replace(nncf, best_case=self._mix_at_best(nncf))
         if request.objective == "size":
             yield Plan("openvino-int8-weights", "openvino", "int8", (_PLAIN,), _WEIGHTS_ONLY)
         if request.objective == "size" or "fp16" in request.precisions:
             yield self.export_plan("openvino", "fp16")
+
+    def _mix_at_best(self, plan: Plan) -> float:
+        situation = self.situation
+        floats = [situation.measure(name) for name in (_PLAIN.name, "openvino-bf16")]
+        in_float = min(filter(None, floats), default=0.0)
+        return within_the_gate(situation, in_float, situation.draft_measure(plan.name) or self._int8_at_best())
 
     def _int8_at_best(self) -> float:
         situation = self.situation

@@ -8,9 +8,11 @@ from typing import Any
 
 from modelport.backends.paddle.legacy import legacy_files
 from modelport.build.core.job import Built, Job
-from modelport.build.quantize.cases import Clock, scratch
+from modelport.build.quantize.cases import Quota, scratch
+from modelport.build.quantize.earlier import REPAIR, earlier_layers, is_repeated
 from modelport.build.quantize.forecast import noise_shares, predict, statistics_for
 from modelport.build.reference.outputs.statistics import StatisticsByOutput
+from modelport.runtime.bundle.build_record import LayerRecord
 from modelport.runtime.core.tensors import Case, Tensors, read_case
 from modelport.runtime.engines.paddle.files import PaddleFiles
 from modelport.runtime.engines.paddle.runner import open_files
@@ -25,33 +27,42 @@ def run(job: Job) -> Built:
     import paddle
 
     assert job.parent is not None
-    files, clock = legacy_files(job.parent, "Paddle's quantizer"), Clock(job.seconds)
+    files, quota = legacy_files(job.parent, "Paddle's quantizer"), Quota(job.calls)
     cases = [read_case(path) for path in (job.calibration or job.examples)[:_MAX_CALIBRATION]]
     feeds = [case.inputs for case in cases]
     with scratch(job) as folder, paddle.pir_utils.OldIrGuard():
         paddle.enable_static()
-        layers = _worst_first(files, (), {}, clock) if files.params else []
-        if not layers:
+        in_order = _worst_first(files, (), {}, quota) if files.params else []
+        if not in_order:
             return Built(declined="the program has no convolution or matrix product with weights")
+        earlier = zip(in_order, earlier_layers(job, len(in_order)) or (), strict=False)
+        in_float = [name for name, layer in earlier if layer.precision != "int8"]
+        layers = list(dict.fromkeys([*in_float, *in_order]))
+        counts = (min(math.ceil(share * len(layers)), len(layers) - 1) for share in _FLOAT_SHARES)
         tried: list[tuple[float, int]] = []
-        for count in dict.fromkeys(min(math.ceil(share * len(layers)), len(layers) - 1) for share in _FLOAT_SHARES):
-            if len(tried) == 1:  # The order matters only once a layer has to stay in float.
-                layers = _worst_first(files, cases[:_RANKING_CASES], statistics_for(job), clock)
+        for count in dict.fromkeys(max(each, len(in_float) + (REPAIR in job.options)) for each in counts):
+            if count > len(in_float) and len(tried) <= 1:  # The order matters only once a layer has to go to float.
+                ranked = _worst_first(files, cases[:_RANKING_CASES], statistics_for(job), quota)
+                layers = list(dict.fromkeys([*layers[: tried[0][1] if tried else len(in_float)], *ranked]))
             target = folder / str(count)
             _quantize(files, feeds, layers[:count], target)
-            if not job.calibration:
+            quota.spend(job.calls_per_build + len(feeds))
+            if not job.calibration or is_repeated(job, len(layers)):
                 tried.append((0, count))
                 break
             call = open_files(legacy_files(target, "int8"), job.threads, int8=True)
-            forecast = predict(call, job, clock)
+            forecast = predict(call, job, quota)
             tried.append((forecast.spare_db, count))
             # A pass that rests on few labels is followed by one quieter mix.
-            if sum(spare >= 0 for spare, _ in tried) > forecast.doubtful or clock.left <= 0:
+            if sum(spare >= 0 for spare, _ in tried) > forecast.doubtful or quota.left <= 0:
                 break
         count = max(tried)[1]
         shutil.move(folder / str(count), job.target)
     ranges = "" if job.calibration else ", ranges from made-up input"
-    return Built(f"{len(layers) - count} of {len(layers)} layers in int8{ranges}", has_fixed_ranges=True)
+    records = tuple(LayerRecord(name, "fp32" if name in layers[:count] else "int8") for name in in_order)
+    return Built(
+        f"{len(layers) - count} of {len(layers)} layers in int8{ranges}", has_fixed_ranges=True, layers=records
+    )
 
 
 def _quantizer(files: PaddleFiles, feeds: Sequence[Tensors], in_float: Collection[str]) -> Any:
@@ -108,7 +119,7 @@ def _weight_of(op: Any, program: Any) -> str | None:
     return name if program.global_block().var(name).persistable else None
 
 
-def _worst_first(files: PaddleFiles, cases: Sequence[Case], statistics: StatisticsByOutput, clock: Clock) -> list[str]:
+def _worst_first(files: PaddleFiles, cases: Sequence[Case], statistics: StatisticsByOutput, quota: Quota) -> list[str]:
     """The layers' weights, by the noise in the model's outputs when that layer alone is rounded."""
     import paddle
 
@@ -116,7 +127,7 @@ def _worst_first(files: PaddleFiles, cases: Sequence[Case], statistics: Statisti
     program, names, results = paddle.static.load_inference_model(str(files.program.with_suffix("")), executor)
     ops, fetched = program.global_block().ops, [each.name for each in results]
     layers = {name: at for at, op in enumerate(ops) if op.type in _WEIGHTS and (name := _weight_of(op, program))}
-    noise, spare = dict.fromkeys(layers, 0.0), clock.left / 2
+    noise, spare = dict.fromkeys(layers, 0.0), quota.left / 2
     for case in cases:
         feed = {name: case.inputs[name] for name in names}
         for name, at in layers.items():
@@ -124,7 +135,8 @@ def _worst_first(files: PaddleFiles, cases: Sequence[Case], statistics: Statisti
             noise[name] += float(
                 noise_shares(statistics, [case], [dict(zip(case.outputs, outputs, strict=True))]).sum()
             )
-        if clock.left < spare:
+        quota.spend(len(layers))
+        if quota.left < spare:
             break
     return sorted(layers, key=lambda name: -noise[name])
 

@@ -1,8 +1,10 @@
 """Hold one candidate's opened artifacts to all the gates that apply to them."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from modelport.build.candidates.elsewhere import check_elsewhere
 from modelport.build.candidates.opened import Opened
@@ -14,6 +16,8 @@ from modelport.build.workloads.calls import Assembly, Workload
 from modelport.runtime.core.domain import Domain
 from modelport.runtime.core.errors import StepError
 from modelport.runtime.engines.runner import GENERATES, KERNELS, Artifact
+
+_MOST_BYTES_AHEAD = 300 << 20
 
 
 class Gating:
@@ -64,10 +68,14 @@ class Gating:
         return dataclasses.replace(self._plan, options={**self._plan.options, **options})
 
     def _check_here(self, entry: str, stored: Stored, scope: Scope) -> Verdict:
-        verdict = self._judge(self._opened, entry, stored, scope)
         is_tuning = self._plan.endings == ((),)
-        if self._plan.has_kernels and not is_tuning and verdict.status in USABLE:
-            verdict = self._without_kernels(entry, stored, _settled(scope, verdict)) or verdict
+        if not self._plan.has_kernels or is_tuning:
+            verdict = self._judge(self._opened, entry, stored, scope)
+        else:
+            with self._opening_without_kernels(entry, stored) as plain:
+                verdict = self._judge(self._opened, entry, stored, scope)
+                if verdict.status in USABLE:
+                    verdict = self._without_kernels(plain(), entry, stored, _settled(scope, verdict)) or verdict
         return self._verifiers[entry].noting_sizes(verdict, self._plan.name, scope.sizes)
 
     def _judge(self, opened: Opened, entry: str, stored: Stored, scope: Scope, calls_only: bool = False) -> Verdict:
@@ -78,12 +86,30 @@ class Gating:
         )
         return self._workload.check_entry(trial)
 
-    def _without_kernels(self, entry: str, stored: Stored, scope: Scope) -> Verdict | None:
-        """A rejection, if the file is wrong in a runtime that runs the operators' functions in their place."""
-        verifier = self._verifiers[entry]
+    @contextlib.contextmanager
+    def _opening_without_kernels(self, entry: str, stored: Stored) -> Iterator[Callable[[], Opened]]:
+        """Unpacking the weights takes one core for seconds, so a small model's go on beside the gate."""
         # Unpacking a language model's weights ahead of the calls would take several times the source's memory.
         options = {KERNELS: False, GENERATES: False, "literal": stored.has_kv_cache}
         plain = Opened(self._workload, self._with_options(options))
+        try:
+            with ThreadPoolExecutor(1) as pool:
+                is_ahead = stored.size_bytes < _MOST_BYTES_AHEAD and self._run.request.threads > 1
+                if is_ahead:
+                    plain.start()  # From this thread, as every worker is.
+                opening = [pool.submit(plain.worker, {entry: stored})] if is_ahead else []
+
+                def finished() -> Opened:
+                    wait(opening)  # If it failed, so will the next use.
+                    return plain
+
+                yield finished
+        finally:
+            plain.release()
+
+    def _without_kernels(self, plain: Opened, entry: str, stored: Stored, scope: Scope) -> Verdict | None:
+        """A rejection, if the file is wrong in a runtime that runs the operators' functions in their place."""
+        verifier = self._verifiers[entry]
         try:
             worker = plain.worker({entry: stored}).limited(verifier.time_limit)
             if self._run.request.thorough:
@@ -94,8 +120,6 @@ class Gating:
                 reason = verifier.spot_check(worker, twin, scope, stored.has_kv_cache)
         except StepError as error:
             reason = str(error)
-        finally:
-            plain.release()
         return Verdict("rejected", f"without modelport's kernels, {reason}") if reason else None
 
 

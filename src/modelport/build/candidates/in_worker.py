@@ -25,8 +25,7 @@ from modelport.build.core.plan import Move, Plan, Route
 from modelport.build.core.table import Format, Step, records
 from modelport.build.reference.code import merge_code
 from modelport.build.search.candidate import CandidateState, Stage
-from modelport.build.search.fallback import can_be_fallback
-from modelport.build.search.routes import find_routes
+from modelport.build.search.routes import find_routes, with_earlier_first
 from modelport.build.system.timing import Timing
 from modelport.build.verify import on_artifact
 from modelport.build.verify.verdict import PASSED, WORST_FIRST, Verdict
@@ -61,6 +60,7 @@ class WorkerCandidate(CandidateState):
         self.format = records(Format)[plan.format]
         is_joint = any(step.joint and step.gives == plan.format for step in records(Step).values())
         self.methods = method_names(list(self.verifiers)) if is_joint else {}
+        self.base: WorkerCandidate | None = None
         self.stored: dict[str, Stored] = {}
         self.verdicts: dict[str, Verdict] = {}
         self.chained: Verdict | None = None
@@ -100,6 +100,11 @@ class WorkerCandidate(CandidateState):
         domains = {entry: each.domain.as_option() for entry, each in self.verdicts.items() if each.domain != Domain()}
         more: dict[str, object] = {**masks, DOMAINS: domains}
         return self._planned_options | rows | {name: value for name, value in more.items() if value}
+
+    @property
+    def root(self) -> WorkerCandidate:
+        """The exact candidate that it was built from, or itself."""
+        return self.base.root if self.base else self
 
     @property
     def narrowness(self) -> tuple[int, int]:
@@ -161,6 +166,7 @@ class WorkerCandidate(CandidateState):
 
     def _walk(self, base: WorkerCandidate | None, check: Check, draft: bool) -> None:
         """For each entry, take the first way whose artifact passes the `check`."""
+        self.base = base
         groups = [list(self.verifiers)] if self.methods else [[entry] for entry in self.verifiers]
         attempts: list[RouteAttempt] = []
         for entries in groups:
@@ -205,7 +211,7 @@ class WorkerCandidate(CandidateState):
             last = base.stored[entry]
             return [(last.parent, (dataclasses.replace(last.move, options=last.move.options | plan.amend),))]
         if base:
-            return [(base.stored[entry], route) for route in plan.endings]
+            return [(base.stored[entry], route) for route in plan.own_ways.get(entry, plan.endings)]
         reference = run.reference.entry(entry)
         # Where the entries share a file, one route has to repair the code of them all.
         code = merge_code([each.code for each in run.reference.entries]) if self.methods else reference.code
@@ -215,6 +221,7 @@ class WorkerCandidate(CandidateState):
         passed = [other.stored[entry] for other in self._others.values() if other.status == "verified"]
         proven = [tuple(each.move for each in stored.lineage) for stored in passed]
         routes.sort(key=lambda route: route[:-1] not in proven)
+        routes = with_earlier_first(routes, plan.own_ways.get(entry, ()))
         is_optional = run.budget.is_met and not run.request.thorough
         return [(None, route) for route in routes[: _ROUTES_ONCE_MET if is_optional else None]]
 
@@ -271,8 +278,8 @@ class WorkerCandidate(CandidateState):
         request, platform = self._run.request, self._run.platform
         if not request.search or request.objective == "size" or (platform and not platform.runs_python):
             return False
-        plans = (each.plan for each in self._others.values() if each is not self and each.status == "verified")
-        exact = (plan for plan in plans if can_be_fallback(plan.precision, plan.options) and not plan.is_interim)
+        others = (each for each in self._others.values() if each is not self and each.status == "verified")
+        exact = (each.plan for each in others if each.can_be_fallback and not each.plan.is_interim)
         return any(plan.format in (request.formats or (plan.format,)) for plan in exact)
 
     def _explain(self, attempts: Sequence[RouteAttempt]) -> RouteAttempt:

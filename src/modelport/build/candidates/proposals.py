@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -45,6 +46,9 @@ class Proposals:
     def _reachable(self) -> list[str]:
         entry = self.entries[0]
         return [name for name in records(Format) if find_routes(entry.framework, name, entry.code, self.request)]
+
+    def can_reach(self, format: str) -> bool:
+        return format in self._reachable
 
     def search_plans(self) -> list[Plan]:
         is_judged_by_generating = not self._workload.needs_holdout(self.has_kv_cache)
@@ -168,6 +172,13 @@ class Proposals:
 
     def draft_snr_db(self, candidate: str) -> float | None:
         return self._candidates[candidate].draft_snr_db if candidate in self._candidates else None
+
+    def int8_share(self, candidate: str) -> float:
+        stored = self._candidates[candidate].stored if candidate in self._candidates else {}
+        entries = [entry for entry in self.entries if entry.name in stored]
+        works = [entry.calls * entry.call_work for entry in entries]
+        shares = [stored[entry.name].built.int8_share for entry in entries]
+        return statistics.fmean(shares, works) if entries else 1.0
 
     def operator_shares(self, candidate: str) -> dict[str, float]:
         if candidate not in self._shares:

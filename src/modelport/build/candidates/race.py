@@ -12,13 +12,13 @@ Round: TypeAlias = Callable[[float], Timing]
 
 _CLEAR = 1.3  # A lead like this needs no more rounds to show.
 _REMATCH_SHARE = 0.02  # Of the budget, for each rival.
-_REMATCH_ROUNDS = 15
+_REMATCH_ROUNDS = 9
 
 
 def _seconds(run: Run) -> float:
     """The time allowed for one race."""
     one_pass = sum(entry.seconds_per_call * len(entry.timing) for entry in run.reference.entries)
-    return min(max(0.4, 200 * one_pass), 1.5, run.request.budget / 20)
+    return min(max(0.3, 50 * one_pass), 0.7, run.request.budget / 20)
 
 
 def time_against(run: Run, ours: Round, pace: tuple[Round, Timing] | None, rematch: bool) -> Timing:
@@ -32,7 +32,7 @@ def time_against(run: Run, ours: Round, pace: tuple[Round, Timing] | None, remat
         return relative(mine, others, anchor)
     pair = (ours(0).latency + theirs(0).latency) * max(len(entry.timing) for entry in run.reference.entries)
     affordable = int(_REMATCH_SHARE * run.request.budget / (pair + 0.1))
-    mine, others = interleave([ours, theirs], 2 * seconds, min(max(affordable, 3), _REMATCH_ROUNDS))
+    mine, others = interleave([ours, theirs], 2 * seconds, min(max(affordable, 3), _REMATCH_ROUNDS), 2 * _CLEAR - 1)
     return relative(mine, others, anchor)
 
 

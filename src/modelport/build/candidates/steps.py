@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,9 +18,13 @@ from modelport.build.workloads.calls import Workload
 from modelport.runtime.core.digest import digest
 from modelport.runtime.core.errors import StepError, is_installed
 from modelport.runtime.core.signature import Signature
+from modelport.runtime.engines.onnx.kernels import PATH_VARIABLE
 from modelport.runtime.system.cpu import this_cpu
 
 _DRAFT_CASES = 2
+# In nominal seconds. A quantized model's call takes a share of the source's, and its outputs have to be judged.
+_CALL_SHARE, _JUDGING_WORK = 0.6, 0.002
+_BUILD_WORK, _BUILT_BYTES_PER_SECOND = 0.3, 2e8
 
 
 @dataclass(frozen=True)
@@ -106,13 +111,14 @@ class Steps:
     def _tuning(self, entry: EntryReference, step: Step) -> object:
         request = self._run.request
         samples = entry.shared.digest, entry.shared.meanings, entry.shared.lacks
-        tuned_to = (samples, request.gate, request.threads, request.budget, this_cpu()) * step.uses_samples
+        machine = request.threads, this_cpu(), request.platform, os.environ.get(PATH_VARIABLE)
+        tuned_to = (samples, request.gate, request.budget, machine) * step.uses_samples
         return tuned_to, step.precision == "int8" and self._run.saturates_int8
 
     def _job(self, entry: EntryReference, target: Path, parent: Stored | None, move: Move, draft: bool) -> Job:
         run, shared = self._run, entry.shared
-        entries = run.reference.entries
-        afterwards = 2 * sum(each.check_seconds for each in entries)
+        call_work = _CALL_SHARE * entry.call_work + _JUDGING_WORK
+        build_work = _BUILD_WORK + (parent.size_bytes if parent else 0) / _BUILT_BYTES_PER_SECOND
         return Job(
             entry=entry.name,
             signature=_unprobed(entry.signature),
@@ -123,7 +129,8 @@ class Steps:
             search=() if draft else shared.search,
             gate=run.request.gate,
             threads=run.request.threads,
-            seconds=run.budget.step_seconds(afterwards) / len(entries),
+            calls=run.budget.step_work / len(run.reference.entries) / call_work,
+            calls_per_build=build_work / call_work,
             examples=entry.examples,
             draft=draft,
             louder=shared.louder,
@@ -132,6 +139,7 @@ class Steps:
             lack_classes=shared.lack("narrow") is not None,
             padding_mask=shared.rows.split.mask if shared.rows and shared.rows.split else None,
             kv_cache_pairs=self._workload.kv_cache_pairs(entry),
+            kernels_path=run.elsewhere.kernels_path if run.elsewhere else None,
             saturates_int8=run.saturates_int8,
         )
 

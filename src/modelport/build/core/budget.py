@@ -22,6 +22,7 @@ class Budget:
     def __init__(self, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.seconds, self._clock = seconds, clock
         self.closing = 0.0
+        self._is_waived = False
         self._began = self._since = clock()
         self._spent: dict[Phase, float] = {}
         self._current: Phase | None = None
@@ -81,14 +82,23 @@ class Budget:
     def mark_met(self) -> None:
         self._needed = self._needed or self.phases
 
+    @contextlib.contextmanager
+    def waived(self) -> Iterator[None]:
+        """Meanwhile, steps have the time of those that the run cannot do without."""
+        self._is_waived = True
+        try:
+            yield
+        finally:
+            self._is_waived = False
+
     def step_limit(self) -> float:
         """The seconds after which a step is stopped."""
-        return max(self.spare, 0.0) + _GRACE * self.seconds if self.is_met else self.patience
+        return max(self.spare, 0.0) + _GRACE * self.seconds if self.is_met and not self._is_waived else self.patience
 
-    def step_seconds(self, afterwards: float) -> float:
-        """What a step that searches may spend, if its result will take `afterwards` to time and verify."""
-        most = _MOST_FOR_A_STEP * self.seconds
-        return max(1.0, min(most, 0.7 * (self.spare - afterwards)) if self.is_met else most)
+    @property
+    def step_work(self) -> float:
+        """The nominal seconds that a step that searches may spend. The clock has no say, so that runs repeat."""
+        return _MOST_FOR_A_STEP * self.seconds
 
     def overrun(self) -> str | None:
         """What a run that went well past its budget could not do without."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from modelport.build.core.fidelity import Meaning
+from modelport.runtime.bundle.build_record import LayerRecord
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.system.cpu import this_cpu
@@ -23,7 +24,9 @@ class Job:
     `parent` is the artifact to start from, or None for a route that starts from the source model. `calibration`
     and `search` are Case files of real samples, with the source's outputs; a step never sees the hold-out.
     `louder` and `quieter` are calibration samples at other levels, and `meanings` say what the outputs are. If the
-    samples `lack_classes`, ranges have to be wide. `seconds` is what a step that searches may spend.
+    samples `lack_classes`, ranges have to be wide. A step that searches may make so many `calls` of the model, and
+    each trial that it builds counts as `calls_per_build`. `kernels_path` is the instruction set to build for, if not
+    this CPU's.
     `examples` are for a route to trace, the best first. The source answers the same without the padding on the right
     that the input `padding_mask` hides. `kv_cache_pairs` lead from a decoder's outputs to its inputs.
 
@@ -39,7 +42,8 @@ class Job:
     search: tuple[Path, ...] = ()
     gate: Gate = field(default_factory=Gate)
     threads: int = 1
-    seconds: float = 60.0
+    calls: float = 10_000
+    calls_per_build: float = 10
     examples: tuple[Path, ...] = ()
     draft: bool = False
     louder: tuple[Path, ...] = ()
@@ -48,6 +52,7 @@ class Job:
     lack_classes: bool = False
     padding_mask: str | None = None
     kv_cache_pairs: dict[str, str] = field(default_factory=dict)
+    kernels_path: str | None = None
     saturates_int8: bool = field(default_factory=lambda: this_cpu().saturates_int8)  # Here, or where it will serve.
 
 
@@ -57,6 +62,7 @@ class Built:
 
     An artifact `has_fixed_ranges` if it clips its activations to what it saw on the calibration samples.
     `skipped_padding` names the mask whose padding it does not compute; if it `has_padding_switch`, only when asked.
+    `layers` has the precision that it chose for each. With `choices` as its options, it would decide the rest alike.
 
     The rest is for routes. `kept_branches` names the places (`file:line`) whose control flow is still in the
     artifact; "*" is all of them. `frozen` quotes the lines where the tracer stored a value as a constant, and
@@ -76,6 +82,9 @@ class Built:
     skipped_padding: str | None = None
     has_padding_switch: bool = False
     warnings: tuple[str, ...] = ()
+    layers: tuple[LayerRecord, ...] = ()
+    choices: dict[str, Any] = field(default_factory=dict)
+    int8_share: float = 1.0  # Of the layers' work, what the gate allowed in int8.
 
 
 def method_names(entries: Sequence[str]) -> dict[str, str]:

@@ -30,7 +30,8 @@ class Plan:
     """With no `bases`, the candidate is built by the first route to its format that passes the gate.
 
     Otherwise it starts from the first of its bases that passes, and takes the first of its `endings` that does.
-    `amend` has the base's last step run again with these options. `options` are the runtime's.
+    `amend` has the base's last step run again with these options. `options` are the runtime's. An entry's `own_ways`
+    take the place of the `endings`, or with no `bases` say which route to try first.
     """
 
     name: str
@@ -40,9 +41,11 @@ class Plan:
     endings: tuple[Route, ...] = ((),)
     options: dict[str, Any] = field(default_factory=dict)
     amend: dict[str, Any] = field(default_factory=dict)
+    own_ways: dict[str, tuple[Route, ...]] = field(default_factory=dict)
     rank: int = 50  # Among candidates of which nothing is known yet, the lower goes first.
     best_case: float = 0.0  # The least that it might measure, in seconds or bytes; 0 if only trying will tell.
     has_draft: bool = False  # Its last step can make a quick draft, to be timed before the real work is done.
+    waits_for: str | None = None  # A candidate that is built first if it might win, since it tells more of this one.
     is_interim: bool = False  # It is verified only for another to start from.
     obstacle: str | None = None  # Why it is not even built.
     cannot_run: str | None = None  # Why it is only built, and left `not-run`.

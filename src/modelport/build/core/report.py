@@ -146,6 +146,34 @@ class EntryInfo:
 
 
 @dataclass(frozen=True)
+class Figures:
+    """A bundle's default artifact, as the run that built it measured it. `layers` counts those of each precision."""
+
+    artifact: str
+    latency_ms: float | None = None
+    speedup: float | None = None
+    size_bytes: int | None = None
+    snr_db: float | None = None
+    layers: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Likeness:
+    """How a run with `--like` went. `reason` says why it searched, and `settings` are those that it took over.
+
+    `changed_layers` counts those whose precision differs, where the graph is the same.
+    """
+
+    bundle: str
+    outcome: Literal["repeated", "repaired", "searched"]
+    before: Figures
+    after: Figures
+    changed_layers: int | None = None
+    reason: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Report:
     """`chosen` names the default artifact, or is None if nothing passed. `output` is the path as the user gave it.
 
@@ -170,6 +198,7 @@ class Report:
     takes: str | None = None  # What `predict` takes: "text", "image" or "audio".
     target: str | None = None
     stand_in: Cpu | None = None  # Where the bundle's artifacts passed the gate too, if this machine is not the target.
+    like: Likeness | None = None
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2, ensure_ascii=False)

@@ -74,6 +74,8 @@ class Request:
     platform: str | None = None
     embed_holdout: bool = False
     keep_parameters: bool = False  # TorchScript is then not frozen.
+    with_kernels: bool = False  # `export` then writes ONNX with modelport's kernels.
+    settings: dict[str, Any] = field(default_factory=dict)  # What the manifest keeps of the options, for `--like`.
 
     @property
     def serves_elsewhere(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from modelport.build.core.contents import Contents
 from modelport.build.core.table import Inspector, kind_of_file, records
 from modelport.runtime.bundle.archive import names_archive
+from modelport.runtime.bundle.build_record import BuildRecord
 from modelport.runtime.bundle.open import is_bundle, open_bundle
 from modelport.runtime.core.errors import InputError, is_installed, require
 from modelport.runtime.core.signature import Signature
@@ -19,6 +20,7 @@ class ArtifactInfo:
     notes: tuple[str, ...]
     size_bytes: int
     operators: dict[str, int]
+    build: BuildRecord | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def _describe_bundle(path: Path) -> Description:
         role = {manifest.default: ["default"], manifest.fallback: ["fallback"]}.get(record.name, [])
         notes = (*role, record.status, *(f"on {cpu}" for cpu in record.verified_on))
         size = sum(file.stat().st_size for file in files[0].parent.rglob("*") if file.is_file())
-        artifacts.append(ArtifactInfo(record.name, notes, size, dict(operators.most_common())))
+        artifacts.append(ArtifactInfo(record.name, notes, size, dict(operators.most_common()), record.build))
     entries = {name: entry.signature for name, entry in manifest.entries.items()}
     return Description(f"bundle of {manifest.source}", entries, tuple(artifacts), manifest.constants, manifest.assets)
 

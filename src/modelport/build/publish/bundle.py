@@ -1,7 +1,8 @@
 """Write the chosen artifacts, their golden vectors and the report as a bundle."""
 
+import dataclasses
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
@@ -19,6 +20,7 @@ from modelport.build.verify.verdict import PASSED
 from modelport.build.workers import artifact_tasks, source_tasks
 from modelport.build.workers.run import Run
 from modelport.build.workloads.calls import Workload
+from modelport.runtime.bundle.build_record import BuildRecord
 from modelport.runtime.bundle.manifest import (
     ArtifactRecord,
     EntryRecord,
@@ -36,12 +38,16 @@ _STORED_GATE_VERSION = 5  # An older `tune` would not find the source's noise, a
 
 
 def publish(
-    workload: Workload, kept: Sequence[WorkerCandidate], report: Report, force: bool, render: Renderer
+    workload: Workload, kept: Mapping[WorkerCandidate, BuildRecord], report: Report, force: bool, render: Renderer
 ) -> Report:
-    assert report.output is not None
+    """The first of `kept` is the default artifact."""
+    assert report.output is not None and report.chosen is not None
     run, reference = workload.run, workload.run.reference
     with staged_bundle(Path(report.output), force) as folder:
-        artifacts = tuple(_write_artifact(candidate, workload, folder, report) for candidate in kept)
+        artifacts = tuple(
+            dataclasses.replace(_write_artifact(candidate, workload, folder, report), build=build)
+            for candidate, build in kept.items()
+        )
         assets = run.source.call(source_tasks.save_assets, run.folder, folder / "assets", run.task.record)
         (folder / "report.html").write_text(render(_for_the_page(report, run)), "utf-8")
         entries = {
@@ -52,8 +58,8 @@ def publish(
         manifest = Manifest(
             format_version=max(version, _STORED_GATE_VERSION * run.request.embed_holdout),
             source=reference.name,
-            default=kept[0].name,
-            fallback=choose_fallback(kept[0].name, [each.as_contender() for each in kept if each.timing]),
+            default=report.chosen,
+            fallback=choose_fallback(report.chosen, [each.as_contender() for each in kept if each.timing]),
             entries=entries,
             artifacts=artifacts,
             gate=run.request.gate,
@@ -65,7 +71,8 @@ def publish(
             task=run.task.record,
             ignored_inputs=run.task.ignored,
             objective=run.request.objective,
-            holdout=embed_holdout(workload, kept, folder) if run.request.embed_holdout else None,
+            holdout=embed_holdout(workload, list(kept), folder) if run.request.embed_holdout else None,
+            settings=run.request.settings,
         )
         write_manifest(folder, manifest)
         for candidate in (each for each in kept if each.status in PASSED):

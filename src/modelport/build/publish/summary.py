@@ -8,7 +8,6 @@ from modelport.build.candidates.in_worker import CHAINED, WorkerCandidate
 from modelport.build.core.budget import Budget
 from modelport.build.core.report import Candidate, EntryInfo, Report, SourceInfo
 from modelport.build.core.table import Format, records
-from modelport.build.search.fallback import can_be_fallback
 from modelport.build.search.loop import LEAST_GAIN
 from modelport.build.system.timing import Timing
 from modelport.build.verify.verdict import Verdict
@@ -194,7 +193,7 @@ def _with_standing(
         word = "the size" if objective == "size" else "the time"
         reason = f"takes {behind:.2f}× {word} of {winner}" if behind > 1.02 else f"a tie, which goes to {winner}"
         if candidate in kept:
-            is_fallback = can_be_fallback(candidate.plan.precision, candidate.plan.options) and candidate is kept[1]
+            is_fallback = candidate.can_be_fallback and candidate is kept[1]
             reason += "; kept as the exact fallback" if is_fallback else "; kept, since it could win elsewhere"
         elif candidate.awaits_emulator:
             reason += f"; not run on {run.request.platform}"

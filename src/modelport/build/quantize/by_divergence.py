@@ -1,15 +1,14 @@
 """Choose the layers of a model that generates which may be narrow, by what each adds to the KL divergence."""
 
 import bisect
-import math
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 
-from modelport.build.quantize.cases import Clock
+from modelport.build.quantize.cases import Quota
+from modelport.build.quantize.sensitivity import groups_within
 from modelport.build.verify.divergence import Probabilities
 from modelport.runtime.core.progress import tell
 from modelport.runtime.core.tensors import Array, Tensors, read_case
@@ -22,7 +21,7 @@ _MOST_SCORES = 50_000_000
 
 
 def choose_sensitive(
-    with_only: WithOnly, sizes: Sequence[int], cases: Sequence[Path], aim: float, clock: Clock
+    with_only: WithOnly, sizes: Sequence[int], cases: Sequence[Path], aim: float, quota: Quota
 ) -> list[int]:
     """The layers that stay wide, taken by their harm for each weight until the divergence is at most `aim`."""
     texts: list[_Text] = []
@@ -36,7 +35,7 @@ def choose_sensitive(
             break
     if _divergence(with_only, range(len(sizes)), texts) <= aim:
         return []
-    harm = _harm(with_only, len(sizes), texts[:few], clock.share(0.6))
+    harm = _harm(with_only, len(sizes), texts[:few], quota.share(0.6))
     order: list[int] = np.argsort(-harm / sizes, kind="stable").tolist()
     count = bisect.bisect_left(
         range(len(order)), True, 1, key=lambda n: _divergence(with_only, order[n:], texts) <= aim
@@ -48,13 +47,10 @@ def _divergence(with_only: WithOnly, narrow: Sequence[int], texts: Sequence[_Tex
     return float(np.concatenate([wide.divergences(with_only(narrow, inputs)[0]) for inputs, wide in texts]).mean())
 
 
-def _harm(with_only: WithOnly, count: int, texts: Sequence[_Text], clock: Clock) -> Array:
-    """With no time for each, neighbours are measured together, but never more than eight."""
-    harm, start, spent = np.zeros(count), 0, 0.0
-    while start < count:
-        tell(f"measuring the divergence of layer {start + 1} of {count}")
-        size = math.ceil((count - start) * spent / max(clock.left, spent, 1e-6))
-        group, started = range(start, min(count, start + min(max(1, size), 8))), time.monotonic()
+def _harm(with_only: WithOnly, count: int, texts: Sequence[_Text], quota: Quota) -> Array:
+    """With no quota for each, neighbours are measured together, but never more than eight."""
+    harm = np.zeros(count)
+    for group in groups_within(count, len(texts), quota, most=8):
+        tell(f"measuring the divergence of layer {group.start + 1} of {count}")
         harm[group] = _divergence(with_only, group, texts) / len(group)
-        start, spent = group.stop, time.monotonic() - started
     return harm

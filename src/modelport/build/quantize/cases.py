@@ -1,16 +1,12 @@
-"""What a pass needs to try a model on its cases within a time limit."""
+"""What a pass needs to try a model on its cases, within a quota that is counted and never timed."""
 
 from __future__ import annotations
 
-import math
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
-
-import numpy as np
 
 from modelport.build.core.job import Job
 from modelport.runtime.core.tensors import Array, Case, Tensors, read_case
@@ -18,18 +14,23 @@ from modelport.runtime.core.tensors import Array, Case, Tensors, read_case
 Call: TypeAlias = Callable[[Tensors], Sequence[Array]]
 
 
-class Clock:
-    """What is left of the time that a step may spend."""
+class Quota:
+    """The calls of the model that a step may still make. So a busy machine builds the same artifact as an idle one.
 
-    def __init__(self, seconds: float) -> None:
-        self._end = time.monotonic() + seconds
+    Writing and opening a trial counts as the job's `calls_per_build`.
+    """
 
-    @property
-    def left(self) -> float:
-        return self._end - time.monotonic()
+    def __init__(self, calls: float, parent: Quota | None = None) -> None:
+        self.left, self._parent = calls, parent
 
-    def share(self, fraction: float) -> Clock:
-        return Clock(self.left * fraction)
+    def spend(self, calls: float = 1) -> None:
+        self.left -= calls
+        if self._parent:
+            self._parent.spend(calls)
+
+    def share(self, fraction: float) -> Quota:
+        """What is spent from the share is spent from this quota too."""
+        return Quota(self.left * fraction, self)
 
 
 @contextmanager
@@ -39,28 +40,14 @@ def scratch(job: Job) -> Iterator[Path]:
         yield Path(folder)
 
 
-def cases_within(paths: Sequence[Path], clock: Clock) -> Iterator[Case]:
-    """The cases in order, for as long as there is time, and at least one."""
+def cases_within(paths: Sequence[Path], quota: Quota) -> Iterator[Case]:
+    """The cases in order, for as long as the quota lasts, and at least one."""
     for path in paths:
+        quota.spend()
         yield read_case(path)
-        if clock.left <= 0:
+        if quota.left <= 0:
             return
 
 
 def search_cases(job: Job) -> tuple[Path, ...]:
     return job.search or job.calibration
-
-
-def race(calls: Sequence[Call], inputs: Sequence[Tensors], clock: Clock, rounds: int = 15) -> list[float]:
-    """Seconds for each call over all the inputs: interleaved, and the least of several rounds."""
-    best = np.full((len(calls), len(inputs)), math.inf)
-    for _ in range(rounds):
-        started = time.perf_counter()
-        for row, call in enumerate(calls):
-            for column, tensors in enumerate(inputs):
-                start = time.perf_counter()
-                call(tensors)
-                best[row, column] = min(best[row, column], time.perf_counter() - start)
-        if clock.left < time.perf_counter() - started:
-            break
-    return [float(total) for total in best.sum(1)]

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from modelport.build.core.job import Job
-from modelport.build.quantize.cases import Call, Clock, cases_within, search_cases
-from modelport.build.reference.outputs.statistics import StatisticsByOutput, make_statistics
+from modelport.build.quantize.cases import Call, Quota, cases_within, search_cases
+from modelport.build.reference.outputs.statistics import StatisticsByOutput, statistics_in
 from modelport.build.verify.neighbours import NeighbourTally
 from modelport.build.verify.tally import Fidelity, FloatTally, least_neighbours
 from modelport.runtime.core.gate import Gate
@@ -50,16 +50,16 @@ class Forecast:
 
 
 def statistics_for(job: Job) -> StatisticsByOutput:
-    return make_statistics(map(read_case, (*job.search, *job.calibration)), job.meanings)
+    return statistics_in((*job.search, *job.calibration), job.meanings)
 
 
-def predict(call: Call, job: Job, clock: Clock) -> Forecast:
+def predict(call: Call, job: Job, quota: Quota) -> Forecast:
     """Noise is judged on the search cases. Flipped labels are rare, so the calibration cases help to count them."""
     statistics, judged = statistics_for(job), len(search_cases(job))
     searched, decided = Fidelity(job.gate, statistics), Fidelity(job.gate, statistics)
     noises: dict[Path, float] = {}
     paths = (*job.search, *job.calibration)
-    for number, case in enumerate(cases_within(paths, clock)):
+    for number, case in enumerate(cases_within(paths, quota)):
         if number >= judged and not 0 < _count_decided(decided) < _ENOUGH_ROWS:
             break
         if (outputs := _answer(call, case)) is None:

@@ -3,7 +3,6 @@
 import dataclasses
 import shutil
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +11,11 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from modelport.build.core.job import Job
-from modelport.build.quantize.cases import Call, Clock
+from modelport.build.core.job import Built, Job
+from modelport.build.quantize.cases import Call, Quota
+from modelport.build.quantize.earlier import bits_of, earlier_layers, is_repeated
 from modelport.build.quantize.forecast import MARGIN_DB, Forecast, predict
+from modelport.runtime.bundle.build_record import LayerRecord
 from modelport.runtime.core.progress import tell
 from modelport.runtime.core.tensors import Array
 from modelport.runtime.core.tolerance import MAX_SNR_DB
@@ -25,6 +26,8 @@ _HARDLY_FASTER = 1.03
 # A quieter mix is likelier to pass on other samples. That is worth this much time, and more if the verdict is doubtful.
 _NEGLIGIBLE = 1.01
 _INSURANCE = 1.10
+
+_UNTRIED = Forecast(MAX_SNR_DB, 0.0, ())
 
 How = TypeVar("How")
 
@@ -37,24 +40,34 @@ class Choice(Generic[How]):
     time: float
     noise: float = 0.0
     precision: str = "int8"
+    method: str = ""
+
+    def record(self, name: str) -> LayerRecord:
+        return LayerRecord(name, "fp32") if self.how is None else LayerRecord(name, self.precision, self.method)
 
 
 class Mixer(Protocol[How]):
-    """A quantizer that can build the model with any choice for each layer."""
+    """A quantizer that can build the model with any choice for each layer. `names` are the layers'."""
 
-    def build(self, mix: Sequence[Choice[How]], path: Path) -> Call:
-        """Write the artifact, and open it."""
+    names: list[str]
 
-    def harm(self, mix: Sequence[Choice[How]], cases: Sequence[Path], clock: Clock) -> Array:
+    def write(self, mix: Sequence[Choice[How]], path: Path) -> None: ...
+
+    def open(self, path: Path) -> Call: ...
+
+    def harm(self, mix: Sequence[Choice[How]], cases: Sequence[Path], quota: Quota) -> Array:
         """[layers, outputs]: the noise that each layer alone adds to each output, under its choice."""
 
 
 @dataclass(frozen=True)
 class TriedMix(Generic[How]):
+    """`calls` is what the trial took of the quota."""
+
     mix: Sequence[Choice[How]]
     forecast: Forecast
     path: Path
-    seconds: float
+    calls: float
+    layers: tuple[LayerRecord, ...]
 
     @property
     def merit(self) -> tuple[bool, float]:
@@ -62,11 +75,12 @@ class TriedMix(Generic[How]):
         passes = self.forecast.passes
         return passes, -_time(self.mix) if passes else self.forecast.spare_db
 
-    def keep(self, target: Path) -> str:
+    def keep(self, target: Path) -> Built:
         """Move the artifact to `target`, and describe it."""
         for file in self.path.parent.iterdir():
             shutil.move(file, target.parent / file.name)
-        return f"{_describe(self.mix)}, {self.forecast.snr_db:.1f} dB in the search"
+        origin = "as before" if self.forecast is _UNTRIED else f"{self.forecast.snr_db:.1f} dB in the search"
+        return Built(f"{_describe(self.mix)}, {origin}", layers=self.layers)
 
 
 def _describe(mix: Sequence[Choice[How]]) -> str:
@@ -89,22 +103,45 @@ def int8_or_float(count: int) -> list[list[Choice[bool]]]:
     return [[Choice(True, 1.0, 1.0), Choice(None, 2.7)] for _ in range(count)]
 
 
-def attempt(mixer: Mixer[How], mix: Sequence[Choice[How]], job: Job, folder: Path, clock: Clock) -> TriedMix[How]:
+def starting_point(
+    options: Sequence[Sequence[Choice[How]]], usual: Sequence[Choice[How]], job: Job
+) -> tuple[list[Sequence[Choice[How]]], list[Choice[How]]]:
+    """Each layer's options, and the first mix to try. If the job follows an earlier mix, no layer goes below that."""
+    if (earlier := earlier_layers(job, len(options))) is None:
+        return list(options), list(usual)
+    left = [choices[_place_of(layer, choices) :] for choices, layer in zip(options, earlier, strict=True)]
+    return left, [choices[0] for choices in left]
+
+
+def _place_of(layer: LayerRecord, choices: Sequence[Choice[How]]) -> int:
+    """The same choice, or else the fastest with as many bits. The last is float."""
+    records = [choice.record(layer.name) for choice in choices]
+    if layer in records:
+        return records.index(layer)
+    return next(place for place, each in enumerate(records) if bits_of(each.precision) >= bits_of(layer.precision))
+
+
+def attempt(mixer: Mixer[How], mix: Sequence[Choice[How]], job: Job, folder: Path, quota: Quota) -> TriedMix[How]:
+    """A mix that is only repeated is left for the gate to judge."""
     tell(f"trying {_describe(mix)}")
-    started, path = time.monotonic(), Path(tempfile.mkdtemp(dir=folder)) / job.target.name
-    call = mixer.build(mix, path)
-    forecast = predict(call, job, clock.share(0.4))
-    return TriedMix(mix, forecast, path, time.monotonic() - started)
+    before, path = quota.left, Path(tempfile.mkdtemp(dir=folder)) / job.target.name
+    mixer.write(mix, path)
+    quota.spend(job.calls_per_build)
+    forecast = _UNTRIED if is_repeated(job, len(mix)) else predict(mixer.open(path), job, quota.share(0.4))
+    layers = tuple(choice.record(name) for choice, name in zip(mix, mixer.names, strict=True))
+    return TriedMix(mix, forecast, path, before - quota.left, layers)
 
 
 def improve(
-    mixer: Mixer[How], options: Sequence[Sequence[Choice[How]]], first: TriedMix[How], job: Job, clock: Clock
+    mixer: Mixer[How], options: Sequence[Sequence[Choice[How]]], first: TriedMix[How], job: Job, quota: Quota
 ) -> TriedMix[How]:
     """If `first` will not do, measure each layer's harm; then predict a mix, try it, and correct the prediction.
 
     With the option `all_layers`, it always will. With `quieter_db`, the gate has refused the mix that was found without
     that option, so this one is to have that much less noise.
     """
+    if first.forecast is _UNTRIED:
+        return first
     if quieter_db := job.options.get("quieter_db"):
         higher = quieter_db + max(first.forecast.spare_db, 0)
         job = dataclasses.replace(
@@ -113,27 +150,27 @@ def improve(
         forecast = dataclasses.replace(first.forecast, spare_db=first.forecast.spare_db - higher)
         first = dataclasses.replace(first, forecast=forecast)
     will_do = job.options.get("all_layers") or (first.forecast.passes and not first.forecast.doubtful)
-    if will_do or clock.left < 2 * first.seconds:
+    if will_do or quota.left < 2 * first.calls:
         return first
-    started, folder = time.monotonic(), first.path.parent.parent
-    gains = _gains(mixer, first, Clock(min(0.4 * clock.left, clock.left - 1.5 * first.seconds)))
-    measuring, tried, best = time.monotonic() - started, [first], first
-    while not _is_settled(best, tried) and clock.left > 1.2 * tried[-1].seconds:
-        if len(tried) == 3 and not best.forecast.passes and clock.left > measuring + 4 * first.seconds:
+    before, folder = quota.left, first.path.parent.parent
+    gains = _gains(mixer, first, Quota(min(0.4 * quota.left, quota.left - 1.5 * first.calls), quota))
+    measuring, tried, best = before - quota.left, [first], first
+    while not _is_settled(best, tried) and quota.left > 1.2 * tried[-1].calls:
+        if len(tried) == 3 and not best.forecast.passes and quota.left > measuring + 4 * first.calls:
             # The estimates of what the other choices gain were off; measure them where the search has got to.
-            again = _gains(mixer, tried[-1], Clock(measuring))
+            again = _gains(mixer, tried[-1], Quota(measuring, quota))
             gains = np.where(again > 0, again, gains)
         mix = _quietest_mix(options, gains, _next_allowance(tried, gains), _NEGLIGIBLE)
         if any(mix == tried_mix.mix for tried_mix in tried) or all(choice.how is None for choice in mix):
             break
-        tried.append(attempt(mixer, mix, job, folder, clock))
+        tried.append(attempt(mixer, mix, job, folder, quota))
         loser, best = sorted((tried[-1], best), key=lambda tried_mix: tried_mix.merit)
         shutil.rmtree(loser.path.parent, ignore_errors=True)
-    if best.forecast.passes and best.forecast.doubtful and clock.left > 1.2 * tried[-1].seconds:
+    if best.forecast.passes and best.forecast.doubtful and quota.left > 1.2 * tried[-1].calls:
         narrow = [_short_of_float(choices, now) for choices, now in zip(options, best.mix, strict=True)]
         mix = _quietest_mix(narrow, gains, float(_noise(best.mix, gains).max()), _INSURANCE)
         if mix != best.mix and any(choice.how is not None for choice in mix):
-            safer = attempt(mixer, mix, job, folder, clock)
+            safer = attempt(mixer, mix, job, folder, quota)
             return safer if safer.forecast.passes and safer.forecast.snr_db > best.forecast.snr_db else best
     return best
 
@@ -170,10 +207,10 @@ def _quietest_mix(
     return mix
 
 
-def _gains(mixer: Mixer[How], tried_mix: TriedMix[How], clock: Clock) -> Array:
+def _gains(mixer: Mixer[How], tried_mix: TriedMix[How], quota: Quota) -> Array:
     """Scaled so that each output's noise is 1 where it has nothing to spare, since some bear more than others."""
     own = np.array([choice.noise or np.inf for choice in tried_mix.mix])
-    harm = mixer.harm(tried_mix.mix, tried_mix.forecast.noisiest, clock)
+    harm = mixer.harm(tried_mix.mix, tried_mix.forecast.noisiest, quota)
     spares = np.array(tried_mix.forecast.spares or np.inf)
     scales = 10 ** (-np.maximum(spares, -MAX_SNR_DB) / 10) / np.maximum(harm.sum(0), 1e-100)
     return np.asarray(harm * (scales if scales.any() else 1) / own[:, None])

@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
+import shutil
 from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
 from modelport.build.core.fidelity import Hint, Meaning
-from modelport.build.reference.binding import answer
+from modelport.build.reference.batches import answer_in_batches
 from modelport.build.reference.copies import number_rows
 from modelport.build.reference.outputs.classes import FEW_CLASSES, Shown, classes_shown, find_lacks
 from modelport.build.reference.outputs.meanings import find_meanings
@@ -21,8 +22,9 @@ from modelport.build.sources.source import SourceEntry
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.gate import MIN_HOLDOUT_ROWS
 from modelport.runtime.core.progress import tell
+from modelport.runtime.core.row_mixing import IndependentRows
 from modelport.runtime.core.signature import Signature
-from modelport.runtime.core.tensors import Case, read_case, write_case
+from modelport.runtime.core.tensors import read_case, write_case
 
 _WORK = 18.0  # Nominal seconds, for all entries together; and three times that while the rows are few.
 _AMPLE_ROWS = 3 * MIN_HOLDOUT_ROWS
@@ -56,7 +58,7 @@ def answer_samples(
     if not reference.shared.holdout:  # The samples are made up.
         return SharedSamples(meanings=find_meanings((), hints), rows=rows)
     state = reference.streams.pairs if reference.streams else {}
-    answered = _answered(entry, reference, folder)
+    answered = _answered(entry, reference, rows, folder)
     meanings = find_meanings((read_case(kept.path) for kept in answered), hints)
     shared = _share_out_distinct(answered, reference.signature, state, meanings)
     if shared.holdout_rows < MIN_HOLDOUT_ROWS:
@@ -72,16 +74,16 @@ def answer_samples(
     )
 
 
-def _answered(entry: SourceEntry, reference: EntryReference, folder: Path) -> list[Kept]:
+def _answered(entry: SourceEntry, reference: EntryReference, rows: IndependentRows | None, folder: Path) -> list[Kept]:
     checked = {probe.path.name: probe.path for probe in reference.checks if probe.kind == "sample"}
-    answered: list[Kept] = []
-    for kept in (reference.samples[number] for number in reference.wanted):
-        tell(f"sample {len(answered) + 1} of {len(reference.wanted)}")
-        case = read_case(checked.get(kept.path.name, kept.path))
-        outputs = case.outputs or answer(entry, kept.name, case.inputs)
-        answered.append(dataclasses.replace(kept, path=folder / kept.path.name))
-        write_case(answered[-1].path, Case(case.inputs, outputs))
-    return answered
+    wanted = [reference.samples[number] for number in reference.wanted]
+    for name in (kept.path.name for kept in wanted if kept.path.name in checked):
+        shutil.copyfile(checked[name], folder / name)
+    others = [kept for kept in wanted if kept.path.name not in checked]
+    for done, (kept, case) in enumerate(answer_in_batches(entry, reference, others, rows), 1):
+        tell(f"sample {min(done, len(others))} of {len(others)}")
+        write_case(folder / kept.path.name, case)
+    return [dataclasses.replace(kept, path=folder / kept.path.name) for kept in wanted]
 
 
 def share_out(checked: Sequence[Kept], signature: Signature, state: Container[str]) -> SharedSamples:

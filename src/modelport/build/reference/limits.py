@@ -40,6 +40,7 @@ class Limits:
         self._entry, self._observe, self._generator, self.base = entry, observe, generator, base
         self._seconds, self._elements = 0.0, 0
         self._runs: dict[str, tuple[ProbeDesign, Watched]] = {}
+        self._taken: dict[tuple[tuple[str, int], ...], bool] = {}
         self._growth: dict[str | None, float] = {}
         self.reached: dict[str, tuple[int, float]] = {}
         self.steps: dict[str, int] = {}
@@ -61,7 +62,9 @@ class Limits:
         return size == self.base.sizes[axis] or self._takes_sizes(turn(self.base, axis, size))
 
     def _takes_sizes(self, design: ProbeDesign) -> bool:
-        return self.accepts(dataclasses.replace(design, plain=True))
+        if (sizes := tuple(design.sizes.items())) not in self._taken:
+            self._taken[sizes] = self.accepts(dataclasses.replace(design, plain=True))
+        return self._taken[sizes]
 
     def _weigh(self, axis: str, size: int) -> float | None:
         """The work at this size; None if the source refuses it. The largest run is kept, since it will be a probe."""
@@ -102,8 +105,12 @@ class Limits:
         lowest, least = here - (here - asked.min) // step * step, min(*sampled, here)
         least = lowest if self._takes(name, lowest) else self._edge(name, least, lowest)
         largest, refused = self._climb(name, max(*sampled, here), asked.max or max(_FAR, 2 * max(sampled)))
-        low = least if least > lowest and step == 1 and self._is_wall(name, least - 1, least // 2) else asked.min
-        walled = refused and step == 1 and self._is_wall(name, largest + 1, 2 * largest)
+        low = (
+            least
+            if least > lowest and step == 1 and self._is_wall(name, least - 1, least // 2, *_round_sizes(least, -1))
+            else asked.min
+        )
+        walled = refused and step == 1 and self._is_wall(name, largest + 1, 2 * largest, *_round_sizes(largest, 1))
         return Axis(low, largest if walled else asked.max), [least, largest]
 
     def _climb(self, name: str, size: int, goal: int) -> tuple[int, bool]:
@@ -162,7 +169,7 @@ class Limits:
         role = self._generator.roles[name]
         dtype = next(spec.dtype for spec in self._generator.signature.inputs if spec.name == name)
         most = min(np.iinfo(dtype).max, np.iinfo(np.int64).max)
-        self._takes_sizes(self.base)
+        self.accepts(dataclasses.replace(self.base, plain=True))
         usual = self._elements
 
         def takes(value: int) -> bool:
@@ -190,6 +197,11 @@ class Limits:
         else:
             high = bisect(takes, high, larger)
         self._generator.widen(name, low, high)
+
+
+def _round_sizes(edge: int, side: int) -> set[int]:
+    """The nearest beyond an edge that can be halved many times. A network that halves and doubles takes only some."""
+    return {((edge - (side < 0)) // unit + (side > 0)) * unit for unit in (32, 64)}
 
 
 def bisect(holds: Callable[[int], bool], inside: int, outside: int) -> int:

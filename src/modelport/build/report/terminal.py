@@ -37,6 +37,8 @@ def print_report(report: Report, console: Console) -> None:
         _say(console, f"warning: {warning}", "yellow")
     console.print()
     _print_time(report, console)
+    for line in wording.likeness(report):
+        _say(console, line)
     if target := wording.target(report):
         _say(console, target)
     if report.chosen is None:

@@ -1,11 +1,14 @@
 """How a report's numbers and advice are put into words, alike in the terminal and on the page."""
 
 import itertools
+import json
 import keyword
 import math
 import shlex
+from collections.abc import Mapping
 
-from modelport.build.core.report import Candidate, EntryInfo, Report, SourceInfo, StreamInfo, TaskMetric
+from modelport.build.core.report import Candidate, EntryInfo, Figures, Report, SourceInfo, StreamInfo, TaskMetric
+from modelport.runtime.bundle.build_record import BuildRecord, count_precisions
 from modelport.runtime.core.draws import SEED
 from modelport.runtime.core.forms import CallForm
 from modelport.runtime.core.tolerance import MAX_SNR_DB
@@ -203,3 +206,50 @@ def _seconds(seconds: float) -> str:
 
 def _literal(text: str) -> str:
     return repr(text) if '"' in text or "'" in text else f'"{repr(text)[1:-1]}"'
+
+
+def mix(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} in {precision}" for precision, count in counts.items())
+
+
+def likeness(report: Report) -> list[str]:
+    """What `--like` did, and the two bundles' figures."""
+    if (like := report.like) is None:
+        return []
+    lines = {
+        "repeated": [f"Built like {like.bundle}, with no search."],
+        "repaired": [f"The mix of {like.bundle} failed the gate, and was repaired in {like.changed_layers} layer(s)."],
+        "searched": [f"Searched, and did not follow {like.bundle}, since {like.reason}."],
+    }[like.outcome]
+    if like.settings:
+        taken = ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in like.settings.items())
+        lines.append(f"Settings taken from it: {taken}")
+    return [*lines, f"Before: {_figures(like.before)}", f"Now:    {_figures(like.after)}"]
+
+
+def _figures(figures: Figures) -> str:
+    parts = [
+        figures.artifact,
+        figures.latency_ms and f"{number(figures.latency_ms)} ms",
+        figures.speedup and f"{speedup(figures.speedup)} its source",
+        figures.size_bytes and size(figures.size_bytes),
+        figures.snr_db is not None and f"SNR {decibels(figures.snr_db)}",
+        figures.layers and f"layers: {mix(figures.layers)}",
+    ]
+    return ", ".join(str(part) for part in parts if part)
+
+
+def build_lines(build: BuildRecord) -> list[str]:
+    """Each entry's steps and mix. Neighbouring layers that are alike share a line."""
+    lines = []
+    for name, entry in build.entries.items():
+        steps = [*entry.route, *entry.passes]
+        words = [f"{each.step} ({repair})" if (repair := each.options.get("repair")) else each.step for each in steps]
+        lines.append(f"{name} was built by {' > '.join(words)}")
+        lines += [f"  layers: {mix(count_precisions(entry.layers))}"] * bool(entry.layers)
+        runs = itertools.groupby(enumerate(entry.layers, 1), lambda each: (each[1].precision, each[1].method))
+        for (precision, method), run in runs:
+            (first, layer), *others = run
+            place, what = (f"{first}-{first + len(others)}", "") if others else (str(first), layer.name)
+            lines.append(f"    {place:>7}  {' '.join(filter(None, (precision, method))):14}  {what}".rstrip())
+    return lines

@@ -34,6 +34,8 @@ class Agenda:
             candidate = self.candidate(plan)
             if candidate.stage is Stage.PLANNED:
                 candidate.plan = self._for_objective(plan)
+            elif candidate.stage is Stage.DRAFTED:
+                candidate.plan = dataclasses.replace(candidate.plan, best_case=plan.best_case)
             if candidate.stage is not Stage.DECIDED:
                 found.append(candidate)
         return found

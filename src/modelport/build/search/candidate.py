@@ -6,7 +6,7 @@ import enum
 from abc import ABC, abstractmethod
 
 from modelport.build.core.plan import Plan
-from modelport.build.search.fallback import Contender
+from modelport.build.search.fallback import Contender, can_be_fallback
 from modelport.build.verify.verdict import Verdict
 from modelport.runtime.core.status import Status
 
@@ -78,12 +78,16 @@ class CandidateState(ABC):
     @property
     def hope(self) -> float:
         """The best measure that it may yet reach."""
-        return self.plan.best_case if self.stage is Stage.PLANNED else self.measure
+        return max(self.plan.best_case, self.measure) if self.stage < Stage.BUILT else self.measure
 
     @property
     def cost(self) -> float:
         """What the winner is chosen by."""
         return self.measure * _COMPLEXITY_HANDICAP**self.complexity * (1 if self.plan.is_exact else _LOSSY_HANDICAP)
+
+    @property
+    def can_be_fallback(self) -> bool:
+        return can_be_fallback(self.plan.precision, self.plan.options)
 
     def as_contender(self) -> Contender:
         return Contender(self.name, self.plan.precision, self.plan.options, self.narrowness, self.cost)

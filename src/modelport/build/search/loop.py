@@ -4,6 +4,7 @@ An exact artifact comes first. After that, the candidate that might yet measure 
 draft, real artifact, verdict. So the slow stages are spent only on what can still win.
 """
 
+import contextlib
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -51,6 +52,15 @@ class SearchLoop:
                 kept.append(candidate)
                 self._rest(kept[0])
         return kept if all(candidate.status in USABLE for candidate in kept) else []
+
+    def decide(self, plan: Plan, is_kept: bool = True) -> CandidateState:
+        """Build and verify this one, whatever its speed. One that `is_kept` has to pass on the run's platform too."""
+        candidate = self._agenda.candidate(plan)
+        self._bring_to(candidate, Stage.DECIDED)
+        if is_kept:
+            self._emulate(candidate)
+        self._rest(self._pacer(), candidate)
+        return candidate
 
     def optimize(self) -> list[CandidateState]:
         """The winner, and then the others to keep. Where the platform rejects one, the search goes on without it."""
@@ -107,7 +117,8 @@ class SearchLoop:
     def _promising(self, plans: Iterable[Plan]) -> list[CandidateState]:
         still_open = self._agenda.still_open(plans)
         found = [each for each in still_open if self._could_gain(each) or self._is_doubtful(each)]
-        return sorted(found, key=lambda each: each.hope)
+        unbuilt = {each.name for each in found if each.stage < Stage.BUILT}
+        return sorted(found, key=lambda each: (each.plan.waits_for in unbuilt, each.hope))
 
     def _target(self, candidate: CandidateState) -> CandidateState | None:
         """The candidate that this one has to beat. An exact one at hand is worth verifying as a better fallback too."""
@@ -141,21 +152,24 @@ class SearchLoop:
     def _advance(self, candidate: CandidateState) -> None:
         self._note_leader()
         is_affordable = not self._budget.is_met or self._budget.spare >= candidate.seconds_to_finish()
-        if not (is_affordable or candidate.plan.obstacle or self._is_clear_winner(candidate)):
+        is_clear_winner = self._is_clear_winner(candidate)
+        if not (is_affordable or candidate.plan.obstacle or is_clear_winner):
             candidate.settle(Verdict("skipped", f"the budget of {self._budget.seconds:g} s ran out"))
         elif not self._could_gain(candidate):
             self._time(candidate, self._pacer())
         elif candidate.stage is Stage.PLANNED and candidate.plan.has_draft and not self._request.thorough:
             self._bring_to(candidate, Stage.DRAFTED)
         else:
-            self._bring_to(candidate, Stage.DECIDED if candidate.stage is Stage.BUILT else Stage.BUILT)
+            with self._budget.waived() if is_clear_winner else contextlib.nullcontext():
+                self._bring_to(candidate, Stage.DECIDED if candidate.stage is Stage.BUILT else Stage.BUILT)
         self._note_leader()
 
     def _is_clear_winner(self, candidate: CandidateState) -> bool:
-        """Whether it is built, and so far ahead of the leader that its verdict is worth running over the budget."""
+        """Whether it, or its draft, was timed so far ahead of the leader that its verdict is worth an overrun."""
         leader = self._agenda.leader
-        is_timed = candidate.stage is Stage.BUILT and candidate.measure > 0 and self._agenda.is_wanted(candidate.plan)
-        return is_timed and leader is not None and candidate.measure * _CLEAR_WIN <= leader.measure
+        is_timed = candidate.stage is not Stage.PLANNED and candidate.measure > 0
+        is_ahead = leader is not None and candidate.hope * _CLEAR_WIN <= leader.measure
+        return is_timed and is_ahead and self._agenda.is_wanted(candidate.plan)
 
     def _note_leader(self) -> None:
         if self._agenda.leader:
@@ -232,5 +246,7 @@ class SearchLoop:
             Stage.DRAFTED: "dropped before verification: its draft takes",
             Stage.BUILT: "dropped before verification: it takes",
         }
+        if candidate.stage is Stage.DRAFTED and candidate.hope > 1.02 * candidate.measure:
+            start[Stage.DRAFTED] = "dropped before calibration: within the gate, it would at best take"
         ending = f", and has to gain {LEAST_GAIN - 1:.0%}" if behind < 1.02 else ""
         return f"{start[candidate.stage]} {behind:.2f}× {word} of {target.name}{ending}"

@@ -52,6 +52,9 @@ class Situation(Protocol):
     def draft_snr_db(self, candidate: str) -> float | None:
         """A draft's SNR: a rough figure, from a few samples."""
 
+    def int8_share(self, candidate: str) -> float:
+        """Of a built mix's work, the share that the gate allowed in int8. It is 1 while that is unknown."""
+
     def operator_shares(self, candidate: str) -> dict[str, float]:
         """Each type of operator's share of a built candidate's time. It is empty if there is no profile."""
 

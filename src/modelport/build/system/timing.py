@@ -15,6 +15,7 @@ TimedCall: TypeAlias = Callable[[Tensors], object]
 
 _ROUND_SECONDS = 0.15
 _MIN_ROUNDS = 3
+_LEAST_LEAD = 1.08
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ def interleave(
     """Each contender's rounds. A contender runs one round of about the length that it is given.
 
     It ends early once one of the first two has taken over `clear` times as long as the other in every round.
+    That is for two rounds. Each further one halves the lead that it takes.
     """
     rounds: list[list[Timing]] = [[] for _ in contenders]
     length = min(_ROUND_SECONDS, seconds / (2 * _MIN_ROUNDS * len(contenders)))
@@ -94,6 +96,7 @@ def interleave(
 
 def _is_clear(first: Sequence[Timing], second: Sequence[Timing], factor: float) -> bool:
     ratios = [ours.interval / theirs.interval for ours, theirs in zip(first, second, strict=True)]
+    factor = max(_LEAST_LEAD, 1 + (factor - 1) / 2 ** (len(ratios) - 2))
     return min(ratios) > factor or max(ratios) < 1 / factor
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from modelport.build.core.fidelity import Meaning
 from modelport.build.core.report import TaskMetric
-from modelport.build.reference.outputs.statistics import StatisticsByOutput, make_statistics, statistics_of
+from modelport.build.reference.outputs.statistics import StatisticsByOutput, statistics_in, statistics_of
 from modelport.build.reference.probes import Probe
 from modelport.build.reference.reference import EntryReference, Stretch
 from modelport.build.verify.gates import Call, Comparison, Mismatch, answers, differing
@@ -185,7 +185,7 @@ def check_calls(run: Call, probes: Sequence[Probe], gate: Gate) -> Comparison:
 def check_lossy(run: Call, checks: LossyChecks, gate: Gate, keep: Path) -> Comparison:
     """Hold an artifact to the lossy gate. The hold-out's outputs are kept in the folder `keep`."""
     samples = checks.holdout or [probe for probe in checks.probes if probe.kind == "sample"]
-    statistics = make_statistics((read_case(probe.path) for probe in samples), checks.meanings)
+    statistics = statistics_in([probe.path for probe in samples], checks.meanings)
     # How the answers to made-up inputs vary, and what follows from them, says nothing of real ones.
     judged = Fidelity(gate, statistics if checks.holdout else _only_state(statistics))
     plain = Fidelity(gate, _only_state(statistics))

@@ -34,6 +34,10 @@ def convolution_share(format: str, path: Path) -> float:
     return float(resolve(records(Format)[format].convolution_share)(path))
 
 
+def hash_graph(format: str, path: Path) -> str:
+    return str(resolve(records(Format)[format].hash_graph)(path))
+
+
 def time_operators(format: str, path: Path, case: Path, threads: int, options: dict[str, Any]) -> dict[str, float]:
     """Milliseconds in each type of operator for one call, slowest first."""
     settings = Settings(threads, options=options)

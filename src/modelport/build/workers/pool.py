@@ -9,6 +9,8 @@ from modelport.runtime.rpc.worker import Worker
 _MAX_IDLE_BYTES = 800 << 20  # More than any library takes by itself, so it is still holding on to a model.
 # The quantizers give each thread a layer of its own. BLAS's threads would only spin beside those, and beside a timing.
 _WITHOUT_LIBRARY = {"OPENBLAS_NUM_THREADS": "1"}
+# Left alone, glibc hands each large array back when it is freed, and the next one faults every page in again.
+_REUSING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 
 class Pool:
@@ -23,6 +25,7 @@ class Pool:
         self, name: str, on_start: Callable[[Worker], None] | None = None, variables: Mapping[str, str] = {}
     ) -> Worker:
         """A worker that nothing has used. Its process starts with the first call."""
+        variables = {**_REUSING_MEMORY, **variables}
         worker = Worker(name, python=self._python, verbose=self._verbose, on_start=on_start, variables=variables)
         self._all.append(worker)
         return worker.limited(self._seconds)

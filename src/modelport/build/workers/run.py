@@ -77,10 +77,12 @@ class Run:
             yield
 
     def start_ahead(self, formats: Sequence[Format], tasks: str) -> None:
-        """While the model is loading, a core is free to import the runtimes and the module of `tasks`."""
+        """While the model is loading, a core is free to import the runtimes, their passes and the module of `tasks`."""
         engines = {each.engine.library: each.engine for each in formats if not each.alone and not each.gpu}
         for library, engine in engines.items():
             self.pool.start_ahead(library, [tasks, engine.module])
+        if graphs := [each.hash_graph.partition(":")[0] for each in formats if each.hash_graph]:
+            self.pool.start_ahead("", [artifact_tasks.__name__, *graphs])
 
     def gpu_library(self, format: str) -> str:
         """Raises InputError if the format cannot use the GPU."""

@@ -20,6 +20,7 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 from pydantic import Field, TypeAdapter, ValidationError
 
+from modelport.runtime.bundle.build_record import BuildRecord
 from modelport.runtime.core.domain import Domain, narrowness
 from modelport.runtime.core.draws import SEED
 from modelport.runtime.core.errors import InputError, VerificationError, first_line
@@ -76,7 +77,7 @@ class Golden:
 class ArtifactRecord:
     """`files` maps each entry to the file or folder that its runtime opens; `options` are that runtime's.
 
-    `rejected_on` are the CPUs where `tune` found it wrong.
+    `rejected_on` are the CPUs where `tune` found it wrong. Older bundles have no `build`.
     """
 
     name: str
@@ -89,6 +90,7 @@ class ArtifactRecord:
     golden: tuple[Golden, ...]
     verified_on: tuple[Cpu, ...]
     rejected_on: tuple[Cpu, ...] = ()
+    build: BuildRecord | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ class Manifest:
     objective: Objective | None = None  # Older bundles do not say.
     holdout: str | None = None  # The folder of the stored gate, with the user's samples.
     tuned_on: Cpu | None = None  # Where `tune` last chose the default.
+    settings: dict[str, Any] = field(default_factory=dict)  # The options that were given, which `--like` takes over.
 
 
 _Count: TypeAlias = Annotated[int, Field(ge=1, le=_MAX_THREADS, strict=True)]

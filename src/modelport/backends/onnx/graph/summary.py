@@ -8,8 +8,12 @@ import onnx_ir as ir
 
 from modelport.backends.onnx.graph.files import load_model, weight_bytes
 from modelport.backends.onnx.graph.nodes import is_constant, optional, rank
+from modelport.runtime.core.digest import digest
 
 _PRODUCTS = ("MatMul", "Gemm", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulNBits")
+_WEIGHTED = (*_PRODUCTS, "Conv", "ConvTranspose", "GRU", "LSTM", "RNN", "Gather", "Einsum")
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+_WHOLE = (ir.AttributeType.INT, ir.AttributeType.INTS)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,21 @@ def describe_graph(path: Path) -> GraphSummary:
 
 def convolution_share(path: Path) -> float:
     return describe_graph(path).conv2d
+
+
+def hash_graph(path: Path) -> str:
+    """Its operators, their whole-number attributes and the shapes of their weights.
+
+    What comes and goes with the weights' values is left out, such as a bias of zero, or a table that two layers share.
+    """
+    outline = []
+    for node in load_model(path).graph.all_nodes():
+        tensors = [value.const_value for value in node.inputs if value is not None and is_constant(value)]
+        if node.op_type not in ("Identity", "Constant") and not (tensors and node.op_type in _ARITHMETIC):
+            shapes = [tensor.shape.numpy() for tensor in tensors if tensor is not None and len(tensor.shape) > 1]
+            numbers = sorted((name, each.value) for name, each in node.attributes.items() if each.type in _WHOLE)
+            outline.append(repr((node.op_type, numbers, shapes if node.op_type in _WEIGHTED else ())))
+    return digest(sorted(outline))
 
 
 def _kind(node: ir.Node) -> str | None:

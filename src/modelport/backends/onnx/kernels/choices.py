@@ -39,6 +39,7 @@ _PADDED = 3  # How much longer a pixel takes if its channels have to be padded.
 _BAND_NOISE = 5.0  # Of int16 with one scale for a band, over that with one for each patch.
 _WINOGRAD_NOISE = 13.0  # Over that of patches: 117 times as much, but of rows that are a ninth as long.
 _BF16_NOISE = 2 * 2.0**-16 / 5  # Of a product's power, from rounding both sides to eight bits.
+_USUAL_ROWS = 256
 _EXPONENTS = ((0.25, 0.25), (0.5, 0.5), (0.5, 0.0), (0.75, 0.25))
 
 
@@ -71,10 +72,23 @@ def list_ways(layer: FusedLayer, seen: Activations | None, path: str, with_int8:
         way, noise = estimate.best_way(arithmetic)
         if arithmetic is Arithmetic.INT16 and layer.suits_winograd:
             in_squares = _time_in_squares(layer, rows, share)
-            choices.append(Choice(Way(arithmetic, is_winograd=True), in_squares, _WINOGRAD_NOISE * noise, "int16"))
+            choices.append(
+                Choice(Way(arithmetic, is_winograd=True), in_squares, _WINOGRAD_NOISE * noise, "int16", "winograd")
+            )
         noise *= _BAND_NOISE if arithmetic is Arithmetic.INT16 and layer.is_banded else 1
         choices.append(Choice(way, _time(layer, rows, arithmetic, share), noise, arithmetic.precision))
     return pareto_front(choices)
+
+
+def fastest_way(layer: FusedLayer, path: str) -> Choice[Way]:
+    """For a draft: whatever its noise, and before anything is known of the layer's input."""
+    choices: list[Choice[Way]] = [Choice(None, _time(layer, _USUAL_ROWS, Arithmetic.FP32, 1))]
+    for arithmetic, share in _TIMES[path].items():
+        choices.append(Choice(Way(arithmetic), _time(layer, _USUAL_ROWS, arithmetic, share), 0, arithmetic.precision))
+        if arithmetic is Arithmetic.INT16 and layer.suits_winograd:
+            in_squares = _time_in_squares(layer, _USUAL_ROWS, share)
+            choices.append(Choice(Way(arithmetic, is_winograd=True), in_squares, 0, "int16", "winograd"))
+    return min(choices, key=lambda choice: choice.time)
 
 
 def _padded(size: int, unit: int) -> int:

@@ -78,6 +78,14 @@ class FusedLayer:
         return len(self.bias)
 
     @property
+    def title(self) -> str:
+        """Its kind, and its inputs and outputs."""
+        if self.recurrence:
+            return f"{'LSTM' if self.recurrence.is_lstm else 'GRU'} state {self.inputs} to {self.columns}"
+        kind = "convolution {}x{}".format(*self.window.taps) if self.window else "product"
+        return f"{kind} {self.inputs // self.taps} to {self.columns}"
+
+    @property
     def parts(self) -> int:
         return 2 if self.is_gated else self.groups
 

@@ -30,7 +30,9 @@ from modelport.backends.onnx.quantize.statistics import Activations
 from modelport.backends.onnx.quantize.switchboard import Switchboard
 from modelport.build.core.job import Built, Job
 from modelport.build.quantize.by_divergence import choose_sensitive
-from modelport.build.quantize.cases import Clock, scratch
+from modelport.build.quantize.cases import Quota, scratch
+from modelport.build.quantize.earlier import earlier_layers, is_repeated
+from modelport.runtime.bundle.build_record import LayerRecord
 from modelport.runtime.core.progress import tell
 from modelport.runtime.engines.kv_cache_names import KEPT, cached_path
 from modelport.runtime.engines.onnx.kernels import DOMAIN, chosen_path
@@ -51,7 +53,7 @@ def run(job: Job) -> Built:
     assert job.parent is not None
     if not cached_path(job.parent).exists():
         return mixed.run(dataclasses.replace(job, options=job.options | {"margin_db": _ENCODER_MARGIN_DB}))
-    clock, model = Clock(job.seconds), lower(job.parent)
+    quota, model = Quota(job.calls), lower(job.parent)
     assert model is not None
     fusions = describe_fusions(model)
     _narrow_caches(model.graph)
@@ -61,28 +63,37 @@ def run(job: Job) -> Built:
     ways = _ways(model.graph, job)
     _narrow_tables(model.graph, list(ways))
     with scratch(job) as folder:
-        packed = _search(model, ways, job, folder, clock)
+        packed = _search(model, ways, job, folder, quota)
     install_with_lookups(model.graph, packed.__getitem__)
     save_lowered(model, job.target, job.signature)
     kinds = Counter(
         each.arithmetic.precision + " groups" * bool(each.arithmetic.group_bits) for each in packed.values()
     )
     listed = ", ".join(f"{kind} ×{count}" for kind, count in kinds.items())
-    return Built(f"{fusions}; layers in {listed}; KV cache in fp16")
+    layers = tuple(_record(layer, packed[layer].arithmetic) for layer in ways)
+    return Built(f"{fusions}; layers in {listed}; KV cache in fp16", layers=layers)
 
 
-def _search(model: ir.Model, ways: Ways, job: Job, folder: Path, clock: Clock) -> Packed:
+def _record(layer: FusedLayer, arithmetic: Arithmetic) -> LayerRecord:
+    return LayerRecord(layer.title, arithmetic.precision, "groups" * bool(arithmetic.group_bits))
+
+
+def _search(model: ir.Model, ways: Ways, job: Job, folder: Path, quota: Quota) -> Packed:
     """Each layer is measured against int16, which is quick to make and hardly differs from fp32."""
     precise = _pack_all(dict.fromkeys(ways, Arithmetic.INT16), {}, job)
     seen = _observe(model, precise, job, folder) if job.calibration and ways else {}
-    packed = _pack_all({layer: narrow for layer, (narrow, _) in ways.items()}, seen, job)
-    if not job.search or not ways:
+    earlier = dict(zip(ways, earlier_layers(job, len(ways)) or (), strict=False))
+    first = {
+        layer: wide if earlier.get(layer) == _record(layer, wide) else narrow for layer, (narrow, wide) in ways.items()
+    }
+    packed = _pack_all(first, seen, job)
+    if not job.search or not ways or is_repeated(job, len(ways)):
         return packed
     precision, layers = job.options["precision"], list(ways)
     aim = _AIMS[precision] * job.gate.kl_limit(precision) * 10 ** (-job.options.get("quieter_db", 0) / 10)
     with_only = _switchboard(_entry_of(model, job), layers, packed, precise).open(folder, job.threads)
     del precise
-    sensitive = choose_sensitive(with_only, [layer.inputs * layer.columns for layer in layers], job.search, aim, clock)
+    sensitive = choose_sensitive(with_only, [layer.inputs * layer.columns for layer in layers], job.search, aim, quota)
     return packed | _pack_all({layers[number]: ways[layers[number]][1] for number in sensitive}, seen, job)
 
 
@@ -97,7 +108,7 @@ def _ways(graph: ir.Graph, job: Job) -> Ways:
         return dict.fromkeys(layers, (Arithmetic.INT4_GROUPS, Arithmetic.INT8_GROUPS))
     ways = dict.fromkeys(layers, (Arithmetic.INT8_GROUPS, Arithmetic.INT16))
     if any(value.name == KEPT for value in graph.inputs) and job.search and not job.options.get("quieter_db"):
-        in_bytes = int8_on(job.options.get("path") or chosen_path()), Arithmetic.INT8_GROUPS
+        in_bytes = int8_on(job.kernels_path or chosen_path()), Arithmetic.INT8_GROUPS
         ways |= {layer: in_bytes for layer in layers[:-1] if not tied_lookups(graph, layer)}
     return ways
 
@@ -139,7 +150,7 @@ def _observe(model: ir.Model, precise: Packed, job: Job, folder: Path) -> Seen:
     entry, most = _entry_of(model, job), _SAMPLE_BYTES[job.options["precision"]]
     layers = [layer for _, layer in pending_layers(entry.graph)]
     packed = [precise[layer] for layer in layers]
-    found = observe_layers(entry, packed.__getitem__, job, folder, Clock(job.seconds / 2), most)
+    found = observe_layers(entry, packed.__getitem__, job, folder, Quota(job.calls / 2), most)
     return dict(zip(layers, found, strict=True))
 
 

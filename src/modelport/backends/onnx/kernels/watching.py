@@ -15,7 +15,7 @@ from modelport.backends.onnx.kernels.operators import SlidingWindow
 from modelport.backends.onnx.kernels.packing import PackedWeights, install
 from modelport.backends.onnx.quantize.statistics import SAMPLE_BYTES, Activations, Watched, observe
 from modelport.build.core.job import Job
-from modelport.build.quantize.cases import Clock
+from modelport.build.quantize.cases import Quota
 from modelport.runtime.engines.onnx.kernels import DOMAIN
 
 _TURNS = 16  # Of a loop, as a guess.
@@ -26,7 +26,7 @@ def observe_layers(
     packed_of: Callable[[int], PackedWeights],
     job: Job,
     folder: Path,
-    clock: Clock,
+    quota: Quota,
     sample_bytes: int = SAMPLE_BYTES,
 ) -> list[Activations | None]:
     """None for a layer inside a loop or a branch, whose values cannot be brought out. Consumes `model`."""
@@ -37,7 +37,7 @@ def observe_layers(
             readers[number] = Writer(after)("Identity", _input_of(Writer(after), node, layer)).producer()
         install(node, layer, packed_of(number))
     watched = {number: _watch(reader, pending[number][1]) for number, reader in readers.items() if reader}
-    found = observe(model, list(watched.values()), job, folder, clock, sample_bytes) if watched else []
+    found = observe(model, list(watched.values()), job, folder, quota, sample_bytes) if watched else []
     return list(map(dict(zip(watched, found, strict=True)).get, range(len(pending))))
 
 

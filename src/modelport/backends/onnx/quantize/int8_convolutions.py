@@ -24,7 +24,7 @@ from modelport.backends.onnx.graph.nodes import (
 )
 from modelport.backends.onnx.sessions import open_model
 from modelport.build.core.job import Job
-from modelport.build.quantize.cases import Clock, cases_within
+from modelport.build.quantize.cases import Quota, cases_within
 from modelport.build.quantize.rounding import round_weights
 from modelport.runtime.core.tensors import Array
 
@@ -48,30 +48,30 @@ def find_convolutions(graph: ir.Graph) -> list[ir.Node]:
     return [node for node in nodes if operand(node, 1).dtype == FLOAT]
 
 
-def observe_patches(model: ir.Model, job: Job, folder: Path, clock: Clock) -> list[Array]:
+def observe_patches(model: ir.Model, job: Job, folder: Path, quota: Quota) -> list[Array]:
     """For each convolution, [patches, channels, *taps] from an even grid over its input. Consumes `model`."""
     convolutions = find_convolutions(model.graph)
     shapes = [[int(dim) for dim in dims(conv.inputs[1]) or ()] for conv in convolutions]
     width = sum(
         math.prod(shape[1:]) * attribute(conv, "group", 1) for conv, shape in zip(convolutions, shapes, strict=True)
     )
-    quota = min(_DRAFT_PATCHES if job.draft else _MAX_PATCHES, _SAMPLE_BYTES // (4 * width)) / len(job.calibration)
-    model.graph.outputs[:] = [_grid(conv, shape, quota) for conv, shape in zip(convolutions, shapes, strict=True)]
+    most = min(_DRAFT_PATCHES if job.draft else _MAX_PATCHES, _SAMPLE_BYTES // (4 * width)) / len(job.calibration)
+    model.graph.outputs[:] = [_grid(conv, shape, most) for conv, shape in zip(convolutions, shapes, strict=True)]
     clean(model)
     call = open_model(model, folder, job.threads, execution_order=ort.ExecutionOrder.PRIORITY_BASED)
     seen: list[list[Array]] = [[] for _ in shapes]
-    for case in cases_within(job.calibration, clock):
+    for case in cases_within(job.calibration, quota):
         for parts, shape, patches in zip(seen, shapes, call(case.inputs), strict=True):
             flat = patches.reshape(-1, *patches.shape[1 - len(shape) :])
             # A sample may be a whole batch.
-            parts.append(np.nan_to_num(flat[:: max(1, len(flat) // math.ceil(2 * quota))], posinf=0, neginf=0))
+            parts.append(np.nan_to_num(flat[:: max(1, len(flat) // math.ceil(2 * most))], posinf=0, neginf=0))
     del call
     return [np.concatenate(seen.pop(0)) for _ in shapes]
 
 
-def _grid(conv: ir.Node, shape: list[int], quota: float) -> ir.Value:
+def _grid(conv: ir.Node, shape: list[int], most: float) -> ir.Value:
     write, axes = Writer(conv), len(shape) - 2
-    points = max(1, round(quota ** (1 / axes)))
+    points = max(1, round(most ** (1 / axes)))
     dilations = attribute(conv, "dilations", [1] * axes)
     result = operand(conv, 0)
     for axis in reversed(range(axes)):

@@ -25,9 +25,7 @@ class IntegerWeights:
     outlier_weight: Array
 
 
-def quantize(
-    layer: Layer, smoothing: Smoothing, seen: Activations | None, saturates: bool, compensate: bool = True
-) -> IntegerWeights:
+def quantize(layer: Layer, smoothing: Smoothing, seen: Activations | None, saturates: bool) -> IntegerWeights:
     weight, bias, outliers = layer.weight(), layer.bias(), smoothing.outliers
     smoothed = smoothing.offset(weight)
     if smoothing.shift is not None:
@@ -36,7 +34,7 @@ def quantize(
         values, scales = round_weights(smoothed, saturates)
     else:
         mean, weighted = seen.centred(smoothing.apply)
-        values, scales = round_weights(smoothed, saturates, weighted if compensate else None)
+        values, scales = round_weights(smoothed, saturates, weighted)
         bias = bias + mean @ (smoothed - values * scales)
     return IntegerWeights(smoothing, values, scales, bias.astype(np.float32), weight[outliers])
 

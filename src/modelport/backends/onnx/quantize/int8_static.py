@@ -36,8 +36,8 @@ from modelport.backends.onnx.quantize.switchboard import Switchboard
 from modelport.backends.onnx.rewrites.tidy import settle
 from modelport.backends.onnx.sessions import open_call
 from modelport.build.core.job import Built, Job
-from modelport.build.quantize.cases import Call, Clock, scratch
-from modelport.build.quantize.mix import Choice, TriedMix, attempt, improve, int8_or_float
+from modelport.build.quantize.cases import Call, Quota, scratch
+from modelport.build.quantize.mix import Choice, TriedMix, attempt, improve, int8_or_float, starting_point
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Array
 
@@ -53,53 +53,59 @@ def run(job: Job, methods: Sequence[str] = METHODS) -> Built:
         raise InputError(f'The calibration "{min(unknown)}" is unknown. Use one of {", ".join(METHODS)}.')
     if not job.calibration:
         return Built(declined="calibrated int8 needs samples")
-    clock, model = Clock(job.seconds), load_model(job.parent)
+    quota, model = Quota(job.calls), load_model(job.parent)
     if model.opset_imports.get("", 0) < 13:
         return Built(declined="a scale for each channel needs opset 13 or later")
     settle(model)
     if not find_convolutions(model.graph):
         return Built(declined="the graph has no convolution")
     with scratch(job) as folder:
-        kernels = _equalize_and_round(model, job, folder, clock.share(0.35))
-        spreads = observe_spreads(model.clone(), job, folder, clock.share(0.25))
-        options = int8_or_float(len(kernels))
-        everything = [choices[0] for choices in options]
+        kernels = _equalize_and_round(model, job, folder, quota.share(0.35))
+        spreads = observe_spreads(model.clone(), job, folder, quota.share(0.25))
+        every_way = int8_or_float(len(kernels))
+        options, first = starting_point(every_way, [choices[0] for choices in every_way], job)
         if job.draft:
-            _Mixer(job, model, kernels, spreads, methods[0]).write(everything, job.target)
+            _Mixer(job, model, kernels, spreads, methods[0]).write(first, job.target)
             return Built(note=f"a draft with {len(kernels)} layers in int8")
 
-        def try_ranges(method: str, widened: bool) -> tuple[TriedMix[bool], _Mixer, str]:
-            known = widen_spreads(spreads, model.clone(), job, folder, clock.share(0.2)) if widened else spreads
+        def try_ranges(method: str, widened: bool) -> tuple[TriedMix[bool], _Mixer, str, bool]:
+            known = widen_spreads(spreads, model.clone(), job, folder, quota.share(0.2)) if widened else spreads
             mixer = _Mixer(job, model, kernels, known, method)
-            return attempt(mixer, everything, job, folder, clock), mixer, "widened " * widened + method
+            return attempt(mixer, first, job, folder, quota), mixer, method, widened
 
-        tried = [try_ranges(methods[0], widened=job.lack_classes)]
-        if tried[0][0].forecast.is_clipped and not tried[0][0].forecast.passes and not job.lack_classes:
+        methods = [method for method in methods if method == job.options.get("ranges")] or methods
+        is_widened = job.lack_classes or bool(job.options.get("widened"))
+        tried = [try_ranges(methods[0], is_widened)]
+        if tried[0][0].forecast.is_clipped and not tried[0][0].forecast.passes and not is_widened:
             tried.append(try_ranges(methods[0], widened=True))
-        elif not job.lack_classes:  # The other methods clip rare values, which a missing class may need.
+        elif not is_widened:  # The other methods clip rare values, which a missing class may need.
             for method in methods[1:]:
-                if not _is_worth_other_ranges(tried[-1][0], job, clock):
+                if not _is_worth_other_ranges(tried[-1][0], job, quota):
                     break
                 tried.append(try_ranges(method, widened=False))
-        tried_mix, mixer, method = max(tried, key=lambda entry: entry[0].forecast.spare_db)
-        note = improve(mixer, options, tried_mix, job, clock).keep(job.target)
-        return Built(note=f"{note}, {method} ranges", has_fixed_ranges=True)
+        tried_mix, mixer, method, is_widened = max(tried, key=lambda entry: entry[0].forecast.spare_db)
+        kept = improve(mixer, options, tried_mix, job, quota).keep(job.target)
+        note, choices = (
+            f"{kept.note}, {'widened ' * is_widened}{method} ranges",
+            {"ranges": method, "widened": is_widened},
+        )
+        return Built(note, has_fixed_ranges=True, layers=kept.layers, choices=choices)
 
 
-def _is_worth_other_ranges(tried: TriedMix[bool], job: Job, clock: Clock) -> bool:
+def _is_worth_other_ranges(tried: TriedMix[bool], job: Job, quota: Quota) -> bool:
     """They move the noise by a dB or two, which is lost in the luck of flipped labels."""
     is_noisy = not tried.forecast.passes and tried.forecast.snr_db <= job.gate.min_snr + _AMPLE_DB
-    return is_noisy and not job.options.get("all_layers") and clock.left >= 8 * tried.seconds
+    return is_noisy and not job.options.get("all_layers") and quota.left >= 8 * tried.calls
 
 
-def _equalize_and_round(model: ir.Model, job: Job, folder: Path, clock: Clock) -> list[IntegerKernel]:
+def _equalize_and_round(model: ir.Model, job: Job, folder: Path, quota: Quota) -> list[IntegerKernel]:
     convolutions, saturates = find_convolutions(model.graph), job.saturates_int8
-    patches = dict(zip(convolutions, observe_patches(model.clone(), job, folder, clock.share(0.5)), strict=True))
+    patches = dict(zip(convolutions, observe_patches(model.clone(), job, folder, quota.share(0.5)), strict=True))
     equalize_channels(patches)
     clean(model)
 
     def rounded(conv: ir.Node) -> IntegerKernel:
-        return round_kernel(conv, patches.pop(conv), saturates, compensate=clock.left > 0 and not job.draft)
+        return round_kernel(conv, patches.pop(conv), saturates, compensate=not job.draft)
 
     with ThreadPoolExecutor(job.threads) as pool:
         return list(pool.map(rounded, convolutions))
@@ -116,10 +122,10 @@ class _Mixer:
         self, job: Job, model: ir.Model, kernels: list[IntegerKernel], spreads: dict[str, Spread], method: str
     ) -> None:
         self._job, self._model, self._kernels = job, model, kernels
+        self.names = [str(conv.name) for conv in find_convolutions(model.graph)]
         self._limits = {name: spread.limits(method) for name, spread in spreads.items()}
 
-    def build(self, mix: Sequence[Choice[bool]], path: Path) -> Call:
-        self.write(mix, path)
+    def open(self, path: Path) -> Call:
         return open_call(path, self._job.threads)
 
     def write(self, mix: Sequence[Choice[bool]], path: Path) -> None:
@@ -171,7 +177,7 @@ class _Mixer:
         result.graph.sort()
         return result
 
-    def harm(self, mix: Sequence[Choice[bool]], cases: Sequence[Path], clock: Clock) -> Array:
+    def harm(self, mix: Sequence[Choice[bool]], cases: Sequence[Path], quota: Quota) -> Array:
         model = self._model.clone()
         board = Switchboard(model, len(mix))
         for number, conv in reversed(list(enumerate(find_convolutions(model.graph)))):
@@ -179,7 +185,7 @@ class _Mixer:
             branches = (functools.partial(self._simulate, conv=conv, kernel=kernel) for kernel in kernels)
             replace(conv.outputs[0], board.switch(number, conv, *branches)[0])
             discard(conv)
-        return board.measure(self._job, cases, clock)
+        return board.measure(self._job, cases, quota)
 
     def _simulate(self, write: Writer, conv: ir.Node, kernel: IntegerKernel | None) -> list[ir.Value]:
         """The convolution in float; given a `kernel`, with its input and output rounded as in int8."""

@@ -28,8 +28,8 @@ from modelport.backends.onnx.quantize.switchboard import Switchboard
 from modelport.backends.onnx.rewrites.tidy import settle
 from modelport.backends.onnx.sessions import open_call
 from modelport.build.core.job import Built, Job
-from modelport.build.quantize.cases import Call, Clock, scratch
-from modelport.build.quantize.mix import Choice, attempt, improve, int8_or_float
+from modelport.build.quantize.cases import Call, Quota, scratch
+from modelport.build.quantize.mix import Choice, attempt, improve, int8_or_float, starting_point
 from modelport.runtime.core.tensors import Array
 
 _LARGEST = 127
@@ -39,25 +39,26 @@ def run(job: Job) -> Built:
     assert job.parent is not None
     if not job.calibration:
         return Built(declined="calibrated int8 needs samples")
-    clock, model = Clock(job.seconds), load_model(job.parent)
+    quota, model = Quota(job.calls), load_model(job.parent)
     if model.opset_imports.get("", 0) < 13:
         return Built(declined="a scale for each channel needs opset 13 or later")
     settle(model)
     with scratch(job) as folder:
-        spreads = observe_spreads(model.clone(), job, folder, clock.share(0.3))
+        spreads = observe_spreads(model.clone(), job, folder, quota.share(0.3))
         tried = []
-        for method in METHODS:
+        for method in [each for each in METHODS if each == job.options.get("ranges")] or METHODS:
             mixer = _Mixer(job, model, spreads, method)
-            options = int8_or_float(len(find_layers(model.graph, mixer.input_scales)))
-            if not options:
+            if not (every_way := int8_or_float(len(mixer.names))):
                 return Built(declined="the graph has no convolution or matrix product with constant weights")
-            tried_mix = attempt(mixer, [choices[0] for choices in options], job, folder, clock)
+            options, first = starting_point(every_way, [choices[0] for choices in every_way], job)
+            tried_mix = attempt(mixer, first, job, folder, quota)
             tried.append((tried_mix, mixer, method))
-            if tried_mix.forecast.passes or clock.left < 8 * tried_mix.seconds:
+            if tried_mix.forecast.passes or quota.left < 8 * tried_mix.calls:
                 break
         tried_mix, mixer, method = max(tried, key=lambda each: (each[0].forecast.passes, each[0].forecast.snr_db))
-        kept = improve(mixer, options, tried_mix, job, clock).keep(job.target)
-        return Built(note=f"{kept}, symmetric {method} ranges", has_fixed_ranges=True)
+        kept = improve(mixer, options, tried_mix, job, quota).keep(job.target)
+        note = f"{kept.note}, symmetric {method} ranges"
+        return Built(note, has_fixed_ranges=True, layers=kept.layers, choices={"ranges": method})
 
 
 def find_layers(graph: ir.Graph, input_scales: Mapping[str, float]) -> list[ir.Node]:
@@ -105,24 +106,27 @@ class _Mixer:
         self._job, self._model = job, model
         reaches = {name: max(map(abs, spread.limits(method))) for name, spread in spreads.items()}
         self.input_scales = {name: reach / _LARGEST for name, reach in reaches.items() if reach > 1e-30}
+        self.names = [str(node.name) for node in find_layers(model.graph, self.input_scales)]
 
-    def build(self, mix: Sequence[Choice[bool]], path: Path) -> Call:
+    def write(self, mix: Sequence[Choice[bool]], path: Path) -> None:
         model = self._model.clone()
         layers = zip(find_layers(model.graph, self.input_scales), mix, strict=True)
         quantize_layers([node for node, choice in layers if choice.how], self.input_scales)
         clean(model)
         save_model(model, path)
+
+    def open(self, path: Path) -> Call:
         # Fused into this CPU's integer kernels, the pairs could saturate, which they do not on a GPU.
         return open_call(path, self._job.threads, graph_optimization_level=ort.GraphOptimizationLevel.ORT_DISABLE_ALL)
 
-    def harm(self, mix: Sequence[Choice[bool]], cases: Sequence[Path], clock: Clock) -> Array:
+    def harm(self, mix: Sequence[Choice[bool]], cases: Sequence[Path], quota: Quota) -> Array:
         model = self._model.clone()
         board = Switchboard(model, len(mix))
         for number, node in reversed(list(enumerate(find_layers(model.graph, self.input_scales)))):
             branches = (functools.partial(self._simulate, node=node, rounded=rounded) for rounded in (True, False))
             replace(node.outputs[0], board.switch(number, node, *branches)[0])
             discard(node)
-        return board.measure(self._job, cases, clock)
+        return board.measure(self._job, cases, quota)
 
     def _simulate(self, write: Writer, node: ir.Node, rounded: bool) -> list[ir.Value]:
         inputs: list[NodeInput] = list(node.inputs)

@@ -11,7 +11,7 @@ import onnxruntime as ort
 from modelport.backends.onnx.graph.nodes import FLOAT, Writer, clean
 from modelport.backends.onnx.sessions import open_model
 from modelport.build.core.job import Job
-from modelport.build.quantize.cases import Clock, cases_within
+from modelport.build.quantize.cases import Quota, cases_within
 from modelport.runtime.core.tensors import Array
 
 METHODS = ("minmax", "percentile", "entropy")
@@ -43,12 +43,12 @@ class Spread:
         return min(low, 0.0), max(high, 0.0)
 
 
-def observe_spreads(model: ir.Model, job: Job, folder: Path, clock: Clock) -> dict[str, Spread]:
+def observe_spreads(model: ir.Model, job: Job, folder: Path, quota: Quota) -> dict[str, Spread]:
     """For each float activation that is finite. They are reduced as they are computed. Consumes `model`."""
     candidates = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
     values = [value for value in candidates if value.dtype == FLOAT and not value.is_initializer()]
     names = [str(value.name) for value in values]
-    quota = max(16, min(_MAX_VALUES, _SAMPLE_VALUES // max(1, len(values))) // len(job.calibration))
+    most = max(16, min(_MAX_VALUES, _SAMPLE_VALUES // max(1, len(values))) // len(job.calibration))
     model.graph.append(ir.node("Identity", [model.graph.outputs[0]]))
     following = dict(zip([None, *model.graph], model.graph, strict=False))
     outputs = []
@@ -57,12 +57,12 @@ def observe_spreads(model: ir.Model, job: Job, folder: Path, clock: Clock) -> di
         flat = write("Reshape", value, [-1])
         count = write.size(flat, 0)
         # An odd step, so as not to keep meeting the same column of an image.
-        step = write("Add", write("Mul", write("Div", count, [2 * quota]), [2]), [1])
+        step = write("Add", write("Mul", write("Div", count, [2 * most]), [2]), [1])
         outputs += [write("ReduceMin", flat), write("ReduceMax", flat), write("Slice", flat, [0], count, [0], step)]
     model.graph.outputs[:] = outputs
     clean(model)
     call = open_model(model, folder, job.threads, execution_order=ort.ExecutionOrder.PRIORITY_BASED)
-    results = [[array.copy() for array in call(case.inputs)] for case in cases_within(job.calibration, clock)]
+    results = [[array.copy() for array in call(case.inputs)] for case in cases_within(job.calibration, quota)]
     del call
     spreads = {}
     for number, name in enumerate(names):
@@ -73,12 +73,12 @@ def observe_spreads(model: ir.Model, job: Job, folder: Path, clock: Clock) -> di
 
 
 def widen_spreads(
-    spreads: dict[str, Spread], model: ir.Model, job: Job, folder: Path, clock: Clock
+    spreads: dict[str, Spread], model: ir.Model, job: Job, folder: Path, quota: Quota
 ) -> dict[str, Spread]:
     """With the extremes that louder inputs reach. Consumes `model`."""
     if not job.louder:
         return spreads
-    louder = observe_spreads(model, dataclasses.replace(job, calibration=job.louder), folder, clock)
+    louder = observe_spreads(model, dataclasses.replace(job, calibration=job.louder), folder, quota)
     return spreads | {
         name: Spread(min(spread.low, louder[name].low), max(spread.high, louder[name].high), spread.sample)
         for name, spread in spreads.items()

@@ -29,6 +29,17 @@ class Scheme:
     smoothing: Smoothing
     per_row: bool = False
 
+    @property
+    def method(self) -> str:
+        smoothing = self.smoothing
+        parts = {
+            "scaled": smoothing.gain is not None,
+            "shifted": smoothing.shift is not None,
+            "outliers": len(smoothing.outliers) > 0,
+            "per row": self.per_row,
+        }
+        return ", ".join(name for name, is_used in parts.items() if is_used)
+
 
 def list_choices(layer: Layer, seen: Activations | None, saturates: bool) -> list[Choice[Scheme]]:
     """The ways to run a layer, from the fastest to float, each quieter than the one before."""
@@ -39,7 +50,8 @@ def list_choices(layer: Layer, seen: Activations | None, saturates: bool) -> lis
     for smoothing in estimate.smoothings():
         for per_row in (False, True) if rows > 1 else (False,):
             time = _time(layer, rows, smoothing, per_row, saturates)
-            choices.append(Choice(Scheme(smoothing, per_row), time, estimate.in_int8(smoothing, per_row)))
+            scheme = Scheme(smoothing, per_row)
+            choices.append(Choice(scheme, time, estimate.in_int8(smoothing, per_row), method=scheme.method))
     return pareto_front(choices)
 
 

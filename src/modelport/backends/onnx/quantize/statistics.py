@@ -12,7 +12,7 @@ import onnxruntime as ort
 from modelport.backends.onnx.graph.nodes import Writer, clean
 from modelport.backends.onnx.sessions import open_model
 from modelport.build.core.job import Job
-from modelport.build.quantize.cases import Clock, cases_within
+from modelport.build.quantize.cases import Quota, cases_within
 from modelport.runtime.core.tensors import Array
 
 SAMPLE_BYTES = 200 << 20
@@ -58,21 +58,21 @@ class Watched:
 
 
 def observe(
-    model: ir.Model, layers: Sequence[Watched], job: Job, folder: Path, clock: Clock, sample_bytes: int = SAMPLE_BYTES
+    model: ir.Model, layers: Sequence[Watched], job: Job, folder: Path, quota: Quota, sample_bytes: int = SAMPLE_BYTES
 ) -> list[Activations | None]:
     """One for each layer, or None where its input was empty or not finite. Consumes `model`."""
     rows = min(_MAX_ROWS, sample_bytes // (4 * sum(layer.inputs for layer in layers)))
-    quota = max(1, rows // len(job.calibration))
+    most = max(1, rows // len(job.calibration))
     outputs = []
     for layer in layers:
         write = Writer(layer.anchor)
         flat = write("Reshape", layer.source, [-1, layer.inputs // layer.taps])
         if layer.patches:
-            some, count = layer.patches(write, quota)
+            some, count = layer.patches(write, most)
             some = write("Reshape", some, [-1, layer.inputs])
         else:
             count = write.size(flat, 0)
-            some = write("Slice", flat, [0], count, [0], write("Div", write("Add", count, [quota]), [quota]))
+            some = write("Slice", flat, [0], count, [0], write("Div", write("Add", count, [most]), [most]))
         extremes = (write.along(op_type, flat, [0], keepdims=1) for op_type in ("ReduceMin", "ReduceMax"))
         outputs += [*(write("Tile", each, [1, layer.taps]) for each in extremes), some, count]
     model.graph.outputs[:] = outputs
@@ -80,7 +80,7 @@ def observe(
     # In the graph's own order, each activation is reduced and freed before the next is made.
     call = open_model(model, folder, job.threads, execution_order=ort.ExecutionOrder.PRIORITY_BASED)
     seen: list[list[list[Array]]] = [[] for _ in layers]
-    for case in cases_within(job.calibration, clock):
+    for case in cases_within(job.calibration, quota):
         results = call(case.inputs)
         for number, calls in enumerate(seen):
             found = results[4 * number : 4 * number + 4]

@@ -12,7 +12,7 @@ from modelport.backends.onnx.graph.nodes import FLOAT, Writer, clean, opset
 from modelport.backends.onnx.sessions import open_model
 from modelport.build.core.job import Job
 from modelport.build.quantize.by_divergence import WithOnly
-from modelport.build.quantize.cases import Clock, scratch
+from modelport.build.quantize.cases import Quota, scratch
 from modelport.build.quantize.sensitivity import measure_harm
 from modelport.runtime.core.tensors import Array
 
@@ -46,7 +46,7 @@ class Switchboard:
         call = open_model(self._model, folder, threads)
         return lambda chosen, inputs: call(inputs | {str(self._switches.name): np.isin(np.arange(self._count), chosen)})
 
-    def measure(self, job: Job, cases: Sequence[Path], clock: Clock) -> Array:
+    def measure(self, job: Job, cases: Sequence[Path], quota: Quota) -> Array:
         with scratch(job) as folder:
             with_only = self.open(folder, job.threads)
-            return measure_harm(lambda chosen: functools.partial(with_only, chosen), self._count, job, cases, clock)
+            return measure_harm(lambda chosen: functools.partial(with_only, chosen), self._count, job, cases, quota)

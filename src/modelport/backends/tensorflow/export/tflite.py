@@ -9,7 +9,7 @@ import tensorflow as tf
 from modelport.backends.tensorflow.export.graph import Frozen, freeze, trace
 from modelport.backends.tensorflow.source.entry import TensorFlowEntry
 from modelport.build.core.job import Built, Job
-from modelport.build.quantize.cases import Clock, cases_within
+from modelport.build.quantize.cases import Quota, cases_within
 from modelport.build.quantize.forecast import predict
 from modelport.runtime.core.errors import StepError, first_line, is_installed
 from modelport.runtime.core.tensors import Tensors
@@ -33,20 +33,20 @@ def run(job: Job, entry: TensorFlowEntry) -> Built:
     operators = {node.op for node in frozen.graph.node}
     # Calibration speeds up convolutions. Elsewhere it gains nothing over scales found at run time, and costs accuracy.
     if precision == "int8" and job.calibration and operators & _CONVOLUTIONS and not operators & _LOOPS:
-        clock = Clock(job.seconds)
+        quota = Quota(job.calls)
         _write(
-            function, job, precision, lambda: (case.inputs for case in cases_within(job.calibration, clock.share(0.4)))
+            function, job, precision, lambda: (case.inputs for case in cases_within(job.calibration, quota.share(0.4)))
         )
-        if not is_installed("ai_edge_litert") or _passes(job, clock):
+        if not is_installed("ai_edge_litert") or _passes(job, quota):
             return Built("TensorFlow Lite, int8 weights and activations", kept_branches=("*",), has_fixed_ranges=True)
     _write(function, job, precision)
     return Built("TensorFlow Lite" + ("" if precision == "fp32" else f", {precision} weights"), kept_branches=("*",))
 
 
-def _passes(job: Job, clock: Clock) -> bool:
+def _passes(job: Job, quota: Quota) -> bool:
     try:
         runner = find_runtime("litert").open_artifact(job.target, job.signature, Settings(job.threads))
-        return predict(runner, job, clock).passes
+        return predict(runner, job, quota).passes
     except (RuntimeError, ValueError):
         return False
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
@@ -56,6 +56,9 @@ class OutputStatistics:
 
 StatisticsByOutput: TypeAlias = Mapping[str, OutputStatistics]
 
+_KNOWN: dict[str, dict[str, OutputStatistics]] = {}
+_MOST_KNOWN = 4
+
 
 def make_statistics(cases: Iterable[Case], meanings: Mapping[str, Meaning]) -> dict[str, OutputStatistics]:
     found = {name: OutputStatistics(meaning) for name, meaning in meanings.items() if meaning.is_state}
@@ -74,7 +77,24 @@ def make_statistics(cases: Iterable[Case], meanings: Mapping[str, Meaning]) -> d
 def statistics_of(cases: Sequence[Path], gate: Gate) -> dict[str, OutputStatistics]:
     """Statistics for outputs of which nothing is known but these Case files and the gate's `scores`."""
     hints: dict[str, Hint] = dict.fromkeys(gate.scores, "scores")
-    return make_statistics(map(read_case, cases), find_meanings(map(read_case, cases), hints))
+    return _remembered(cases, hints, lambda: find_meanings(map(read_case, cases), hints))
+
+
+def statistics_in(cases: Sequence[Path], meanings: Mapping[str, Meaning]) -> dict[str, OutputStatistics]:
+    """Those of Case files."""
+    return _remembered(cases, ("meanings", meanings), lambda: meanings)
+
+
+def _remembered(
+    cases: Sequence[Path], detail: object, meanings: Callable[[], Mapping[str, Meaning]]
+) -> dict[str, OutputStatistics]:
+    """Every trial and every candidate is measured against the same few sets of files."""
+    stamps = [(path, status.st_ino, status.st_mtime_ns, status.st_size) for path in cases for status in [path.stat()]]
+    if (key := repr((stamps, detail))) not in _KNOWN:
+        if len(_KNOWN) == _MOST_KNOWN:
+            del _KNOWN[next(iter(_KNOWN))]
+        _KNOWN[key] = make_statistics(map(read_case, cases), meanings())
+    return _KNOWN[key]
 
 
 def softmax(scores: Array, axis: int) -> Array:

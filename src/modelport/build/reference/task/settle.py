@@ -5,6 +5,7 @@ import itertools
 import math
 import tempfile
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -320,7 +321,10 @@ def is_same_answer(ours: Any, theirs: Any) -> bool:
             return False
         is_ranking = all(isinstance(each, dict) and "label" in each for each in ours) and len(ours) > 1
         if is_ranking and not isinstance(theirs[0], list):
-            return all(any(is_same_answer(each, other) for other in theirs) for each in ours)
+            by_label = defaultdict(list)
+            for other in (each for each in theirs if isinstance(each, dict)):
+                by_label[other.get("label")].append(other)
+            return all(any(is_same_answer(each, other) for other in by_label[each["label"]]) for each in ours)
         return all(map(is_same_answer, ours, theirs))
     if isinstance(ours, np.ndarray | np.floating | float):
         scale = float(np.abs(ours).max())

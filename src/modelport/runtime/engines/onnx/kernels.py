@@ -13,7 +13,7 @@ VERSION = 1
 LIBRARY_VARIABLE = "MODELPORT_KERNELS_LIBRARY"  # For this very code under an emulator of another architecture.
 LIBRARY = Path(os.environ.get(LIBRARY_VARIABLE) or Path(__file__).with_name("libmodelport_kernels.so"))
 
-_CHOICE = "MODELPORT_KERNELS"
+PATH_VARIABLE = "MODELPORT_KERNELS"
 _REBUILD = "Install a C++ compiler, such as g++, and then install modelport again"
 
 
@@ -26,8 +26,8 @@ def usable_paths() -> tuple[str, ...]:
 
 
 def why_no_kernels() -> str | None:
-    if os.environ.get(_CHOICE) == "off":
-        return f"modelport's kernels are switched off by {_CHOICE}"
+    if os.environ.get(PATH_VARIABLE) == "off":
+        return f"modelport's kernels are switched off by {PATH_VARIABLE}"
     if not LIBRARY.exists():
         return f"modelport was installed without its kernels. {_REBUILD}"
     try:
@@ -46,7 +46,7 @@ def sources() -> Path:
 def chosen_path() -> str:
     """The instruction set that the library uses."""
     paths = usable_paths()
-    chosen = os.environ.get(_CHOICE) or paths[0]
+    chosen = os.environ.get(PATH_VARIABLE) or paths[0]
     if chosen not in paths:
-        raise InputError(f'{_CHOICE} is "{chosen}", which this CPU cannot run. Use {", ".join(paths)} or off.')
+        raise InputError(f'{PATH_VARIABLE} is "{chosen}", which this CPU cannot run. Use {", ".join(paths)} or off.')
     return chosen

@@ -148,7 +148,8 @@ def _resized(node: ir.Node, source: ir.Value, axes: int) -> ir.Value | None:
             own = [write("Concat", np.ones(1, np.float32), write("Gather", scales, [axis]), axis=0)]
         else:
             own = [None, write("Concat", [1], write("Gather", sizes, [axis]), axis=0)]
-        places.append(write("Squeeze", write("Resize", write("Unsqueeze", ramp, [0]), None, *own, **settings), [0]))
+        row = with_dims(write("Unsqueeze", ramp, [0]), [1, "?"])
+        places.append(write("Squeeze", write("Resize", row, None, *own, **settings), [0]))
     if axes == 4:
         return write(f"{DOMAIN}.Resample", source, *places)
     return write(

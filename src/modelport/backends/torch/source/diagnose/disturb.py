@@ -28,8 +28,8 @@ _TIE_ORDERS = 4
 
 def disturbances(entry: TorchCall, thorough: bool) -> list[Disturbance]:
     """The source's own answer is one draw of its rounding errors, and may be a lucky one. So a few more are drawn."""
-    orders = range(_TIE_ORDERS if thorough else 1)
-    found = [Disturbance(functools.partial(_with_other_ties, entry, order), reorders_ties=True) for order in orders]
+    orders = [_OtherTies(order) for order in range(_TIE_ORDERS if thorough else 1)]
+    found = [Disturbance(functools.partial(_with_other_ties, entry, each, orders[0]), True) for each in orders]
     if is_quantized(entry.module):
         directions = (0, 1, -1, *[None] * (DRAWS * thorough))
         random = torch.Generator().manual_seed(0)
@@ -57,10 +57,12 @@ class _OtherTies(TorchDispatchMode):
     def __init__(self, order: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._order, self._random = order, torch.Generator().manual_seed(order)
+        self.has_sorted = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         if name in ("topk", "sort") and not kwargs.get("stable") and args[0].ndim:
+            self.has_sorted = True
             return self._top(*args, **kwargs) if name == "topk" else self._sort(*args, **kwargs)
         return func(*args, **kwargs)
 
@@ -130,9 +132,12 @@ def _in_double(entry: TorchCall, inputs: Tensors) -> Tensors:
         torch.set_default_dtype(default)
 
 
-def _with_other_ties(entry: TorchCall, order: int, inputs: Tensors) -> Tensors:
+def _with_other_ties(entry: TorchCall, ties: _OtherTies, first: _OtherTies, inputs: Tensors) -> Tensors:
+    """Once the `first` order has met no sort, the others would only repeat its call."""
+    if ties is not first and not first.has_sorted:
+        return {}
     module = entry.fresh()
-    with _OtherTies(order):
+    with ties:
         return entry.run(module, inputs)
 
 
