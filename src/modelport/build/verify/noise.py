@@ -26,13 +26,19 @@ class NoiseTally:
     def add(self, expected: Array, got: Array, data: Array, name: str) -> None:
         """The arrays are rows, and `data` says which of their values count."""
         stats = self._stats
-        error = np.where(data, np.nan_to_num(np.abs(got - expected), nan=np.inf, posinf=np.inf), 0)
-        self.max_error = max(self.max_error, float(error.max(initial=0)))
+        is_whole = bool(data.all())
+
+        def counted(values: Array) -> Array:
+            return values if is_whole else np.where(data, values, 0)
 
         def power(values: Array) -> Array:
-            return self._by_channel(np.square(np.where(data, values, 0)))
+            return self._by_channel(np.square(counted(values)))
 
-        squared_error = np.square(error)
+        error = counted(np.abs(got - expected))
+        if math.isnan(largest := float(error.max(initial=0))):
+            error, largest = np.nan_to_num(error, nan=np.inf, posinf=np.inf), math.inf
+        self.max_error = max(self.max_error, largest)
+        squared_error, from_zero = np.square(error), power(expected)
         for tally in self._channels:
             tally.add(expected, squared_error, data)
         noise, counts = self._by_channel(squared_error), self._by_channel(data)
@@ -40,13 +46,13 @@ class NoiseTally:
         np.add.at(self._signal, bands, power(expected - _fitted(stats.mean, expected)).sum(0))
         np.add.at(self._noise, bands, noise.sum(0))
         np.add.at(self._counts, bands, counts.sum(0))
-        self._power += float(np.square(expected[data]).sum())
+        self._power += float(from_zero.sum())
 
         weights = channel_weights(bands, stats.variances)
         values = counts.sum(1)
-        level = np.where(data, expected, 0).reshape(len(data), -1).sum(1) / np.maximum(values, 1)
-        centres = (_fitted(stats.median, expected), level.reshape(-1, *[1] * (data.ndim - 1)), 0)
-        powers = [noise @ weights, *(power(expected - centre) @ weights for centre in centres)]
+        level = counted(expected).reshape(len(data), -1).sum(1) / np.maximum(values, 1)
+        centres = (_fitted(stats.median, expected), level.reshape(-1, *[1] * (data.ndim - 1)))
+        powers = [noise @ weights, *(power(expected - centre) @ weights for centre in centres), from_zero @ weights]
         self._rows.append(np.stack([values, *(each / np.maximum(values, 1) for each in powers)], 1)[values > 0])
         self.names += [f"row {row + 1} of {name}" if len(data) > 1 else name for row in np.flatnonzero(values)]
 

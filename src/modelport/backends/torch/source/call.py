@@ -15,7 +15,7 @@ import torch
 from modelport.backends.torch.repairs.counted import Given
 from modelport.backends.torch.repairs.interpret import has_scripts, with_scripts_interpreted
 from modelport.backends.torch.repairs.nodes import concrete, is_traced
-from modelport.backends.torch.source.copies import light_copy, settings_restored
+from modelport.backends.torch.source.copies import is_unchanged, light_copy, settings_restored
 from modelport.backends.torch.source.draws import Draws
 from modelport.backends.torch.source.kept_state import STATE, KeptState
 from modelport.backends.torch.source.original import Original, check_copy
@@ -96,6 +96,10 @@ class TorchCall(SourceEntry):
     def fresh(self) -> torch.nn.Module:
         return light_copy(self.module)
 
+    def mended(self, module: torch.nn.Module) -> torch.nn.Module:
+        """A copy to go on with, after a call that was cut short and may have left this one half changed."""
+        return module if is_unchanged(module, self.module) else self.fresh()
+
     def invoke(self, module: torch.nn.Module, tensors: Mapping[str, Any]) -> Any:
         """Call this entry on `module`, a copy, with flat tensors nested as the samples were."""
         args, kwargs = self._arguments(tensors)
@@ -144,7 +148,7 @@ class TorchCall(SourceEntry):
         try:
             return self.run(self.running, inputs)
         except Exception:
-            self.running = self.fresh()  # A call that was cut short may have left it half changed.
+            self.running = self.mended(self.running)
             raise
 
     def as_served(self) -> Callable[[Tensors], Any]:

@@ -16,6 +16,8 @@ M = TypeVar("M", bound=torch.nn.Module)
 
 _STATELESS = ("transformers.", "timm.")
 _SETTINGS, _HELD = (int, float, str), (torch.Tensor, torch.nn.Module)
+_WALKED = ("_modules", "_flat_weight_refs")  # They only point to what is compared elsewhere.
+_MOST_DEPTH = 5
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 
 
@@ -64,3 +66,38 @@ def light_copy(module: M, share_weights: bool = True) -> M:
     copied = copy.deepcopy(module, memo)
     rebind_functions(memo)
     return copied
+
+
+def is_unchanged(copied: torch.nn.Module, module: torch.nn.Module) -> bool:
+    """Whether a `light_copy` is sure to be as it was made. Finding out takes a quarter of the time of another copy."""
+    parts, originals = list(copied.modules()), list(module.modules())
+    return len(parts) == len(originals) and all(map(_is_same_layer, parts, originals))
+
+
+def _is_same_layer(part: torch.nn.Module, original: torch.nn.Module) -> bool:
+    if type(part) is not type(original) or isinstance(part, torch.jit.ScriptModule):
+        return False
+    is_stateless = type(part).__module__.startswith(_STATELESS)
+    ours, theirs = ({k: v for k, v in vars(each).items() if k not in _WALKED} for each in (part, original))
+    return _is_same(ours, theirs, is_stateless)
+
+
+def _is_same(value: Any, original: Any, trusts_objects: bool, depth: int = 0) -> bool:
+    """An object of any other class counts as changed, unless it is trusted, as a library's config is."""
+    if value is original:
+        return True
+    if type(value) is not type(original) or depth > _MOST_DEPTH:
+        return False
+    if isinstance(value, dict):
+        pairs = ((value[key], original[key]) for key in value)
+        return list(value) == list(original) and all(_is_same(*pair, trusts_objects, depth + 1) for pair in pairs)
+    if isinstance(value, list | tuple):
+        pairs = (pair for pair in zip(value, original, strict=False))
+        return len(value) == len(original) and all(_is_same(*pair, trusts_objects, depth + 1) for pair in pairs)
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided or value.is_quantized or value.dtype != original.dtype:
+            return False
+        return value.is_set_to(original) or torch.equal(value, original)
+    if isinstance(value, set):
+        return bool(value == original)
+    return bool(value == original) if isinstance(value, _SETTINGS) else trusts_objects

@@ -48,7 +48,7 @@ class Coverage(TorchFunctionMode):
                 with self._recording():
                     outputs = self._entry.run(self._module, inputs, self._as_input)
             except Exception as error:
-                self._module = self._entry.fresh()
+                self._module = self._entry.mended(self._module)
                 outputs = self._entry(inputs)  # Raises too, if it is the model that refuses.
                 self.failure = first_line(error)
                 return outputs, Observed()
