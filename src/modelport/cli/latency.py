@@ -22,7 +22,10 @@ Checksum = Annotated[str | None, Option("--sha256", metavar="HEX", help="The che
 Shapes = Annotated[
     list[str] | None, Option("--shape", metavar="NAME=1,3,224,224", help="An input's shape. Repeatable.")
 ]
-Precision = Annotated[str, Option(metavar="fp32|int8", help="With int8, as if every layer were quantized.")]
+Precision = Annotated[
+    str | None,
+    Option(metavar="fp32|int8", help="The plain export, or every layer in int8. Default: the likely winner."),
+]
 
 _LISTED = 12
 
@@ -35,7 +38,7 @@ def calibrate(
     force: Annotated[bool, Option("--force", help="Start afresh, in place of adding to the profile.")] = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Time ONNX Runtime's kernels on this machine, and write a device profile. A rerun adds to it."""
+    """Time ONNX Runtime's kernels and modelport's here, and write a device profile. A rerun adds to it."""
     from modelport.latency.calibrate import calibrate
     from modelport.runtime.system.cpu import default_threads
 
@@ -88,7 +91,7 @@ def predict(
     sha256: Checksum = None,
     shape: Shapes = None,
     samples: flags.Samples = None,
-    precision: Precision = "fp32",
+    precision: Precision = None,
     method: Annotated[
         str, Option(metavar="regressor|table", help="table is look-up and neighbours alone.")
     ] = "regressor",
@@ -121,7 +124,9 @@ def predict(
         print_json(dataclasses.asdict(found) | {"shapes": graph.shapes})
         return
     at = ", ".join(f"{name}{sizes}" for name, sizes in graph.shapes.items())
-    say(f"{number(found.latency_ms)} ms ({number(found.low_ms)} to {number(found.high_ms)}) at {at}")
+    say(
+        f"{number(found.latency_ms)} ms ({number(found.low_ms)} to {number(found.high_ms)}) at {at}, as {found.artifact}"
+    )
     if rescale:
         say(f"At the machine's present speed, which is {found.scale:.2f}× the usual time for this model.")
     slowest = sorted(found.kernels, key=lambda kernel: -kernel.latency_ms)
@@ -142,7 +147,7 @@ def evaluate(
     sha256: Checksum = None,
     shape: Shapes = None,
     samples: flags.Samples = None,
-    precision: Precision = "fp32",
+    precision: Precision = None,
     budget: Annotated[
         float | None, Option(metavar="SECONDS", min=0.1, help="Time to measure for. Default: 2 a model.")
     ] = None,
@@ -157,7 +162,7 @@ def evaluate(
     from modelport.latency import evaluate, page
     from modelport.latency.download import open_profile
     from modelport.latency.predict import Estimator
-    from modelport.latency.predictor import graph_of, prepared
+    from modelport.latency.prepare import prepared
     from modelport.latency.sizes import parse_shapes
 
     page.check_output(output, force)
@@ -168,11 +173,10 @@ def evaluate(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="modelport-")))
         for model in [file for each in models for file in _onnx_files(each) or [each]]:
             show(f"Loading {model}")
-            proto, weights, shapes = stack.enter_context(prepared(model, samples, options))
-            (path := folder / f"{len(subjects)}.onnx").write_bytes(proto.SerializeToString())
-            kernels = graph_of(estimator, proto, weights, shapes).kernels
-            subjects.append(evaluate.Subject(Path(model).name, path, weights or folder, kernels))
-            proto.Clear()
+            found = stack.enter_context(prepared(estimator, model, samples, options))
+            (path := folder / f"{len(subjects)}.onnx").write_bytes(found.proto.SerializeToString())
+            subjects.append(evaluate.Subject(Path(model).name, path, found.weights or folder, found.graph.kernels))
+            found.proto.Clear()
         result = evaluate.evaluate(estimator, subjects, folder, budget / len(subjects) if budget else 2.0, show)
     with staged_file(output) as staged:
         staged.write_text(page.render(result, as_svg=output.suffix.lower() == ".svg"), "utf-8")

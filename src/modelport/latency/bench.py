@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -18,9 +17,11 @@ import onnxruntime as ort
 from modelport.latency.builder import Builder, write_noise
 from modelport.latency.graph import Sessions
 from modelport.latency.kernel import RUN, Kernel
-from modelport.latency.networks import random_network
+from modelport.latency.lowering import in_every_precision
+from modelport.latency.networks import OWN_THEMES, random_network
 from modelport.latency.reference import REFERENCE_BYTES, Pace, reference_networks, typical_pace
-from modelport.runtime.core.tensors import Tensors
+from modelport.latency.running import as_call, end_profiling
+from modelport.runtime.engines.onnx.kernels import chosen_path, why_no_kernels
 
 _WARM_RUNS, _PROFILED_RUNS = 2, 3
 _LEAST_MS = 0.0002
@@ -48,7 +49,11 @@ class _Bench:
     def __init__(self, folder: Path, threads: int, noise_bytes: int) -> None:
         ort.set_global_thread_pool_sizes(threads, 1)
         write_noise(folder, noise_bytes)
-        self.folder, self.noise_bytes, self.sessions = folder, noise_bytes, Sessions(None)
+        self.folder, self.noise_bytes, self.sessions = (
+            folder,
+            noise_bytes,
+            Sessions(None, own_threads=0 if why_no_kernels() else threads),
+        )
         self._references = [as_call(self.sessions.open(model, folder)) for model in reference_networks()]
         self.pace()
 
@@ -67,19 +72,17 @@ class _Bench:
         """Adds to `paces` the one just before the first call."""
         options = self.sessions.options()
         options.enable_profiling, options.profile_file_prefix = True, str(self.folder / "profile")
-        session, kernels = self.sessions.open_with_kernels(model, self.folder, options)
+        session, optimized = self.sessions.open_optimized(model, self.folder, options)
         call, times = as_call(session), defaultdict(list)
         paces.append(self.pace())
         try:
             for _ in range(_WARM_RUNS + _PROFILED_RUNS):
                 call()
         finally:
-            path = Path(session.end_profiling())
-            events = json.loads(path.read_bytes())
-            path.unlink()
+            events = end_profiling(session)
+        kernels = self.sessions.describe(optimized, events)
         for event in events:
-            if event["cat"] == "Node":  # In whole microseconds, rounded down.
-                times[event["name"].removesuffix("_kernel_time")].append((event["dur"] + 0.5) / 1000)
+            times[event.node].append(event.ms)
         if any(each.name not in times for each in kernels if each.kind != RUN):
             raise LookupError("the profiler names a kernel otherwise than the graph does")
         return call, kernels, [statistics.median(times[each.name][_WARM_RUNS:] or [0]) for each in kernels]
@@ -119,22 +122,33 @@ def time_random(shares: dict[str, float], seed: int, seconds: float, work: float
     while sum(spent.values()) < seconds:
         theme, started = min(spent, key=lambda name: spent[name] / shares[name]), time.perf_counter()
         size = work * 0.03 ** (random.random() ** 2)
-        model = random_network(theme, int(random.integers(1 << 40)), size, bench.noise_bytes)
-        paces = list[Pace]()
-        try:
-            call, kernels, profiled = bench.profile(model, paces)
-        except Exception:  # This build of the runtime lacks one of its kernels, or does not tell its time.
-            spent[theme] += time.perf_counter() - started
-            continue
-        call()
-        total, after = typical_ms(call, 0.01), bench.pace()
-        shown = np.maximum(np.array(profiled) - profiler_ms, _LEAST_MS)
-        shown *= max(total - call_ms, total / 4) / shown.sum()
-        ms = [call_ms if kernel.kind == RUN else float(each) for kernel, each in zip(kernels, shown, strict=True)]
-        del call
-        found.append(Timed(theme, kernels, ms, typical_pace([*paces, after]), after.gap(paces[0])))
+        for model in _variants(theme, int(random.integers(1 << 40)), size):
+            with contextlib.suppress(Exception):  # The runtime lacks one of its kernels, or does not tell its time.
+                found.append(_time_one(theme, model, call_ms, profiler_ms))
         spent[theme] += time.perf_counter() - started
     return steady(found)
+
+
+def _variants(theme: str, seed: int, work: float) -> Iterator[onnx.ModelProto]:
+    """Lowering a network takes longer than timing it, so each is timed in several mixes."""
+    bench = _BENCH[0]
+    model = random_network(OWN_THEMES.get(theme, theme), seed, work, bench.noise_bytes)
+    if theme not in OWN_THEMES:
+        yield model
+        return
+    with contextlib.suppress(Exception):  # Some random networks hold what no exporter would write.
+        yield from in_every_precision(model, bench.folder, chosen_path(), seed)
+
+
+def _time_one(theme: str, model: onnx.ModelProto, call_ms: float, profiler_ms: float) -> Timed:
+    bench, paces = _BENCH[0], list[Pace]()
+    call, kernels, profiled = bench.profile(model, paces)
+    call()
+    total, after = typical_ms(call, 0.01), bench.pace()
+    shown = np.maximum(np.array(profiled) - profiler_ms, _LEAST_MS)
+    shown *= max(total - call_ms, total / 4) / shown.sum()
+    ms = [call_ms if kernel.kind == RUN else float(each) for kernel, each in zip(kernels, shown, strict=True)]
+    return Timed(theme, kernels, ms, typical_pace([*paces, after]), after.gap(paces[0]))
 
 
 def steady(timed: list[Timed]) -> list[Timed]:
@@ -160,18 +174,6 @@ def time_rounds(call: Callable[[], object], seconds: float) -> list[tuple[float,
         rounds.append((ms, typical_pace([before, after])))
         before = after
     return rounds
-
-
-def as_call(session: Any) -> Callable[[], object]:
-    random, inputs = np.random.default_rng(0), Tensors()
-    for port in session.get_inputs():
-        dtype = port.type.removeprefix("tensor(").removesuffix(")")
-        if dtype in ("float", "float16", "double"):
-            noise = np.resize(random.standard_normal(4099), port.shape)
-            inputs[port.name] = noise.astype("float32" if dtype == "float" else dtype)
-        else:  # 1 is a valid token, and a mask that hides nothing.
-            inputs[port.name] = np.ones(port.shape, dtype)
-    return lambda: session.run(None, inputs)
 
 
 def typical_ms(call: Callable[[], object], seconds: float) -> float:

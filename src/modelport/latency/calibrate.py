@@ -17,7 +17,7 @@ from modelport.build.system.staging import check_file_destination
 from modelport.latency import bench, regressor
 from modelport.latency.bench import Timed
 from modelport.latency.graph import channel_block
-from modelport.latency.networks import THEMES
+from modelport.latency.networks import OWN_THEMES, THEMES
 from modelport.latency.predict import Estimator
 from modelport.latency.profile import (
     ONNX_RUNTIME,
@@ -31,6 +31,7 @@ from modelport.latency.profile import (
 from modelport.latency.reference import REFERENCE_BYTES, typical_pace
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Array
+from modelport.runtime.engines.onnx.kernels import chosen_path, why_no_kernels
 from modelport.runtime.rpc.memory import default_memory_limit
 from modelport.runtime.rpc.worker import Worker
 from modelport.runtime.system.cpu import this_cpu
@@ -42,6 +43,7 @@ _MAX_NOISE_BYTES = 160 << 20
 _MAX_ROWS = 10_000  # Of a kind; a quarter of that for those that only pass over memory.
 _ROUND_SECONDS = 60.0
 _WORK_PER_MS = 1.5e9  # The largest network's multiplications, where the arithmetic reference takes a millisecond.
+_OWN_SHARE = 1.8  # The time for a theme in modelport's kernels, over that without them.
 _LEAST_ERROR = 0.08
 _JUDGED = 800  # Earlier networks that still count towards the profile's error.
 _QUICK_TREES, _QUICK_ROWS, _TREES = 30, 2500, 300
@@ -88,10 +90,12 @@ def _starting_point(path: Path, threads: int, force: bool) -> DeviceProfile:
     check_file_destination(path)
     check_replaceable(path)
     fresh = new_profile(ONNX_RUNTIME, onnxruntime.__version__, this_cpu(), threads, channel_block())
+    fresh = dataclasses.replace(fresh, kernels_path=None if why_no_kernels() else chosen_path())
     if force or not path.exists() or not path.stat().st_size:
         return fresh
     old = read_profile(path)
-    for name in ("runtime", "runtime_version", "cpu", "threads"):
+    old = dataclasses.replace(old, kernels_path=old.kernels_path or fresh.kernels_path)
+    for name in ("runtime", "runtime_version", "cpu", "threads", "kernels_path"):
         if getattr(old, name) != getattr(fresh, name):
             raise InputError(
                 f"{path} cannot be resumed: its {name.replace('_', ' ')} is {getattr(old, name)}, and here it is "
@@ -103,7 +107,9 @@ def _starting_point(path: Path, threads: int, force: bool) -> DeviceProfile:
 def _shares(profile: DeviceProfile) -> dict[str, float]:
     """More time goes to the themes whose new networks were predicted worst."""
     usual = statistics.mean(profile.errors.values()) if profile.errors else 1.0
-    return {name: theme[0] * min(3.0, profile.errors.get(name, usual) / usual) for name, theme in THEMES.items()}
+    first = {name: theme[0] for name, theme in THEMES.items()}
+    first |= {name: _OWN_SHARE * first[plain] for name, plain in OWN_THEMES.items() if profile.kernels_path}
+    return {name: share * min(3.0, profile.errors.get(name, usual) / usual) for name, share in first.items()}
 
 
 def _judged(profile: DeviceProfile, timed: Sequence[Timed], earlier: Array) -> tuple[DeviceProfile, Array]:

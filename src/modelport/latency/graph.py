@@ -1,4 +1,7 @@
-"""The kernels that ONNX Runtime would run for a model. It is asked to optimize the graph, and never to run it."""
+"""The kernels that ONNX Runtime would run for a model.
+
+It is asked to optimize the graph. Only a graph with modelport's operators is run, once, since nothing else tells sizes.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,10 @@ import onnxruntime as ort
 
 from modelport.latency.kernel import RUN, Kernel, sweep, with_footprint
 from modelport.latency.operators import Node, Operand, describe
+from modelport.latency.own_operators import describe_own
+from modelport.latency.running import Event, as_call, end_profiling
+from modelport.runtime.engines.onnx.kernels import DOMAIN
+from modelport.runtime.engines.onnx.runner import add_kernels
 
 _SHORT = 16
 _ITEMS = {"bool": 1, "int8": 1, "uint8": 1, "float16": 2, "bfloat16": 2, "int16": 2, "int64": 8, "double": 8}
@@ -22,10 +29,16 @@ _OPTIMIZED = "optimized.onnx"
 
 
 class Sessions:
-    """Opens models with `threads` each, or with None on the one pool that this process has set up."""
+    """Opens models with `threads` each, or with None on the one pool that this process has set up.
 
-    def __init__(self, threads: int | None, blocked: bool = True) -> None:
-        self._threads, self._blocked = threads, blocked
+    With `own_threads`, modelport's operators are run by its kernels, which cut their work for so many threads.
+    """
+
+    def __init__(self, threads: int | None, blocked: bool = True, own_threads: int = 0) -> None:
+        self._threads, self._blocked, self._own_threads = threads, blocked, own_threads
+
+    def _has_own(self, model: onnx.ModelProto) -> bool:
+        return self._own_threads > 0 and has_own_operators(model)
 
     def options(self) -> Any:
         options = ort.SessionOptions()
@@ -41,25 +54,43 @@ class Sessions:
         options = options or self.options()
         if weights:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights))
+        if self._has_own(model):
+            add_kernels(options, self._own_threads)
         disabled = [] if self._blocked else ["NchwcTransformer"]
         return ort.InferenceSession(
             model.SerializeToString(), options, ["CPUExecutionProvider"], disabled_optimizers=disabled
         )
 
-    def open_with_kernels(self, model: onnx.ModelProto, weights: Path | None, options: Any) -> tuple[Any, list[Kernel]]:
+    def open_optimized(self, model: onnx.ModelProto, weights: Path | None, options: Any) -> tuple[Any, onnx.ModelProto]:
+        """The session, and the graph that it runs."""
         with tempfile.TemporaryDirectory(prefix="modelport-") as folder:
             options.optimized_model_filepath = str(Path(folder) / _OPTIMIZED)
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
             session = self.open(model, weights, options)
-            optimized = onnx.load(Path(folder) / _OPTIMIZED, load_external_data=False)
-        operands = self._operands(optimized)
-        call = Kernel("the call itself", RUN, RUN, sweep(0, 0, 0, parts=len(optimized.graph.input)))
-        return session, with_footprint([*_placed(optimized.graph, operands), call])
+            return session, onnx.load(Path(folder) / _OPTIMIZED, load_external_data=False)
 
     def kernels(self, model: onnx.ModelProto, weights: Path | None = None) -> list[Kernel]:
         options = self.options()
         options.add_session_config_entry("session.disable_prepacking", "1")
-        return self.open_with_kernels(model, weights, options)[1]
+        if not self._has_own(model):
+            return self.describe(self.open_optimized(model, weights, options)[1], [])
+        with tempfile.TemporaryDirectory(prefix="modelport-") as folder:
+            options.enable_profiling, options.profile_file_prefix = True, str(Path(folder) / "profile")
+            session, optimized = self.open_optimized(model, weights, options)
+            try:
+                as_call(session)()
+            finally:
+                events = end_profiling(session)
+        return self.describe(optimized, events)
+
+    def describe(self, optimized: onnx.ModelProto, events: Sequence[Event]) -> list[Kernel]:
+        """A graph with modelport's operators needs the `events` of a run."""
+        graph = optimized.graph
+        operands = (
+            _declared(graph) | _observed(graph, events) if self._has_own(optimized) else self._operands(optimized)
+        )
+        call = Kernel("the call itself", RUN, RUN, sweep(0, 0, 0, parts=len(graph.input)))
+        return with_footprint([*_placed(graph, operands), call])
 
     def _operands(self, optimized: onnx.ModelProto) -> dict[str, Operand]:
         """Only the runtime can infer shapes through its own operators, and it tells only those of outputs."""
@@ -88,6 +119,25 @@ class Sessions:
             item = _ITEMS.get(port.type.removeprefix("tensor(").removesuffix(")"), 4)
             operands.setdefault(port.name, _operand(port.shape, item))
         return operands
+
+
+def has_own_operators(model: onnx.ModelProto) -> bool:
+    return any(node.domain == DOMAIN for node in _all_nodes(model.graph))
+
+
+def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        yield from (inner for body in _bodies(node) for inner in _all_nodes(body))
+
+
+def _observed(graph: onnx.GraphProto, events: Sequence[Event]) -> dict[str, Operand]:
+    results = {event.node: event.outputs for event in events}
+    return {
+        name: Operand(shape, _ITEMS.get(dtype, 4))
+        for node in _all_nodes(graph)
+        for name, (dtype, shape) in zip(filter(None, node.output), results.get(node.name, ()), strict=False)
+    }
 
 
 def _result_of_body(graph: onnx.GraphProto, name: str) -> onnx.ValueInfoProto:
@@ -140,7 +190,8 @@ def _kernels(graph: onnx.GraphProto, operands: dict[str, Operand]) -> Iterator[t
         attributes = {
             each.name: onnx.helper.get_attribute_value(each) for each in node.attribute if each.type != each.GRAPH
         }
-        yield node, describe(Node(node.name, node.op_type, node.domain, attributes, inputs, outputs))
+        described = Node(node.name, node.op_type, node.domain, attributes, inputs, outputs)
+        yield node, describe(described, describe_own if node.domain == DOMAIN else None)
         # One pass of the longer branch, or of a loop's body. The node itself is reported as unknown.
         if body := max(_bodies(node), key=lambda each: len(each.node), default=None):
             yield from _kernels(body, operands | _declared(body))

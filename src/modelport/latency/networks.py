@@ -299,6 +299,8 @@ THEMES: dict[str, tuple[float, tuple[_Write, ...], _Quantize | None]] = {
     "sequences in int8": (0.07, (_sequences, _sequences, _dense), lambda _, model: int8.as_dynamic(model)),
     "stock int8": (0.05, (_images, _sequences, _signals, _recurrent), _stock),
 }
+# The themes whose networks are also timed in modelport's kernels, by the name that they then have.
+OWN_THEMES = {f"{name} in the kernels": name for name in ("images", "sequences", "signals", "recurrent", "dense")}
 
 
 def random_network(theme: str, seed: int, work: float, noise_bytes: int) -> onnx.ModelProto:

@@ -10,7 +10,7 @@ from modelport.latency import kernel
 from modelport.latency.kernel import Kernel, sweep, traffic
 
 BLOCKED = "com.microsoft.nchwc"
-_OWN_DOMAINS = ("", "ai.onnx", "com.microsoft", BLOCKED)
+_KNOWN_DOMAINS = ("", "ai.onnx", "com.microsoft", BLOCKED)
 
 Described: TypeAlias = tuple[str, dict[str, int]]
 
@@ -56,16 +56,16 @@ class Node:
         return 1 + known.index(value) if value in known else bool(value) * (1 + len(known))
 
 
-def describe(node: Node) -> Kernel:
-    """An operator that has no description here is a kind of its own, which no profile has."""
-    is_own = node.domain in _OWN_DOMAINS
-    op = node.op if is_own else f"{node.domain}.{node.op}"
+def describe(node: Node, describer: Callable[[Node], Described] | None = None) -> Kernel:
+    """An operator that has no description, here or by a `describer`, is a kind of its own, which no profile has."""
+    is_known = node.domain in _KNOWN_DOMAINS or describer is not None
+    op = node.op if node.domain in _KNOWN_DOMAINS else f"{node.domain}.{node.op}"
     doubt = not all(each.is_sure for each in (*node.inputs, *node.outputs))
     try:
-        kind, sizes = _DESCRIBERS.get(op, _elementwise)(node)
+        kind, sizes = (describer or _DESCRIBERS.get(op, _elementwise))(node)
     except (IndexError, ZeroDivisionError, ValueError):  # A rank that could not be inferred.
         (kind, sizes), doubt = _elementwise(node), True
-    return Kernel(node.name, op, kind if is_own else op, sizes, doubt)
+    return Kernel(node.name, op, kind if is_known else op, sizes, doubt)
 
 
 def _channels_second(shape: tuple[int, ...], node: Node) -> tuple[int, ...]:

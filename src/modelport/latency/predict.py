@@ -41,7 +41,10 @@ class KernelTime:
 
 @dataclass(frozen=True)
 class Prediction:
-    """`unknown` names the operators that the profile lacks. `scale` is the total over that at the usual pace."""
+    """`unknown` names the operators that the profile lacks. `scale` is the total over that at the usual pace.
+
+    `artifact` names the candidate that it is for.
+    """
 
     latency_ms: float
     low_ms: float
@@ -50,6 +53,7 @@ class Prediction:
     unknown: tuple[str, ...]
     warnings: tuple[str, ...]
     scale: float
+    artifact: str = "onnx-fp32"
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2, ensure_ascii=False)
@@ -181,6 +185,13 @@ _RELATIVES = {
     "DynamicQuantizeLSTM": ("LSTM",),
     "BlockedResize": ("Resize",),
     **{f"Blocked{pool}": (pool,) for pool in ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")},
+    "OwnDirect": ("OwnPointwise", "OwnProduct"),
+    "OwnPointwise": ("OwnProduct", "OwnDirect"),
+    "OwnProduct": ("OwnPointwise",),
+    "OwnConvolution": ("OwnDirect",),
+    "OwnWinograd": ("OwnDirect",),
+    "OwnLstm": ("OwnGru",),
+    "OwnGru": ("OwnLstm",),
     "GlobalMaxPool": ("GlobalAveragePool",),
 }
 

@@ -14,6 +14,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, TypeAdapter, ValidationError
 
+from modelport.backends.onnx.kernels.choices import KNOWN_PATHS
 from modelport.build.system.staging import staged_file
 from modelport.latency.kernel import traffic
 from modelport.latency.reference import Pace, Positive
@@ -49,7 +50,8 @@ class DeviceProfile:
 
     `block` is the runtime's channel block on the device, or 0. `error` is a prediction's relative margin when the pace
     is known, and `unscaled_error` when it is not; both come from networks that the profile had not seen. `errors` has
-    each theme's mean error of a kernel. `seconds` is all calibration so far.
+    each theme's mean error of a kernel. `seconds` is all calibration so far. `kernels_path` is the instruction set
+    that modelport's kernels were timed in, if they were.
     """
 
     format_version: int
@@ -66,6 +68,7 @@ class DeviceProfile:
     networks: Annotated[int, Field(ge=0)]
     errors: dict[str, Positive] = field(default_factory=dict)
     tables: dict[str, Table] = field(default_factory=dict)
+    kernels_path: str | None = None
 
 
 _ADAPTER = TypeAdapter(DeviceProfile)
@@ -128,16 +131,18 @@ def read_profile(path: Path, name: str | None = None) -> DeviceProfile:
 def _problems(profile: DeviceProfile) -> Iterator[str]:
     if not profile.tables:
         yield "it has no timings"
+    if profile.kernels_path not in (None, *KNOWN_PATHS):
+        yield f"{profile.kernels_path!r} is no instruction set of the kernels"
     for kind, table in profile.tables.items():
         if {len(row) for row in table.rows} != {len(table.columns) + 1} or traffic(0, 0, 0).keys() - set(table.columns):
             yield f"the rows of {kind!r} do not fit its columns"
         if not all(0 <= value < 1 << 62 for row in table.rows for value in row) or not table.arrays()[1].all():
             yield f"{kind!r} has a negative size, or a time that is not above 0"
-        if table.regressor and not _is_audio(table.regressor, table.columns):
+        if table.regressor and not _is_well_formed(table.regressor, table.columns):
             yield f"the regressor of {kind!r} is malformed"
 
 
-def _is_audio(regressor: Regressor, columns: tuple[str, ...]) -> bool:
+def _is_well_formed(regressor: Regressor, columns: tuple[str, ...]) -> bool:
     try:
         for name in regressor.features:
             with np.errstate(all="raise"):

@@ -29,6 +29,7 @@ _TIMES = {
     "neon-dot": {Arithmetic.INT8: 0.25},
     "portable": {Arithmetic.INT8_BLOCKS: 0.8},
 }
+KNOWN_PATHS = tuple(_TIMES)
 _BYTE = 3.0  # The time to read a byte of weights from memory, in multiply-adds.
 _CACHED_BYTE = 0.8  # The same from a cache, where a recurrent layer's weights stay from step to step.
 # In multiply-adds, what a layer with chains pays for each channel that it rounds and for each sum that it scales, by
@@ -80,10 +81,12 @@ def list_ways(layer: FusedLayer, seen: Activations | None, path: str, with_int8:
     return pareto_front(choices)
 
 
-def fastest_way(layer: FusedLayer, path: str) -> Choice[Way]:
+def fastest_way(layer: FusedLayer, path: str, with_int8: bool = True) -> Choice[Way]:
     """For a draft: whatever its noise, and before anything is known of the layer's input."""
     choices: list[Choice[Way]] = [Choice(None, _time(layer, _USUAL_ROWS, Arithmetic.FP32, 1))]
     for arithmetic, share in _TIMES[path].items():
+        if arithmetic.rounds_rows_to_bytes and not with_int8:
+            continue
         choices.append(Choice(Way(arithmetic), _time(layer, _USUAL_ROWS, arithmetic, share), 0, arithmetic.precision))
         if arithmetic is Arithmetic.INT16 and layer.suits_winograd:
             in_squares = _time_in_squares(layer, _USUAL_ROWS, share)

@@ -19,11 +19,9 @@ from modelport.backends.onnx.kernels.packing import (
     replace_pending,
     write_packed,
 )
-from modelport.backends.onnx.kernels.patterns.attention import is_attention
 from modelport.backends.onnx.kernels.patterns.padding import skip_padding
-from modelport.backends.onnx.kernels.patterns.sizes import deciding_sizes
+from modelport.backends.onnx.kernels.uncalibrated import settle_the_rest
 from modelport.backends.onnx.kernels.watching import assumed, observe_layers
-from modelport.backends.onnx.quantize.layers import MIN_WEIGHTS
 from modelport.backends.onnx.quantize.statistics import Activations
 from modelport.backends.onnx.quantize.switchboard import Switchboard
 from modelport.backends.onnx.sessions import open_call
@@ -33,10 +31,8 @@ from modelport.build.quantize.mix import Choice, attempt, improve, starting_poin
 from modelport.runtime.core.progress import tell
 from modelport.runtime.core.rows import SKIP_PADDING
 from modelport.runtime.core.tensors import Array
-from modelport.runtime.engines.onnx.kernels import DOMAIN, VERSION, chosen_path
+from modelport.runtime.engines.onnx.kernels import chosen_path
 
-_MOST_INPUTS = 1 << 16  # More could overflow a sum of 32 bits in int8.
-_FEWEST_CHAINED = 128  # Weights. Such a layer rounds its input so cheaply that it can gain with few.
 _HOPELESS_DB = 2.0
 _TOO_LITTLE = "no layer does enough work to gain from int8"
 
@@ -53,7 +49,7 @@ def run(job: Job) -> Built:
         mask = None
     has_switch = any(value.name == SKIP_PADDING for value in model.graph.inputs)
     built = functools.partial(Built, skipped_padding=mask, has_padding_switch=has_switch)
-    _settle_the_rest(model, wide)
+    settle_the_rest(model, path)
     if not (layers := [layer for _, layer in pending_layers(model.graph)]):
         return Built(declined=_TOO_LITTLE)
     mixer = _Mixer(job, model, wide)
@@ -96,19 +92,6 @@ def _int8_share(mix: Sequence[Choice[Way]], ways: Sequence[Sequence[Choice[Way]]
 def _without_int8(options: Sequence[Sequence[Choice[Way]]]) -> list[Choice[Way]]:
     """For a search that ran out of trials far from the gate."""
     return [next(each for each in choices if each.how is None or each.precision != "int8") for choices in options]
-
-
-def _settle_the_rest(model: ir.Model, wide: Arithmetic) -> None:
-    """What the search leaves alone: attention, and the layers that are small, grouped or decide a size."""
-    model.opset_imports[DOMAIN] = VERSION
-    exact = deciding_sizes(model.graph)
-    for node in filter(is_attention, model.graph.all_nodes()):
-        node.op_type = f"Attention{(Arithmetic.FP32 if node in exact else wide).value}"
-    for node, layer in pending_layers(model.graph):
-        if node in exact or layer.inputs * layer.columns < (_FEWEST_CHAINED if layer.chains else MIN_WEIGHTS):
-            install(node, layer, pack(layer, Arithmetic.FP32))
-        elif (layer.groups > 1 and not layer.recurrence) or layer.inputs > _MOST_INPUTS:
-            install(node, layer, pack(layer, wide))
 
 
 class _Mixer:

@@ -44,18 +44,18 @@ def open_session(model: Path | bytes, settings: Settings, entries: Mapping[str, 
     if settings.options.get("literal"):  # Quantization that is meant for a GPU would saturate in fused CPU kernels.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if settings.options.get(KERNELS):
-        _add_kernels(options)
+        add_kernels(options, options.intra_op_num_threads)
     if settings.options.get("device") == "cuda":
         return _open_on_gpu(source, options)
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
-def _add_kernels(options: Any) -> None:
+def add_kernels(options: Any, threads: int) -> None:
     if reason := why_no_kernels():
         warnings.warn(f"This artifact runs several times more slowly than it could: {reason}.", stacklevel=1)
         return
     chosen_path()  # The library's own refusal of a wrong name could not say what to use.
-    options.add_session_config_entry("modelport.threads", str(options.intra_op_num_threads))
+    options.add_session_config_entry("modelport.threads", str(threads))
     options.register_custom_ops_library(str(LIBRARY))
 
 
