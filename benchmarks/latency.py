@@ -38,7 +38,7 @@ def main():
     flags = parser.parse_args()
     predictor, costs, errors = modelport.LatencyPredictor(flags.profile), [], []
     for path in sorted(flags.folder.glob("*.onnx")):
-        graph = predictor.load(path)
+        graph = predictor.load(path, precision="fp32")
         predictor.rescale()
         measured, found = measure(path), predictor.predict(graph)
         costs.append(median_ms(lambda graph=graph: predictor.predict(graph), 0))

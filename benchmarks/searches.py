@@ -1,17 +1,24 @@
 """The searches that are timed: what the command is given for each model, and how to run it from any release."""
 
+import contextlib
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import onnx
+import race
 import subjects
 from family_cases import catalogue, contest, prepare
+
+from modelport.runtime.core.tensors import count_elements, read_case
+from modelport.runtime.system.cpu import default_threads
 
 MODEL_FILE = Path(__file__).parent / "family_cases" / "model_file.py"
 NETWORKS = {network.name: network for network in catalogue.NETWORKS}
@@ -31,6 +38,8 @@ class Search:
     @property
     def is_set_aside(self):
         """The search was never profiled on it."""
+        if self.name == "ocr-detector":  # It is set aside for the kernels alone.
+            return False
         return NETWORKS[self.name].is_set_aside if self.name in NETWORKS else subjects.ALL[self.name] in subjects.UNSEEN
 
 
@@ -81,3 +90,32 @@ def run_command(command, source, flags, output, release=None):
         return None
     record.write_text(json.dumps(json.loads(done.stdout) | {"wall_seconds": seconds}, indent=2))
     return json.loads(record.read_text())
+
+
+def speed_over(search, bundle, other, release=None):
+    """The median of the ratios of alternating rounds. The `other` bundle is loaded by the `release` that built it."""
+    by_size = sorted((search.folder / "judging").iterdir(), key=lambda path: count_elements(read_case(path).inputs))
+    cases = by_size[len(by_size) // 2 :][:2]
+    with contextlib.ExitStack() as stack:
+        servers = []
+        for path, its_release in ((bundle, None), (other, release)):
+            with mock.patch.dict(os.environ, environment_of(its_release)):
+                servers.append(race.Server(sys.executable, {"path": path}, default_threads()))
+            stack.callback(servers[-1].close)
+            servers[-1].ask(cases, seconds=0.3)
+        rounds = [[server.ask(cases, seconds=0.1) for server in servers] for _ in range(race.FINAL_ROUNDS)]
+    return statistics.median(theirs / ours for ours, theirs in rounds)
+
+
+def against(figure, most):
+    return f"{figure:.2f}" + (f" (**over {most:g}**)" if figure > most else "")
+
+
+def print_row(cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def print_table_head(header):
+    print()
+    print_row(header)
+    print_row(["---"] * len(header))

@@ -39,7 +39,7 @@ def test_the_arguments_are_these():
         *("text_column", "label_column", "rtol", "atol", "min_snr", "min_agreement", "max_drop", "scores", "exact"),
         *("allow_untaken_branches", "embed_samples", "python", "verbose", "progress", "max_batch_size", "workspace"),
         *("state", "chunk_seconds", "synthetic", "check", "valid_targets", "optimize_out_type", "thorough"),
-        *("task", "tokenizer", "max_kl", "target", "embed_holdout", "keep_parameters"),
+        *("task", "tokenizer", "max_kl", "target", "embed_holdout", "keep_parameters", "like", "with_kernels"),
     }
 
 

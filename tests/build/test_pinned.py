@@ -73,6 +73,7 @@ def test_the_candidates_for(framework, objective, monkeypatch):
             measure=lambda name: 0.0,
             draft_measure=lambda name: 0.0,
             draft_snr_db=lambda name: None,
+            int8_share=lambda name: 1.0,
             operator_shares=lambda name: {"MatMul": 0.6, "Add": 0.4},
         )
         planned = [plan for each in backends() for plan in planner_of(each)(each, known).search_plans()]

@@ -117,6 +117,7 @@ PROJECTS = {
     "sources": keras_model,
     "targets": model_file,
     "batch": old_bundle,
+    "retraining": old_bundle,
     "latency": latency_files,
     "recipes": recipe_files,
 }

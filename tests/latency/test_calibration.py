@@ -13,6 +13,7 @@ import torch
 import modelport
 from modelport.latency.calibrate import _shares
 from modelport.latency.profile import read_profile, write_profile
+from tests.build.test_like import network, samples
 from tests.driving import command, write_model
 from tests.tiny_onnx import convolutional
 
@@ -74,9 +75,24 @@ def test_predict_takes_a_model_file_in_either_precision(profile, tmp_path):
     flags = "--profile", profile[0], "--width", 256, "--precision", "int8", "--rescale", "--json"
     found = json.loads(command("latency", "predict", path, *flags).stdout)
     assert found["low_ms"] < found["latency_ms"] < found["high_ms"]
-    assert sum(each["kind"].startswith("IntegerMatMul") for each in found["kernels"]) == 2
+    assert sum(each["kind"].startswith(("OwnProduct.Int8", "OwnPointwise.Int8")) for each in found["kernels"]) == 2
     assert found["shapes"] == {"input": [9, 64]}
     assert found["scale"] != 1
+
+
+def test_a_new_profile_answers_for_the_winner_and_a_released_one_as_before(profile, tmp_path):
+    source = network(tmp_path / "model.onnx", width=1024)
+    modelport.export(source, samples(), tmp_path / "out", precision="int8,fp32", with_kernels=True)
+    new, released = modelport.LatencyPredictor(profile[0]), modelport.LatencyPredictor(ELSEWHERE)
+    shapes = {"x": (1, 200, 64)}
+    built, plain = new.predict(tmp_path / "out", shapes=shapes), new.predict(source, shapes=shapes, precision="fp32")
+    assert (built.artifact, plain.artifact) == ("onnx-int8-kernels", "onnx-fp32")
+    assert sum(each.op.startswith("ai.modelport.") for each in built.kernels) == 3
+    guessed, forced = (new.predict(source, shapes=shapes, precision=each) for each in (None, "int8"))
+    assert guessed.low_ms <= forced.latency_ms <= guessed.high_ms
+    assert guessed.latency_ms == pytest.approx(min(forced.latency_ms, plain.latency_ms), rel=0.06)
+    assert released.predict(source, shapes=shapes) == released.predict(source, shapes=shapes, precision="fp32")
+    assert released.predict(source, shapes=shapes, precision="int8").artifact == "onnx-int8"
 
 
 def test_a_module_is_traced_in_this_process_and_left_as_it_was(monkeypatch):

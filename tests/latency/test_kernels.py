@@ -6,12 +6,16 @@ import onnxruntime
 import pytest
 from onnx import helper
 
+from modelport.backends.onnx.kernels.operators import Arithmetic
 from modelport.latency import int8, regressor
 from modelport.latency.bench import Timed, steady
 from modelport.latency.builder import write_noise
 from modelport.latency.graph import Sessions, fix_shapes
-from modelport.latency.networks import THEMES, random_network
+from modelport.latency.lowering import as_expected, in_every_precision
+from modelport.latency.networks import OWN_THEMES, THEMES, random_network
+from modelport.latency.own_operators import in_arithmetic
 from modelport.latency.reference import Pace, reference_networks
+from modelport.runtime.engines.onnx.kernels import chosen_path
 from tests.tiny_onnx import convolutional, graph_model, weight
 
 
@@ -135,3 +139,29 @@ def test_the_regressor_learns_what_no_sum_of_costs_can():
     unseen, truth = sample(300)
     errors = [np.abs(regressor.Compiled(regressor.fit(sizes, ms, trees))(unseen) / truth - 1) for trees in (0, 150)]
     assert np.median(errors[1]) < 0.03 < 0.08 < np.median(errors[0])
+
+
+@pytest.mark.parametrize("theme", OWN_THEMES)
+def test_our_own_operators_are_described_with_every_size_known(theme, tmp_path):
+    write_noise(tmp_path, 4 << 20)
+    found = []
+    for seed in range(4):
+        network = random_network(OWN_THEMES[theme], seed, 1e8, 4 << 20)
+        for model in in_every_precision(network, tmp_path, chosen_path(), seed):
+            found += Sessions(1, own_threads=1).kernels(model, tmp_path)
+    own = [each for each in found if each.op.startswith("ai.modelport.")]
+    assert own and all(each.kind.startswith("Own") and each.sizes["work"] > 0 and not each.doubt for each in own)
+
+
+def test_a_layers_work_is_counted_alike_in_our_operators_and_in_the_runtimes(tmp_path):
+    model = graph_model([helper.make_node("MatMul", ["x", "w"], ["y"])], {"x": [3, 50, 128]}, {"w": weight(128, 256)})
+    onnx.save(model, tmp_path / "model.onnx")
+    lowered = as_expected(tmp_path / "model.onnx", tmp_path, "avx512-vnni", all_int8=True)
+    (ours, _), (plain,) = Sessions(1, own_threads=1).kernels(lowered, tmp_path), kernels(model)
+    assert (ours.kind, ours.sizes["work"], 4 * ours.sizes["weights"]) == (
+        "OwnProduct.Int8",
+        plain.sizes["work"],
+        plain.sizes["weights"],
+    )
+    wide = in_arithmetic(ours, Arithmetic.INT16)
+    assert (wide.kind, wide.sizes["weights"]) == ("OwnProduct.Int16", 2 * ours.sizes["weights"])

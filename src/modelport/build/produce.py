@@ -18,7 +18,7 @@ from modelport.build.core.report import Report
 from modelport.build.core.request import GENERATING_BUDGET_SECONDS, Request, SourceRef
 from modelport.build.core.table import Format, records
 from modelport.build.publish.bundle import Renderer, publish
-from modelport.build.publish.likeness import compare
+from modelport.build.publish.likeness import compare, what_is_lost
 from modelport.build.publish.summary import summarise, unverifiable, with_time_taken
 from modelport.build.search.agenda import Agenda
 from modelport.build.search.loop import SearchLoop
@@ -65,6 +65,7 @@ def produce(
         kept = kept or [candidates[each.name] for each in (loop.optimize() if request.search else loop.export())]
         if workload.needs_holdout(bool(kept) and kept[0].has_kv_cache):
             _warn_of_few_samples(run)
+        run.warnings += what_is_lost(like, run) if like else []
         listed = [each for each in candidates.values() if agenda.is_wanted(each.plan) or each in kept or not kept]
         source = _time_source(workload, kept[0], listed) if kept else None
         report = summarise(workload, listed, kept, source)

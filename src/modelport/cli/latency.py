@@ -124,9 +124,8 @@ def predict(
         print_json(dataclasses.asdict(found) | {"shapes": graph.shapes})
         return
     at = ", ".join(f"{name}{sizes}" for name, sizes in graph.shapes.items())
-    say(
-        f"{number(found.latency_ms)} ms ({number(found.low_ms)} to {number(found.high_ms)}) at {at}, as {found.artifact}"
-    )
+    interval = f"{number(found.low_ms)} to {number(found.high_ms)}"
+    say(f"{number(found.latency_ms)} ms ({interval}) at {at}, as {found.artifact}")
     if rescale:
         say(f"At the machine's present speed, which is {found.scale:.2f}× the usual time for this model.")
     slowest = sorted(found.kernels, key=lambda kernel: -kernel.latency_ms)

@@ -12,7 +12,7 @@ from modelport.build.core.request import Request
 KERNELS = "onnx-int8-kernels"
 
 
-def planned(shares, statuses=None, drafts=None, is_convolutional=False):
+def planned(shares, statuses=None, drafts=None, is_convolutional=False, int8_share=1.0):
     known = SimpleNamespace(
         request=Request(True, 2),
         cpu=SimpleNamespace(saturates_int8=True),
@@ -24,6 +24,7 @@ def planned(shares, statuses=None, drafts=None, is_convolutional=False):
         measure=lambda name: {"onnx-fp32": 1.0, KERNELS: 0.4}.get(name, 0.0),
         draft_measure=lambda name: (drafts or {}).get(name, 0.0),
         draft_snr_db=lambda name: None,
+        int8_share=lambda name: int8_share,
         operator_shares=lambda name: shares,
     )
     return {plan.name: plan for plan in OnnxPlanner(BACKEND, known).search_plans()}
@@ -46,9 +47,22 @@ def test_each_rejection_of_the_kernels_brings_a_quieter_mix():
     for name in (KERNELS, f"{KERNELS}-careful", f"{KERNELS}-wide"):
         plans = planned({}, statuses)
         assert [each for each in plans if each.startswith(KERNELS)][-1] == name
-        found.append(plans[name].endings[0][0].options.keys() - {"path"})
+        found.append(plans[name].endings[0][0].options.keys())
         statuses[name] = "rejected"
     assert found == [set(), {"quieter_db"}, {"without_int8"}]
+
+
+def test_another_quantizer_is_expected_to_keep_in_float_what_the_kernels_had_to_widen():
+    def best_case(share):
+        drafts = {"onnx-int8-static": 0.2}
+        return planned({}, drafts=drafts, is_convolutional=True, int8_share=share)["onnx-int8-static"].best_case
+
+    assert [best_case(share) for share in (1, 0.5, 0)] == pytest.approx([0.2, 0.8, 1.0])
+
+
+def test_the_kernels_are_drafted_unless_products_take_most_of_the_time():
+    assert planned({"Conv": 0.9, "Gemm": 0.1})[KERNELS].has_draft
+    assert not planned({"MatMul": 0.7, "Softmax": 0.3})[KERNELS].has_draft
 
 
 def test_the_ladder_of_thread_counts_halves_down_to_one():

@@ -100,7 +100,7 @@ def close_calls(folder, calls, rows, error):
     source = Graph.parse(folder, "(float[b, 2] x) => (float[b, 2] logits) { logits = Identity(x) }")
     samples = [{"x": np.tile(np.float32([100 - number % 2, 99 + number % 2]), (rows, 1))} for number in range(calls)]
     job = source.job("unused", samples, gate=Gate(min_snr=0), meanings={"logits": Meaning(("class",), 1, True)})
-    return predict(lambda inputs: [inputs["x"] + np.float32([error, 0])], job, Quota(10))
+    return predict(lambda inputs: [inputs["x"] + np.float32([error, 0])], job, Quota(job.calls))
 
 
 def test_verdict_on_few_labels_is_doubtful(tmp_path):
@@ -223,9 +223,9 @@ def test_a_layer_that_goes_back_to_float_loses_its_quantizer_before_a_pooling_to
     }"""
     source = Graph.parse(tmp_path, text, w1=noise(16, 3, 3, 3), w2=noise(16, 16, 1, 1), bias=noise(16))
     model, job = openvino.convert_model(source.path), source.job("int8.xml", images(8))
-    mixer = int8_nncf._Mixer(job, model, int8_nncf._quantize(model.clone(), job, Quota(60)))
-    in_int8 = mixer.build([Choice(True, 1.0)] * 2, tmp_path / "int8.xml")
-    in_float = mixer.build([Choice(None, 1.0)] * 2, tmp_path / "float.xml")
+    mixer = int8_nncf._Mixer(job, model, int8_nncf._quantize(model.clone(), job, Quota(job.calls)))
+    in_int8 = mixer.write([Choice(True, 1.0)] * 2, tmp_path / "int8.xml")
+    in_float = mixer.write([Choice(None, 1.0)] * 2, tmp_path / "float.xml")
     assert snr_db(source, lambda x: in_int8({"x": x}), images(2)) < 60
     assert snr_db(source, lambda x: in_float({"x": x}), images(2)) > 100
 

@@ -204,6 +204,25 @@ def test_a_built_candidate_that_clearly_leads_is_verified_though_the_budget_has_
     assert (close.kept, close.reason("int8")) == (["plain"], "the budget of 100 s ran out")
 
 
+def test_a_draft_that_clearly_leads_is_finished_though_the_budget_has_run_out(monkeypatch):
+    monkeypatch.setattr(Fake, "seconds_to_finish", lambda self: 1 if self.stage is Stage.PLANNED else 1000)
+    assert World(Truth(PLAIN, 10), Truth(INT8, 2, 2), budget=100).kept[0] == "int8"
+    assert World(Truth(PLAIN, 10), Truth(INT8, 9, 9), budget=100).kept == ["plain"]
+
+
+def test_a_draft_is_not_calibrated_once_the_mix_that_it_waits_for_shows_that_it_cannot_win():
+    class Informed(World):
+        def search_plans(self):
+            is_known = "int8" in self.candidates and self.candidates["int8"].stage >= Stage.BUILT
+            return [*self.plans[:-1], dataclasses.replace(self.plans[-1], best_case=8 * is_known)]
+
+    waiting = dataclasses.replace(OTHER_INT8, waits_for="int8")
+    truths = Truth(PLAIN, 10), Truth(OTHER, 11), Truth(INT8, 6, 4), Truth(waiting, 9, 3)
+    assert "build" in World(*truths).done_to("other-int8")
+    world = Informed(*truths)
+    assert world.kept[0] == "int8" and "build" not in world.done_to("other-int8")
+
+
 def test_until_something_passes_the_budget_does_not_count():
     world = World(Truth(PLAIN, 10, status="rejected"), Truth(OTHER, 12), budget=1)
     assert world.kept == ["other"]
@@ -273,7 +292,18 @@ def test_once_something_has_passed_no_step_can_run_far_past_the_budget():
     assert budget.step_limit() == 600
     budget.mark_met()
     clock.now = 80
-    assert budget.step_seconds(afterwards=10) < 10 and clock.now + budget.step_limit() <= 125
+    assert clock.now + budget.step_limit() <= 125
+    with budget.waived():
+        assert budget.step_limit() == 600
+
+
+def test_a_quantizers_quota_is_the_same_however_late_it_starts():
+    clock = Clock()
+    budget = Budget(100, clock)
+    early = budget.step_work
+    budget.mark_met()
+    clock.now = 99
+    assert budget.step_work == early < budget.step_limit(has_quota=True)
 
 
 def test_for_a_target_the_best_of_each_kind_within_reach_is_kept_and_only_those_are_emulated():

@@ -13,7 +13,7 @@ _NNCF = Plan(
     "openvino-int8", "openvino", "int8", (_PLAIN,), ending("int8-nncf"), rank=30, has_draft=True, waits_for=MIXED_NAME
 )
 _WEIGHTS_ONLY = ending("int8-nncf", weights_only=True)
-_IN_BF16 = {"compute": "bf16"}
+_BF16, _IN_BF16 = "openvino-bf16", {"compute": "bf16"}
 # The most that int8 is expected to gain, for convolutions and for other models: over bf16, and over fp32 on a CPU
 # with and without instructions for int8.
 _OVER_BF16 = {True: 2.2, False: 1.6}
@@ -31,7 +31,7 @@ class OpenVinoPlanner(Planner):
             yield dataclasses.replace(self.export_plan("openvino", "bf16"), rank=25)
         if request.gate.max_drop is not None and situation.is_convolutional:
             yield dataclasses.replace(all_layers(_NNCF), best_case=self._int8_at_best())
-        if has_bf16 and "bf16" in (request.precisions or ("bf16",)):
+        if has_bf16 and "bf16" in (request.precisions or ("bf16",)) and situation.status(_BF16) != "rejected":
             # The layers that stay in float take half the time.
             in_bf16 = ending("int8-nncf", **_IN_BF16)
             nncf = dataclasses.replace(_NNCF, name="openvino-int8-bf16", endings=in_bf16, options=_IN_BF16)
@@ -45,13 +45,16 @@ class OpenVinoPlanner(Planner):
 
     def _mix_at_best(self, plan: Plan) -> float:
         situation = self.situation
-        floats = [situation.measure(name) for name in (_PLAIN.name, "openvino-bf16")]
-        in_float = min(filter(None, floats), default=0.0)
+        in_float = min(filter(None, (situation.measure(_PLAIN.name), self._in_bf16())), default=0.0)
         return within_the_gate(situation, in_float, situation.draft_measure(plan.name) or self._int8_at_best())
+
+    def _in_bf16(self) -> float:
+        """Where bf16 alone is too noisy, so is any mix with it."""
+        return 0.0 if self.situation.status(_BF16) == "rejected" else self.situation.measure(_BF16)
 
     def _int8_at_best(self) -> float:
         situation = self.situation
-        in_fp32, in_bf16 = situation.measure(_PLAIN.name), situation.measure("openvino-bf16")
+        in_fp32, in_bf16 = situation.measure(_PLAIN.name), self._in_bf16()
         if situation.request.objective == "size":
             return in_fp32 / 4
         if in_bf16:
@@ -71,5 +74,5 @@ class OpenVinoPlanner(Planner):
         if precision == "bf16":
             lacking = "this CPU has no bf16 instructions, so OpenVINO would compute in fp32 here"
             cannot_run = None if self.situation.cpu.has_bf16 else lacking
-            return Plan("openvino-bf16", format, precision, (_PLAIN,), options=_IN_BF16, cannot_run=cannot_run)
+            return Plan(_BF16, format, precision, (_PLAIN,), options=_IN_BF16, cannot_run=cannot_run)
         return super().export_plan(format, precision)

@@ -32,7 +32,7 @@ def time_against(run: Run, ours: Round, pace: tuple[Round, Timing] | None, remat
         return relative(mine, others, anchor)
     pair = (ours(0).latency + theirs(0).latency) * max(len(entry.timing) for entry in run.reference.entries)
     affordable = int(_REMATCH_SHARE * run.request.budget / (pair + 0.1))
-    mine, others = interleave([ours, theirs], 2 * seconds, min(max(affordable, 3), _REMATCH_ROUNDS), 2 * _CLEAR - 1)
+    mine, others = interleave([ours, theirs], seconds, min(max(affordable, 3), _REMATCH_ROUNDS), 2 * _CLEAR - 1)
     return relative(mine, others, anchor)
 
 

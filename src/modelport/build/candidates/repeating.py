@@ -16,6 +16,7 @@ from modelport.build.verify.verdict import PASSED
 from modelport.build.workloads.calls import Workload
 from modelport.runtime.bundle.build_record import BuildRecord, StepRecord
 from modelport.runtime.bundle.manifest import ArtifactRecord
+from modelport.runtime.core.errors import InputError
 
 _REPAIRS_DB = (1.0, 5.0)  # How much quieter than the rejected mix each repair aims to be.
 
@@ -43,6 +44,8 @@ class Repeater:
         if self._run.request.objective != (self._like.manifest.objective or "latency"):
             raise SearchNeeded(f"it was built for {self._like.manifest.objective or 'latency'}")
         kept = [self._rebuild(default, loop)]
+        if (default.status, kept[0].status) == ("verified", "unjudged") and "precision" in self._like.taken:
+            raise InputError(f"{self._like.name} is verified, but now {_fate_of(kept[0])}. Add samples.")
         if kept[0] not in self._agenda.finalists():
             raise SearchNeeded(_fate_of(kept[0]))
         for record in others:

@@ -152,7 +152,9 @@ class Steps:
     def _from_parent(self, step: Step, job: Job) -> Built:
         pool = self._run.pool
         with pool.new(step.name) if step.alone else pool.borrowed(step.library, step.name) as worker:
-            return worker.limited(self._run.budget.step_limit()).call(artifact_tasks.build, step.name, job)
+            return worker.limited(self._run.budget.step_limit(has_quota=step.uses_samples)).call(
+                artifact_tasks.build, step.name, job
+            )
 
 
 def _unprobed(signature: Signature) -> Signature:

@@ -91,9 +91,11 @@ class Budget:
         finally:
             self._is_waived = False
 
-    def step_limit(self) -> float:
-        """The seconds after which a step is stopped."""
-        return max(self.spare, 0.0) + _GRACE * self.seconds if self.is_met and not self._is_waived else self.patience
+    def step_limit(self, has_quota: bool = False) -> float:
+        """The seconds after which a step is stopped. One with a quota cannot hurry, so it gets that time too."""
+        if self._is_waived or not self.is_met:
+            return self.patience
+        return max(self.spare, 0.0) + _GRACE * self.seconds + has_quota * self.step_work
 
     @property
     def step_work(self) -> float:

@@ -42,11 +42,11 @@ class Like:
 
 def settings_to_keep(options: Mapping[str, Any]) -> dict[str, Any]:
     """As JSON would hold them."""
-    kept: dict[str, Any] = to_jsonable_python(
-        {name: options[name] for name in _KEPT if _is_given(options.get(name))},
-        fallback=lambda value: np.asarray(value).tolist(),
-    )
-    return kept
+    kept = {name: options[name] for name in _KEPT if _is_given(options.get(name))}
+    if isinstance(task := kept.get("task"), Mapping):
+        kept["task"] = {key: value for key, value in task.items() if key != "tokenizer"}
+    plain: dict[str, Any] = to_jsonable_python(kept, fallback=lambda value: np.asarray(value).tolist())
+    return plain
 
 
 def open_like(path: str | os.PathLike[str], options: Mapping[str, Any]) -> Like:

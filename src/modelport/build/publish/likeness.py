@@ -4,6 +4,7 @@ from modelport.build.candidates.in_worker import WorkerCandidate
 from modelport.build.core.like import Like
 from modelport.build.core.report import Figures, Likeness
 from modelport.build.quantize.earlier import REPAIR
+from modelport.build.workers.run import Run
 from modelport.runtime.bundle.build_record import BuildRecord, count_precisions
 
 
@@ -19,6 +20,16 @@ def compare(like: Like, chosen: WorkerCandidate, build: BuildRecord, why_searche
         )
     is_repaired = any(REPAIR in step.move.options for stored in chosen.stored.values() for step in stored.lineage)
     return Likeness(like.name, "repaired" if is_repaired else "repeated", before, after, changed, None, like.taken)
+
+
+def what_is_lost(like: Like, run: Run) -> list[str]:
+    """Warnings about what the old bundle had, and what only a flag that is not taken over gives."""
+    lost = []
+    if like.manifest.task and not run.task.record:
+        lost.append(f"{like.name} has the task {like.manifest.task.name}, and this bundle has none. Add --tokenizer.")
+    if like.manifest.holdout and not run.request.embed_holdout:
+        lost.append(f"{like.name} holds its samples for tune, and this bundle does not. Add --embed-holdout for that.")
+    return lost
 
 
 def _figures(name: str, build: BuildRecord | None) -> Figures:

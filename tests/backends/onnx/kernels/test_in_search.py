@@ -9,7 +9,7 @@ import pytest
 from onnx import helper
 
 import modelport
-from modelport.latency.predictor import _graph_in
+from modelport.latency.prepare import _artifact_in
 from modelport.runtime.bundle.manifest import read_manifest
 from modelport.runtime.bundle.open import open_bundle
 from modelport.runtime.core.errors import InputError
@@ -75,7 +75,7 @@ def test_the_bundle_names_the_kernels_holds_no_library_and_has_a_standard_fallba
     assert manifest.artifacts[0].options["kernels"] is True and manifest.artifacts[0].status == "verified"
     assert not list(bundle.rglob("*.so"))
     assert snr_db(source, lambda inputs: modelport.load(bundle)(**inputs)["hidden_values"]) > 30
-    assert _graph_in(open_bundle(bundle), None) == bundle / "onnx-fp32" / "forward.onnx"
+    assert [_artifact_in(open_bundle(bundle), each).name for each in (False, True)] == ["onnx-fp32", MIXED]
 
 
 def test_stock_onnx_runtime_opens_the_file(bundle, source):
