@@ -69,7 +69,7 @@ def test_the_candidates_for(framework, objective, monkeypatch):
             is_language_model=False,
             has_kv_cache=False,
             source_measure=1.0,
-            status=lambda name: "rejected",
+            status=lambda name: None if name == "openvino-bf16" else "rejected",
             measure=lambda name: 0.0,
             draft_measure=lambda name: 0.0,
             draft_snr_db=lambda name: None,

@@ -155,7 +155,7 @@ def test_a_faulty_worker_costs_only_its_candidate(fault, words, tmp_path, monkey
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(table, "_plugins", table._plugins.__wrapped__)
     monkeypatch.setattr(worker, "default_memory_limit", lambda: 7 * 10**8)
-    monkeypatch.setattr(Budget, "step_limit", lambda self: 3 if fault.startswith("time") and self.is_met else 600)
+    monkeypatch.setattr(Budget, "step_limit", lambda self, **_: 3 if fault.startswith("time") and self.is_met else 600)
     report = modelport.optimize(
         linear(tmp_path / "model.onnx"), None, tmp_path / "out", to="onnx", exact=True, budget=30
     )

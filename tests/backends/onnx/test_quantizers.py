@@ -224,8 +224,9 @@ def test_a_layer_that_goes_back_to_float_loses_its_quantizer_before_a_pooling_to
     source = Graph.parse(tmp_path, text, w1=noise(16, 3, 3, 3), w2=noise(16, 16, 1, 1), bias=noise(16))
     model, job = openvino.convert_model(source.path), source.job("int8.xml", images(8))
     mixer = int8_nncf._Mixer(job, model, int8_nncf._quantize(model.clone(), job, Quota(job.calls)))
-    in_int8 = mixer.write([Choice(True, 1.0)] * 2, tmp_path / "int8.xml")
-    in_float = mixer.write([Choice(None, 1.0)] * 2, tmp_path / "float.xml")
+    mixer.write([Choice(True, 1.0)] * 2, tmp_path / "int8.xml")
+    mixer.write([Choice(None, 1.0)] * 2, tmp_path / "float.xml")
+    in_int8, in_float = (mixer.open(tmp_path / f"{name}.xml") for name in ("int8", "float"))
     assert snr_db(source, lambda x: in_int8({"x": x}), images(2)) < 60
     assert snr_db(source, lambda x: in_float({"x": x}), images(2)) > 100
 

@@ -16,6 +16,9 @@ from modelport.backends.tensorflow.export import tflite, to_onnx
 from modelport.backends.tensorflow.source import layers as tf_layers
 from modelport.backends.tensorflow.source.model import open_model
 from modelport.build.core.job import Job
+from modelport.build.core.request import SourceRef
+from modelport.build.sources.live import Live
+from modelport.build.sources.open import open_source
 from modelport.build.sources.source import Context
 from modelport.runtime.core.signature import TensorSpec
 from modelport.runtime.engines.runner import Settings, find_runtime
@@ -160,6 +163,15 @@ def test_large_weights_bypass_the_converter(tmp_path, monkeypatch):
     words = [keras.Input((None,), dtype="int32"), layers.Embedding(10, 4)]
     model = trained(keras.Sequential([*words, layers.Conv1D(4, 3), layers.LSTM(4), layers.Dense(9)]))
     assert converted(model, [IDS], tmp_path)["LSTM"] == 1
+
+
+def test_the_answer_to_a_nan_is_the_eager_calls():
+    model = keras.Sequential([keras.Input((8, 8, 3)), layers.Conv2D(8, 3, activation="relu")])
+    (entry,) = open_source(SourceRef(None), Live(model, None, {}), 1, True).entries.values()
+    (inputs,) = entry.bind([("an image", images(1)[0])])
+    entry(inputs)
+    next(iter(inputs.values()))[0, 3, 3] = np.nan
+    np.testing.assert_array_equal(*entry(inputs).values(), model(*inputs.values()))
 
 
 def test_tflite_is_judged_at_each_precision(tmp_path):

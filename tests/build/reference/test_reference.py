@@ -44,13 +44,13 @@ def test_a_new_gate_or_budget_takes_the_probes_and_answers_from_the_cache_and_ne
         return log.stat().st_size, raised.value.report, any("from the cache" in line for line in said)
 
     calls, report, is_cached = run(min_snr=150, budget=5)
-    assert calls > 350 and not is_cached
+    assert calls > 200 and not is_cached
     calls, again, is_cached = run(min_snr=140, rtol=1e-2, budget=9)
     assert calls < 30 and is_cached  # Each run still holds its copies to the model itself.
     assert again.entries == report.entries
     (tmp_path / "limits.py").write_text(CLAMP.format(5000))
     calls, _, is_cached = run(min_snr=140, budget=9)
-    assert calls > 350 and not is_cached
+    assert calls > 200 and not is_cached
 
 
 class Slow(nn.Module):

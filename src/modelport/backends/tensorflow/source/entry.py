@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from modelport.backends.tensorflow.source import layers as tf_layers
@@ -24,7 +25,7 @@ from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.nesting import children, flatten_outputs
 from modelport.runtime.core.signature import Signature, declare
-from modelport.runtime.core.tensors import Array, Tensors, as_array
+from modelport.runtime.core.tensors import Array, Tensors, as_array, is_float
 from modelport.runtime.core.tolerance import first_difference
 from modelport.runtime.engines.tensorflow.call import ON_CPU, to_array
 
@@ -108,7 +109,9 @@ class TensorFlowEntry(SourceEntry):
 
     def __call__(self, inputs: Tensors) -> Tensors:
         with self._guard():
-            if self._has_code or self.declared is None or self._graph_differs:
+            # On CPUs where TensorFlow uses oneDNN, a graph's fused ReLU turns NaN into zero. The eager call keeps it.
+            has_gaps = any(is_float(array) and not np.isfinite(array).all() for array in inputs.values())
+            if self._has_code or self.declared is None or self._graph_differs or has_gaps:
                 return self.run_eagerly(inputs)
             self._graph = self._graph or self._as_graph()
             shapes = tuple(array.shape for array in inputs.values())
