@@ -55,6 +55,17 @@ class Network:
         return self.calls(data, sizes + [self.sizes[0]] * JUDGED)
 
 
+def open_source(network, data):
+    """The module or the file, and each call's inputs, without the state."""
+    calls = network.inputs(data)
+    torch.manual_seed(0)
+    if isinstance(model := network.model(), Path):
+        return model, calls
+    if not (network.is_trained or network.state):
+        signals.as_if_trained(model.eval(), calls[:16])
+    return model.eval(), calls
+
+
 def frames(bins, layout=lambda excerpt: excerpt[None]):
     return lambda data, sizes: [[layout(each)] for each in signals.excerpts(signals.log_spectrum(data, bins), sizes)]
 

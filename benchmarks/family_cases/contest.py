@@ -12,7 +12,7 @@ from unittest import mock
 import limit
 import numpy as np
 import onnx
-from family_cases import catalogue, prepare
+from family_cases import catalogue
 from family_cases.rivals import RIVALS, TRACT
 from rounds import best_ms
 
@@ -88,7 +88,7 @@ def build_rivals(folder):
 def search(network, data, folder, formats):
     """`optimize` with an empty cache, and at its defaults unless `formats` restrict it."""
     facts = json.loads((folder / "facts.json").read_text())
-    source = prepare.open_source(network, data)[0] if facts["is_module"] else folder / "plain.onnx"
+    source = catalogue.open_source(network, data)[0] if facts["is_module"] else folder / "plain.onnx"
     settings = {"to": formats, "state": facts["state"], "force": True}
     if facts["is_module"]:  # The axes that its ONNX file has.
         given = onnx.load(folder / "plain.onnx").graph.input[0]

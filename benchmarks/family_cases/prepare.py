@@ -8,24 +8,13 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import torch
-from family_cases import catalogue, signals
+from family_cases import catalogue
 
 from modelport.runtime.core.tensors import Case, write_case
 
 
-def open_source(network, data):
-    """The module or the file, and each call's inputs, without the state."""
-    calls = network.inputs(data)
-    torch.manual_seed(0)
-    if isinstance(model := network.model(), Path):
-        return model, calls
-    if not (network.is_trained or network.state):
-        signals.as_if_trained(model.eval(), calls[:16])
-    return model.eval(), calls
-
-
 def prepare(network, data, folder):
-    model, calls = open_source(network, data)
+    model, calls = catalogue.open_source(network, data)
     state = [np.zeros(shape, np.float32) for shape in network.state]
     if isinstance(model, Path):
         shutil.copyfile(model, folder / "plain.onnx")

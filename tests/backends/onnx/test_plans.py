@@ -57,7 +57,7 @@ def test_another_quantizer_is_expected_to_keep_in_float_what_the_kernels_had_to_
         drafts = {"onnx-int8-static": 0.2}
         return planned({}, drafts=drafts, is_convolutional=True, int8_share=share)["onnx-int8-static"].best_case
 
-    assert [best_case(share) for share in (1, 0.5, 0)] == pytest.approx([0.2, 0.8, 1.0])
+    assert [best_case(share) for share in (1, 0.5, 0)] == pytest.approx([0.32, 0.8, 1.0])
 
 
 def test_the_kernels_are_drafted_unless_products_take_most_of_the_time():

@@ -10,6 +10,7 @@ _INT8_GAIN = 3.3
 _INT8_GAIN_SATURATING = 2.0
 _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm")
 _PRODUCT_GAIN = 4.0  # In int8, whose weights take a quarter of the memory.
+_MOST_SHARE = 0.85  # With a scale for each tensor, some layers nearly always have to stay in float.
 _SURE_SHARE, _SURE_SECONDS = 0.5, 0.001
 
 
@@ -29,7 +30,7 @@ def within_the_gate(situation: Situation, in_float: float, in_int8: float) -> fl
     The kernels' int8 is the quietest, since it has a scale for each row. Where the gate leaves even them only a share
     of the work, a scale for each tensor gets about the square of that share, and the other layers stay in float.
     """
-    share = situation.int8_share(MIXED_NAME) ** 2 if has_timed_kernels(situation) else 1.0
+    share = min(situation.int8_share(MIXED_NAME) ** 2, _MOST_SHARE) if has_timed_kernels(situation) else 1.0
     return share * in_int8 + (1 - share) * in_float
 
 
