@@ -17,7 +17,9 @@ from modelport.runtime.core.errors import StepError
 from modelport.runtime.core.progress import Progress
 
 LEAST_GAIN = 1.05
-_DOUBTFUL = 1.1  # Two that are this close, but were each timed against a third, are timed against each other.
+# Two that are this close, but were each timed against a third, are timed against each other. On a shared machine, a
+# ratio can move that far within a minute.
+_DOUBTFUL = 1.4
 _CLEAR_WIN = 1.3
 _CLOSE = 1.15  # The finalists within this of the leader get a rematch.
 

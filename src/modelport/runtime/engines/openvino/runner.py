@@ -82,16 +82,24 @@ def _compile(model: Any, signature: Signature, settings: Settings) -> Runner:
     if settings.sizes:
         shapes = [[settings.sizes.get(a, -1) if isinstance(a, str) else a for a in specs[n].shape] for n in names]
         model.reshape({index: openvino.PartialShape(shape) for index, shape in enumerate(shapes)})
-    compiled = compile_model(model, settings, CPU_RUNTIME_CACHE_CAPACITY=str(kernels_to_keep(model)))
+    compile_anew = functools.partial(
+        compile_model, model, settings, CPU_RUNTIME_CACHE_CAPACITY=str(kernels_to_keep(model))
+    )
+    compiled = compile_anew()
     local = threading.local()  # A request serves one call at a time.
 
     def run(inputs: Tensors) -> Sequence[Array]:
-        try:
-            request = local.request
-        except AttributeError:
-            request = local.request = spared_in_forks(compiled.create_infer_request())
+        nonlocal compiled
+        if getattr(local, "compiled", None) is not compiled:
+            local.compiled = compiled
+            local.request = spared_in_forks(local.compiled.create_infer_request())
         tensors = {index: _as_tensor(inputs[name]) for index, name in enumerate(names)}
-        outputs: tuple[Array, ...] = request.infer(tensors).to_tuple()
+        try:
+            outputs: tuple[Array, ...] = local.request.infer(tensors).to_tuple()
+        except RuntimeError:
+            # A call that fails midway leaves its shapes in the compiled model, and the next good one would fail too.
+            compiled = compile_anew()
+            raise
         return outputs
 
     return run
