@@ -158,6 +158,8 @@ def test_thorough_verifies_everything():
 def test_a_faster_exact_artifact_is_verified_as_the_fallback():
     world = World(Truth(PLAIN, 10), Truth(INT8, 4, 4), Truth(OTHER, 7))
     assert world.kept == ["int8", "other"]
+    hardly_faster = World(Truth(PLAIN, 10), Truth(INT8, 4, 4), Truth(OTHER, 8.5))
+    assert hardly_faster.kept == ["int8", "plain"] and hardly_faster.reason("other").endswith("has to gain 30%")
 
 
 def test_a_close_loser_is_timed_against_the_new_leader_before_it_is_dropped():
@@ -310,7 +312,7 @@ def test_for_a_target_the_best_of_each_kind_within_reach_is_kept_and_only_those_
     fused = Plan("fused", "a", bases=(PLAIN,))
     truths = Truth(PLAIN, 10), Truth(fused, 9), Truth(INT8, 4, 4), Truth(OTHER, 11), Truth(OTHER_INT8, 7, 7)
     world = World(*truths, platform="arm64")
-    assert world.kept == ["int8", "fused", "other-int8"]
+    assert world.kept == ["int8", "plain", "other-int8"]
     assert [line.split()[1] for line in world.log if line.startswith("emulate")] == world.kept
     assert world.budget.overrun() is None
 

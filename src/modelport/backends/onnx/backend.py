@@ -3,6 +3,7 @@
 from modelport.build.core.table import Backend, Format, Inspector, SourceKind, Step
 
 _HERE = "modelport.backends.onnx"
+_KERNELS_SHARE = 0.2
 
 
 def _quantizer(name: str, precision: str = "int8", uses_samples: bool = False) -> Step:
@@ -39,7 +40,16 @@ BACKEND = Backend(
         Step("exact-values", f"{_HERE}.rewrites.mends:exact_values", (), "onnx", "onnx", mends=("value",)),
         Step("fuse", f"{_HERE}.rewrites.fuse:run", (), "onnx", "onnx", uses_samples=True),
         Step("kernels", f"{_HERE}.kernels.uniform:run", (), "onnx", "onnx"),
-        Step("int8-kernels", f"{_HERE}.kernels.mixed:run", (), "onnx", "onnx", uses_samples=True, precision="int8"),
+        Step(
+            "int8-kernels",
+            f"{_HERE}.kernels.mixed:run",
+            (),
+            "onnx",
+            "onnx",
+            True,
+            precision="int8",
+            call_share=_KERNELS_SHARE,
+        ),
         Step(
             "groups",
             f"{_HERE}.kernels.grouped:run",
@@ -49,6 +59,7 @@ BACKEND = Backend(
             True,
             precision="int8",
             uses_continuations=True,
+            call_share=_KERNELS_SHARE,
         ),
         _quantizer("fp16", "fp16"),
         _quantizer("bf16", "bf16"),

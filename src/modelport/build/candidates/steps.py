@@ -22,8 +22,8 @@ from modelport.runtime.engines.onnx.kernels import PATH_VARIABLE
 from modelport.runtime.system.cpu import this_cpu
 
 _DRAFT_CASES = 2
-# In nominal seconds. A quantized model's call takes a share of the source's, and its outputs have to be judged.
-_CALL_SHARE, _JUDGING_WORK = 0.6, 0.002
+# In nominal seconds: judging one call's outputs, and writing and opening one trial.
+_JUDGING_WORK = 0.002
 _BUILD_WORK, _BUILT_BYTES_PER_SECOND = 0.3, 2e8
 
 
@@ -117,7 +117,7 @@ class Steps:
 
     def _job(self, entry: EntryReference, target: Path, parent: Stored | None, move: Move, draft: bool) -> Job:
         run, shared = self._run, entry.shared
-        call_work = _CALL_SHARE * entry.call_work + _JUDGING_WORK
+        call_work = records(Step)[move.step].call_share * entry.call_work + _JUDGING_WORK
         build_work = _BUILD_WORK + (parent.size_bytes if parent else 0) / _BUILT_BYTES_PER_SECOND
         return Job(
             entry=entry.name,

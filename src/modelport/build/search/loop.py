@@ -21,6 +21,7 @@ LEAST_GAIN = 1.05
 # ratio can move that far within a minute.
 _DOUBTFUL = 1.4
 _CLEAR_WIN = 1.3
+_FALLBACK_GAIN = 1.3  # A fallback seldom runs, and a second exact artifact takes as long to verify as the first.
 _CLOSE = 1.15  # The finalists within this of the leader get a rematch.
 
 
@@ -134,8 +135,18 @@ class SearchLoop:
         target = self._target(candidate)
         return candidate.hope / target.measure if target else 0.0
 
+    def _least_gain(self, candidate: CandidateState) -> float:
+        leader = self._agenda.leader
+        if leader is None or self._target(candidate) is leader or candidate.hope * LEAST_GAIN <= leader.measure:
+            return LEAST_GAIN
+        return _FALLBACK_GAIN
+
     def _could_gain(self, candidate: CandidateState) -> bool:
-        return self._request.thorough or self._behind(candidate) * LEAST_GAIN <= 1 or self._could_contend(candidate)
+        return (
+            self._request.thorough
+            or self._behind(candidate) * self._least_gain(candidate) <= 1
+            or self._could_contend(candidate)
+        )
 
     def _could_contend(self, candidate: CandidateState) -> bool:
         """Whether it may yet be the best of its kind, and so near the leader that it could win on another machine."""
@@ -250,5 +261,5 @@ class SearchLoop:
         }
         if candidate.stage is Stage.DRAFTED and candidate.hope > 1.02 * candidate.measure:
             start[Stage.DRAFTED] = "dropped before calibration: within the gate, it would at best take"
-        ending = f", and has to gain {LEAST_GAIN - 1:.0%}" if behind < 1.02 else ""
+        ending = f", and has to gain {self._least_gain(candidate) - 1:.0%}" if behind < 1.02 else ""
         return f"{start[candidate.stage]} {behind:.2f}× {word} of {target.name}{ending}"
