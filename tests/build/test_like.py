@@ -13,6 +13,7 @@ from torch import nn
 
 import modelport
 from modelport.runtime.bundle.manifest import read_manifest
+from tests.backends.huggingface.families import save_chat_model
 from tests.driving import command, in_process, randn, write_model
 from tests.tiny_onnx import graph_model, weight
 
@@ -206,3 +207,12 @@ def test_a_batch_job_may_be_built_like_its_own_output(old, tmp_path):
     command("batch", tmp_path / "jobs.yaml", "-o", tmp_path / "summary")
     assert "Built like out" in (tmp_path / "out/report.html").read_text()
     assert snr_db(tmp_path / "new.onnx", tmp_path / "out") > 25
+
+
+@pytest.mark.slow
+def test_a_language_models_mix_is_repeated(tmp_path):
+    save_chat_model(tmp_path / "model")
+    first = modelport.export(tmp_path / "model", None, tmp_path / "old", precision="int8", with_kernels=True, max_kl=1)
+    report = modelport.optimize(tmp_path / "model", None, tmp_path / "new", like=tmp_path / "old")
+    assert (report.like.outcome, report.chosen, report.like.changed_layers) == ("repeated", first.chosen, 0)
+    assert report.like.after.layers and report.candidates[-1].generation.max_kl == 1

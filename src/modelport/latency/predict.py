@@ -190,6 +190,7 @@ _RELATIVES = {
     "OwnProduct": ("OwnPointwise",),
     "OwnConvolution": ("OwnDirect",),
     "OwnWinograd": ("OwnDirect",),
+    "OwnClearPadding": ("OwnChain",),
     "OwnLstm": ("OwnGru",),
     "OwnGru": ("OwnLstm",),
     "GlobalMaxPool": ("GlobalAveragePool",),
