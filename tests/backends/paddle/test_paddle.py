@@ -30,6 +30,14 @@ def test_a_network_exports_in_fp32_and_int8(kind, tmp_path):
         assert_forks(tmp_path / "out", "paddle-fp32", "parent,call")
 
 
+def test_an_int8_mix_is_repeated(tmp_path):
+    flags = "--kind", "detector", "--colours"
+    exported(NETWORKS, tmp_path / "old", *flags, "--to", "paddle", "--precision", "int8")
+    done = command("optimize", NETWORKS, *flags, "--like", tmp_path / "old", "-o", tmp_path / "new", "--json")
+    like = json.loads(done.stdout)["like"]
+    assert (like["outcome"], like["changed_layers"], like["after"]["artifact"]) == ("repeated", 0, "paddle-int8")
+
+
 def test_a_branch_on_values_survives_in_every_format_and_the_callers_layer_is_left_alone(tmp_path):
     script(
         """
