@@ -45,6 +45,11 @@ def wait_until(condition, what):
         time.sleep(0.1)
 
 
+def listens(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextlib.contextmanager
 def serving(repository, folder):
     """Yields a client by the name of its protocol. The server looks for changes each second."""
@@ -72,7 +77,8 @@ def serving(repository, folder):
     with (log := folder / "log").open("w") as output:
         server = subprocess.Popen(command, env=variables, stdout=output, stderr=output, process_group=0)
     try:
-        wait_until(lambda: "Started HTTPService" in log.read_text() or server.poll() is not None, log.read_text)
+        # The log says that HTTP has started before the thread that listens has.
+        wait_until(lambda: (listens(http) and listens(grpc)) or server.poll() is not None, log.read_text)
         assert server.poll() is None, log.read_text()[-3000:]
         with (
             tritonclient.http.InferenceServerClient(f"127.0.0.1:{http}") as by_http,
