@@ -1,9 +1,7 @@
 // The operators CacheWrite and CacheAttention. A KV cache is [batch, heads, capacity, size], filled from its start.
-#include <algorithm>
-#include <cmath>
 #include <cstring>
 
-#include "attention.h"
+#include "cached_attention.h"
 #include "operators.h"
 #include "scratch.h"
 
@@ -12,6 +10,10 @@ namespace {
 
 constexpr int64_t kFewQueries = 4;  // More pay for packing the keys and values.
 constexpr int64_t kLeastPart = 64, kMostParts = 8;
+
+int64_t count_parts(int64_t keys) {
+  return keys < kLeastPart ? 1 : least(kMostParts, 2 * divide_up(keys, 8 * kLeastPart));
+}
 
 struct Caches {
   Tensor keys, values;
@@ -40,28 +42,6 @@ int64_t read_count(const Call& call, size_t index, int64_t largest) {
   return *count.as<int64_t>();
 }
 
-// Cosines and sines, each [batch or 1, length, channels that are turned]. With no channels, nothing is.
-class Rotary {
- public:
-  Rotary(const Call& call, size_t index, int64_t batch, int64_t length, int64_t size)
-      : cosines_(call.input(index)), sines_(call.input(index + 1)) {
-    const Sizes& shape = cosines_.shape;
-    require(shape.size() == 3 && shape == sines_.shape, "cosines and sines must have the same three axes");
-    const bool fits = (shape[0] == 1 || shape[0] == batch) && shape[1] == length && shape[2] <= size;
-    require(!shape[2] || (fits && shape[2] % 2 == 0), "the cosines do not fit the heads");
-  }
-
-  Angles at(int64_t sequence, int64_t row) const {
-    const Sizes& shape = cosines_.shape;
-    if (!shape[2]) return {};
-    const int64_t place = ((shape[0] == 1 ? 0 : sequence) * shape[1] + row) * shape[2];
-    return {cosines_.as<float>() + place, sines_.as<float>() + place, shape[2]};
-  }
-
- private:
-  const Tensor cosines_, sines_;
-};
-
 class CacheWrite : public Kernel {
  public:
   CacheWrite(const Attributes& attributes, Precision precision)
@@ -83,9 +63,9 @@ class CacheWrite : public Kernel {
       auto* turned = reinterpret_cast<float*>(scratch(Use::kInner, 4 * caches.size));
       for (int64_t row = 0; row < keys.length; row++) {
         path_.rotate(keys.at(sequence, row, head * caches.size), caches.size, rotary.at(sequence, row), turned);
-        write(turned, caches.size, key_cache + caches.offset(number, filled + row, caches.size));
-        write(values.at(sequence, row, head * caches.value_size), caches.value_size,
-              value_cache + caches.offset(number, filled + row, caches.value_size));
+        write_row(path_, precision_, turned, caches.size, key_cache + caches.offset(number, filled + row, caches.size));
+        write_row(path_, precision_, values.at(sequence, row, head * caches.value_size), caches.value_size,
+                  value_cache + caches.offset(number, filled + row, caches.value_size));
       }
     });
   }
@@ -98,11 +78,6 @@ class CacheWrite : public Kernel {
       std::memmove(result, cache.data, static_cast<size_t>(cache.size * item_bytes(precision_)));
     }
     return result;
-  }
-
-  void write(const float* row, int64_t size, uint8_t* target) const {
-    if (precision_ != Precision::kFp32) return path_.narrow_row(row, size, reinterpret_cast<uint16_t*>(target));
-    std::memcpy(target, row, static_cast<size_t>(size) * 4);
   }
 
   const Path& path_ = choose_path();
@@ -137,7 +112,7 @@ struct Attending {
   // For a few queries. A task is one position of the heads that share keys, and a part of those keys.
   void in_parts(const Call& call, double work) const {
     const int64_t group = heads / caches.heads, rows = caches.batch * queries.length;
-    const int64_t parts = keys < kLeastPart ? 1 : least(kMostParts, 2 * divide_up(keys, 8 * kLeastPart));
+    const int64_t parts = count_parts(keys);
     const int64_t count = rows * heads * parts, turned_floats = rows * heads * caches.size;
     uint8_t* memory = scratch(Use::kOuter, 4 * (turned_floats + count * caches.value_size) + count * sizeof(Softmax));
     auto *turned = reinterpret_cast<float*>(memory), *mixed = turned + turned_floats;
@@ -151,8 +126,10 @@ struct Attending {
       const int64_t number = task / parts, part = task % parts, key_head = number % caches.heads;
       const int64_t sequence = number / caches.heads / queries.length, row = number / caches.heads % queries.length;
       const float* own = bias.at(sequence, key_head * group, row);
-      const auto [start, end] = seen_by(own, group);
-      const int64_t size = round_up(divide_up(end - start, parts), kPanel), first = least(end, start + part * size);
+      const auto [start, end] = seen_keys(own, bias.head_stride, group, keys);
+      // By the keys that it sees, so that padding changes nothing in its sums.
+      const int64_t size = round_up(divide_up(end - start, count_parts(end - start)), kPanel),
+                    first = least(end, start + part * size);
       const Queries some{turned + number * group * caches.size,
                          group,
                          0,
@@ -167,36 +144,9 @@ struct Attending {
     });
     for (int64_t number = 0; number < rows * heads; number++) {
       const int64_t first = number / group * parts * group + number % group;
-      join(found + first, mixed + first * caches.value_size, parts, group, result + number * caches.value_size);
+      join_parts({found + first, mixed + first * caches.value_size, parts, group}, caches.value_size, is_guarded,
+                 result + number * caches.value_size);
     }
-  }
-
-  // A window and padding on the left hide the first keys, which are then not read either.
-  std::pair<int64_t, int64_t> seen_by(const float* own, int64_t group) const {
-    const int64_t end = count_seen(own, bias.head_stride, group, keys);
-    int64_t start = own ? end : 0;
-    for (int64_t head = 0; own && head < (bias.head_stride ? group : 1); head++) {
-      const float* row = own + head * bias.head_stride;
-      const int64_t first = std::find_if(row, row + end, [](float term) { return !(term <= kHidden); }) - row;
-      start = least(start, first == end ? 0 : first);
-    }
-    return {start, end};
-  }
-
-  // One query's parts are `stride` apart. One whose scores are all minus infinity has nothing to add.
-  void join(const Softmax* found, const float* mixed, int64_t parts, int64_t stride, float* target) const {
-    float top = -INFINITY, sum = 0;
-    for (int64_t part = 0; part < parts; part++) top = std::max(top, found[part * stride].top);
-    std::fill_n(target, caches.value_size, 0.0f);
-    for (int64_t part = 0; part < parts; part++) {
-      const Softmax& own = found[part * stride];
-      if (own.top == -INFINITY) continue;
-      const float share = std::exp(own.top - top), *values = mixed + part * stride * caches.value_size;
-      sum += share * own.sum;
-      for (int64_t at = 0; at < caches.value_size; at++) target[at] += share * values[at];
-    }
-    const float inverse = 1 / sum;
-    for (int64_t at = 0; at < caches.value_size; at++) target[at] = is_guarded && !(sum > 0) ? 0 : target[at] * inverse;
   }
 
   void in_blocks(const Call& call, double work) const {

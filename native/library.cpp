@@ -151,6 +151,10 @@ std::vector<Operator> declare_all() {
                           {kFloat, kFloat, kFloat, kFloat, held, held, count}, 2, held));
     all.push_back(declare("CacheAttention" + ending, make_cache_attention, precision,
                           {kFloat, kFloat, kFloat, held, held, count, kFloat}));
+    all.push_back(declare("PagedWrite" + ending, make_paged_write, precision,
+                          {kFloat, kFloat, kFloat, kFloat, held, count, count}, 1, count));
+    all.push_back(declare("PagedAttention" + ending, make_paged_attention, precision,
+                          {kFloat, kFloat, kFloat, held, count, count, kFloat}));
   };
   add_cache(Precision::kFp32, "Fp32");
   add_cache(Precision::kInt16, "Fp16");

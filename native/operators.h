@@ -23,6 +23,8 @@ Kernel* make_attention(const Attributes& attributes, Precision precision);
 // With any precision but kFp32, the KV cache is in fp16.
 Kernel* make_cache_write(const Attributes& attributes, Precision precision);
 Kernel* make_cache_attention(const Attributes& attributes, Precision precision);
+Kernel* make_paged_write(const Attributes& attributes, Precision precision);
+Kernel* make_paged_attention(const Attributes& attributes, Precision precision);
 Kernel* make_spectrum(const Attributes& attributes, Precision precision);
 Kernel* make_pooling(const Attributes& attributes, Precision precision);
 Kernel* make_depthwise(const Attributes& attributes, Precision precision);

@@ -144,6 +144,9 @@ struct CachedHead {
   bool is_fp16;
 };
 
+// Of a page of a KV cache. It is a multiple of every path's lanes.
+constexpr int64_t kPagePositions = 32;
+
 // A row's highest score, and the sum of its numerators and of their squares.
 struct Softmax {
   float top, sum, squares;
@@ -337,6 +340,8 @@ struct Path {
   void (*multiply_groups)(const Multiplication&);
   // The queries, and their results, follow each other. Each result is yet to be divided by its softmax's sum.
   void (*attend_cached)(const CachedHead&, const Queries&, Softmax* found);
+  // The same, where the keys fill one page after another.
+  void (*attend_paged)(const CachedHead* pages, const Queries&, Softmax* found);
   void (*rotate)(const float* row, int64_t size, const Angles&, float* result);
   void (*narrow_row)(const float* row, int64_t size, uint16_t* result);
   void (*widen_row)(const uint16_t* row, int64_t size, float* result);

@@ -146,14 +146,21 @@ void score_keys(const float* queries, const Item* keys, int64_t count, int64_t s
   }
 }
 
-// Takes the channels from `at` on, as many at a time as it can.
+// Takes the channels from `at` on, as many at a time as it can. If it `adds`, the sums go on from those in `result`.
 template <typename Item, int Rows, int Vectors = kAbreast<Rows>>
 void mix_values(const float* weights, int64_t stride, const Item* values, int64_t count, int64_t size, float* result,
-                int64_t at = 0) {
+                bool adds = false, int64_t at = 0) {
   for (; Vectors == 1 ? at < size : at + Vectors * kLanes <= size; at += Vectors * kLanes) {
     const int64_t left = Vectors == 1 ? size - at : kLanes;
     Floats sums[Rows][Vectors];
     clear(sums);
+    if (adds) {
+      UNROLL for (int row = 0; row < Rows; row++) {
+        UNROLL for (int part = 0; part < Vectors; part++) {
+          sums[row][part] = load_some(result + row * size + at + part * kLanes, left);
+        }
+      }
+    }
     for (int64_t key = 0; key < count; key++) {
       const Item* items = values + key * size + at;
       if (!at) fetch_rows_ahead(items, size * static_cast<int64_t>(sizeof(Item)));
@@ -170,7 +177,8 @@ void mix_values(const float* weights, int64_t stride, const Item* values, int64_
       }
     }
   }
-  if constexpr (Vectors > 1) mix_values<Item, Rows, Vectors / 2>(weights, stride, values, count, size, result, at);
+  if constexpr (Vectors > 1)
+    mix_values<Item, Rows, Vectors / 2>(weights, stride, values, count, size, result, adds, at);
 }
 
 template <typename Item, int Rows = 3>
@@ -194,6 +202,42 @@ void attend_in_cache(const CachedHead& head, const Queries& queries, Softmax* fo
 
 void attend_cached(const CachedHead& head, const Queries& queries, Softmax* found) {
   head.is_fp16 ? attend_in_cache<uint16_t>(head, queries, found) : attend_in_cache<float>(head, queries, found);
+}
+
+// A page is scored in whole vectors. What lies past the last key is never used.
+template <typename Item, int Rows = 3>
+void attend_in_pages(const CachedHead* pages, const Queries& queries, Softmax* found, int64_t first = 0) {
+  const int64_t stride = round_up(queries.keys, kPagePositions), size = pages->size, value_size = pages->value_size;
+  auto* scores = reinterpret_cast<float*>(scratch(Use::kInner, 4 * Rows * stride));
+  for (; first + Rows <= queries.rows; first += Rows) {
+    for (int64_t at = 0; at < queries.keys; at += kPagePositions) {
+      const CachedHead* page = pages + at / kPagePositions;
+      if (at + kPagePositions < queries.keys) {
+        for (uintptr_t line = 0; line < kBytesAhead; line += kLine) {
+          __builtin_prefetch(static_cast<const uint8_t*>(page[1].keys) + line);
+        }
+      }
+      const int64_t count = round_up(least(kPagePositions, queries.keys - at), kLanes);
+      score_keys<Item, Rows>(queries.first + first * size, static_cast<const Item*>(page->keys), count, size,
+                             scores + at, stride);
+    }
+    for (int row = 0; row < Rows; row++) {
+      const float* bias = queries.bias ? queries.bias + (first + row) * queries.bias_stride : nullptr;
+      found[first + row] = exponentiate<false>(scores + row * stride, queries.keys, queries.scale, nullptr, bias);
+    }
+    for (int64_t at = 0; at < queries.keys; at += kPagePositions) {
+      mix_values<Item, Rows>(scores + at, stride, static_cast<const Item*>(pages[at / kPagePositions].values),
+                             least(kPagePositions, queries.keys - at), value_size, queries.result + first * value_size,
+                             at > 0);
+    }
+  }
+  if constexpr (Rows > 1) {
+    if (first < queries.rows) attend_in_pages<Item, Rows - 1>(pages, queries, found, first);
+  }
+}
+
+void attend_paged(const CachedHead* pages, const Queries& queries, Softmax* found) {
+  pages->is_fp16 ? attend_in_pages<uint16_t>(pages, queries, found) : attend_in_pages<float>(pages, queries, found);
 }
 
 }  // namespace

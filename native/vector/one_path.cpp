@@ -16,10 +16,10 @@
 namespace modelport {
 
 extern const Path PATH_SYMBOL;
-const Path PATH_SYMBOL{kLanes,          kTileRows,     kTilePanels, prepare,       multiply,
-                       apply_epilogue,  pack_head,     attend,      transform,     normalise,
-                       round_rows,      round_band,    convolve,    run_chain,     sweep,
-                       resample,        sum_columns,   apply_gates, spread_square, gather_square,
-                       multiply_groups, attend_cached, rotate,      narrow_row,    widen_row};
+const Path PATH_SYMBOL{kLanes,        kTileRows,     kTilePanels,     prepare,       multiply,     apply_epilogue,
+                       pack_head,     attend,        transform,       normalise,     round_rows,   round_band,
+                       convolve,      run_chain,     sweep,           resample,      sum_columns,  apply_gates,
+                       spread_square, gather_square, multiply_groups, attend_cached, attend_paged, rotate,
+                       narrow_row,    widen_row};
 
 }  // namespace modelport

@@ -7,7 +7,7 @@ import transformers
 from modelport import InputError
 from modelport.backends.huggingface.generation import describe_differences, rules_of
 from modelport.backends.huggingface.reference_generator import PretrainedGenerator
-from modelport.build.reference.continuations import ContinuationWriter
+from modelport.build.reference.continuations import ContinuationWriter, left_padded
 from modelport.build.reference.reference import Reference
 from modelport.build.reference.store import Kept
 from modelport.build.sources.lengths import switch_lengths
@@ -19,7 +19,6 @@ from modelport.runtime.generation.generator import DecoderEntry, TokenGenerator
 from modelport.runtime.generation.rules import least_reader
 from modelport.runtime.tasks.predictor import TaskPredictor
 from modelport.runtime.tasks.record import TaskRecord, TextPreprocessing
-from modelport.runtime.tasks.rows import left_padded
 from tests.backends.huggingface.families import VOCABULARY, byte_tokenizer, constants_of, language_model, own_tokens
 from tests.backends.huggingface.test_families import SIGNATURE, exported, opened, written
 from tests.build.verify.test_generation import verdicts, with_fault

@@ -1,6 +1,7 @@
 """The loop and its options, with the source model itself giving the scores."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ import transformers
 
 from modelport import InputError, VerificationError
 from modelport.runtime.core.interruption import Abandoned, until
-from modelport.runtime.generation.generator import DecoderEntry, Generation, TokenGenerator
+from modelport.runtime.generation.generator import DecoderEntry, TokenGenerator
+from modelport.runtime.generation.loop import Generation
 from modelport.runtime.generation.options import GenerationOptions
 from modelport.runtime.generation.rules import Decoding
 from modelport.runtime.generation.scores import DecodingState, draw, narrowed
@@ -135,8 +137,10 @@ def test_a_reply_has_whole_characters_and_holds_back_a_stop_string(stops, expect
     assert [tokenizer.decode(row[:end])[-2:] for end in ends] == {"END": ["D!"], "本 E": [" E"]}.get(
         "".join(stops[:1]), []
     )
-    steps = (np.array([row[:end]]) for end in range(6, len(row) + 1))
-    reply = Reply(Generation(dataclasses.replace(state, is_finished=is_finished), steps), tokenizer, True, 5)
+    script = iter(np.eye(tokenizer.get_vocab_size(), dtype=np.float32)[row[5:]])
+    stepper = SimpleNamespace(advance=lambda tokens: next(script)[None, None])
+    state = dataclasses.replace(state, rules=Decoding((), (), 0, len(row)), is_finished=is_finished)
+    reply = Reply(Generation(stepper, np.array([row[:5]]), 5, state), tokenizer, True)
     pieces = list(reply)
     assert "".join(pieces) == expected and len(list(filter(None, pieces))) > 4
     assert reply.is_cut == (not ends)

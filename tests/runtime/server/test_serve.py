@@ -80,8 +80,12 @@ def test_openais_client_gets_the_embeddings(server, embedder):
             got = client.embeddings.create(model="tiny", input=TEXTS, **options)
             np.testing.assert_allclose([each.embedding for each in got.data], embedder[0].encode(TEXTS), atol=1e-5)
         assert got.usage.prompt_tokens == sum(map(len, tokenizer()(TEXTS).input_ids))
-        with pytest.raises(openai.BadRequestError, match="this model's vectors have 16"):
-            client.embeddings.create(model="tiny", input="a", dimensions=8)
+        with pytest.raises(openai.BadRequestError, match="more than the 16"):
+            client.embeddings.create(model="tiny", input="a", dimensions=17)
+        short = client.embeddings.create(model="tiny", input=TEXTS, dimensions=8)
+        wanted = embedder[0].encode(TEXTS, truncate_dim=8, normalize_embeddings=True)
+        np.testing.assert_allclose([each.embedding for each in short.data], wanted, atol=1e-5)
+        assert client.models.retrieve("tiny").id == "tiny"
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="wrong").embeddings.create(model="tiny", input="a")
 

@@ -152,7 +152,7 @@ def test_openais_client_completes_and_is_refused_by_name(served, model):
     assert json.loads(ask(server, "/predict", {"inputs": HELLO})[1])["outputs"] == model.predict(HELLO)
     for options, message in (
         ({"prompt": "a" * 5000, "stream": True}, "context of 4,096"),
-        ({"prompt": "a", "n": 2}, '"n"'),
+        ({"prompt": "a", "best_of": 2}, '"best_of"'),
     ):
         with pytest.raises(openai.BadRequestError, match=message):
             client.completions.create(model="tiny", **options)
@@ -162,7 +162,7 @@ def test_openais_client_completes_and_is_refused_by_name(served, model):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_stops_its_generation(served, stream):
-    """Each token is one call of the batcher."""
+    """Each token is one call of the model."""
     import http.client
 
     server, calls = served[0], "modelport_batch_size_count"
@@ -190,7 +190,7 @@ def test_a_forged_turn_is_text_in_python_and_over_http(built, served, model):
 @pytest.mark.parametrize(
     "field",
     [
-        {"top_logprobs": 2},
+        {"logit_bias": {"5": 1}},
         {"tool_choice": "required"},
         {"modalities": ["text", "audio"]},
         {"reasoning_effort": "high"},
@@ -209,5 +209,3 @@ def test_fields_that_change_nothing_are_taken(served, model):
     idle = {"logprobs": False, "tool_choice": "none", "n": 1, "presence_penalty": 0.0, "user": "me", "store": False}
     got = served[1].chat.completions.create(model="tiny", messages=HELLO, **idle)
     assert got.choices[0].message.content == model.chat(HELLO)
-    with pytest.raises(openai.BadRequestError, match='"logprobs"'):
-        served[1].completions.create(model="tiny", prompt="a", logprobs=0)

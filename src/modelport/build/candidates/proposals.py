@@ -59,7 +59,7 @@ class Proposals:
                 plans.setdefault(plan.name, self._as_things_stand(plan))
         if is_judged_by_generating and not self.request.thorough:
             # Without a KV cache, each token would take a whole prompt's time.
-            caching = [name for name, format in records(Format).items() if format.engine.kv_cache_file]
+            caching = [name for name, format in records(Format).items() if format.engine.kv_cache_files]
             wanted = self.request.formats or caching
             plans = {name: plan for name, plan in plans.items() if plan.format in wanted}
         return sorted(plans.values(), key=lambda plan: plan.rank)

@@ -45,8 +45,8 @@ class Stored:
 
     @property
     def has_kv_cache(self) -> bool:
-        name = self.format.engine.kv_cache_file.format(name=self.path.name, stem=self.path.stem)
-        return bool(name) and self.path.with_name(name).exists()
+        names = (each.format(name=self.path.name, stem=self.path.stem) for each in self.format.engine.kv_cache_files)
+        return any(self.path.with_name(name).exists() for name in names)
 
     @property
     def size_bytes(self) -> int:

@@ -102,7 +102,7 @@ class Format:
     operator_times: str = ""  # (path, inputs, settings) -> milliseconds by type of operator.
     convolution_share: str = ""  # (path) -> the share of the weights that are in convolutions.
     hash_graph: str = ""  # (path) -> a hash that other weights leave the same.
-    add_kv_cache: str = ""  # (job) writes the engine's `kv_cache_file` for a decoder that has just been exported.
+    add_kv_cache: str = ""  # (job) writes the engine's `kv_cache_files` for a decoder that has just been exported.
     alone: bool = False
     is_usual: bool = False  # Nearly every search tries it, so its runtime is started while the model loads.
 

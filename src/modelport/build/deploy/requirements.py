@@ -45,6 +45,8 @@ def _needs(manifest: Manifest, engines: Sequence[Engine]) -> Iterator[Need]:
         yield Need("tokenizers", "text")
     if (task := manifest.task) is None:
         return
+    if task.name == "generate":
+        yield Need("llguidance", "text")
     if task.medium == "image":
         yield Need("PIL", "vision")
     if task.medium == "audio":

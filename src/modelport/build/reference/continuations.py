@@ -22,7 +22,6 @@ from modelport.runtime.core.tensors import Array, Case, Tensors, read_case, writ
 from modelport.runtime.generation.generator import read_rules
 from modelport.runtime.generation.rules import IDS, LOGITS, MASK, POSITIONS, TOKENS, is_language_model
 from modelport.runtime.generation.steppers import forward_inputs
-from modelport.runtime.tasks.rows import left_padded
 
 RECORDING = "recording"
 
@@ -221,3 +220,12 @@ def _without_padding(features: Array) -> Array:
     """The features without their padding: the frames at the end that are all alike."""
     (differing,) = np.nonzero((features != features[:, -1:]).any(0))
     return features[:, : differing[-1] + 2] if differing.size else features
+
+
+def left_padded(texts: Sequence[Sequence[int] | Array], pad: int) -> Tensors:
+    """A batch padded on the left, as a language model takes its prompts."""
+    lengths = np.array([len(text) for text in texts])
+    mask = (np.arange(lengths.max(), 0, -1) <= lengths[:, None]).astype(np.int64)
+    ids = np.full(mask.shape, pad, np.int64)
+    ids[mask > 0] = np.concatenate(texts)
+    return {IDS: ids, MASK: mask}

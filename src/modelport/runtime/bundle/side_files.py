@@ -29,7 +29,7 @@ def files_beside(bundle: Bundle, record: ArtifactRecord, path: str) -> list[str]
         names = sorted(each.relative_to(folder).as_posix() for each in held if not each.name.startswith("."))
         return _listed(bundle, path, names)
     engine = engine_of(record.runtime)
-    patterns = filter(None, (engine.beside, engine.kv_cache_file))
+    patterns = filter(None, (engine.beside, *engine.kv_cache_files))
     names = [str(inner.with_name(each.format(name=inner.name, stem=inner.stem))) for each in patterns]
     return _listed(bundle, path, [name for name in names if os.path.lexists(folder / name)])
 

@@ -70,12 +70,20 @@ class InputError(ModelportError, ValueError):
     exit_status = 2
 
 
+class ContextError(InputError):
+    """An input has more tokens than the model takes."""
+
+
 class VerificationError(ModelportError):
     """No artifact passed, or a bundle failed its checks. Where a search ran, `report` is its Report."""
 
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
         self.report = report
+
+
+class NanError(VerificationError):
+    """A model's scores are NaN for this input."""
 
 
 class StepError(ModelportError):

@@ -12,7 +12,7 @@ class Abandoned(Exception):
 
 
 def check_wanted() -> None:
-    """Raise if nobody waits for the result any more. Call it between the steps of long work."""
+    """Call it between the steps of long work. It raises if nobody waits any more, and in a server lets others run."""
     if (is_abandoned := _is_abandoned.get()) and is_abandoned():
         raise Abandoned
 

@@ -1,4 +1,4 @@
-"""What the cached form calls its file, its inputs and its outputs."""
+"""What the cached form and the paged form call their files, their inputs and their outputs."""
 
 from pathlib import Path
 
@@ -7,6 +7,16 @@ FILLED = "cache_length"  # [1]: the positions of each KV cache that are filled a
 KEPT = "kept"  # Of a language model's new positions, those whose scores are wanted.
 WRITTEN = ".written"  # Ends the name of the output for each KV cache. The first output is the scores.
 
+PAGED_FILE = "{stem}.paged.onnx"
+POOL = "pool"  # [pages, items]: in each page, the keys and values of all layers.
+PAGE_TABLE = "page_table"  # [batch, pages]
+LENGTHS = "lengths"  # [batch]: the positions of each row, with the new ones.
+PAGE_POSITIONS = 32  # The kernels have the same number.
+
 
 def cached_path(entry: Path) -> Path:
     return entry.with_name(CACHED_FILE.format(stem=entry.stem))
+
+
+def paged_path(entry: Path) -> Path:
+    return entry.with_name(PAGED_FILE.format(stem=entry.stem))

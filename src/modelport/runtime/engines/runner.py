@@ -1,10 +1,10 @@
 """Open an artifact with the runtime that it names, and nothing else."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeAlias, cast
+from typing import Any, Literal, Protocol, Self, TypeAlias, cast, runtime_checkable
 
 import numpy as np
 
@@ -31,6 +31,28 @@ class KvCacheRun(Protocol):
         """Takes `count` more positions, and gives the scores of the last `kept`."""
 
     def reorder(self, rows: Array) -> None: ...
+
+
+@runtime_checkable
+class ReusableRun(KvCacheRun, Protocol):
+    """One whose KV cache lies in this process."""
+
+    def copy(self, length: int) -> Self:
+        """A run that has read the first row's first `length` positions."""
+
+    def count_bytes(self, rows: int, shared: int, length: int) -> int:
+        """The memory for so many rows of that length, whose first `shared` positions are the same."""
+
+
+@runtime_checkable
+class JoinableRun(ReusableRun, Protocol):
+    """One that can share a call with the others of its `pool`, whatever their lengths."""
+
+    @property
+    def pool(self) -> Hashable: ...
+
+    def call_together(self, runs: Sequence[Self], inputs: Tensors, count: int, kept: int) -> Array:
+        """`inputs` have the rows of all the runs, and their masks end together."""
 
 
 StartKvCache: TypeAlias = Callable[[Tensors, int], KvCacheRun]  # From the inputs that never change, and the rows.

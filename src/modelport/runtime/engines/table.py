@@ -10,7 +10,7 @@ from importlib import metadata
 from typing import Any
 
 from modelport.runtime.core.errors import install_hint
-from modelport.runtime.engines.kv_cache_names import CACHED_FILE
+from modelport.runtime.engines.kv_cache_names import CACHED_FILE, PAGED_FILE
 
 _HERE = "modelport.runtime.engines"
 # Ends the runtime's name in a manifest, so that a reader which knows nothing of methods refuses the artifact.
@@ -58,7 +58,7 @@ class Engine:
     beside: str = ""  # A file that the runtime reads too, made from the artifact's {name} or {stem}.
     side_files: str = ""  # (path) -> the names of the files that the artifact itself refers to.
     kernels: str = ""  # The module of modelport's own operators for it: `LIBRARY`, `why_no_kernels` and `chosen_path`.
-    kv_cache_file: str = ""  # Like `beside`: the form of an entry that generates with a KV cache, if it has one.
+    kv_cache_files: tuple[str, ...] = ()  # Like `beside`: the forms of an entry that generate with a KV cache.
 
     @property
     def library(self) -> str:
@@ -72,7 +72,7 @@ _BUILT_IN = (
         f"{_HERE}.onnx.runner",
         side_files=f"{_HERE}.onnx.locations:side_files",
         kernels=f"{_HERE}.onnx.kernels",
-        kv_cache_file=CACHED_FILE,
+        kv_cache_files=(CACHED_FILE, PAGED_FILE),
     ),
     Engine("openvino", f"{_HERE}.openvino.runner", (OPENVINO,), beside="{stem}.bin"),
     Engine("torchscript", f"{_HERE}.torch.torchscript", (TORCH,), "torch"),

@@ -2,21 +2,23 @@
 
 import dataclasses
 import functools
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.errors import ContextError, InputError
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.state import Pairs
 from modelport.runtime.core.tensors import Array, Tensors
-from modelport.runtime.engines.runner import StartKvCache
-from modelport.runtime.generation.loop import follow_prompt, generate_tokens
+from modelport.runtime.engines.runner import ReusableRun, StartKvCache
+from modelport.runtime.generation.continuous import Continuation, try_invariance
+from modelport.runtime.generation.loop import Generation, follow_prompt
 from modelport.runtime.generation.options import GenerationOptions, read_options, rules_for
+from modelport.runtime.generation.prompt_cache import PromptCache
 from modelport.runtime.generation.rules import GENERATION_CONFIG, IDS, MASK, RULES, Decoding, GenerationConfig
 from modelport.runtime.generation.scores import DecodingState
 from modelport.runtime.generation.steppers import Cached, CarriedKvCache, Decoded, EntryCall, Recomputed, Stepper
@@ -24,6 +26,7 @@ from modelport.runtime.generation.steppers import Cached, CarriedKvCache, Decode
 StopTest: TypeAlias = Callable[[Sequence[int]], bool]
 
 _CONFIG_KEYS = TypeAdapter(GenerationConfig)
+_SCORE_COPIES = 8  # Of a row's scores, while a token is chosen.
 
 
 @dataclass(frozen=True)
@@ -37,24 +40,6 @@ class DecoderEntry:
     initial: Tensors = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Generation:
-    """A generation whose inputs have been checked. No token of its `steps` is generated until it is asked for."""
-
-    state: DecodingState
-    steps: Iterator[Array]
-
-    def finish(self) -> Array:
-        return deque(self.steps, 1)[0]
-
-    def new_tokens(self) -> Iterator[Array]:
-        shown = self.state.start
-        for tokens in self.steps:
-            if tokens.shape[1] > shown:
-                yield tokens[:, shown:]
-                shown = tokens.shape[1]
-
-
 def read_rules(constants: Mapping[str, Any]) -> tuple[Decoding, GenerationConfig]:
     try:
         return Decoding(**constants[RULES]), _CONFIG_KEYS.validate_python(constants.get(GENERATION_CONFIG, {}))
@@ -63,11 +48,38 @@ def read_rules(constants: Mapping[str, Any]) -> tuple[Decoding, GenerationConfig
 
 
 class TokenGenerator:
-    """Generates tokens with a model's decoder. A language model has no `encoder`."""
+    """Generates tokens with a model's decoder. A language model has no `encoder`.
 
-    def __init__(self, constants: Mapping[str, Any], decoder: DecoderEntry, encoder: EntryCall | None = None) -> None:
+    It keeps up to `prompt_cache_bytes` of recent answers' KV caches, if that changes no score, or if the model
+    `is_exact`: its scores then move no more than they do in the source, between one way of reading a text and another.
+    """
+
+    def __init__(
+        self,
+        constants: Mapping[str, Any],
+        decoder: DecoderEntry,
+        encoder: EntryCall | None = None,
+        prompt_cache_bytes: int = 0,
+        is_exact: bool = False,
+    ) -> None:
         self.rules, self.config = read_rules(constants)
-        self._decoder, self._encoder = decoder, encoder
+        self._is_exact = is_exact
+        self._decoder, self._encoder, self._prompt_cache_bytes = decoder, encoder, prompt_cache_bytes
+
+    @functools.cached_property
+    def is_invariant(self) -> bool:
+        """Whether a text's scores are the same in any company, and however it is read."""
+        has_kv_cache = self.continues_prompt and self._decoder.start_kv_cache is not None
+        return has_kv_cache and try_invariance(self._unpadded, self.config)
+
+    @property
+    def can_read_again(self) -> bool:
+        """Whether a text goes on the same way if its KV cache is dropped, and made again."""
+        return self.is_invariant and not (self.config.rope_switches or self.config.cache_resets)
+
+    @functools.cached_property
+    def _prompt_cache(self) -> PromptCache:
+        return PromptCache(self._prompt_cache_bytes if self.is_invariant or self._is_exact else 0)
 
     @property
     def continues_prompt(self) -> bool:
@@ -85,19 +97,54 @@ class TokenGenerator:
         decoder_prompt: Sequence[int] = (),
     ) -> Generation:
         """Start a generation. A `decoder_prompt` settles what the rules leave to the model, such as the language."""
+        rules, config = self._with_first_token(options.forced_bos_token_id)
         if self._encoder is None:
             prompt, mask = self._checked_prompt(inputs)
-            rules = rules_for(self.rules, self.config, options, prompt.shape[1], is_answer)
+            rules = rules_for(rules, config, options, prompt.shape[1], is_answer)
             stepper, unseen, padding = self.stepper({MASK: mask}), prompt.shape[1], mask.argmax(1)
         else:
-            rules = rules_for(self.rules, self.config, options, None, is_answer)
+            rules = rules_for(rules, config, options, None, is_answer)
             if decoder_prompt:
                 rules = dataclasses.replace(rules, prompt=[[token] for token in decoder_prompt])
             stepper, rows = self._start_decoder(inputs)
             prompt, unseen, padding = follow_prompt(stepper, rows, rules), 1, np.zeros(rows, np.int64)
-        times = self.config.speech if options.return_timestamps else None
-        state = DecodingState(rules, options, prompt.shape[1], padding, self.config.forced, times, is_finished)
-        return Generation(state, generate_tokens(stepper, prompt, unseen, state))
+        times = config.speech if options.return_timestamps else None
+        state = DecodingState(rules, options, prompt.shape[1], padding, config.forced, times, is_finished)
+        if is_answer and isinstance(stepper, Cached) and len(prompt) == 1 and mask.all():
+            return Continuation(self._unpadded, prompt, state, self.is_invariant, self._prompt_cache)
+        return Generation(stepper, prompt, unseen, state)
+
+    def lengths(self, inputs: Mapping[str, Any], options: GenerationOptions) -> tuple[int, int]:
+        """The most tokens that an answer can have in all, and how many of them are new. It checks the prompt."""
+        given = self._checked_prompt(inputs)[0].shape[1] if self.continues_prompt else None
+        longest = rules_for(*self._with_first_token(options.forced_bos_token_id), options, given, True).max_length
+        return longest, longest - (given or 0)
+
+    def _with_first_token(self, token: int | None) -> tuple[Decoding, GenerationConfig]:
+        if token is None:
+            return self.rules, self.config
+        if self.continues_prompt or self.config.speech:
+            raise InputError("Only an encoder-decoder model of text takes forced_bos_token_id. Leave it out.")
+        rules = dataclasses.replace(self.rules, prompt=[self.rules.prompt[0], [token]])
+        return rules, dataclasses.replace(self.config, forced=1)
+
+    def count_bytes(self, rows: int, given: int, length: int) -> int:
+        """About the most memory that a generation takes. Its input has `given` tokens, and it grows to `length`."""
+        decoder, scores = self._decoder, 4 * (self.config.vocabulary or 1 << 16)
+        choosing = rows * (_SCORE_COPIES * scores + 32 * length)
+        if self._encoder is not None:  # The keys and values of the input are as wide as those of the new tokens.
+            state = [spec for spec in decoder.signature.inputs if spec.name in decoder.pairs.values()]
+            position = sum(4 * math.prod(size for size in spec.shape if isinstance(size, int)) for spec in state)
+            return choosing + rows * position * (given + 2 * length)
+        run = decoder.start_kv_cache({}, 1) if decoder.start_kv_cache else None
+        if isinstance(run, ReusableRun):
+            return choosing + run.count_bytes(rows, given, length)
+        return choosing + (rows + 1) * scores * length
+
+    def _unpadded(self) -> Cached:
+        stepper = self.stepper({MASK: np.ones((1, 1), np.int64)})
+        assert isinstance(stepper, Cached)
+        return stepper
 
     def stepper(self, inputs: Tensors) -> Stepper:
         """A new stepper, before its prefill. Of a language model's inputs it takes only the mask."""
@@ -132,7 +179,7 @@ class TokenGenerator:
             raise InputError('A prompt ends in padding. Pad on the left, with the tokenizer\'s padding_side="left".')
         _check_ids(ids, self.config.input_vocabulary or self.config.vocabulary)
         if context and ids.shape[1] >= context:
-            raise InputError(
+            raise ContextError(
                 f"The prompt has {ids.shape[1]:,} tokens, and the model's context of {context:,} must also hold "
                 "its answer. Shorten the prompt."
             )

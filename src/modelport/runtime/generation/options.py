@@ -13,14 +13,15 @@ from modelport.runtime.generation.rules import Decoding, GenerationConfig, Speec
 
 _Count: TypeAlias = Annotated[int, Field(ge=0, le=1 << 30)]
 _Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
+_Penalty: TypeAlias = Annotated[float, Field(ge=-2, le=2)]
 _Rows: TypeAlias = Annotated[int, Field(ge=1, le=64)]
 _Stop: TypeAlias = Annotated[str, Field(min_length=1, max_length=1024)]
 
 _CHOICE_OF_SEARCH = ("do_sample", "num_beams", "num_return_sequences")
 _WAYS_TO_SAMPLE = ("temperature", "top_k", "top_p", "min_p")
-_LIMITS = ("max_new_tokens", "max_length")
+LIMITS = ("max_new_tokens", "max_length")
 _UNSTATED_LENGTH = 20  # The new tokens of transformers' generate(), where nothing states a limit.
-UNSTATED_ANSWER = 256  # And those of its pipelines.
+_UNSTATED_ANSWER = 256  # And those of its pipelines.
 
 
 class GenerationOptions(BaseModel):
@@ -39,6 +40,8 @@ class GenerationOptions(BaseModel):
     min_p: _Share = 0.0
     seed: int | None = None
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
     no_repeat_ngram_size: _Count | None = None
     num_beams: _Rows = 1
     length_penalty: Annotated[float, Field(ge=-16, le=16)] = 1.0
@@ -47,10 +50,16 @@ class GenerationOptions(BaseModel):
     num_return_sequences: _Rows = 1
     eos_token_id: _Count | list[_Count] | None = None
     pad_token_id: _Count | None = None
+    forced_bos_token_id: _Count | None = None
     stop_strings: _Stop | Annotated[list[_Stop], Field(max_length=64)] | None = None
     language: str | None = None
     task: str | None = None
     return_timestamps: bool = False
+
+    @property
+    def rows(self) -> int:
+        """Those that each input takes."""
+        return self.num_beams if self.num_beams > 1 else self.num_return_sequences
 
     @property
     def stops(self) -> list[str]:
@@ -67,7 +76,7 @@ def read_options(given: Mapping[str, Any], config: GenerationConfig, is_answer: 
         raise InputError(f'Generation has no option "{min(unknown)}". It takes {", ".join(OPTION_NAMES)}.')
     if "do_sample" not in asked and asked.keys() & _WAYS_TO_SAMPLE:
         asked["do_sample"] = True
-    overruled = [*(() if is_answer else _CHOICE_OF_SEARCH), *(_LIMITS if asked.keys() & _LIMITS else ())]
+    overruled = [*(() if is_answer else _CHOICE_OF_SEARCH), *(LIMITS if asked.keys() & LIMITS else ())]
     merged = {name: value for name, value in config.defaults.items() if name not in overruled} | asked
     if merged.get("temperature") == 0:
         merged["do_sample"] = False
@@ -110,9 +119,9 @@ def rules_for(
             f"The prompt has {length} tokens, and max_length is {options.max_length}. Give max_new_tokens."
         )
     else:
-        most = length + (UNSTATED_ANSWER if is_answer else _UNSTATED_LENGTH)
+        most = length + (_UNSTATED_ANSWER if is_answer else _UNSTATED_LENGTH)
     stop = [options.eos_token_id] if isinstance(options.eos_token_id, int) else options.eos_token_id
-    for token in (*(stop or ()), options.pad_token_id or 0):
+    for token in (*(stop or ()), options.pad_token_id or 0, options.forced_bos_token_id or 0):
         if config.vocabulary and token >= config.vocabulary:
             raise InputError(f"The token {token} is outside the vocabulary of {config.vocabulary:,}. Check its number.")
     changes: dict[str, Any] = {

@@ -15,6 +15,7 @@ class DecodingState:
     """All that decides one generation but the model. The prompt has `start` tokens, and each row's `padding` is first.
 
     With `times`, it generates timestamps. `is_finished` tells of a row's tokens whether they end in a stop string.
+    `constrain` takes the scores, the new tokens and which rows have ended, and rules out what a grammar forbids.
     """
 
     rules: Decoding
@@ -24,6 +25,7 @@ class DecodingState:
     forced: int = 0
     times: Speech | None = None
     is_finished: Callable[[Sequence[int]], bool] | None = None
+    constrain: Callable[[Array, Array, Array], None] | None = None
 
     def ends(self, tokens: Array) -> Array:
         """For each row, whether its last token ends it."""
@@ -41,6 +43,10 @@ def by_the_rules(scores: Array, tokens: Array, state: DecodingState) -> Array:
         paddings = state.padding.repeat(len(tokens) // len(state.padding))
         for row, before, padding in zip(scores, tokens, paddings, strict=True):
             _by_what_came_before(row, before, padding, rules)
+    if state.options.presence_penalty or state.options.frequency_penalty:
+        for row, generated in zip(scores, tokens[:, state.start :], strict=True):
+            seen, counts = np.unique(generated, return_counts=True)
+            row[seen] -= state.options.presence_penalty + state.options.frequency_penalty * counts
     scores[:, [*rules.suppress, *(rules.suppress_first if place == state.start else ())]] = -np.inf
     scores[:, [*rules.stop] if place < rules.min_length else []] = -np.inf
     if state.times:

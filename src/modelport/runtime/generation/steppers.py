@@ -1,7 +1,6 @@
 """The ways to get a model's scores for the next token, and to remember the tokens before it."""
 
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -11,7 +10,7 @@ from modelport.runtime.core.interruption import check_wanted
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.state import Pairs, fit_state, next_state
 from modelport.runtime.core.tensors import Array, Tensors
-from modelport.runtime.engines.runner import KvCacheRun
+from modelport.runtime.engines.runner import JoinableRun, KvCacheRun
 from modelport.runtime.generation.rules import IDS, LOGITS, MASK, POSITIONS, TOKENS, GenerationConfig
 
 EntryCall: TypeAlias = Callable[[Tensors], Tensors]
@@ -32,39 +31,73 @@ class Cached:
 
     def __init__(self, start: Callable[[int], KvCacheRun], mask: Array, config: GenerationConfig) -> None:
         self._start, self._mask, self._config = start, mask, config
-        self._run, self._seen = start(len(mask)), 0
+        self.run, self.seen = start(len(mask)), 0
         self._tokens = np.empty((len(mask), 0), np.int64)  # Kept only if they may have to be read again.
 
     def advance(self, tokens: Array, kept: int = 1) -> Array:
-        end = self._seen + tokens.shape[1]
-        self._mask, scores = _with_ones(self._mask, end), []
+        end, scores = self.seen + tokens.shape[1], []
+        if any(0 < self.seen <= length < end for length in self._config.cache_resets):
+            tokens = np.concatenate([self._tokens, tokens], 1)
+            self.run, self.seen, self._tokens = self._start(len(tokens)), 0, tokens[:, :0]
+        while True:
+            count = self.first_chunk(tokens.shape[1], _MOST_AT_ONCE)
+            chunk, tokens = tokens[:, :count], tokens[:, count:]
+            wanted = max(0, min(count, kept - tokens.shape[1]))
+            scores.append(self.run(self.take(chunk), count, max(wanted, 1))[:, :wanted])
+            if not tokens.size:
+                return scores[0] if len(scores) == 1 else np.concatenate(scores, 1)
+            check_wanted()
+
+    def take(self, tokens: Array) -> Tensors:
+        """Count these tokens as seen, and give the inputs of the call that reads them."""
+        count = tokens.shape[1]
+        self.seen += count
+        self._mask = _with_ones(self._mask, self.seen)
         if self._config.cache_resets:
             self._tokens = np.concatenate([self._tokens, tokens], 1)
-        if any(0 < self._seen <= length < end for length in self._config.cache_resets):
-            self._run, self._seen, tokens = self._start(len(tokens)), 0, self._tokens
-        first = max(_MOST_AT_ONCE, self._up_to_last_switch(end))
-        for start, stop in itertools.pairwise([0, *range(first, tokens.shape[1], _MOST_AT_ONCE), tokens.shape[1]]):
-            part = tokens[:, start:stop]
-            count, self._seen = part.shape[1], self._seen + part.shape[1]
-            mask, wanted = self._mask[:, : self._seen], min(count, kept - (end - self._seen))
-            positions = (mask.cumsum(1)[:, -count:] - 1) * mask[:, -count:]
-            found = self._run({IDS: part, MASK: mask, POSITIONS: positions}, count, max(wanted, 1))
-            if wanted > 0:
-                scores.append(found)
-            check_wanted()
-        return scores[0] if len(scores) == 1 else np.concatenate(scores, 1)
+        mask = self._mask[:, : self.seen]
+        return {IDS: tokens, MASK: mask, POSITIONS: (mask.cumsum(1)[:, -count:] - 1) * mask[:, -count:]}
+
+    def resume(self, run: KvCacheRun, tokens: Array) -> None:
+        """Go on from a run that has read these first tokens."""
+        self.run = run
+        self.take(tokens)
+
+    def side_at(self, length: int) -> int:
+        """How many rotary switches a text of this length has passed."""
+        return sum(switch < length for switch in self._config.rope_switches)
+
+    @property
+    def is_at_reset(self) -> bool:
+        return self.seen in self._config.cache_resets
+
+    def first_chunk(self, count: int, most: int) -> int:
+        """How many of the next `count` tokens to read at once."""
+        return count if count <= most else min(count, max(most, self._up_to_last_switch(self.seen + count)))
 
     def _up_to_last_switch(self, end: int) -> int:
         """The new tokens that a prefill's first chunk needs, so that all have the RoPE frequencies of the whole."""
-        if not self._config.rope_switches or end - self._seen <= _MOST_AT_ONCE:
+        if not self._config.rope_switches:
             return 0
-        lengths = self._mask[:, :end].cumsum(1).max(0)
+        lengths = _with_ones(self._mask, end)[:, :end].cumsum(1).max(0)
         passed = [length for length in self._config.rope_switches if length < lengths[-1]]
-        return int(np.argmax(lengths > max(passed))) + 1 - self._seen if passed else 0
+        return int(np.argmax(lengths > max(passed))) + 1 - self.seen if passed else 0
 
     def reorder(self, rows: Array) -> None:
         self._mask, self._tokens = self._mask[rows], self._tokens[rows]
-        self._run.reorder(rows)
+        self.run.reorder(rows)
+
+
+def advance_together(steppers: Sequence[Cached], tokens: Sequence[Array]) -> list[Array]:
+    """One more token for each row of each stepper, in one call. Only the masks are padded."""
+    runs = [each.run for each in steppers if isinstance(each.run, JoinableRun)]
+    taken = [stepper.take(own) for stepper, own in zip(steppers, tokens, strict=True)]
+    inputs = {name: np.concatenate([each[name] for each in taken]) for name in (IDS, POSITIONS)}
+    inputs[MASK] = np.zeros((len(inputs[IDS]), max(each.seen for each in steppers)), np.int64)
+    starts = np.cumsum([len(each) for each in tokens[:-1]], dtype=np.int64)
+    for mask, each in zip(np.split(inputs[MASK], starts), taken, strict=True):
+        mask[:, -each[MASK].shape[1] :] = each[MASK]
+    return np.split(runs[0].call_together(runs, inputs, 1, 1)[:, 0], starts)
 
 
 class Recomputed:

@@ -11,11 +11,17 @@ from modelport.runtime.engines.runner import KvCacheRun, kv_cache_of
 from modelport.runtime.generation.generator import DecoderEntry, StopTest, TokenGenerator
 from modelport.runtime.generation.rules import DECODER, ENCODER, FORWARD, generates, is_language_model
 from modelport.runtime.model.runners import Runners
+from modelport.runtime.rpc.memory import default_memory_limit
 from modelport.runtime.tasks.record import TOKENIZER, TextPreprocessing
+
+_MACHINE_SHARE = 32  # The prompt cache takes one part in so many of the memory, unless it is given a size.
 
 
 def open_generator(
-    runners: Runners, entries: Mapping[str, Callable[..., Tensors]], constants: Mapping[str, Any]
+    runners: Runners,
+    entries: Mapping[str, Callable[..., Tensors]],
+    constants: Mapping[str, Any],
+    prompt_cache_mb: float | None = None,
 ) -> TokenGenerator:
     if not generates(entries, constants):
         raise InputError(
@@ -33,7 +39,9 @@ def open_generator(
     initial = read_stored(runners.bundle, record.initial_state).inputs if record.initial_state else {}
     keeper = start_kv_cache if kv_cache_of(runners[name]) else None
     decoder = DecoderEntry(lambda inputs: entries[name](**inputs), record.signature, keeper, record.state, initial)
-    return TokenGenerator(constants, decoder, None if name == FORWARD else lambda inputs: entries[ENCODER](**inputs))
+    encoder = None if name == FORWARD else lambda inputs: entries[ENCODER](**inputs)
+    cache_bytes = default_memory_limit() // _MACHINE_SHARE if prompt_cache_mb is None else int(prompt_cache_mb * 1e6)
+    return TokenGenerator(constants, decoder, encoder, cache_bytes, runners.record.precision == "fp32")
 
 
 def open_stop_test(bundle: Bundle, stops: Sequence[str]) -> StopTest | None:

@@ -43,7 +43,8 @@ _LOAD_ATTEMPTS = 20
 class LoadedModel:
     """Calling it calls its only entry, `forward` or `serving_default`. `artifact` names the artifact in use.
 
-    `task` names what `predict` does, or is None for a model that takes only tensors.
+    `task` names what `predict` does, or is None for a model that takes only tensors. Set
+    `prompt_cache_mb`, before the first answer, to change how much a language model keeps of recent prompts.
     """
 
     def __init__(self, runners: Runners) -> None:
@@ -53,6 +54,7 @@ class LoadedModel:
         self._entries = open_entries(runners)
         self.entries = tuple(self._entries)
         self.constants: dict[str, Any] = copy.deepcopy(manifest.constants)
+        self.prompt_cache_mb: float | None = None
         self._bundle = bundle  # A snapshot, whose files last as long as it does.
         self._runners = runners
         self._initial: dict[str, Tensors] = {}
@@ -137,10 +139,10 @@ class LoadedModel:
 
     @functools.cached_property
     def _generator(self) -> TokenGenerator:
-        return open_generator(self._runners, self._entries, self.constants)
+        return open_generator(self._runners, self._entries, self.constants, self.prompt_cache_mb)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LoadedModel, (self._runners,), {"constants": self.constants}
+        return LoadedModel, (self._runners,), {"constants": self.constants, "prompt_cache_mb": self.prompt_cache_mb}
 
     def __repr__(self) -> str:
         return f"<modelport {self.artifact}: {', '.join(self.entries)}>"

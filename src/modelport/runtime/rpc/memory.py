@@ -24,5 +24,9 @@ def default_memory_limit() -> int:
 def give_back_memory() -> None:
     """glibc keeps what a step has freed, which would add to every later step's peak."""
     gc.collect(1)
+    trim_heap()
+
+
+def trim_heap() -> None:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -1,170 +1,152 @@
-"""`/predict` and OpenAI's `/v1/embeddings`: the bundle's task over HTTP."""
+"""One bundle's task, answered in the scheduler."""
 
 import base64
 import binascii
+import contextlib
 import functools
 import itertools
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
-
-from pydantic import BaseModel, ConfigDict
-from starlette.requests import Request
-from starlette.responses import Response
+from typing import Any
 
 from modelport.runtime.core.errors import InputError
-from modelport.runtime.server.batcher import Batcher, Waiting
-from modelport.runtime.server.bodies import parse, reply
-from modelport.runtime.server.fields import refuse_cut, refuse_unread
-from modelport.runtime.server.limits import (
-    MOST_CHARACTERS,
-    MOST_PIXELS,
-    MOST_SECONDS,
-    Refused,
-    ServerLimits,
-    check_size,
-)
+from modelport.runtime.core.interruption import check_wanted
+from modelport.runtime.generation.rules import TOKENS
+from modelport.runtime.server.costs import cost_of, count_rows, largest
+from modelport.runtime.server.limits import MOST_CHARACTERS, MOST_PIXELS, Refused, ServerLimits, check_size
+from modelport.runtime.server.scheduler import Job
+from modelport.runtime.server.sequences import answer_prompts
+from modelport.runtime.server.ticket import TICKET
 from modelport.runtime.tasks.chat import is_chat
 from modelport.runtime.tasks.kinds.context import Answer
 from modelport.runtime.tasks.plain import json_bytes
 from modelport.runtime.tasks.predictor import TaskPredictor
-from modelport.runtime.tasks.texts import as_text
+from modelport.runtime.tasks.texts import as_text, count_characters
 
 _MOST_NEW_TOKENS = 1024
-
-
-class PredictBody(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    inputs: Any
-    parameters: dict[str, Any] = {}
-
-
-class EmbeddingsBody(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    input: Any
-    prompt_name: str | None = None
-    encoding_format: Literal["float", "base64"] | None = None
-    dimensions: int | None = None
+_BASE64_CHUNK = 1 << 20
 
 
 class TaskRoutes:
-    def __init__(self, predictor: TaskPredictor | None, name: str, batcher: Batcher, limits: ServerLimits) -> None:
-        self._known, self._name, self._batcher, self._limits = predictor, name, batcher, limits
+    """`note_size` is told the inputs of each call of the model."""
+
+    def __init__(
+        self, predictor: TaskPredictor | None, name: str, limits: ServerLimits, note_size: Callable[[float], None]
+    ) -> None:
+        self.name, self.limits, self.note_size = name, limits, note_size
+        self._known = predictor
+        if predictor:
+            _open_tokenizers(predictor)
 
     @property
     def predictor(self) -> TaskPredictor:
         if self._known is None:
-            raise Refused(404, f"This model has no task, so it takes only tensors, at /v2/models/{self._name}/infer.")
+            raise Refused(404, f"This model has no task, so it takes only tensors, at /v2/models/{self.name}/infer.")
         return self._known
 
-    async def predict(self, request: Request, body: bytes) -> Response:
-        """The body is JSON, or for a model of images or audio the file itself."""
-        predictor, options = self.predictor, dict[str, Any]()
-        if predictor.record.medium != "text" and not body.lstrip().startswith(b"{"):
-            inputs: Any = body
-        else:
-            given = parse(PredictBody, body)
-            inputs, options = given.inputs, given.parameters
-        answers = await self.answer(inputs if isinstance(inputs, list) and not is_chat(inputs) else [inputs], options)
-        note = predictor.describe_notes(answers)
-        outputs = predictor.as_pipeline_gives([each.value for each in answers], inputs, options)
-        return reply({"outputs": outputs, "warnings": [note] if note else []})
-
-    async def embeddings(self, request: Request, body: bytes) -> Response:
-        if (self.predictor.record.name, self.predictor.record.medium) != ("embed", "text"):
-            raise Refused(404, "This model does not embed text. Use /predict.")
-        given = parse(EmbeddingsBody, body)
-        refuse_unread(given.model_extra or {}, {})
-        texts = given.input if isinstance(given.input, list) else [given.input]
-        if not texts or not all(isinstance(text, str) for text in texts):
-            raise InputError("input must be a text or a list of texts. Token numbers would be another tokenizer's.")
-        # OpenAI's vectors have length 1, so its clients rank by the dot product.
-        answers = await self.answer(texts, {"normalize_embeddings": True, "prompt_name": given.prompt_name})
-        refuse_cut(answers)
-        if given.dimensions not in (None, width := len(answers[0].value)):
-            raise InputError(f"dimensions is {given.dimensions}, and this model's vectors have {width}. Leave it out.")
-        vectors = [each.value for each in answers]
-        if given.encoding_format == "base64":
-            vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
-        data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
-        tokens = sum(each.tokens for each in answers)
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return reply({"object": "list", "model": self._name, "data": data, "usage": usage})
-
-    async def models(self, request: Request, body: bytes) -> Response:
-        return reply({"object": "list", "data": [{"id": self._name, "object": "model", "created": 0, "owned_by": ""}]})
+    def does(self, task: str | None, medium: str | None) -> bool:
+        """None stands for any."""
+        record = self._known.record if self._known else None
+        return record is not None and task in (None, record.name) and medium in (None, record.medium)
 
     async def answer(self, items: Sequence[Any], options: dict[str, Any]) -> list[Answer]:
-        labels = options.get("candidate_labels")
-        each = labels.count(",") + 1 if isinstance(labels, str) else len(labels) if isinstance(labels, list) else 1
-        each *= _largest(options, "num_beams", "num_return_sequences")
-        check_size(len(items) * each, self._limits.inputs, "inputs")
-        check_size(_largest(options, "max_new_tokens", "max_length"), _MOST_NEW_TOKENS, "new tokens to generate")
-        key = json_bytes(options)
-        check_size(len(key), MOST_CHARACTERS, "characters of parameters")
-        if self.predictor.record.medium == "text":
-            items = [item if is_chat(item) else as_text(item) for item in items]
-            sizes = (len(json_bytes(item) if is_chat(item) else "".join(item)) for item in items)
-            check_size(max(sizes, default=0), MOST_CHARACTERS, "characters in one text")
+        ticket, predictor = TICKET.get(), self.predictor
+        rows = len(items) * count_rows(options)
+        check_size(max(rows, len(items)), self.limits.inputs, "inputs")
+        check_size(largest(options, "max_new_tokens", "max_length"), _MOST_NEW_TOKENS, "new tokens to generate")
+        settings = await ticket.read(lambda: json_bytes(options))
+        check_size(len(settings), MOST_CHARACTERS, "characters of parameters")
+        sizes: Sequence[float]
+        if predictor.record.medium == "text":
+            items, sizes = await ticket.read(lambda: read_texts(items))
         else:
-            items = [_content(item) for item in items]
-        # With company, what a seed draws would depend on it, and a recording could not be dropped by itself.
-        joins = "seed" not in options and not self.predictor.tells_times
-        answers: list[Answer] = await self._batcher.submit(
-            Waiting(functools.partial(self._run, options), key if joins else None, items, len(items) * each)
-        )
+            items, sizes = await ticket.run(functools.partial(self._save_files, items, ticket.folder()))
+        if predictor.continues_prompt:
+            return await answer_prompts(predictor.context, items, options, self.note_size)
+        cost = cost_of(predictor, sizes, options, len(settings))
+        ticket.reserve(cost.memory)
+        # A generation's answer must not depend on its company, and a recording could not be dropped by itself.
+        key = None if predictor.record.outputs == (TOKENS,) else (self.name, settings)
+        job = Job(ticket.account, functools.partial(self._run, options), items, cost.tokens, rows, key)
+        try:
+            answers: list[Answer] = await ticket.submit(job)
+        except InputError as error:
+            if predictor.record.medium == "text":
+                raise
+            raise type(error)(str(error).replace(f"{ticket.folder()}/", "")) from None
         return answers
 
     def _run(self, options: dict[str, Any], requests: Sequence[Sequence[Any]]) -> list[list[Answer]]:
-        if self.predictor.record.medium == "text":
-            answers = iter(self.predictor.answers([item for items in requests for item in items], options))
-        else:
-            answers = iter(self._from_files(options, requests))
-        return [list(itertools.islice(answers, len(items))) for items in requests]
+        items = [item for own in requests for item in own]
+        answers = iter(self.predictor.answers(items, options))
+        self.note_size(len(items))
+        return [list(itertools.islice(answers, len(own))) for own in requests]
 
-    def _from_files(self, options: dict[str, Any], requests: Sequence[Sequence[bytes]]) -> list[Answer]:
-        """What was sent is saved under names of ours, so it goes through the readers of files and their checks."""
-        with tempfile.TemporaryDirectory(prefix="modelport-") as folder:
-            paths: list[Path] = []
-            for contents in requests:
-                own = [Path(folder, f"input {len(paths) + number}") for number in range(1, len(contents) + 1)]
-                for path, content in zip(own, contents, strict=True):
-                    path.write_bytes(content)
-                (_check_images if self.predictor.record.medium == "image" else _check_audio)(own)
-                paths += own
+    def _save_files(self, items: Sequence[Any], folder: Path) -> tuple[list[Path], list[float]]:
+        """What was sent is saved under names of ours, so it goes through the readers of files and their checks.
+
+        Sizes are checked first, since a small file can unpack to a great deal.
+        """
+        is_image = self.predictor.record.medium == "image"
+        paths, sizes = [folder / f"input {number}" for number in range(1, len(items) + 1)], list[float]()
+        for path, item in zip(paths, items, strict=True):
+            _save(item, path)
             try:
-                return self.predictor.answers(paths, options)
+                sizes.append(_measure(path, is_image))
             except InputError as error:
                 raise InputError(str(error).replace(f"{folder}/", "")) from None
+            if is_image:
+                check_size(sizes[-1], MOST_PIXELS, "pixels in one image")
+            else:
+                check_size(sum(sizes), self.limits.audio_seconds, "seconds of audio")
+        return paths, sizes
 
 
-def _largest(options: dict[str, Any], *names: str) -> int:
-    more = options.get("generate_kwargs")
-    places = (options, more) if isinstance(more, dict) else (options,)
-    return max([1, *(value for place in places for name in names if isinstance(value := place.get(name), int))])
+def read_texts(items: Sequence[Any]) -> tuple[list[Any], list[int]]:
+    """Each as a text, a pair or a chat, and their characters."""
+    texts, sizes = [], []
+    for item in items:
+        check_wanted()
+        sizes.append(count_characters(item))
+        check_size(sizes[-1], MOST_CHARACTERS, "characters in one text")
+        texts.append(item if is_chat(item) else as_text(item))
+    return texts, sizes
 
 
-def _content(item: Any) -> bytes:
+def _save(item: Any, path: Path) -> None:
     """A text in a request is never taken for a path or a URL."""
+    check_wanted()
     if isinstance(item, bytes):
-        return item
+        path.write_bytes(item)
+        return
     try:
-        return base64.b64decode(item.partition(";base64,")[2] if item.startswith("data:") else item, validate=True)
+        first = item.index(";base64,") + len(";base64,") if item.startswith("data:") else 0
+        with path.open("wb") as file:
+            for start in range(first, len(item), _BASE64_CHUNK):
+                file.write(base64.b64decode(item[start : start + _BASE64_CHUNK], validate=True))
     except (AttributeError, ValueError, binascii.Error):
         raise InputError("An input must be a file's content in base64. The server opens no path and no URL.") from None
 
 
-def _check_images(paths: Sequence[Path]) -> None:
-    """Check sizes by the headers, since a small file can unpack to a great deal. The reader refuses what has none."""
-    from modelport.runtime.media.images import count_pixels
+def _measure(path: Path, is_image: bool) -> float:
+    if is_image:
+        from modelport.runtime.media.images import count_pixels
 
-    check_size(max(map(count_pixels, paths), default=0), MOST_PIXELS, "pixels in one image")
-
-
-def _check_audio(paths: Sequence[Path]) -> None:
+        return count_pixels(path)
     from modelport.runtime.media.audio import count_seconds
 
-    check_size(sum(map(count_seconds, paths)), MOST_SECONDS, "seconds of audio")
+    return count_seconds(path)
+
+
+def _open_tokenizers(predictor: TaskPredictor) -> None:
+    """Opening one holds the interpreter's lock for a good part of a second, so no request may be the first."""
+    context, record = predictor.context, predictor.record
+    with contextlib.suppress(InputError):
+        if record.name == "generate":
+            _ = context.generator.is_invariant, record.chats and context.chat_encoder, context.vocabulary
+        elif record.name in ("entities", "answer"):
+            predictor.answers([("a", "b") if record.name == "answer" else "a"], {})
+        elif record.name == "transcribe" or record.text:
+            _ = context.texts.whole_tokenizer
+        if record.name == "classify" and record.text:
+            predictor.answers(["a"], {"candidate_labels": ["b"]})

@@ -1,151 +1,181 @@
-"""OpenAI's `/v1/chat/completions` and `/v1/completions`. Generations take turns, a token each."""
+"""OpenAI's `/v1/chat/completions` and `/v1/completions`."""
 
 import asyncio
+import dataclasses
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any, Literal, TypeVar
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from modelport.runtime.core.errors import InputError, ModelportError
-from modelport.runtime.server.batcher import Batcher, Waiting
-from modelport.runtime.server.bodies import parse, reply
-from modelport.runtime.server.fields import refuse_unread
-from modelport.runtime.server.limits import MOST_CHARACTERS, Refused, ServerLimits, check_size
+from modelport.runtime.server.bodies import parse
+from modelport.runtime.server.choices import LOGPROB_BYTES, Choice, Delta
+from modelport.runtime.server.completion_body import ChatBody, TextBody, check_options
+from modelport.runtime.server.limits import MOST_CHARACTERS, check_size
+from modelport.runtime.server.models import Models
+from modelport.runtime.server.refusals import as_refusal, error_body
+from modelport.runtime.server.responses import reply
+from modelport.runtime.server.sequences import Sequences, read_prompts
+from modelport.runtime.server.ticket import TICKET
 from modelport.runtime.tasks.chat import as_messages
+from modelport.runtime.tasks.kinds.generate import Prompt
 from modelport.runtime.tasks.plain import json_bytes
-from modelport.runtime.tasks.predictor import TaskPredictor
-from modelport.runtime.tasks.replies import Reply
 
-T = TypeVar("T")
-
-_AT_ONCE = 4  # Generations, each of which holds a cache. The others wait.
-_LONGEST_REPLY = 32768  # Tokens.
-_SAME_NAME = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed"}
-# What is not offered, with the values at which each changes nothing.
-_IDLE: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "logit_bias": ({},),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "echo": (False,),
-    "suffix": ("",),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "parallel_tool_calls": (True, False),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "verbosity": ("medium",),
-}
-
-
-class CompletionBody(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    messages: Any = None
-    prompt: str | list[str] | None = None
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    stop: str | list[str] | None = None
-    stream: bool | None = None
-    stream_options: dict[str, Any] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-
-    def options(self) -> dict[str, Any]:
-        more = self.model_extra or {}
-        refuse_unread({name: value for name, value in more.items() if name not in _SAME_NAME}, _IDLE)
-        limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        check_size(limit or 0, _LONGEST_REPLY, "new tokens to generate")
-        own = {"max_new_tokens": limit, "stop_strings": self.stop, "chat_template_kwargs": self.chat_template_kwargs}
-        return own | {name: more[name] for name in _SAME_NAME & more.keys()} | {"num_beams": 1 if self.stream else None}
+_DELTA_BYTES = 300
+_DELTAS_AT_ONCE = 32
 
 
 class CompletionRoutes:
-    def __init__(self, predictor: TaskPredictor | None, name: str, batcher: Batcher, limits: ServerLimits) -> None:
-        self._predictor, self._name, self._batcher, self._limits = predictor, name, batcher, limits
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+    def __init__(self, models: Models) -> None:
+        self._models = models
 
     async def chat(self, request: Request, body: bytes) -> Response:
-        given = parse(CompletionBody, body)
-        refuse_unread({"prompt": given.prompt}, {})
-        messages = [
-            each | {"role": "system"} if each["role"] == "developer" else each for each in as_messages(given.messages)
-        ]
-        check_size(len(json_bytes(messages)), MOST_CHARACTERS, "characters of messages")
-        return await self._answer("chat", given, [messages])
+        given = await parse(ChatBody, body)
+
+        def read() -> list[Any]:
+            check_size(len(json_bytes(given.messages)), MOST_CHARACTERS, "characters of messages")
+            messages = as_messages(given.messages)
+            return [[each | {"role": "system"} if each["role"] == "developer" else each for each in messages]]
+
+        return await self._answer(request, given, await TICKET.get().read(read))
 
     async def completions(self, request: Request, body: bytes) -> Response:
-        given = parse(CompletionBody, body)
-        refuse_unread({"messages": given.messages, "chat_template_kwargs": given.chat_template_kwargs}, {})
-        prompts = [given.prompt] if isinstance(given.prompt, str) else given.prompt
-        if not prompts:
-            raise InputError("prompt must be a text or a list of texts.")
-        check_size(len(prompts), self._limits.inputs, "prompts")
-        check_size(max(map(len, prompts)), MOST_CHARACTERS, "characters in one prompt")
-        return await self._answer("text", given, prompts)
+        given = await parse(TextBody, body)
+        return await self._answer(request, given, await TICKET.get().read(given.prompts))
 
-    async def _answer(self, kind: Literal["chat", "text"], given: CompletionBody, items: list[Any]) -> Response:
-        predictor, options = self._predictor, given.options()
-        if predictor is None or (predictor.record.name, predictor.record.medium) != ("generate", "text"):
-            raise Refused(404, "This model does not generate text for a prompt. Use /predict.")
-        replies = [await self._run(lambda item=item: predictor.reply(item, options)) for item in items]  # type: ignore[misc]
-        title = "text_completion" if kind == "text" else "chat.completion" + ".chunk" * bool(given.stream)
-        prefix = "chatcmpl" if kind == "chat" else "cmpl"
-        identifier = f"{prefix}-{secrets.token_hex(12)}"
-        head = {"id": identifier, "object": title, "created": int(time.time()), "model": self._name}
-        if given.stream:
-            events = self._events(kind, replies, bool((given.stream_options or {}).get("include_usage")))
-            lines = (b"data: %b\n\n" % (json_bytes(head | event) if event else b"[DONE]") async for event in events)
-            return StreamingResponse(lines, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
-        choices = []
-        for index, each in enumerate(replies):
-            text = "".join([piece async for piece in self._pieces(each)])
-            said = {"text": text} if kind == "text" else {"message": {"role": "assistant", "content": text}}
-            choices.append(_choice(index, said, each))
-        return reply(head | {"choices": choices, "usage": _usage(replies)})
+    async def _answer(self, request: Request, given: ChatBody | TextBody, items: list[Any]) -> Response:
+        task = self._models.choose(given.model, "generate", "text", "generate text for a prompt")
+        ticket, options, copies, top = TICKET.get(), given.options(), given.n or 1, given.top
+        check_size(len(items) * copies, task.limits.inputs, "prompts")
+        await ticket.read(lambda: check_options(options))
+        context = task.predictor.context
+        sequences = Sequences(context, task.note_size)
+        token_bytes = _DELTA_BYTES + (0 if top is None else LOGPROB_BYTES * (top + 1))
+        prompts = sequences.admit(await read_prompts(context, items, options, is_reply=True), copies, token_bytes)
+        completion = _Completion(isinstance(given, ChatBody), task.name, bool(given.stream))
+        ticket.cleanup.push_async_callback(completion.close)
+        for prompt in prompts:
+            for copy in range(copies):
+                completion.choices.append(
+                    Choice(len(completion.choices), context, _reseeded(prompt, copy), top, completion.tell)
+                )
+        if not given.stream:
+            await sequences.run(completion.choices)
+            is_quick = top is None and len(completion.choices) == 1
+            whole = completion.whole(copies) if is_quick else await ticket.run(lambda: completion.whole(copies))
+            return reply(whole)
+        await completion.start(sequences)  # What is wrong with the options shows by then, and still gets its status.
+        has_usage = bool((given.stream_options or {}).get("include_usage"))
+        events = completion.events(copies if has_usage else None, request.scope["path"])
+        return StreamingResponse(events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
 
-    async def _events(self, kind: str, replies: list[Reply], has_usage: bool) -> AsyncIterator[dict[str, Any] | None]:
-        def said(**delta: str) -> dict[str, Any]:
-            return {"text": delta.get("content", "")} if kind == "text" else {"delta": delta}
 
+def _reseeded(prompt: Prompt, copy: int) -> Prompt:
+    """Each of a prompt's choices has a seed of its own, and the first has the request's."""
+    if not copy or prompt.options.seed is None:
+        return prompt
+    seed = prompt.options.seed + (copy << 48)
+    return dataclasses.replace(prompt, options=prompt.options.model_copy(update={"seed": seed}))
+
+
+class _Completion:
+    def __init__(self, is_chat: bool, model: str, is_streamed: bool) -> None:
+        self.choices: list[Choice] = []
+        self._is_chat, self._is_streamed = is_chat, is_streamed
+        self._deltas: list[Delta] = []
+        self._running: asyncio.Future[None] = asyncio.Future()
+        self._loop, self._has_news = asyncio.get_running_loop(), asyncio.Event()
+        title = "chat.completion" + ".chunk" * is_streamed if is_chat else "text_completion"
+        identifier = f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}"
+        self._head = {"id": identifier, "object": title, "created": int(time.time()), "model": model}
+
+    def tell(self, delta: Delta) -> None:
+        """The scheduler's threads call this. They never wait for a client to read."""
+        self._deltas.append(delta)
+        if self._is_streamed:
+            self._loop.call_soon_threadsafe(self._has_news.set)
+
+    async def start(self, sequences: Sequences) -> None:
+        """Generate in the background. Returns once the first choice has begun."""
+        self._running = asyncio.ensure_future(sequences.run(self.choices))
+        self._running.add_done_callback(lambda _: self._has_news.set())
+        await self._has_more()
+
+    async def _has_more(self) -> bool:
+        while not self._deltas and not self._running.done():
+            await self._has_news.wait()
+            self._has_news.clear()
+        if not self._deltas:
+            self._running.result()
+        return bool(self._deltas)
+
+    async def close(self) -> None:
+        self._running.cancel()
+        await asyncio.gather(self._running, return_exceptions=True)
+        self.choices, self._deltas = [], []  # They refer to this, and the cycle would keep their KV caches.
+
+    async def events(self, copies: int | None, path: str) -> AsyncIterator[bytes]:
+        """With `copies`, the choices of each prompt, the last event has the usage."""
         try:
-            for index, each in enumerate(replies):
-                yield {"choices": [_choice(index, said(role="assistant", content=""))]}
-                async for piece in self._pieces(each):
-                    yield {"choices": [_choice(index, said(content=piece))]}
-                yield {"choices": [_choice(index, said(), each)]}
-        except ModelportError as error:  # The status has been sent.
-            yield {"error": {"message": str(error), "type": "server_error", "param": None, "code": None}}
+            while await self._has_more():
+                some = self._deltas[:_DELTAS_AT_ONCE]
+                del self._deltas[: len(some)]
+                yield b"".join(map(self._event, some))
+                if self._deltas:
+                    await asyncio.sleep(0)
+        except Exception as error:  # The status has been sent.
+            yield _line(error_body(as_refusal(error, path), path))
             return
-        if has_usage:
-            yield {"choices": [], "usage": _usage(replies)}
-        yield None
+        if copies:
+            yield _line(self._head | {"choices": [], "usage": _usage(self.choices, copies)})
+        yield b"data: [DONE]\n\n"
 
-    async def _pieces(self, reply: Reply) -> AsyncIterator[str]:
-        pieces: Iterator[str] = iter(reply)
-        async with self._turns:
-            while (piece := await self._run(lambda: next(pieces, None))) is not None:
-                if piece:
-                    yield piece
+    def _event(self, delta: Delta) -> bytes:
+        """The reason comes in an event of its own."""
+        parts = [delta]
+        if delta.finish_reason and (delta.text or delta.tokens):
+            parts = [dataclasses.replace(delta, finish_reason=None), Delta(delta.choice, "", [], delta.finish_reason)]
+        return b"".join(_line(self._head | {"choices": [self._described(each)]}) for each in parts)
 
-    async def _run(self, work: Callable[[], T]) -> T:
-        result: T = await self._batcher.submit(Waiting(lambda _: [work()], None, None, 1))
-        return result
+    def whole(self, copies: int) -> dict[str, Any]:
+        own: list[list[Delta]] = [[] for _ in self.choices]
+        for delta in self._deltas:
+            own[delta.choice.index].append(delta)
+        joined = [_joined(deltas) for deltas in own]
+        return self._head | {"choices": list(map(self._described, joined)), "usage": _usage(self.choices, copies)}
+
+    def _described(self, delta: Delta) -> dict[str, Any]:
+        choice, logprobs = delta.choice, None
+        if choice.top is not None and (delta.tokens or not self._is_streamed):
+            logprobs = choice.chat_logprobs(delta.tokens) if self._is_chat else choice.text_logprobs(delta.tokens)
+        said: dict[str, Any]
+        if not self._is_chat:
+            said = {"text": delta.text or ""}
+        elif not self._is_streamed:
+            said = {"message": {"role": "assistant", "content": delta.text}}
+        elif delta.text is None:
+            said = {"delta": {"role": "assistant", "content": ""}}
+        else:
+            said = {"delta": {} if delta.finish_reason else {"content": delta.text}}
+        return {"index": choice.index, **said, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
 
-def _choice(index: int, said: dict[str, Any], ended: Reply | None = None) -> dict[str, Any]:
-    reason = None if ended is None else "length" if ended.is_cut else "stop"
-    return {"index": index, **said, "logprobs": None, "finish_reason": reason}
+def _joined(deltas: Sequence[Delta]) -> Delta:
+    text, tokens = "".join(each.text or "" for each in deltas), [token for each in deltas for token in each.tokens]
+    return Delta(deltas[-1].choice, text, tokens, deltas[-1].finish_reason)
 
 
-def _usage(replies: list[Reply]) -> dict[str, int]:
-    given, generated = sum(each.prompt_tokens for each in replies), sum(each.new_tokens for each in replies)
-    return {"prompt_tokens": given, "completion_tokens": generated, "total_tokens": given + generated}
+def _line(event: dict[str, Any]) -> bytes:
+    return b"data: %b\n\n" % json_bytes(event)
+
+
+def _usage(choices: Sequence[Choice], copies: int) -> dict[str, Any]:
+    given, generated = sum(each.prompt.length for each in choices[::copies]), sum(each.new_tokens for each in choices)
+    return {
+        "prompt_tokens": given,
+        "completion_tokens": generated,
+        "total_tokens": given + generated,
+        "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in choices[::copies])},
+    }

@@ -1,9 +1,9 @@
-"""What OpenAI's routes refuse, since their answers have no place to say that a part of a request went unheeded."""
+"""What other servers' routes refuse, since their answers cannot say that a part of a request went unheeded."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.errors import ContextError, InputError
 from modelport.runtime.tasks.kinds.context import Answer
 
 # These concern billing, logging and speed, and never the answer.
@@ -33,8 +33,8 @@ def refuse_unread(fields: Mapping[str, Any], idle: Mapping[str, Sequence[Any]]) 
             raise InputError(f'This server does not offer "{name[:80]}"{which}. Leave it out.')
 
 
-def refuse_cut(answers: Sequence[Answer]) -> None:
+def refuse_cut(answers: Sequence[Answer], way: str = "use /predict") -> None:
     for number, answer in enumerate(answers, 1):
         if answer.note:
             loss = answer.note.replace("was", "would be", 1)
-            raise InputError(f"Input {number} is too long: it {loss}. Shorten it, or use /predict, which cuts it.")
+            raise ContextError(f"Input {number} is too long: it {loss}. Shorten it, or {way}, which cuts it.")

@@ -1,32 +1,43 @@
 """The KServe v2 HTTP protocol for tensors, with Triton's extension for binary data."""
 
-import functools
+import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BaseModel, Field
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from modelport.runtime import VERSION
 from modelport.runtime.core.admission import check_inputs
 from modelport.runtime.core.errors import InputError
-from modelport.runtime.core.nesting import leaves
 from modelport.runtime.core.signature import TensorSpec
-from modelport.runtime.core.tensors import Array, Tensors, as_array, dtype_name
-from modelport.runtime.model.entries import LoadedEntry
-from modelport.runtime.server.batcher import Batcher, Waiting
-from modelport.runtime.server.bodies import parse, reply
-from modelport.runtime.server.limits import Refused, ServerLimits, check_size
+from modelport.runtime.core.tensors import Array, Tensors, dtype_name
+from modelport.runtime.server.bodies import parse
+from modelport.runtime.server.limits import MOST_VALUES, Refused, ServerLimits, check_size
 from modelport.runtime.server.names import TYPES, dims_of
-from modelport.runtime.tasks.plain import json_bytes
+from modelport.runtime.server.responses import in_slices, json_pieces, reply
+from modelport.runtime.server.scheduler import Job
+from modelport.runtime.server.tensor_calls import ServedEntry
+from modelport.runtime.server.tensor_data import (
+    MOST_LETTERS,
+    NUMBER_BYTES,
+    as_bytes,
+    as_numbers,
+    as_texts,
+    in_chunks,
+    lift_numbers,
+)
+from modelport.runtime.server.ticket import QUICK_BYTES, TICKET
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
+_BINARY = "application/octet-stream"
 _DTYPES = {name: np.dtype(dtype).newbyteorder("<") for dtype, name in TYPES.items()}
-_MOST_LETTERS = 1 << 24
+_MOST_TENSORS = 1024
+_JSON_BYTES = 24  # Of a number.
+_WHOLE_BYTES = 1 << 20  # A shorter answer is sent in one piece.
 _Size = Annotated[int, Field(ge=0, le=2**31)]
 
 
@@ -39,9 +50,10 @@ class TensorSettings(BaseModel):
 
 class InputTensor(BaseModel):
     name: str
-    shape: Annotated[list[_Size], Field(max_length=16)]
+    shape: Annotated[list[_Size], Field(max_length=16, fail_fast=True)]
     datatype: str
     data: list[Any] | None = None
+    lifted_data: _Size | None = None  # What lift_numbers leaves in the place of long data.
     parameters: TensorSettings = TensorSettings()
 
 
@@ -51,23 +63,17 @@ class WantedOutput(BaseModel):
 
 
 class InferBody(BaseModel):
-    inputs: list[InputTensor]
-    outputs: list[WantedOutput] | None = None
+    inputs: Annotated[list[InputTensor], Field(max_length=_MOST_TENSORS, fail_fast=True)]
+    outputs: Annotated[list[WantedOutput], Field(max_length=_MOST_TENSORS, fail_fast=True)] | None = None
     parameters: dict[str, Any] = {}
     id: str | None = None
 
 
-@dataclass(frozen=True)
-class ServedEntry:
-    """Requests may be joined along the first axis, up to `most_rows`, if that is more than 0."""
-
-    entry: LoadedEntry
-    most_rows: int
-
-
 class TensorRoutes:
-    def __init__(self, entries: dict[str, ServedEntry], batcher: Batcher, limits: ServerLimits) -> None:
-        self._entries, self._batcher, self._limits = entries, batcher, limits
+    def __init__(
+        self, entries: dict[str, ServedEntry], limits: ServerLimits, note_size: Callable[[float], None]
+    ) -> None:
+        self._entries, self._limits, self._note_size = entries, limits, note_size
 
     def _named(self, request: Request) -> tuple[str, ServedEntry]:
         name, version = request.path_params["name"], request.path_params.get("version", "1")
@@ -92,27 +98,39 @@ class TensorRoutes:
         length = request.headers.get(_HEADER_LENGTH, str(len(body)))
         if not (length.isascii() and length.isdigit() and len(length) < 12 and int(length) <= len(body)):
             raise InputError(f"{_HEADER_LENGTH} must be a number of bytes that the body has.")
-        asked, signature = parse(InferBody, body[: int(length)]), served.entry.signature
+        ticket, signature, end = TICKET.get(), served.entry.signature, int(length)
+        ticket.reserve(NUMBER_BYTES * end + len(body))
+        header, lifted = await ticket.read(lambda: lift_numbers(body[:end]))
+        asked = await parse(InferBody, header)
         if asked.parameters.get("sequence_id"):
             raise InputError("This server keeps no state. Send the state as inputs, and leave the sequence out.")
-        inputs = _read_inputs(asked.inputs, memoryview(body)[int(length) :])
+        if any(each.datatype == TYPES["str"] for each in asked.inputs):
+            ticket.reserve(4 * len(asked.inputs) * min(MOST_LETTERS, len(body) ** 2))
+        inputs = await ticket.read(lambda: _read_inputs(asked.inputs, lifted, memoryview(body)[end:]))
+        lifted.clear()
         check_inputs(inputs, signature)
         wanted = asked.outputs or [WantedOutput(name=each) for each in signature.output_names]
         if unknown := {each.name for each in wanted} - set(signature.output_names):
             raise InputError(f'There is no output "{min(unknown)}". There are {", ".join(signature.output_names)}.')
         rows = signature.sizes(inputs).get("batch", 1)
         check_size(rows, self._limits.inputs, "rows")
+        ticket.reserve((cost := served.cost(inputs)).memory)
+
+        def run(requests: Sequence[Tensors]) -> list[Tensors]:
+            self._note_size(sum(signature.sizes(each).get("batch", 1) for each in requests))
+            return served.run(requests)
+
         key = (name, *(inputs[each].shape[1:] for each in signature.input_names)) if served.most_rows else None
-        outputs = await self._batcher.submit(Waiting(functools.partial(_run, served), key, inputs, rows))
+        outputs = await ticket.submit(Job(ticket.account, run, inputs, cost.tokens, rows, key))
         head = {"model_name": name, "model_version": "1"} | ({} if asked.id is None else {"id": asked.id})
-        return _write_outputs(head, outputs, wanted, bool(asked.parameters.get("binary_data_output")))
+        return await _write_outputs(head, outputs, wanted, bool(asked.parameters.get("binary_data_output")))
 
 
 def _describe(spec: TensorSpec) -> dict[str, Any]:
     return {"name": spec.name, "datatype": TYPES.get(spec.dtype, spec.dtype), "shape": dims_of(spec.shape)}
 
 
-def _read_inputs(tensors: Sequence[InputTensor], binary: memoryview) -> Tensors:
+def _read_inputs(tensors: Sequence[InputTensor], lifted: Sequence[Array], binary: memoryview) -> Tensors:
     inputs = {}
     for tensor in tensors:
         if tensor.datatype not in _DTYPES or tensor.name in inputs:
@@ -121,7 +139,7 @@ def _read_inputs(tensors: Sequence[InputTensor], binary: memoryview) -> Tensors:
         if tensor.datatype == TYPES["str"]:
             values, binary = _read_texts(tensor, binary[: size or 0]), binary[size or 0 :]
         elif size is None:
-            values = _from_numbers(tensor, dtype)
+            values = _read_numbers(tensor, lifted, dtype)
         elif size > len(binary) or size % dtype.itemsize:
             raise InputError(
                 f'input "{tensor.name}" has a binary_data_size that does not fit the body or its datatype.'
@@ -136,60 +154,25 @@ def _read_inputs(tensors: Sequence[InputTensor], binary: memoryview) -> Tensors:
 
 
 def _read_texts(tensor: InputTensor, binary: memoryview) -> Array:
-    """In binary, each text follows its length in four bytes."""
-    texts: list[Any] = [leaf for _, leaf in leaves(tensor.data, "")]
-    while binary:
-        end = 4 + int.from_bytes(binary[:4], "little")
-        texts.append(bytes(binary[4:end]) if end <= len(binary) else None)
-        binary = binary[end:]
-    problem = InputError(
-        f'input "{tensor.name}" needs texts in UTF-8, of at most {_MOST_LETTERS:,} letters when padded.'
-    )
-    if not all(isinstance(text, str | bytes) for text in texts):
-        raise problem
-    if len(texts) * max(map(len, texts), default=0) > _MOST_LETTERS:  # NumPy pads each to the longest.
-        raise problem
-    try:
-        return as_array(np.array(texts, object))
-    except UnicodeDecodeError:
-        raise problem from None
+    if (texts := as_texts(tensor.data, binary, MOST_VALUES)) is None:
+        raise InputError(
+            f'input "{tensor.name}" needs at most {MOST_VALUES:,} texts in UTF-8, '
+            f"of at most {MOST_LETTERS:,} letters when padded."
+        )
+    return texts
 
 
-def _as_bytes(array: Array) -> bytes:
-    if array.dtype.kind != "U":
-        return array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
-    texts = [text.encode() for text in array.ravel().tolist()]
-    return b"".join(len(text).to_bytes(4, "little") + text for text in texts)
-
-
-def _from_numbers(tensor: InputTensor, dtype: np.dtype[Any]) -> Array:
-    """A fraction or a number out of range is refused, and never cut to fit."""
-    try:
-        given = np.array(tensor.data)
-        with np.errstate(all="raise", under="ignore"):
-            values = given.astype(dtype) if given.dtype.kind in "biuf" else None
-    except (ValueError, ArithmeticError):
-        values = None
-    if values is None or (dtype.kind != "f" and not np.array_equal(values, given)):
+def _read_numbers(tensor: InputTensor, lifted: Sequence[Array], dtype: np.dtype[Any]) -> Array:
+    is_lifted = tensor.lifted_data is not None and tensor.lifted_data < len(lifted)
+    if (values := as_numbers(lifted[tensor.lifted_data or 0] if is_lifted else tensor.data, dtype)) is None:
         raise InputError(f'input "{tensor.name}" needs data that is an even list of {tensor.datatype} numbers.')
     return values
 
 
-def _run(served: ServedEntry, requests: Sequence[Tensors]) -> list[Tensors]:
-    if len(requests) == 1:
-        return [served.entry(**requests[0])]
-    ends = np.cumsum([len(next(iter(inputs.values()))) for inputs in requests])
-    if ends[-1] > served.most_rows:
-        return [*_run(served, requests[: len(requests) // 2]), *_run(served, requests[len(requests) // 2 :])]
-    outputs = served.entry(**{name: np.concatenate([inputs[name] for inputs in requests]) for name in requests[0]})
-    parts = zip(*(np.split(array, ends[:-1]) for array in outputs.values()), strict=True)
-    return [dict(zip(outputs, arrays, strict=True)) for arrays in parts]
-
-
-def _write_outputs(
+async def _write_outputs(
     head: dict[str, Any], outputs: Tensors, wanted: Sequence[WantedOutput], all_binary: bool
 ) -> Response:
-    described, blocks = list[dict[str, Any]](), list[bytes]()
+    described, blocks = list[dict[str, Any]](), list[memoryview]()
     for each in {each.name: each for each in wanted}.values():
         array = outputs[each.name]
         if dtype_name(array) not in TYPES:
@@ -198,11 +181,19 @@ def _write_outputs(
             )
         described.append({"name": each.name, "datatype": TYPES[dtype_name(array)], "shape": array.shape})
         if all_binary if each.parameters.binary_data is None else each.parameters.binary_data:
-            blocks.append(_as_bytes(array))
+            blocks.append(as_bytes(array))
             described[-1]["parameters"] = {"binary_data_size": len(blocks[-1])}
         else:
-            described[-1]["data"] = array.ravel().tolist() if array.dtype.kind == "U" else array.ravel()
+            described[-1]["data"] = array.reshape(-1)
+    answer = head | {"outputs": described}
     if not blocks:
-        return reply(head | {"outputs": described})
-    header = json_bytes(head | {"outputs": described})
-    return Response(b"".join([header, *blocks]), 200, {_HEADER_LENGTH: str(len(header))}, "application/octet-stream")
+        return reply(answer)
+    ticket, numbers = TICKET.get(), sum(each["data"].size for each in described if "data" in each)
+    ticket.reserve(_JSON_BYTES * numbers)  # The header's length comes first, so all of it has to be written.
+    pieces = json_pieces(answer)
+    header = [part async for part in in_slices(pieces)] if numbers > QUICK_BYTES else list(pieces)
+    header_bytes, block_bytes = sum(map(len, header)), sum(map(len, blocks))
+    headers = {_HEADER_LENGTH: str(header_bytes), "Content-Length": str(header_bytes + block_bytes)}
+    if header_bytes + block_bytes <= _WHOLE_BYTES:
+        return Response(b"".join([*header, *blocks]), 200, headers, _BINARY)
+    return StreamingResponse(in_slices(itertools.chain(header, *map(in_chunks, blocks))), 200, headers, _BINARY)

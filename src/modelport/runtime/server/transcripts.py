@@ -5,16 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from starlette.datastructures import FormData
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from modelport.runtime.core.errors import InputError, require
+from modelport.runtime.core.errors import InputError
 from modelport.runtime.generation.rules import TOKENS
-from modelport.runtime.server.answers import TaskRoutes
-from modelport.runtime.server.bodies import reply
+from modelport.runtime.server.bodies import read_form
 from modelport.runtime.server.fields import refuse_cut, refuse_unread
-from modelport.runtime.server.limits import Refused
+from modelport.runtime.server.models import Models
+from modelport.runtime.server.responses import reply
 from modelport.runtime.tasks.predictor import TaskPredictor
 
 _FORMATS = ("json", "text", "verbose_json", "srt", "vtt")
@@ -24,21 +23,20 @@ _IDLE = {"prompt": ("",), "stream": ("false",), "timestamp_granularities": ("seg
 
 
 class TranscriptRoute:
-    def __init__(self, task: TaskRoutes) -> None:
-        self._task = task
+    def __init__(self, models: Models) -> None:
+        self._models = models
 
     async def transcriptions(self, request: Request, body: bytes) -> Response:
-        if self._task.predictor.record.name != "transcribe":
-            raise Refused(404, "This model does not transcribe speech. Use /predict.")
-        form = await _read_form(request, body)
+        form = await read_form(request, body)
         try:
+            task = self._models.choose(form.get("model"), "transcribe", None, "transcribe speech")
             if isinstance(upload := form.get("file", ""), str):
                 raise InputError('The form has no "file". Send the recording as multipart/form-data.')
             content = await upload.read()
-            format, options = _read_options(form, self._task.predictor)
+            format, options = _read_options(form, task.predictor)
         finally:
             await form.close()
-        (answer,) = await self._task.answer([content], options)
+        (answer,) = await task.answer([content], options)
         refuse_cut([answer])
         text, chunks = answer.value["text"].strip(), answer.value.get("chunks", [])
         if format == "json":
@@ -53,18 +51,6 @@ class TranscriptRoute:
         return reply(
             {"task": "transcribe", "language": language, "duration": answer.seconds, "text": text, "segments": segments}
         )
-
-
-async def _read_form(request: Request, body: bytes) -> FormData:
-    require("python_multipart", "serve", "Reading a form")
-
-    async def receive() -> dict[str, Any]:
-        return {"type": "http.request", "body": body}
-
-    try:
-        return await Request(request.scope, receive).form(max_files=1, max_fields=32)
-    except (HTTPException, ValueError) as error:
-        raise InputError(f"The form is not valid: {getattr(error, 'detail', error)}") from None
 
 
 def _read_options(form: FormData, predictor: TaskPredictor) -> tuple[str, dict[str, Any]]:

@@ -77,7 +77,8 @@ class ChatEncoder:
 
     def _with_control_tokens(self, text: str) -> list[int]:
         """Only as the template spells them: a normaliser can make one out of other letters, such as capitals."""
-        encoding, ids = self._tokenizer.encode(text, add_special_tokens=False), list[int]()
+        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=False)  # It lets other threads run.
+        ids: list[int] = []
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             is_disguised = token in self._control and self._control[token].strip() not in text[start:end]
             ids += self._spelt_out(text[start:end]) if is_disguised else [token]

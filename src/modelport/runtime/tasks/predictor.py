@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.interruption import check_wanted
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import Tensors
 from modelport.runtime.generation.generator import TokenGenerator
@@ -29,6 +30,7 @@ from modelport.runtime.tasks.readers import Reader, open_reader
 from modelport.runtime.tasks.record import TaskRecord
 from modelport.runtime.tasks.replies import Reply
 from modelport.runtime.tasks.rows import Batches
+from modelport.runtime.tasks.texts import in_parts
 
 _KINDS: dict[str, Callable[..., list[Answer]]] = {
     "embed": embed.embed,
@@ -42,6 +44,7 @@ _KINDS: dict[str, Callable[..., list[Answer]]] = {
     "generate": generate.generate,
 }
 _AT_A_TIME = {"text": 8192, "image": 32, "audio": 8}  # So many inputs are read, and sorted by length, together.
+CHARACTERS_AT_A_TIME = 1_000_000  # Of those.
 
 
 class TaskPredictor:
@@ -60,7 +63,7 @@ class TaskPredictor:
             raise InputError(f'The task "{record.name}" is unknown here. Upgrade modelport.')
         self.record, self._kind = record, _KINDS[record.name]
         reader = reader or open_reader(record, assets, signature)
-        self._context = TaskContext(record, reader, Batches(record, signature, call), assets, generator)
+        self.context = TaskContext(record, reader, Batches(record, signature, call), assets, generator)
         parameters = list(inspect.signature(self._kind).parameters.values())[2:]
         self._options = [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY]
         self._checks_own_options = any(each.kind is each.VAR_KEYWORD for each in parameters)
@@ -68,20 +71,24 @@ class TaskPredictor:
 
     @property
     def tells_times(self) -> bool:
-        return transcribe.tells_times(self._context)
+        return transcribe.tells_times(self.context)
 
     def reply(self, item: Any, options: Mapping[str, Any]) -> Reply:
         if self.record.name != "generate":
             raise InputError(f'Only the task "generate" gives text piece by piece, and this is "{self.record.name}".')
-        return generate.reply_to(self._context, item, options)
+        return generate.reply_to(self.context, generate.read_prompt(self.context, item, options, is_reply=True))
 
     def answers(self, items: Sequence[Any], options: Mapping[str, Any]) -> list[Answer]:
         if not self._checks_own_options and (unknown := options.keys() - self._options):
             taken = ", ".join(self._options) or "none"
             raise InputError(f'The task "{self.record.name}" has no option "{min(unknown)}". It takes {taken}.')
-        step = _AT_A_TIME[self.record.medium]
-        parts = (items[start : start + step] for start in range(0, len(items), step))
-        return [each for part in parts for each in self._kind(self._context, part, **options)]
+        if taken_names := options.keys() & {"context", "items"}:
+            raise InputError(f'The task "{self.record.name}" has no option "{min(taken_names)}". Leave it out.')
+        answers = []
+        for part in in_parts(items, _AT_A_TIME[self.record.medium], CHARACTERS_AT_A_TIME):
+            check_wanted()
+            answers += self._kind(self.context, part, **options)
+        return answers
 
     def as_pipeline_gives(self, values: list[Any], inputs: Any, options: Mapping[str, Any]) -> Any:
         """One answer for one input. Transformers wraps a few kinds in a list even then."""

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from modelport.runtime.generation.generator import Generation, StopTest
+from modelport.runtime.generation.generator import StopTest
+from modelport.runtime.generation.loop import Generation
 
 _INCOMPLETE = "\ufffd"  # What a part of a character decodes to.
 _MOST_BYTES = 4  # Of a character, and so the most tokens that it takes.
@@ -50,47 +51,54 @@ def new_text(tokenizer: Any, tokens: Sequence[int], context: int, start: int) ->
 
 
 class Reply:
-    """One piece for each step, which is empty while a character or a stop string may be incomplete.
+    """Gives one piece for each step, which is empty while a character or a stop string may be incomplete.
 
-    A stop string is left out. At the end, `is_cut` says that the limit of tokens ended it.
+    A stop string is left out. Once it `is_over`, `is_cut` says that the limit of tokens ended it.
     """
 
-    def __init__(self, generation: Generation, tokenizer: Any, is_joined: bool, prompt_tokens: int) -> None:
-        self.prompt_tokens, self.new_tokens, self.is_cut = prompt_tokens, 0, False
-        self._generation, self._tokenizer, self._is_joined = generation, tokenizer, is_joined
+    def __init__(self, generation: Generation, tokenizer: Any, is_joined: bool) -> None:
+        self.generation, self.new_tokens, self.is_over, self.is_cut = generation, 0, False, False
+        self._tokenizer, self._held = tokenizer, ""
+        self._given = self._shown = generation.state.start - generation.state.forced
+        self._context = 0 if is_joined else self._shown
+        self._stream: Any = None
 
     def __iter__(self) -> Iterator[str]:
-        stops, held = self._generation.state.options.stops, ""
-        for piece in self._pieces():
-            held += piece
-            if found := [held.index(stop) for stop in stops if stop in held]:
-                self.is_cut = False
-                yield held[: min(found)]
+        for _ in self.generation.steps:
+            yield self.take()
+            if self.is_over:
                 return
-            partial = (size for stop in stops for size in range(1, len(stop)) if held.endswith(stop[:size]))
-            safe = len(held) - max(partial, default=0)
-            yield held[:safe]
-            held = held[safe:]
-        yield held
 
-    def _pieces(self) -> Iterator[str]:
+    def take(self) -> str:
+        """The piece that the generation's last step has added."""
+        generation, row = self.generation, self.generation.tokens[0].tolist()
+        self.new_tokens = len(row) - generation.state.start
+        held = self._held + self._decode(row)
+        if generation.is_done:
+            self.is_over, self.is_cut = True, not generation.state.ends(generation.tokens)[0]
+            held += new_text(self._tokenizer, row, self._context, self._shown)
+        stops = generation.state.options.stops
+        if found := [held.index(stop) for stop in stops if stop in held]:
+            self.is_over, self.is_cut = True, False
+            return held[: min(found)]
+        starts = (start for start in range(len(held)) if any(stop.startswith(held[start:]) for stop in stops))
+        safe = len(held) if self.is_over else next(starts, len(held))
+        self._held = held[safe:]
+        return held[:safe]
+
+    def _decode(self, row: list[int]) -> str:
         from tokenizers.decoders import DecodeStream
 
-        state, tokenizer, row = self._generation.state, self._tokenizer, list[int]()
-        given = shown = state.start - state.forced
-        context, stream = 0 if self._is_joined else shown, None
-        for tokens in self._generation.steps:
-            row = tokens[0].tolist()
-            self.new_tokens, self.is_cut = len(row) - state.start, not state.ends(tokens)[0]
-            if stream is None:  # It would give again a context that ends in a broken character.
-                is_whole = not tokenizer.decode(row[context:shown]).endswith(_INCOMPLETE)
-                stream = DecodeStream(row[context:shown] if is_whole else [], skip_special_tokens=True)
-            try:
-                piece = stream.step(tokenizer, row[given:])
-            except Exception:  # Bytes that are no character have spoilt the text before them.
-                piece, stream = tokenizer.decode(row[shown:]), None
-            given = len(row)
-            if piece:
-                context, shown = shown, given
-            yield piece or ""
-        yield new_text(tokenizer, row, context, shown)
+        tokenizer = self._tokenizer
+        if self._stream is None:  # It would give again a context that ends in a broken character.
+            context = row[self._context : self._shown]
+            is_whole = not tokenizer.decode(context).endswith(_INCOMPLETE)
+            self._stream = DecodeStream(context if is_whole else [], skip_special_tokens=True)
+        try:
+            piece = self._stream.step(tokenizer, row[self._given :])
+        except Exception:  # Bytes that are no character have spoilt the text before them.
+            piece, self._stream = tokenizer.decode(row[self._shown :]), None
+        self._given = len(row)
+        if piece:
+            self._context, self._shown = self._shown, self._given
+        return piece or ""

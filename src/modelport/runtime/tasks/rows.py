@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.interruption import check_wanted
 from modelport.runtime.core.signature import Signature, TensorSpec
 from modelport.runtime.core.tensors import Array, Tensors
-from modelport.runtime.generation.rules import IDS, MASK
+from modelport.runtime.generation.rules import MASK
 from modelport.runtime.tasks.record import TaskRecord
 
 T = TypeVar("T")
@@ -28,15 +29,6 @@ class Row:
     inputs: Tensors
     origin: Any = None
     note: str | None = None  # What was lost of the input.
-
-
-def left_padded(texts: Sequence[Sequence[int] | Array], pad: int) -> Tensors:
-    """A batch padded on the left, as a language model takes its prompts."""
-    lengths = np.array([len(text) for text in texts])
-    mask = (np.arange(lengths.max(), 0, -1) <= lengths[:, None]).astype(np.int64)
-    ids = np.full(mask.shape, pad, np.int64)
-    ids[mask > 0] = np.concatenate(texts)
-    return {IDS: ids, MASK: mask}
 
 
 class Batches:
@@ -59,6 +51,7 @@ class Batches:
         """Each row's outputs go to `finish` at once, so that a large batch's are not kept. They keep its padding."""
         results: dict[int, T] = {}
         for numbers in self._share_out(rows):
+            check_wanted()
             outputs = (call or self._call)(self.stacked([rows[number] for number in numbers]))
             wanted = {name: outputs[name] for name in self._record.outputs_read}
             for place, number in enumerate(numbers):

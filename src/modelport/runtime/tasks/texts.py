@@ -2,20 +2,24 @@
 
 import functools
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from modelport.runtime.core.errors import InputError, first_line, require
+from modelport.runtime.core.interruption import check_wanted
+from modelport.runtime.core.tensors import Tensors
 from modelport.runtime.generation.rules import MASK
 from modelport.runtime.tasks.record import TextPreprocessing
 from modelport.runtime.tasks.rows import Row
 
+T = TypeVar("T")
 Text: TypeAlias = str | tuple[str, str]
 _PAIR_KEYS = (("text", "text_pair"), ("question", "context"))
+_AT_ONCE = 256, 30_000  # Texts and characters. The tokenizer takes a few milliseconds for so many.
 
 
 def as_text(item: Any) -> Text:
@@ -38,6 +42,27 @@ def with_prefix(prefix: str, text: Text) -> Text:
     return prefix + text if isinstance(text, str) else (prefix + text[0], text[1])
 
 
+def count_characters(item: Any) -> int:
+    """Of a text, or of all those in a pair or a chat."""
+    if isinstance(item, str):
+        return len(item)
+    parts = item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ()
+    return sum(map(count_characters, parts))
+
+
+def in_parts(items: Iterable[T], most_items: int, most_characters: int) -> Iterator[list[T]]:
+    part: list[T] = []
+    characters = 0
+    for item in items:
+        part.append(item)
+        characters += count_characters(item)
+        if len(part) == most_items or characters >= most_characters:
+            yield part
+            part, characters = [], 0
+    if part:
+        yield part
+
+
 class TextReader:
     def __init__(self, preprocessing: TextPreprocessing, file: Path, feeds: str) -> None:
         require("tokenizers", "text", "Reading text")
@@ -56,26 +81,61 @@ class TextReader:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         if limit:
-            side = "left" if self.preprocessing.cuts_start and not overlap else "right"
+            side = "right" if overlap else self._side
             tokenizer.enable_truncation(limit, stride=overlap, strategy=strategy, direction=side)
         return tokenizer
 
-    def read(self, items: Sequence[Any], cuts: str = "longest_first", prefix: str | None = None) -> list[Row]:
+    def read(self, items: Iterable[Any], cuts: str = "longest_first", prefix: str | None = None) -> list[Row]:
         """What is over the limit is cut, with a note. `cuts` says which text of a pair loses its end.
 
         A `prefix` takes the place of the preprocessing's own.
         """
-        prefix = self.preprocessing.prefix if prefix is None else prefix
-        texts = [self._prepared(as_text(item), prefix) for item in items]
-        encodings = self._encoded(self._cutting(self.preprocessing.limit, 0, cuts).encode_batch_fast, texts)
-        note = f"was cut to the model's limit of {self.preprocessing.limit} tokens"
-        return [self._row(each, note if each.overflowing else None) for each in encodings]
+        prefix, limit = self.preprocessing.prefix if prefix is None else prefix, self.preprocessing.limit
+        tokenizer, note = self._cutting(limit, 0, cuts), f"was cut to the model's limit of {limit} tokens"
+        shortened = functools.lru_cache(2)(self._shortened)  # A query, or a text with many labels, comes many times.
+        rows = []
+        for texts in in_parts((self._prepared(as_text(item), prefix) for item in items), *_AT_ONCE):
+            check_wanted()
+            is_long = [limit and isinstance(text, tuple) and count_characters(text) > 4 * limit for text in texts]
+            usual = [text for text, long in zip(texts, is_long, strict=True) if not long]
+            encodings = iter(_tokenized(tokenizer.encode_batch_fast, usual))
+            for text, long in zip(texts, is_long, strict=True):
+                each = self._paired(tokenizer, *map(shortened, text)) if long else next(encodings)
+                rows.append(Row(self._inputs(each), None, note if each.overflowing else None))
+        return rows
+
+    def _shortened(self, text: str) -> tuple[Any, int]:
+        """One text of a pair, cut to just over the limit, and how many tokens it had.
+
+        The tokenizer would pair each window of what it cuts from one text with each of the other.
+        """
+        (encoding,) = _tokenized(self.whole_tokenizer.encode_batch_fast, [text], add_special_tokens=False)
+        length = len(encoding)
+        for spare in (3, 2):  # The second cut drops the windows of the first.
+            encoding.truncate((self.preprocessing.limit or 0) + spare, direction=self._side)
+        return encoding, length
+
+    def _paired(self, tokenizer: Any, first: tuple[Any, int], second: tuple[Any, int]) -> Any:
+        """The longer text gets the odd token of the limit, so it has to stay the longer."""
+        (one, length), (other, other_length) = first, second
+        if length > other_length and len(one) == len(other):
+            other = type(other).merge([other])
+            other.truncate(len(one) - 1, direction=self._side)
+        return _tokenized(tokenizer.post_process, one, other)
+
+    @property
+    def _side(self) -> str:
+        return "left" if self.preprocessing.cuts_start else "right"
 
     def windows(self, texts: Sequence[Text], limit: int | None, overlap: int) -> list[list[Row]]:
         """For each text, or for the second of each pair, overlapping windows that cover all of it."""
         strategy = "only_second" if texts and isinstance(texts[0], tuple) else "longest_first"
-        encodings = self._encoded(self._cutting(limit, overlap, strategy).encode_batch, texts)
-        return [[self._row(window) for window in (each, *each.overflowing)] for each in encodings]
+        windows = []
+        for part in in_parts(texts, *_AT_ONCE):
+            check_wanted()
+            for each in _tokenized(self._cutting(limit, overlap, strategy).encode_batch, part):
+                windows.append([Row(self._inputs(window), window) for window in (each, *each.overflowing)])
+        return windows
 
     def count_tokens(self, text: str) -> int:
         return len(self.whole_ids(text, adds_special=False))
@@ -88,7 +148,8 @@ class TextReader:
         return len(ids) - bool(last and last.special)
 
     def whole_ids(self, text: str, adds_special: bool) -> list[int]:
-        return list(self.whole_tokenizer.encode(text, add_special_tokens=adds_special).ids)
+        # Unlike encode, this lets other threads run.
+        return list(self.whole_tokenizer.encode_batch_fast([text], add_special_tokens=adds_special)[0].ids)
 
     @property
     def whole_tokenizer(self) -> Any:
@@ -100,16 +161,15 @@ class TextReader:
         first = first.lower() if self.preprocessing.lower_case else first
         return first if isinstance(text, str) else (first, text[1])
 
-    @staticmethod
-    def _encoded(encode: Any, texts: Sequence[Text]) -> list[Any]:
-        try:
-            return list(encode(list(texts)))
-        except Exception as error:  # The library raises plain Exception.
-            raise InputError(f"The tokenizer cannot read this input ({first_line(error, 150)}). Shorten it.") from None
-
-    def _row(self, encoding: Any, note: str | None = None) -> Row:
+    def _inputs(self, encoding: Any) -> Tensors:
         ids = np.array(encoding.ids, np.int64)
         if not len(ids):
             raise InputError("A text has no tokens, and this model cannot take that. Leave empty texts out.")
-        inputs = {self._feeds: ids, "token_type_ids": np.array(encoding.type_ids, np.int64), MASK: np.ones_like(ids)}
-        return Row(inputs, encoding, note)
+        return {self._feeds: ids, "token_type_ids": np.array(encoding.type_ids, np.int64), MASK: np.ones_like(ids)}
+
+
+def _tokenized(call: Any, *args: Any, **options: Any) -> Any:
+    try:
+        return call(*args, **options)
+    except Exception as error:  # The library raises plain Exception.
+        raise InputError(f"The tokenizer cannot read this input ({first_line(error, 150)}). Shorten it.") from None

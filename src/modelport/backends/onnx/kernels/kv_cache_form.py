@@ -20,6 +20,7 @@ from modelport.backends.onnx.graph.nodes import (
     producer,
     replace,
 )
+from modelport.backends.onnx.kernels.paged_form import save_paged_form
 from modelport.runtime.core.errors import StepError
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.engines.kv_cache_names import FILLED, KEPT, WRITTEN, cached_path
@@ -27,11 +28,12 @@ from modelport.runtime.generation.rules import IDS, MASK, POSITIONS
 
 
 def save_both(cached: ir.Model, target: Path, signature: Signature) -> None:
-    """The cached form beside `target`, and at `target` the entry, which runs that form on a KV cache of its own."""
+    """The cached and paged forms beside `target`, and there the entry, which runs on a KV cache of its own."""
     save_model(cached, target, is_shared=True)
     entry = load_model(target.replace(cached_path(target)))
     as_entry(entry, signature)
     save_beside(entry, target)
+    save_paged_form(target)
 
 
 def as_entry(cached: ir.Model, signature: Signature) -> None:

@@ -33,18 +33,15 @@ class InPlaceRun:
     def __call__(self, inputs: Tensors, count: int, kept: int) -> Array:
         opened, binding = self._opened, self._binding
         if self._filled + count > self._capacity:
-            self._move(np.arange(self._rows), (self._filled + count) * 5 // 4 + _SPARE)
+            self._move(np.arange(self._rows), _capacity_for(self._filled + count))
         given = inputs | {FILLED: np.array([self._filled]), KEPT: np.arange(count - kept, count)}
         given = {name: np.ascontiguousarray(array) for name, array in given.items() if name in opened.inputs}
         for name, array in given.items():
             binding.bind_cpu_input(name, array)
         *leading, vocabulary = opened.scores.shape
         scores = np.empty((*(self._rows, kept)[: len(leading)], vocabulary), np.float32)
-        binding.bind_output(opened.scores.name, *_memory_of(scores))
-        try:
-            opened.session.run_with_iobinding(binding)
-        except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise InputError(f"The artifact refuses {self._filled + count} tokens: {first_line(error)}") from error
+        binding.bind_output(opened.scores.name, *memory_of(scores))
+        run_bound(opened.session, binding, self._filled + count)
         self._filled += count
         return scores
 
@@ -56,21 +53,46 @@ class InPlaceRun:
             for cache in self._caches.values():
                 cache[changed, :, : self._filled] = cache[rows[changed], :, : self._filled]
 
+    def copy(self, length: int) -> InPlaceRun:
+        copy = InPlaceRun(self._opened, self._fixed, 1)
+        copy._caches, copy._filled = dict(self._caches), length
+        copy._move(np.arange(1), length + _SPARE)
+        return copy
+
+    def count_bytes(self, rows: int, shared: int, length: int) -> int:
+        ports = self._opened.caches
+        position_bytes = sum(port.shape[1] * port.shape[3] * np.dtype(item_type(port)).itemsize for port in ports)
+        return int(rows * _capacity_for(length) * position_bytes)
+
     def _move(self, rows: Array, capacity: int) -> None:
         """Move the keys and values to new buffers."""
         self._rows, self._capacity = len(rows), capacity
         for port in self._opened.caches:
-            dtype = np.float16 if "float16" in port.type else np.float32
-            cache = np.zeros((len(rows), port.shape[1], capacity, port.shape[3]), dtype)
+            cache = np.zeros((len(rows), port.shape[1], capacity, port.shape[3]), item_type(port))
             if self._filled:
                 cache[:, :, : self._filled] = self._caches[port.name][rows, :, : self._filled]
             self._caches[port.name] = cache
-            self._binding.bind_input(port.name, *_memory_of(cache))
-            self._binding.bind_output(port.name + WRITTEN, *_memory_of(cache))
+            self._binding.bind_input(port.name, *memory_of(cache))
+            self._binding.bind_output(port.name + WRITTEN, *memory_of(cache))
         self._fixed = {name: np.ascontiguousarray(array) for name, array in self._fixed.items()}
         for name, array in self._fixed.items():
             self._binding.bind_cpu_input(name, array)
 
 
-def _memory_of(array: Array) -> tuple[Any, ...]:
+def _capacity_for(length: int) -> int:
+    return length * 5 // 4 + _SPARE
+
+
+def item_type(port: Any) -> type[np.generic]:
+    return np.float16 if "float16" in port.type else np.float32
+
+
+def run_bound(session: Any, binding: Any, length: int) -> None:
+    try:
+        session.run_with_iobinding(binding)
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise InputError(f"The artifact refuses {length} tokens: {first_line(error)}") from error
+
+
+def memory_of(array: Array) -> tuple[Any, ...]:
     return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data

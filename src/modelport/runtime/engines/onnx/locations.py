@@ -9,7 +9,7 @@ import mmap
 from collections.abc import Iterator
 from pathlib import Path
 
-from modelport.runtime.engines.kv_cache_names import cached_path
+from modelport.runtime.engines.kv_cache_names import cached_path, paged_path
 
 # For each message, the numbers of the fields through which it can hold a tensor.
 _PARTS: dict[str, dict[int, str]] = {
@@ -76,7 +76,7 @@ def _varint(data: mmap.mmap, start: int, end: int) -> tuple[int, int]:
 
 def side_files(path: Path) -> list[str]:
     try:
-        graphs = [path, *filter(Path.is_file, [cached_path(path)])]
+        graphs = [path, *filter(Path.is_file, [cached_path(path), paged_path(path)])]
         return sorted({name.removeprefix("./") for graph in graphs for name in external_locations(graph)})
     except ValueError as error:
         raise ValueError(f"not an ONNX file: {error}") from None

@@ -12,9 +12,10 @@ import onnxruntime
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import Array, Tensors
-from modelport.runtime.engines.kv_cache_names import cached_path
+from modelport.runtime.engines.kv_cache_names import cached_path, paged_path
 from modelport.runtime.engines.onnx.kernels import LIBRARY, chosen_path, why_no_kernels
 from modelport.runtime.engines.onnx.kv_cache import CachedSession
+from modelport.runtime.engines.onnx.paged import PagedSession
 from modelport.runtime.engines.onnx.structures import as_runner
 from modelport.runtime.engines.runner import GENERATES, KERNELS, AfterFork, KvCacheRunner, Runner, Settings
 
@@ -79,8 +80,11 @@ def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runne
     if not has_kv_cache:
         return run
     # The mask grows at each step, so a plan of the memory would never be used twice.
-    cached = open_session(cached_path(path), settings, entries, enable_mem_pattern=False)
-    return KvCacheRunner(run, CachedSession(cached).start)
+    is_paged = settings.options.get(KERNELS) and paged_path(path).exists() and not why_no_kernels()
+    form = open_session(
+        paged_path(path) if is_paged else cached_path(path), settings, entries, enable_mem_pattern=False
+    )
+    return KvCacheRunner(run, PagedSession(form).start if is_paged else CachedSession(form).start)
 
 
 def after_fork(settings: Settings) -> AfterFork:

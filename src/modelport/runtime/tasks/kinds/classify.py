@@ -6,12 +6,13 @@ from typing import Any, Literal
 import numpy as np
 
 from modelport.runtime.core.errors import InputError
-from modelport.runtime.core.tensors import Tensors
+from modelport.runtime.core.tensors import Array, Tensors
 from modelport.runtime.tasks.kinds.context import Answer, TaskContext, answers_of, check_count, squashed
 from modelport.runtime.tasks.rows import Row
-from modelport.runtime.tasks.texts import TextReader, as_text
+from modelport.runtime.tasks.texts import TextReader, as_text, in_parts
 
 _USUAL_TOP = {"text": 1, "image": 5, "audio": None}
+_PAIRS_AT_A_TIME, _CHARACTERS_AT_A_TIME = 512, 2_000_000
 
 
 def classify(
@@ -53,16 +54,18 @@ def _zero_shot(
     entails = next((number for number, name in enumerate(record.labels) if name.lower().startswith("entail")), None)
     if entails is None:
         raise InputError('candidate_labels needs a model of entailment, and this one has no label "entailment".')
-    if not isinstance(template, str) or "{}" not in template:
-        raise InputError('hypothesis_template needs "{}" where the label goes.')
+    if not isinstance(template, str) or template.count("{}") != 1:
+        raise InputError('hypothesis_template needs one "{}", where the label goes.')
     texts = [as_text(item) for item in items]
     if not all(isinstance(text, str) for text in texts):
         raise InputError("With candidate_labels, each input is one text, not a pair.")
-    pairs = [(text, template.replace("{}", label)) for text in texts for label in labels]
-    reader = context.reader
-    rows = reader.read(pairs, cuts="only_first") if isinstance(reader, TextReader) else reader.read(pairs)
-    logits = np.array(context.batches.run(rows, lambda _, outputs: outputs[record.outputs[0]].copy()))
-    logits = logits.reshape(len(texts), len(labels), -1)
+    pairs = ((text, template.replace("{}", label)) for text in texts for label in labels)
+    reader, found, notes = context.reader, list[Array](), list[str | None]()
+    for part in in_parts(pairs, _PAIRS_AT_A_TIME, _CHARACTERS_AT_A_TIME):
+        rows = reader.read(part, cuts="only_first") if isinstance(reader, TextReader) else reader.read(part)
+        found += context.batches.run(rows, lambda _, outputs: outputs[record.outputs[0]].copy())
+        notes += [row.note for row in rows]
+    logits = np.array(found).reshape(len(texts), len(labels), -1)
     if is_multi or len(labels) == 1:
         scores = squashed(logits[..., [0 if entails else -1, entails]], "softmax")[..., 1]
     else:
@@ -71,4 +74,4 @@ def _zero_shot(
     for text, own in zip(texts, scores, strict=True):
         order = np.argsort(-own, kind="stable")
         values.append({"sequence": text, "labels": [labels[number] for number in order], "scores": own[order].tolist()})
-    return answers_of(rows[:: len(labels)], values)
+    return [Answer(value, note) for value, note in zip(values, notes[:: len(labels)], strict=True)]

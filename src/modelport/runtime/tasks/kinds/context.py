@@ -13,6 +13,7 @@ from modelport.runtime.core.tensors import Array, Tensors
 from modelport.runtime.generation.generator import TokenGenerator
 from modelport.runtime.tasks.chat import ChatTemplate
 from modelport.runtime.tasks.chat_tokens import ChatEncoder
+from modelport.runtime.tasks.json_schema import open_vocabulary
 from modelport.runtime.tasks.readers import Reader
 from modelport.runtime.tasks.record import (
     EMBEDDING_WEIGHTS,
@@ -71,6 +72,11 @@ class TaskContext:
     @functools.cached_property
     def chat_encoder(self) -> ChatEncoder:
         return ChatEncoder(self.chat_template, self.texts.whole_tokenizer)
+
+    @functools.cached_property
+    def vocabulary(self) -> Any:
+        generator = self.generator
+        return open_vocabulary(self.texts.whole_tokenizer, generator.config.vocabulary, generator.rules.stop)
 
     @functools.cached_property
     def embedding_weights(self) -> Tensors:

@@ -1,43 +1,65 @@
 """The text that a model generates for each input. A language model continues a prompt, or answers a chat."""
 
-import itertools
+import dataclasses
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.errors import ContextError, InputError
 from modelport.runtime.core.tensors import Tensors
-from modelport.runtime.generation.generator import Generation
-from modelport.runtime.generation.options import UNSTATED_ANSWER, GenerationOptions
+from modelport.runtime.generation.continuous import finish_together
+from modelport.runtime.generation.loop import Generation
+from modelport.runtime.generation.options import LIMITS, GenerationOptions
 from modelport.runtime.generation.rules import IDS, TOKENS
+from modelport.runtime.rpc.memory import default_memory_limit
 from modelport.runtime.tasks.chat import as_messages, is_chat
+from modelport.runtime.tasks.json_schema import SchemaConstraint
 from modelport.runtime.tasks.kinds.context import Answer, TaskContext, answers_of
 from modelport.runtime.tasks.replies import Reply, new_text, stop_test
-from modelport.runtime.tasks.rows import left_padded
 from modelport.runtime.tasks.texts import as_text
 
-_MOST_ROWS = 8  # Prompts at a time. They share each reading of the weights.
-_VARIABLES = "chat_template_kwargs"
+LONGEST_REPLY = 32768  # Tokens.
+_VARIABLES, _SCHEMA, _IS_WHOLE = "chat_template_kwargs", "json_schema", "return_full_text"
+_FEW_BEAMS = 8
+_MACHINE_SHARE = 8  # The KV caches of a list's prompts take one part in so many of the memory.
+
+
+@dataclass(frozen=True)
+class TokenIds:
+    """A prompt that its caller has tokenized."""
+
+    ids: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """An input that has been read, and is ready to be answered. It has `length` tokens, if it is text.
+
+    The generation adds at most `new_tokens`, and is then `longest`. If it `is_open`, nothing has set that limit.
+    """
+
+    item: Any
+    inputs: Tensors
+    length: int
+    options: GenerationOptions
+    schema: Any
+    is_whole: bool
+    longest: int
+    new_tokens: int
+    is_open: bool
 
 
 def generate(context: TaskContext, items: Sequence[Any], **options: Any) -> list[Answer]:
-    if not context.generator.continues_prompt:
+    generator = context.generator
+    if not generator.continues_prompt:
         return generate_seq2seq(context, items, options, "generated_text")
-    is_whole, variables = options.pop("return_full_text", True), options.pop(_VARIABLES, None)
-    settled = context.generator.options(options, is_answer=True)
-    prompts, texts = [_prompt(context, item, variables) for item in items], dict[int, list[str]]()
-    for numbers in _batches(prompts, context, settled):
-        inputs = left_padded([prompts[number] for number in numbers], context.generator.rules.pad)
-        generation = _begin(context, inputs, settled)
-        rows = iter(generation.finish().tolist())
-        for number in numbers:
-            own = itertools.islice(rows, settled.num_return_sequences)
-            texts[number] = [_text_of(context, row, generation, _is_continued(items[number])) for row in own]
-    return [
-        Answer([{"generated_text": _whole(item, text) if is_whole else text} for text in texts[number]])
-        for number, item in enumerate(items)
-    ]
+    prompts = [read_prompt(context, item, options) for item in items]
+    sizes = [generator.count_bytes(each.options.rows, each.length, each.longest) for each in prompts]
+    begun = (begin(context, prompt) for prompt in prompts)
+    finished = finish_together(begun, default_memory_limit() // _MACHINE_SHARE // max(sizes))
+    return [answer_of(context, *each) for each in zip(prompts, finished, strict=True)]
 
 
 def generate_seq2seq(context: TaskContext, items: Sequence[Any], options: Mapping[str, Any], key: str) -> list[Answer]:
@@ -45,36 +67,71 @@ def generate_seq2seq(context: TaskContext, items: Sequence[Any], options: Mappin
     settled, rows = context.generator.options(options, is_answer=True), context.reader.read(items)
 
     def generate_batch(inputs: Tensors) -> Tensors:
-        generation = _begin(context, inputs, settled)
+        generation = context.generator.begin(inputs, settled, True, stop_test(context.texts.tokenizer, settled.stops))
         texts = [_text_of(context, row, generation, False) for row in generation.finish().tolist()]
         return {TOKENS: np.array(texts, object).reshape(-1, settled.num_return_sequences)}
 
-    values = context.batches.run(rows, lambda _, outputs: [{key: text} for text in outputs[TOKENS]], generate_batch)
+    def finish(_: Any, outputs: Tensors) -> list[dict[str, str]]:
+        return [{key: text} for text in outputs[TOKENS]]
+
+    # What a seed draws would depend on the other inputs, and many beams fill a batch by themselves.
+    is_alone = (settled.do_sample and settled.seed is not None) or settled.rows > _FEW_BEAMS
+    parts = [[row] for row in rows] if is_alone else [rows]
+    values = [each for part in parts for each in context.batches.run(part, finish, generate_batch)]
     return answers_of(rows, [each[0] if len(each) == 1 else each for each in values])
 
 
-def reply_to(context: TaskContext, item: Any, options: Mapping[str, Any]) -> Reply:
-    """The new text for one input, as it is generated."""
-    given = {name: value for name, value in options.items() if name != _VARIABLES}
-    settled = context.generator.options(given | {"num_return_sequences": 1}, is_answer=True)
-    if context.generator.continues_prompt:
-        inputs = left_padded([_prompt(context, item, options.get(_VARIABLES))], 0)
+def read_prompt(context: TaskContext, item: Any, options: Mapping[str, Any], is_reply: bool = False) -> Prompt:
+    """A reply is one text. That to a chat runs to its end, unless the options or the model's config set a length."""
+    generator = context.generator
+    given = {name: value for name, value in options.items() if name not in (_VARIABLES, _SCHEMA, _IS_WHOLE)}
+    if is_reply:
+        given["num_return_sequences"] = 1
+    if options.get(_SCHEMA) is not None and given.get("num_beams") is None:
+        given["num_beams"] = 1
+    limits = [place.get(name) for place in (given, generator.config.defaults) for name in LIMITS]
+    is_open = is_reply and is_chat(item) and limits == [None] * len(limits)
+    if is_open:
+        given["max_new_tokens"] = LONGEST_REPLY
+    settled = generator.options(given, is_answer=True)
+    if options.get(_SCHEMA) is not None and (settled.num_beams > 1 or settled.eos_token_id is not None):
+        raise InputError("json_schema goes with neither beams nor eos_token_id. Leave one out.")
+    if generator.continues_prompt:
+        inputs = {IDS: np.array([_tokens_of(context, item, options.get(_VARIABLES))], np.int64)}
     else:
         (row,) = context.reader.read([item])
         if row.note:
-            raise InputError(
-                f"The input is past the model's context: it {row.note.replace('was', 'would be', 1)}. Shorten it."
-            )
+            loss = row.note.replace("was", "would be", 1)
+            raise ContextError(f"The input is past the model's context: it {loss}. Shorten it.")
         inputs = context.batches.stacked([row])
-    is_joined = context.generator.continues_prompt and _is_continued(item)
-    prompt_tokens = inputs[IDS].shape[1] if IDS in inputs else 0
+    length = inputs[IDS].shape[1] if IDS in inputs else 0
+    longest, new_tokens = generator.lengths(inputs, settled)
+    schema, is_whole = options.get(_SCHEMA), options.get(_IS_WHOLE, True)
+    return Prompt(item, inputs, length, settled, schema, is_whole, longest, new_tokens, is_open)
+
+
+def begin(context: TaskContext, prompt: Prompt, stops_from: int = 0) -> Generation:
+    options = prompt.options
+    is_finished = stop_test(context.texts.tokenizer, options.stops, stops_from)
+    generation = context.generator.begin(prompt.inputs, options, True, is_finished)
+    if prompt.schema is not None:
+        constraint = SchemaConstraint(context.vocabulary, prompt.schema, options.rows)
+        generation.state = dataclasses.replace(generation.state, constrain=constraint)
+    return generation
+
+
+def answer_of(context: TaskContext, prompt: Prompt, finished: Generation) -> Answer:
+    item = prompt.item
+    texts = [_text_of(context, row, finished, _is_continued(item)) for row in finished.tokens.tolist()]
+    return Answer([{"generated_text": _whole(item, text) if prompt.is_whole else text} for text in texts])
+
+
+def reply_to(context: TaskContext, prompt: Prompt) -> Reply:
+    """The new text for one input, as it is generated."""
+    continues = context.generator.continues_prompt
     # A stop string is left out of a reply, so all of it has to lie in the new text.
-    generation = _begin(context, inputs, settled, prompt_tokens if context.generator.continues_prompt else 1)
-    return Reply(generation, context.texts.tokenizer, is_joined, prompt_tokens)
-
-
-def _begin(context: TaskContext, inputs: Tensors, options: GenerationOptions, stops_from: int = 0) -> Generation:
-    return context.generator.begin(inputs, options, True, stop_test(context.texts.tokenizer, options.stops, stops_from))
+    generation = begin(context, prompt, prompt.length if continues else 1)
+    return Reply(generation, context.texts.tokenizer, continues and _is_continued(prompt.item))
 
 
 def _text_of(context: TaskContext, row: list[int], generation: Generation, is_joined: bool) -> str:
@@ -85,10 +142,12 @@ def _text_of(context: TaskContext, row: list[int], generation: Generation, is_jo
     return new_text(context.texts.tokenizer, row[: next(ends, None)], 0 if is_joined else start, start)
 
 
-def _prompt(context: TaskContext, item: Any, variables: Any) -> list[int]:
+def _tokens_of(context: TaskContext, item: Any, variables: Any) -> Sequence[int]:
     if not isinstance(variables, Mapping | None):
         raise InputError(f"{_VARIABLES} must be a dict of the chat template's variables.")
-    if is_chat(item):
+    if isinstance(item, TokenIds):
+        ids = item.ids
+    elif is_chat(item):
         ids = context.chat_encoder.encode(as_messages(item), variables or {})
     elif isinstance(text := as_text(item), str):
         ids = context.texts.whole_ids(text, adds_special=True)
@@ -97,17 +156,6 @@ def _prompt(context: TaskContext, item: Any, variables: Any) -> list[int]:
     if not ids:
         raise InputError("The prompt is empty. Give some text to continue.")
     return ids
-
-
-def _batches(prompts: Sequence[list[int]], context: TaskContext, options: GenerationOptions) -> list[list[int]]:
-    """Prompts go alone if they might meet a limit on the whole length, or a switch that the longest makes for all."""
-    order = sorted(range(len(prompts)), key=lambda number: len(prompts[number]), reverse=True)
-    new = options.max_new_tokens or UNSTATED_ANSWER
-    config = context.generator.config
-    context_length = min([config.context or 1 << 30, *config.rope_switches])
-    has_room = not (options.max_length or options.min_length) and len(prompts[order[0]]) + new <= context_length
-    size = max(1, _MOST_ROWS // max(options.num_beams, options.num_return_sequences)) if has_room else 1
-    return [order[start : start + size] for start in range(0, len(order), size)]
 
 
 def _is_continued(item: Any) -> bool:

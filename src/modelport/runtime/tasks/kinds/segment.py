@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from modelport.runtime.core.interruption import check_wanted
 from modelport.runtime.core.tensors import Array, Tensors
 from modelport.runtime.tasks.kinds.context import Answer, TaskContext, answers_of
 from modelport.runtime.tasks.rows import Row
@@ -29,28 +30,38 @@ def segment(context: TaskContext, items: Sequence[Any]) -> list[Answer]:
 def _masks(scores: Array, size: tuple[int, int], threshold: float | None) -> Iterator[tuple[int, Array]]:
     """A mask for each class that is present."""
     if threshold is None:
-        classes = np.concatenate([part.argmax(2).astype(np.int32) for part in _stretched(scores, *size)])
-        yield from ((int(number), classes == number) for number in np.unique(classes))
+        classes, counts = np.empty(size, np.min_scalar_type(len(scores))), np.zeros(len(scores), np.int64)
+        for place, part in _stretched(scores, *size):
+            classes[place] = part.argmax(2)
+            counts += np.bincount(classes[place].ravel(), minlength=len(scores))
+        yield from ((int(number), classes == number) for number in np.flatnonzero(counts))
         return
     for number, own in enumerate(scores):
-        mask = np.concatenate([part[..., 0] > threshold for part in _stretched(own[None], *size)])
+        mask = np.empty(size, bool)
+        for place, part in _stretched(own[None], *size):
+            mask[place] = part[..., 0] > threshold
         if mask.any():
             yield number, mask
 
 
-def _stretched(scores: Array, height: int, width: int) -> Iterator[Array]:
-    """The maps at the image's size, linearly between the centres of their cells, as [some rows, width, classes]."""
+def _stretched(scores: Array, height: int, width: int) -> Iterator[tuple[tuple[slice, slice], Array]]:
+    """The maps at the image's size, linearly between the centres of their cells, as tiles of [y, x, classes]."""
     maps = np.ascontiguousarray(scores.transpose(1, 2, 0))
-    (above, below, down), (left, right, across) = _between(maps.shape[0], height), _between(maps.shape[1], width)
-    step = max(1, _MOST_VALUES // (width * len(scores)))
-    for start in range(0, height, step):
-        rows = slice(start, start + step)
-        lines = maps[above[rows]] * (1 - down[rows, None, None]) + maps[below[rows]] * down[rows, None, None]
-        yield lines[:, left] * (1 - across[:, None]) + lines[:, right] * across[:, None]
+    tile_width = max(1, min(width, _MOST_VALUES // len(scores)))
+    tile_height = max(1, _MOST_VALUES // (max(tile_width, maps.shape[1]) * len(scores)))
+    for first in range(0, width, tile_width):
+        columns = slice(first, min(width, first + tile_width))
+        left, right, across = _between(maps.shape[1], width, columns)
+        for top in range(0, height, tile_height):
+            check_wanted()
+            rows = slice(top, min(height, top + tile_height))
+            above, below, down = _between(maps.shape[0], height, rows)
+            lines = maps[above] * (1 - down[:, None, None]) + maps[below] * down[:, None, None]
+            yield (rows, columns), lines[:, left] * (1 - across[:, None]) + lines[:, right] * across[:, None]
 
 
-def _between(cells: int, pixels: int) -> tuple[Array, Array, Array]:
-    """For each pixel, the cells on either side, and how far it lies towards the second."""
-    places = np.clip((np.arange(pixels) + 0.5) * cells / pixels - 0.5, 0, cells - 1)
+def _between(cells: int, pixels: int, some: slice) -> tuple[Array, Array, Array]:
+    """For some of the pixels, the cells on either side, and how far each lies towards the second."""
+    places = np.clip((np.arange(some.start, some.stop) + 0.5) * cells / pixels - 0.5, 0, cells - 1)
     first = places.astype(int)
     return first, np.minimum(first + 1, cells - 1), (places - first).astype(np.float32)
