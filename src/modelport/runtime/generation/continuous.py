@@ -4,7 +4,6 @@ An answer must not depend on its company, nor on what the prompt cache holds. So
 this machine shows that they change no bit of the scores.
 """
 
-import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
@@ -22,7 +21,7 @@ from modelport.runtime.generation.steppers import Cached, advance_together
 MOST_ROWS = 32  # Of one call. More would gain little, and slow each of them down.
 _FIXED_CHUNK = 128  # Tokens of a prompt, for a model whose scores depend on how many it reads at a time.
 _LONGEST_CHUNK = 256
-_TRIAL_LENGTHS = (7, 38)
+_TRIAL_LENGTHS, _TRIAL_STEPS = (7, 38), 3
 
 
 class Continuation(Generation):
@@ -126,18 +125,21 @@ def _step_all(generations: Sequence[Generation]) -> list[Generation]:
 
 
 def try_invariance(start: Callable[[], Cached], config: GenerationConfig) -> bool:
-    """Whether two texts get the very same scores when each is read whole and alone, as in chunks and in company."""
+    """Whether two texts get the very same scores read whole, a token at a time, and in each other's company."""
     if not isinstance(start().run, JoinableRun) or (config.context or np.inf) < max(_TRIAL_LENGTHS):
         return False
     random = np.random.default_rng(0)
     texts = [random.integers(config.vocabulary or 2, size=(1, length)) for length in _TRIAL_LENGTHS]
-    steppers = [start() for _ in texts]
+    steppers, found = [start() for _ in texts], []
     try:
-        alone = [start().advance(text)[:, 0] for text in texts]
+        whole = [start().advance(text, _TRIAL_STEPS + 1) for text in texts]
         for stepper, text in zip(steppers, texts, strict=True):
-            for first, end in itertools.pairwise((0, 5, -1)):
-                stepper.advance(text[:, first:end], kept=0)
-        together = advance_together(steppers, [text[:, -1:] for text in texts])
+            stepper.advance(text[:, : -_TRIAL_STEPS - 1], kept=0)
+            found.append([stepper.advance(text[:, [place]])[:, 0] for place in range(-_TRIAL_STEPS - 1, -1)])
+        last = advance_together(steppers, [text[:, -1:] for text in texts])
     except ModelportError:
         return False
-    return all(np.array_equal(one, other) for one, other in zip(alone, together, strict=True))
+    return all(
+        np.array_equal(wanted, np.stack([*steps, end], 1))
+        for wanted, steps, end in zip(whole, found, last, strict=True)
+    )

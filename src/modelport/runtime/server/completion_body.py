@@ -66,7 +66,7 @@ class _Body(BaseModel):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     n: Annotated[StrictInt, Field(ge=1, le=128)] | None = None
-    stop: str | list[str] | None = None
+    stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
     response_format: ResponseFormat | None = None

@@ -98,18 +98,23 @@ class TextReader:
             check_wanted()
             is_long = [limit and isinstance(text, tuple) and count_characters(text) > 4 * limit for text in texts]
             usual = [text for text, long in zip(texts, is_long, strict=True) if not long]
-            encodings = iter(_tokenized(tokenizer.encode_batch_fast, usual))
+            # The fast call leaves a second text's token type to the post-processor, and not every one sets it.
+            has_pairs = any(isinstance(text, tuple) for text in usual)
+            encodings = iter(_tokenized(tokenizer.encode_batch if has_pairs else tokenizer.encode_batch_fast, usual))
             for text, long in zip(texts, is_long, strict=True):
-                each = self._paired(tokenizer, *map(shortened, text)) if long else next(encodings)
+                each = (
+                    self._paired(tokenizer, shortened(text[0]), shortened(("", text[1]))) if long else next(encodings)
+                )
                 rows.append(Row(self._inputs(each), None, note if each.overflowing else None))
         return rows
 
-    def _shortened(self, text: str) -> tuple[Any, int]:
+    def _shortened(self, text: Text) -> tuple[Any, int]:
         """One text of a pair, cut to just over the limit, and how many tokens it had.
 
-        The tokenizer would pair each window of what it cuts from one text with each of the other.
+        The tokenizer would pair each window of what it cuts from one text with each of the other. The second text
+        comes after an empty one, so that it gets its own token type.
         """
-        (encoding,) = _tokenized(self.whole_tokenizer.encode_batch_fast, [text], add_special_tokens=False)
+        (encoding,) = _tokenized(self.whole_tokenizer.encode_batch, [text], add_special_tokens=False)
         length = len(encoding)
         for spare in (3, 2):  # The second cut drops the windows of the first.
             encoding.truncate((self.preprocessing.limit or 0) + spare, direction=self._side)

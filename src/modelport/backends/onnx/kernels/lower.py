@@ -1,5 +1,6 @@
 """Rewrite a graph of standard operators for the kernels. Its layers are left pending, with no arithmetic yet."""
 
+import functools
 from collections import Counter
 from pathlib import Path
 
@@ -53,7 +54,9 @@ def lower(path: Path) -> ir.Model | None:
     if changed + rewrite(model, normalized_conv_as_product):
         settle(model)
     rewrite(model, spectra.convolution_as_spectrum, spectra.stages_as_spectrum, spectra.fuse_power)
-    rewrite(model, attention.scale_each_product, attention.attention_as_kernel, product_as_layer)
+    # The runtime sums one row in another order than several, so a generation's scores would depend on its batch.
+    as_layer = functools.partial(product_as_layer, least_weights=1) if has_kv_cache else product_as_layer
+    rewrite(model, attention.scale_each_product, attention.attention_as_kernel, as_layer)
     if not has_kv_cache:
         rewrite(model, recurrent_as_layers, grouped_product_as_layer)
     if (

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from modelport.backends.onnx.graph.files import load_model, save_beside
-from modelport.backends.onnx.graph.nodes import Writer, attribute_values, clean, dims, discard, operand, replace
+from modelport.backends.onnx.graph.nodes import Writer, attribute_values, clean, dims, discard, is_op, operand, replace
 from modelport.runtime.engines.kv_cache_names import (
     KEPT,
     LENGTHS,
@@ -25,12 +25,16 @@ _WRITE, _ATTENTION = "CacheWrite", "CacheAttention"
 
 
 def save_paged_form(entry: Path) -> None:
-    """Nothing is written for a decoder, or if some attention reads a copy of its KV cache."""
+    """Nothing is written for a decoder, or if some attention reads a copy of its KV cache.
+
+    Nor if a product is left to the runtime, whose sums for a row depend on how many rows there are.
+    """
     model = load_model(cached_path(entry))
     graph = model.graph
     writes = [node for node in graph if _is(node, _WRITE)]
-    is_language_model = any(value.name == KEPT for value in graph.inputs)
-    if not is_language_model or len({node.op_type for node in writes}) != 1 or not all(map(_is_only_attended, writes)):
+    if not any(value.name == KEPT for value in graph.inputs) or any(map(_is_product, graph.all_nodes())):
+        return
+    if len({node.op_type for node in writes}) != 1 or not all(map(_is_only_attended, writes)):
         return
     pool = ir.val(POOL, operand(writes[0], 4).dtype)
     table = ir.val(PAGE_TABLE, ir.DataType.INT64, ["batch", "table"])
@@ -48,6 +52,13 @@ def save_paged_form(entry: Path) -> None:
 
 def _is(node: ir.Node, operator: str) -> bool:
     return node.domain == DOMAIN and node.op_type.startswith(operator)
+
+
+def _is_product(node: ir.Node) -> bool:
+    """An outer product, such as that of positions and rotary frequencies, has no sums."""
+    if is_op(node, "MatMul"):
+        return (dims(node.inputs[0]) or [])[-1:] != [1]
+    return is_op(node, "Gemm", "Einsum", "Conv")
 
 
 def _is_only_attended(write: ir.Node) -> bool:

@@ -83,11 +83,11 @@ def find_layers(graph: ir.Graph) -> list[Layer]:
     return [_layer(source, tuple(products)) for source, products in groups.items()]
 
 
-def read_product(node: ir.Node) -> Product | None:
+def read_product(node: ir.Node, least_weights: int = MIN_WEIGHTS) -> Product | None:
     if not is_op(node, "MatMul", "Gemm") or not is_constant(node.inputs[1]):
         return None
     weight = operand(node, 1).const_value
-    if weight is None or weight.dtype != FLOAT or len(weight.shape) != 2 or weight.size < MIN_WEIGHTS:
+    if weight is None or weight.dtype != FLOAT or len(weight.shape) != 2 or weight.size < least_weights:
         return None
     if attribute(node, "transA") or attribute(node, "alpha", 1) != 1 or attribute(node, "beta", 1) != 1:
         return None

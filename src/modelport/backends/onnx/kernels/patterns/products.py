@@ -16,8 +16,8 @@ from modelport.backends.onnx.quantize.layers import MIN_WEIGHTS, read_product
 _IN_GROUPS = re.compile(r"(\w*|\.\.\.)(\w)(\w),\2\3(\w)->\1\2\4")
 
 
-def product_as_layer(node: ir.Node) -> ir.Value | None:
-    if (product := read_product(node)) is None:
+def product_as_layer(node: ir.Node, least_weights: int = MIN_WEIGHTS) -> ir.Value | None:
+    if (product := read_product(node, least_weights)) is None:
         return None
     own_bias = None if optional(node, 2) is None else product.bias  # One that follows is folded later.
     return write_pending(Writer(node), new_layer(product.weight, own_bias), operand(node, 0))
