@@ -38,7 +38,7 @@ def _chat(folder):
         vocab_size=258, bos_token_id=256, eos_token_id=257, initializer_range=0.05, **sizes
     )
     model = transformers.LlamaForCausalLM(config)
-    model.generation_config.suppress_tokens = list(range(94, 220))  # What is left is mostly ASCII.
+    model.generation_config.suppress_tokens = [*range(94, 220), *range(221, 256)]  # All but printable ASCII.
     return model, tokenizer
 
 

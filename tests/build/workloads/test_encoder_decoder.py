@@ -73,6 +73,10 @@ print(modelport.load("out").generate(**numpy.load("call.npz")).tolist(), "torch"
     expected = transformers.GenerationMixin.generate(source, **tensors, **options).tolist()
     model = modelport.load(tmp_path / "out")
     assert model.generate(**unseen, **options).tolist() == expected
+    forced = {"forced_bos_token_id": 9, "max_new_tokens": 5}
+    if build is not whisper:
+        wanted = transformers.GenerationMixin.generate(source, **tensors, **forced)
+        assert model.generate(**unseen, **forced).tolist() == wanted.tolist()
     with mock.patch("modelport.runtime.model.generating.kv_cache_of", return_value=None):  # As for another runtime.
         assert modelport.load(tmp_path / "out").generate(**unseen, **options).tolist() == expected
 

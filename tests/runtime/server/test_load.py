@@ -8,6 +8,7 @@ import json
 import re
 import signal
 import socket
+import string
 import subprocess
 import sys
 import time
@@ -67,7 +68,7 @@ LARGE = {
     "32 MB of []": (lambda: ("/predict", b'{"inputs": [' + b"[]," * 10_600_000 + b"[]]}"), 413, 100),
     "an image of one row": (lambda: predict("segment", png(25_000_000, 1)), 200, 600),
     "prompts that stop": (
-        lambda: ("/v1/completions", {"prompt": [PROSE[:2000]] * 200, "stop": list("aeiou")}),
+        lambda: ("/v1/completions", {"prompt": [PROSE[:2000]] * 200, "stop": list(string.ascii_letters)}),
         200,
         100,
     ),
@@ -136,8 +137,10 @@ BULK = {
 def test_a_short_request_overtakes_a_long_one_which_stops_when_its_client_leaves(server, case):
     long, short = (make() for make in BULK[case])
     wait_until(lambda: not in_hand(server))
-    with contextlib.closing(sent(server, *long)):
-        wait_until(lambda: metric(server, "modelport_memory_reserved_bytes") > 100e6)
+    with contextlib.ExitStack() as stack:
+        for _ in range(3):
+            stack.callback(sent(server, *long).close)
+        wait_until(lambda: metric(server, "modelport_memory_reserved_bytes") > 300e6)
         assert [ask(server, *short)[0] for _ in range(3)] == [200] * 3
         assert in_hand(server)
     wait_until(lambda: not in_hand(server) and not metric(server, "modelport_memory_reserved_bytes"))
