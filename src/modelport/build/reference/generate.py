@@ -58,10 +58,11 @@ class ProbeDesign:
 class Role:
     """What an input means. A `length` or `index` refers to the dynamic `axis`; `keep` is a mask's value at data.
 
-    Integers lie in `low..high`; `pad` is the token that the samples pad with.
+    A `factor` is a float that sizes grow with, such as a zoom. Integers lie in `low..high`;
+    `pad` is the token that the samples pad with.
     """
 
-    kind: Literal["float", "mask", "length", "index", "integer", "text", "seed"]
+    kind: Literal["float", "factor", "mask", "length", "index", "integer", "text", "seed"]
     axis: str | None = None
     keep: int = 1
     low: int = 0
@@ -103,6 +104,10 @@ def infer_role(spec: TensorSpec, samples: Sequence[Tensors], signature: Signatur
     return Role("integer", low=low, high=max(tops), pad=max(set(ends), key=ends.count) if ends else None)
 
 
+def _hash(design: ProbeDesign) -> int:
+    return zlib.crc32(repr(design).encode())
+
+
 class Generator:
     def __init__(self, samples: Sequence[Tensors], signature: Signature) -> None:
         self._samples, self.signature = samples, signature
@@ -137,6 +142,9 @@ class Generator:
             if len(shape) != 2 and design.padding == "none" and not design.private:
                 return self._resized(spec, shape, random)
             return np.asarray(_kept(shape, design, random) == role.keep)
+        if role.kind == "factor":  # Scaled as other floats are, it would fill the memory.
+            values = self._resized(spec, shape, random)
+            return values if design.is_ordinary else values * np.random.default_rng(_hash(design)).uniform(0.3, 2)
         if role.kind == "float":
             values = self._resized(spec, shape, random)
             return values if design.plain else _floats(values, spec, design, random)

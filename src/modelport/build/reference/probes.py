@@ -35,6 +35,7 @@ ProbeKind: TypeAlias = Literal["sample", "shape", "value", "gap"]
 
 # A call's work, in nominal seconds. A quick model gets many more probes, since they cost nothing.
 _TRIFLING_WORK = 0.002
+_GROWN = 1.2
 _QUICK_WORK = 0.02
 _MODERATE_WORK = 0.2
 _REDRAWN = 1000  # What each further draw adds to the seed.
@@ -122,6 +123,9 @@ class Prober:
         work = self.first_work = weigh(first, self._entry)[1]
         self.call_work = max(work, WORK_PER_ELEMENT * count_elements(first))
         limits.base = ProbeDesign(self._generator.signature.sizes(first))
+        for name, role in self.roles.items():
+            if role.kind == "float" and first[name].ndim == 0 and self._sets_sizes(first, name, work):
+                self.roles[name] = Role("factor")
         # At size 1, mixing up rows or reducing over the wrong axis goes unnoticed.
         for name, size in self.base.sizes.items():
             roomy = turn(self.base, name, 2)
@@ -129,6 +133,14 @@ class Prober:
                 limits.base = roomy
                 work = weigh(self._generator.make(roomy), self._entry)[1]
         limits.base_work = max(work, 1e-6)
+
+    def _sets_sizes(self, first: Tensors, name: str, work: float) -> bool:
+        doubled = first | {name: np.asarray(2 * first[name], first[name].dtype)}
+        try:
+            outputs, more = self._entry.weigh(doubled, self._entry)
+        except Exception:
+            return False
+        return more > _GROWN * work or count_elements(outputs) > _GROWN * count_elements(self._entry(first))
 
     def state(self, patterns: tuple[Path, ...]) -> ProberState:
         limits = self._limits
@@ -328,7 +340,7 @@ class Prober:
                 yield design, _describe(design) or "other values"
         for wording, what in WORDINGS.items() if "text" in names else ():
             yield change(roomy, wording=wording), what
-        if names.keys() - {"float", "text", "seed"}:
+        if names.keys() - {"float", "factor", "text", "seed"}:
             yield from ((self._with_padding(padding), what) for padding, what in _PADDINGS.items())
 
     def _with_padding(self, padding: Padding) -> ProbeDesign:

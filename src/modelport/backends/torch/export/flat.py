@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from modelport.backends.torch.export.frozen import FrozenValues
+from modelport.backends.torch.repairs.complex_tensor import Complex, lift
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.runtime.core.nesting import flatten_outputs
 from modelport.runtime.core.signature import Signature
@@ -36,23 +37,30 @@ def flat_module(
     around: Around | None = None,
     as_tuple: bool = False,
     frozen: FrozenValues | None = None,
+    in_pairs: bool = False,
 ) -> torch.nn.Module:
     """Its result is a tensor or a dict if the source's is, and otherwise a tuple. `around` makes the call itself.
 
     In half precision it still takes and gives float32. `frozen` watches the call, for an exporter that traces it.
+    With `in_pairs`, it takes and gives a complex tensor as a real one with one more axis.
     """
     half = HALF_TYPES.get(precision)
     names = signature.input_names
     dtypes = {spec.name: getattr(torch, spec.dtype) for spec in signature.outputs}
+    paired_inputs = [spec.name for spec in signature.inputs if in_pairs and spec.dtype.startswith("complex")]
 
     def run(model: torch.nn.Module, tensors: tuple[torch.Tensor, ...]) -> Any:
         cast = [tensor.to(half) if half and tensor.dtype == torch.float32 else tensor for tensor in tensors]
-        named = dict(zip(names, cast, strict=True))
+        named: dict[str, Any] = dict(zip(names, cast, strict=True))
+        named |= {name: Complex(*named[name].unbind(-1)) for name in paired_inputs}
         call: Callable[[], Any] = functools.partial(entry.invoke, model, named)
         call = functools.partial(around, call) if around else call
         result = frozen.watching(call, cast) if frozen else call()
         outputs = {}
         for name, value in flatten_outputs(result).items():
+            if in_pairs and dtypes[name].is_complex:
+                outputs[name] = torch.stack((lift(value).real, lift(value).imag), -1).to(dtypes[name].to_real())
+                continue
             tensor = value if isinstance(value, torch.Tensor) else torch.scalar_tensor(value, dtype=dtypes[name])
             outputs[name] = tensor if tensor.dtype == dtypes[name] else tensor.to(dtypes[name])
         if isinstance(result, Mapping) and not as_tuple:

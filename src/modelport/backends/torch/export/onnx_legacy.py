@@ -21,10 +21,12 @@ from modelport.backends.torch.repairs.interpret import has_scripts, with_scripts
 from modelport.backends.torch.repairs.operators import Replacements
 from modelport.backends.torch.repairs.quantized import Quantizers, is_quantized
 from modelport.backends.torch.repairs.scripting import script_parts, script_whole
+from modelport.backends.torch.repairs.sparse import hide_from_exporter
 from modelport.backends.torch.repairs.subgraphs import build_subgraphs
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.build.core.job import Built, Job
 from modelport.runtime.core.errors import StepError
+from modelport.runtime.engines.onnx.complex_pairs import with_real_pairs
 
 _NEWEST_OPSET = 20  # This exporter writes no later one.
 _NEEDS_NEWER_OPSET = re.compile(r"was added in version|GridSample with 5D|try exporting with|Please try opset", re.I)
@@ -93,6 +95,8 @@ def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built
     operators = (
         Replacements(onnx_nodes=True) if repair in ("operators", "python", "script-parts", "interpreted") else None
     )
+    if operators:
+        hide_from_exporter(module)
     python, quantizers = None, Quantizers() if operators and is_quantized(module) else None
     if repair == "python" and operators:
         python = KeepPython(job.options["files"], job.options["settled"], operators.views)
@@ -106,7 +110,12 @@ def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built
         return result
 
     tensors = example_tensors(example, job.signature)
-    flat = flat_module(entry, module, job.signature, around=around, as_tuple=True, frozen=found.values)
+    if (paired := with_real_pairs(job.signature)) != job.signature:
+        if operators is None:
+            return Built(declined="complex inputs and outputs need their operators replaced")
+        operators.used.add("complex numbers")
+        tensors = tuple(torch.view_as_real(each) if each.is_complex() else each for each in tensors)
+    flat = flat_module(entry, module, job.signature, around=around, as_tuple=True, frozen=found.values, in_pairs=True)
     if has_scripts(flat):
         # The exporter's own tracing cannot call into a scripted module.
         flat = torch.jit.trace(flat, tensors, check_trace=False)
@@ -133,7 +142,7 @@ def _export(job: Job, entry: TorchEntry, example: Path, found: Attempt) -> Built
         build_subgraphs(model)
         if operators:
             allow_empty_reshapes(model)
-        found.warnings = finish(model, job)
+        found.warnings = finish(model, dataclasses.replace(job, signature=paired))
     if operators and operators.used:
         notes.append(f"replaced {', '.join(sorted(operators.used))}")
     if python:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modelport.backends.torch.repairs.nodes import untraced
+from modelport.backends.torch.repairs.nodes import INTERNALS, untraced
 
 # f(a + ib) = f(a) + i f(b) for these, whatever their other arguments.
 _LINEAR = frozenset(
@@ -38,7 +38,7 @@ def is_complex(value: Any) -> bool:
 def lift(value: Any) -> Complex:
     if isinstance(value, Complex):
         return value
-    with untraced():
+    with untraced(), INTERNALS.DisableTorchFunction():
         if is_complex(value):  # A weight or a literal: its parts enter the graph as constants.
             whole = torch.as_tensor(value).detach().resolve_conj()
             return Complex(whole.real.clone(), whole.imag.clone())

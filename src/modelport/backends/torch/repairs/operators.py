@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from modelport.backends.torch.repairs import complex_tensor, pooling, scatter, spectral
+from modelport.backends.torch.repairs import complex_tensor, pooling, registered, scatter, sparse, spectral
 from modelport.backends.torch.repairs.complex_tensor import atan2
-from modelport.backends.torch.repairs.lacking import images, layouts, linear_algebra, ranks, scans, special
+from modelport.backends.torch.repairs.lacking import images, layers, layouts, linear_algebra, ranks, scans, special
 from modelport.backends.torch.repairs.nodes import is_tracing
 from modelport.backends.torch.repairs.views import Views
 
@@ -118,14 +118,14 @@ _REAL: dict[str, Callable[..., Any]] = {
     **pooling.OPERATORS,
     **scatter.OPERATORS,
 }
-for _family in (layouts, linear_algebra, images, ranks, scans, special):
+for _family in (layers, layouts, linear_algebra, images, ranks, scans, special):
     _REAL |= _family.OPERATORS
-_WITH_NODES = spectral.OPERATORS | complex_tensor.MAKERS
+_WITH_NODES = spectral.OPERATORS | complex_tensor.MAKERS | sparse.MAKERS
 _COMPOSITE = ("multi_head_attention_forward",)  # Written in Python, over operators that may need replacing.
 
 
 class Replacements(TorchFunctionMode):
-    """`used` names what was replaced. `onnx_nodes`, for the TorchScript exporter, adds complex numbers and views."""
+    """`used` names what was replaced. `onnx_nodes`, for the TorchScript exporter, adds all but real operators."""
 
     def __init__(self, onnx_nodes: bool) -> None:
         super().__init__()
@@ -141,6 +141,15 @@ class Replacements(TorchFunctionMode):
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
         if not self._onnx_nodes:
             return self._call(_REAL.get(name.lstrip("_")), func, args, kwargs)
+        if registered.has_python_body(func):
+            self.used.add(name.removesuffix(".default"))
+            with self:
+                return registered.call_body(func, args, kwargs)
+        if any(map(sparse.is_sparse, tree_leaves((args, kwargs)))):
+            self.used.add("sparse tensors")
+            if name == "__get__":
+                return getattr(sparse.lift(args[0]), func.__self__.__name__)
+            return sparse.apply(name, args, kwargs)
         replacement = _WITH_NODES.get(name)
         if replacement is None and any(map(complex_tensor.is_complex, tree_leaves((args, kwargs)))):
             self.used.add("complex numbers")

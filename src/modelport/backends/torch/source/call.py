@@ -19,6 +19,7 @@ from modelport.backends.torch.source.copies import is_unchanged, light_copy, set
 from modelport.backends.torch.source.draws import Draws
 from modelport.backends.torch.source.kept_state import STATE, KeptState
 from modelport.backends.torch.source.original import Original, check_copy
+from modelport.backends.torch.source.overrides import checking_bags, without_autocast
 from modelport.build.sources.layout import Layout, as_call, has_defaults, lay_out, parameter_names
 from modelport.build.sources.source import SourceEntry
 from modelport.runtime.core.draws import SEED, seeded
@@ -36,13 +37,13 @@ class _Captured(BaseException):
 
 
 @contextlib.contextmanager
-def reference_mode() -> Iterator[None]:
-    """No gradients, and torch's transformer layers on the path that exporters see."""
+def reference_mode() -> Iterator[list[str]]:
+    """No gradients, no autocast, and torch's transformer layers on the path that exporters see."""
     fast = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.no_grad():
-            yield
+        with torch.no_grad(), checking_bags(), without_autocast() as autocasts:
+            yield autocasts
     finally:
         torch.backends.mha.set_fastpath_enabled(fast)
 
@@ -136,7 +137,7 @@ class TorchCall(SourceEntry):
 
     def values(self, inputs: Tensors, convert: Callable[[Array], torch.Tensor] = to_tensor) -> dict[str, Any]:
         numbers = {slot.name for slot in self.layout.slots() if slot.number}
-        return {name: array.item() if name in numbers else convert(array) for name, array in inputs.items()}
+        return {name: _as_number(array) if name in numbers else convert(array) for name, array in inputs.items()}
 
     def run(
         self, module: torch.nn.Module, inputs: Tensors, convert: Callable[[Array], torch.Tensor] = to_tensor
@@ -192,6 +193,11 @@ class TorchCall(SourceEntry):
         except Exception:
             pass  # Then the sample is meant for the entry itself, whose own errors say what is wrong with it.
         return None
+
+
+def _as_number(array: Array) -> Any:
+    """As its caller wrote it. The float32 nearest to 0.7 is less than that, and ten of them make no 7."""
+    return float(str(array.flat[0])) if array.dtype.name == "float32" else array.item()
 
 
 def _unpacked(packed: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:

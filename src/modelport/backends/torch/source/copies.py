@@ -59,7 +59,9 @@ def light_copy(module: M, share_weights: bool = True) -> M:
     """Running a model can change it, so every use gets a copy. Parameters share their memory; buffers do not."""
     memo: dict[int, Any] = {}
     for _, value in attributes(module):
-        if share_weights and type(value) is torch.nn.Parameter:
+        if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+            memo[id(value)] = value  # deepcopy refuses the compressed layouts.
+        elif share_weights and type(value) is torch.nn.Parameter:
             memo[id(value)] = torch.nn.Parameter(value.data, value.requires_grad)
         elif isinstance(value, torch.Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()  # deepcopy refuses these, and weight_norm leaves them behind.

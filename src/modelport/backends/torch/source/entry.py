@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from modelport.backends.torch.source.call import TorchCall
+from modelport.backends.torch.source.call import TorchCall, reference_mode
 from modelport.backends.torch.source.diagnose.behaviour import (
     check_repeatable,
     check_unchanged,
@@ -32,6 +32,11 @@ from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import Array, Case, Tensors
 from modelport.runtime.engines.torch.call import to_array
+
+_AUTOCAST = (
+    "The model turns autocast on. It was exported in float32, and that is the reference; "
+    "turn autocast off before you compare with it."
+)
 
 
 class TorchEntry(TorchCall):
@@ -95,7 +100,9 @@ class TorchEntry(TorchCall):
 
     def check_after_probes(self, first: Case, padded: Iterable[Case], gate: Gate) -> list[str]:
         check_unchanged(self, first.inputs, first.outputs, gate)
-        return describe_fast_path(self, padded, gate)
+        with reference_mode() as autocasts:
+            self.invoke(self.fresh(), self.values(first.inputs))
+        return [_AUTOCAST] * bool(autocasts) + describe_fast_path(self, padded, gate)
 
     def watcher(self) -> Watcher:
         return Coverage(self)

@@ -12,6 +12,8 @@ from modelport.backends.torch.source.copies import attributes
 from modelport.build.sources.own_code import own_files
 from modelport.runtime.core.errors import StepError
 
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
 
 def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     named = attributes(module)
@@ -44,6 +46,11 @@ def hash_module(module: torch.nn.Module, call: str, origin: Path | None) -> str:
         digest.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
         dense = tensor.dequantize() if tensor.is_quantized else tensor.resolve_conj()
         digest.update(dense.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    for name, value in attributes(module):
+        if isinstance(value, torch.Tensor) and value.layout in _SPARSE:
+            entries = value.detach().to_sparse_coo().coalesce()
+            digest.update(f"{name}{value.shape}".encode() + entries.indices().numpy().tobytes())
+            digest.update(entries.values().contiguous().view(torch.uint8).numpy().data)
     for file in map(Path, sorted(own_files(module))):
         digest.update(file.read_bytes() if file.is_file() else b"")
     return digest.hexdigest()

@@ -13,6 +13,7 @@ from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import Array, Tensors
 from modelport.runtime.engines.kv_cache_names import cached_path, paged_path
+from modelport.runtime.engines.onnx.complex_pairs import with_complex_arrays
 from modelport.runtime.engines.onnx.kernels import LIBRARY, chosen_path, why_no_kernels
 from modelport.runtime.engines.onnx.kv_cache import CachedSession
 from modelport.runtime.engines.onnx.paged import PagedSession
@@ -76,7 +77,7 @@ def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runne
     has_kv_cache = generates and settings.options.get("device") != "cuda" and cached_path(path).exists()
     entries = (_TAKING_TURNS if generates else {}) | (_SHARING_WEIGHTS if has_kv_cache else {})
     session = open_session(path, settings, entries)
-    run = as_runner(session)
+    run = with_complex_arrays(as_runner(session), signature)
     if not has_kv_cache:
         return run
     # The mask grows at each step, so a plan of the memory would never be used twice.

@@ -13,6 +13,8 @@ from modelport.backends.torch.repairs.nodes import as_tensor, concrete, is_traci
 from modelport.backends.torch.repairs.pooling import by_area, each_axis
 
 _MODES = {"bilinear": "linear", "bicubic": "cubic"}
+_CUBIC = -0.75  # The coefficient of torch's cubic convolution.
+_FLOAT32_ROUNDING = 2**-24
 
 
 def affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool | None = None) -> Tensor:
@@ -40,6 +42,8 @@ def interpolate(input: Tensor, size: Any = None, scale_factor: Any = None, mode:
             step = length.float() / count.float() if factor is None else 1 / factor
             input = input.index_select(axis, torch.minimum(((torch.arange(count) + 0.5) * step).long(), length - 1))
         return input
+    if size is None and any(isinstance(each, Tensor) for each in each_axis(scale_factor, rank)):
+        return _by_traced_scales(input, each_axis(scale_factor, rank), mode, **named)
     if not (named.get("antialias") and is_tracing()) or size is None or named.get("align_corners"):
         return NotImplemented
     with untraced():
@@ -47,6 +51,52 @@ def interpolate(input: Tensor, size: Any = None, scale_factor: Any = None, mode:
     sizes = torch.stack([as_tensor(each) for each in (*input.shape[:2], *each_axis(size, rank))])
     settings = {"mode_s": _MODES[mode], "antialias_i": 1, "exclude_outside_i": 1, "cubic_coeff_a_f": -0.5}
     return node("Resize", [input, None, None, sizes], [result], **settings)[0]  # type: ignore[arg-type]
+
+
+def _by_traced_scales(input: Tensor, scales: Sequence[Any], mode: str, **named: Any) -> Any:
+    """The scales are inputs, or follow from them."""
+    if not is_tracing() or named.get("antialias"):
+        return NotImplemented
+    scales = [_as_written(as_tensor(scale)) for scale in scales]
+    lengths = [as_tensor(length).double() for length in input.shape[2:]]
+    sizes = [(length * scale).floor().long() for length, scale in zip(lengths, scales, strict=True)]
+    if named.get("recompute_scale_factor") or named.get("align_corners"):
+        return F.interpolate(input, sizes, mode=mode, align_corners=named.get("align_corners"))
+    for axis, (size, scale) in enumerate(zip(sizes, scales, strict=True), 2):
+        places = torch.arange(size).float()
+        input = _resampled(input, axis, places, (1 / scale).float(), mode)
+    return input
+
+
+def _as_written(scale: Tensor) -> Tensor:
+    """A float32 input as the Python float that it came from: a short decimal, or else a hair more, as 5 / 6 is."""
+    if scale.dtype != torch.float32:
+        return scale.double()
+    million = as_tensor(1e6)
+    decimal = (scale.double() * million).round() / million
+    return torch.where(decimal.float() == scale, decimal, scale.double() * as_tensor(1 + _FLOAT32_ROUNDING))
+
+
+def _resampled(input: Tensor, axis: int, places: Tensor, step: Tensor, mode: str) -> Tensor:
+    """Along one axis. As in torch, an axis that keeps its length is left as it is by all but the cubic mode."""
+    length = as_tensor(input.shape[axis])
+
+    def at(indices: Tensor) -> Tensor:
+        return input.index_select(axis, torch.minimum(indices.long().clamp(min=0), length - 1))
+
+    if mode != "bicubic":
+        step = torch.where(as_tensor(places.shape[0]) == length, 1.0, step)
+    if mode == "nearest":
+        return at((places * step).floor())
+    centres = (places + 0.5) * step - 0.5
+    centres = centres if mode == "bicubic" else centres.clamp(min=0)
+    first = centres.floor()
+    share = (centres - first).reshape(-1, *[1] * (input.ndim - 1 - axis))
+    if mode != "bicubic":
+        return at(first) * (1 - share) + at(first + 1) * share
+    near = [((_CUBIC + 2) * x - (_CUBIC + 3)) * x * x + 1 for x in (share, 1 - share)]
+    far = [_CUBIC * (((x - 5) * x + 8) * x - 4) for x in (1 + share, 2 - share)]
+    return at(first - 1) * far[0] + at(first) * near[0] + at(first + 1) * near[1] + at(first + 2) * far[1]
 
 
 def _unpool(
