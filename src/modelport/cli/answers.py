@@ -65,7 +65,8 @@ def _print_json_line(item: Any, answer: Any) -> None:
 
 def _describe(value: Any) -> str:
     if isinstance(value, np.ndarray):
-        return f"[{', '.join(f'{each:.4f}' for each in value[:4])}, ...] ({value.size} numbers)"
+        first, shape = ", ".join(f"{each:.4f}" for each in value.flat[:4]), " by ".join(map(str, value.shape))
+        return f"[{first}, ...] ({shape} numbers)"
     if isinstance(value, list):
         return "; ".join(map(_describe, value)) or "nothing"
     if not isinstance(value, dict):

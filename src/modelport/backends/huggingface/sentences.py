@@ -11,7 +11,7 @@ import torch
 
 from modelport.build.encoders.processor import ProcessorEncoder
 from modelport.build.samples.read import Sample
-from modelport.build.sources.sentence_settings import EMBEDDING
+from modelport.build.sources.sentence_settings import EMBEDDER, EMBEDDING
 from modelport.runtime.core.errors import InputError, first_line, require
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.tolerance import compare_exactly
@@ -36,7 +36,7 @@ class SentenceModules(torch.nn.Module):
 
 def add_embedding(model: Any, name: str, missing: Collection[str]) -> tuple[ProcessorEncoder, list[str]]:
     """From now on the model also returns what `encode` does. Gives the encoder for its text, and warnings."""
-    reference = _load(name)
+    reference = load_reference(name)
     prompt = reference.prompts.get(reference.default_prompt_name) or ""
     features = reference.preprocess([_TEXTS[0]], prompt=prompt or None)
     settings = {"prompt_length": int(features["prompt_length"])} if "prompt_length" in features else {}
@@ -44,23 +44,30 @@ def add_embedding(model: Any, name: str, missing: Collection[str]) -> tuple[Proc
     dropped = ["pooler_output"] * any("pooler." in weight for weight in missing)
     model.sentence_modules = SentenceModules(reference, settings, dropped)
     model.register_forward_hook(_with_embedding, with_kwargs=True)
-    rules = TextRules(prompt, bool(getattr(reference[0], "do_lower_case", False)))
-    encoder = ProcessorEncoder(reference.tokenizer, max_tokens=reference.max_seq_length, rules=rules, location=name)
+    encoder = encoder_for(reference, name)
     _check(model, encoder, reference)
     return encoder, ['"pooler_output" is left out, since the checkpoint has no weights for it.'] * len(dropped)
 
 
+def encoder_for(reference: Any, name: str) -> ProcessorEncoder:
+    prompt = reference.prompts.get(reference.default_prompt_name) or ""
+    rules = TextRules(prompt, bool(getattr(reference[0], "do_lower_case", False)))
+    return ProcessorEncoder(reference.tokenizer, max_tokens=reference.max_seq_length, rules=rules, location=name)
+
+
 def encode(name: str, texts: Sequence[str], **options: Any) -> Any:
-    return _load(name).encode(list(texts), show_progress_bar=False, **options)
+    return load_reference(name).encode(list(texts), show_progress_bar=False, **options)
 
 
-def _load(name: str) -> Any:
+def load_reference(name: str, kind: str = EMBEDDER) -> Any:
     require("sentence_transformers", "hf", "A sentence-transformers model")
-    from sentence_transformers import SentenceTransformer
+    import sentence_transformers
 
     try:
         options = {"dtype": torch.float32}
-        return SentenceTransformer(name, device="cpu", trust_remote_code=False, model_kwargs=options).eval()
+        return getattr(sentence_transformers, kind)(
+            name, device="cpu", trust_remote_code=False, model_kwargs=options
+        ).eval()
     except Exception as error:
         raise InputError(
             f"Cannot load the sentence-transformers modules of {name}: {first_line(error, 200).rstrip('.')}. "

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from modelport.backends.huggingface import locations, sentences
+from modelport.backends.huggingface import locations, retrievers, sentences
 from modelport.backends.huggingface.adapters import load_merged
 from modelport.backends.huggingface.backend import CONFIG
 from modelport.backends.huggingface.generation import describe_differences, generation_constants, rules_of
@@ -30,7 +30,7 @@ from modelport.build.encoders.processor import (
     open_processor,
 )
 from modelport.build.sources.sentence_settings import EMBEDDER, EMBEDDING, SentenceSettings, read_sentence_settings
-from modelport.build.sources.source import Context, Source
+from modelport.build.sources.source import Context, Source, TaskOffer
 from modelport.runtime.core.errors import InputError, first_line, require
 from modelport.runtime.tasks.processor import TextRules
 from modelport.runtime.tasks.record import PROCESSOR
@@ -85,6 +85,8 @@ def _sentence_settings(name: str, head: str, config: Any) -> SentenceSettings | 
 def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, title: str, context: Context) -> Source:
     config, missing = model.config, loading["missing_keys"]
     settings = None if context.entries else _sentence_settings(name, type(model).__name__, config)
+    if not context.entries and processor == name and (kind := retrievers.retriever_kind(settings, config)):
+        return _open_retriever(name, kind, title, context)
     embeds = settings is not None and bool(settings.modules) and settings.kind == EMBEDDER
     named = (config.architectures or [None])[0]
     if embeds and model.base_model is not model and any(not key.startswith(model.base_model_prefix) for key in missing):
@@ -125,6 +127,23 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
         _add_generator(source, model)
     if not context.entries:
         source.offer_task = functools.partial(offer_task, source, config, type(model).__name__, model, name, settings)
+    return source
+
+
+def _open_retriever(name: str, kind: str, title: str, context: Context) -> Source:
+    model, encoder, record = retrievers.open_retriever(name, kind)
+    source = open_module(model, title, context)
+    source.hints = {EMBEDDING: "embedding", retrievers.TOKEN_EMBEDDINGS: "values"}
+    source.token_limit = _token_limit(model.config, model)
+    _add_encoder(source, encoder, name, model.config)
+    reference = functools.partial(retrievers.encode, name, kind)
+
+    def offer(asked: str | None) -> TaskOffer:
+        if asked not in (None, record.name):
+            raise InputError(f'A {kind} has the task "embed". Leave out --task.')
+        return TaskOffer(record, reference, f"{kind}.encode", is_asked=asked is not None)
+
+    source.offer_task = offer
     return source
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from modelport.build.encoders.hub_files import find_file, read_json
 from modelport.runtime.core.errors import InputError
 
-EMBEDDER = "SentenceTransformer"
+EMBEDDER, SPARSE, MULTI_VECTOR = "SentenceTransformer", "SparseEncoder", "MultiVectorEncoder"
 EMBEDDING = "sentence_embedding"
 _PLAIN_PROMPTS = {"query": "", "document": ""}  # Every such model has these names.
 

@@ -160,9 +160,10 @@ def open_predictor(model: LoadedModel, around: Callable[[Call], Call] = lambda c
         )
     entry = model.entry(ENCODER if is_encoder_decoder(model.entries, model.constants) else default_entry(model.entries))
     generator = model._generator if record.outputs == (TOKENS,) else None
-    return TaskPredictor(
-        record, bundle.folder / "assets", entry.signature, around(entry.without_padding), None, generator
-    )
+    # The vectors of a query's expansion count, though its mask hides those tokens.
+    reads_padding = record.embedding and record.embedding.multi_vector
+    call = (lambda inputs: entry(**inputs)) if reads_padding else entry.without_padding
+    return TaskPredictor(record, bundle.folder / "assets", entry.signature, around(call), None, generator)
 
 
 def default_entry(entries: Sequence[str]) -> str:

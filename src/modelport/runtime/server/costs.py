@@ -13,6 +13,7 @@ TOKENIZER_BYTES = 400  # For each character of the texts that it has in hand.
 _ROW_BYTES = 32  # For each character, once it is tokenized.
 _RECORD_BYTES = 400  # Of a label with its score, an entity or a box.
 _VECTOR_BYTES = 32 << 10
+_WIDE_BYTES = 1 << 20  # Of a sparse vector, or of the vectors of all a text's tokens.
 _MOST_BOXES = 1000
 _WINDOW_CHARACTERS, _MOST_SPANS = 256, 384 * 384
 _DECODING_BYTES, _TENSOR_BYTES = 20, 24  # For each pixel.
@@ -74,7 +75,7 @@ def _answer_bytes(predictor: TaskPredictor, count: int, total: int, options: Map
         spans = min(2 * largest(options, "top_k") + 10, _MOST_SPANS)
         return _RECORD_BYTES * spans * (count + total // _WINDOW_CHARACTERS)
     by_task = {
-        "embed": count * _VECTOR_BYTES,
+        "embed": count * (_VECTOR_BYTES if not record.embedding or record.embedding.is_dense else _WIDE_BYTES),
         "entities": _RECORD_BYTES * total // CHARACTERS_PER_TOKEN,
         "classify": count * _RECORD_BYTES * max(1, len(record.labels)),
         "detect": count * _RECORD_BYTES * _MOST_BOXES,

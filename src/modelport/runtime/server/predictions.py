@@ -59,6 +59,8 @@ class PredictionRoutes:
     async def embeddings(self, request: Request, body: bytes) -> Response:
         given = await parse(EmbeddingsBody, body)
         task = self._models.choose(given.model, "embed", "text", "embed text")
+        if (settings := task.predictor.record.embedding) and settings.multi_vector:
+            raise InputError("This model gives a vector for each token, which this route cannot hold. Use /predict.")
         refuse_unread(given.model_extra or {}, {})
         texts = given.input if isinstance(given.input, list) else [given.input]
         if not texts or not all(isinstance(text, str) for text in texts):
@@ -66,7 +68,12 @@ class PredictionRoutes:
         if given.dimensions is not None and given.dimensions < 1:
             raise InputError("dimensions must be 1 or more.")
         # OpenAI's vectors have length 1, so its clients rank by the dot product.
-        options = {"normalize_embeddings": True, "prompt_name": given.prompt_name, "truncate_dim": given.dimensions}
+        is_sparse = settings is not None and not settings.is_dense  # Its scores are dot products as they stand.
+        options = {
+            "normalize_embeddings": not is_sparse,
+            "prompt_name": given.prompt_name,
+            "truncate_dim": given.dimensions,
+        }
         answers = await task.answer(texts, options)
         refuse_cut(answers)
         if given.dimensions not in (None, width := len(answers[0].value)):

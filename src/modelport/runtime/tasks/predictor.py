@@ -94,7 +94,8 @@ class TaskPredictor:
         """One answer for one input. Transformers wraps a few kinds in a list even then."""
         name = self.record.name
         if self.is_several(inputs):
-            return np.array(values, np.float32) if name in ("embed", "rerank") else values
+            is_ragged = self.record.embedding and self.record.embedding.multi_vector
+            return np.array(values, np.float32) if name in ("embed", "rerank") and not is_ragged else values
         is_plain_text = name == "classify" and isinstance(inputs, str) and self.record.medium == "text"
         is_text = name == "generate" and isinstance(values[0], dict)
         is_wrapped = is_text or (is_plain_text and not options.keys() & {"top_k", "candidate_labels"})

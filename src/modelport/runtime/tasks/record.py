@@ -11,6 +11,7 @@ Medium: TypeAlias = Literal["text", "image", "audio"]
 Squash: TypeAlias = Literal["softmax", "sigmoid", "none"]
 Pooling: TypeAlias = Literal["cls", "mean", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 EmbeddingLayer: TypeAlias = Literal["linear", "tanh", "relu", "normalize"]
+TextRole: TypeAlias = Literal["query", "document"]
 _Size: TypeAlias = Annotated[int, Field(ge=1, le=1 << 14)]
 _Count: TypeAlias = Annotated[int, Field(ge=1, le=1 << 30)]
 _STRICT = ConfigDict(extra="forbid")  # Users write these, and a misspelt step must not be left out in silence.
@@ -93,6 +94,21 @@ class AudioPreprocessing:
 
 
 @dataclass(frozen=True)
+class MultiVectorSettings:
+    """A query is filled up to `expansion_length` with the `expansion_token`, whose vectors count too.
+
+    Texts of the roles in `skips_in` lose the vectors of `skipped_tokens`. A document keeps `only_tokens`, if any.
+    """
+
+    expansion_length: int = 0
+    expansion_token: int = 0
+    attends_to_expansion: bool = False
+    skipped_tokens: tuple[int, ...] = ()
+    skips_in: tuple[str, ...] = ()
+    only_tokens: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class EmbeddingSettings:
     """A model's named `prompts`, and what follows its output. The names are those of sentence-transformers.
 
@@ -102,6 +118,9 @@ class EmbeddingSettings:
 
     With `states`, the output is a vector already, for the default prompt and `width`. Only for others is the output
     of that name pooled.
+
+    A query or a document may have its own `token_limits`. A sparse model has `active_dims`: how many of its largest
+    values it keeps, or 0 for all. With `multi_vector`, a text has a vector for each token.
     """
 
     prompts: dict[str, str] = field(default_factory=dict)
@@ -112,6 +131,13 @@ class EmbeddingSettings:
     layers: tuple[EmbeddingLayer, ...] = ()
     normalizes: bool = False
     states: str | None = None
+    token_limits: dict[TextRole, _Count] = field(default_factory=dict)
+    active_dims: int | None = None
+    multi_vector: MultiVectorSettings | None = None
+
+    @property
+    def is_dense(self) -> bool:
+        return self.active_dims is None and self.multi_vector is None
 
     @property
     def takes_prompts(self) -> bool:
@@ -156,7 +182,7 @@ class TaskRecord:
         settings = self.embedding or EmbeddingSettings()
         has_unread_prompt = settings.default_prompt and not self.text
         has_postprocessing = not settings.states and (settings.pooling or settings.width or settings.normalizes)
-        return bool(has_postprocessing or has_unread_prompt) or self.threshold is not None
+        return bool(has_postprocessing or has_unread_prompt or not settings.is_dense) or self.threshold is not None
 
     @property
     def preprocessing(self) -> TextPreprocessing | ImagePreprocessing | AudioPreprocessing | None:

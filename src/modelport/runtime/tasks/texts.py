@@ -85,14 +85,18 @@ class TextReader:
             tokenizer.enable_truncation(limit, stride=overlap, strategy=strategy, direction=side)
         return tokenizer
 
-    def read(self, items: Iterable[Any], cuts: str = "longest_first", prefix: str | None = None) -> list[Row]:
+    def read(
+        self, items: Iterable[Any], cuts: str = "longest_first", prefix: str | None = None, limit: int | None = None
+    ) -> list[Row]:
         """What is over the limit is cut, with a note. `cuts` says which text of a pair loses its end.
 
-        A `prefix` takes the place of the preprocessing's own.
+        A `prefix` or a `limit` takes the place of the preprocessing's own.
         """
-        prefix, limit = self.preprocessing.prefix if prefix is None else prefix, self.preprocessing.limit
+        prefix = self.preprocessing.prefix if prefix is None else prefix
+        limit = limit or self.preprocessing.limit
         tokenizer, note = self._cutting(limit, 0, cuts), f"was cut to the model's limit of {limit} tokens"
-        shortened = functools.lru_cache(2)(self._shortened)  # A query, or a text with many labels, comes many times.
+        # A query, or a text with many labels, comes many times.
+        shortened = functools.lru_cache(2)(functools.partial(self._shortened, limit or 0))
         rows = []
         for texts in in_parts((self._prepared(as_text(item), prefix) for item in items), *_AT_ONCE):
             check_wanted()
@@ -108,7 +112,7 @@ class TextReader:
                 rows.append(Row(self._inputs(each), None, note if each.overflowing else None))
         return rows
 
-    def _shortened(self, text: Text) -> tuple[Any, int]:
+    def _shortened(self, limit: int, text: Text) -> tuple[Any, int]:
         """One text of a pair, cut to just over the limit, and how many tokens it had.
 
         The tokenizer would pair each window of what it cuts from one text with each of the other. The second text
@@ -117,7 +121,7 @@ class TextReader:
         (encoding,) = _tokenized(self.whole_tokenizer.encode_batch, [text], add_special_tokens=False)
         length = len(encoding)
         for spare in (3, 2):  # The second cut drops the windows of the first.
-            encoding.truncate((self.preprocessing.limit or 0) + spare, direction=self._side)
+            encoding.truncate(limit + spare, direction=self._side)
         return encoding, length
 
     def _paired(self, tokenizer: Any, first: tuple[Any, int], second: tuple[Any, int]) -> Any:

@@ -141,6 +141,8 @@ def _settle(
     is_described = source.offer_task is None or isinstance(session.ref.task, Mapping) or bool(session.ref.tokenizer)
     record = _check_tensors(record, source, entry, signature, assets, samples, is_described)
     record, more = _check_answers(offer, record, source, entry, signature, assets, reader, own)
+    if offer.reference and record.embedding and not record.embedding.is_dense:
+        _check_roles(offer, TaskPredictor(record, assets, signature, source.entries[entry]))
     return record, notes + more
 
 
@@ -305,6 +307,19 @@ def _check_answers(
         except Exception:  # The model takes no such batch.
             continue
     return alone, notes
+
+
+def _check_roles(offer: TaskOffer, predictor: TaskPredictor) -> None:
+    """A retriever may cut, expand and mask queries and documents each in its own way."""
+    assert offer.reference is not None
+    texts = [each for each in awkward_inputs("text", None) if isinstance(each, str)]
+    for options in ({}, {"prompt_name": "query"}, {"prompt_name": "document"}):
+        if not is_same_answer(
+            [each.value for each in predictor.answers(texts, options)], offer.reference(texts, **options)
+        ):
+            raise InputError(
+                f"modelport's answers for a {options.get('prompt_name', 'text')} are not those of {offer.title}"
+            )
 
 
 def is_same_answer(ours: Any, theirs: Any) -> bool:

@@ -9,10 +9,14 @@ import numpy as np
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Array, Tensors
 from modelport.runtime.tasks.kinds.context import Answer, TaskContext, check_count
+from modelport.runtime.tasks.multi_vector import expanded, kept_vectors
 from modelport.runtime.tasks.pooling import embedding_of, normalized
-from modelport.runtime.tasks.record import EmbeddingSettings, TaskRecord
+from modelport.runtime.tasks.record import EmbeddingSettings, TaskRecord, TextRole
 from modelport.runtime.tasks.rows import Row
 from modelport.runtime.tasks.texts import TextReader, as_text, with_prefix
+
+# The names of the prompts that encode_query and encode_document choose.
+_ROLES: dict[str, TextRole] = {"query": "query", "document": "document", "passage": "document", "corpus": "document"}
 
 
 def embed(
@@ -22,10 +26,20 @@ def embed(
     prompt_name: str | None = None,
     prompt: str | None = None,
     truncate_dim: int | None = None,
+    max_active_dims: int | None = None,
 ) -> list[Answer]:
     check_count("truncate_dim", truncate_dim)
     record, chosen = context.record, _chosen_prompt(context.record, prompt_name, prompt)
     settings = record.embedding or EmbeddingSettings()
+    role = _ROLES.get(prompt_name or "")
+    check_count("max_active_dims", max_active_dims)
+    if max_active_dims and settings.active_dims is None:
+        raise InputError("Only a sparse encoder takes max_active_dims. Leave it out.")
+    if truncate_dim and settings.active_dims is not None:
+        raise InputError("A sparse encoder takes no truncate_dim. Give max_active_dims.")
+    rows = _read(context, items, chosen, settings.token_limits.get(role) if role else None)
+    if settings.multi_vector:
+        return _by_token(context, rows, role, truncate_dim or settings.width, normalize_embeddings)
     is_in_graph = chosen == settings.default_prompt or not settings.skips_prompt
     is_in_graph &= (truncate_dim or 0) <= (settings.width or np.inf)
     pools = bool(settings.pooling) and not (settings.states and is_in_graph)
@@ -41,11 +55,39 @@ def embed(
         else:
             vector = output.reshape(-1)
         vector = _truncated(vector, settings, truncate_dim)
+        if active := max_active_dims or settings.active_dims:
+            vector = _largest(vector, active)
         if normalize_embeddings or settings.normalizes:
             vector = normalized(vector)
         return Answer(np.array(vector, np.float32), row.note, length)
 
-    return context.batches.run(_read(context, items, chosen), finish)
+    return context.batches.run(rows, finish)
+
+
+def _by_token(
+    context: TaskContext, rows: list[Row], role: TextRole | None, width: int | None, normalizes: bool
+) -> list[Answer]:
+    record = context.record
+    settings = record.embedding.multi_vector if record.embedding else None
+    assert settings is not None
+
+    def finish(row: Row, outputs: Tensors) -> Answer:
+        ids = row.inputs[record.feeds]
+        vectors = kept_vectors(outputs[record.outputs[0]], ids, role, settings)[:, :width]
+        if normalizes or width:
+            vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return Answer(np.array(vectors, np.float32), row.note, len(ids))
+
+    return context.batches.run(
+        [expanded(row, record.feeds, settings) if role == "query" else row for row in rows], finish
+    )
+
+
+def _largest(vector: Array, count: int) -> Array:
+    kept = np.argsort(-np.abs(vector), kind="stable")[:count]
+    result = np.zeros_like(vector)
+    result[kept] = vector[kept]
+    return result
 
 
 def _chosen_prompt(record: TaskRecord, name: Any, prompt: Any) -> str | None:
@@ -70,11 +112,11 @@ def _chosen_prompt(record: TaskRecord, name: Any, prompt: Any) -> str | None:
     return chosen
 
 
-def _read(context: TaskContext, items: Sequence[Any], prompt: str | None) -> list[Row]:
+def _read(context: TaskContext, items: Sequence[Any], prompt: str | None, limit: int | None) -> list[Row]:
     if prompt is None:
         return context.reader.read(items)
     if isinstance(context.reader, TextReader):
-        return context.reader.read(items, prefix=prompt)
+        return context.reader.read(items, prefix=prompt, limit=limit)
     return context.reader.read([with_prefix(prompt, as_text(item)) for item in items])
 
 
