@@ -79,9 +79,10 @@ def _layer(operator: str, node: Node) -> Described:
 
 def _recurrent(node: Node) -> dict[str, int]:
     (steps, batch, _), weights = node.input(0).shape, node.input(1)
+    gates = 4 if "Lstm" in node.op else 3
     return traffic(
         steps * batch * weights.count, node.input(0).bytes, node.outputs[0].bytes, weights.bytes, steps * weights.bytes,
-        steps=steps, batch=batch, hidden=node.attributes["outputs"], directions=weights.shape[0] // 3,
+        steps=steps, batch=batch, hidden=node.attributes["outputs"], directions=weights.shape[0] // gates,
         mode=node.attributes.get("linear_before_reset", 0),
     )  # fmt: skip
 

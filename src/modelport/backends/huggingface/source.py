@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from modelport.backends.huggingface import locations, retrievers, sentences
+from modelport.backends.huggingface import locations, retrievers, sentences, towers
 from modelport.backends.huggingface.adapters import load_merged
 from modelport.backends.huggingface.backend import CONFIG
 from modelport.backends.huggingface.generation import describe_differences, generation_constants, rules_of
@@ -87,6 +87,9 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
     settings = None if context.entries else _sentence_settings(name, type(model).__name__, config)
     if not context.entries and processor == name and (kind := retrievers.retriever_kind(settings, config)):
         return _open_retriever(name, kind, title, context)
+    has_towers = towers.has_towers(model) and not (context.entries or settings or missing)
+    if has_towers and (both := _open_towers(model, processor, title, context)):
+        return both
     embeds = settings is not None and bool(settings.modules) and settings.kind == EMBEDDER
     named = (config.architectures or [None])[0]
     if embeds and model.base_model is not model and any(not key.startswith(model.base_model_prefix) for key in missing):
@@ -127,6 +130,20 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
         _add_generator(source, model)
     if not context.entries:
         source.offer_task = functools.partial(offer_task, source, config, type(model).__name__, model, name, settings)
+    return source
+
+
+def _open_towers(model: Any, name: str, title: str, context: Context) -> Source | None:
+    """None for a model that has to be called whole."""
+    limit, (processor, _) = _token_limit(model.config.get_text_config(), model), open_processor(name)
+    encoder = towers.CaptioningEncoder(processor, max_tokens=limit, location=name)
+    if encoder.parts.keys() != {"text", "image"} or not (parts := towers.as_towers(model, encoder)):
+        return None
+    source = open_module(parts, title, context)
+    source.hints = {towers.TEXT_EMBEDS: "embedding", towers.IMAGE_EMBEDS: "embedding", towers.LOGITS: "classes"}
+    source.token_limit, source.likely_axes = limit, frozenset({("input_ids", 1)})
+    _add_encoder(source, encoder, name, model.config)
+    source.offer_task = functools.partial(towers.offer_task, model, parts.whole, encoder)
     return source
 
 

@@ -9,6 +9,7 @@ from modelport.build.publish.written_tasks import EntryChecks
 from modelport.build.workloads.calls import Workload
 from modelport.runtime.core.errors import StepError, VerificationError
 from modelport.runtime.generation.rules import TOKENS
+from modelport.runtime.tasks.record import IMAGE_TOWER
 
 _SAMPLES = 3
 
@@ -40,5 +41,6 @@ def _find_problem(workload: Workload, candidate: WorkerCandidate, bundle: Path) 
     problem = worker.call(written_tasks.check_loaded, bundle, candidate.name, tuple(checks), gate, tokens, folder)
     if problem or run.task.record is None or run.task.record.outputs == (TOKENS,):
         return problem
-    task, (entry,) = written_tasks.check_predictions, reference.entries
+    task = written_tasks.check_predictions
+    (entry,) = [reference.entry(IMAGE_TOWER)] if run.task.record.towers else reference.entries
     return run.source.call(task, run.folder, entry, run.task.record, bundle / "assets", is_exact, gate, folder)

@@ -138,7 +138,7 @@ class Session:
         if self.source.whole:
             self._note_writes(name, self._encoded(name, parts))
         prepared = PreparedEntry(self.source, name, folder, captured=parts is not None and name in parts.calls)
-        prepared.varying = self.forms.varying_axes(name) if self.forms else frozenset()
+        prepared.varying = self.source.likely_axes | (self.forms.varying_axes(name) if self.forms else frozenset())
         return prepared
 
     def first_calls(self, folder: Path, count: int) -> Iterator[tuple[str, Tensors]]:

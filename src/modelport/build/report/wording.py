@@ -216,9 +216,10 @@ def likeness(report: Report) -> list[str]:
     """What `--like` did, and the two bundles' figures."""
     if (like := report.like) is None:
         return []
+    extent = "" if like.changed_layers is None else f" in {like.changed_layers} layer(s)"
     lines = {
         "repeated": [f"Built like {like.bundle}, with no search."],
-        "repaired": [f"The mix of {like.bundle} failed the gate, and was repaired in {like.changed_layers} layer(s)."],
+        "repaired": [f"The mix of {like.bundle} failed the gate, and was repaired{extent}."],
         "searched": [f"Searched, and did not follow {like.bundle}, since {like.reason}."],
     }[like.outcome]
     if like.settings:

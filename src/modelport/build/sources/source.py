@@ -234,6 +234,7 @@ class Source:
     check_entry: Callable[[SourceEntry, Tensors], None] = lambda entry, inputs: None  # Raises, given a first sample.
     getters: tuple[str, ...] = ()  # The constants that are methods of the model.
     token_limit: int | None = None
+    likely_axes: frozenset[tuple[str, int]] = frozenset()  # Dynamic if the model agrees, whatever the samples show.
     offer_task: Callable[[str | None], TaskOffer | None] | None = None
     described_task: Any = None
     task: TaskOffer | None = None

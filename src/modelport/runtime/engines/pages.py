@@ -16,14 +16,13 @@ _SPARE_BYTES = 16 << 20  # Of free pages, which are kept since fresh memory is s
 
 
 class PagePool:
-    """Address space for as many pages as the machine could hold. Only those in use take memory."""
+    """Address space for as many pages as fill half of the machine's memory. Only those in use take memory."""
 
     def __init__(self, items: int, dtype: type[np.generic]) -> None:
         self.page_bytes = items * np.dtype(dtype).itemsize
-        room, most = psutil.virtual_memory().total, resource.getrlimit(resource.RLIMIT_AS)[0]
-        if most != resource.RLIM_INFINITY:
-            room = min(room, most // 4)
-        count = max(1, room // 2 // self.page_bytes)
+        limits = [resource.getrlimit(each)[0] for each in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+        room = min([psutil.virtual_memory().total // 2, *(each // 8 for each in limits if each > 0)])
+        count = max(1, room // self.page_bytes)
         self._memory = mmap.mmap(-1, count * self.page_bytes, mmap.MAP_PRIVATE)
         self.array = np.frombuffer(self._memory, dtype).reshape(count, items)
         # Any thread may free a page at any time, so these three are changed only by calls that are atomic.
@@ -36,7 +35,7 @@ class PagePool:
             except IndexError:
                 continue
         if (number := next(self._unused)) >= len(self.array):
-            raise InputError("The KV caches fill half of this machine's memory. Generate fewer or shorter texts.")
+            raise InputError("The KV caches have used up their share of the memory. Generate fewer or shorter texts.")
         return Page(self, number)
 
     def copy_of(self, page: Page) -> Page:

@@ -22,6 +22,7 @@ MOST_ROWS = 32  # Of one call. More would gain little, and slow each of them dow
 _FIXED_CHUNK = 128  # Tokens of a prompt, for a model whose scores depend on how many it reads at a time.
 _LONGEST_CHUNK = 256
 _TRIAL_LENGTHS, _TRIAL_STEPS = (7, 38), 3
+_LONGEST_TRIED = 1 << 16
 
 
 class Continuation(Generation):
@@ -136,7 +137,8 @@ def try_invariance(start: Callable[[], Cached], config: GenerationConfig) -> boo
         for stepper, text in zip(steppers, texts, strict=True):
             stepper.advance(text[:, : -_TRIAL_STEPS - 1], kept=0)
             found.append([stepper.advance(text[:, [place]])[:, 0] for place in range(-_TRIAL_STEPS - 1, -1)])
-        last = advance_together(steppers, [text[:, -1:] for text in texts])
+        # As if beside the longest text that there can be. A model may count positions by its KV cache.
+        last = advance_together(steppers, [text[:, -1:] for text in texts], config.context or _LONGEST_TRIED)
     except ModelportError:
         return False
     return all(

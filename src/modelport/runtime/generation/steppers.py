@@ -88,12 +88,12 @@ class Cached:
         self.run.reorder(rows)
 
 
-def advance_together(steppers: Sequence[Cached], tokens: Sequence[Array]) -> list[Array]:
-    """One more token for each row of each stepper, in one call. Only the masks are padded."""
+def advance_together(steppers: Sequence[Cached], tokens: Sequence[Array], width: int = 0) -> list[Array]:
+    """One more token for each row of each stepper, in one call. Only the masks are padded, to at least `width`."""
     runs = [each.run for each in steppers if isinstance(each.run, JoinableRun)]
     taken = [stepper.take(own) for stepper, own in zip(steppers, tokens, strict=True)]
     inputs = {name: np.concatenate([each[name] for each in taken]) for name in (IDS, POSITIONS)}
-    inputs[MASK] = np.zeros((len(inputs[IDS]), max(each.seen for each in steppers)), np.int64)
+    inputs[MASK] = np.zeros((len(inputs[IDS]), max(width, *(each.seen for each in steppers))), np.int64)
     starts = np.cumsum([len(each) for each in tokens[:-1]], dtype=np.int64)
     for mask, each in zip(np.split(inputs[MASK], starts), taken, strict=True):
         mask[:, -each[MASK].shape[1] :] = each[MASK]

@@ -31,6 +31,7 @@ from modelport.runtime.model.routing import wider_artifact
 from modelport.runtime.model.runners import Runners
 from modelport.runtime.model.stream import Stream
 from modelport.runtime.system.cpu import default_threads, this_cpu
+from modelport.runtime.tasks.record import IMAGE_TOWER, TEXT_TOWER, TaskRecord, TowerSettings
 
 if TYPE_CHECKING:
     from modelport.runtime.tasks.predictor import TaskPredictor
@@ -71,9 +72,18 @@ class LoadedModel:
         return self._entries[name]
 
     def __call__(self, /, *args: Any, **inputs: Any) -> dict[str, Array]:
+        if (task := self._bundle.manifest.task) and task.towers and not args:
+            return self._compare(task.towers, task.feeds, inputs)
         if self._main is None:
             raise InputError(f'The bundle has several entries. Call one, as in model.entry("{self.entries[0]}")(...).')
         return self._main(*args, **inputs)
+
+    def _compare(self, towers: TowerSettings, feeds: str, inputs: dict[str, Any]) -> Tensors:
+        from modelport.runtime.tasks.towers import similarities
+
+        (images,) = self._entries[IMAGE_TOWER](**{feeds: inputs.pop(feeds, None)}).values()
+        (texts,) = self._entries[TEXT_TOWER](**inputs).values()
+        return similarities(texts, images, towers)
 
     def predict(self, inputs: Any = None, /, **options: Any) -> Any:
         """The answer for a text, a pair, an image or a clip, or a list of answers for a list of them.
@@ -158,12 +168,27 @@ def open_predictor(model: LoadedModel, around: Callable[[Call], Call] = lambda c
         raise InputError(
             "The bundle has no task, so it takes only tensors. Build it with --task, or get_task() in a model file."
         )
+    if record.towers:
+        return _open_towers(model, record, record.towers.text, around)
     entry = model.entry(ENCODER if is_encoder_decoder(model.entries, model.constants) else default_entry(model.entries))
     generator = model._generator if record.outputs == (TOKENS,) else None
     # The vectors of a query's expansion count, though its mask hides those tokens.
     reads_padding = record.embedding and record.embedding.multi_vector
     call = (lambda inputs: entry(**inputs)) if reads_padding else entry.without_padding
     return TaskPredictor(record, bundle.folder / "assets", entry.signature, around(call), None, generator)
+
+
+def _open_towers(
+    model: LoadedModel, images: TaskRecord, texts: TaskRecord, around: Callable[[Call], Call]
+) -> TaskPredictor:
+    from modelport.runtime.tasks.predictor import TaskPredictor
+    from modelport.runtime.tasks.towers import TowerPredictor
+
+    assets, image, text = model._bundle.folder / "assets", model.entry(IMAGE_TOWER), model.entry(TEXT_TOWER)
+    predictor = TowerPredictor(images, assets, image.signature, around(image.without_padding))
+    # A tower may take its vector from a padded position.
+    predictor.text_tower = TaskPredictor(texts, assets, text.signature, around(lambda inputs: text(**inputs)))
+    return predictor
 
 
 def default_entry(entries: Sequence[str]) -> str:

@@ -22,6 +22,7 @@ from modelport.runtime.tasks.kinds.context import Answer
 from modelport.runtime.tasks.plain import json_bytes
 from modelport.runtime.tasks.predictor import TaskPredictor
 from modelport.runtime.tasks.texts import as_text, count_characters
+from modelport.runtime.tasks.towers import TowerPredictor
 
 _MOST_NEW_TOKENS = 1024
 _BASE64_CHUNK = 1 << 20
@@ -35,8 +36,9 @@ class TaskRoutes:
     ) -> None:
         self.name, self.limits, self.note_size = name, limits, note_size
         self._known = predictor
+        self._text_tower = predictor.text_tower if isinstance(predictor, TowerPredictor) else None
         if predictor:
-            _open_tokenizers(predictor)
+            _open_tokenizers(self._text_tower or predictor)
 
     @property
     def predictor(self) -> TaskPredictor:
@@ -46,11 +48,15 @@ class TaskRoutes:
 
     def does(self, task: str | None, medium: str | None) -> bool:
         """None stands for any."""
-        record = self._known.record if self._known else None
-        return record is not None and task in (None, record.name) and medium in (None, record.medium)
+        records = [each.record for each in (self._known, self._text_tower) if each]
+        return any(task in (None, each.name) and medium in (None, each.medium) for each in records)
 
-    async def answer(self, items: Sequence[Any], options: dict[str, Any]) -> list[Answer]:
+    async def answer(self, items: Sequence[Any], options: dict[str, Any], are_texts: bool = False) -> list[Answer]:
+        """For a model of two towers, a string is a text unless it is a data URL, or has labels to be given."""
         ticket, predictor = TICKET.get(), self.predictor
+        is_plain = (isinstance(item, str) and not item.startswith("data:image/") for item in items)
+        if self._text_tower and (are_texts or ("candidate_labels" not in options and all(is_plain))):
+            predictor = self._text_tower
         rows = len(items) * count_rows(options)
         check_size(max(rows, len(items)), self.limits.inputs, "inputs")
         check_size(largest(options, "max_new_tokens", "max_length"), _MOST_NEW_TOKENS, "new tokens to generate")
@@ -66,8 +72,8 @@ class TaskRoutes:
         cost = cost_of(predictor, sizes, options, len(settings))
         ticket.reserve(cost.memory)
         # A generation's answer must not depend on its company, and a recording could not be dropped by itself.
-        key = None if predictor.record.outputs == (TOKENS,) else (self.name, settings)
-        job = Job(ticket.account, functools.partial(self._run, options), items, cost.tokens, rows, key)
+        key = None if predictor.record.outputs == (TOKENS,) else (predictor, settings)
+        job = Job(ticket.account, functools.partial(self._run, predictor, options), items, cost.tokens, rows, key)
         try:
             answers: list[Answer] = await ticket.submit(job)
         except InputError as error:
@@ -76,9 +82,11 @@ class TaskRoutes:
             raise type(error)(str(error).replace(f"{ticket.folder()}/", "")) from None
         return answers
 
-    def _run(self, options: dict[str, Any], requests: Sequence[Sequence[Any]]) -> list[list[Answer]]:
+    def _run(
+        self, predictor: TaskPredictor, options: dict[str, Any], requests: Sequence[Sequence[Any]]
+    ) -> list[list[Answer]]:
         items = [item for own in requests for item in own]
-        answers = iter(self.predictor.answers(items, options))
+        answers = iter(predictor.answers(items, options))
         self.note_size(len(items))
         return [list(itertools.islice(answers, len(own))) for own in requests]
 

@@ -74,7 +74,7 @@ class PredictionRoutes:
             "prompt_name": given.prompt_name,
             "truncate_dim": given.dimensions,
         }
-        answers = await task.answer(texts, options)
+        answers = await task.answer(texts, options, are_texts=True)
         refuse_cut(answers)
         if given.dimensions not in (None, width := len(answers[0].value)):
             raise InputError(f"dimensions is more than the {width} that this model's vectors have. Give no more.")

@@ -114,7 +114,8 @@ class Sequences:
         self._ticket.reserve(token_bytes * sum(each.options.rows * each.new_tokens for each in prompts))
         largest = max(prompts, key=lambda each: each.longest)
         check_possible(self._ticket.reserved + self._bytes(largest, largest.longest), self._ticket.budget)
-        self._first.resize(self._bytes(prompts[0], self._first_length(prompts[0])))
+        if self._generator.is_invariant:  # Other models gain nothing from more at once, so theirs wait for room.
+            self._first.resize(self._bytes(prompts[0], self._first_length(prompts[0])))
         return prompts
 
     def _within_budget(self, prompt: Prompt, token_bytes: int) -> Prompt:

@@ -33,6 +33,7 @@ class TextRules:
 
     prefix: str = ""
     lower_case: bool = False
+    pads_to_limit: bool = False
 
     def apply(self, text: str) -> str:
         return (self.prefix + text).lower() if self.lower_case else self.prefix + text
@@ -95,7 +96,10 @@ class Processor:
             if medium == "text":
                 texts = data if isinstance(data, tuple) else (data,)
                 # A graph may insist on an input that its tokenizer leaves out.
-                more = {"return_token_type_ids": True} if declared and "token_type_ids" in declared.input_names else {}
+                more: dict[str, Any] = (
+                    {"return_token_type_ids": True} if declared and "token_type_ids" in declared.input_names else {}
+                )
+                more |= {"padding": "max_length"} if self.rules.pads_to_limit else {}
                 encoded = part(self.rules.apply(texts[0]), *texts[1:], truncation=True, return_tensors="np", **more)
             elif medium == "audio":
                 encoded = part(data, sampling_rate=self.sample_rate, return_tensors="np")

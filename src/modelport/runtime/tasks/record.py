@@ -22,11 +22,19 @@ TOKENIZER = f"{PROCESSOR}/tokenizer.json"
 MEL_FILTERS = "mel_filters.npy"
 EMBEDDING_WEIGHTS = "embedding_weights.npz"
 
+TEXT_TOWER, IMAGE_TOWER = "text", "image"  # The entries of a model with two towers.
+
 # Each task's name, and the other names that --task takes for it.
 TASKS = {
     "embed": ("feature-extraction", "sentence-similarity", "image-feature-extraction"),
     "rerank": ("text-ranking",),
-    "classify": ("text-classification", "zero-shot-classification", "image-classification", "audio-classification"),
+    "classify": (
+        "text-classification",
+        "zero-shot-classification",
+        "image-classification",
+        "audio-classification",
+        "zero-shot-image-classification",
+    ),
     "entities": ("token-classification", "ner"),
     "answer": ("question-answering",),
     "detect": ("object-detection",),
@@ -52,6 +60,7 @@ class TextPreprocessing:
     lower_case: bool = False
     pad_id: int = 0
     cuts_start: bool = False
+    pads_to_limit: bool = False
 
 
 @dataclass(frozen=True)
@@ -146,6 +155,15 @@ class EmbeddingSettings:
 
 
 @dataclass(frozen=True)
+class TowerSettings:
+    """`text` is the task of the text tower. A pair's logit is its cosine times the `scale`, plus the `bias`."""
+
+    text: "TaskRecord"
+    scale: float
+    bias: float
+
+
+@dataclass(frozen=True)
 class TaskRecord:
     """Its `medium`'s preprocessing makes the input `feeds`. Without any, the saved processor does, in transformers.
 
@@ -170,6 +188,7 @@ class TaskRecord:
     chats: bool = False
     embedding: EmbeddingSettings | None = None
     threshold: float | None = None
+    towers: TowerSettings | None = None
 
     @property
     def outputs_read(self) -> tuple[str, ...]:
@@ -182,7 +201,10 @@ class TaskRecord:
         settings = self.embedding or EmbeddingSettings()
         has_unread_prompt = settings.default_prompt and not self.text
         has_postprocessing = not settings.states and (settings.pooling or settings.width or settings.normalizes)
-        return bool(has_postprocessing or has_unread_prompt or not settings.is_dense) or self.threshold is not None
+        return (
+            bool(has_postprocessing or has_unread_prompt or not settings.is_dense or self.towers)
+            or self.threshold is not None
+        )
 
     @property
     def preprocessing(self) -> TextPreprocessing | ImagePreprocessing | AudioPreprocessing | None:

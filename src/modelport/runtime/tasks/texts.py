@@ -174,7 +174,14 @@ class TextReader:
         ids = np.array(encoding.ids, np.int64)
         if not len(ids):
             raise InputError("A text has no tokens, and this model cannot take that. Leave empty texts out.")
-        return {self._feeds: ids, "token_type_ids": np.array(encoding.type_ids, np.int64), MASK: np.ones_like(ids)}
+        inputs = {self._feeds: ids, "token_type_ids": np.array(encoding.type_ids, np.int64), MASK: np.ones_like(ids)}
+        if not (self.preprocessing.pads_to_limit and (limit := self.preprocessing.limit)):
+            return inputs
+        fills = {self._feeds: self.preprocessing.pad_id}
+        return {
+            name: np.pad(array, (0, limit - len(ids)), constant_values=fills.get(name, 0))
+            for name, array in inputs.items()
+        }
 
 
 def _tokenized(call: Any, *args: Any, **options: Any) -> Any:

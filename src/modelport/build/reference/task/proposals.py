@@ -18,7 +18,7 @@ def with_preprocessing(record: TaskRecord, encoder: ProcessorEncoder) -> Iterato
     if record.medium == "text":
         rules, cuts_start = encoder.rules, part.truncation_side == "left"
         text = TextPreprocessing(
-            encoder.token_limit, rules.prefix, rules.lower_case, part.pad_token_id or 0, cuts_start
+            encoder.token_limit, rules.prefix, rules.lower_case, part.pad_token_id or 0, cuts_start, rules.pads_to_limit
         )
         yield dataclasses.replace(record, text=text)
     elif record.medium == "image":

@@ -34,8 +34,10 @@ from modelport.runtime.tasks.processor import ProcessorReader
 from modelport.runtime.tasks.readers import Reader, open_reader
 from modelport.runtime.tasks.record import (
     EMBEDDING_WEIGHTS,
+    IMAGE_TOWER,
     MEL_FILTERS,
     PROCESSOR,
+    TEXT_TOWER,
     TOKENIZER,
     AudioPreprocessing,
     ImagePreprocessing,
@@ -43,6 +45,7 @@ from modelport.runtime.tasks.record import (
     TextPreprocessing,
 )
 from modelport.runtime.tasks.texts import TextReader
+from modelport.runtime.tasks.towers import TowerPredictor
 
 _SAMPLES = 4
 _SAME_SCORE = 1e-3
@@ -67,7 +70,8 @@ def settle_task(session: Session, signatures: dict[str, Signature], folder: Path
         return SettledTask(ignored=ignored)
     try:
         with tempfile.TemporaryDirectory(dir=folder) as assets, warnings.catch_warnings(action="ignore"):
-            record, notes = _settle(session, offer, signatures, Path(assets))
+            settle = _settle_towers if offer.record.towers else _settle
+            record, notes = settle(session, offer, signatures, Path(assets))
     except Exception as error:
         reason = f'The task "{offer.record.name}" cannot be set up: {first_line(error, 500).rstrip(".")}.'
         if offer.is_asked:
@@ -110,7 +114,8 @@ def _settle(
     if record.name in ("embed", "rerank") and isinstance(encoder, ProcessorEncoder) and encoder.medium == "text":
         record = with_sentence_modules(record, encoder, signature, EMBEDDING in source.hints)
     outputs = (TOKENS,) if is_generated else outputs_for(record, signature)
-    samples = list(itertools.islice(session.samples(None if entry == ENCODER and is_generated else entry), _SAMPLES))
+    is_part = (entry == ENCODER and is_generated) or (source.task is not None and source.task.record.towers is not None)
+    samples = list(itertools.islice(session.samples(None if is_part else entry), _SAMPLES))
     record = _with_medium(dataclasses.replace(record, outputs=outputs), source, signature, samples[0].kind)
     checks.check_medium(record)
     own = [sample.data for sample in samples if sample.kind == record.medium]
@@ -146,10 +151,32 @@ def _settle(
     return record, notes + more
 
 
+def _settle_towers(
+    session: Session, offer: TaskOffer, signatures: dict[str, Signature], assets: Path
+) -> tuple[TaskRecord, list[str]]:
+    """Each tower by itself, and then both, by the labels that they give an image."""
+    source, towers = session.source, offer.record.towers
+    assert towers is not None and offer.reference is not None and isinstance(source.encoder, ProcessorEncoder)
+    text, notes = _settle(session, TaskOffer(towers.text), {TEXT_TOWER: signatures[TEXT_TOWER]}, assets)
+    if text.text is None:
+        raise InputError("its tokenizer is not one that the tokenizers library runs")
+    record, more = _settle(session, TaskOffer(offer.record), {IMAGE_TOWER: signatures[IMAGE_TOWER]}, assets)
+    record = dataclasses.replace(record, towers=dataclasses.replace(towers, text=text))
+    reader = ProcessorReader(source.encoder, "image", signatures[IMAGE_TOWER])
+    predictor = TowerPredictor(record, assets, signatures[IMAGE_TOWER], source.entries[IMAGE_TOWER], reader)
+    predictor.text_tower = TaskPredictor(text, assets, signatures[TEXT_TOWER], source.entries[TEXT_TOWER])
+    images, options = awkward_inputs("image", None)[:1], {"candidate_labels": ["a mosaic", "Two DOGS, asleep", "x"]}
+    if not is_same_answer(
+        [each.value for each in predictor.answers(images, options)], offer.reference(images, **options)
+    ):
+        raise InputError(f"modelport's answers are not those of {offer.title}")
+    return record, notes + more
+
+
 def _with_medium(record: TaskRecord, source: Source, signature: Signature, sampled: str) -> TaskRecord:
     """The record with its medium, and the input that this feeds."""
     names = signature.input_names
-    if record.preprocessing:
+    if record.preprocessing or record.feeds:
         return record
     if isinstance(source.encoder, ProcessorEncoder):
         medium = source.encoder.medium

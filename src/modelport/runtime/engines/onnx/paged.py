@@ -13,6 +13,8 @@ from modelport.runtime.engines.kv_cache_names import FILLED, KEPT, LENGTHS, PAGE
 from modelport.runtime.engines.onnx.kv_cache import item_type, memory_of, run_bound
 from modelport.runtime.engines.pages import Page, PagePool
 
+_MASK = "attention_mask"
+
 
 class PagedSession:
     def __init__(self, session: Any) -> None:
@@ -56,7 +58,7 @@ class PagedRun:
         for numbers, pages in zip(table, rows, strict=True):
             numbers[: len(pages)] = [page.number for page in pages]
         lengths = np.array([run._filled + count for run in runs for _ in run._rows])
-        longest = int(lengths.max())
+        longest = inputs[_MASK].shape[1]  # To the rest of the graph, the rows are padded on the left.
         own = {PAGE_TABLE: table, LENGTHS: lengths, FILLED: np.array([longest - count])}
         own[KEPT] = np.arange(count - kept, count)
         scores = self._opened.run(self.pool, inputs | own, len(rows), kept, longest)

@@ -1,6 +1,6 @@
 """Labels with scores for each text, image or audio clip. A model of entailment also takes labels that it never saw."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -24,7 +24,7 @@ def classify(
     multi_label: bool = False,
 ) -> list[Answer]:
     if candidate_labels is not None:
-        return _zero_shot(context, items, _listed(candidate_labels), hypothesis_template, multi_label)
+        return _zero_shot(context, items, listed_labels(candidate_labels), hypothesis_template, multi_label)
     record, count = context.record, _USUAL_TOP[context.record.medium] if top_k == "usual" else top_k
     check_count("top_k", count)
 
@@ -38,12 +38,18 @@ def classify(
     return answers_of(rows, context.batches.run(rows, finish))
 
 
-def _listed(labels: Any) -> list[str]:
+def listed_labels(labels: Any) -> list[str]:
     if isinstance(labels, str):
         labels = [label.strip() for label in labels.split(",") if label.strip()]
     if not isinstance(labels, list | tuple) or not labels or not all(isinstance(label, str) for label in labels):
         raise InputError("candidate_labels must be a list of one or more texts.")
     return list(labels)
+
+
+def hypotheses(template: Any, labels: Sequence[str]) -> Iterator[str]:
+    if not isinstance(template, str) or template.count("{}") != 1:
+        raise InputError('hypothesis_template needs one "{}", where the label goes.')
+    return (template.replace("{}", label) for label in labels)
 
 
 def _zero_shot(
@@ -54,12 +60,10 @@ def _zero_shot(
     entails = next((number for number, name in enumerate(record.labels) if name.lower().startswith("entail")), None)
     if entails is None:
         raise InputError('candidate_labels needs a model of entailment, and this one has no label "entailment".')
-    if not isinstance(template, str) or template.count("{}") != 1:
-        raise InputError('hypothesis_template needs one "{}", where the label goes.')
     texts = [as_text(item) for item in items]
     if not all(isinstance(text, str) for text in texts):
         raise InputError("With candidate_labels, each input is one text, not a pair.")
-    pairs = ((text, template.replace("{}", label)) for text in texts for label in labels)
+    pairs = ((text, hypothesis) for text in texts for hypothesis in hypotheses(template, labels))
     reader, found, notes = context.reader, list[Array](), list[str | None]()
     for part in in_parts(pairs, _PAIRS_AT_A_TIME, _CHARACTERS_AT_A_TIME):
         rows = reader.read(part, cuts="only_first") if isinstance(reader, TextReader) else reader.read(part)
