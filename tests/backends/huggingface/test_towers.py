@@ -86,3 +86,15 @@ def test_a_string_is_a_path_only_if_it_looks_like_one_and_never_over_http(built,
         assert ask(server, "/v1/embeddings", {"input": "a film"})[0] == 200
     np.testing.assert_allclose([text, *images], model.predict(["a film", path, path]), atol=1e-5)
     assert not np.allclose(named, images[0], atol=1e-2)
+
+
+@pytest.mark.slow
+def test_a_lossy_artifact_is_held_to_the_ranking_across_the_towers(tmp_path, monkeypatch):
+    monkeypatch.setitem(SIZES, "intermediate_size", 256)
+    folder, options = towers(tmp_path / "tiny", "CLIP"), {"precision": "int8", "with_kernels": True, "budget": 5}
+    (samples := tmp_path / "images").mkdir()
+    for seed in range(120):
+        image(seed).save(samples / f"{seed}.png")
+    (found,) = modelport.export(folder, samples, tmp_path / "out", min_agreement=0.5, **options).candidates
+    (across,) = [each for each in found.fidelity if each.name == "logits_per_image"]
+    assert found.status == "verified" and across.agreement > 0.5

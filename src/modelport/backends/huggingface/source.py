@@ -141,7 +141,8 @@ def _open_towers(model: Any, name: str, title: str, context: Context) -> Source 
         return None
     source = open_module(parts, title, context)
     source.hints = {towers.TEXT_EMBEDS: "embedding", towers.IMAGE_EMBEDS: "embedding", towers.LOGITS: "classes"}
-    source.token_limit, source.likely_axes = limit, frozenset({("input_ids", 1)})
+    source.token_limit = limit
+    source.likely_axes = frozenset(() if encoder.rules.pads_to_limit else {("input_ids", 1)})
     _add_encoder(source, encoder, name, model.config)
     source.offer_task = functools.partial(towers.offer_task, model, parts.whole, encoder)
     return source

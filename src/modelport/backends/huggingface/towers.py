@@ -1,5 +1,7 @@
 """A model that embeds texts and images in one space, as CLIP and SigLIP do, as two entries."""
 
+import contextlib
+import copy
 import functools
 import inspect
 import zlib
@@ -37,6 +39,17 @@ class Tower(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model, self.training = model, False
+
+    def keep_only_own_parts(self, **inputs: torch.Tensor) -> None:
+        """Those of the model's submodules that a call reaches, so that each tower has only its own weights."""
+        reached = set[str]()
+        with contextlib.ExitStack() as hooks:
+            for name, part in self.model.named_children():
+                for module in part.modules():
+                    hooks.enter_context(module.register_forward_pre_hook(lambda *_, name=name: reached.add(name)))
+            self(**inputs)
+        self.model = copy.copy(self.model)
+        self.model._modules = {name: part for name, part in self.model._modules.items() if name in reached}
 
     @staticmethod
     def pooled(features: Any) -> torch.Tensor:
@@ -102,6 +115,8 @@ def as_towers(model: Any, encoder: CaptioningEncoder) -> Model | None:
             encoder.rules = TextRules(pads_to_limit=_depends_on_padding(whole.text, encoder, parameters))
             given = encoder.encode(encoder.dummy_samples()[0], list(inspect.signature(model.forward).parameters), None)
             tensors = {name: torch.from_numpy(array) for name, array in given.items()}
+            whole.text.keep_only_own_parts(input_ids=tensors["input_ids"])
+            whole.image.keep_only_own_parts(pixel_values=tensors["pixel_values"])
             own, ours = model(**tensors)[LOGITS], whole(**{k: v for k, v in tensors.items() if k in parameters})
     except Exception:
         return None

@@ -51,5 +51,5 @@ def _needs(manifest: Manifest, engines: Sequence[Engine]) -> Iterator[Need]:
         yield Need("PIL", "vision")
     if task.medium == "audio":
         yield from (Need("soundfile", "audio"), Need("soxr", "audio"), Need("python_multipart", "serve"))
-    if task.preprocessing is None:
+    if task.preprocessing is None or (task.towers and task.towers.text.text is None):
         yield Need("transformers", "hf")

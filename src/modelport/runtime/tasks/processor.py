@@ -99,7 +99,8 @@ class Processor:
                 more: dict[str, Any] = (
                     {"return_token_type_ids": True} if declared and "token_type_ids" in declared.input_names else {}
                 )
-                more |= {"padding": "max_length"} if self.rules.pads_to_limit else {}
+                if length := self.token_limit if self.rules.pads_to_limit else _fixed_length(declared):
+                    more |= {"padding": "max_length", "max_length": length}
                 encoded = part(self.rules.apply(texts[0]), *texts[1:], truncation=True, return_tensors="np", **more)
             elif medium == "audio":
                 encoded = part(data, sampling_rate=self.sample_rate, return_tensors="np")
@@ -119,6 +120,12 @@ class Processor:
         changed = np.concatenate([clip[: -len(ending)], ending])
         other = self.parts["audio"](changed, sampling_rate=rate, return_tensors="np")
         return all(np.array_equal(encoded[name], other[name]) for name in encoded)
+
+
+def _fixed_length(signature: Signature | None) -> int | None:
+    """The one number of tokens that a model takes, if it takes no other."""
+    shapes = [spec.shape for spec in signature.inputs if spec.name == "input_ids"] if signature else []
+    return next((shape[1] for shape in shapes if len(shape) == 2 and isinstance(shape[1], int)), None)
 
 
 def open_saved_processor(folder: Path, medium: Medium) -> Processor:
@@ -153,6 +160,10 @@ class ProcessorReader:
         inputs = {name: np.asarray(value) for name, value in encoded.items() if name in self._signature.input_names}
         limit = self._processor.token_limit if self._medium == "text" else None
         note = "was cut to what the model takes" if is_cut else None
-        if limit and any(array.shape[1] >= limit for array in inputs.values()):
+        if limit and any(array.shape[1] >= limit for array in inputs.values()) and not self._is_padded(encoded):
             note = f"reaches the model's limit of {limit} tokens, and any more were cut"
         return Row({name: array[0] for name, array in inputs.items()}, origin, note)
+
+    def _is_padded(self, encoded: Tensors) -> bool:
+        """The token that pads may also be the one that ends a text."""
+        return bool((encoded["input_ids"][0, -2:] == self._processor.parts["text"].pad_token_id).all())

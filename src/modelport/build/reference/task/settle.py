@@ -158,8 +158,6 @@ def _settle_towers(
     source, towers = session.source, offer.record.towers
     assert towers is not None and offer.reference is not None and isinstance(source.encoder, ProcessorEncoder)
     text, notes = _settle(session, TaskOffer(towers.text), {TEXT_TOWER: signatures[TEXT_TOWER]}, assets)
-    if text.text is None:
-        raise InputError("its tokenizer is not one that the tokenizers library runs")
     record, more = _settle(session, TaskOffer(offer.record), {IMAGE_TOWER: signatures[IMAGE_TOWER]}, assets)
     record = dataclasses.replace(record, towers=dataclasses.replace(towers, text=text))
     reader = ProcessorReader(source.encoder, "image", signatures[IMAGE_TOWER])
