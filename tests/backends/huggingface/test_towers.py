@@ -92,9 +92,12 @@ def test_a_string_is_a_path_only_if_it_looks_like_one_and_never_over_http(built,
 def test_a_lossy_artifact_is_held_to_the_ranking_across_the_towers(tmp_path, monkeypatch):
     monkeypatch.setitem(SIZES, "intermediate_size", 256)
     folder, options = towers(tmp_path / "tiny", "CLIP"), {"precision": "int8", "with_kernels": True, "budget": 5}
-    (samples := tmp_path / "images").mkdir()
-    for seed in range(120):
-        image(seed).save(samples / f"{seed}.png")
+    random = np.random.default_rng(0)
+    texts = (np.pad(random.integers(5, 25, (4, 3 + n % 5)), [(0, 0), (0, 1)], constant_values=3) for n in range(120))
+    samples = [
+        {"input_ids": ids, "attention_mask": ids * 0 + 1, "pixel_values": random.standard_normal((1, 3, 32, 32), "f")}
+        for ids in texts
+    ]
     (found,) = modelport.export(folder, samples, tmp_path / "out", min_agreement=0.5, **options).candidates
-    (across,) = [each for each in found.fidelity if each.name == "logits_per_image"]
+    (across,) = [each for each in found.fidelity if each.name.endswith("logits_per_image")]
     assert found.status == "verified" and across.agreement > 0.5
