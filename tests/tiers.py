@@ -7,7 +7,7 @@ NEEDS = {
     "TensorFlow": ("backends/tensorflow", "recipes/test_convert_model.py", "runtime/engines/test_conformance.py"),
     "Paddle": ("backends/paddle",),
     "ExecuTorch": ("runtime/engines/test_executorch.py",),
-    "Ray": ("batch/test_ray.py",),
+    "Ray": ("batch/test_ray.py", "batch/inference/test_on_ray.py"),
     "Triton": ("build/deploy/test_real_server.py",),
     "an emulator or a browser": ("build/targets", "build/deploy/test_web.py", "build/report/test_browser.py"),
     "a compiler": ("native/test_builds.py", "test_install.py"),

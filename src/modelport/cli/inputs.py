@@ -9,7 +9,7 @@ from pathlib import PurePath
 from modelport.runtime.core.errors import InputError
 
 _STDIN = 0
-_NOT_TEXT = "stdin is not text in UTF-8, UTF-16 or UTF-32. Convert it to UTF-8, or give a table to --samples."
+_NOT_TEXT = "stdin is not text in UTF-8, UTF-16 or UTF-32. Convert it to UTF-8, or give a table to --input."
 
 
 def with_stdin(given: Sequence[str]) -> Iterator[str]:
@@ -23,7 +23,7 @@ def check_texts(given: Sequence[str]) -> None:
         looks_like_path = bool(PurePath(word).suffix) or ("/" in word and bool(word.strip("./")))
         if looks_like_path and os.path.exists(word):  # noqa: PTH110 - Path's raises on a long text
             raise InputError(
-                f"{word} is a path, and this model takes text. Use --samples {word} for what it holds, "
+                f"{word} is a path, and this model takes text. Use --input {word} for what it holds, "
                 'or give "-" and pipe in one text a line.'
             )
 

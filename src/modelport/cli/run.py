@@ -1,19 +1,22 @@
 """`modelport run`."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from modelport.cli import flags
-from modelport.cli.output import print_json
+from modelport.cli.output import print_json, progress
 from modelport.runtime.cli.flags import ArtifactName, BundlePath, Threads
-from modelport.runtime.cli.output import plain_warnings, say
+from modelport.runtime.cli.output import plain_warnings, print_error, say
 from modelport.runtime.core.errors import InputError
 
 if TYPE_CHECKING:
+    from modelport.batch.inference.job import InferenceJob
     from modelport.build.core.request import SampleFiles
 
 
@@ -21,6 +24,9 @@ def run(
     bundle: BundlePath,
     given: Annotated[
         list[str] | None, Argument(metavar="[INPUT]...", help='Texts, or files of images or audio. "-" reads lines.')
+    ] = None,
+    table: Annotated[
+        Path | None, Option("--input", metavar="TABLE_OR_FOLDER", help="Answer every row or file, into --output.")
     ] = None,
     samples: flags.Samples = None,
     labels: Annotated[
@@ -37,28 +43,40 @@ def run(
         str | None, Option(metavar="CODE", help="The language that is spoken. Default: detect it.")
     ] = None,
     timestamps: Annotated[bool, Option("--timestamps", help="Print when each part of a transcript is spoken.")] = False,
-    output: Annotated[Path | None, Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="OUT", help="The file to write.")] = None,
     entry: Annotated[str | None, Option(metavar="NAME", help="The entry to call, if there are several.")] = None,
     artifact: ArtifactName = None,
     threads: Threads = None,
     sample_rate: flags.SampleRate = None,
     text_column: flags.TextColumn = None,
+    file_column: Annotated[str | None, Option(metavar="NAME", help="The column of image or audio files.")] = None,
+    answer_column: Annotated[str | None, Option(metavar="NAME", help='The new column. Default: "answer".')] = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help='Answer --input on this Ray cluster. "local" starts one.')
+    ] = None,
     force: Annotated[bool, Option("--force", help="Replace an existing output.")] = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Print a bundle's answer to each INPUT, or run it on --samples.
+    """Print a bundle's answer to each INPUT, answer a whole table or folder, or run it on --samples.
 
     A language model's text is printed as it is generated.
     A reranker takes a query and then passages, and a model that answers takes a question and then contexts.
 
-    For one sample, OUT.npz is keyed by output name; for several, by "N/NAME", counting from 0.
+    With --input, OUT is a .parquet, .jsonl or .csv of the input's columns, "answer" and "error".
+    A run that was stopped goes on where it was when the same command is given again.
+
+    With --samples, OUT is an .npz, keyed by output name for one sample, and by "N/NAME", from 0, for several.
     A streaming entry carries its state from each sample to the next. An encoder-decoder model generates "tokens".
     """
     from modelport.build.core.request import SampleFiles
     from modelport.runtime.model.load import load
 
-    if bool(given) == (samples is not None):
-        raise InputError('Give either inputs, as in: run BUNDLE "a sentence", or --samples PATH.')
+    if [bool(given), table is not None, samples is not None].count(True) != 1:
+        raise InputError('Give either inputs, as in: run BUNDLE "a sentence", or --input TABLE, or --samples PATH.')
+    if table is None and (ray is not None or file_column or answer_column):
+        raise InputError("--ray, --file-column and --answer-column are for --input. Drop them.")
+    if samples is None and (entry or sample_rate):
+        raise InputError("--entry and --sample-rate are for --samples. Drop them.")
     asked: dict[str, Any] = {
         "candidate_labels": labels or None,
         "top_k": top_k,
@@ -75,13 +93,37 @@ def run(
         files = SampleFiles(samples, sample_rate, tuple(text_column or ()))
         _run_samples(bundle, files, output, entry, artifact, threads, force, as_json)
         return
-    if output or entry or sample_rate or text_column:
-        raise InputError("--output, --entry, --sample-rate and --text-column are for --samples. Drop them.")
+    if table is not None:
+        from modelport.batch.inference.job import InferenceJob
+
+        if output is None:
+            raise InputError("--input needs a table to write. Add one, as in: -o answers.parquet")
+        columns = tuple(text_column or ()), file_column, answer_column or "answer"
+        _run_table(InferenceJob(bundle, table, output, options, chat, *columns, artifact, threads, force), ray, as_json)
+        return
+    if output or text_column:
+        raise InputError("--output and --text-column are for --input and --samples. Drop them.")
     from modelport.cli.answers import print_answers
 
     with plain_warnings():
         model = load(bundle, artifact, threads)
     print_answers(model, given or (), options, as_json, chat)
+
+
+def _run_table(job: "InferenceJob", ray: str | None, as_json: bool) -> None:
+    from modelport.batch.inference.job import Executor, answer_here, run_job
+    from modelport.batch.inference.on_ray import answer_on_ray
+
+    execute: Executor = answer_here if ray is None else functools.partial(answer_on_ray, ray)
+    with plain_warnings(), progress() as show:
+        outcome = run_job(job, execute, show)
+    if as_json:
+        print_json(dataclasses.asdict(outcome))
+    else:
+        say(f"Answered {outcome.rows - outcome.failed:,} of {outcome.rows:,} rows, in {outcome.output}.")
+    if outcome.failed:
+        print_error(f'{outcome.failed:,} row(s) have an error under "{job.error_column}", first {outcome.first_error}')
+        raise Exit(1)
 
 
 def _run_samples(

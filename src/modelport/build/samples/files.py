@@ -34,7 +34,7 @@ def find_files(path: Path) -> FoundFiles:
         if not path.exists():
             raise InputError(f"{path} does not exist. Give --samples a file or a folder.")
         if path.is_dir():
-            return _sort_out(path, _walk(path))
+            return _sort_out(path, walk(path))
         kind = kind_of(path)
         if kind is None:
             raise InputError(f"{path} is not a kind of file that can be read. {READABLE}")
@@ -44,7 +44,7 @@ def find_files(path: Path) -> FoundFiles:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}.") from None
 
 
-def _walk(root: Path) -> list[Path]:
+def walk(root: Path) -> list[Path]:
     files: list[Path] = []
     folders, seen = [root], set()
     while folders:

@@ -60,7 +60,7 @@ def read_table(path: Path, guesses: Collection[str], asked: Collection[str] = ()
     if not text.strip():
         raise InputError(f"{path} is empty. Replace it or remove it.")
     if suffix in (".jsonl", ".ndjson") or is_json(text):
-        return _from_records(path, _json_rows(path, text))
+        return _from_records(path, json_rows(path, text))
     return _delimited(path, text, guesses, {column_key(name) for name in asked})
 
 
@@ -75,7 +75,7 @@ def _from_records(path: Path, records: Iterable[tuple[int, dict[str, Any]]]) -> 
     return TextTable(path, tuple(dict.fromkeys(key for _, row in rows for key in row)), rows)
 
 
-def _json_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def json_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
     # Values are read one after another, not line by line, so indented records and one enclosing array work too.
     decoder = json.JSONDecoder(strict=False)
     line, counted, end = 1, 0, 0
@@ -138,10 +138,10 @@ def _split(path: Path, lines: list[str], first: int, separator: str) -> list[_Li
             return _split_quoted(path, lines, first, separator)
         except InputError:
             pass
-    return [(number, [_unquote(cell.strip()) for cell in cells]) for number, cells in plain]
+    return [(number, [unquote(cell.strip()) for cell in cells]) for number, cells in plain]
 
 
-def _unquote(cell: str) -> str:
+def unquote(cell: str) -> str:
     quoted = _QUOTED.fullmatch(cell)
     return quoted[1].replace('""', '"').strip() if quoted else cell
 

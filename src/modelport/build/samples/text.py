@@ -21,7 +21,7 @@ from modelport.runtime.core.errors import InputError
 
 TextRow: TypeAlias = tuple[int, str | tuple[str, ...], str | None]
 
-_NAMES = {*LABEL_COLUMNS, *(name for guess in TEXT_COLUMNS for name in guess)}
+COLUMN_NAMES = {*LABEL_COLUMNS, *(name for guess in TEXT_COLUMNS for name in guess)}
 
 
 def read_texts(path: Path, text_columns: Sequence[str], label_column: str | None) -> list[TextRow]:
@@ -30,7 +30,7 @@ def read_texts(path: Path, text_columns: Sequence[str], label_column: str | None
         raise InputError(f"--text-column was given {len(text_columns)} times. Give one column, or two for a pair.")
     rows: list[TextRow]
     may_be_lines = path.suffix.lower() == ".txt" and not text_columns and label_column is None
-    if may_be_lines and not is_table(text := read_text(path), _NAMES):
+    if may_be_lines and not is_table(text := read_text(path), COLUMN_NAMES):
         rows = [(number, line.strip(), None) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     else:
         rows = _read_columns(path, text_columns, label_column)
@@ -40,11 +40,11 @@ def read_texts(path: Path, text_columns: Sequence[str], label_column: str | None
 
 
 def _read_columns(path: Path, text_columns: Sequence[str], label_column: str | None) -> list[TextRow]:
-    table = read_table(path, _NAMES, [*text_columns, *([label_column] if label_column else [])])
+    table = read_table(path, COLUMN_NAMES, [*text_columns, *([label_column] if label_column else [])])
     if not table.rows:
         return []
     label = choose_label_column(table, label_column)
-    columns = [table.column(name, "--text-column") for name in text_columns] or _guess_columns(table, label)
+    columns = [table.column(name, "--text-column") for name in text_columns] or guess_columns(table, label)
     if label is None and not table.has_header:
         label = _unnamed_label(table, columns)
     label = None if label in columns else label
@@ -63,7 +63,7 @@ def _ends_with_total(rows: list[TextRow]) -> bool:
     return rows[-1][2] not in {label for _, _, label in rows[:-1]}
 
 
-def _guess_columns(table: TextTable, label: str | None) -> Sequence[str]:
+def guess_columns(table: TextTable, label: str | None) -> Sequence[str]:
     others = [column for column in table.columns if column != label and column not in ROW_NUMBERS]
     texts = [column for column in others if holds_text(column, table.values(column))]
     chosen = next((guess for guess in TEXT_COLUMNS if set(guess) <= set(others)), None) or _only(table, others, texts)

@@ -32,11 +32,15 @@ def check_text_size(path: Path, size: int) -> None:
         raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB. Keep a few thousand lines.")
 
 
-def _decode(raw: bytes, path: Path) -> str:
+def detect_encoding(raw: bytes) -> str:
     import chardet
 
     found = chardet.detect(raw, max_bytes=MAX_TEXT_BYTES, include_encodings=_ENCODINGS.split(), compat_names=False)
+    return found["encoding"] or "utf-8"
+
+
+def _decode(raw: bytes, path: Path) -> str:
     try:
-        return raw.decode(found["encoding"] or "utf-8")
+        return raw.decode(detect_encoding(raw))
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is damaged at byte {error.start:,}, or is not text. Save it as UTF-8.") from None

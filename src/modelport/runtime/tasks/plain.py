@@ -9,7 +9,7 @@ from pydantic_core import to_json
 
 def json_bytes(data: Any) -> bytes:
     """JSON has no NaN or infinity, which become null."""
-    return to_json(data, fallback=_as_plain, inf_nan_mode="null")
+    return to_json(data, fallback=_as_plain, inf_nan_mode="null", bytes_mode="base64")
 
 
 def _as_plain(part: Any) -> Any:
