@@ -78,5 +78,5 @@ def _describe(value: Any) -> str:
     if "score" not in value:
         return str(next(iter(value.values()))).strip()
     name = f"{value['word']} ({value['entity_group']})" if "word" in value else value.get("label", value.get("answer"))
-    box = " at {xmin},{ymin} to {xmax},{ymax}".format(**value["box"]) if "box" in value else ""
+    box = " at {xmin:.0f},{ymin:.0f} to {xmax:.0f},{ymax:.0f}".format(**value["box"]) if "box" in value else ""
     return f"{name} {value['score']:.3f}{box}"

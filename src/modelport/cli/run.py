@@ -33,6 +33,8 @@ def run(
         str | None, Option(metavar="A,B", help="For a model of entailment: labels to choose from.")
     ] = None,
     top_k: Annotated[int | None, Option(metavar="N", min=1, help="How many labels or answers to print.")] = None,
+    threshold: Annotated[float | None, Option(min=0, max=1, help="The least score of a detector's box.")] = None,
+    iou: Annotated[float | None, Option(min=0, max=1, help="Suppress boxes that overlap by more than this.")] = None,
     max_new_tokens: Annotated[int | None, Option(metavar="N", min=1, help="The most tokens to generate.")] = None,
     temperature: Annotated[float | None, Option(min=0, help="Sample at this temperature. 0 is greedy.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="For sampling.")] = None,
@@ -62,6 +64,9 @@ def run(
     A language model's text is printed as it is generated.
     A reranker takes a query and then passages, and a model that answers takes a question and then contexts.
 
+    With INPUT, OUT is subtitles (.srt, .vtt), or the image with its boxes or masks (.png, .jpg, .webp).
+    For several inputs, {name} in OUT stands for each one's name.
+
     With --input, OUT is a .parquet, .jsonl or .csv of the input's columns, "answer" and "error".
     A run that was stopped goes on where it was when the same command is given again.
 
@@ -69,7 +74,7 @@ def run(
     A streaming entry carries its state from each sample to the next. An encoder-decoder model generates "tokens".
     """
     from modelport.build.core.request import SampleFiles
-    from modelport.runtime.model.load import load
+    from modelport.runtime.model.load import load, open_predictor
 
     if [bool(given), table is not None, samples is not None].count(True) != 1:
         raise InputError('Give either inputs, as in: run BUNDLE "a sentence", or --input TABLE, or --samples PATH.')
@@ -80,6 +85,8 @@ def run(
     asked: dict[str, Any] = {
         "candidate_labels": labels or None,
         "top_k": top_k,
+        "threshold": threshold,
+        "iou": iou,
         "max_new_tokens": max_new_tokens,
         "seed": seed,
     }
@@ -101,13 +108,20 @@ def run(
         columns = tuple(text_column or ()), file_column, answer_column or "answer"
         _run_table(InferenceJob(bundle, table, output, options, chat, *columns, artifact, threads, force), ray, as_json)
         return
-    if output or text_column:
-        raise InputError("--output and --text-column are for --input and --samples. Drop them.")
+    if text_column:
+        raise InputError("--text-column is for --input and --samples. Drop it.")
+    if output and (as_json or chat):
+        raise InputError("--json and --chat print answers, and --output writes files. Drop one, or use --input.")
+    from modelport.cli.answer_files import write_answers
     from modelport.cli.answers import print_answers
+    from modelport.cli.inputs import with_stdin
 
     with plain_warnings():
         model = load(bundle, artifact, threads)
-    print_answers(model, given or (), options, as_json, chat)
+    if output:
+        write_answers(open_predictor(model), list(with_stdin(given or ())), options, output, force)
+    else:
+        print_answers(model, given or (), options, as_json, chat)
 
 
 def _run_table(job: "InferenceJob", ray: str | None, as_json: bool) -> None:

@@ -61,8 +61,7 @@ WRONG = {
     "class numbers": (Then(3, lambda maps: pooled(maps).argmax(1, True)), CLASSIFY, "it reads floats"),
     "classes last": (Then(2, lambda maps: maps.permute(0, 2, 3, 1)), SEGMENT, r"needs \[batch, classes"),
     "batch last": (Then(3, lambda maps: pooled(maps).T), CLASSIFY, "batch on the first axis"),
-    "boxes first": (Then(4, lambda maps: (boxes(maps), boxes(maps)[..., :3])), DETECT, "four numbers"),
-    "boxes in pixels": (Then(4, lambda maps: (boxes(maps), 300 * boxes(maps))), DETECT, "shares of the image"),
+    "a map as boxes": (Then(2), DETECT, r"have no usual form. A detector gives \[batch, N"),
     "one channel": (Then(3, pooled), CLASSIFY | {"picture": {"channels": "L"}}, "axis 1 is fixed at 3"),
     "channels last": (Then(3, pooled), CLASSIFY | {"picture": {"channels_last": True}}, "axis 1 is fixed at 3"),
     "not cropped": (

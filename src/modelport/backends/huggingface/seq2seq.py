@@ -11,6 +11,7 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput, MoEModelOutput
 
+from modelport.backends.huggingface.alignment import alignment_heads, keeping_queries
 from modelport.backends.huggingface.generation import (
     check_generation,
     describe_differences,
@@ -39,7 +40,10 @@ def as_entries(model: Any) -> tuple[Model, list[str]]:
 
 
 class Seq2Seq(torch.nn.Module):
-    """The encoder ends in each layer's keys and values for cross-attention, so that no step computes them again."""
+    """The encoder ends in each layer's keys and values for cross-attention, so that no step computes them again.
+
+    If the model has alignment heads, the KV cache has one layer more, whose keys and values are those heads' queries.
+    """
 
     def __init__(self, model: Any, rules: Decoding) -> None:
         super().__init__()
@@ -49,6 +53,7 @@ class Seq2Seq(torch.nn.Module):
         self._encoded_as = MoEModelOutput if _routes_to_experts(model) else BaseModelOutput
         self._is_to_be_compared = _first_few()
         self._width = model.config.get_text_config(decoder=True).hidden_size
+        self._alignment_heads = alignment_heads(model)
 
     def forward(
         self,
@@ -107,11 +112,18 @@ class Seq2Seq(torch.nn.Module):
     def decode(
         self, tokens: torch.Tensor, cross: Cache, past: Cache | None = None, attention_mask: torch.Tensor | None = None
     ) -> dict[str, Any]:
-        cache = EncoderDecoderCache(as_cache(past or ()), as_cache(cross))
+        cache = EncoderDecoderCache(
+            as_cache((past or ())[: len(cross) if self._alignment_heads else None]), as_cache(cross)
+        )
         # With that cache filled, only the shape of the encoder's output is read.
         encoded = cross[0]["key"][:, 0, :, :1].expand(-1, -1, self._width)
-        logits = self._step(tokens, encoded, cache, attention_mask)
-        return {"logits": logits[:, -1], "present": as_tensors(cache.self_attention_cache)}
+        with keeping_queries(self.model, self._alignment_heads) as queries:
+            logits = self._step(tokens, encoded, cache, attention_mask)
+        present = as_tensors(cache.self_attention_cache)
+        if queries:
+            new = torch.stack(queries, 1)
+            present += ({name: torch.cat([past[-1][name], new], 2) if past else new for name in ("key", "value")},)
+        return {"logits": logits[:, -1], "present": present}
 
     def _step(self, tokens: torch.Tensor, encoded: torch.Tensor, cache: Any, mask: torch.Tensor | None) -> Any:
         given = {self._cache_name: cache} | _masking(mask)

@@ -19,6 +19,7 @@ from modelport.backends.onnx.graph.files import as_model, save_model
 from modelport.backends.onnx.graph.maps import maps_as_arrays
 from modelport.backends.onnx.graph.nodes import clean, is_op
 from modelport.backends.onnx.operator_times import count_work
+from modelport.backends.onnx.ultralytics import stated_task
 from modelport.build.sources.disturbances import Disturbance
 from modelport.build.sources.layout import by_name
 from modelport.build.sources.source import Context, Source, SourceEntry, T
@@ -199,6 +200,10 @@ def open_onnx(path: Path, context: Context) -> Source:
         raise InputError(f"{path.name} is one graph, so it has no entries to pick. Drop --entry.")
     entry = OnnxEntry(path, context.threads)
     source = Source(path.name, {"forward": entry}, constants={f"{name}.keys": k for name, k in entry.map_keys.items()})
+    if entry.declared:
+        source.stated_task = stated_task(
+            entry.session.get_modelmeta().custom_metadata_map, entry.declared, source.warnings
+        )
     taken = [port.name for port in entry.session.get_inputs() if is_list(port)]
     given = [port.name for port in entry.session.get_outputs() if is_list(port)]
     if taken or given:

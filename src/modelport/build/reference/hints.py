@@ -25,6 +25,8 @@ def find_hints(
 
 
 def _read_by(task: TaskRecord) -> dict[str, Hint]:
+    if task.boxes:  # Its outputs mix scores with coordinates. The boxes that they give are compared as well.
+        return {}
     if (task.name in ("classify", "detect") and task.squash != "softmax") or task.threshold is not None:
         return {task.outputs[0]: "labels"} if task.squash == "sigmoid" else {}
     usual: dict[str, Hint] = {"embed": "embedding", "rerank": "ranking", "answer": "scores"}

@@ -204,12 +204,14 @@ class TaskOffer:
     """A `record` whose outputs, input and steps may still be open. If it `is_asked` for, a failure is an error.
 
     `reference(inputs, **options)` is what the user calls today, where there is such a thing, and `title` its name.
+    `boxes` is what was stated of a detector's outputs: fields of BoxDecoding, and its `squash`.
     """
 
     record: TaskRecord
     reference: Callable[..., Any] | None = None
     title: str = ""
     is_asked: bool = False
+    boxes: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -217,6 +219,7 @@ class Source:
     """`samples` come from a model file's `get_samples`. `assets` write one file or folder each at the path given.
 
     Its `task` follows from `offer_task`, which is given the name that the user asked for, or from `described_task`.
+    A file's own metadata may describe it too, as `stated_task`.
     """
 
     name: str
@@ -237,6 +240,7 @@ class Source:
     likely_axes: frozenset[tuple[str, int]] = frozenset()  # Dynamic if the model agrees, whatever the samples show.
     offer_task: Callable[[str | None], TaskOffer | None] | None = None
     described_task: Any = None
+    stated_task: Mapping[str, Any] | None = None
     task: TaskOffer | None = None
     reference_generator: ReferenceGenerator | None = None
 

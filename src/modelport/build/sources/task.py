@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from modelport.build.encoders.from_task import TaskEncoder
 from modelport.build.encoders.hub_files import STOCK_PREFIX, refuse_own_code
@@ -16,6 +16,8 @@ from modelport.runtime.core.errors import InputError, require
 from modelport.runtime.tasks.record import (
     PROCESSOR,
     AudioPreprocessing,
+    BoxColumn,
+    BoxFormat,
     EmbeddingSettings,
     ImagePreprocessing,
     Pooling,
@@ -23,6 +25,22 @@ from modelport.runtime.tasks.record import (
     TaskRecord,
     task_named,
 )
+
+
+@dataclass(frozen=True)
+class BoxDescription:
+    """What a user may state of a detector's outputs. The rest is inferred. An `iou` of 1 suppresses nothing."""
+
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    columns: tuple[BoxColumn, ...] | None = None
+    format: BoxFormat | None = None
+    normalized: bool | None = None
+    background: Annotated[int, Field(ge=-1, le=0)] | None = None
+    threshold: Annotated[float, Field(ge=0, le=1)] | None = None
+    iou: Annotated[float, Field(ge=0, le=1)] | None = None
+    agnostic: bool | None = None
+    max_detections: Annotated[int, Field(ge=1, le=1 << 30)] | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +58,7 @@ class TaskDescription:
     sound: AudioPreprocessing | None = None
     pooling: Pooling | None = None
     normalize: bool = False
+    boxes: BoxDescription | None = None
 
 
 def add_tokenizer(source: Source, location: str) -> None:
@@ -81,11 +100,23 @@ def add_task(source: Source, asked: str | Mapping[str, Any] | None) -> None:
     parts = [{"name": each} if isinstance(each, str) else each for each in (source.described_task, asked) if each]
     if not all(isinstance(part, Mapping) for part in parts):
         raise InputError("get_task() has to return a task's name, or a dict that describes it.")
-    if parts:
-        _describe(source, {key: value for part in parts for key, value in part.items()})
+    given = {key: value for part in parts for key, value in part.items()}
+    stated = source.stated_task
+    if stated and task_named(str(given.get("name", stated["name"]))) == stated["name"]:
+        _describe(source, _over(stated, given), is_asked=bool(given))
+    elif parts:
+        _describe(source, given, is_asked=True)
 
 
-def _describe(source: Source, given: Mapping[str, Any]) -> None:
+def _over(stated: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's keys go over the file's own. In `boxes`, they do so one by one."""
+    merged = {**stated, **given}
+    if "boxes" in stated and isinstance(given.get("boxes"), Mapping):
+        merged["boxes"] = {**stated["boxes"], **given["boxes"]}
+    return merged
+
+
+def _describe(source: Source, given: Mapping[str, Any], is_asked: bool) -> None:
     try:
         told = TypeAdapter(TaskDescription).validate_python(given)
     except ValidationError as error:
@@ -107,7 +138,9 @@ def _describe(source: Source, given: Mapping[str, Any]) -> None:
         medium: Any = "image" if told.picture else "audio"
         record = dataclasses.replace(record, medium=medium, feeds=feeds, picture=told.picture, sound=told.sound)
         source.encoder = TaskEncoder(record, Path())  # Such steps have no assets.
-    source.task = TaskOffer(record, is_asked=True)
+    boxes = vars(told.boxes or BoxDescription()) | {"squash": told.scores}
+    stated = {key: value for key, value in boxes.items() if value is not None}
+    source.task = TaskOffer(record, is_asked=is_asked, boxes=stated)
 
 
 def _contradictions(told: TaskDescription, name: str, source: Source) -> Iterator[str]:
@@ -124,7 +157,15 @@ def _contradictions(told: TaskDescription, name: str, source: Source) -> Iterato
         yield 'only "embed" takes pooling and normalize. Leave them out'
     if name == "answer" and told.scores not in (None, "softmax"):
         yield '"answer" always takes a softmax over the tokens. Return logits, and leave out scores'
+    if told.boxes and name != "detect":
+        yield 'only "detect" takes boxes. Leave them out'
     if config := told.picture:
+        if config.letterbox and (not config.size or config.crop):
+            yield "a letterbox fits the image into size. Give size, and no crop"
+        if name == "detect" and config.crop:
+            yield "a crop would hide the objects near an image's edge. Give size, with or without a letterbox"
+        if name == "segment" and config.letterbox:
+            yield "a segmenter's masks are stretched over the whole image. Leave out letterbox"
         channels = 1 if config.channels == "L" else 3
         if {len(config.mean), len(config.std)} - {1, channels}:
             yield f"mean and std need one number, or one for each channel, and {config.channels} has {channels}"

@@ -8,6 +8,7 @@ import numpy as np
 from modelport.build.core.fidelity import real_positions
 from modelport.runtime.core.tensors import Array, Case, Tensors
 from modelport.runtime.tasks.kinds.answer import best_spans
+from modelport.runtime.tasks.kinds.boxes import by_image, find_boxes, overlaps
 from modelport.runtime.tasks.kinds.detect import THRESHOLD, guesses
 from modelport.runtime.tasks.kinds.entities import runs_of
 from modelport.runtime.tasks.record import TaskRecord
@@ -32,15 +33,19 @@ def _entities(record: TaskRecord, source: list[Array], artifact: list[Array]) ->
 
 
 def _boxes(record: TaskRecord, source: list[Array], artifact: list[Array]) -> tuple[int, int]:
-    scores, classes, boxes = guesses(source[0], source[1], record.squash)
-    own_scores, own_classes, own_boxes = guesses(artifact[0], artifact[1], record.squash)
-    shared = np.minimum(boxes[:, None, 2:], own_boxes[:, 2:]) - np.maximum(boxes[:, None, :2], own_boxes[:, :2])
-    overlap = shared.clip(0).prod(-1)
-    areas, own_areas = ((each[:, 2:] - each[:, :2]).prod(-1) for each in (boxes, own_boxes))
-    is_same = (overlap >= _SAME_BOX * (areas[:, None] + own_areas - overlap)) & (classes[:, None] == own_classes)
-    found = (is_same & (own_scores > THRESHOLD)).any(1)[scores > THRESHOLD]
-    invented = ~(is_same.T & (scores > THRESHOLD)).any(1)[own_scores > THRESHOLD]
+    (classes, boxes), (own_classes, own_boxes) = _detections(record, source), _detections(record, artifact)
+    is_equal = (boxes[:, None] == own_boxes).all(-1)  # A box of no area overlaps nothing.
+    is_same = (is_equal | (overlaps(boxes, own_boxes) >= _SAME_BOX)) & (classes[:, None] == own_classes)
+    found, invented = is_same.any(1), ~is_same.any(0)
     return int(found.sum()), len(found) + max(0, int(invented.sum()) - int((~found).sum()))
+
+
+def _detections(record: TaskRecord, outputs: list[Array]) -> tuple[Array, Array]:
+    """The classes and the boxes that `predict` gives by default."""
+    if record.boxes:
+        return find_boxes(dict(zip(record.outputs, outputs, strict=True)), record.boxes, record.squash)[1:]
+    scores, classes, boxes = guesses(outputs[0], outputs[1], record.squash)
+    return classes[scores > THRESHOLD], boxes[scores > THRESHOLD]
 
 
 COUNTS: dict[str, tuple[str, Count]] = {
@@ -51,11 +56,11 @@ COUNTS: dict[str, tuple[str, Count]] = {
 
 
 def count_kept(record: TaskRecord, case: Case, outputs: Tensors) -> tuple[float, float]:
-    real = real_positions(case.inputs, case.outputs[record.outputs[0]].shape[:2])
-    counts = [
-        COUNTS[record.name][1](
-            record, *([side[name][row][kept] for name in record.outputs] for side in (case.outputs, outputs))
-        )
-        for row, kept in enumerate(real)
-    ]
+    sides = case.outputs, outputs
+    if record.boxes:
+        rows = [[list(image.values()) for image in by_image(side, record)] for side in sides]
+    else:
+        real = real_positions(case.inputs, case.outputs[record.outputs[0]].shape[:2])
+        rows = [[[side[name][row][kept] for name in record.outputs] for row, kept in enumerate(real)] for side in sides]
+    counts = [COUNTS[record.name][1](record, *pair) for pair in zip(*rows, strict=True)]
     return float(sum(kept for kept, _ in counts)), float(sum(total for _, total in counts))

@@ -162,7 +162,10 @@ def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
 
 def save_manifest(path: Path, manifest: Manifest) -> Manifest:
     """Write the manifest with the checksums that it already has."""
-    text = json.dumps(dataclasses.asdict(manifest), indent=2, default=_plain).encode() + b"\n"
+    data = dataclasses.asdict(manifest)
+    if manifest.task and manifest.task.picture and not manifest.task.picture.letterbox:
+        del data["task"]["picture"]["letterbox"]  # Older readers refuse any key of preprocessing that they do not know.
+    text = json.dumps(data, indent=2, default=_plain).encode() + b"\n"
     written = _parse(text, path)  # A bundle that could not be read is never written.
     path.write_bytes(text)
     return written

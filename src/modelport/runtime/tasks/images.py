@@ -11,6 +11,7 @@ import numpy as np
 from modelport.runtime.core.errors import InputError, require
 from modelport.runtime.media.images import MAX_PIXELS, as_rgb, read_image
 from modelport.runtime.tasks.record import ImagePreprocessing
+from modelport.runtime.tasks.resizing import padded, placement, resized
 from modelport.runtime.tasks.rows import Row
 
 
@@ -57,11 +58,14 @@ class ImageReader:
 
     def _row(self, image: Any) -> Row:
         config, origin = self._preprocessing, (image.height, image.width)
-        height, width = self._resized(*origin)
+        placed = placement(config, *origin) if config.letterbox else None
+        height, width = placed.resized if placed else self._resized(*origin)
         if height * width > MAX_PIXELS // 4:
             raise InputError(f"An image of {image.width} by {image.height} is too narrow for this model. Crop it.")
         image = image.convert("L") if config.channels == "L" else image
-        image = image.resize((width, height), config.resample)
+        image = resized(image, height, width, config.resample)
+        if placed and config.letterbox:
+            image = padded(image, placed, config.letterbox.fill)
         if config.crop:
             margins = [(whole - kept) / 2 for whole, kept in zip((height, width), config.crop, strict=True)]
             top, left = (round(margin) if config.rounds_crop else int(margin // 1) for margin in margins)

@@ -1,9 +1,9 @@
 """What a bundle knows of its task: how raw input becomes tensors, and what the outputs stand for. It is all data."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from modelport.runtime.core.errors import InputError
 
@@ -12,6 +12,9 @@ Squash: TypeAlias = Literal["softmax", "sigmoid", "none"]
 Pooling: TypeAlias = Literal["cls", "mean", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 EmbeddingLayer: TypeAlias = Literal["linear", "tanh", "relu", "normalize"]
 TextRole: TypeAlias = Literal["query", "document"]
+BoxColumn: TypeAlias = Literal["box", "score", "class", "scores", "objectness", "skip", "rest"]
+BoxFormat: TypeAlias = Literal["xyxy", "cxcywh", "xywh", "yxyx"]
+_Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 _Size: TypeAlias = Annotated[int, Field(ge=1, le=1 << 14)]
 _Count: TypeAlias = Annotated[int, Field(ge=1, le=1 << 30)]
 _STRICT = ConfigDict(extra="forbid")  # Users write these, and a misspelt step must not be left out in silence.
@@ -64,11 +67,34 @@ class TextPreprocessing:
 
 
 @dataclass(frozen=True)
+class Letterbox:
+    """Keep an image's proportions, and pad it with `fill`: on all sides if it is `centered`, or else right and below.
+
+    With a `stride`, it is padded only to a multiple of that. Each side is rounded to whole pixels, or down if it
+    `rounds_down`. Boxes are scaled back by the one ratio, or `per_axis` by that of each rounded side.
+    """
+
+    __pydantic_config__ = _STRICT
+
+    fill: Annotated[int, Field(ge=0, le=255)] = 114
+    centered: bool = True
+    upscales: bool = True
+    stride: _Size | None = None
+    rounds_down: bool = False
+    per_axis: bool = False
+
+
+def _from_flag(given: Any) -> Any:
+    return ({} if given else None) if isinstance(given, bool) else given
+
+
+@dataclass(frozen=True)
 class ImagePreprocessing:
     """Resize to `size`, or the short side to `short` and the long one to at most `long`. Then crop the centre.
 
     Sizes are height and width. Each value becomes (value · scale - mean) / std. `resample` is Pillow's number for a
-    filter. With `rounds_crop`, an odd margin is rounded to even, as in torchvision, and otherwise down.
+    filter, or "opencv" for that library's bilinear one. With `rounds_crop`, an odd margin is rounded to even, as in
+    torchvision, and otherwise down. With a `letterbox`, the image is fitted into `size`.
     """
 
     __pydantic_config__ = _STRICT
@@ -77,13 +103,39 @@ class ImagePreprocessing:
     short: _Size | None = None
     long: _Size | None = None
     crop: tuple[_Size, _Size] | None = None
-    resample: Annotated[int, Field(ge=0, le=5)] = 2
+    resample: Annotated[int, Field(ge=0, le=5)] | Literal["opencv"] = 2
     rounds_crop: bool = False
     scale: float = 1 / 255
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     channels: Literal["RGB", "BGR", "L"] = "RGB"
     channels_last: bool = False
+    letterbox: Annotated[Letterbox | None, BeforeValidator(_from_flag)] = None
+
+
+@dataclass(frozen=True)
+class BoxDecoding:
+    """How a detector's outputs, set side by side, make a table with a row for each box.
+
+    `columns` names its parts: four for the "box", then a "score" and a "class", or else `classes` "scores" that an
+    "objectness" may scale. "skip" is one unread column, and "rest" all that follow. The `transposed` outputs have
+    their boxes along the last axis. Coordinates are in pixels of the model's input, or `normalized` to 0..1.
+
+    The class at the index `background` is no object. Boxes over the `threshold` are suppressed where their IoU with a
+    better one of their class, or if `agnostic` of any class, is over `iou`. None is no suppression.
+    """
+
+    columns: tuple[BoxColumn, ...]
+    format: BoxFormat
+    normalized: bool
+    classes: int = 0
+    transposed: tuple[str, ...] = ()
+    has_batch_axis: bool = True
+    background: int | None = None
+    threshold: _Share = 0.25
+    iou: _Share | None = None
+    agnostic: bool = False
+    max_detections: _Count = 300
 
 
 @dataclass(frozen=True)
@@ -171,7 +223,8 @@ class TaskRecord:
     sequence, if its output has one. `labels` name the classes; for a transcript they are its letters, with "" for the
     blank. Inputs may be `batched` if they have one shape, or if `padded` too, or else go one at a time. A model
     `chats` if its saved tokenizer has a chat template that modelport follows. With a `threshold`, a segmenter's
-    classes do not compete: each has the pixels where its output is above that.
+    classes do not compete: each has the pixels where its output is above that. A detector without `boxes` gives
+    DETR's outputs, which are read as its pipeline reads them.
     """
 
     name: str
@@ -189,6 +242,7 @@ class TaskRecord:
     embedding: EmbeddingSettings | None = None
     threshold: float | None = None
     towers: TowerSettings | None = None
+    boxes: BoxDecoding | None = None
 
     @property
     def outputs_read(self) -> tuple[str, ...]:
@@ -197,14 +251,13 @@ class TaskRecord:
 
     @property
     def needs_format_5(self) -> bool:
-        """Whether a reader that knows neither `embedding` nor `threshold` would give other answers."""
+        """Whether a reader that knows no `embedding`, `threshold`, `boxes` or letterbox would give other answers."""
         settings = self.embedding or EmbeddingSettings()
         has_unread_prompt = settings.default_prompt and not self.text
         has_postprocessing = not settings.states and (settings.pooling or settings.width or settings.normalizes)
-        return (
-            bool(has_postprocessing or has_unread_prompt or not settings.is_dense or self.towers)
-            or self.threshold is not None
-        )
+        has_new_resizing = self.picture and (self.picture.letterbox or self.picture.resample == "opencv")
+        is_new = has_postprocessing or has_unread_prompt or not settings.is_dense or self.towers
+        return bool(is_new or has_new_resizing or self.boxes) or self.threshold is not None
 
     @property
     def preprocessing(self) -> TextPreprocessing | ImagePreprocessing | AudioPreprocessing | None:

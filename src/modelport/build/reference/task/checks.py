@@ -17,7 +17,6 @@ _MEDIA = {"rerank": "text", "entities": "text", "answer": "text", "detect": "ima
 _CLASS_AXES = {"classify": 1, "rerank": 1, "entities": 2, "detect": 2, "segment": 1, "transcribe": 2}
 _OTHER_SCALE = 20  # Samples so many times larger than preprocessing can make were scaled otherwise, as 255 is to 1.
 _FAR = 100.0  # An input so many times larger takes a logit out of 0 to 1, and leaves a probability within it.
-_BOX_RANGE = (-1, 2)  # A box may reach past the image, but not by its whole size.
 
 
 def check_medium(record: TaskRecord) -> None:
@@ -88,8 +87,6 @@ def check_outputs(record: TaskRecord, inputs: Tensors, outputs: Tensors) -> None
             raise InputError(f"it needs the tokens on the second axis, and {shown}. Transpose it in the model")
         if record.name == "segment" and _has_classes_last(record, fed, array):
             raise InputError(f"it needs [batch, classes, height, width], and {shown}. Transpose it in the model")
-    if record.name == "detect":
-        _check_boxes(record, *(outputs[name] for name in record.outputs))
     if record.name in _CLASS_AXES and record.squash == "softmax" and count_classes(record, outputs) == 1:
         raise InputError(
             f'"{record.outputs[0]}" has one score, and a softmax of one score is always 1. '
@@ -146,16 +143,3 @@ def _are_shares(scores: Array) -> bool:
 def _has_classes_last(record: TaskRecord, fed: Array, scores: Array) -> bool:
     size = fed.shape[1:3] if record.picture and record.picture.channels_last else fed.shape[2:]
     return bool(scores.shape[1:3] == size != scores.shape[2:])
-
-
-def _check_boxes(record: TaskRecord, scores: Array, boxes: Array) -> None:
-    if boxes.shape[1:] != (scores.shape[1], 4):
-        raise InputError(
-            f"it needs scores, and then four numbers for each of their boxes, and the outputs are {list(scores.shape)} "
-            f"and {list(boxes.shape)}. Name them in that order in outputs"
-        )
-    if boxes.size and not _BOX_RANGE[0] <= boxes.min() <= boxes.max() <= _BOX_RANGE[1]:
-        raise InputError(
-            f'it needs centres and sizes as shares of the image, and "{record.outputs[1]}" reaches '
-            f"{np.abs(boxes).max():.3g}. Convert them in the model"
-        )

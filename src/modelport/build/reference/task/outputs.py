@@ -12,7 +12,6 @@ _USUAL = {
     "classify": (("logits",), (2,)),
     "entities": (("logits",), (3,)),
     "answer": (("start_logits", "end_logits"), (2,)),
-    "detect": (("logits", "pred_boxes"), (3,)),
     "segment": (("logits",), (4,)),
     "transcribe": (("logits",), (3,)),
 }

@@ -16,6 +16,7 @@ import numpy as np
 from modelport.build.encoders.processor import ProcessorEncoder
 from modelport.build.reference.session import Session
 from modelport.build.reference.task import checks
+from modelport.build.reference.task.box_forms import with_box_form
 from modelport.build.reference.task.inputs import awkward_inputs, inputs_to_answer
 from modelport.build.reference.task.outputs import outputs_for
 from modelport.build.reference.task.proposals import letters_of, with_preprocessing
@@ -25,6 +26,7 @@ from modelport.build.sources.sentence_settings import EMBEDDING
 from modelport.build.sources.source import Source, TaskOffer
 from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.core.signature import Signature
+from modelport.runtime.core.tensors import Case
 from modelport.runtime.generation.rules import ENCODER, TOKENS, is_encoder_decoder, is_language_model
 from modelport.runtime.tasks.chat import ChatTemplate
 from modelport.runtime.tasks.chat_tokens import ChatEncoder
@@ -73,7 +75,7 @@ def settle_task(session: Session, signatures: dict[str, Signature], folder: Path
             settle = _settle_towers if offer.record.towers else _settle
             record, notes = settle(session, offer, signatures, Path(assets))
     except Exception as error:
-        reason = f'The task "{offer.record.name}" cannot be set up: {first_line(error, 500).rstrip(".")}.'
+        reason = f'The task "{offer.record.name}" cannot be set up: {first_line(error, 900).rstrip(".")}.'
         if offer.is_asked:
             raise InputError(reason) from error
         return SettledTask(None, (f"{reason} The bundle takes and gives tensors only.",), ignored)
@@ -113,7 +115,8 @@ def _settle(
     signature, encoder = signatures[entry], source.encoder
     if record.name in ("embed", "rerank") and isinstance(encoder, ProcessorEncoder) and encoder.medium == "text":
         record = with_sentence_modules(record, encoder, signature, EMBEDDING in source.hints)
-    outputs = (TOKENS,) if is_generated else outputs_for(record, signature)
+    is_open = record.name == "detect"  # Its outputs' values decide which are read.
+    outputs = (TOKENS,) if is_generated else record.outputs if is_open else outputs_for(record, signature)
     is_part = (entry == ENCODER and is_generated) or (source.task is not None and source.task.record.towers is not None)
     samples = list(itertools.islice(session.samples(None if is_part else entry), _SAMPLES))
     record = _with_medium(dataclasses.replace(record, outputs=outputs), source, signature, samples[0].kind)
@@ -144,6 +147,9 @@ def _settle(
     reader = theirs if record.medium == "image" else None
     write_task_assets(source, record, assets)
     is_described = source.offer_task is None or isinstance(session.ref.task, Mapping) or bool(session.ref.tokenizer)
+    if record.name == "detect":
+        record, guessed = _with_boxes(offer, record, source, entry, signature, assets, own)
+        notes += guessed
     record = _check_tensors(record, source, entry, signature, assets, samples, is_described)
     record, more = _check_answers(offer, record, source, entry, signature, assets, reader, own)
     if offer.reference and record.embedding and not record.embedding.is_dense:
@@ -257,6 +263,21 @@ def _with_chat(record: TaskRecord, tokenizer: Any, assets: Path) -> tuple[TaskRe
     return dataclasses.replace(record, chats=True), []
 
 
+def _with_boxes(
+    offer: TaskOffer,
+    record: TaskRecord,
+    source: Source,
+    entry: str,
+    signature: Signature,
+    assets: Path,
+    samples: Sequence[Any],
+) -> tuple[TaskRecord, list[str]]:
+    alone, reader = dataclasses.replace(record, joins="never"), open_reader(record, assets, signature)
+    rows = reader.read(samples or inputs_to_answer(record, [], None)[0])
+    fed = [checks.model_inputs(alone, signature, row) for row in rows]
+    return with_box_form(record, offer.boxes, [Case(each, source.entries[entry](each)) for each in fed])
+
+
 def _check_tensors(
     record: TaskRecord,
     source: Source,
@@ -276,18 +297,22 @@ def _check_tensors(
     if is_described and record.medium == "text" and isinstance(encoder, ProcessorEncoder):
         checks.check_token_ids(encoder.parts["text"], record.feeds, inputs, call)
     outputs = call(inputs)
-    checks.check_outputs(record, inputs, outputs)
+    if not record.boxes:  # Those were held to the outputs as they were found.
+        checks.check_outputs(record, inputs, outputs)
     if record.name == "segment" and (record.squash == "sigmoid" or checks.count_classes(record, outputs) == 1):
         record = dataclasses.replace(record, threshold=0.0 if record.squash == "sigmoid" else 0.5)
     if not is_described:
         return record
-    if not (record.name == "transcribe" and isinstance(encoder, ProcessorEncoder)):  # Its letters are the tokenizer's.
+    has_own_letters = record.name == "transcribe" and isinstance(encoder, ProcessorEncoder)
+    if not record.boxes and not has_own_letters:
         checks.check_labels(record, outputs)
-    checks.check_scores(record, inputs, outputs, call)
+    if not record.boxes:
+        checks.check_scores(record, inputs, outputs, call)
     if record.picture:
         given = call.bind((sample.name, sample.data) for sample in samples if sample.kind == "arrays")
         checks.check_sample_range(record.picture, [each[record.feeds] for each in given])
-        for row in reader.read(awkward_inputs("image", None)) if record.picture.short else ():
+        has_any_size = record.picture.short or (record.picture.letterbox and record.picture.letterbox.stride)
+        for row in reader.read(awkward_inputs("image", None)) if has_any_size else ():
             checks.model_inputs(alone, signature, row)
     return record
 
@@ -325,6 +350,8 @@ def _check_answers(
                     raise InputError(f"modelport's answers are not those of {offer.title}")
                 alone, ours = fitting, wanted
     padded, batched = dataclasses.replace(alone, joins="padded"), dataclasses.replace(alone, joins="batched")
+    if record.boxes and not record.boxes.has_batch_axis:
+        return alone, notes
     for joined in (padded, batched) if record.medium == "text" else (batched,):
         try:
             if is_same_answer(predict(joined), ours):
