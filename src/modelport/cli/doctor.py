@@ -12,7 +12,7 @@ from modelport.runtime.core.errors import ModelportError, StepError, is_installe
 from modelport.runtime.engines.table import Need, resolve
 
 _SAMPLE_READERS = {
-    "audio samples": (Need("soundfile", "audio"), Need("soxr", "audio")),
+    "audio samples": (Need("av", "audio"), Need("soxr", "audio")),
     "image samples": (Need("PIL", "vision"),),
     "text for predict": (Need("tokenizers", "text"),),
     "Parquet samples": (Need("pyarrow", "parquet"),),

@@ -7,6 +7,7 @@ import random
 import time
 import zipfile
 
+import av
 import numpy as np
 import pyarrow.parquet
 import pytest
@@ -32,11 +33,21 @@ def saved(write):
     return file.getvalue()
 
 
+def write_encoded(file, format, codec):
+    frame = av.AudioFrame.from_ndarray(WAVE[None].astype(np.float32), "flt", "mono")
+    frame.rate, frame.pts = 8000, 0
+    with av.open(file, "w", format, container_options={"fflags": "bitexact"}) as container:
+        stream = container.add_stream(codec, 8000, layout="mono")
+        container.mux([*stream.encode(frame), *stream.encode()])
+
+
 SEEDS = {
     "a.npy": saved(lambda file: np.save(file, WAVE[:6].reshape(2, 3))),
     "a.npz": saved(lambda file: np.savez_compressed(file, x=WAVE[:6], label=1)),
     "a.wav": saved(lambda file: soundfile.write(file, WAVE[:20], 8000, format="WAV")),
     "a.flac": saved(lambda file: soundfile.write(file, WAVE, 8000, format="FLAC")),
+    "a.m4a": saved(lambda file: write_encoded(file, "mp4", "aac")),
+    "a.webm": saved(lambda file: write_encoded(file, "webm", "libopus")),
     **{
         f"a.{kind}": saved(lambda file, kind=kind: IMAGE.save(file, kind))
         for kind in ("png", "jpeg", "bmp", "webp", "tiff", "gif", "ppm")

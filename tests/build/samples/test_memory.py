@@ -10,7 +10,7 @@ from PIL import Image
 READ_WITH_LITTLE_MEMORY = """
 import resource, sys
 from pathlib import Path
-import chardet, psutil, soundfile, PIL.Image
+import av, chardet, psutil, PIL.Image
 from modelport.build.samples.read import InputError, read_samples
 
 PIL.Image.init()

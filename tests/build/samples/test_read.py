@@ -49,7 +49,7 @@ def test_a_folder_is_read_in_natural_order_without_litter_or_sidecars(tmp_path):
         ((), "no samples"),
         (("README.md",), "no samples"),
         (("a.wav", "b.png"), r"mixes image \(b.png\) and audio \(a.wav\)"),
-        (("a.wav", "b.m4a"), "b.m4a.*Convert it"),
+        (("a.wav", "b.mid"), "b.mid.*Convert it"),
     ],
 )
 def test_a_folder_without_one_kind_of_sample_is_refused(tmp_path, names, said):

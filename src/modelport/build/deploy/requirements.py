@@ -50,6 +50,6 @@ def _needs(manifest: Manifest, engines: Sequence[Engine]) -> Iterator[Need]:
     if task.medium == "image":
         yield Need("PIL", "vision")
     if task.medium == "audio":
-        yield from (Need("soundfile", "audio"), Need("soxr", "audio"), Need("python_multipart", "serve"))
+        yield from (Need("av", "audio"), Need("soxr", "audio"), Need("python_multipart", "serve"))
     if task.preprocessing is None or (task.towers and task.towers.text.text is None):
         yield Need("transformers", "hf")

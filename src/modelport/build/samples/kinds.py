@@ -7,7 +7,7 @@ Kind: TypeAlias = Literal["arrays", "audio", "image", "text"]
 
 PARQUET = (".parquet", ".pq")
 READABLE = (
-    "Samples are arrays (.npy, .npz), audio (.wav, .flac, .mp3, .ogg and the like), "
+    "Samples are arrays (.npy, .npz), audio (.wav, .flac, .mp3, .m4a and the like), "
     "images (.jpg, .png, .tif, .webp and the like) or text (.txt, .csv, .tsv, .jsonl, .parquet)."
 )
 
@@ -17,11 +17,12 @@ _USUAL: dict[Kind, str] = {
     "image": ".jpg .jpeg .png .bmp .webp .tif .tiff .gif .ppm .pgm",
     "text": ".txt .csv .tsv .jsonl .ndjson " + " ".join(PARQUET),
 }
-# What else libsndfile and Pillow decode. They are not asked, since either may be missing.
+# What else FFmpeg and Pillow decode. They are not asked, since either may be missing.
 _OTHER: dict[Kind, str] = {
     "audio": (
         ".mp3 .mp2 .mp1 .mpga .ogg .oga .opus .aif .aiff .aifc .au .snd .caf .wave .bwf .w64 .rf64 .sph .nist .gsm "
-        ".voc .avr .htk .paf .pvf .sf .ircam .svx .8svx .wve .xi"
+        ".voc .avr .paf .pvf .sf .ircam .svx .8svx .wve .m4a .m4b .aac .ac3 .amr .wma .wv .ape .mka .weba "
+        ".mp4 .m4v .mov .3gp .webm .mkv .avi .flv .mpg .mpeg .mts .m2ts"
     ),
     "image": (
         ".jfif .jpe .jif .pjpeg .pjp .mpo .apng .avif .avifs .jp2 .j2k .j2c .jpc .jpf .jpx .pbm .pnm .pfm .dib .tga "

@@ -1,4 +1,4 @@
-"""Audio to tensors, with NumPy and soundfile alone."""
+"""Audio to tensors, with NumPy and PyAV alone."""
 
 import os
 import reprlib
