@@ -16,7 +16,7 @@ os.environ |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOS
 import numpy as np
 import torch
 import ultralytics
-from PIL import Image
+from PIL import Image, ImageOps
 
 import modelport
 
@@ -28,7 +28,7 @@ CASES = {
     "yolo11n dynamic": ("yolo11n", {"dynamic": True}),
     "yolo11n with NMS": ("yolo11n", {"nms": True}),
     "yolov5n oblong": ("yolov5n", {"imgsz": (192, SIZE), "batch": 2}),
-    "yolov10n": ("yolov10n", {}),
+    "yolov10n end to end": ("yolov10n", {"nms": False}),
     "yolo26n": ("yolo26n", {}),
     "yolo26n module": ("yolo26n", None),
     "yolo11n-seg": ("yolo11n-seg", {}),
@@ -55,13 +55,15 @@ def seeded(name, data):
     torch.manual_seed(0)
     yolo = ultralytics.YOLO(f"{name}.yaml")
     network, head = yolo.model.train(), yolo.model.model[-1]
-    pixels = torch.stack([torch.tensor(np.array(each.resize((SIZE, SIZE)))) for each in photos(data, 12, 0)])
+    padded = (ImageOps.pad(each, (SIZE, SIZE), color=(114,) * 3) for each in photos(data, 24, 0))
+    pixels = torch.stack([torch.tensor(np.array(each)) for each in padded])
     for layer in (each for each in network.modules() if isinstance(each, torch.nn.BatchNorm2d)):
         layer.momentum = 1
-        layer.weight.data.fill_(0.3)  # At 1, so deep a random network would blow rounding errors up.
+        layer.weight.data.fill_(0.3)  # Or so deep a random network would blow up, and its scores tie at 1.
+        layer.bias.data.fill_(1)
 
     def spread(layer, _, logits):
-        layer.weight.data *= (gain := 2 / (logits - layer.bias[:, None, None]).std())
+        layer.weight.data *= (gain := 0.4 / (logits - layer.bias[:, None, None]).std())
         layer.bias.data[:] = -1.1 - (gain * (logits - layer.bias[:, None, None])).amax(1).quantile(0.97)
 
     last = [branch[-1] for name, part in head.named_children() if name.endswith("cv3") for branch in part]
@@ -89,7 +91,7 @@ def both(name, network, options, arguments):
         file = Path(yolo.export(format="onnx", simplify=False, **{"imgsz": SIZE} | options))
         file = file.replace(bundle.with_suffix(".onnx"))
         report = modelport.export(file, None, bundle, force=True, budget=1)
-        yolo, own = ultralytics.YOLO(file), {}
+        yolo, own = ultralytics.YOLO(file), {"imgsz": SIZE}
     print(*(f"  {name}: {warning}\n" for warning in report.warnings), sep="", end="")
     rows = (options or {}).get("batch", 1)
     return modelport.load(bundle), lambda image: yolo.predict([image] * rows, **own)[0]

@@ -79,7 +79,10 @@ def compare_long(ours, source, paths):
     exact, audio = modelport.load(ours.target, "onnx-fp32"), read_audio(paths[1], RATE)
     # How much of a difference is chance: a 16-bit file is itself only this precise.
     dithered = audio + np.random.default_rng(0).normal(0, 2**-15, len(audio)).astype(np.float32)
-    wanted, (plain, noisy) = source(audio), (each["text"] for each in exact.predict([audio, dithered], language="en"))
+    wanted, (plain, noisy) = (
+        source(audio),
+        (each["text"] for each in exact.predict([audio, dithered], language="en", vad_filter=False)),
+    )
     for name, text in {ours.name: texts[0], "The exact artifact": plain, "With one bit of noise, it": noisy}.items():
         wrong, words = count_word_errors(wanted, text)
         print(f"{name} differs from transformers in {wrong:.0f} of {words:.0f} words: {wrong / words:.1%}")

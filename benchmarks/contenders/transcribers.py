@@ -25,7 +25,7 @@ def ours():
     import modelport
 
     model = modelport.load(target, threads=threads)
-    return lambda audio: model.predict(audio, language="en")["text"]
+    return lambda audio: model.predict(audio, language="en", vad_filter=False)["text"]
 
 
 def faster_whisper():

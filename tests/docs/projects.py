@@ -8,10 +8,12 @@ import transformers
 
 import modelport
 from tests.backends.huggingface.families import save_chat_model, save_whisper
+from tests.build.samples.test_audio import record
 from tests.driving import ROOT, write_model
 from tests.latency.test_paddleslim import TEXT as LATENCY_TABLE
 from tests.recipes.test_speech_recipes import MODEL as WAVE_MODEL
 from tests.recipes.test_speech_recipes import vocabulary
+from tests.runtime.tasks.detectors import Yolo, photo, save_with_metadata
 from tests.runtime.tasks.tiny_models import TEXTS, bert
 from tests.tiny_onnx import convolutional, linear
 
@@ -74,6 +76,27 @@ def generating_models(folder):
     write_noise(folder / "talk.mp3", 5, 44100)
 
 
+def table_files(folder):
+    sentiment_bundle(folder)
+    (folder / "reviews.csv").write_text("id,review\n1,a good film\n2,bad\n")
+
+
+def detector_files(folder):
+    save_with_metadata(Yolo("boxes last").eval(), folder / "best.onnx")
+    source = "from tests.runtime.tasks.detectors import Yolo\n\ndef load_detector():\n    return Yolo('boxes last')"
+    (folder / "my_project.py").write_text(f"import sys\nsys.path.append({str(ROOT)!r})\n{source}\n")
+    (folder / "photos").mkdir()
+    for number, name in enumerate(("street.jpg", "photos/a.jpg", "photos/b.jpg")):
+        photo(number, 200, 300).save(folder / name)
+
+
+def whisper_files(folder):
+    save_whisper(folder / "openai/whisper-tiny")
+    write_noise(folder / "clips/a.wav")
+    write_noise(folder / "clips/bb.wav")
+    record(folder / "talk.m4a", "aac")
+
+
 def keras_model(folder):
     import keras
 
@@ -114,6 +137,9 @@ PROJECTS = {
     "own-model": own_project,
     "server": sentiment_bundle,
     "generation": generating_models,
+    "tables": table_files,
+    "detectors": detector_files,
+    "transcripts": whisper_files,
     "sources": keras_model,
     "targets": model_file,
     "batch": old_bundle,

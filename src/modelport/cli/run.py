@@ -45,6 +45,13 @@ def run(
         str | None, Option(metavar="CODE", help="The language that is spoken. Default: detect it.")
     ] = None,
     timestamps: Annotated[bool, Option("--timestamps", help="Print when each part of a transcript is spoken.")] = False,
+    word_timestamps: Annotated[bool, Option("--word-timestamps", help="Tell when each word is spoken.")] = False,
+    prompt: Annotated[
+        str | None, Option(metavar="TEXT", help="Names and terms for a transcript, or an embedder's prompt.")
+    ] = None,
+    no_vad_filter: Annotated[
+        bool, Option("--no-vad-filter", help="Transcribe all of a recording, with exactly transformers' tokens.")
+    ] = False,
     output: Annotated[Path | None, Option("--output", "-o", metavar="OUT", help="The file to write.")] = None,
     entry: Annotated[str | None, Option(metavar="NAME", help="The entry to call, if there are several.")] = None,
     artifact: ArtifactName = None,
@@ -90,7 +97,9 @@ def run(
         "max_new_tokens": max_new_tokens,
         "seed": seed,
     }
-    asked |= {"temperature": temperature, "language": language, "timestamps": timestamps or None}
+    asked |= {"temperature": temperature, "language": language, "prompt": prompt}
+    asked["timestamps"] = "word" if word_timestamps else timestamps or None
+    asked["vad_filter"] = False if no_vad_filter else None
     options = {name: value for name, value in asked.items() if value is not None}
     if samples is not None:
         if options or chat:

@@ -125,6 +125,7 @@ def save_whisper(folder):
         no_timestamps_token_id=UNTIMED,
         max_initial_timestamp_index=10,
         is_multilingual=True,
+        alignment_heads=[[0, 1], [0, 0]],
         suppress_tokens=[*range(94, 256), *range(START, UNTIMED)],
         **tokens,
     )

@@ -1,6 +1,7 @@
 """A small YOLO-style network in each usual form of outputs, and the pre- and post-processing that its user wrote."""
 
 import numpy as np
+import onnx
 import torch
 from PIL import Image
 from torch import nn
@@ -93,6 +94,14 @@ FORMS = {
     "final, as torchvision": (lambda c, x, o, k: [kept(x, k)], "final"),
     "final, as TensorFlow": (lambda c, x, o, k: as_tensorflow(x, k), "final"),
 }
+
+
+def save_with_metadata(model, path):
+    """As Ultralytics' exporter leaves it."""
+    torch.onnx.export(model, (torch.rand(1, 3, *SIZE),), path, dynamo=False)
+    metadata = {"task": "detect", "stride": "16", "imgsz": str(list(SIZE)), "names": str(dict(enumerate(LABELS)))}
+    onnx.helper.set_model_props(graph := onnx.load(path), metadata | {"version": "8.3.0"})
+    onnx.save(graph, path)
 
 
 def photo(seed, height, width):

@@ -2,7 +2,6 @@ import json
 import random
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from PIL import Image
@@ -12,7 +11,16 @@ from modelport.cli.drawing import drawn
 from modelport.runtime.tasks.record import ImagePreprocessing, Letterbox
 from modelport.runtime.tasks.resizing import placement, resized
 from tests.driving import command
-from tests.runtime.tasks.detectors import FORMS, LABELS, SIZE, Yolo, assert_same_boxes, own_answer, photo
+from tests.runtime.tasks.detectors import (
+    FORMS,
+    LABELS,
+    SIZE,
+    Yolo,
+    assert_same_boxes,
+    own_answer,
+    photo,
+    save_with_metadata,
+)
 from tests.runtime.tasks.tiny_models import Settled
 
 TASK = {"name": "detect", "labels": LABELS, "picture": {"size": SIZE, "letterbox": True}}
@@ -82,10 +90,7 @@ def test_outputs_that_do_not_fit_are_refused_when_the_bundle_is_built(tmp_path, 
 
 def test_an_onnx_file_with_ultralytics_metadata_needs_no_description_and_run_draws_its_boxes(tmp_path):
     model, path = Yolo("boxes last").eval(), tmp_path / "yolo.onnx"
-    torch.onnx.export(model, (torch.rand(1, 3, *SIZE),), path, dynamo=False)
-    metadata = {"task": "detect", "stride": "16", "imgsz": str(list(SIZE)), "names": str(dict(enumerate(LABELS)))}
-    onnx.helper.set_model_props(graph := onnx.load(path), metadata | {"version": "8.3.0"})
-    onnx.save(graph, path)
+    save_with_metadata(model, path)
     command("export", path, "--to", "onnx", "-o", tmp_path / "out", "--budget", 1)
     loaded, images = modelport.load(tmp_path / "out"), photos(0)
     for found, image in zip(loaded.predict(images), images, strict=True):

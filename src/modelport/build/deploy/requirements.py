@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 from modelport.runtime.bundle.manifest import Manifest
 from modelport.runtime.core.errors import require
 from modelport.runtime.engines.table import Engine, Need
-from modelport.runtime.tasks.record import TOKENIZER
+from modelport.runtime.tasks.record import TOKENIZER, VAD_MODEL
 
 _SERVER = "jinja2 numpy psutil pydantic typer starlette uvicorn httptools prometheus_client"
 # Declared, and never imported by a server. With what they bring, they would add 40 MB.
@@ -51,5 +51,7 @@ def _needs(manifest: Manifest, engines: Sequence[Engine]) -> Iterator[Need]:
         yield Need("PIL", "vision")
     if task.medium == "audio":
         yield from (Need("av", "audio"), Need("soxr", "audio"), Need("python_multipart", "serve"))
+    if f"assets/{VAD_MODEL}" in manifest.files:
+        yield Need("onnxruntime", "audio")
     if task.preprocessing is None or (task.towers and task.towers.text.text is None):
         yield Need("transformers", "hf")

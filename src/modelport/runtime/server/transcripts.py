@@ -1,7 +1,5 @@
 """OpenAI's `/v1/audio/transcriptions`."""
 
-import html
-from collections.abc import Iterator
 from typing import Any
 
 from starlette.datastructures import FormData
@@ -14,10 +12,13 @@ from modelport.runtime.server.bodies import read_form
 from modelport.runtime.server.fields import refuse_cut, refuse_unread
 from modelport.runtime.server.models import Models
 from modelport.runtime.server.responses import reply
+from modelport.runtime.tasks.kinds.context import Answer
 from modelport.runtime.tasks.predictor import TaskPredictor
+from modelport.runtime.tasks.subtitles import subtitles
 
 _FORMATS = ("json", "text", "verbose_json", "srt", "vtt")
 _READ = ("file", "language", "temperature", "response_format")
+_READ_WITH_TIMES = ("prompt", "timestamp_granularities", "vad_filter")
 # What is not offered, with the values at which each changes nothing.
 _IDLE = {"prompt": ("",), "stream": ("false",), "timestamp_granularities": ("segment",), "chunking_strategy": ("auto",)}
 
@@ -38,26 +39,37 @@ class TranscriptRoute:
             await form.close()
         (answer,) = await task.answer([content], options)
         refuse_cut([answer])
-        text, chunks = answer.value["text"].strip(), answer.value.get("chunks", [])
+        text = answer.value["text"].strip()
         if format == "json":
             return reply({"text": text})
-        if format != "verbose_json":
-            return PlainTextResponse(f"{text}\n" if format == "text" else "".join(_subtitles(chunks, format)))
-        segments = [
-            {"id": number, "start": each["timestamp"][0], "end": each["timestamp"][1], "text": each["text"]}
-            for number, each in enumerate(chunks)
-        ]
-        language = next((each["language"] for each in chunks), None) or "en"
-        return reply(
-            {"task": "transcribe", "language": language, "duration": answer.seconds, "text": text, "segments": segments}
-        )
+        if format == "verbose_json":
+            return reply(_verbose(answer))
+        return PlainTextResponse(f"{text}\n" if format == "text" else subtitles(answer.value["chunks"], format))
+
+
+def _verbose(answer: Answer) -> dict[str, Any]:
+    """A model that knows only English names no language."""
+    segments = answer.value["segments"]
+    whole = {
+        "task": "transcribe",
+        "language": next((each["language"] for each in segments), None) or "english",
+        "duration": answer.seconds,
+        "text": answer.value["text"].strip(),
+        "segments": [
+            {"id": n} | {key: each[key] for key in each if key != "language"} for n, each in enumerate(segments)
+        ],
+    }
+    if "chunks" in answer.value:
+        words = ((each["text"].strip(), *each["timestamp"]) for each in answer.value["chunks"])
+        whole["words"] = [{"word": word, "start": start, "end": end} for word, start, end in words]
+    return whole
 
 
 def _read_options(form: FormData, predictor: TaskPredictor) -> tuple[str, dict[str, Any]]:
     tells_times = predictor.tells_times
     for name, value in form.multi_items():
-        if name not in _READ:
-            refuse_unread({name.partition("[")[0]: value}, _IDLE)
+        if (field := name.partition("[")[0]) not in (*_READ, *(_READ_WITH_TIMES if tells_times else ())):
+            refuse_unread({field: value}, _IDLE)
     format, formats = str(form.get("response_format", "json")), _FORMATS if tells_times else _FORMATS[:2]
     if format not in formats:
         raise InputError(f"response_format must be one of {', '.join(formats)} for this model.")
@@ -70,21 +82,16 @@ def _read_options(form: FormData, predictor: TaskPredictor) -> tuple[str, dict[s
         return format, {}
     if not tells_times:
         return format, {"temperature": temperature}
-    options = {"language": str(form.get("language", "")) or None, "temperature": temperature}
-    return format, options | dict.fromkeys(("return_timestamps", "return_language"), format in _FORMATS[2:])
+    options: dict[str, Any] = {name: str(form.get(name, "")) or None for name in ("language", "prompt", "vad_filter")}
+    options["temperature"] = temperature or None  # By OpenAI's 0, the temperature rises as it has to.
+    options["return_timestamps"] = "word" if _wants_words(form, format) else format in ("srt", "vtt")
+    return format, options | {"return_segments": format == "verbose_json"}
 
 
-def _subtitles(chunks: list[dict[str, Any]], format: str) -> Iterator[str]:
-    yield "WEBVTT\n\n" if format == "vtt" else ""
-    for number, chunk in enumerate(chunks, 1):
-        start, end = (_clock(seconds, "," if format == "srt" else ".") for seconds in chunk["timestamp"])
-        text = " ".join(chunk["text"].split())
-        if format == "srt":
-            yield f"{number}\n{start} --> {end}\n{text}\n\n"
-        else:
-            yield f"{start} --> {end}\n{html.escape(text, quote=False)}\n\n"
-
-
-def _clock(seconds: float, point: str) -> str:
-    minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{point}{milliseconds % 1000:03}"
+def _wants_words(form: FormData, format: str) -> bool:
+    levels = {str(value) for name, value in form.multi_items() if name.startswith("timestamp_granularities")}
+    if not levels <= {"word", "segment"}:
+        raise InputError('timestamp_granularities must be "word" or "segment".')
+    if "word" in levels and format != "verbose_json":
+        raise InputError('Times for words need the response_format "verbose_json".')
+    return "word" in levels

@@ -1,8 +1,9 @@
 """Audio to tensors, with NumPy and PyAV alone."""
 
+import functools
 import os
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from modelport.runtime.generation.rules import MASK
 from modelport.runtime.media.audio import read_audio, read_audio_blocks, resampled
 from modelport.runtime.tasks.images import existing_file
 from modelport.runtime.tasks.mel import Mel, Windows
-from modelport.runtime.tasks.record import AudioPreprocessing
+from modelport.runtime.tasks.record import MEL_FILTERS, VAD_MODEL, AudioPreprocessing
 from modelport.runtime.tasks.rows import Row
+from modelport.runtime.tasks.vad import open_detector
 
 
 def as_audio(item: Any, rate: int) -> Array:
@@ -35,11 +37,13 @@ def as_audio(item: Any, rate: int) -> Array:
 
 
 class AudioReader:
-    def __init__(self, config: AudioPreprocessing, filters: Path, feeds: str) -> None:
+    def __init__(self, config: AudioPreprocessing, assets: Path, feeds: str) -> None:
         self.preprocessing, self.feeds = config, feeds
+        self._vad_model = assets / VAD_MODEL
         self._mel: Mel | None = None
         if config.frame:
-            self._mel = Mel(np.load(filters, allow_pickle=False), config.frame, config.hop, config.samples)
+            filters = np.load(assets / MEL_FILTERS, allow_pickle=False)
+            self._mel = Mel(filters, config.frame, config.hop, config.samples)
 
     def read(self, items: Sequence[Any]) -> list[Row]:
         return [self._row(as_audio(item, self.preprocessing.rate)) for item in items]
@@ -60,20 +64,25 @@ class AudioReader:
     def has_windows(self) -> bool:
         return self._mel is not None and not self.preprocessing.normalise
 
-    def clip(self, item: Any) -> Array | None:
+    @functools.cached_property
+    def voice_detector(self) -> Any:
+        """None if the bundle has none."""
+        return open_detector(self._vad_model) if self._vad_model.is_file() else None
+
+    def clip(self, blocks: Iterable[Array]) -> Array | None:
         """The whole audio, or None if it is longer than a window. No more than that is read."""
-        blocks, length = [], 0
-        for block in self._blocks(item):
-            blocks.append(block)
+        read, length = [], 0
+        for block in blocks:
+            read.append(block)
             if (length := length + len(block)) > self.preprocessing.samples:
                 return None
-        return np.concatenate(blocks)
+        return np.concatenate(read)
 
-    def windows(self, item: Any) -> Windows:
+    def windows(self, blocks: Callable[[], Iterable[Array]]) -> Windows:
         assert self._mel is not None
-        return Windows(self._mel, lambda: self._blocks(item), self.clip(item))
+        return Windows(self._mel, blocks, self.clip(blocks()))
 
-    def _blocks(self, item: Any) -> Iterator[Array]:
+    def blocks(self, item: Any) -> Iterator[Array]:
         if isinstance(item, str | os.PathLike):
             return filter(len, read_audio_blocks(existing_file(item, "audio"), self.preprocessing.rate))
         audio = as_audio(item, self.preprocessing.rate)

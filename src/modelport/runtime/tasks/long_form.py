@@ -1,26 +1,45 @@
-"""Transcribe a recording of any length, a window at a time. Each begins where the last whole stretch of speech ended.
+"""Transcribe a recording of any length, a window at a time. Each begins where the last whole segment ended.
 
 Only one window is held in memory. The method and its results are those of transformers' `generate`.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
 
-from modelport.runtime.core.tensors import Tensors
-from modelport.runtime.generation.generator import TokenGenerator
+import numpy as np
+
+from modelport.runtime.core.interruption import check_wanted
+from modelport.runtime.core.tensors import Array, Tensors
+from modelport.runtime.generation.generator import Encoded, TokenGenerator
+from modelport.runtime.generation.loop import Generation
 from modelport.runtime.generation.options import GenerationOptions
 from modelport.runtime.generation.scores import DecodingState
+from modelport.runtime.generation.steppers import Decoded
+from modelport.runtime.tasks.fallback import Attempt, Fallback, decode_window, logprob_of
+from modelport.runtime.tasks.word_times import token_ticks
+
+
+@dataclass(frozen=True)
+class Transcription:
+    """`prompt` is the tokens that go before each window's own. With `times_tokens`, each token gets its times."""
+
+    fallback: Fallback = field(default_factory=Fallback)
+    prompt: tuple[int, ...] = ()
+    times_tokens: bool = False
+    has_timestamps: bool = True
 
 
 @dataclass(frozen=True)
 class Spoken:
-    """A stretch of speech, from `start` to `end` seconds."""
+    """A segment, from `start` to `end` seconds. Its `tokens` are those of its text, with `times` if asked for."""
 
     start: float
     end: float
     tokens: list[int]
-    language: str | None
+    times: list[tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -29,8 +48,23 @@ class WindowTranscript:
 
     seek: int
     tokens: list[int]
-    state: DecodingState
+    attempt: Attempt
+    no_speech_prob: float
+    language: int | None
     segments: list[Spoken]
+
+    @property
+    def state(self) -> DecodingState:
+        return self.attempt.generation.state
+
+
+@runtime_checkable
+class _ReadableRun(Protocol):
+    def read(self, name: str) -> Array:
+        """The filled part of the KV cache of that name."""
+
+
+_PLAIN = Transcription()
 
 
 def transcribe_windows(
@@ -38,31 +72,76 @@ def transcribe_windows(
     frame_seconds: float,
     generator: TokenGenerator,
     options: GenerationOptions,
+    how: Transcription = _PLAIN,
 ) -> Iterator[WindowTranscript]:
     """`window_at` gives the encoder's inputs from a frame on, and how many frames have audio; or None at the end."""
     speech = generator.config.speech
     assert speech is not None
-    zero = speech.untimed + 1
-    options = options.model_copy(update={"return_timestamps": True, "num_return_sequences": 1})
-    names = {token: name for name, token in reversed(speech.languages.items())}
-    seek, prompt = 0, list[int]()
+    zero, frames_per_tick = speech.untimed + 1, round(speech.tick / frame_seconds)
+    options = _with_room(options, how)
+    seek, own = 0, list[int]()
     while window := window_at(seek):
-        inputs, frames = window
-        generation = generator.begin(inputs, options, is_answer=True, decoder_prompt=prompt)
-        row = generation.finish()[0].tolist()
-        prompt = row[: generation.state.start]  # The language is detected once.
+        check_wanted()
+        encoded, frames = generator.encode(window[0]), window[1]
+        own = own or generator.begin(encoded, options, is_answer=True).tokens[0].tolist()  # It detects the language.
+        first_scores = generator.stepper(encoded).advance(np.array([own[:1]]))[0, 0]
+        no_speech_prob = math.exp(logprob_of(speech.untimed - 1, first_scores))
+        prompt = [*how.prompt, *own]
+        attempt, is_silent = decode_window(generator, encoded, options, prompt, how.fallback, no_speech_prob)
+        row = attempt.generation.tokens[0].tolist()
         generated = list(itertools.takewhile(lambda token: token not in generator.rules.stop, row[len(prompt) :]))
-        stretches, taken = _split(generated, zero, round(frames * frame_seconds / speech.tick))
-        segments = []
-        for first, last, tokens in stretches:
-            start, end = (round(seek * frame_seconds + ticks * speech.tick, 2) for ticks in (first, last))
-            segments.append(Spoken(start, end, [token for token in tokens if token < zero], names.get(row[1])))
-        yield WindowTranscript(seek, row, generation.state, segments)
-        seek += round(taken * speech.tick / frame_seconds) if taken else frames
+        parts, taken = ([], None) if is_silent else _split(generated, zero, round(frames / frames_per_tick))
+
+        ticks: list[int] = []
+        if how.times_tokens and parts:
+            queries = _queries(generator, encoded, attempt.generation)[:, len(prompt) :]
+            ticks = [0, *token_ticks(queries, encoded, speech, frames // frames_per_tick)]
+            ticks.append(ticks[-1])  # The last token was never read.
+        segments = _segments(parts, ticks, zero, seek * frame_seconds, speech.tick)
+        language = next((token for token in own if token in speech.languages.values()), None)
+        yield WindowTranscript(seek, row, attempt, no_speech_prob, language, segments)
+        seek += taken * frames_per_tick if taken else frames
+
+
+def _with_room(options: GenerationOptions, how: Transcription) -> GenerationOptions:
+    """The prompt does not count against the limits on length."""
+    limits = {name: getattr(options, name) for name in ("max_new_tokens", "min_new_tokens", "max_length")}
+    raised = {name: limit + len(how.prompt) for name, limit in limits.items() if limit}
+    return options.model_copy(update={"return_timestamps": how.has_timestamps, "num_return_sequences": 1} | raised)
+
+
+def _queries(generator: TokenGenerator, encoded: Encoded, generation: Generation) -> Array:
+    """The alignment heads' queries for each token that was read. The best of several beams has to be read again."""
+    name = f"past.{sum(name.endswith('.key') for name in encoded)}.key"
+    assert isinstance(generation.stepper, Decoded)
+    if generation.state.options.num_beams == 1 and isinstance(generation.stepper.run, _ReadableRun):
+        return np.asarray(generation.stepper.run.read(name)[0])
+    run = generator.carried_kv_cache(encoded)
+    for token in generation.tokens[0, :-1]:
+        check_wanted()
+        Decoded(run).advance(np.array([[token]]))
+    return np.asarray(run.read(name)[0])
+
+
+def _segments(
+    parts: Sequence[tuple[int, int, list[int]]], ticks: Sequence[int], zero: int, offset: float, tick: float
+) -> list[Spoken]:
+    """`ticks` has the start of each token, and then the end of the last."""
+
+    def seconds(count: int) -> float:
+        return round(offset + count * tick, 2)
+
+    segments, place = [], 0
+    for first, last, tokens in parts:
+        places = [number for number, token in enumerate(tokens, place) if token < zero]
+        times = [(seconds(ticks[number]), seconds(ticks[number + 1])) for number in places] if ticks else []
+        segments.append(Spoken(seconds(first), seconds(last), [token for token in tokens if token < zero], times))
+        place += len(tokens)
+    return segments
 
 
 def _split(tokens: list[int], zero: int, ticks: int) -> tuple[list[tuple[int, int, list[int]]], int | None]:
-    """A window's stretches, with their times in ticks. If its last is unfinished, the tick from which to go on."""
+    """A window's segments, with their times in ticks. If its last is unfinished, the tick from which to go on."""
     is_time = [token >= zero for token in tokens]
     ends = [place for place in range(1, len(tokens)) if is_time[place - 1] and is_time[place]]
     if not ends:

@@ -59,7 +59,7 @@ class Windows:
     """
 
     def __init__(self, mel: Mel, blocks: Callable[[], Iterable[Array]], clip: Array | None) -> None:
-        self._width, self._first = mel.samples // mel.hop, 0
+        self._width, self._first, self.is_clip = mel.samples // mel.hop, 0, clip is not None
         if clip is not None:
             self._rest, self._held, self._frames_read = iter(list[Array]()), mel.of_clip(clip), -(-len(clip) // mel.hop)
             return

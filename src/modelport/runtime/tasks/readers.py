@@ -8,7 +8,7 @@ from modelport.runtime.core.signature import Signature
 from modelport.runtime.tasks.audio import AudioReader
 from modelport.runtime.tasks.images import ImageReader
 from modelport.runtime.tasks.processor import ProcessorReader, open_saved_processor
-from modelport.runtime.tasks.record import MEL_FILTERS, PROCESSOR, TOKENIZER, TaskRecord
+from modelport.runtime.tasks.record import PROCESSOR, TOKENIZER, TaskRecord
 from modelport.runtime.tasks.rows import Row
 from modelport.runtime.tasks.texts import TextReader
 
@@ -24,5 +24,5 @@ def open_reader(record: TaskRecord, assets: Path, signature: Signature) -> Reade
     if record.medium == "image" and record.picture:
         return ImageReader(record.picture, record.feeds)
     if record.medium == "audio" and record.sound:
-        return AudioReader(record.sound, assets / MEL_FILTERS, record.feeds)
+        return AudioReader(record.sound, assets, record.feeds)
     return ProcessorReader(open_saved_processor(assets / PROCESSOR, record.medium), record.medium, signature)

@@ -23,6 +23,7 @@ _STRICT = ConfigDict(extra="forbid")  # Users write these, and a misspelt step m
 PROCESSOR = "processor"
 TOKENIZER = f"{PROCESSOR}/tokenizer.json"
 MEL_FILTERS = "mel_filters.npy"
+VAD_MODEL, VAD_LICENSE = "vad.onnx", "vad-LICENSE.txt"
 EMBEDDING_WEIGHTS = "embedding_weights.npz"
 
 TEXT_TOWER, IMAGE_TOWER = "text", "image"  # The entries of a model with two towers.

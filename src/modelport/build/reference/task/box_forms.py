@@ -23,6 +23,8 @@ _DETR = ("logits", "pred_boxes")
 _MOST_QUERIES = 1000  # A model that gives more boxes than this guesses at every place, and they need suppression.
 _MOST_OUTPUTS = 6
 _NORMALIZED = (-1, 2)  # A box may reach past the image, but not by its whole size.
+# Shares of the boxes. Where there is no object, a model that does not bound its sizes may give any.
+_FEW_INVERTED, _MOST_INVERTED = 0.05, 0.4
 _BACKGROUND = ("background", "__background__", "no object")
 # What one output may hold, the most usual first.
 _CONTENTS: tuple[Columns, ...] = (
@@ -255,17 +257,17 @@ def _read_format(
 ) -> BoxFormat:
     """A box ends after it begins. And a model that guesses at every place has its boxes around the image's middle."""
 
-    def is_possible(format: BoxFormat) -> bool:
+    def inverted(format: BoxFormat) -> float:
         corners = as_corners(boxes, format)
-        return bool(np.count_nonzero((corners[:, 2:] < corners[:, :2]).any(1)) <= len(boxes) / 20)
+        return np.count_nonzero((corners[:, 2:] < corners[:, :2]).any(1)) / max(1, len(boxes))
 
     def off_centre(format: BoxFormat) -> float:
         return float(abs(as_corners(boxes, format)[:, ::2].mean() - width / 2)) if is_dense and len(boxes) else 0.0
 
-    if "format" in stated and not is_possible(stated["format"]):
+    if "format" in stated and inverted(stated["format"]) > _MOST_INVERTED:
         raise _Misfit(6, f'have boxes that end before they begin, as "{stated["format"]}". Give another "format"')
     corners: BoxFormat = "yxyx" if "detection_boxes" in names else "xyxy"  # TensorFlow's name, and its order.
     usual: list[BoxFormat] = [stated["format"]] if "format" in stated else [corners, "cxcywh"]
-    if not (possible := list(filter(is_possible, usual))):
+    if (least := min(map(inverted, usual))) > _MOST_INVERTED:
         raise _Misfit(5, "have boxes of negative size, as offsets from anchors would be. Decode them in the model")
-    return min(possible, key=off_centre)
+    return min((each for each in usual if inverted(each) <= least + _FEW_INVERTED), key=off_centre)

@@ -21,6 +21,7 @@ from modelport.build.reference.task.inputs import awkward_inputs, inputs_to_answ
 from modelport.build.reference.task.outputs import outputs_for
 from modelport.build.reference.task.proposals import letters_of, with_preprocessing
 from modelport.build.reference.task.sentence_modules import layer_weights, with_sentence_modules
+from modelport.build.reference.task.vad_model import NO_VAD, copy_vad_model, find_vad_model, needs_vad
 from modelport.build.samples.read import Sample
 from modelport.build.sources.sentence_settings import EMBEDDING
 from modelport.build.sources.source import Source, TaskOffer
@@ -92,7 +93,7 @@ def _ignored_inputs(source: Source) -> tuple[str, ...]:
 def write_task_assets(source: Source, record: TaskRecord, assets: Path) -> list[str]:
     if record.sound and record.sound.frame and isinstance(source.encoder, ProcessorEncoder):
         np.save(assets / MEL_FILTERS, np.ascontiguousarray(source.encoder.parts["audio"].mel_filters.T, np.float32))
-        return [MEL_FILTERS]
+        return [MEL_FILTERS, *(copy_vad_model(assets) if needs_vad(record) else ())]
     if record.embedding and "linear" in record.embedding.layers and isinstance(source.encoder, ProcessorEncoder):
         assert source.encoder.location is not None
         weights: dict[str, Any] = layer_weights(source.encoder.location)
@@ -142,7 +143,7 @@ def _settle(
     if is_prompted and isinstance(source.encoder, ProcessorEncoder):
         return _with_chat(record, source.encoder.parts["text"], assets)
     if is_generated:
-        return record, notes
+        return record, notes + ([NO_VAD] if needs_vad(record) and not find_vad_model() else [])
     # An image's pixels may be a level apart, which would hide a small fault in what follows.
     reader = theirs if record.medium == "image" else None
     write_task_assets(source, record, assets)
