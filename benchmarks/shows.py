@@ -90,15 +90,16 @@ def contenders(arguments):
     peer = faster_whisper.WhisperModel(str(converted), "cpu", compute_type="int8", cpu_threads=default_threads())
     model = artifact(arguments.bundle, "int8")
 
-    def ours(path):
-        return [(each["text"], *each["timestamp"]) for each in model.predict(path, timestamps="word")["chunks"]]
+    def ours(path, **options):
+        chunks = model.predict(path, timestamps="word", **options)["chunks"]
+        return [(each["text"], *each["timestamp"]) for each in chunks]
 
     def theirs(path, beams):
         segments, _ = peer.transcribe(str(path), beam_size=beams, vad_filter=True, word_timestamps=True)
         return [(word.word, word.start, word.end) for segment in segments for word in segment.words]
 
     peers = {f"faster-whisper, {beams} beam(s)": lambda path, beams=beams: theirs(path, beams) for beams in (1, 5)}
-    return {"modelport": ours} | peers
+    return {"modelport": ours, "modelport, 5 beams": lambda path: ours(path, num_beams=5)} | peers
 
 
 def shows(arguments):

@@ -13,7 +13,7 @@ _MASK_OPACITY = 0.5
 def drawn(image: Any, found: Sequence[Mapping[str, Any]]) -> Any:
     from PIL import Image, ImageDraw, ImageFont
 
-    image, captions = image.copy(), []
+    image, captions = image.copy(), list[tuple[str, str, tuple[float, float]]]()
     for each in (each for each in found if "mask" in each):
         tint = Image.new("RGB", image.size, _colour(each["label"]))
         image.paste(tint, mask=each["mask"].point(lambda level: round(level * _MASK_OPACITY)))

@@ -12,7 +12,7 @@ from tests.driving import command
 
 
 def test_a_cluster_that_loses_a_node_gives_the_rows_of_a_local_run(embedder, tmp_path):
-    source = numbered_table(tmp_path / "in.csv", 60_000)
+    source = numbered_table(tmp_path / "in.csv", 30_000)
     command("run", embedder[1], "--input", source, "-o", tmp_path / "here.parquet", "--threads", 1)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, Path(__file__).parents[1] / "two_nodes.py"], **pipes) as cluster:

@@ -5,7 +5,7 @@ import pytest
 
 from modelport.build.verify.agreement import count_kept
 from modelport.runtime.core.tensors import Case
-from modelport.runtime.tasks.record import TaskRecord
+from modelport.runtime.tasks.record import BoxDecoding, TaskRecord
 
 
 def kept(record, source, artifact, inputs=None):
@@ -24,6 +24,14 @@ def test_one_wrong_tag_loses_a_whole_entity_and_padding_loses_none():
     source, inputs = [tags[[1, 2, 2, 0, 1, 0]]], {"attention_mask": np.array([[1, 1, 1, 1, 1, 0]])}
     assert kept(record, source, [tags[[1, 2, 2, 0, 1, 1]]], inputs) == (2, 2)
     assert kept(record, source, [tags[[1, 2, 0, 0, 1, 0]]], inputs) == (1, 2)
+
+
+def test_boxes_are_counted_after_suppression():
+    decoding = BoxDecoding(("box", "scores"), "xyxy", False, classes=2, iou=0.5)
+    record = TaskRecord("detect", "image", ("rows",), squash="none", boxes=decoding)
+    cat, twin, dog = [0, 0, 9, 9, 0.9, 0], [0, 0, 9, 10, 0.8, 0], [20, 0, 29, 9, 0, 0.6]
+    assert kept(record, [[cat, twin, dog]], [[dog, twin, twin]]) == (2, 2)
+    assert kept(record, [[cat, twin, dog]], [[cat, twin, [*dog[:5], 0.2]]]) == (1, 2)
 
 
 def test_a_box_is_kept_in_any_order_and_lost_if_it_moves_or_changes_class():

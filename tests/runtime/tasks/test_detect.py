@@ -57,6 +57,13 @@ def test_forms_of_one_width_are_told_apart(tmp_path, form, classes):
     assert_same_boxes(ours([image])[0], own_answer(model, image))
 
 
+def test_without_a_letterbox_boxes_are_stretched_back_and_corners_are_not_taken_for_detr_s(tmp_path):
+    model, image = Yolo("background"), photo(0, *SIZE)
+    ours = described(tmp_path, model, TASK | {"picture": {"size": SIZE, "resample": 0}})
+    wanted = [(label, score, box * [3, 2, 3, 2]) for label, score, box in own_answer(model, image)]
+    assert_same_boxes(ours([image.resize((3 * SIZE[1], 2 * SIZE[0]), Image.Resampling.NEAREST)])[0], wanted)
+
+
 def test_what_is_stated_is_followed_and_options_go_over_it(tmp_path):
     model, image = Yolo("boxes last"), photo(0, 200, 310)
     ours = described(tmp_path, model, TASK | {"boxes": {"format": "cxcywh", "iou": 0.2, "threshold": 0.5}})

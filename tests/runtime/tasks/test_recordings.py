@@ -26,13 +26,20 @@ def spans_of(*stretches):
 def test_speech_keeps_a_margin_and_its_short_pauses():
     assert spans_of((0.5, 0), (2, 0.9), (0.8, 0), (2, 0.9), (0.5, 0)) == [[0, 5.8]]
     assert spans_of((8, 0), (2, 0.9), (4, 0), (2, 0.6), (2, 0.4), (8, 0)) == [[7.7, 10.3], [13.7, 18.3]]
-    assert spans_of((8, 0), (4, 0.45), (4, 0), (0.06, 0.9), (4, 0)) == []
+    assert spans_of((8, 0), (4, 0.45), (4, 0), (0.2, 0.8), (4, 0)) == []
+    assert spans_of((8, 0), (0.2, 0.95), (0.5, 0), (0.2, 0.8), (4, 0)) == [[7.7, 8.5]]
 
 
 def test_a_word_that_takes_in_a_cut_belongs_to_the_side_with_more_of_its_speech():
     timeline = Timeline([(10 * RATE, 13 * RATE), (40 * RATE, 45 * RATE)], 60 * RATE)
     assert (timeline.span_of(2.3, 3.35), timeline.span_of(2.65, 3.6), timeline.span_of(9, 9)) == (0, 1, 1)
     assert [timeline.restored(time, 1) for time in (2.65, 3.6, 9)] == [40, 40.6, 45]
+
+
+def test_a_word_loses_the_pause_that_it_takes_in():
+    timeline = Timeline([(0, 9 * RATE)], 9 * RATE, [(RATE, 3 * RATE), (4 * RATE, 6 * RATE)])
+    found = [timeline.trimmed(*times) for times in [(2.5, 4.1), (2.9, 4.4), (1.5, 2), (3.2, 3.5)]]
+    assert found == [(2.5, 3.1), (3.9, 4.4), (1.5, 2), (3.2, 3.5)]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -76,14 +83,16 @@ def test_words_are_split_as_transformers_splits_them(code, language):
     ],
 )
 def test_the_first_sound_attempt_is_kept_or_else_the_likeliest(monkeypatch, tried, no_speech, wanted):
-    def attempt(generator, encoded, options, prompt):
+    def attempt(options):
         temperature = options.temperature * options.do_sample
         assert options.num_beams == (1 if temperature else 3)
         return fallback.Attempt(None, temperature, *tried[round(2 * temperature)])
 
     monkeypatch.setattr(fallback, "_attempt", attempt)
     settings = fallback.Fallback((0, 0.5, 1), 2.4, -1, 0.6)
-    kept, is_silent = fallback.decode_window(None, None, GenerationOptions(num_beams=3), [], settings, no_speech)
+    kept, is_silent = fallback.decode_window(
+        lambda options: options, GenerationOptions(num_beams=3), settings, no_speech
+    )
     assert (kept.temperature, is_silent) == wanted
 
 

@@ -20,7 +20,7 @@ class TextLines:
         self.path = path
         with decoding(path, "text"):
             self._encoding = _encoding_of(path)
-        if any("\0" in line for line in self.head(3)):
+        if "\0\0" in "".join(self.head(3)):  # A lone one may end a text from a fixed-width export.
             raise damaged(path, "text", "it holds the control byte 0x00")
 
     def __iter__(self) -> Iterator[str]:

@@ -3,23 +3,22 @@
 Only one window is held in memory. The method and its results are those of transformers' `generate`.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from modelport.runtime.core.interruption import check_wanted
-from modelport.runtime.core.tensors import Array, Tensors
+from modelport.runtime.core.tensors import Tensors
 from modelport.runtime.generation.generator import Encoded, TokenGenerator
 from modelport.runtime.generation.loop import Generation
 from modelport.runtime.generation.options import GenerationOptions
 from modelport.runtime.generation.scores import DecodingState
-from modelport.runtime.generation.steppers import Decoded
 from modelport.runtime.tasks.fallback import Attempt, Fallback, decode_window, logprob_of
-from modelport.runtime.tasks.word_times import token_ticks
+from modelport.runtime.tasks.word_times import QueryKeeper, token_ticks
 
 
 @dataclass(frozen=True)
@@ -58,12 +57,6 @@ class WindowTranscript:
         return self.attempt.generation.state
 
 
-@runtime_checkable
-class _ReadableRun(Protocol):
-    def read(self, name: str) -> Array:
-        """The filled part of the KV cache of that name."""
-
-
 _PLAIN = Transcription()
 
 
@@ -87,14 +80,15 @@ def transcribe_windows(
         first_scores = generator.stepper(encoded).advance(np.array([own[:1]]))[0, 0]
         no_speech_prob = math.exp(logprob_of(speech.untimed - 1, first_scores))
         prompt = [*how.prompt, *own]
-        attempt, is_silent = decode_window(generator, encoded, options, prompt, how.fallback, no_speech_prob)
+        begin = functools.partial(_begin, generator, encoded, prompt, how.times_tokens)
+        attempt, is_silent = decode_window(begin, options, how.fallback, no_speech_prob)
         row = attempt.generation.tokens[0].tolist()
         generated = list(itertools.takewhile(lambda token: token not in generator.rules.stop, row[len(prompt) :]))
         parts, taken = ([], None) if is_silent else _split(generated, zero, round(frames / frames_per_tick))
 
         ticks: list[int] = []
-        if how.times_tokens and parts:
-            queries = _queries(generator, encoded, attempt.generation)[:, len(prompt) :]
+        if generated and parts and isinstance(keeper := attempt.generation.stepper, QueryKeeper):
+            queries = keeper.queries(row[len(prompt) - 1 : -1])[:, 1:]
             ticks = [0, *token_ticks(queries, encoded, speech, frames // frames_per_tick)]
             ticks.append(ticks[-1])  # The last token was never read.
         segments = _segments(parts, ticks, zero, seek * frame_seconds, speech.tick)
@@ -110,17 +104,13 @@ def _with_room(options: GenerationOptions, how: Transcription) -> GenerationOpti
     return options.model_copy(update={"return_timestamps": how.has_timestamps, "num_return_sequences": 1} | raised)
 
 
-def _queries(generator: TokenGenerator, encoded: Encoded, generation: Generation) -> Array:
-    """The alignment heads' queries for each token that was read. The best of several beams has to be read again."""
-    name = f"past.{sum(name.endswith('.key') for name in encoded)}.key"
-    assert isinstance(generation.stepper, Decoded)
-    if generation.state.options.num_beams == 1 and isinstance(generation.stepper.run, _ReadableRun):
-        return np.asarray(generation.stepper.run.read(name)[0])
-    run = generator.carried_kv_cache(encoded)
-    for token in generation.tokens[0, :-1]:
-        check_wanted()
-        Decoded(run).advance(np.array([[token]]))
-    return np.asarray(run.read(name)[0])
+def _begin(
+    generator: TokenGenerator, encoded: Encoded, prompt: Sequence[int], keeps_queries: bool, options: GenerationOptions
+) -> Generation:
+    generation = generator.begin(encoded, options, is_answer=True, decoder_prompt=prompt)
+    if keeps_queries:
+        generation.stepper = QueryKeeper(generator, encoded, generation)
+    return generation
 
 
 def _segments(

@@ -21,9 +21,12 @@ Span: TypeAlias = tuple[int, int]  # Its first sample, and the one after its las
 RATE = 16000
 _FRAME, _CONTEXT, _STATE = 512, 64, (1, 1, 128)
 _BEGINS, _ENDS = 0.5, 0.35  # Speech begins at the first probability, and goes on until it is under the second.
-_SHORTEST_SPEECH = round(0.15 * RATE)
+# The onset of music or noise looks like speech for a moment. So brief a run counts only if it is sure.
+_BRIEF_FRAMES, _SURE = 8, 0.9
 _SHORTEST_PAUSE = round(1.0 * RATE)  # A shorter one belongs to the speech.
 _MARGIN = round(0.3 * RATE)
+_BREATH = round(0.4 * RATE)  # No word has so long a pause in it.
+_WORD_MARGIN = 0.1  # Seconds.
 _BLOCK = 1 << 18  # Samples.
 _HELD_BYTES = 32 << 20  # A longer recording waits on disk, so that it is decoded only once.
 
@@ -38,10 +41,13 @@ def open_detector(path: Path) -> Any:
 
 
 class Timeline:
-    """The `spans` that are kept of a recording of `length` samples. It maps times in what is kept to the recording."""
+    """The `spans` that are kept of a recording of `length` samples. It maps times in what is kept to the recording.
 
-    def __init__(self, spans: Sequence[Span], length: int) -> None:
-        self.spans, self.length = spans, length
+    `runs` are the speech itself, from one short pause to the next.
+    """
+
+    def __init__(self, spans: Sequence[Span], length: int, runs: Sequence[Span] = ()) -> None:
+        self.spans, self.length, self._runs = spans, length, runs
         self._ends = list(itertools.accumulate(end - first for first, end in spans))
 
     def span_of(self, start: float, end: float) -> int:
@@ -60,6 +66,14 @@ class Timeline:
         first, end = self.spans[number]
         sample = end - (self._ends[number] - time * RATE)
         return round(float(min(max(sample, first), end)) / RATE, 2)
+
+    def trimmed(self, start: float, end: float) -> tuple[float, float]:
+        """A word's times in the recording, without a pause that they take in."""
+        after = bisect.bisect(self._runs, start * RATE, key=lambda run: run[1])
+        before = bisect.bisect(self._runs, end * RATE, key=lambda run: run[0])
+        touched = [(max(start, first / RATE), min(end, last / RATE)) for first, last in self._runs[after:before]]
+        first, last = max(touched, key=lambda part: part[1] - part[0], default=(start, end))
+        return round(max(start, first - _WORD_MARGIN), 2), round(min(end, last + _WORD_MARGIN), 2)
 
 
 class KeptSpeech:
@@ -86,7 +100,7 @@ def speech_in(blocks: Iterable[Array], detector: Any) -> Iterator[KeptSpeech]:
         with explaining_full_disk(Path(tempfile.gettempdir()), "set TMPDIR"):
             probabilities = np.concatenate(list(_probabilities(map(kept, blocks), detector)))
         length = file.tell() // 4
-        yield KeptSpeech(file, Timeline(find_spans(probabilities, length), length))
+        yield KeptSpeech(file, Timeline(find_spans(probabilities, length), length, find_runs(probabilities, _BREATH)))
 
 
 def _probabilities(blocks: Iterable[Array], detector: Any) -> Iterator[Array]:
@@ -102,19 +116,20 @@ def _probabilities(blocks: Iterable[Array], detector: Any) -> Iterator[Array]:
             yield probabilities
 
 
-def find_spans(probabilities: Array, length: int) -> list[Span]:
-    """The speech, with a margin. A short pause stays, even at either end, so a clean clip is kept whole."""
+def find_runs(probabilities: Array, shortest_pause: int) -> list[Span]:
+    """The speech, with any shorter pause in it."""
     edges = np.flatnonzero(np.diff(probabilities >= _ENDS, prepend=False, append=False))
-    runs: list[list[int]] = []
+    runs: list[Span] = []
     for first, end in edges.reshape(-1, 2).tolist():
-        if probabilities[first:end].max() < _BEGINS:
-            continue
-        if runs and first * _FRAME - runs[-1][1] < _SHORTEST_PAUSE:
-            runs[-1][1] = end * _FRAME
-        else:
-            runs.append([first * _FRAME, end * _FRAME])
+        if probabilities[first:end].max() >= (_SURE if end - first < _BRIEF_FRAMES else _BEGINS):
+            goes_on = runs and first * _FRAME - runs[-1][1] < shortest_pause
+            runs.append((runs.pop()[0] if goes_on else first * _FRAME, end * _FRAME))
+    return runs
+
+
+def find_spans(probabilities: Array, length: int) -> list[Span]:
+    """What to keep: the speech, with a margin. A short pause stays, even at either end, so a clean clip is whole."""
     return [
         (0 if first < _SHORTEST_PAUSE else first - _MARGIN, length if length - end < _SHORTEST_PAUSE else end + _MARGIN)
-        for first, end in runs
-        if end - first >= _SHORTEST_SPEECH
+        for first, end in find_runs(probabilities, _SHORTEST_PAUSE)
     ]

@@ -3,12 +3,15 @@
 import string
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from modelport.runtime.core.tensors import Array, Tensors
+from modelport.runtime.generation.generator import Encoded, TokenGenerator
+from modelport.runtime.generation.loop import Generation
 from modelport.runtime.generation.rules import Speech
+from modelport.runtime.generation.steppers import Decoded
 
 _UNSPACED = ("zh", "ja", "th", "lo", "my", "yue")
 _OPENING, _CLOSING = "\"'“¡¿([{-", "\"'.。,，!！?？:：”)]}、"  # noqa: RUF001
@@ -24,6 +27,42 @@ class Word:
     last: int
 
 
+@runtime_checkable
+class _ReadableRun(Protocol):
+    def read(self, name: str) -> Array:
+        """The filled part of the KV cache of that name."""
+
+
+class QueryKeeper:
+    """A stepper that keeps each row's queries as it goes, since a beam's part of the KV cache is lost when it ends."""
+
+    def __init__(self, generator: TokenGenerator, encoded: Encoded, generation: Generation) -> None:
+        assert isinstance(generation.stepper, Decoded)
+        self._stepper = generation.stepper
+        if not isinstance(self._stepper.run, _ReadableRun):
+            self._stepper = Decoded(generator.carried_kv_cache(encoded))
+            self._stepper.advance(generation.tokens[:, :-1])
+        self._name = f"past.{sum(name.endswith('.key') for name in encoded)}.key"
+        self._read = np.empty((1, 0), np.int64)
+        self._steps: list[tuple[Array, Array]] = []  # What each row had read, and the queries of its last token.
+
+    def advance(self, tokens: Array, kept: int = 1) -> Array:
+        scores, run = self._stepper.advance(tokens, kept), self._stepper.run
+        assert isinstance(run, _ReadableRun)
+        self._read = np.concatenate([self._read, tokens], 1)
+        self._steps.append((self._read, run.read(self._name)[:, :, -1].astype(np.float32)))
+        return scores
+
+    def reorder(self, rows: Array) -> None:
+        self._stepper.reorder(rows)
+        self._read = self._read[rows]
+
+    def queries(self, tokens: Sequence[int]) -> Array:
+        """As [heads, tokens, size], for tokens that one row has read through this stepper."""
+        steps = self._steps[: len(tokens)]
+        return np.stack([own[(read == tokens[: read.shape[1]]).all(1).argmax()] for read, own in steps], 1)
+
+
 def token_ticks(queries: Array, encoded: Tensors, speech: Speech, ticks: int) -> list[int]:
     """The tick at which each token ends. `queries` are [heads, tokens, size], and only so many `ticks` have audio."""
     if not queries.shape[1] or not ticks:
@@ -31,7 +70,7 @@ def token_ticks(queries: Array, encoded: Tensors, speech: Speech, ticks: int) ->
     total = np.zeros((queries.shape[1], ticks), np.float32)
     for own, (layer, head) in zip(queries, speech.alignment_heads, strict=True):
         # einsum keeps to one thread. Those of BLAS would spin on, and slow the model's own.
-        scores = np.einsum("ts,ps->tp", own.astype(np.float32), encoded[f"cross.{layer}.key"][0, head])
+        scores = np.einsum("ts,ps->tp", own, encoded[f"cross.{layer}.key"][0, head])
         powers = np.exp(scores - scores.max(1, keepdims=True))
         weights = powers[:, :ticks] / powers.sum(1, keepdims=True)
         standard = (weights - weights.mean(0)) / np.maximum(weights.std(0), np.finfo(np.float32).tiny)

@@ -21,6 +21,7 @@ FORMS = (
 )
 _DETR = ("logits", "pred_boxes")
 _MOST_QUERIES = 1000  # A model that gives more boxes than this guesses at every place, and they need suppression.
+_MANY_BOXES = 20  # So many centres and sizes do not all pass for corners by chance.
 _MOST_OUTPUTS = 6
 _NORMALIZED = (-1, 2)  # A box may reach past the image, but not by its whole size.
 # Shares of the boxes. Where there is no object, a model that does not bound its sizes may give any.
@@ -86,7 +87,9 @@ def _detr_outputs(record: TaskRecord, stated: Mapping[str, Any], cases: Sequence
     scores, boxes = (outputs[name] for name in names)
     if scores.ndim != 3 or boxes.shape != (*scores.shape[:2], 4):
         return None
-    return names if names == _DETR or (scores.shape[1] <= _MOST_QUERIES and _are_normalized(boxes)) else None
+    are_corners = boxes.shape[1] >= _MANY_BOXES and bool((boxes[..., 2:] >= boxes[..., :2]).all())
+    is_alike = scores.shape[1] <= _MOST_QUERIES and _are_normalized(boxes) and not are_corners
+    return names if names == _DETR or is_alike else None
 
 
 def _tables(record: TaskRecord, cases: Sequence[Case]) -> Iterator[_Table]:

@@ -25,6 +25,7 @@ from modelport.runtime.tasks.word_times import split_words
 Blocks: TypeAlias = Callable[[], Iterable[Array]]
 
 _PREVIOUS = "<|startofprev|>"
+_BEAMS_ACROSS_CUTS = 2  # On speech that was joined from pieces, greedy decoding makes about a third more errors.
 
 
 def transcribe_recordings(context: TaskContext, items: Sequence[Any], options: Mapping[str, Any]) -> list[Answer]:
@@ -70,7 +71,7 @@ class _Transcriber:
 
     def answers(self, items: Sequence[Any]) -> list[Answer]:
         """Clips of which only the plain text is wanted share batches."""
-        is_plain = self._fallback == Fallback() or self._options.num_return_sequences > 1 or self._options.stops
+        is_plain = self._fallback == Fallback() or self._options.num_return_sequences > 1 or bool(self._options.stops)
         is_plain = is_plain and not (self._has_times or self._prompt or self._asked.return_language)
         clips = [self._reader.clip(self._reader.blocks(item)) if is_plain else None for item in items]
         short = iter(generate_seq2seq(self._context, [clip for clip in clips if clip is not None], self._rest, "text"))
@@ -101,10 +102,13 @@ class _Transcriber:
         may_span_cuts = self._has_times and timeline and len(timeline.spans) > 1 and self._speech.alignment_heads
         times_tokens = self._asked.return_timestamps == "word" or bool(may_span_cuts)
         how = Transcription(self._fallback, self._prompt, times_tokens, self._has_times or not windows.is_clip)
+        options = self._options
+        if timeline and self._rest.get("num_beams") is None and not options.do_sample:
+            options = options.model_copy(update={"num_beams": max(options.num_beams, _BEAMS_ACROSS_CUTS)})
         frame_seconds = reader.preprocessing.hop / reader.preprocessing.rate
         segments = [
             part
-            for window in transcribe_windows(window_at, frame_seconds, self._context.generator, self._options, how)
+            for window in transcribe_windows(window_at, frame_seconds, self._context.generator, options, how)
             for spoken in window.segments
             for part in self._parts(window, spoken, timeline)
             if part["text"]
@@ -126,7 +130,8 @@ class _Transcriber:
         }
         words = split_words(spoken.tokens, tokenizer, code) if spoken.times else []
         times = [(spoken.times[word.first][0], spoken.times[word.last][1]) for word in words]
-        numbers = [timeline.span_of(*pair) if timeline else 0 for pair in times]
+        bounded = (np.clip(pair, spoken.start, spoken.end) for pair in times)
+        numbers = [timeline.span_of(*pair) if timeline else 0 for pair in bounded]
 
         def restored(time: float, number: int) -> float:
             return timeline.restored(time, number) if timeline else time
@@ -141,8 +146,7 @@ class _Transcriber:
             own = list(group)
             tokens = spoken.tokens[words[own[0]].first : words[own[-1]].last + 1]
             timed = [
-                {"text": words[each].text, "timestamp": tuple(restored(time, number) for time in times[each])}
-                for each in own
+                {"text": words[each].text, "timestamp": _word_times(times[each], number, timeline)} for each in own
             ]
             place = {"start": restored(spoken.start, number), "end": restored(spoken.end, number)}
             yield place | {"text": tokenizer.decode(tokens), "tokens": tokens, "words": timed} | about
@@ -162,3 +166,7 @@ class _Transcriber:
         if asked.return_segments:
             answer["segments"] = [{key: value for key, value in each.items() if key != "words"} for each in segments]
         return answer
+
+
+def _word_times(times: tuple[float, float], span: int, timeline: Timeline | None) -> tuple[float, float]:
+    return timeline.trimmed(*(timeline.restored(time, span) for time in times)) if timeline else times
