@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from modelport.backends.huggingface.alignment import alignment_heads
 from modelport.build.sources.lengths import rope_switch_lengths, switch_lengths
 from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.generation.rules import GENERATION_CONFIG, RENORMALIZE, RULES, Decoding, GenerationConfig, Speech
@@ -140,9 +141,9 @@ def _speech(model: Any) -> Speech | None:
 
     codes = {name[2:-2]: token for name, token in (_setting(model, "lang_to_id") or {}).items()}
     languages = codes | {name: codes[code] for name, code in TO_LANGUAGE_CODE.items() if code in codes}
-    return Speech(
-        languages, _setting(model, "task_to_id") or {}, untimed, _TICK, _setting(model, "max_initial_timestamp_index")
-    )
+    tasks, latest_start = _setting(model, "task_to_id") or {}, _setting(model, "max_initial_timestamp_index")
+    alignment = tuple(alignment_heads(model)), getattr(model.config, "median_filter_width", Speech.median_filter_width)
+    return Speech(languages, tasks, untimed, _TICK, latest_start, *alignment)
 
 
 def plain_search(model: Any) -> dict[str, Any]:

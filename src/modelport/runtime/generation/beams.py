@@ -68,6 +68,11 @@ class Beams:
         length = self._state.rules.max_length if hopes_for_length else self.tokens.shape[1]
         return options.early_stopping is not True and self._rank(self._totals[number, 0], length) > finished[-1][0]
 
+    @property
+    def best_score(self) -> float:
+        """That of the first input's best sequence, which transformers calls its sequence score."""
+        return self._finished[0][0][0]
+
     def best(self) -> Array:
         """The best sequences. Where the padding token is 0, transformers fills with the stop token here."""
         rules, count = self._state.rules, self._state.options.num_return_sequences

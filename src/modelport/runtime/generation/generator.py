@@ -40,6 +40,10 @@ class DecoderEntry:
     initial: Tensors = field(default_factory=dict)
 
 
+class Encoded(Tensors):
+    """The decoder's inputs that never change. Given in place of the encoder's inputs, they spare another run of it."""
+
+
 def read_rules(constants: Mapping[str, Any]) -> tuple[Decoding, GenerationConfig]:
     try:
         return Decoding(**constants[RULES]), _CONFIG_KEYS.validate_python(constants.get(GENERATION_CONFIG, {}))
@@ -155,17 +159,24 @@ class TokenGenerator:
             return Recomputed(decoder.call, decoder.signature, inputs[MASK], self.config)
         return Cached(functools.partial(decoder.start_kv_cache, {}), inputs[MASK], self.config)
 
-    def _start_decoder(self, inputs: Mapping[str, Any]) -> tuple[Stepper, int]:
+    def encode(self, inputs: Mapping[str, Any]) -> Encoded:
         assert self._encoder is not None
         if IDS in inputs:
             _check_ids(_whole_numbers(IDS, inputs[IDS]), self.config.input_vocabulary)
         decoder, known = self._decoder, {**inputs, **self._encoder(dict(inputs))}
         specs = [spec for spec in decoder.signature.inputs if spec.name in known]
-        fixed = {spec.name: _with_batch(np.asarray(known[spec.name], spec.dtype), len(spec.shape)) for spec in specs}
-        rows = len(next(iter(fixed.values())))
-        if decoder.start_kv_cache:
-            return Decoded(decoder.start_kv_cache(fixed, rows)), rows
-        return Decoded(CarriedKvCache(decoder.call, decoder.signature, decoder.pairs, decoder.initial, fixed)), rows
+        arrays = (_with_batch(np.asarray(known[spec.name], spec.dtype), len(spec.shape)) for spec in specs)
+        return Encoded(zip((spec.name for spec in specs), arrays, strict=True))
+
+    def carried_kv_cache(self, encoded: Encoded) -> CarriedKvCache:
+        """A run of the decoder whose KV cache can be read, whatever its runtime."""
+        decoder = self._decoder
+        return CarriedKvCache(decoder.call, decoder.signature, decoder.pairs, decoder.initial, encoded)
+
+    def _start_decoder(self, inputs: Mapping[str, Any]) -> tuple[Stepper, int]:
+        encoded = inputs if isinstance(inputs, Encoded) else self.encode(inputs)
+        rows, start = len(next(iter(encoded.values()))), self._decoder.start_kv_cache
+        return Decoded(start(dict(encoded), rows) if start else self.carried_kv_cache(encoded)), rows
 
     def _checked_prompt(self, inputs: Mapping[str, Any]) -> tuple[Array, Array]:
         if IDS not in inputs:

@@ -33,7 +33,7 @@ class Generation:
         self.watch: Watch | None = None
         seed = state.options.seed
         self._random = np.random.default_rng(None if seed is None else seed % 2**64)
-        self._beams: Beams | None = None
+        self.beams: Beams | None = None
         self._has_ended = np.zeros(len(prompt) * state.options.rows, bool)
 
     def step(self) -> None:
@@ -68,8 +68,8 @@ class Generation:
             raise NanError("The model's scores are NaN for this input. Check it, or load the exact artifact.")
         if not self.has_begun:
             scores = self._fan_out(scores)
-        if self._beams:
-            self._extend_beams(self._beams, scores)
+        if self.beams:
+            self._extend_beams(self.beams, scores)
         else:
             self._extend_rows(scores)
 
@@ -81,7 +81,7 @@ class Generation:
         rows = np.arange(len(self.tokens)).repeat(options.rows)
         self.stepper.reorder(rows)
         if options.num_beams > 1:
-            self._beams = Beams(self.tokens[rows], self.state, self._random)
+            self.beams = Beams(self.tokens[rows], self.state, self._random)
         else:
             self.tokens = self.tokens[rows]
         return scores[rows]

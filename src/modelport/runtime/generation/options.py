@@ -20,6 +20,7 @@ _Stop: TypeAlias = Annotated[str, Field(min_length=1, max_length=1024)]
 _CHOICE_OF_SEARCH = ("do_sample", "num_beams", "num_return_sequences")
 _WAYS_TO_SAMPLE = ("temperature", "top_k", "top_p", "min_p")
 LIMITS = ("max_new_tokens", "max_length")
+_ENGLISH = ("en", "english", "<|en|>")
 _UNSTATED_LENGTH = 20  # The new tokens of transformers' generate(), where nothing states a limit.
 _UNSTATED_ANSWER = 256  # And those of its pipelines.
 
@@ -138,7 +139,8 @@ def rules_for(
 
 def _spoken_prompt(rules: Decoding, speech: Speech, options: GenerationOptions) -> list[list[int]]:
     start, *places = (list(place) for place in rules.prompt if list(place) != [speech.untimed])
-    if options.language or options.task:
+    is_english = (options.language or "en").lower() in _ENGLISH and options.task in (None, "transcribe")
+    if (options.language or options.task) and not (is_english and not speech.languages):
         own = next((place for place in places if place[0] in speech.languages.values()), [])
         language = [_token_of("language", options.language, speech.languages)] if options.language else own
         own = next((place for place in places if place[0] in speech.tasks.values()), [])
@@ -149,7 +151,7 @@ def _spoken_prompt(rules: Decoding, speech: Speech, options: GenerationOptions) 
 
 def _token_of(option: str, word: str, tokens: Mapping[str, int]) -> int:
     if not tokens:
-        raise InputError(f"This model knows only English, and takes no {option}. Leave it out.")
+        raise InputError(f"This model only transcribes English. Leave {option} out.")
     if (token := tokens.get(word.lower().removeprefix("<|").removesuffix("|>"))) is None:
         examples = ", ".join(sorted(tokens, key=lambda name: (len(name), tokens[name]))[:4])
         raise InputError(f"The {option} {reprlib.repr(word)} is unknown to this model. Give one such as {examples}.")

@@ -48,6 +48,8 @@ class Speech:
     """The tokens of a model that is told a language and a task. Those after `untimed` are times, `tick` seconds apart.
 
     `languages` has each one's code and its name. A window's first time is at most `latest_start` ticks.
+    `alignment_heads` are the layer and head of each cross-attention that times words. The decoder keeps their queries
+    as one more layer of its KV cache, and their weights are smoothed over `median_filter_width` ticks.
     """
 
     languages: dict[str, int]
@@ -55,6 +57,8 @@ class Speech:
     untimed: int
     tick: float
     latest_start: int | None = None
+    alignment_heads: tuple[tuple[int, int], ...] = ()
+    median_filter_width: int = 7
 
 
 @dataclass(frozen=True)

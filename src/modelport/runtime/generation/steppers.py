@@ -142,11 +142,11 @@ class Decoded:
     """The decoder of an encoder-decoder model, which takes one token at a time."""
 
     def __init__(self, run: KvCacheRun) -> None:
-        self._run = run
+        self.run = run
         self.reorder = run.reorder
 
     def advance(self, tokens: Array, kept: int = 1) -> Array:
-        scores = [self._run({TOKENS: np.ascontiguousarray(column[:, None])}, 1, 1) for column in tokens.T]
+        scores = [self.run({TOKENS: np.ascontiguousarray(column[:, None])}, 1, 1) for column in tokens.T]
         return np.stack(scores[-kept:], 1)
 
 
@@ -161,6 +161,9 @@ class CarriedKvCache:
         outputs = self._entry(self._fixed | self._state | inputs)
         self._state = next_state(self._pairs, outputs)
         return outputs[LOGITS]
+
+    def read(self, name: str) -> Array:
+        return self._state[name]
 
     def reorder(self, rows: Array) -> None:
         if any(len(array) != len(rows) for array in self._fixed.values()):
