@@ -22,7 +22,7 @@ from modelport.runtime.bundle.open import open_bundle
 from modelport.runtime.media.audio import read_audio
 from modelport.runtime.system.cpu import default_threads, this_cpu
 
-RATE, ROUNDS = 16000, 2
+RATE = 16000
 
 
 def music(random, count):
@@ -109,14 +109,14 @@ def shows(arguments):
     for seed in range(first, first + count):
         said, places = show(clips, seed, path := arguments.work / f"{seed}.m4a")
         for name, call in calls.items():
-            seconds = []
-            for _ in range(ROUNDS):
-                settle()
-                started = time.perf_counter()
-                words = call(path)
-                seconds.append(time.perf_counter() - started)
+            if seed == first:
+                call(path)  # Warms it up.
+            settle()
+            started = time.perf_counter()
+            words = call(path)
+            seconds = time.perf_counter() - started
             outside = sum(not any(a <= (start + end) / 2 <= b for a, b in places) for _, start, end in words)
-            totals[name] += (*count_word_errors(said, "".join(word[0] for word in words)), outside, min(seconds))
+            totals[name] += (*count_word_errors(said, "".join(word[0] for word in words)), outside, seconds)
     print("| | word errors | words outside the speech | seconds | against modelport |\n" + "|---" * 5 + "|")
     for name, (errors, words, outside, seconds) in totals.items():
         ratio = seconds / totals["modelport"][3]

@@ -8,6 +8,7 @@ import contextlib
 import csv
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ import pyarrow.parquet
 
 import modelport
 
+TURN_SECONDS, TURN_ROWS = 10, 8192  # predict sorts that many by length.
 DIALECTS = [("cp1252", ";", "\r\n"), ("utf-16", "\t", "\r\n"), ("utf-8-sig", "|", "\r")]
 
 
@@ -53,16 +55,17 @@ def start(arguments, source, name, *flags):
     return subprocess.Popen([*line, "-o", arguments.work / name], **pipes)
 
 
-def finish(run):
+def finish(run, seconds=float("inf")):
     """Its peak memory in MB, sampled: the kernel's own figure would start from that of this process."""
     process, peak = psutil.Process(run.pid), 0
+    end = time.perf_counter() + seconds
     os.set_blocking(run.stderr.fileno(), False)
-    while run.poll() is None:
+    while run.poll() is None and time.perf_counter() < end:
         with contextlib.suppress(psutil.NoSuchProcess):
             peak = max(peak, process.memory_info().rss)
         run.stderr.buffer.read()
         time.sleep(0.05)
-    assert run.returncode == 0, f"{run.args} failed"
+    assert not run.returncode, f"{run.args} failed"
     return peak / 1e6
 
 
@@ -80,19 +83,23 @@ def compared(arguments, name, count):
 
 
 def rate(arguments):
-    """The command's whole time counts. `predict` is given a list, and its model is loaded and warm."""
+    """The command's whole time counts. It takes turns with `predict`, on a loaded model and a list."""
     count, model = arguments.rows, modelport.load(arguments.bundle)
     small = finish(start(arguments, table(arguments, count // 10), f"{count // 10}.parquet"))
     given, source = texts(arguments, count), table(arguments, count)
     model.predict(given[:100])
-    started = time.perf_counter()
-    model.predict(given[: count // 2])  # Half before and half after, so that a drift of the machine hits both alike.
-    middle = time.perf_counter()
-    large = finish(start(arguments, source, f"{count}.parquet"))
-    ours = time.perf_counter() - middle
-    model.predict(given[count // 2 :])
-    own = time.perf_counter() - started - ours
-    print(f"rate: {count / ours:,.0f} rows a second, {own / ours:.0%} of predict's {count / own:,.0f}")
+    ours, own, large, turns = 0.0, 0.0, 0.0, 0
+    run = start(arguments, source, f"{count}.parquet")
+    while run.poll() is None:
+        started = time.perf_counter()
+        run.send_signal(signal.SIGCONT)
+        large = max(large, finish(run, TURN_SECONDS))
+        run.send_signal(signal.SIGSTOP)
+        middle, first = time.perf_counter(), turns * TURN_ROWS % (count - TURN_ROWS)
+        model.predict(given[first : first + TURN_ROWS])
+        ours, own, turns = ours + middle - started, own + time.perf_counter() - middle, turns + 1
+    speed, own_speed = count / ours, turns * TURN_ROWS / own
+    print(f"rate: {speed:,.0f} rows a second, {speed / own_speed:.0%} of predict's {own_speed:,.0f}")
     print(f"memory: {large:.0f} MB for {count:,} rows, {large / small:.2f}× the {small:.0f} MB for a tenth")
 
 

@@ -1,4 +1,4 @@
-"""An encoder-decoder model with a key-value cache, from its name to a transcript. This file needs no torch.
+"""An encoder-decoder model with a key-value cache, from its name to a transcript. It needs soundfile, and no torch.
 
 modelport optimize hf:openai/whisper-tiny --samples CLIPS/ -o out/whisper
 python examples/transcribe.py out/whisper CLIP.wav

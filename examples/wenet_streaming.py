@@ -2,6 +2,8 @@
 
 modelport optimize examples/wenet_streaming.py --config train.yaml --checkpoint final.pt --clips CLIPS/ \\
     --python WENET_PYTHON -o out/wenet
+
+It reads its clips with soundfile.
 """
 
 import argparse
