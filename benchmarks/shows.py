@@ -99,7 +99,7 @@ def contenders(arguments):
         return [(word.word, word.start, word.end) for segment in segments for word in segment.words]
 
     peers = {f"faster-whisper, {beams} beam(s)": lambda path, beams=beams: theirs(path, beams) for beams in (1, 5)}
-    return {"modelport": ours, "modelport, 5 beams": lambda path: ours(path, num_beams=5)} | peers
+    return {"modelport": ours, "modelport, 1 beam": lambda path: ours(path, num_beams=1)} | peers
 
 
 def shows(arguments):
@@ -152,7 +152,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, help="a folder with speech/")
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--model", default="openai/whisper-tiny")
-    parser.add_argument("--seeds", nargs=2, type=int, default=[100, 12])
+    parser.add_argument("--seeds", nargs=2, type=int, default=[200, 24])
     parser.add_argument("--only", choices=["shows", "times"])
     parser.add_argument("--work", type=Path, default=Path("out/benchmarks/shows"))
     given = parser.parse_args()

@@ -148,7 +148,7 @@ def test_what_is_not_speech_gives_no_words_and_is_cut_out_of_the_times(built, bu
     kept = np.concatenate([audio[first:end] for first, end in spans])
     for timestamps in (True, "word"):
         got = bundle.predict(audio, timestamps=timestamps, temperature=0, logprob_threshold=None)
-        assert got["text"] == bundle.predict(kept, num_beams=2, **PLAIN)["text"]
+        assert got["text"] == bundle.predict(kept, num_beams=5, **PLAIN)["text"]
         places = [
             [a / 16000 <= start <= end <= b / 16000 + 0.01 for a, b in spans]
             for start, end in (each["timestamp"] for each in got["chunks"])

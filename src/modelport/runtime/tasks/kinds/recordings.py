@@ -25,7 +25,7 @@ from modelport.runtime.tasks.word_times import split_words
 Blocks: TypeAlias = Callable[[], Iterable[Array]]
 
 _PREVIOUS = "<|startofprev|>"
-_BEAMS_ACROSS_CUTS = 2  # On speech that was joined from pieces, greedy decoding makes about a third more errors.
+_BEAMS_ACROSS_CUTS = 5  # On speech that was joined from pieces, greedy decoding makes over half as many errors again.
 
 
 def transcribe_recordings(context: TaskContext, items: Sequence[Any], options: Mapping[str, Any]) -> list[Answer]:
