@@ -11,7 +11,10 @@ import pytest
 from PIL import Image
 
 import modelport
+from modelport.batch.inference.answering import Answered
 from modelport.batch.inference.job import InferenceJob, answer_here, run_job
+from modelport.batch.inference.table import RowBatch
+from modelport.batch.inference.writers import write_parquet
 from tests.batch.inference.tables import numbered_table, sentences, start_run, wait_for_a_chunk, write_csv
 from tests.driving import command
 
@@ -44,6 +47,14 @@ def test_every_row_keeps_its_cells_and_gets_the_source_s_answer_or_an_error(embe
     assert rows[1]["answer"] is None
     assert "1 row(s) have an error" in done.stderr
     assert {path.name for path in tmp_path.iterdir()} == {"in.csv", f"out{suffix}"}
+
+
+def test_a_vector_for_each_token_survives_the_checkpoint_and_parquet(tmp_path):
+    answers = [np.ones((2, 3), np.float32), None, np.arange(3, dtype=np.float32)[None]]
+    saved = Answered.from_bytes(Answered(answers, [None, "bad", None], []).to_bytes())
+    kind = pyarrow.list_(pyarrow.list_(pyarrow.float32()))
+    write_parquet(tmp_path / "a.parquet", {"answer": kind}, lambda: [RowBatch({"answer": saved.answers}, saved.errors)])
+    assert [row["answer"] for row in read(tmp_path / "a.parquet")] == [[[1] * 3] * 2, None, [[0, 1, 2]]]
 
 
 def test_only_csv_escapes_what_looks_like_a_formula(embedder, tmp_path):

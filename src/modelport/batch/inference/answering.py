@@ -1,6 +1,8 @@
 """Answer a chunk of rows, so that a bad row gets its error and the others their answers."""
 
+import itertools
 import json
+import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ from modelport.runtime.model.load import LoadedModel, open_predictor
 from modelport.runtime.system.workspace import workspace
 from modelport.runtime.tasks.kinds.context import Answer
 from modelport.runtime.tasks.plain import json_bytes
+from modelport.runtime.tasks.towers import TowerPredictor
 
 
 @dataclass(frozen=True)
@@ -29,27 +32,31 @@ class Answered:
 
     def to_bytes(self) -> bytes:
         """A line of JSON, and then the vectors, which would take long to write as text."""
-        vectors = [each.tobytes() for each in self.answers if isinstance(each, np.ndarray)]
-        head = {"errors": self.errors, "notes": self.notes, "vectors": len(vectors)}
-        answers = b"" if vectors else json_bytes(self.answers)
-        return b"".join([json.dumps(head).encode(), b"\n", answers, *vectors])
+        arrays = [each for each in self.answers if isinstance(each, np.ndarray)]
+        head = {"errors": self.errors, "notes": self.notes, "shapes": [each.shape for each in arrays]}
+        answers = [each.tobytes() for each in arrays] or [json_bytes(self.answers)]
+        return b"".join([json.dumps(head).encode(), b"\n", *answers])
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         line, _, rest = data.partition(b"\n")
         head = json.loads(line)
-        if not head["vectors"]:
+        if not head["shapes"]:
             return cls(json.loads(rest), head["errors"], head["notes"])
-        vectors = iter(np.frombuffer(rest, np.float32).reshape(head["vectors"], -1))
+        numbers, shapes = np.frombuffer(rest, np.float32), head["shapes"]
+        places = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+        vectors = (numbers[first:end].reshape(shape) for (first, end), shape in zip(places, shapes, strict=True))
         return cls([None if error else next(vectors) for error in head["errors"]], head["errors"], head["notes"])
 
 
 class Answerer:
-    """With `chat`, each text is a user's message."""
+    """With `chat`, each text is a user's message. A model of two towers `reads_text` with one of them."""
 
-    def __init__(self, model: LoadedModel, options: Mapping[str, Any], chat: bool) -> None:
+    def __init__(self, model: LoadedModel, options: Mapping[str, Any], chat: bool, reads_text: bool) -> None:
         self._predictor, self._options, self._chat = open_predictor(model), options, chat
         self._are_options_sound = False
+        if reads_text and isinstance(self._predictor, TowerPredictor):
+            self._predictor = self._predictor.text_tower
         if chat and not self._predictor.continues_prompt:
             raise InputError("--chat is for a language model. Drop it.")
 

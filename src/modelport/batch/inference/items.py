@@ -127,10 +127,12 @@ def _file_column(head: TextTable, task: TaskRecord) -> str:
             return kind_of(PurePath(cell.strip())) == task.medium
         return isinstance(cell, bytes) or (isinstance(cell, dict) and "bytes" in cell)
 
-    found = [column for column in head.columns if any(map(is_file, head.values(column)))] or head.columns
+    found = [column for column in head.columns if any(map(is_file, head.values(column)))]
+    found = found or ([] if task.towers else list(head.columns))
+    flags = "--file-column or --text-column" if task.towers else "--file-column"
     if len(found) != 1:
         raise InputError(
             f"cannot tell which column of {head.path} has the {task.medium} files. "
-            f"Give --file-column one of: {head.listing(found)}."
+            f"Give {flags} one of: {head.listing(found)}."
         )
     return found[0]

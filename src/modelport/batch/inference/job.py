@@ -67,7 +67,7 @@ class Outcome:
 
 
 def answer_here(job: InferenceJob, bundle: Bundle, chunks: Chunks) -> Iterator[tuple[int, bytes]]:
-    answerer = Answerer(load_opened(bundle, job.artifact, job.threads), job.options, job.chat)
+    answerer = Answerer(load_opened(bundle, job.artifact, job.threads), job.options, job.chat, bool(job.text_columns))
     for number, items in chunks:
         yield number, answerer(items).to_bytes()
 
@@ -77,6 +77,7 @@ def run_job(job: InferenceJob, execute: Executor, progress: Progress) -> Outcome
     bundle = open_bundle(job.bundle)
     if (task := bundle.manifest.task) is None:
         raise InputError("The bundle has no task, so it takes only tensors. Use --samples, or build it with --task.")
+    task = task.towers.text if task.towers and job.text_columns else task
     progress(f"Reading {job.input}")
     question = _question(job, task)
     for note in question.table.notes:
@@ -205,7 +206,10 @@ def _write(job: InferenceJob, path: Path, question: Question, task: TaskRecord, 
         if table.schema or table.is_delimited:
             types = table.schema.types if table.schema else itertools.repeat(pyarrow.string())
             columns |= dict(zip(table.columns, types, strict=False))
-        columns[job.answer_column] = pyarrow.list_(pyarrow.float32()) if task.name == "embed" else None
+        if task.name == "embed" and "candidate_labels" not in job.options:
+            vector = pyarrow.list_(pyarrow.float32())
+            is_by_token = task.embedding and task.embedding.multi_vector
+            columns[job.answer_column] = pyarrow.list_(vector) if is_by_token else vector
         columns[job.error_column] = pyarrow.string()
     WRITERS[suffix](path, columns, batches)
 

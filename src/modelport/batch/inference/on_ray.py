@@ -40,7 +40,7 @@ class AnswerChunks:
         with workspace(Path(tempfile.gettempdir())) as work:
             parcel.unpack(ray.get(self._files[0]), work / "bundle")
             model = load(work / "bundle", self._job.artifact, self._job.threads or 1)
-        return Answerer(model, self._job.options, self._job.chat)
+        return Answerer(model, self._job.options, self._job.chat, bool(self._job.text_columns))
 
     def __call__(self, block: Any) -> Any:
         import pyarrow

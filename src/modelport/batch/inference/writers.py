@@ -99,9 +99,8 @@ def _arrow_array(values: Any, kind: Any) -> Any:
 
     if not isinstance(values, list):
         return values
-    if isinstance(values[0], np.ndarray) and all(value is not None for value in values):
-        offsets = np.arange(len(values) + 1, dtype=np.int32) * len(values[0])
-        return pyarrow.ListArray.from_arrays(offsets, np.concatenate(values), kind)
+    if any(isinstance(value, np.ndarray) and value.ndim == 2 for value in values):  # A vector for each token.
+        values = [None if value is None else list(value) for value in values]
     try:
         return pyarrow.array(values, kind)
     except (pyarrow.ArrowException, UnicodeEncodeError):
