@@ -15,6 +15,9 @@ from modelport.runtime.core.tensors import Array
 from modelport.runtime.media.audio_length import sign_of_truncation, stated_seconds
 from modelport.runtime.media.decoding import check_size, damaged, decoding
 
+# Some programs save floats on the scale of 32-bit integers. Far past that, a model's sums of squares overflow.
+LOUDEST = 2.0**32
+
 _WHAT = "audio"
 _BLOCK = 1 << 18  # Samples.
 # FFmpeg goes by content, and has formats, such as playlists, that name other files and URLs. These hold their audio.
@@ -136,6 +139,8 @@ def _blocks(path: Path, stream: Any, wanted: int) -> Iterator[Array]:
             check_wanted()
             if not np.isfinite(block).all():
                 raise damaged(path, _WHAT, "it holds NaN or infinity")
+            if (peak := np.abs(block).max()) > LOUDEST:
+                raise damaged(path, _WHAT, f"its values reach {peak:.0e}, where full scale is 1")
             seconds += len(block) / rate
             yield resampler.resample_chunk(block) if resampler else block
         if resampler:

@@ -12,7 +12,7 @@ import numpy as np
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Array
 from modelport.runtime.generation.rules import MASK
-from modelport.runtime.media.audio import read_audio, read_audio_blocks, resampled
+from modelport.runtime.media.audio import LOUDEST, read_audio, read_audio_blocks, resampled
 from modelport.runtime.tasks.images import existing_file
 from modelport.runtime.tasks.mel import Mel, Windows
 from modelport.runtime.tasks.record import MEL_FILTERS, VAD_MODEL, AudioPreprocessing
@@ -33,6 +33,8 @@ def as_audio(item: Any, rate: int) -> Array:
         raise InputError(f"This model takes audio: a path, or floats along one axis at {rate} Hz. It got {given}.")
     if not np.isfinite(array).all() or not (isinstance(own_rate, int | np.integer) and own_rate > 0):
         raise InputError("Audio must be finite, and its sampling_rate a positive whole number.")
+    if (peak := float(np.abs(array).max())) > LOUDEST:
+        raise InputError(f"The audio reaches {peak:.0e}. Scale it to lie between -1 and 1.")
     return resampled(array.astype(np.float32, copy=False), int(own_rate), rate)
 
 
