@@ -100,6 +100,13 @@ def test_bad_input_is_the_clients_fault(server, make):
     assert ask(server, *make())[0] in (400, 413)
 
 
+def test_a_recording_may_be_as_long_as_the_limit(server):
+    assert [ask(server, *predict("speech", wav(np.zeros(seconds * 8000), 8000)))[0] for seconds in (600, 601)] == [
+        200,
+        413,
+    ]
+
+
 def sent(server, path, body, buffer=None):
     """A request of which nothing has been read."""
     connection = http.client.HTTPConnection(server.address, timeout=60)

@@ -62,7 +62,7 @@ def count_seconds(path: Path) -> float:
         weight = max(1, stream.rate * stream.channels / (2 * 48000))
         for packet in _packets(stream):
             seconds += weight * max((packet.duration or 0) * tick, least)
-    return seconds
+    return round(seconds, 6)  # The sum's rounding must not take a recording past a limit that it only meets.
 
 
 def resampled(mono: Array, rate: int, wanted: int) -> Array:
@@ -147,7 +147,7 @@ def _blocks(path: Path, stream: Any, wanted: int) -> Iterator[Array]:
             yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
     if seconds < (stated := stated_seconds(stream)) - _SLACK_SECONDS:
         raise damaged(path, _WHAT, f"it has {seconds:,.1f} of its {stated:,.1f} seconds")
-    if not seconds:
+    if round(seconds * wanted, 6) < 1:  # Not one sample at that rate.
         raise InputError(f"{path} holds no audio. Replace it or remove it.")
 
 

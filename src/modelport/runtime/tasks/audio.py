@@ -33,6 +33,8 @@ def as_audio(item: Any, rate: int) -> Array:
         raise InputError(f"This model takes audio: a path, or floats along one axis at {rate} Hz. It got {given}.")
     if not np.isfinite(array).all() or not (isinstance(own_rate, int | np.integer) and own_rate > 0):
         raise InputError("Audio must be finite, and its sampling_rate a positive whole number.")
+    if len(array) * rate < own_rate:
+        raise InputError(f"The audio is shorter than one sample at {rate} Hz. Give a longer clip.")
     if (peak := float(np.abs(array).max())) > LOUDEST:
         raise InputError(f"The audio reaches {peak:.0e}. Scale it to lie between -1 and 1.")
     return resampled(array.astype(np.float32, copy=False), int(own_rate), rate)
