@@ -93,7 +93,7 @@ struct Attending {
   Precision precision;
   Operand queries;
   Bias bias;
-  int64_t heads, keys;
+  int64_t batch, heads, keys;
   float scale;
   bool is_guarded;
   float* result;
@@ -111,7 +111,9 @@ struct Attending {
 
   // For a few queries. A task is one position of the heads that share keys, and a part of those keys.
   void in_parts(const Call& call, double work) const {
-    const int64_t group = heads / caches.heads, rows = caches.batch * queries.length;
+    const int64_t group = heads / caches.heads, rows = batch * queries.length;
+    const int64_t sharing =
+        rows / caches.batch;  // Their tasks follow each other, and find the keys in the CPU's cache.
     const int64_t parts = count_parts(keys);
     const int64_t count = rows * heads * parts, turned_floats = rows * heads * caches.size;
     uint8_t* memory = scratch(Use::kOuter, 4 * (turned_floats + count * caches.value_size) + count * sizeof(Softmax));
@@ -122,8 +124,11 @@ struct Attending {
       path.rotate(queries.at(sequence, row, number % heads * caches.size), caches.size, rotary.at(sequence, row),
                   turned + number * caches.size);
     }
-    call.share(count / group, work, [&](int64_t task) {
-      const int64_t number = task / parts, part = task % parts, key_head = number % caches.heads;
+    call.share(count / group, work, [&](int64_t turn) {
+      const int64_t part = turn / sharing % parts, cached_head = turn / sharing / parts;
+      const int64_t key_head = cached_head % caches.heads,
+                    position = cached_head / caches.heads * sharing + turn % sharing;
+      const int64_t number = position * caches.heads + key_head, task = number * parts + part;
       const int64_t sequence = number / caches.heads / queries.length, row = number / caches.heads % queries.length;
       const float* own = bias.at(sequence, key_head * group, row);
       const auto [start, end] = seen_keys(own, bias.head_stride, group, keys);
@@ -140,7 +145,7 @@ struct Attending {
                          is_guarded,
                          mixed + task * group * caches.value_size,
                          0};
-      path.attend_cached(cached(sequence * caches.heads + key_head, first), some, found + task * group);
+      path.attend_cached(cached(cached_head, first), some, found + task * group);
     });
     for (int64_t number = 0; number < rows * heads; number++) {
       const int64_t first = number / group * parts * group + number % group;
@@ -201,16 +206,21 @@ class CacheAttention : public Kernel {
   void run(const Call& call) const override {
     const Caches caches = read_caches(call, 3, precision_);
     require(heads_ % caches.heads == 0, "the keys' heads do not divide the queries' heads");
-    const Operand queries = read_operand(call.input(0), caches.batch, offset_, heads_ * caches.size);
-    const Rotary rotary(call, 1, caches.batch, queries.length, caches.size);
+    // The beams of one input may share its keys and values.
+    const Tensor given = call.input(0);
+    const bool is_shared = caches.batch == 1 && given.shape.size() == 3 && given.shape[1] <= kFewQueries;
+    const int64_t batch = is_shared ? given.shape[0] : caches.batch;
+    const Operand queries = read_operand(given, batch, offset_, heads_ * caches.size);
+    const Rotary rotary(call, 1, batch, queries.length, caches.size);
     const int64_t keys = read_count(call, 5, caches.capacity);
     require(keys, "there are no keys to attend to");
-    const Bias bias = read_bias(call.input(6), {caches.batch, heads_, queries.length, keys});
-    float* result = call.output(0, {caches.batch, queries.length, heads_ * caches.value_size});
-    if (!caches.batch || !queries.length) return;
+    const Bias bias = read_bias(call.input(6), {batch, heads_, queries.length, keys});
+    float* result = call.output(0, {batch, queries.length, heads_ * caches.value_size});
+    if (!batch || !queries.length) return;
 
-    const Attending job{path_, caches, rotary, precision_, queries, bias, heads_, keys, scale_, is_guarded_, result};
-    const double work = static_cast<double>(caches.batch * heads_ * (caches.size + caches.value_size)) *
+    const Attending job{path_, caches, rotary, precision_, queries,     bias,
+                        batch, heads_, keys,   scale_,     is_guarded_, result};
+    const double work = static_cast<double>(batch * heads_ * (caches.size + caches.value_size)) *
                         static_cast<double>(queries.length * keys) / 8;
     queries.length <= kFewQueries ? job.in_parts(call, work) : job.in_blocks(call, work);
   }

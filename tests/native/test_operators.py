@@ -153,3 +153,15 @@ def test_the_files_of_version_1_keep_giving_their_answers():
     files = sorted(Path(__file__).parent.glob("version-1*.onnx"))
     for path in (*usable_paths(), None):
         assert {name for file in files for name in replay(file, path)} == {*BODIES, *OVERLOADED}
+
+
+@pytest.mark.parametrize("path", usable_paths())
+def test_beams_that_share_one_inputs_keys_get_what_copies_of_them_give(path):
+    rng, angles = np.random.default_rng(0), [np.zeros((1, 1, 0), np.float32)] * 2
+    queries, caches = rng.standard_normal((5, 2, 64), np.float32), rng.standard_normal((2, 1, 2, 700, 16), np.float32)
+    settings = {"heads": 4, "offsets": [0], "scale": 0.3, "guarded": 0}
+    shared, copied = (
+        in_runtime(Node("CacheAttentionFp32", [queries, *angles, *each, np.array([650]), NO_TERM], settings), path)[0]
+        for each in (caches, caches.repeat(5, 1))
+    )
+    assert np.array_equal(shared, copied) and shared.any()

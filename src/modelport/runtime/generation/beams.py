@@ -5,6 +5,7 @@ import numpy as np
 from modelport.runtime.core.tensors import Array
 from modelport.runtime.generation.scores import DecodingState, by_the_rules, log_softmax, narrowed
 
+_BLOCKS = 8  # For each continuation that is wanted.
 _NEVER = np.float32(-1e9)  # The score of a beam that only fills a place.
 
 
@@ -50,7 +51,7 @@ class Beams:
         # The highest after Gumbel noise are a draw without replacement.
         keys = totals + self._random.gumbel(size=totals.shape) if state.options.do_sample else totals
         count = min(each * self._width, totals.shape[1])
-        places = np.sort(np.argpartition(keys, -count)[:, -count:])
+        places = np.stack([_highest(row, count) for row in keys])
         order = np.argsort(-np.take_along_axis(totals, places, 1), kind="stable")
         places = np.take_along_axis(places, order, 1)
         rows = places // vocabulary + self._width * np.arange(inputs)[:, None]
@@ -81,3 +82,11 @@ class Beams:
         for target, tokens in zip(result, rows, strict=True):
             target[: len(tokens)] = tokens
         return result
+
+
+def _highest(keys: Array, count: int) -> Array:
+    """Their places, in order. Blocks' maxima give a floor that `count` keys reach, and few others do."""
+    blocks = keys[: len(keys) // (_BLOCKS * count) * _BLOCKS * count].reshape(_BLOCKS * count, -1)
+    floor = np.sort(blocks.max(1))[-count] if blocks.size else -np.inf
+    places = np.flatnonzero(~(keys < floor))
+    return np.sort(places[np.argpartition(keys[places], -count)[-count:]])

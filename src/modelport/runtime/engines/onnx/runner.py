@@ -81,11 +81,12 @@ def open_artifact(path: Path, signature: Signature, settings: Settings) -> Runne
     if not has_kv_cache:
         return run
     # The mask grows at each step, so a plan of the memory would never be used twice.
-    is_paged = settings.options.get(KERNELS) and paged_path(path).exists() and not why_no_kernels()
+    has_kernels = bool(settings.options.get(KERNELS)) and not why_no_kernels()
+    is_paged = has_kernels and paged_path(path).exists()
     form = open_session(
         paged_path(path) if is_paged else cached_path(path), settings, entries, enable_mem_pattern=False
     )
-    return KvCacheRunner(run, PagedSession(form).start if is_paged else CachedSession(form).start)
+    return KvCacheRunner(run, PagedSession(form).start if is_paged else CachedSession(form, has_kernels).start)
 
 
 def after_fork(settings: Settings) -> AfterFork:
