@@ -15,7 +15,6 @@ os.environ |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOS
 
 import numpy as np
 import torch
-import ultralytics
 from PIL import Image, ImageOps
 
 import modelport
@@ -50,10 +49,16 @@ def photos(data, count, seed):
     return [Image.open(file).convert("RGB").resize([round(2 ** chance.uniform(6, 11)) for _ in "wh"]) for file in files]
 
 
+def open_yolo(name):
+    import ultralytics
+
+    return ultralytics.YOLO(name)
+
+
 def seeded(name, data):
     """Fresh weights give no box at all. Here one place in thirty has a class over the usual threshold."""
     torch.manual_seed(0)
-    yolo = ultralytics.YOLO(f"{name}.yaml")
+    yolo = open_yolo(f"{name}.yaml")
     network, head = yolo.model.train(), yolo.model.model[-1]
     padded = (ImageOps.pad(each, (SIZE, SIZE), color=(114,) * 3) for each in photos(data, 24, 0))
     pixels = torch.stack([torch.tensor(np.array(each)) for each in padded])
@@ -91,7 +96,7 @@ def both(name, network, options, arguments):
         file = Path(yolo.export(format="onnx", simplify=False, **{"imgsz": SIZE} | options))
         file = file.replace(bundle.with_suffix(".onnx"))
         report = modelport.export(file, None, bundle, force=True, budget=1)
-        yolo, own = ultralytics.YOLO(file), {"imgsz": SIZE}
+        yolo, own = open_yolo(file), {"imgsz": SIZE}
     print(*(f"  {name}: {warning}\n" for warning in report.warnings), sep="", end="")
     rows = (options or {}).get("batch", 1)
     return modelport.load(bundle), lambda image: yolo.predict([image] * rows, **own)[0]

@@ -69,7 +69,10 @@ def own_project(folder):
 
 
 def generating_models(folder):
-    save_chat_model(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    save_chat_model(chat := folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    config = transformers.GenerationConfig.from_pretrained(chat)
+    config.suppress_tokens = None  # JSON needs its spaces, and its end.
+    config.save_pretrained(chat)
     save_whisper(folder / "openai/whisper-tiny")
     write_noise(folder / "clips/a.wav")
     write_noise(folder / "clips/bb.wav")

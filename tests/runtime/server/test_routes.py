@@ -165,7 +165,7 @@ def test_an_answer_follows_its_schema(client, chat):
     got = client.chat.completions.parse(response_format=Review, n=8, **options)
     assert len({each.message.parsed.model_dump_json() for each in got.choices}) > 1
     assert chat.chat(HELLO, json_schema=Review, temperature=2, seed=1) == got.choices[0].message.content
-    drawn = chat.predict("a", json_schema=Review, temperature=2, num_return_sequences=4, return_full_text=False)
+    drawn = chat.predict("a", json_schema=Review, temperature=2, seed=0, num_return_sequences=4, return_full_text=False)
     assert all(Review.model_validate_json(each["generated_text"]) for each in drawn)
     free = client.chat.completions.create(response_format={"type": "json_object"}, max_tokens=3, **options)
     assert free.choices[0].message.content.startswith("{")

@@ -34,7 +34,7 @@ class SchemaConstraint:
     def __init__(self, vocabulary: Any, schema: Any, rows: int) -> None:
         from llguidance import LLMatcher
 
-        schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
+        schema = _fields_only(schema.model_json_schema()) if hasattr(schema, "model_json_schema") else schema
         if not isinstance(schema, Mapping):
             raise InputError('json_schema must be a JSON schema, such as {"type": "object"}, or a pydantic model.')
         # The library's own keyword could tell it to pass over what it does not follow.
@@ -56,6 +56,14 @@ class SchemaConstraint:
             np.putmask(scores[row], allowed[: scores.shape[1]] == 0, -np.inf)
             if scores[row].max() == -np.inf:
                 raise InputError("The other options rule out every token that the JSON schema allows. Leave them out.")
+
+
+def _fields_only(schema: dict[str, Any]) -> dict[str, Any]:
+    """A pydantic model's schema allows other keys, which the model then drops. There is no use in generating them."""
+    for part in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return schema
 
 
 def _check(matcher: Any) -> None:
