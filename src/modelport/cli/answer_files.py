@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from modelport.build.system.staging import check_file_destination, staged_file
+from modelport.build.system.staging import already_exists, check_file_destination, staged_file
 from modelport.cli.drawing import drawn
 from modelport.runtime.cli.output import say
 from modelport.runtime.core.errors import InputError
@@ -50,5 +50,5 @@ def _targets(given: Sequence[str], output: Path, force: bool) -> list[Path]:
         if target.resolve() in inputs:
             raise InputError(f"{target} is an input. Choose another output.")
         if target.exists() and not force:
-            raise InputError(f"{target} already exists. Add --force to replace it, or choose another output.")
+            raise already_exists(target)
     return targets

@@ -162,7 +162,7 @@ def _run_samples(
     import json
 
     from modelport.build.examine.inputs import main_entry, open_encoder, read_inputs
-    from modelport.build.system.staging import staged_file
+    from modelport.build.system.staging import already_exists, staged_file
     from modelport.runtime.core.tensors import dtype_name, npz_writer
     from modelport.runtime.generation.rules import ENCODER, TOKENS, is_encoder_decoder
     from modelport.runtime.model.load import load
@@ -173,7 +173,7 @@ def _run_samples(
             f"Name it {output.with_suffix('.npz')}, or use --json for text."
         )
     if output and output.exists() and not force:
-        raise InputError(f"{output} already exists. Add --force to replace it, or choose another output.")
+        raise already_exists(output)
     with plain_warnings():
         model = load(bundle, artifact, threads)
     opened = model._bundle

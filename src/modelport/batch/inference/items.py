@@ -14,6 +14,7 @@ from modelport.build.samples.tables import TextTable
 from modelport.build.samples.text import guess_columns
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.tasks.record import TaskRecord
+from modelport.runtime.tasks.texts import in_parts
 
 # A chunk is sorted by length, which saves padding, and is what a kill can cost.
 _CHUNK_ROWS = {"text": 4096, "image": 32, "audio": 8}
@@ -55,15 +56,7 @@ class Question:
     def chunks(self, task: TaskRecord) -> Iterator[list[Item]]:
         most = _SLOW_CHUNK_ROWS.get(task.name, _CHUNK_ROWS["image" if self.folder else "text"])
         most = min(most, _CHUNK_ROWS[task.medium])
-        chunk, characters = list[Item](), 0
-        for item in self.items():
-            chunk.append(item)
-            characters += len("".join(item)) if isinstance(item, tuple) else len(item) if isinstance(item, str) else 0
-            if len(chunk) == most or characters > _CHUNK_CHARACTERS:
-                yield chunk
-                chunk, characters = [], 0
-        if chunk:
-            yield chunk
+        return in_parts(self.items(), most, _CHUNK_CHARACTERS + 1)
 
     def _text(self, cells: Sequence[Any]) -> Item:
         texts = []

@@ -17,7 +17,7 @@ from modelport.batch.inference.readers import FILE_NAME, open_folder, open_table
 from modelport.batch.inference.table import RowBatch
 from modelport.batch.inference.writers import WRITERS
 from modelport.build.samples.kinds import PARQUET
-from modelport.build.system.staging import check_file_destination, staged_file
+from modelport.build.system.staging import already_exists, check_file_destination, staged_file
 from modelport.runtime.bundle.open import Bundle, open_bundle
 from modelport.runtime.core.digest import digest
 from modelport.runtime.core.errors import InputError, require
@@ -88,7 +88,7 @@ def run_job(job: InferenceJob, execute: Executor, progress: Progress) -> Outcome
     with open_checkpoint(job.output, digest([*identity, contents])) as checkpoint:
         saved = checkpoint.saved()
         if job.output.exists() and not job.force and len(saved) < len(sizes):
-            raise _exists(job.output)
+            raise already_exists(job.output)
         if not saved and checkpoint.has_other_jobs():
             warnings.warn("An unfinished run had another input, model or options. This one starts over.", stacklevel=2)
         resumed = sum(sizes[number] for number in saved)
@@ -117,11 +117,7 @@ def _check_output(job: InferenceJob) -> None:
         raise InputError(f"{job.output} is the input. Choose another output.")
     # A run may have been killed between writing its output and removing its checkpoint.
     if job.output.exists() and not job.force and not checkpoint_path(job.output).exists():
-        raise _exists(job.output)
-
-
-def _exists(output: Path) -> InputError:
-    return InputError(f"{output} already exists. Add --force to replace it, or choose another output.")
+        raise already_exists(job.output)
 
 
 def _question(job: InferenceJob, task: TaskRecord) -> Question:

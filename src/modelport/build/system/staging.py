@@ -11,6 +11,10 @@ from modelport.runtime.system.full_disk import explaining_full_disk
 from modelport.runtime.system.workspace import workspace
 
 
+def already_exists(path: Path) -> InputError:
+    return InputError(f"{path} already exists. Add --force to replace it, or choose another output.")
+
+
 def check_file_destination(path: Path) -> None:
     with explaining_write(path):
         check_parent(path, real_path(path))

@@ -31,9 +31,9 @@ class Reservation:
         self.size = size
         return True
 
-    def resize(self, size: int, beside: int = 0) -> None:
-        """Or refuse the request at once. It holds `beside` in other reservations."""
-        check_possible(size + beside, self._budget)
+    def resize(self, size: int) -> None:
+        """Or refuse the request at once."""
+        check_possible(size, self._budget)
         if not self.try_resize(size):
             raise _busy()
 

@@ -4,11 +4,9 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
-from modelport.runtime.core.tensors import Array
 from modelport.runtime.generation.loop import Generation
 from modelport.runtime.generation.options import GenerationOptions
+from modelport.runtime.generation.scores import log_softmax
 
 
 @dataclass(frozen=True)
@@ -63,14 +61,9 @@ def _at(options: GenerationOptions, temperature: float) -> GenerationOptions:
 
 def _attempt(generation: Generation) -> Attempt:
     options, logprobs = generation.state.options, list[float]()
-    generation.watch = lambda _, ruled, chosen: logprobs.append(logprob_of(int(chosen[0]), ruled[0]))
+    generation.watch = lambda _, ruled, chosen: logprobs.append(float(log_softmax(ruled[0])[chosen[0]]))
     tokens = generation.finish()[0, generation.state.start :]
     average = generation.beams.best_score if generation.beams else sum(logprobs) / max(1, len(logprobs))
     packed = tokens.astype("<u2" if tokens.max(initial=0) < 1 << 16 else "<u4").tobytes()
     ratio = len(packed) / len(zlib.compress(packed))
     return Attempt(generation, options.temperature if options.do_sample else 0.0, average, ratio)
-
-
-def logprob_of(token: int, scores: Array) -> float:
-    best = scores.max()
-    return float(scores[token] - best - np.log(np.exp(scores - best).sum()))

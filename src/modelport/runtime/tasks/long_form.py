@@ -16,8 +16,8 @@ from modelport.runtime.core.tensors import Tensors
 from modelport.runtime.generation.generator import Encoded, TokenGenerator
 from modelport.runtime.generation.loop import Generation
 from modelport.runtime.generation.options import GenerationOptions
-from modelport.runtime.generation.scores import DecodingState
-from modelport.runtime.tasks.fallback import Attempt, Fallback, decode_window, logprob_of
+from modelport.runtime.generation.scores import DecodingState, log_softmax
+from modelport.runtime.tasks.fallback import Attempt, Fallback, decode_window
 from modelport.runtime.tasks.word_times import QueryKeeper, token_ticks
 
 
@@ -78,7 +78,7 @@ def transcribe_windows(
         encoded, frames = generator.encode(window[0]), window[1]
         own = own or generator.begin(encoded, options, is_answer=True).tokens[0].tolist()  # It detects the language.
         first_scores = generator.stepper(encoded).advance(np.array([own[:1]]))[0, 0]
-        no_speech_prob = math.exp(logprob_of(speech.untimed - 1, first_scores))
+        no_speech_prob = math.exp(log_softmax(first_scores)[speech.untimed - 1])
         prompt = [*how.prompt, *own]
         begin = functools.partial(_begin, generator, encoded, prompt, how.times_tokens)
         attempt, is_silent = decode_window(begin, options, how.fallback, no_speech_prob)
