@@ -12,6 +12,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from modelport.backends.huggingface.seq2seq import Cache, as_cache, as_tensors
+from modelport.backends.huggingface.vision_language import SplicedLanguageModel
 from modelport.backends.onnx.finish import conform
 from modelport.backends.onnx.graph.files import load_model, save_beside
 from modelport.backends.onnx.kernels.kv_cache_form import drop_cache
@@ -25,7 +26,7 @@ from modelport.runtime.core.errors import first_line
 from modelport.runtime.core.signature import Axis, Signature, TensorSpec
 from modelport.runtime.core.tensors import Case, Tensors, write_case
 from modelport.runtime.engines.kv_cache_names import KEPT
-from modelport.runtime.generation.rules import IDS, LOGITS, MASK, POSITIONS
+from modelport.runtime.generation.rules import IDS, IMAGE_EMBEDS, LOGITS, MASK, POSITIONS
 
 _SEEN = 5  # Of the example's positions.
 _EXAMPLE_MASK = np.array([[1] * 9, [0] + [1] * 8])
@@ -34,8 +35,9 @@ _EXAMPLE_MASK = np.array([[1] * 9, [0] + [1] * 8])
 class WithKvCache(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model, self.training = model, False
-        taken = inspect.signature(model.forward).parameters
+        self.spliced = model if isinstance(model, SplicedLanguageModel) else None
+        self.model, self.training = model.model if self.spliced else model, False
+        taken = inspect.signature(self.model.forward).parameters
         self._cache_name = "cache" if "cache" in taken else "past_key_values"
         self._takes_positions = POSITIONS in taken
 
@@ -46,19 +48,31 @@ class WithKvCache(torch.nn.Module):
         position_ids: torch.Tensor,
         kept: torch.Tensor,
         past: Cache,
+        image_embeds: torch.Tensor | None = None,
     ) -> dict[str, Any]:
         cache = as_cache(past)
-        return {LOGITS: self.step(input_ids, attention_mask, position_ids, kept, cache), "present": as_tensors(cache)}
+        logits = self.step(input_ids, attention_mask, position_ids, kept, cache, image_embeds)
+        return {LOGITS: logits, "present": as_tensors(cache)}
 
     def step(
-        self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, kept: torch.Tensor, cache: Any
+        self,
+        ids: torch.Tensor,
+        mask: torch.Tensor,
+        positions: torch.Tensor,
+        kept: torch.Tensor,
+        cache: Any,
+        image_embeds: torch.Tensor | None = None,
     ) -> Any:
         """The head is given only the `kept` positions."""
         given = {self._cache_name: cache} | ({POSITIONS: positions} if self._takes_positions else {})
+        if self.spliced and image_embeds is not None:
+            given["inputs_embeds"] = self.spliced.embed(ids, image_embeds)
+        else:
+            given[IDS] = ids
         with self.model.get_output_embeddings().register_forward_pre_hook(
             lambda _, states: states[0].index_select(1, kept)
         ):
-            return self.model(input_ids=ids, attention_mask=mask, use_cache=True, **given).logits
+            return self.model(attention_mask=mask, use_cache=True, **given).logits
 
 
 def run(job: Job, entry: TorchEntry) -> Built:
@@ -70,6 +84,8 @@ def run(job: Job, entry: TorchEntry) -> Built:
             example, is_masked = _example(module, job.signature.outputs[0].shape[-1])
     except Exception as error:
         return Built(declined=f"its KV cache is not a plain one of keys and values ({first_line(error, 120)})")
+    for spec in (spec for spec in job.signature.inputs if spec.name == IMAGE_EMBEDS):
+        example[spec.name] = torch.zeros(*example[IDS].shape, int(spec.shape[-1]))
     cached = TorchEntry(module)
     (inputs,) = cached.bind([("", example)])
     pairs = {name.replace("past", "present"): name for name in inputs if name.startswith("past")}
@@ -115,4 +131,6 @@ def _signature(inputs: Tensors, pairs: dict[str, str], plain: Signature) -> Sign
         _, heads, _, size = inputs[past].shape
         specs.append(TensorSpec(past, "float32", ("batch", heads, "seen", size)))
         outputs.append(TensorSpec(present, "float32", ("batch", heads, "grown", size)))
+    if IMAGE_EMBEDS in inputs:
+        specs.append(TensorSpec(IMAGE_EMBEDS, "float32", ("batch", "new", inputs[IMAGE_EMBEDS].shape[-1])))
     return Signature(tuple(specs), tuple(outputs), dict.fromkeys(("batch", "new", "length", "seen", "kept"), Axis()))

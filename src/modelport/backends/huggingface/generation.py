@@ -12,7 +12,15 @@ import transformers
 from modelport.backends.huggingface.alignment import alignment_heads
 from modelport.build.sources.lengths import rope_switch_lengths, switch_lengths
 from modelport.runtime.core.errors import InputError, first_line
-from modelport.runtime.generation.rules import GENERATION_CONFIG, RENORMALIZE, RULES, Decoding, GenerationConfig, Speech
+from modelport.runtime.generation.rules import (
+    GENERATION_CONFIG,
+    RENORMALIZE,
+    RULES,
+    Decoding,
+    GenerationConfig,
+    ImageTokens,
+    Speech,
+)
 
 _DEFAULT_LENGTH = 256
 _TRANSFORMERS_LENGTH = 20  # New tokens, where the model states no limit.
@@ -88,8 +96,9 @@ def _prompt(model: Any) -> tuple[list[list[int]], list[list[int]]]:
     return given, [[first]] if first is not None and len(given) == 1 else []
 
 
-def generation_constants(model: Any, rules: Decoding) -> dict[str, Any]:
-    return {RULES: rules.as_constant(), GENERATION_CONFIG: dataclasses.asdict(generation_config_of(model))}
+def generation_constants(model: Any, rules: Decoding, images: ImageTokens | None = None) -> dict[str, Any]:
+    config = dataclasses.replace(generation_config_of(model), images=images)
+    return {RULES: rules.as_constant(), GENERATION_CONFIG: dataclasses.asdict(config)}
 
 
 def generation_config_of(model: Any) -> GenerationConfig:

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from modelport.backends.huggingface.generation import plain_search
+from modelport.backends.huggingface.vision_language import SplicedLanguageModel, takes_images
 from modelport.backends.torch.source.call import reference_mode
 from modelport.build.sources.lengths import switch_lengths
 from modelport.runtime.core.tensors import Array, Tensors
@@ -84,6 +85,14 @@ class PretrainedGenerator:
             found = self.model.generate(**tensors, **options, output_logits=True, return_dict_in_generate=True)
         return found.sequences.numpy(), torch.stack(found.logits, 1).numpy()
 
+    def continue_spliced(self, ids: Array, image_embeds: Array, count: int) -> Array:
+        options = plain_search(self.model) | {"max_new_tokens": count, "min_new_tokens": count, "use_cache": True}
+        given = torch.from_numpy(ids)
+        with torch.no_grad():
+            embeds = SplicedLanguageModel(self.model).embed(given, torch.from_numpy(image_embeds))
+            new = self.model.generate(inputs_embeds=embeds, attention_mask=torch.ones_like(given), **options)
+        return np.concatenate([ids, new.numpy()], 1)
+
     def transcribe(self, features: Array) -> list[tuple[int, Array]]:
         seeks: list[int] = []
         options = plain_search(self.model) | {"force_unique_generate_call": False, "return_timestamps": True}
@@ -117,7 +126,7 @@ class PretrainedGenerator:
         if (tokenizer := self._tokenizer) is None:
             return []
         plain = [tokenizer(text)[IDS] for text in (*_BEGINNINGS, *_REQUESTS)]
-        if not tokenizer.chat_template:
+        if not tokenizer.chat_template or takes_images(self.model):  # The template would be the processor's.
             return plain
         chats = ([{"role": "user", "content": text}] for text in _REQUESTS)
         asked = [tokenizer.apply_chat_template(each, add_generation_prompt=True, return_dict=True) for each in chats]

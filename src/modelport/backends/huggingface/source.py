@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from modelport.backends.huggingface import locations, retrievers, sentences, towers
+from modelport.backends.huggingface import locations, retrievers, sentences, towers, vision_language
 from modelport.backends.huggingface.adapters import load_merged
 from modelport.backends.huggingface.backend import CONFIG
 from modelport.backends.huggingface.generation import describe_differences, generation_constants, rules_of
@@ -29,10 +29,12 @@ from modelport.build.encoders.processor import (
     ProcessorEncoder,
     open_processor,
 )
+from modelport.build.encoders.vision_language import TextOnlyEncoder, VisionLanguageEncoder
 from modelport.build.sources.sentence_settings import EMBEDDER, EMBEDDING, SentenceSettings, read_sentence_settings
 from modelport.build.sources.source import Context, Source, TaskOffer
 from modelport.runtime.core.errors import InputError, first_line, require
-from modelport.runtime.tasks.processor import TextRules
+from modelport.runtime.generation.rules import FORWARD, IMAGE_ENCODER, ImageTokens
+from modelport.runtime.tasks.processor import TextRules, try_loading, why_not_loaded
 from modelport.runtime.tasks.record import PROCESSOR
 
 _USUAL_SIDE = 224
@@ -97,7 +99,8 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
         model, loading = _load(name, type(model.base_model), is_stock=True)
         config, missing = model.config, loading["missing_keys"]
     notes = check_head(model, named, loading["unexpected_keys"], is_whole=not context.entries and not embeds)
-    encoder, whole = None, model
+    encoder: ProcessorEncoder | None
+    encoder, whole, images = None, model, None
     if embeds:
         encoder, more = sentences.add_embedding(model, name, missing)
         notes += more
@@ -110,6 +113,9 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
     generates = model.can_generate() and not context.entries and not embeds
     if generates and processor == name:
         find_file(name, "generation_config.json")  # Offline, transformers would go on without it.
+    if generates and vision_language.takes_images(model):
+        whole, encoder, images = _split_off_images(model, processor)
+        notes += [] if images else [f"{encoder.problem} The bundle takes text only."]
     if generates and config.is_encoder_decoder:
         from modelport.backends.huggingface.seq2seq import as_entries
 
@@ -126,11 +132,31 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
         source.assets = {asset: write for asset, write in source.assets.items() if asset != CONFIG}
     if type(source.encoder) is Encoder:
         source.encoder = _without_processor(model, source.token_limit)
-    if generates and (config.is_encoder_decoder or model.main_input_name == "input_ids"):
-        _add_generator(source, model)
+    if generates and (config.is_encoder_decoder or model.main_input_name == "input_ids" or images):
+        _add_generator(source, model, images)
+    if images and isinstance(encoder, VisionLanguageEncoder):
+        source.entry_samples = vision_language.entry_samples(encoder, images)
     if not context.entries:
         source.offer_task = functools.partial(offer_task, source, config, type(model).__name__, model, name, settings)
     return source
+
+
+def _split_off_images(model: Any, name: str) -> tuple[Any, ProcessorEncoder, ImageTokens | None]:
+    """A vision-language model's two entries, or else the model as it is, for text alone."""
+    limit, (processor, _) = _token_limit(model.config.get_text_config(), model), open_processor(name)
+    encoder = VisionLanguageEncoder(processor, max_tokens=limit, location=name)
+    try:
+        if encoder.parts.keys() != {"text", "image"}:
+            errors = filter(None, [try_loading("AutoProcessor", name)[1]])
+            raise InputError(why_not_loaded("processor", list(errors)).replace("The model's", "its"))
+        with torch.no_grad():
+            language, vision, images = vision_language.split(model, encoder)
+    except Exception as error:
+        problem = f"{type(model).__name__} cannot be exported with its images: {first_line(error, 300).rstrip('.')}."
+        if (tokenizer := try_loading("AutoTokenizer", name)[0]) is None:
+            raise InputError(f"{problem} Save its processor beside it.") from error
+        return model, TextOnlyEncoder(tokenizer, max_tokens=limit, problem=problem, location=name), None
+    return Model({FORWARD: language, IMAGE_ENCODER: vision}), encoder, images
 
 
 def _open_towers(model: Any, name: str, title: str, context: Context) -> Source | None:
@@ -177,12 +203,12 @@ def _without_processor(model: Any, token_limit: int | None) -> Encoder:
     return NoiseEncoder(name, [(1, 16000), (1, 24000)]) if name == "input_values" else Encoder()
 
 
-def _add_generator(source: Source, model: Any) -> None:
+def _add_generator(source: Source, model: Any, images: ImageTokens | None) -> None:
     tokenizer = source.encoder.parts.get("text") if isinstance(source.encoder, ProcessorEncoder) else None
     source.reference_generator = PretrainedGenerator(model, tokenizer)
     if not model.config.is_encoder_decoder:
         rules = rules_of(model)
-        source.constants |= generation_constants(model, rules)
+        source.constants |= generation_constants(model, rules, images)
         source.warnings += describe_differences(model, rules)
 
 

@@ -1,7 +1,5 @@
 """A model that embeds texts and images in one space, as CLIP and SigLIP do, as two entries."""
 
-import contextlib
-import copy
 import functools
 import inspect
 import zlib
@@ -11,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from modelport.backends.huggingface.pruning import without_unused
 from modelport.build.core.model import Model
 from modelport.build.encoders.processor import ProcessorEncoder
 from modelport.build.samples.read import Sample
@@ -41,15 +40,7 @@ class Tower(torch.nn.Module):
         self.model, self.training = model, False
 
     def keep_only_own_parts(self, **inputs: torch.Tensor) -> None:
-        """Those of the model's submodules that a call reaches, so that each tower has only its own weights."""
-        reached = set[str]()
-        with contextlib.ExitStack() as hooks:
-            for name, part in self.model.named_children():
-                for module in part.modules():
-                    hooks.enter_context(module.register_forward_pre_hook(lambda *_, name=name: reached.add(name)))
-            self(**inputs)
-        self.model = copy.copy(self.model)
-        self.model._modules = {name: part for name, part in self.model._modules.items() if name in reached}
+        self.model = without_unused(self.model, lambda: self(**inputs))
 
     @staticmethod
     def pooled(features: Any) -> torch.Tensor:

@@ -243,7 +243,8 @@ class WorkerCandidate(CandidateState):
         except StepError as error:
             return RouteAttempt(entry, route, None, Verdict("failed", f"it does not load: {error}"))
         try:
-            mixed = None if self.plan.is_exact or draft or stored.has_kv_cache else self._keep_rows_apart(entry, stored)
+            generates = stored.has_kv_cache or self._workload.feeds_generation(entry)
+            mixed = None if self.plan.is_exact or draft or generates else self._keep_rows_apart(entry, stored)
             return RouteAttempt(entry, route, stored, mixed or check(entry, stored))
         except StepError as error:
             return RouteAttempt(entry, route, stored, Verdict("failed", str(error)))

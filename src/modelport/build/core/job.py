@@ -24,9 +24,9 @@ class Job:
     `parent` is the artifact to start from, or None for a route that starts from the source model. `calibration`
     and `search` are Case files of real samples, with the source's outputs; a step never sees the hold-out.
     `louder` and `quieter` are calibration samples at other levels, and `meanings` say what the outputs are. If the
-    samples `lack_classes`, ranges have to be wide. A step that searches may make so many `calls` of the model, and
-    each trial that it builds counts as `calls_per_build`. `kernels_path` is the instruction set to build for, if not
-    this CPU's.
+    samples `lack_classes`, ranges have to be wide, and if it `has_made_up_samples`, so do the layers. A step that
+    searches may make so many `calls` of the model, and each trial that it builds counts as `calls_per_build`.
+    `kernels_path` is the instruction set to build for, if not this CPU's.
     `examples` are for a route to trace, the best first. The source answers the same without the padding on the right
     that the input `padding_mask` hides. `kv_cache_pairs` lead from a decoder's outputs to its inputs.
 
@@ -50,6 +50,7 @@ class Job:
     quieter: tuple[Path, ...] = ()
     meanings: dict[str, Meaning] = field(default_factory=dict)
     lack_classes: bool = False
+    has_made_up_samples: bool = False
     padding_mask: str | None = None
     kv_cache_pairs: dict[str, str] = field(default_factory=dict)
     kernels_path: str | None = None

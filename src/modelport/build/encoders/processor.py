@@ -18,7 +18,7 @@ from modelport.runtime.tasks.record import Medium
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "spiece.model", "sentencepiece.bpe.model", "vocab.txt")
 _OTHER_FILES = ("preprocessor_config.json", "processor_config.json")
 PROCESSOR_CONFIGS = ("tokenizer_config.json", *_OTHER_FILES)
-_SENTENCES = (
+SENTENCES = (
     "A short one.",
     "The train left the station ten minutes late, and nobody on board seemed to mind.",
     "Is this sentence a question?",
@@ -80,13 +80,13 @@ class ProcessorEncoder(Processor, Encoder):
         location: str | None = None,
     ) -> None:
         super().__init__(processor, max_tokens, rules)
-        self._processor, self.labels, self._problem, self.location = processor, labels, problem, location
+        self._processor, self.labels, self.problem, self.location = processor, labels, problem, location
 
     def encode(self, sample: Sample, parameters: Sequence[str], declared: Signature | None) -> Any:
         if sample.kind == "arrays":
             return sample.data
-        if sample.kind not in self.parts and self._problem:
-            return FailedProcessor(self._problem, self.labels).encode(sample, parameters, declared)
+        if sample.kind not in self.parts and self.problem:
+            return FailedProcessor(self.problem, self.labels).encode(sample, parameters, declared)
         if sample.kind not in self.parts:
             raise InputError(f"{sample.name} is {sample.kind}, but this model takes {' or '.join(self.parts)}.")
         encoded, is_cut = self.run(sample.kind, sample.data, sample.name, declared)
@@ -106,7 +106,7 @@ class ProcessorEncoder(Processor, Encoder):
 
             noise = [random.integers(0, 256, (*size, 3), np.uint8) for size in ((256, 256), (240, 320), (300, 260))]
             return [Sample("noise", "image", Image.fromarray(pixels)) for pixels in noise]
-        return [Sample("a built-in sentence", "text", sentence) for sentence in _SENTENCES]
+        return [Sample("a built-in sentence", "text", sentence) for sentence in SENTENCES]
 
     def transcribe(self, ids: Sequence[int]) -> str | None:
         return str(self.parts["text"].decode(ids)) if {"audio", "text"} <= set(self.parts) else None

@@ -11,7 +11,6 @@ from modelport.build.verify import on_source
 from modelport.build.verify.sequence import Scope
 from modelport.build.verify.stored import KnownNoise, StoredEntry, StoredGate
 from modelport.build.verify.verdict import PASSED
-from modelport.build.workers.run import Run
 from modelport.build.workloads.calls import Workload
 from modelport.runtime.core.channels import read_scales
 from modelport.runtime.core.tensors import read_case, write_case
@@ -23,7 +22,7 @@ def embed_holdout(workload: Workload, kept: Sequence[WorkerCandidate], bundle: P
     """Gives its folder in the bundle."""
     judged = [each for each in kept if each.status in PASSED]
     run, has_lossy_kv_cache = workload.run, any(each.has_kv_cache and not each.plan.is_exact for each in judged)
-    entries = tuple(_stored_entry(run, entry.name, kept[0], judged) for entry in run.reference.entries)
+    entries = tuple(_stored_entry(workload, entry.name, kept[0], judged) for entry in run.reference.entries)
     stored = workload.stored_gate(StoredGate(entries), has_lossy_kv_cache)
     (folder := bundle / _FOLDER).mkdir()
     numbers = itertools.count()
@@ -37,14 +36,17 @@ def embed_holdout(workload: Workload, kept: Sequence[WorkerCandidate], bundle: P
     return _FOLDER
 
 
-def _stored_entry(run: Run, name: str, first: WorkerCandidate, judged: Sequence[WorkerCandidate]) -> StoredEntry:
+def _stored_entry(
+    workload: Workload, name: str, first: WorkerCandidate, judged: Sequence[WorkerCandidate]
+) -> StoredEntry:
+    run = workload.run
     verifier, reference = first.verifiers[name], run.reference.entry(name)
     for candidate in (each for each in judged if each.plan.is_exact and not each.plan.sizes(name)):
         verifier.measure_near_the_limit(candidate.opened.worker(candidate.stored), candidate.verdicts[name].domain)
     lossy = {
         each.name: each.verdicts[name]
         for each in judged
-        if not each.plan.is_exact and not each.stored[name].has_kv_cache
+        if not each.plan.is_exact and not each.stored[name].has_kv_cache and not workload.feeds_generation(name)
     }
     checks = verifier.lossy_checks(Scope()) if lossy else None
     snr_db = {

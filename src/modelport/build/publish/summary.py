@@ -109,7 +109,7 @@ def _cautions(candidate: WorkerCandidate, kept: Sequence[WorkerCandidate], workl
         )
     cautions += [f"{candidate.name} {text}." for text in workload.cautions(candidate.has_kv_cache)]
     for entry in () if candidate.plan.is_exact or candidate.status != "verified" else run.reference.entries:
-        if candidate.stored[entry.name].has_kv_cache:
+        if candidate.stored[entry.name].has_kv_cache or workload.feeds_generation(entry.name):
             continue
         cautions += [
             f"{candidate.name} was judged only on what it was shown: {lack.text}." for lack in entry.shared.lacks
@@ -163,7 +163,7 @@ def _describe(candidate: WorkerCandidate, entries: int) -> Candidate:
         steps=tuple(steps),
         options=candidate.options,
         streams=tuple(each.stream for each in verdicts.values() if each.stream),
-        generation=next((each.generation for each in verdicts.values() if each.generation), None),
+        generation=next((each.generation for each in reversed(verdicts.values()) if each.generation), None),
     )
 
 

@@ -14,7 +14,7 @@ from modelport.runtime.core.forms import CallForm
 from modelport.runtime.core.gate import MIN_HOLDOUT_ROWS
 from modelport.runtime.core.row_mixing import IndependentRows
 from modelport.runtime.core.signature import IdRange, Signature
-from modelport.runtime.generation.rules import is_language_model
+from modelport.runtime.generation.rules import is_language_model, is_vision_language_model
 
 WholeRun: TypeAlias = tuple[int, Probe]  # With the group that its calls to the entries have.
 
@@ -34,7 +34,8 @@ class SharedSamples:
 
     `holdout_rows` is what the hold-out gives the lossy gate to judge, and `tuned_on` are the groups of the others.
     `stretches` are made from the hold-out, and `louder` and `quieter` from the calibration samples. `lacks` are the
-    classes that the samples lack, and `copies` counts the near-copies that got no role.
+    classes that the samples lack, and `copies` counts the near-copies that got no role. If it `is_made_up`, all
+    this cannot show what eight bits would do to real inputs.
     """
 
     calibration: tuple[Path, ...] = ()
@@ -50,6 +51,7 @@ class SharedSamples:
     rows: IndependentRows | None = None
     lacks: tuple[Lack, ...] = ()
     copies: int = 0
+    is_made_up: bool = False
 
     def lack(self, extent: Extent) -> str | None:
         return next((each.text for each in self.lacks if each.extent == extent), None)
@@ -135,6 +137,7 @@ class Continuation:
     written: int
     with_times: bool = False
     seek: int | None = None
+    has_images: bool = False
 
 
 @dataclass(frozen=True)
@@ -142,7 +145,7 @@ class Continuations:
     """The continuations of one gate. `typical` has the inputs to time, and `problem` says why there can be none.
 
     `calibration` and `search` are calls of a language model, which `digest` hashes. Of all the text, the model made
-    `own_share` itself.
+    `own_share` itself. An image encoder is tuned on the `tiles`.
     """
 
     passages: tuple[Continuation, ...] = ()
@@ -152,6 +155,7 @@ class Continuations:
     digest: str = ""
     own_share: float = 0.0
     problem: str | None = None
+    tiles: SharedSamples | None = None
 
     @property
     def has_long_recording(self) -> bool:
@@ -173,6 +177,10 @@ class Reference:
     @property
     def is_language_model(self) -> bool:
         return is_language_model([entry.name for entry in self.entries], self.constants)
+
+    @property
+    def takes_images(self) -> bool:
+        return is_vision_language_model([entry.name for entry in self.entries], self.constants)
 
     def entry(self, name: str) -> EntryReference:
         return next(each for each in self.entries if each.name == name)

@@ -41,6 +41,16 @@ class Session:
     def has_real_samples(self) -> bool:
         return bool(self.ref.samples or self.given is not None or self.source.samples) and not self.ref.synthetic
 
+    def has_real_samples_for(self, entry: str) -> bool:
+        own = self.source.entry_samples.get(entry)
+        if own is None or not self.has_real_samples:
+            return self.has_real_samples
+        return any(map(own.takes, itertools.islice(self._found(entry, None), 1)))
+
+    def real_samples(self, entry: str) -> Iterable[Sample]:
+        """All the user's own that this entry takes."""
+        return self._found(entry, None) if self.has_real_samples_for(entry) else ()
+
     def lift(self) -> None:
         """Once, make each entry a function of a fixed set of tensors."""
         source = self.source
@@ -95,6 +105,11 @@ class Session:
         return self.forms.shaped(entry, self._as_given(self.forms.origin_of(entry), parts))
 
     def _as_given(self, entry: str | None, parts: Parts | None) -> Iterable[Sample]:
+        if entry is None or (own := self.source.entry_samples.get(entry)) is None:
+            return self._found(entry, parts)
+        return itertools.islice(self._found(entry, None), own.most) if self.has_real_samples_for(entry) else own.made_up
+
+    def _found(self, entry: str | None, parts: Parts | None) -> Iterable[Sample]:
         source, names, streaming = self.source, list(self.source.entries), entry in self.source.state
         if parts and entry in parts.calls:
             return parts.samples(entry)

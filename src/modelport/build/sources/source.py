@@ -189,6 +189,9 @@ class ReferenceGenerator(Protocol):
     def generate_with_scores(self, inputs: Tensors, count: int) -> tuple[Array, Array]:
         """All tokens, with exactly `count` new ones, and the scores that each of those was chosen from."""
 
+    def continue_spliced(self, ids: Array, image_embeds: Array, count: int) -> Array:
+        """All tokens, with exactly `count` new ones, for a vision-language model whose images are encoded already."""
+
     def transcribe(self, features: Array) -> list[tuple[int, Array]]:
         """For each window of a long recording, its first frame and its tokens, with their prompt."""
 
@@ -212,6 +215,15 @@ class TaskOffer:
     title: str = ""
     is_asked: bool = False
     boxes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class EntrySamples:
+    """An entry is probed on up to `most` of the samples, if it `takes` their kind, and otherwise on the `made_up`."""
+
+    takes: Callable[[Sample], bool]
+    made_up: Sequence[Sample]
+    most: int | None = None
 
 
 @dataclass
@@ -243,6 +255,7 @@ class Source:
     stated_task: Mapping[str, Any] | None = None
     task: TaskOffer | None = None
     reference_generator: ReferenceGenerator | None = None
+    entry_samples: dict[str, EntrySamples] = field(default_factory=dict)  # Where the entries take different kinds.
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ def check_generation(
 def check_exact_generation(generator: TokenGenerator, continuations: Sequence[Continuation], gate: Gate) -> Verdict:
     ties = []
     for continuation in continuations:
-        case = read_case(continuation.path)
+        case = _read(generator, continuation)
         expected = case.outputs[LOGITS]
         try:
             if difference := compare_exactly(expected, _followed(generator, case), gate):
@@ -90,7 +90,7 @@ def check_lossy_generation(
     found: list[_Compared] = []
     for continuation in (*checks, *held):
         tell(f"continuation {len(found) + 1} of {len(checks) + len(held)}")
-        case = read_case(continuation.path)
+        case = _read(generator, continuation)
         try:
             got = _followed(generator, case)
             if difference := compare_form(case.outputs[LOGITS], got):
@@ -120,6 +120,11 @@ def check_lossy_generation(
         lack = f"the hold-out has {info.positions} tokens, and {MIN_HOLDOUT_ROWS} are needed"
         return Verdict("unjudged", f"checked for gross faults only: {lack}", fidelity, generation=info)
     return Verdict("verified", None, fidelity, generation=info)
+
+
+def _read(generator: TokenGenerator, continuation: Continuation) -> Case:
+    case = read_case(continuation.path)
+    return Case(generator.with_images(case.inputs), case.outputs)
 
 
 def _shortfall(

@@ -43,7 +43,8 @@ class Scope:
 class Trial:
     """An entry of an artifact that is open in `worker`. `export` is what its route's first step said.
 
-    With `calls_only`, it was opened without its KV cache, and cannot generate.
+    With `calls_only`, it was opened without its KV cache, and cannot generate. One that `feeds_generation` is judged
+    by what another entry generates from its outputs.
     """
 
     entry: str
@@ -54,6 +55,7 @@ class Trial:
     export: Built = field(default_factory=Built)
     has_fixed_ranges: bool = False
     calls_only: bool = False
+    feeds_generation: bool = False
 
     @property
     def is_exact(self) -> bool:
@@ -84,7 +86,7 @@ def judge(entry: EntryGate, trial: Trial, over_calls: Sequence[Check] = ()) -> V
     """
     if trial.is_exact:
         verdict = entry.exact(trial)
-    elif trial.has_kv_cache:
+    elif trial.has_kv_cache or trial.feeds_generation:
         reason = trial.worker.call(on_artifact.find_gross_fault, trial.entry, gross_checks(entry.checks), entry.gate)
         verdict = Verdict("rejected" if reason else "verified", reason, domain=trial.scope.domain)
     else:

@@ -40,7 +40,7 @@ def prepare(folder: Path, gate: Gate, lossy: bool, keeps_samples: bool) -> dict[
     if parts:
         parts.run(session.samples(None), folder / "whole", lossy)
     # Probes are cut from the samples, and hold most of what those do.
-    may_keep = keeps_samples or not session.has_real_samples
+    may_keep = (keeps_samples and not session.source.entry_samples) or not session.has_real_samples
     for name in session.source.entries:
         place = entry_folder(folder, name)
         place.mkdir()
@@ -57,7 +57,7 @@ def prepare(folder: Path, gate: Gate, lossy: bool, keeps_samples: bool) -> dict[
 
 def explore(folder: Path, entry: str, target: Path, gate: Gate) -> None:
     session = session_of(folder)
-    exploration = Exploration(session.prepared[entry], target, session.ref, session.has_real_samples)
+    exploration = Exploration(session.prepared[entry], target, session.ref, session.has_real_samples_for(entry))
     save_record(target, exploration.run(gate))
 
 

@@ -1,5 +1,6 @@
 """The plainest workload, which the others extend: each call of an entry stands alone."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -68,10 +69,15 @@ class Workload:
         """Whether it takes the user's samples to judge a lossy artifact."""
         return True
 
+    def feeds_generation(self, entry: str) -> bool:
+        """Whether the entry is judged lossy by what is generated from its outputs, and not on a hold-out of its own."""
+        return False
+
     def checks_over_calls(self, entry: str) -> tuple[Check, ...]:
         return ()
 
     def check_entry(self, trial: Trial) -> Verdict:
+        trial = dataclasses.replace(trial, feeds_generation=self.feeds_generation(trial.entry))
         return judge(self.verifiers[trial.entry], trial, self.checks_over_calls(trial.entry))
 
     def check_together(self, assembly: Assembly) -> Verdict | None:

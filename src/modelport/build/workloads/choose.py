@@ -4,7 +4,12 @@ from modelport.build.sources.live import Live
 from modelport.build.workers.run import Run
 from modelport.build.workloads import generation_tasks
 from modelport.build.workloads.calls import Workload
-from modelport.build.workloads.generation import EncoderDecoder, LanguageModel, source_continuations
+from modelport.build.workloads.generation import (
+    EncoderDecoder,
+    LanguageModel,
+    VisionLanguageModel,
+    source_continuations,
+)
 from modelport.build.workloads.parts import Parts
 from modelport.build.workloads.stream import Stream
 from modelport.runtime.generation.rules import GENERATION_CONFIG, RULES
@@ -23,6 +28,8 @@ def open_workload(run: Run, objects: Live, lossy: bool) -> Workload:
 def _choose(run: Run) -> Workload:
     if run.source.call(generation_tasks.can_generate, run.folder):
         continuations = source_continuations(run, lossy=False)
+        if continuations.problem is None and run.reference.takes_images:
+            return VisionLanguageModel(run, continuations)
         if continuations.problem is None:
             return (LanguageModel if run.reference.is_language_model else EncoderDecoder)(run, continuations)
         run.source.call(generation_tasks.stop_generating, run.folder)

@@ -19,7 +19,13 @@ from modelport.build.workloads.calls import Assembly, Generated
 from modelport.build.workloads.parts import Parts
 from modelport.runtime.core.errors import InputError, StepError
 from modelport.runtime.engines.runner import GENERATES
+from modelport.runtime.generation.rules import IMAGE_ENCODER
 from modelport.runtime.rpc.worker import Executor
+
+_FEW_IMAGES = (
+    "The samples have fewer than 8 images, so drawings were added, and the image encoder was kept in 16 bits or more. "
+    "Give a folder of images as --samples to try it in int8."
+)
 
 
 def source_continuations(run: Run, lossy: bool) -> Continuations:
@@ -58,18 +64,25 @@ class Generation(Parts):
     def takes_empty_axes(self, entry: EntryReference) -> bool:
         return False
 
-    def _check_generation(self, worker: Executor, precision: str) -> Verdict:
-        """The `worker` has all the entries open."""
+    def _check_generation(self, worker: Executor, precision: str, with_images: bool = False) -> Verdict:
+        """On the prompts `with_images`, or on the others. The `worker` has all the entries open that those need."""
         run, held = self.run, Continuations() if precision == "fp32" else self._held
+        checks, judged = (
+            [one for one in each.passages if one.has_images == with_images] for each in (self._continuations, held)
+        )
         worker.limited(run.budget.patience)
         try:
             task, gate = generation_tasks.check, run.request.gate
-            verdict = worker.call(task, run.reference, self._continuations, held, precision, gate)
+            verdict = worker.call(task, run.reference, checks, judged, precision, gate)
         except StepError as error:
             return Verdict("failed", str(error))
-        if not held.own_share:
+        if not held.own_share or with_images:
             return verdict
-        lack = "No samples were given" if held.own_share == 1 else "The samples have too little text"
+        lack = (
+            f"No {'texts' if held.tiles else 'samples'} were given"
+            if held.own_share == 1
+            else "The samples have too little text"
+        )
         share = "" if held.own_share == 1 else f"{held.own_share:.0%} of "
         note = f"{lack}, so the model itself generated {share}the text that lossy artifacts were tuned and judged on."
         return dataclasses.replace(verdict, warnings=(note,))
@@ -134,6 +147,32 @@ class LanguageModel(Generation):
         if is_tuned and step.uses_continuations:
             return SharedSamples(self._held.calibration, self._held.search, digest=self._held.digest)
         return super().samples_for(step, entry, is_tuned)
+
+
+class VisionLanguageModel(LanguageModel):
+    """Its language model is held to text by itself, and to images together with the image encoder."""
+
+    def frameworks(self, entry: EntryReference) -> tuple[str, ...]:
+        return (entry.framework,) if entry.name == IMAGE_ENCODER else super().frameworks(entry)
+
+    def feeds_generation(self, entry: str) -> bool:
+        return entry == IMAGE_ENCODER
+
+    def check_together(self, assembly: Assembly) -> Verdict | None:
+        if not self._continuations.passages[-1].has_images:
+            return Verdict("rejected", "no image fits into the model's context, so nothing shows that it reads them")
+        verdict = self._check_generation(assembly.open(), assembly.precision, with_images=True)
+        is_made_up = assembly.precision != "fp32" and self._held.tiles and self._held.tiles.is_made_up
+        return dataclasses.replace(verdict, warnings=(_FEW_IMAGES,)) if is_made_up else verdict
+
+    def samples_for(self, step: Step, entry: str, is_tuned: bool) -> SharedSamples:
+        if entry == IMAGE_ENCODER and is_tuned and step.uses_samples and self._held.tiles:
+            return self._held.tiles
+        return super().samples_for(step, entry, is_tuned)
+
+    def golden_inputs(self, entry: EntryReference) -> tuple[tuple[Path, ...], bool]:
+        """A tile can take megabytes."""
+        return (entry.golden[:1], False) if entry.name == IMAGE_ENCODER else super().golden_inputs(entry)
 
 
 class EncoderDecoder(Generation):

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from modelport.build.reference.continuations import ContinuationWriter
-from modelport.build.reference.reference import Continuations, Reference
+from modelport.build.reference.image_continuations import ImageContinuationWriter
+from modelport.build.reference.reference import Continuation, Reference
 from modelport.build.system import stopwatch
 from modelport.build.system.records import save_record
 from modelport.build.verify.generation import check_exact_generation, check_generation
@@ -20,7 +21,7 @@ from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.tensors import Tensors, read_case
 from modelport.runtime.engines.runner import call_by_name, kv_cache_of
 from modelport.runtime.generation.generator import DecoderEntry, TokenGenerator, read_rules
-from modelport.runtime.generation.rules import DECODER, ENCODER, FORWARD, GENERATION_CONFIG, RULES
+from modelport.runtime.generation.rules import DECODER, ENCODER, FORWARD, GENERATION_CONFIG, IMAGE_ENCODER, RULES
 from modelport.runtime.rpc.memory import give_back_memory
 
 TIMED_TOKENS = 32
@@ -33,15 +34,23 @@ def can_generate(folder: Path) -> bool:
 def write_continuations(folder: Path, reference: Reference, lossy: bool, target: Path) -> None:
     session = session_of(folder)
     assert session.source.reference_generator is not None
-    writer = ContinuationWriter(session.source.reference_generator, reference, session.has_real_samples, target)
+    is_real = session.has_real_samples_for(reference.entries[0].name)
+    writer = ContinuationWriter(session.source.reference_generator, reference, is_real, target)
     continuations = writer.for_lossy_gate() if lossy else writer.for_exact_gate()
     if reference.is_language_model and not lossy and not continuations.problem:
         # Decoding by the bundle's rules has to give generate()'s tokens before any artifact is held to them.
         entry = DecoderEntry(session.source.entries[FORWARD], reference.entries[0].signature)
-        verdict = check_exact_generation(TokenGenerator(reference.constants, entry), continuations.passages[:1], Gate())
+        generator = TokenGenerator(reference.constants, entry, image_encoder=session.source.entries.get(IMAGE_ENCODER))
+        verdict = check_exact_generation(generator, continuations.passages[:1], Gate())
         continuations = dataclasses.replace(
             continuations, problem=verdict.reason and f"its generate() has ways of its own ({verdict.reason})"
         )
+    if reference.takes_images and not continuations.problem:
+        images, samples = (
+            ImageContinuationWriter(session.source, reference, target),
+            session.real_samples(IMAGE_ENCODER),
+        )
+        continuations = images.for_lossy_gate(continuations, samples) if lossy else images.for_exact_gate(continuations)
     save_record(target, continuations)
     give_back_memory()
 
@@ -61,13 +70,19 @@ def open_generator(reference: Reference) -> TokenGenerator:
     runner, signature = opened(entry.name)
     decoder = DecoderEntry(functools.partial(call_by_name, runner, signature), signature, kv_cache_of(runner))
     if entry.streams is None:
-        return TokenGenerator(reference.constants, decoder)
+        return TokenGenerator(reference.constants, decoder, image_encoder=_encode_tile)
     decoder = dataclasses.replace(decoder, pairs=entry.streams.pairs, initial=read_case(entry.streams.initial).inputs)
     return TokenGenerator(reference.constants, decoder, functools.partial(call_by_name, *opened(ENCODER)))
 
 
-def check(reference: Reference, exact: Continuations, held: Continuations, precision: str, gate: Gate) -> Verdict:
-    return check_generation(open_generator(reference), exact.passages, held.passages, precision, gate)
+def _encode_tile(inputs: Tensors) -> Tensors:
+    return call_by_name(*opened(IMAGE_ENCODER), inputs)
+
+
+def check(
+    reference: Reference, exact: Sequence[Continuation], held: Sequence[Continuation], precision: str, gate: Gate
+) -> Verdict:
+    return check_generation(open_generator(reference), exact, held, precision, gate)
 
 
 def generate_a_little(reference: Reference, inputs: Path) -> Generated:

@@ -55,7 +55,7 @@ class Continuation(Generation):
     def read(self, most: int) -> bool:
         """Read a chunk of about `most` unread tokens. After the last, choose the next token, and return True."""
         stepper = self._cached
-        if not stepper.seen and (found := self._cache.find(self.unread[0, :-1], self._side)):
+        if not stepper.seen and (found := self._cache.find(stepper.cache_keys(self.unread[0, :-1]), self._side)):
             run, length = found
             stepper.resume(run, self.unread[:, :length])
             self.unread = self.unread[:, length:]
@@ -86,7 +86,7 @@ class Continuation(Generation):
     def _keep(self) -> None:
         stepper = self._cached
         if isinstance(stepper.run, ReusableRun) and stepper.side_at(stepper.seen) == self._side:
-            self._cache.keep(self.tokens[0, : stepper.seen], self._side, stepper.run)
+            self._cache.keep(stepper.cache_keys(self.tokens[0, : stepper.seen]), self._side, stepper.run)
 
 
 def step_together(generations: Sequence[Continuation]) -> list[Array]:

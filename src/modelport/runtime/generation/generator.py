@@ -16,16 +16,28 @@ from modelport.runtime.core.state import Pairs
 from modelport.runtime.core.tensors import Array, Tensors
 from modelport.runtime.engines.runner import ReusableRun, StartKvCache
 from modelport.runtime.generation.continuous import Continuation, try_invariance
+from modelport.runtime.generation.images import PromptImages
 from modelport.runtime.generation.loop import Generation, follow_prompt
 from modelport.runtime.generation.options import GenerationOptions, read_options, rules_for
 from modelport.runtime.generation.prompt_cache import PromptCache
-from modelport.runtime.generation.rules import GENERATION_CONFIG, IDS, MASK, RULES, Decoding, GenerationConfig
+from modelport.runtime.generation.rules import (
+    GENERATION_CONFIG,
+    IDS,
+    IMAGE_EMBEDS,
+    IMAGE_SIZES,
+    MASK,
+    PIXELS,
+    RULES,
+    Decoding,
+    GenerationConfig,
+)
 from modelport.runtime.generation.scores import DecodingState
 from modelport.runtime.generation.steppers import Cached, CarriedKvCache, Decoded, EntryCall, Recomputed, Stepper
 
 StopTest: TypeAlias = Callable[[Sequence[int]], bool]
 
 _CONFIG_KEYS = TypeAdapter(GenerationConfig)
+_IMAGES = "images"  # Among the inputs, those of a prompt that has been through `with_images`.
 _SCORE_COPIES = 8  # Of a row's scores, while a token is chosen.
 
 
@@ -52,7 +64,7 @@ def read_rules(constants: Mapping[str, Any]) -> tuple[Decoding, GenerationConfig
 
 
 class TokenGenerator:
-    """Generates tokens with a model's decoder. A language model has no `encoder`.
+    """Generates tokens with a model's decoder. A language model has no `encoder`, but may have an `image_encoder`.
 
     It keeps up to `prompt_cache_bytes` of recent answers' KV caches, if that changes no score, or if the model
     `is_exact`: its scores then move no more than they do in the source, between one way of reading a text and another.
@@ -65,9 +77,10 @@ class TokenGenerator:
         encoder: EntryCall | None = None,
         prompt_cache_bytes: int = 0,
         is_exact: bool = False,
+        image_encoder: EntryCall | None = None,
     ) -> None:
         self.rules, self.config = read_rules(constants)
-        self._is_exact = is_exact
+        self._is_exact, self._image_encoder = is_exact, image_encoder
         self._decoder, self._encoder, self._prompt_cache_bytes = decoder, encoder, prompt_cache_bytes
 
     @functools.cached_property
@@ -105,7 +118,8 @@ class TokenGenerator:
         if self._encoder is None:
             prompt, mask = self._checked_prompt(inputs)
             rules = rules_for(rules, config, options, prompt.shape[1], is_answer)
-            stepper, unseen, padding = self.stepper({MASK: mask}), prompt.shape[1], mask.argmax(1)
+            inputs = self.with_images({**inputs, IDS: prompt, MASK: mask})
+            stepper, unseen, padding = self.stepper(inputs), prompt.shape[1], mask.argmax(1)
         else:
             rules = rules_for(rules, config, options, None, is_answer)
             if decoder_prompt:
@@ -115,7 +129,8 @@ class TokenGenerator:
         times = config.speech if options.return_timestamps else None
         state = DecodingState(rules, options, prompt.shape[1], padding, config.forced, times, is_finished)
         if is_answer and isinstance(stepper, Cached) and len(prompt) == 1 and mask.all():
-            return Continuation(self._unpadded, prompt, state, self.is_invariant, self._prompt_cache)
+            start = functools.partial(self._unpadded, inputs)
+            return Continuation(start, prompt, state, self.is_invariant, self._prompt_cache)
         return Generation(stepper, prompt, unseen, state)
 
     def lengths(self, inputs: Mapping[str, Any], options: GenerationOptions) -> tuple[int, int]:
@@ -145,19 +160,34 @@ class TokenGenerator:
             return choosing + run.count_bytes(rows, given, length)
         return choosing + (rows + 1) * scores * length
 
-    def _unpadded(self) -> Cached:
-        stepper = self.stepper({MASK: np.ones((1, 1), np.int64)})
+    def _unpadded(self, inputs: Mapping[str, Any] | None = None) -> Cached:
+        stepper = self.stepper(inputs or dict.fromkeys((IDS, MASK), np.ones((1, 1), np.int64)))
         assert isinstance(stepper, Cached)
         return stepper
 
-    def stepper(self, inputs: Tensors) -> Stepper:
-        """A new stepper, before its prefill. Of a language model's inputs it takes only the mask."""
+    def stepper(self, inputs: Mapping[str, Any]) -> Stepper:
+        """A new stepper, before its prefill: it has read none of a language model's prompt."""
         decoder = self._decoder
         if self._encoder is not None:
             return self._start_decoder(inputs)[0]
+        images = self.with_images(inputs).get(_IMAGES)
         if decoder.start_kv_cache is None:
-            return Recomputed(decoder.call, decoder.signature, inputs[MASK], self.config)
-        return Cached(functools.partial(decoder.start_kv_cache, {}), inputs[MASK], self.config)
+            return Recomputed(decoder.call, decoder.signature, inputs[MASK], self.config, images)
+        return Cached(functools.partial(decoder.start_kv_cache, {}), inputs[MASK], self.config, images)
+
+    def with_images(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Inputs whose tiles are encoded at most once, however many generations they begin."""
+        if self.config.images is None or _IMAGES in inputs:
+            return dict(inputs)
+        assert self._image_encoder is not None
+        return {**inputs, _IMAGES: PromptImages(self._image_encoder, self.config.images, inputs[IDS], inputs)}
+
+    def spliced(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs of a vision-language model's `forward`, from those that its processor gives."""
+        ids = _whole_numbers(IDS, inputs.get(IDS))
+        embeds = self.with_images({**inputs, IDS: ids})[_IMAGES].embeds(np.arange(len(ids)), 0, ids.shape[1])
+        others = {name: value for name, value in inputs.items() if name not in (PIXELS, IMAGE_SIZES)}
+        return {MASK: np.ones_like(ids), **others, IDS: ids, IMAGE_EMBEDS: embeds}
 
     def encode(self, inputs: Mapping[str, Any]) -> Encoded:
         assert self._encoder is not None

@@ -7,6 +7,7 @@ from typing import Any
 
 ENCODER, DECODER, FORWARD = "encoder", "decoder", "forward"
 TOKENS, LOGITS, IDS, MASK, POSITIONS = "tokens", "logits", "input_ids", "attention_mask", "position_ids"
+IMAGE_ENCODER, PIXELS, IMAGE_SIZES, IMAGE_EMBEDS = "image_encoder", "pixel_values", "image_sizes", "image_embeds"
 RULES = "decoding"  # The constant that holds the fields of Decoding.
 GENERATION_CONFIG = "decoding_habits"  # And the one for GenerationConfig, which older bundles lack.
 RENORMALIZE = "renormalize_logits"
@@ -62,6 +63,21 @@ class Speech:
 
 
 @dataclass(frozen=True)
+class ImageTokens:
+    """The image encoder makes a `tile`, of channels, height and width, into so many `features` of this `width`.
+
+    They take the places of the `token` in a prompt, in their order. With `grids`, of rows and columns, an image is
+    fitted into one of those, and the features of its padding are left out. A tile's last feature then ends each line.
+    """
+
+    token: int
+    tile: tuple[int, int, int]
+    features: int
+    width: int
+    grids: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(frozen=True)
 class GenerationConfig:
     """`defaults` are the options that the model's generation config states. `context` is the most tokens that it takes.
 
@@ -70,6 +86,7 @@ class GenerationConfig:
 
     A call that goes past one of `rope_switches` positions has other rotary frequencies, for all of its tokens. When a
     text grows past one of `cache_resets` tokens, the model drops its KV cache and reads the text again.
+    Only a vision-language model has `images`.
     """
 
     defaults: dict[str, Any] = field(default_factory=dict)
@@ -80,12 +97,15 @@ class GenerationConfig:
     input_vocabulary: int | None = None
     rope_switches: tuple[int, ...] = ()
     cache_resets: tuple[int, ...] = ()
+    images: ImageTokens | None = None
 
 
 def least_reader(entries: Container[str], constants: Mapping[str, Any]) -> int:
     """The oldest bundle format whose readers follow these rules."""
     config = constants.get(GENERATION_CONFIG)
     if isinstance(config, Mapping) and (config.get("rope_switches") or RENORMALIZE in config.get("defaults", ())):
+        return 5
+    if is_vision_language_model(entries, constants):
         return 5
     if is_language_model(entries, constants):
         return 3
@@ -99,6 +119,10 @@ def is_encoder_decoder(entries: Container[str], constants: Container[str]) -> bo
 
 def is_language_model(entries: Container[str], constants: Container[str]) -> bool:
     return FORWARD in entries and RULES in constants and GENERATION_CONFIG in constants
+
+
+def is_vision_language_model(entries: Container[str], constants: Container[str]) -> bool:
+    return is_language_model(entries, constants) and IMAGE_ENCODER in entries
 
 
 def generates(entries: Container[str], constants: Container[str]) -> bool:

@@ -11,7 +11,8 @@ from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.state import Pairs, fit_state, next_state
 from modelport.runtime.core.tensors import Array, Tensors
 from modelport.runtime.engines.runner import JoinableRun, KvCacheRun
-from modelport.runtime.generation.rules import IDS, LOGITS, MASK, POSITIONS, TOKENS, GenerationConfig
+from modelport.runtime.generation.images import PromptImages
+from modelport.runtime.generation.rules import IDS, IMAGE_EMBEDS, LOGITS, MASK, POSITIONS, TOKENS, GenerationConfig
 
 EntryCall: TypeAlias = Callable[[Tensors], Tensors]
 
@@ -29,8 +30,11 @@ class Stepper(Protocol):
 class Cached:
     """A language model whose runtime keeps the KV cache. `start` makes one for so many rows; `mask` is the prompt's."""
 
-    def __init__(self, start: Callable[[int], KvCacheRun], mask: Array, config: GenerationConfig) -> None:
+    def __init__(
+        self, start: Callable[[int], KvCacheRun], mask: Array, config: GenerationConfig, images: PromptImages | None
+    ) -> None:
         self._start, self._mask, self._config = start, mask, config
+        self._images, self._prompts = images, np.arange(len(mask))  # The prompt that each row goes on from.
         self.run, self.seen = start(len(mask)), 0
         self._tokens = np.empty((len(mask), 0), np.int64)  # Kept only if they may have to be read again.
 
@@ -50,18 +54,27 @@ class Cached:
 
     def take(self, tokens: Array) -> Tensors:
         """Count these tokens as seen, and give the inputs of the call that reads them."""
-        count = tokens.shape[1]
-        self.seen += count
+        self._count_as_seen(tokens)
+        mask, count = self._mask[:, : self.seen], tokens.shape[1]
+        inputs = {IDS: tokens, MASK: mask, POSITIONS: (mask.cumsum(1)[:, -count:] - 1) * mask[:, -count:]}
+        if self._images:
+            inputs[IMAGE_EMBEDS] = self._images.embeds(self._prompts, self.seen - count, self.seen)
+        return inputs
+
+    def _count_as_seen(self, tokens: Array) -> None:
+        self.seen += tokens.shape[1]
         self._mask = _with_ones(self._mask, self.seen)
         if self._config.cache_resets:
             self._tokens = np.concatenate([self._tokens, tokens], 1)
-        mask = self._mask[:, : self.seen]
-        return {IDS: tokens, MASK: mask, POSITIONS: (mask.cumsum(1)[:, -count:] - 1) * mask[:, -count:]}
 
     def resume(self, run: KvCacheRun, tokens: Array) -> None:
         """Go on from a run that has read these first tokens."""
         self.run = run
-        self.take(tokens)
+        self._count_as_seen(tokens)
+
+    def cache_keys(self, tokens: Array) -> Array:
+        """What the prompt cache knows these first tokens of the first row by."""
+        return self._images.cache_keys(tokens) if self._images else tokens
 
     def side_at(self, length: int) -> int:
         """How many rotary switches a text of this length has passed."""
@@ -84,7 +97,7 @@ class Cached:
         return int(np.argmax(lengths > max(passed))) + 1 - self.seen if passed else 0
 
     def reorder(self, rows: Array) -> None:
-        self._mask, self._tokens = self._mask[rows], self._tokens[rows]
+        self._mask, self._tokens, self._prompts = self._mask[rows], self._tokens[rows], self._prompts[rows]
         self.run.reorder(rows)
 
 
@@ -92,7 +105,7 @@ def advance_together(steppers: Sequence[Cached], tokens: Sequence[Array], width:
     """One more token for each row of each stepper, in one call. Only the masks are padded, to at least `width`."""
     runs = [each.run for each in steppers if isinstance(each.run, JoinableRun)]
     taken = [stepper.take(own) for stepper, own in zip(steppers, tokens, strict=True)]
-    inputs = {name: np.concatenate([each[name] for each in taken]) for name in (IDS, POSITIONS)}
+    inputs = {name: np.concatenate([each[name] for each in taken]) for name in taken[0] if name != MASK}
     inputs[MASK] = np.zeros((len(inputs[IDS]), max(width, *(each.seen for each in steppers))), np.int64)
     starts = np.cumsum([len(each) for each in tokens[:-1]], dtype=np.int64)
     for mask, each in zip(np.split(inputs[MASK], starts), taken, strict=True):
@@ -103,8 +116,11 @@ def advance_together(steppers: Sequence[Cached], tokens: Sequence[Array], width:
 class Recomputed:
     """A language model with no KV cache, which reads the whole text again for each token, a row at a time."""
 
-    def __init__(self, forward: EntryCall, signature: Signature, mask: Array, config: GenerationConfig) -> None:
-        self._forward, self._signature, self._mask = forward, signature, mask
+    def __init__(
+        self, call: EntryCall, signature: Signature, mask: Array, config: GenerationConfig, images: PromptImages | None
+    ) -> None:
+        self._forward, self._signature, self._mask = call, signature, mask
+        self._images, self._prompts = images, np.arange(len(mask))
         self._stale_past = set(config.rope_switches) - set(config.cache_resets)
         self._tokens = np.empty((len(mask), 0), np.int64)
 
@@ -117,19 +133,23 @@ class Recomputed:
             )
         self._tokens = np.concatenate([self._tokens, tokens], 1)
         self._mask = _with_ones(self._mask, self._tokens.shape[1])
-        rows = zip(self._tokens, self._mask[:, : self._tokens.shape[1]], strict=True)
-        return np.stack([self._scores(row[mask > 0][None])[0, -kept:] for row, mask in rows])
+        return np.stack([self._scores(row)[0, -kept:] for row in range(len(self._tokens))])
 
-    def _scores(self, ids: Array) -> Array:
-        return self._forward(forward_inputs(ids, self._signature))[LOGITS]
+    def _scores(self, row: int) -> Array:
+        length = self._tokens.shape[1]
+        is_real = self._mask[row, :length] > 0
+        embeds = self._images.embeds(self._prompts[[row]], 0, length)[:, is_real] if self._images else None
+        return self._forward(forward_inputs(self._tokens[row, is_real][None], self._signature, embeds))[LOGITS]
 
     def reorder(self, rows: Array) -> None:
-        self._tokens, self._mask = self._tokens[rows], self._mask[rows]
+        self._tokens, self._mask, self._prompts = self._tokens[rows], self._mask[rows], self._prompts[rows]
 
 
-def forward_inputs(ids: Array, signature: Signature) -> Tensors:
+def forward_inputs(ids: Array, signature: Signature, image_embeds: Array | None = None) -> Tensors:
     """The inputs of `forward` for texts without padding."""
     known = {IDS: ids, MASK: np.ones_like(ids), POSITIONS: np.indices(ids.shape)[1]}
+    for spec in (spec for spec in signature.inputs if spec.name == IMAGE_EMBEDS):
+        known[spec.name] = np.zeros((*ids.shape, int(spec.shape[-1]))) if image_embeds is None else image_embeds
     return {spec.name: known[spec.name].astype(spec.dtype) for spec in signature.inputs}
 
 

@@ -9,7 +9,7 @@ from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Tensors
 from modelport.runtime.engines.runner import KvCacheRun, kv_cache_of
 from modelport.runtime.generation.generator import DecoderEntry, StopTest, TokenGenerator
-from modelport.runtime.generation.rules import DECODER, ENCODER, FORWARD, generates, is_language_model
+from modelport.runtime.generation.rules import DECODER, ENCODER, FORWARD, IMAGE_ENCODER, generates, is_language_model
 from modelport.runtime.model.runners import Runners
 from modelport.runtime.rpc.memory import default_memory_limit
 from modelport.runtime.tasks.record import TOKENIZER, TextPreprocessing
@@ -41,7 +41,8 @@ def open_generator(
     decoder = DecoderEntry(lambda inputs: entries[name](**inputs), record.signature, keeper, record.state, initial)
     encoder = None if name == FORWARD else lambda inputs: entries[ENCODER](**inputs)
     cache_bytes = default_memory_limit() // _MACHINE_SHARE if prompt_cache_mb is None else int(prompt_cache_mb * 1e6)
-    return TokenGenerator(constants, decoder, encoder, cache_bytes, runners.record.precision == "fp32")
+    is_exact, image_encoder = runners.record.precision == "fp32", lambda inputs: entries[IMAGE_ENCODER](**inputs)
+    return TokenGenerator(constants, decoder, encoder, cache_bytes, is_exact, image_encoder)
 
 
 def open_stop_test(bundle: Bundle, stops: Sequence[str]) -> StopTest | None:

@@ -24,12 +24,22 @@ from modelport.runtime.core.tensors import Array, Tensors
 from modelport.runtime.engines.runner import KERNELS, lacks_kernels
 from modelport.runtime.generation.generator import TokenGenerator
 from modelport.runtime.generation.options import OPTION_NAMES
-from modelport.runtime.generation.rules import ENCODER, IDS, MASK, TOKENS, is_encoder_decoder
+from modelport.runtime.generation.rules import (
+    ENCODER,
+    IDS,
+    IMAGE_EMBEDS,
+    IMAGE_SIZES,
+    MASK,
+    PIXELS,
+    TOKENS,
+    is_encoder_decoder,
+    is_vision_language_model,
+)
 from modelport.runtime.model.entries import LoadedEntry, open_entries
 from modelport.runtime.model.generating import open_generator, open_stop_test
 from modelport.runtime.model.routing import wider_artifact
 from modelport.runtime.model.runners import Runners
-from modelport.runtime.model.stream import Stream
+from modelport.runtime.model.stream import Stream, name_arguments
 from modelport.runtime.system.cpu import default_threads, this_cpu
 from modelport.runtime.tasks.record import IMAGE_TOWER, TEXT_TOWER, TaskRecord, TowerSettings
 
@@ -76,6 +86,8 @@ class LoadedModel:
             return self._compare(task.towers, task.feeds, inputs)
         if self._main is None:
             raise InputError(f'The bundle has several entries. Call one, as in model.entry("{self.entries[0]}")(...).')
+        if is_vision_language_model(self._entries, self.constants) and IMAGE_EMBEDS not in inputs:
+            return self._main(**self._generator.spliced(name_arguments([IDS], args, inputs)))
         return self._main(*args, **inputs)
 
     def _compare(self, towers: TowerSettings, feeds: str, inputs: dict[str, Any]) -> Tensors:
@@ -129,7 +141,8 @@ class LoadedModel:
         if input_ids is not None:
             given[IDS if generator.continues_prompt else self._entries[ENCODER].signature.input_names[0]] = input_ids
         if generator.continues_prompt:
-            known = {IDS, MASK, *self._bundle.manifest.ignored_inputs}
+            of_images = (PIXELS, IMAGE_SIZES) if generator.config.images else ()
+            known = {IDS, MASK, *of_images, *self._bundle.manifest.ignored_inputs}
         else:
             known = given.keys() - OPTION_NAMES
         options = generator.options({name: value for name, value in given.items() if name not in known})
@@ -140,11 +153,12 @@ class LoadedModel:
 
     def chat(self, messages: Any, /, *, stream: bool = False, **options: Any) -> Any:
         """The assistant's answer to these messages: a text, or with `stream` its pieces as they are generated."""
-        from modelport.runtime.tasks.chat import as_messages
+        from modelport.runtime.tasks.chat import check_chat
 
         if not self._predictor.continues_prompt:
             raise InputError("The bundle was not built from a language model, so it cannot chat. Use predict.")
-        pieces = filter(None, self._predictor.reply(as_messages(messages), options))
+        check_chat(messages)
+        pieces = filter(None, self._predictor.reply(messages, options))
         return pieces if stream else "".join(pieces)
 
     @functools.cached_property

@@ -5,7 +5,7 @@ import json
 import re
 import reprlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from modelport.runtime.tasks.sandbox import MOST_CHARACTERS, Sandbox
 
 Messages = list[dict[str, Any]]
 
+IMAGE_TYPES = ("image", "image_url")  # Of a part of a message.
 _TRAINING_MARKS = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _DEFAULT, _FOR_TOOLS = "default", "tool_use"
 _REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -29,12 +30,33 @@ def is_chat(item: Any) -> bool:
     return "role" in item[0] if isinstance(item[0], Mapping) else hasattr(item[0], "role")
 
 
-def as_messages(item: Any) -> Messages:
-    """A message may be an object, and its content a list of text parts, as OpenAI's clients have them."""
+def check_chat(item: Any) -> None:
     messages: Any = plain_data(item) if is_chat(item) else [None]
     if not all(isinstance(each, dict) and isinstance(each.get("role"), str) for each in messages):
         raise InputError(f'A chat is a list such as [{{"role": "user", "content": "Hi"}}], not {reprlib.repr(item)}.')
-    return [_as_message(each) for each in messages]
+
+
+def as_messages(item: Any, has_parts: bool = False) -> Messages:
+    """A message may be an object, and its content a list of parts, as OpenAI's clients have them.
+
+    Each content becomes one text. For a template that `has_parts`, it becomes a list of texts and of images' places.
+    """
+    check_chat(item)
+    return [_as_message(each, _parts_of if has_parts else _text_of) for each in plain_data(item)]
+
+
+def last_text(message: Mapping[str, Any]) -> str:
+    """The text that a message ends in."""
+    content = message.get("content", "")
+    return str(content if isinstance(content, str) else content[-1].get("text", "") if content else "")
+
+
+def with_last_text(message: dict[str, Any], text: str) -> dict[str, Any]:
+    content = message.get("content", "")
+    if isinstance(content, str):
+        return message | {"content": text}
+    before = content[:-1] if content and "text" in content[-1] else content
+    return message | {"content": [*before, {"type": "text", "text": text}]}
 
 
 def plain_data(value: Any) -> Any:
@@ -55,20 +77,32 @@ def plain_data(value: Any) -> Any:
     return f"<{type(value).__name__}>"
 
 
-def _as_message(given: dict[str, Any]) -> dict[str, Any]:
+def _as_message(given: dict[str, Any], as_content: Callable[[Any], Any]) -> dict[str, Any]:
     """Templates test whether a key is there, so one that is null is left out."""
     message = {key: value for key, value in given.items() if value is not None}
     if "content" in message or message["role"] != "assistant":
-        message["content"] = _text_of(message.get("content"))
+        message["content"] = as_content(message.get("content"))
     return message
 
 
 def _text_of(content: Any) -> str:
     parts: list[Any] = list(content) if isinstance(content, list | tuple) else [content]
     texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    if any(isinstance(part, Mapping) and part.get("type") in IMAGE_TYPES for part in parts):
+        raise InputError('A message has an image, and the "content" must be text for this bundle. Leave the image out.')
     if not all(isinstance(text, str) for text in texts):
         raise InputError(f'The "content" of a message must be text, and is {reprlib.repr(content)}.')
     return "".join(map(str, texts))
+
+
+def _parts_of(content: Any) -> list[dict[str, str]]:
+    parts: list[Any] = list(content) if isinstance(content, list | tuple) else [content]
+    return [
+        {"type": "image"}
+        if isinstance(part, Mapping) and part.get("type") in IMAGE_TYPES
+        else {"type": "text", "text": _text_of(part)}
+        for part in parts
+    ]
 
 
 def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
@@ -105,7 +139,7 @@ class ChatTemplate:
         if last["role"] != "assistant":
             return self.render(messages, variables, add_generation_prompt=True)
         marker = new_marker()
-        marked = last | {"content": f"{last['content']}{marker} "} if "content" in last else last
+        marked = with_last_text(last, f"{last_text(last)}{marker} ") if "content" in last else last
         text = self.render([*messages[:-1], marked], variables, add_generation_prompt=False)
         before, found, after = text.rpartition(marker)
         if not found:

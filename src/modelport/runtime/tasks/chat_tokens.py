@@ -5,11 +5,19 @@ Such a place is put between two markers before the template runs, and is then en
 
 import contextlib
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from modelport.runtime.core.errors import InputError
-from modelport.runtime.tasks.chat import ChatTemplate, Messages, new_marker, plain_data
+from modelport.runtime.tasks.chat import (
+    ChatTemplate,
+    Messages,
+    as_messages,
+    last_text,
+    new_marker,
+    plain_data,
+    with_last_text,
+)
 from modelport.runtime.tasks.texts import as_text
 
 _PLAIN_CHATS = (("user", "assistant", "user"), ("system", "user"), ("user", "assistant", "tool"))
@@ -19,15 +27,17 @@ class ChatEncoder:
     """Control tokens are the special ones, and the added ones that the template writes or its config lists.
 
     The assistant's own messages keep those that the model generates within an answer, such as `<think>`.
+    A vision-language model's `image_tokens` are control tokens too. The first is what its template writes for an image.
     """
 
-    def __init__(self, template: ChatTemplate, tokenizer: Any) -> None:
-        self._template, self._tokenizer = template, tokenizer
+    def __init__(self, template: ChatTemplate, tokenizer: Any, image_tokens: Sequence[str] = ()) -> None:
+        self._template, self._tokenizer, self._image_tokens = template, tokenizer, image_tokens
         added = tokenizer.get_added_tokens_decoder()
         # White space and plain words are ordinary text, even where they are added tokens.
         special = {token.content for token in added.values() if token.special and not token.content.isspace()}
+        special |= set(image_tokens)
         others = {token.content for token in added.values() if re.search(r"[^\w\s]", token.content)} - special
-        structure = _structure_of(template)
+        structure = _structure_of(template, bool(image_tokens))
         of_turns = {token for token in others if token in structure}
         listed, literals = template.config.get("chat_control_tokens"), "\0".join(template.literals)
         written = {token for token in others if token in (literals if listed is None else listed)}
@@ -44,16 +54,19 @@ class ChatEncoder:
             if token.content in control and token.content not in unknown
         }
 
-    def encode(self, messages: Messages, variables: Mapping[str, Any]) -> list[int]:
+    def encode(self, messages: Messages, variables: Mapping[str, Any], placeholders: Sequence[str] = ()) -> list[int]:
+        """`placeholders` has the text that stands for each image."""
         variables = plain_data(variables)
-        ids = self._encode(messages, variables, breaks_ends=False)
-        if any(message.get("content", "").rstrip().endswith(self._beginnings) for message in messages[:-1]):
+        ids = self._encode(messages, variables, placeholders, breaks_ends=False)
+        if any(last_text(message).rstrip().endswith(self._beginnings) for message in messages[:-1]):
             # What follows such a message may complete the control token that it begins.
-            broken = self._encode(messages, variables, breaks_ends=True)
+            broken = self._encode(messages, variables, placeholders, breaks_ends=True)
             return min(ids, broken, key=lambda each: sum(token in self._control for token in each))
         return ids
 
-    def _encode(self, messages: Messages, variables: Mapping[str, Any], breaks_ends: bool) -> list[int]:
+    def _encode(
+        self, messages: Messages, variables: Mapping[str, Any], placeholders: Sequence[str], breaks_ends: bool
+    ) -> list[int]:
         opening, closing = new_marker(), new_marker()
 
         def marked(value: Any, tokens: re.Pattern[str]) -> Any:
@@ -62,11 +75,13 @@ class ChatEncoder:
         chat = [
             marked(each, self._in_answers if each["role"] == "assistant" else self._in_messages) for each in messages
         ]
-        for message in chat[:-1] if breaks_ends else ():
-            if (text := message.get("content", "").rstrip()).endswith(self._beginnings):
-                message["content"] = text + closing + message["content"][len(text) :]
+        for number, message in enumerate(chat[:-1] if breaks_ends else ()):
+            if (text := last_text(message).rstrip()).endswith(self._beginnings):
+                chat[number] = with_last_text(message, text + closing + last_text(message)[len(text) :])
         prompt = self._template.prompt(chat, marked(variables, self._in_messages))
         as_text(prompt)  # Refuses half of a surrogate pair.
+        if self._image_tokens:
+            prompt = _with_placeholders(prompt, f"(?<!{opening}){re.escape(self._image_tokens[0])}", placeholders)
         # A template that splits a message can leave one marker alone. That still parts the text on its two sides.
         first, *pieces = re.split(f"{opening}({self._in_messages.pattern}){closing}|{opening}|{closing}", prompt)
         ids = self._with_control_tokens(first)
@@ -105,12 +120,23 @@ def _in_mid_text(encode: Callable[[str], list[int]], text: str) -> list[int]:
     return ids[len(line_break) :] if ids[: len(line_break)] == line_break else encode(text)
 
 
-def _structure_of(template: ChatTemplate) -> str:
+def _with_placeholders(prompt: str, marker: str, placeholders: Sequence[str]) -> str:
+    first, *others = re.split(marker, prompt)
+    if len(others) != len(placeholders):
+        raise InputError(
+            f"The chat has {len(placeholders)} image(s), and the model's template shows it {len(others)}. "
+            "Put each image into a message of the user's."
+        )
+    return first + "".join(placeholder + text for placeholder, text in zip(placeholders, others, strict=True))
+
+
+def _structure_of(template: ChatTemplate, has_parts: bool) -> str:
     """What the template writes around the turns of plain chats."""
     texts = []
     for roles in _PLAIN_CHATS:
         with contextlib.suppress(InputError):  # Not every template has every role.
-            texts.append(template.render([{"role": role, "content": "-"} for role in roles], {}, False))
+            chat = as_messages([{"role": role, "content": "-"} for role in roles], has_parts)
+            texts.append(template.render(chat, {}, False))
     return "\0".join(texts)
 
 

@@ -35,6 +35,12 @@ def existing_file(name: str | os.PathLike[str], what: str) -> Path:
     return Path(name)
 
 
+def check_pixels(image: Any, height: int, width: int) -> None:
+    """Refuse to enlarge or pad an image to a huge size."""
+    if height * width > MAX_PIXELS // 4:
+        raise InputError(f"An image of {image.width} by {image.height} is too narrow for this model. Crop it.")
+
+
 def _as_bytes(item: Any) -> Any:
     array = np.asarray(item) if hasattr(item, "shape") else None
     if array is None or not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))):
@@ -60,8 +66,7 @@ class ImageReader:
         config, origin = self._preprocessing, (image.height, image.width)
         placed = placement(config, *origin) if config.letterbox else None
         height, width = placed.resized if placed else self._resized(*origin)
-        if height * width > MAX_PIXELS // 4:
-            raise InputError(f"An image of {image.width} by {image.height} is too narrow for this model. Crop it.")
+        check_pixels(image, height, width)
         image = image.convert("L") if config.channels == "L" else image
         image = resized(image, height, width, config.resample)
         if placed and config.letterbox:

@@ -45,6 +45,7 @@ _KINDS: dict[str, Callable[..., list[Answer]]] = {
 }
 _AT_A_TIME = {"text": 8192, "image": 32, "audio": 8}  # So many inputs are read, and sorted by length, together.
 CHARACTERS_AT_A_TIME = 1_000_000  # Of those.
+_TILED_AT_A_TIME = 8  # Of prompts that may have images, whose tiles take tens of megabytes.
 
 
 class TaskPredictor:
@@ -85,7 +86,8 @@ class TaskPredictor:
         if taken_names := options.keys() & {"context", "items"}:
             raise InputError(f'The task "{self.record.name}" has no option "{min(taken_names)}". Leave it out.')
         answers = []
-        for part in in_parts(items, _AT_A_TIME[self.record.medium], CHARACTERS_AT_A_TIME):
+        most = _TILED_AT_A_TIME if self.record.tiling else _AT_A_TIME[self.record.medium]
+        for part in in_parts(items, most, CHARACTERS_AT_A_TIME):
             check_wanted()
             answers += self._kind(self.context, part, **options)
         return answers

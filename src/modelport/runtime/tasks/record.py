@@ -44,7 +44,14 @@ TASKS = {
     "detect": ("object-detection",),
     "segment": ("image-segmentation",),
     "transcribe": ("automatic-speech-recognition",),
-    "generate": ("text-generation", "text2text-generation", "summarization", "translation", "image-to-text"),
+    "generate": (
+        "text-generation",
+        "text2text-generation",
+        "summarization",
+        "translation",
+        "image-to-text",
+        "image-text-to-text",
+    ),
 }
 
 
@@ -112,6 +119,38 @@ class ImagePreprocessing:
     channels: Literal["RGB", "BGR", "L"] = "RGB"
     channels_last: bool = False
     letterbox: Annotated[Letterbox | None, BeforeValidator(_from_flag)] = None
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    """What stands for an image in a prompt. Each image token in the `text` is there as often as `repeats` says."""
+
+    text: str
+    repeats: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a vision-language model's processor cuts an image into a grid of tiles, each of which `tile` makes a tensor.
+
+    By the `rule` "single" it is not cut. With a `fill`, it is padded to a square of that colour: at its own size, or
+    with a `least_side` at the tile's, where no side of it is shorter than that. By "longest_edge" it is scaled to that
+    many pixels, and stretched to whole tiles. By "aspect_ratio" it is stretched to the closest of the `grids`, which
+    are rows and columns, and by "best_fit" it is padded to the one that keeps most of it.
+
+    The chat template writes a `marker` for an image, whose place one of the `placeholders` takes, by the name of its
+    grid: "2x3". A prompt begins with the `first_tokens`, even if the template leaves them out.
+    """
+
+    tile: ImagePreprocessing
+    rule: Literal["single", "longest_edge", "aspect_ratio", "best_fit"] = "single"
+    fill: tuple[int, int, int] | None = None
+    least_side: int = 0
+    longest_edge: int = 0
+    grids: tuple[tuple[_Size, _Size], ...] = ()
+    marker: str = ""
+    placeholders: dict[str, Placeholder] = field(default_factory=dict)
+    first_tokens: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -225,7 +264,7 @@ class TaskRecord:
     blank. Inputs may be `batched` if they have one shape, or if `padded` too, or else go one at a time. A model
     `chats` if its saved tokenizer has a chat template that modelport follows. With a `threshold`, a segmenter's
     classes do not compete: each has the pixels where its output is above that. A detector without `boxes` gives
-    DETR's outputs, which are read as its pipeline reads them.
+    DETR's outputs, which are read as its pipeline reads them. With a `tiling`, a chat may have images.
     """
 
     name: str
@@ -244,6 +283,7 @@ class TaskRecord:
     threshold: float | None = None
     towers: TowerSettings | None = None
     boxes: BoxDecoding | None = None
+    tiling: Tiling | None = None
 
     @property
     def outputs_read(self) -> tuple[str, ...]:

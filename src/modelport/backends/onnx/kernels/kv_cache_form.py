@@ -24,7 +24,7 @@ from modelport.backends.onnx.kernels.paged_form import save_paged_form
 from modelport.runtime.core.errors import StepError
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.engines.kv_cache_names import FILLED, KEPT, WRITTEN, cached_path
-from modelport.runtime.generation.rules import IDS, MASK, POSITIONS
+from modelport.runtime.generation.rules import IDS, IMAGE_EMBEDS, MASK, POSITIONS
 
 
 def save_both(cached: ir.Model, target: Path, signature: Signature) -> None:
@@ -93,7 +93,7 @@ def _as_forward(model: ir.Model, signature: Signature) -> None:
         )
     if MASK not in given:
         _compute_input(inputs[MASK], ones)
-    for spec in (spec for spec in signature.inputs if spec.dtype != "int64"):
+    for spec in (spec for spec in signature.inputs if spec.dtype != "int64" and spec.name != IMAGE_EMBEDS):
         uses, wide = list(inputs[spec.name].uses()), write("Cast", inputs[spec.name], to=int(ir.DataType.INT64))
         for reader, index in uses:
             reader.replace_input_with(index, wide)

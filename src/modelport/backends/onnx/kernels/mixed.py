@@ -38,7 +38,7 @@ _TOO_LITTLE = "no layer does enough work to gain from int8"
 
 
 def run(job: Job) -> Built:
-    """With the option `without_int8`, no layer has under 16 bits."""
+    """With the option `without_int8`, or on made-up samples, no layer has under 16 bits."""
     assert job.parent is not None
     quota, path = Quota(job.calls), job.kernels_path or chosen_path()
     if (model := lower(job.parent)) is None:
@@ -65,7 +65,8 @@ def run(job: Job) -> Built:
         seen = mixer.observe(folder, quota.share(0.2))
         inner = [node.graph is not model.graph for node, _ in pending_layers(model.graph)]
         seen = [assumed(layer) if is_inner else each for layer, each, is_inner in zip(layers, seen, inner, strict=True)]
-        ways_of = functools.partial(list_ways, path=path, with_int8=not job.options.get("without_int8"))
+        with_int8 = not (job.options.get("without_int8") or job.has_made_up_samples)
+        ways_of = functools.partial(list_ways, path=path, with_int8=with_int8)
         with ThreadPoolExecutor(job.threads) as pool:
             ways = list(pool.map(ways_of, layers, seen))
         options, mix = starting_point(ways, [choices[0] for choices in ways], job)

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from modelport.build.encoders.processor import ProcessorEncoder
+from modelport.runtime.core.tensors import Array
 from modelport.runtime.tasks.record import AudioPreprocessing, ImagePreprocessing, TaskRecord, TextPreprocessing
 
 _FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}
+# Pillow and torchvision round a resized pixel differently, by a level or two.
+_MOST_LEVELS, _USUAL_LEVELS = 3.0, 0.3
 
 
 def with_preprocessing(record: TaskRecord, encoder: ProcessorEncoder) -> Iterator[TaskRecord]:
@@ -22,7 +25,7 @@ def with_preprocessing(record: TaskRecord, encoder: ProcessorEncoder) -> Iterato
         )
         yield dataclasses.replace(record, text=text)
     elif record.medium == "image":
-        yield from (dataclasses.replace(record, picture=each) for each in _for_images(part))
+        yield from (dataclasses.replace(record, picture=each) for each in image_preprocessings(part))
     else:
         audio = AudioPreprocessing(part.sampling_rate, bool(getattr(part, "do_normalize", False)))
         yield dataclasses.replace(record, sound=audio)
@@ -31,7 +34,7 @@ def with_preprocessing(record: TaskRecord, encoder: ProcessorEncoder) -> Iterato
             yield dataclasses.replace(record, sound=audio)
 
 
-def _for_images(part: Any) -> Iterator[ImagePreprocessing]:
+def image_preprocessings(part: Any) -> Iterator[ImagePreprocessing]:
     if config := getattr(part, "data_config", None):
         yield from _from_timm(config)
         return
@@ -61,6 +64,18 @@ def _for_images(part: Any) -> Iterator[ImagePreprocessing]:
     for variant in variants:
         yield variant
         yield dataclasses.replace(variant, rounds_crop=True)
+
+
+def are_same_pixels(got: Array, wanted: Array, config: ImagePreprocessing) -> bool:
+    level = config.scale / min(config.std)
+    return is_within(got, wanted, _MOST_LEVELS * level, _USUAL_LEVELS * level)
+
+
+def is_within(got: Array, wanted: Array, most: float, usual: float) -> bool:
+    if got.shape != wanted.shape:
+        return False
+    error = np.abs(got.astype(np.float64) - wanted)
+    return bool(error.max() <= most and error.mean() <= usual)
 
 
 def _from_timm(config: dict[str, Any]) -> Iterator[ImagePreprocessing]:

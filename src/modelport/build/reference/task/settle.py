@@ -14,20 +14,23 @@ from typing import Any
 import numpy as np
 
 from modelport.build.encoders.processor import ProcessorEncoder
+from modelport.build.encoders.vision_language import VisionLanguageEncoder
 from modelport.build.reference.session import Session
 from modelport.build.reference.task import checks
 from modelport.build.reference.task.box_forms import with_box_form
 from modelport.build.reference.task.inputs import awkward_inputs, inputs_to_answer
 from modelport.build.reference.task.outputs import outputs_for
-from modelport.build.reference.task.proposals import letters_of, with_preprocessing
+from modelport.build.reference.task.proposals import are_same_pixels, is_within, letters_of, with_preprocessing
 from modelport.build.reference.task.sentence_modules import layer_weights, with_sentence_modules
+from modelport.build.reference.task.tiling import find_tiling
 from modelport.build.reference.task.vad_model import NO_VAD, copy_vad_model, find_vad_model, needs_vad
 from modelport.build.samples.read import Sample
 from modelport.build.sources.sentence_settings import EMBEDDING
 from modelport.build.sources.source import Source, TaskOffer
 from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.core.signature import Signature
-from modelport.runtime.core.tensors import Case
+from modelport.runtime.core.tensors import Array, Case
+from modelport.runtime.generation.generator import read_rules
 from modelport.runtime.generation.rules import ENCODER, TOKENS, is_encoder_decoder, is_language_model
 from modelport.runtime.tasks.chat import ChatTemplate
 from modelport.runtime.tasks.chat_tokens import ChatEncoder
@@ -52,8 +55,6 @@ from modelport.runtime.tasks.towers import TowerPredictor
 
 _SAMPLES = 4
 _SAME_SCORE = 1e-3
-# Pillow and torchvision round a resized pixel differently, by a level or two.
-_MOST_LEVELS, _USUAL_LEVELS = 3.0, 0.3
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,11 @@ def _ignored_inputs(source: Source) -> tuple[str, ...]:
     if not isinstance(source.encoder, ProcessorEncoder) or "text" not in source.encoder.parts:
         return ()
     taken = {name for entry in source.entries.values() for name in entry.whole_parameters()}
-    return tuple(name for name in ("token_type_ids", "special_tokens_mask", "offset_mapping") if name not in taken)
+    given = ["token_type_ids", "special_tokens_mask", "offset_mapping"]
+    given += (
+        sorted(source.encoder.input_names - set(given)) if isinstance(source.encoder, VisionLanguageEncoder) else []
+    )
+    return tuple(name for name in given if name not in taken)
 
 
 def write_task_assets(source: Source, record: TaskRecord, assets: Path) -> list[str]:
@@ -140,6 +145,8 @@ def _settle(
         raise InputError("its preprocessing is unknown. Describe it in the model file's get_task()")
     if isinstance(source.encoder, ProcessorEncoder) and record.name in ("transcribe", "generate"):
         record = _with_decoding(record, source.encoder.parts["text"], assets)
+    if is_prompted and isinstance(source.encoder, VisionLanguageEncoder):
+        return _with_tiling(record, source.encoder, source.constants, assets)
     if is_prompted and isinstance(source.encoder, ProcessorEncoder):
         return _with_chat(record, source.encoder.parts["text"], assets)
     if is_generated:
@@ -219,16 +226,16 @@ def _reads_alike(record: TaskRecord, source: Source, assets: Path, theirs: Reade
         return False
     write_task_assets(source, record, assets)
     ours = open_reader(record, assets, Signature(()))
-    level = record.picture.scale / min(record.picture.std) if record.picture else None
-    most, usual = (_MOST_LEVELS * level, _USUAL_LEVELS * level) if level else (_SAME_SCORE, _SAME_SCORE / 10)
+
+    def is_alike(got: Array, wanted: Array) -> bool:
+        if record.picture:
+            return are_same_pixels(got, wanted, record.picture)
+        return is_within(got, wanted, _SAME_SCORE, _SAME_SCORE / 10)
+
     for item in items:
         got, wanted = ours.read([item])[0].inputs, theirs.read([item])[0].inputs
-        for name, array in wanted.items():
-            if name not in got or got[name].shape != array.shape:
-                return False
-            error = np.abs(got[name].astype(np.float64) - array)
-            if not (error.max() <= most and error.mean() <= usual):
-                return False
+        if not all(name in got and is_alike(got[name], array) for name, array in wanted.items()):
+            return False
     return True
 
 
@@ -262,6 +269,20 @@ def _with_chat(record: TaskRecord, tokenizer: Any, assets: Path) -> tuple[TaskRe
     except Exception as error:
         return record, [f"The bundle cannot chat, since its template fails: {first_line(error, 150)}"]
     return dataclasses.replace(record, chats=True), []
+
+
+def _with_tiling(
+    record: TaskRecord, encoder: VisionLanguageEncoder, constants: Mapping[str, Any], assets: Path
+) -> tuple[TaskRecord, list[str]]:
+    if record.text is None:
+        raise InputError("its tokenizer is not one that the tokenizers library runs")
+    try:
+        tokenizer = TextReader(record.text, assets / TOKENIZER, "").whole_tokenizer
+        tiling = find_tiling(encoder, read_rules(constants)[1], tokenizer, assets)
+    except Exception as error:
+        way_out = "For images, give generate() what the model's processor makes."
+        return record, [f"The bundle cannot chat, since {first_line(error, 150).rstrip('.')}. {way_out}"]
+    return dataclasses.replace(record, chats=True, tiling=tiling), []
 
 
 def _with_boxes(

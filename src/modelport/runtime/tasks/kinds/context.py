@@ -13,6 +13,7 @@ from modelport.runtime.core.tensors import Array, Tensors
 from modelport.runtime.generation.generator import TokenGenerator
 from modelport.runtime.tasks.chat import ChatTemplate
 from modelport.runtime.tasks.chat_tokens import ChatEncoder
+from modelport.runtime.tasks.image_chat import ImageChatEncoder
 from modelport.runtime.tasks.json_schema import open_vocabulary
 from modelport.runtime.tasks.readers import Reader
 from modelport.runtime.tasks.record import (
@@ -72,6 +73,12 @@ class TaskContext:
     @functools.cached_property
     def chat_encoder(self) -> ChatEncoder:
         return ChatEncoder(self.chat_template, self.texts.whole_tokenizer)
+
+    @functools.cached_property
+    def image_chat_encoder(self) -> ImageChatEncoder:
+        assert self.record.tiling is not None
+        template, tokenizer = self.chat_template, self.texts.whole_tokenizer
+        return ImageChatEncoder(template, tokenizer, self.record.tiling, self.generator.config)
 
     @functools.cached_property
     def vocabulary(self) -> Any:

@@ -14,7 +14,8 @@ from modelport.runtime.generation.loop import Generation
 from modelport.runtime.generation.options import LIMITS, GenerationOptions
 from modelport.runtime.generation.rules import IDS, TOKENS
 from modelport.runtime.rpc.memory import default_memory_limit
-from modelport.runtime.tasks.chat import as_messages, is_chat
+from modelport.runtime.tasks.chat import as_messages, is_chat, plain_data
+from modelport.runtime.tasks.image_chat import user_turn
 from modelport.runtime.tasks.json_schema import SchemaConstraint
 from modelport.runtime.tasks.kinds.context import Answer, TaskContext, answers_of
 from modelport.runtime.tasks.replies import Reply, new_text, stop_test
@@ -22,6 +23,7 @@ from modelport.runtime.tasks.texts import as_text
 
 LONGEST_REPLY = 32768  # Tokens.
 _VARIABLES, _SCHEMA, _IS_WHOLE = "chat_template_kwargs", "json_schema", "return_full_text"
+QUESTION = "text"  # With this option, each input is an image.
 _FEW_BEAMS = 8
 _MACHINE_SHARE = 8  # The KV caches of a list's prompts take one part in so many of the memory.
 
@@ -85,6 +87,9 @@ def read_prompt(context: TaskContext, item: Any, options: Mapping[str, Any], is_
     """A reply is one text. That to a chat runs to its end, unless the options or the model's config set a length."""
     generator = context.generator
     given = {name: value for name, value in options.items() if name not in (_VARIABLES, _SCHEMA, _IS_WHOLE)}
+    is_question = context.record.tiling is not None and QUESTION in given
+    if is_question:
+        item = user_turn(item, given.pop(QUESTION))
     if is_reply:
         given["num_return_sequences"] = 1
     if options.get(_SCHEMA) is not None and given.get("num_beams") is None:
@@ -97,7 +102,7 @@ def read_prompt(context: TaskContext, item: Any, options: Mapping[str, Any], is_
     if options.get(_SCHEMA) is not None and (settled.num_beams > 1 or settled.eos_token_id is not None):
         raise InputError("json_schema goes with neither beams nor eos_token_id. Leave one out.")
     if generator.continues_prompt:
-        inputs = {IDS: np.array([_tokens_of(context, item, options.get(_VARIABLES))], np.int64)}
+        inputs = _inputs_of(context, item, options.get(_VARIABLES))
     else:
         (row,) = context.reader.read([item])
         if row.note:
@@ -106,7 +111,7 @@ def read_prompt(context: TaskContext, item: Any, options: Mapping[str, Any], is_
         inputs = context.batches.stacked([row])
     length = inputs[IDS].shape[1] if IDS in inputs else 0
     longest, new_tokens = generator.lengths(inputs, settled)
-    schema, is_whole = options.get(_SCHEMA), options.get(_IS_WHOLE, True)
+    schema, is_whole = options.get(_SCHEMA), options.get(_IS_WHOLE, not is_question)
     return Prompt(item, inputs, length, settled, schema, is_whole, longest, new_tokens, is_open)
 
 
@@ -142,9 +147,11 @@ def _text_of(context: TaskContext, row: list[int], generation: Generation, is_jo
     return new_text(context.texts.tokenizer, row[: next(ends, None)], 0 if is_joined else start, start)
 
 
-def _tokens_of(context: TaskContext, item: Any, variables: Any) -> Sequence[int]:
+def _inputs_of(context: TaskContext, item: Any, variables: Any) -> Tensors:
     if not isinstance(variables, Mapping | None):
         raise InputError(f"{_VARIABLES} must be a dict of the chat template's variables.")
+    if is_chat(item) and context.record.tiling:
+        return context.image_chat_encoder.encode(item, variables or {})
     if isinstance(item, TokenIds):
         ids = item.ids
     elif is_chat(item):
@@ -155,11 +162,11 @@ def _tokens_of(context: TaskContext, item: Any, variables: Any) -> Sequence[int]
         raise InputError("This model continues one text, and was given a pair. Give several texts as a list.")
     if not ids:
         raise InputError("The prompt is empty. Give some text to continue.")
-    return ids
+    return {IDS: np.array([ids], np.int64)}
 
 
 def _is_continued(item: Any) -> bool:
-    return not is_chat(item) or as_messages(item)[-1]["role"] == "assistant"
+    return not is_chat(item) or plain_data(item[-1])["role"] == "assistant"
 
 
 def _whole(item: Any, text: str) -> Any:
@@ -167,5 +174,5 @@ def _whole(item: Any, text: str) -> Any:
         return as_text(item) + text  # type: ignore[operator]
     if not _is_continued(item):
         return [*item, {"role": "assistant", "content": text}]
-    last = as_messages(item)[-1]
+    last = as_messages(item[-1:])[0]
     return [*item[:-1], last | {"content": last["content"] + text}]

@@ -1,0 +1,206 @@
+"""A vision-language model as two entries: an image encoder for one tile, and a language model that takes features."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from modelport.backends.huggingface.pruning import without_unused
+from modelport.build.encoders.drawings import drawing
+from modelport.build.encoders.processor import SENTENCES
+from modelport.build.encoders.vision_language import VisionLanguageEncoder, is_image, is_text
+from modelport.build.samples.read import Sample
+from modelport.build.sources.source import EntrySamples
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.gate import Gate
+from modelport.runtime.core.tensors import Tensors
+from modelport.runtime.core.tolerance import compare_exactly
+from modelport.runtime.generation.images import PromptImages, tiles_of
+from modelport.runtime.generation.rules import (
+    FORWARD,
+    IDS,
+    IMAGE_EMBEDS,
+    IMAGE_ENCODER,
+    IMAGE_SIZES,
+    LOGITS,
+    MASK,
+    PIXELS,
+    ImageTokens,
+)
+
+_EXAMPLE_SIZE = 130, 517  # A wide image has few tiles, and padding where there is any.
+_OTHER_SIZES = (31, 31), (421, 97)
+_PROBED_IMAGES = 3
+_COMPARED = 4  # Of the example's last positions.
+
+
+class SplicedLanguageModel(torch.nn.Module):
+    """An image token whose `image_embeds` are all zeros keeps its own embedding, as one that is generated does."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.config, self.training = model, model.config, False
+
+    def forward(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, image_embeds: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        embeds = self.embed(input_ids, image_embeds)
+        return {LOGITS: self.model(inputs_embeds=embeds, attention_mask=attention_mask, use_cache=False).logits}
+
+    def embed(self, ids: torch.Tensor, image_embeds: torch.Tensor) -> torch.Tensor:
+        is_image = (ids == self.config.image_token_id).unsqueeze(-1) & (image_embeds != 0).any(-1, keepdim=True)
+        return torch.where(is_image, image_embeds, self.model.get_input_embeddings()(ids))
+
+
+class ImageEncoder(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.training = model, False
+
+    def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
+        features = self.features(pixel_values.reshape(1, *pixel_values.shape[1:]))  # It takes one tile.
+        return {IMAGE_EMBEDS: features.reshape(1, -1, features.shape[-1])}
+
+    def features(self, tile: torch.Tensor) -> torch.Tensor:
+        return _joined(self.model.get_image_features(tile))
+
+
+class ListedImageEncoder(ImageEncoder):
+    """For a model that takes a padded list of tiles, and looks at their values to tell which are real.
+
+    It looks at a constant `example`, and the tile takes that one's place at the `tower`, the first module to get it.
+    """
+
+    example: torch.Tensor
+
+    def __init__(self, model: Any, example: torch.Tensor, sizes: list[list[int]] | None = None) -> None:
+        super().__init__(model)
+        self.register_buffer("example", example)
+        self.more = {IMAGE_SIZES: sizes} if sizes else {}
+        calls = _calls_in(model, self._call_on_example)
+        self.tower = next(path for path, shapes in calls if (example.shape[1], *example.shape[2:]) in shapes)
+        self.projector = [path for path, _ in calls if path.count(".") == self.tower.count(".")][-1]
+
+    def _call_on_example(self) -> Any:
+        return self.model.get_image_features(self.example, **self.more)
+
+    def features(self, tile: torch.Tensor) -> torch.Tensor:
+        with self._giving_tower(tile):
+            return _joined(self._call_on_example())
+
+    def _giving_tower(self, tile: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+        def swap(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return ((tile, *args[1:]), kwargs) if args else (args, kwargs | {PIXELS: tile})
+
+        tower = self.model.get_submodule(self.tower)
+        hook: contextlib.AbstractContextManager[object] = tower.register_forward_pre_hook(swap, with_kwargs=True)
+        return hook
+
+
+class _Projected(Exception):
+    """Ends a call, with the projector's output."""
+
+
+class UnpackedImageEncoder(ListedImageEncoder):
+    """For a model that packs all the features of an image into lines. It gives a tile's, and what ends a line."""
+
+    def features(self, tile: torch.Tensor) -> torch.Tensor:
+        def stop(_: Any, __: Any, output: torch.Tensor) -> None:
+            raise _Projected(output)
+
+        try:
+            with self._giving_tower(tile), self.model.get_submodule(self.projector).register_forward_hook(stop):
+                self._call_on_example()
+        except _Projected as projected:
+            return torch.cat([projected.args[0][0], self.model.image_newline[None]])
+        raise InputError("its projector is never called")
+
+
+def _joined(output: Any) -> torch.Tensor:
+    features = getattr(output, "pooler_output", output)
+    return features if isinstance(features, torch.Tensor) else torch.cat(list(features))
+
+
+def _calls_in(model: Any, call: Callable[[], object]) -> list[tuple[str, list[tuple[int, ...]]]]:
+    """The path of each submodule that is called, with the shapes of the tensors that it is given."""
+    calls = []
+
+    def note(path: str, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls.append((path, [tuple(each.shape) for each in (*args, *kwargs.values()) if torch.is_tensor(each)]))
+
+    with contextlib.ExitStack() as hooks:
+        for path, module in model.named_modules():
+            hooks.enter_context(module.register_forward_pre_hook(functools.partial(note, path), with_kwargs=True))
+        call()
+    return calls
+
+
+def takes_images(model: Any) -> bool:
+    """Whether it is a language model whose prompts have tokens that stand for images."""
+    has_features = hasattr(model.base_model, "get_image_features") and not model.config.is_encoder_decoder
+    return has_features and getattr(model.config, "image_token_id", None) is not None
+
+
+def split(model: Any, encoder: VisionLanguageEncoder) -> tuple[SplicedLanguageModel, ImageEncoder, ImageTokens]:
+    """Raises unless the two entries give the scores of the model's own `forward` for an image."""
+    inputs = encoder.prompt([drawing(0, *_EXAMPLE_SIZE)], "What is this?")
+    shapes = {encoder.tiles(drawing(0, *size)).shape[1:] for size in _OTHER_SIZES} if inputs[PIXELS].ndim > 3 else {}
+    if shapes != {tile_shape := inputs[PIXELS].shape[-3:]}:
+        raise InputError("its processor does not cut images into tiles of one size")
+    language, (vision, grids) = SplicedLanguageModel(model), _image_encoder(model.base_model, inputs, encoder)
+    tile = torch.from_numpy(tiles_of(inputs[PIXELS], tile_shape)[:1])
+    vision.model = _lighter(vision, 1, tile)
+    _, features, width = vision(tile)[IMAGE_EMBEDS].shape
+    tokens = ImageTokens(model.config.image_token_id, tile_shape, features, width, grids)
+
+    def encode(given: Tensors) -> Tensors:
+        return {IMAGE_EMBEDS: vision(torch.from_numpy(given[PIXELS]))[IMAGE_EMBEDS].numpy()}
+
+    embeds = PromptImages(encode, tokens, inputs[IDS], inputs).embeds(np.arange(1), 0, inputs[IDS].shape[1])
+    spliced = [torch.from_numpy(each) for each in (inputs[IDS], inputs[MASK], embeds)]
+    language.model = _lighter(language, 2, *(each[:, :1] for each in spliced))
+    own = model(**{name: torch.from_numpy(array) for name, array in inputs.items()}, use_cache=False).logits
+    if compare_exactly(own[:, -_COMPARED:].numpy(), language(*spliced)[LOGITS][:, -_COMPARED:].numpy(), Gate()):
+        raise InputError("it does more with an image than to put each tile's features in the place of tokens")
+    encoder.width = width
+    return language, vision, tokens
+
+
+def entry_samples(encoder: VisionLanguageEncoder, tokens: ImageTokens) -> dict[str, EntrySamples]:
+    """The made-up sentences have a few image tokens, with noise for features."""
+    random, sentences = np.random.default_rng(0), []
+    for sentence in SENTENCES:
+        ids = np.insert(encoder.parts["text"](sentence)[IDS], 1, [tokens.token] * 2)[None]
+        embeds = random.standard_normal((*ids.shape, tokens.width), np.float32) * (ids == tokens.token)[..., None]
+        sentences.append(Sample("a built-in sentence", "arrays", {IDS: ids, IMAGE_EMBEDS: embeds}))
+    drawings = [Sample("a drawing", "image", drawing(seed, 90, 400)) for seed in range(_PROBED_IMAGES)]
+    return {FORWARD: EntrySamples(is_text, sentences), IMAGE_ENCODER: EntrySamples(is_image, drawings, _PROBED_IMAGES)}
+
+
+def _image_encoder(
+    base: Any, inputs: Tensors, encoder: VisionLanguageEncoder
+) -> tuple[ImageEncoder, tuple[tuple[int, int], ...]]:
+    """With the grids of a model that packs its features."""
+    pixels = torch.from_numpy(inputs[PIXELS])
+    if pixels.ndim == 4:
+        return ImageEncoder(base), ()
+    if getattr(base, "image_newline", None) is None:
+        return ListedImageEncoder(base, torch.ones_like(pixels[:1, :1])), ()
+    high, wide = pixels.shape[-2:]
+    grids = tuple((height // high, width // wide) for height, width in base.config.image_grid_pinpoints)
+    smallest = torch.from_numpy(encoder.tiles(drawing(0, 1, 1)))
+    return UnpackedImageEncoder(base, torch.ones_like(smallest)[None], [[1, 1]]), grids
+
+
+def _lighter(entry: Any, depth: int, *inputs: torch.Tensor) -> Any:
+    """The entry's model with only what it uses, unless its code also looks at the rest."""
+    whole = entry.model
+    try:
+        entry.model = without_unused(whole, lambda: entry(*inputs), depth)
+        entry(*inputs)
+    except AttributeError:
+        return whole
+    return entry.model

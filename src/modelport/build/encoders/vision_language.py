@@ -1,0 +1,86 @@
+"""Turn images and text into the inputs of a vision-language model, and of each of its two entries."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from modelport.build.encoders.processor import ProcessorEncoder
+from modelport.build.samples.read import Sample
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.signature import Signature
+from modelport.runtime.core.tensors import Array, Tensors, as_array
+from modelport.runtime.generation.images import tiles_of
+from modelport.runtime.generation.rules import IDS, IMAGE_EMBEDS, MASK, PIXELS
+from modelport.runtime.tasks.image_chat import user_turn
+from modelport.runtime.tasks.images import as_image
+from modelport.runtime.tasks.record import Medium
+
+
+def is_image(sample: Sample) -> bool:
+    """Also one of Pillow's that a Python caller gave."""
+    return sample.kind == "image" or hasattr(sample.data, "getpixel")
+
+
+def is_text(sample: Sample) -> bool:
+    return not is_image(sample)
+
+
+class TextOnlyEncoder(ProcessorEncoder):
+    """For the language model alone. Its `problem` says why it takes no images."""
+
+    def encode(self, sample: Sample, parameters: Sequence[str], declared: Signature | None) -> Any:
+        return self.dummy_samples() if is_image(sample) else super().encode(sample, parameters, declared)
+
+    def dummy_samples(self) -> list[Sample]:
+        raise InputError(f"{self.problem} To export its language model alone, give texts as --samples.")
+
+
+class VisionLanguageEncoder(ProcessorEncoder):
+    """`width` is that of the model's embeddings. `input_names` are all that the processor has given so far."""
+
+    width = 0
+    input_names: frozenset[str] = frozenset()
+
+    @property
+    def medium(self) -> Medium:
+        return "text"
+
+    @property
+    def marker(self) -> str:
+        """What stands for an image in a text, until the processor expands it."""
+        return str(self._processor.image_token)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._processor.chat_template)
+
+    def encode(self, sample: Sample, parameters: Sequence[str], declared: Signature | None) -> Any:
+        if PIXELS in parameters:
+            return {PIXELS: self.tiles(as_image(sample.data))[-1:]} if is_image(sample) else sample.data
+        given = super().encode(sample, parameters, declared)
+        if not isinstance(given, Mapping) or IDS not in given:
+            raise InputError(f'{sample.name} has no "{IDS}". Give images, texts, or the tokenizer\'s outputs.')
+        ids = as_array(given[IDS])
+        embeds = given.get(IMAGE_EMBEDS, np.zeros((*ids.shape, self.width), np.float32))
+        return {IDS: ids, MASK: given.get(MASK, np.ones_like(ids)), IMAGE_EMBEDS: embeds}
+
+    def tiles(self, image: Any) -> Array:
+        pixels = self.for_text([image], self.marker)[PIXELS]
+        return tiles_of(pixels, pixels.shape[-3:])
+
+    def prompt(self, images: Sequence[Any], question: str) -> Tensors:
+        if self.has_chat_template:
+            return self.for_chat(user_turn(images, question))
+        return self.for_text(images, f"{self.marker * len(images)} {question}")
+
+    def for_chat(self, messages: Sequence[Any]) -> Tensors:
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        return self._as_arrays(self._processor.apply_chat_template(messages, **options))
+
+    def for_text(self, images: Sequence[Any], text: str, **options: Any) -> Tensors:
+        return self._as_arrays(self._processor(images=[list(images)], text=[text], return_tensors="pt", **options))
+
+    def _as_arrays(self, encoded: Mapping[str, Any]) -> Tensors:
+        self.input_names |= set(encoded)
+        return {name: as_array(value) for name, value in encoded.items()}

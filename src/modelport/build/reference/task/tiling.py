@@ -1,0 +1,129 @@
+"""Find the tiling that does what a vision-language model's processor does, and hold whole chats to that processor."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelport.build.encoders.drawings import drawing
+from modelport.build.encoders.vision_language import VisionLanguageEncoder
+from modelport.build.reference.task.proposals import are_same_pixels, image_preprocessings
+from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.tensors import Array
+from modelport.runtime.generation.images import tiles_of
+from modelport.runtime.generation.rules import IDS, PIXELS, GenerationConfig, ImageTokens
+from modelport.runtime.tasks.chat import ChatTemplate
+from modelport.runtime.tasks.image_chat import ImageChatEncoder, grid_name, user_turn
+from modelport.runtime.tasks.images import ImageReader
+from modelport.runtime.tasks.record import PROCESSOR, Placeholder, Tiling
+from modelport.runtime.tasks.tiling import cut, grid_of
+
+_SIZES = ((203, 310), (333, 250), (97, 97), (140, 601), (7, 900), (1301, 1050))
+_MOST_ALONG = 40  # Tiles along one side.
+
+
+def find_tiling(encoder: VisionLanguageEncoder, config: GenerationConfig, tokenizer: Any, assets: Path) -> Tiling:
+    """`tokenizer` is the bundle's own. Raises InputError if no tiling fits."""
+    tokens = config.images
+    assert tokens is not None
+    if not encoder.has_chat_template:
+        raise InputError("its processor has no chat template")
+    images = [drawing(seed, *size) for seed, size in enumerate(_SIZES)]
+    wanted = [encoder.tiles(image) for image in images]
+    for tiling in _proposals(encoder.parts["image"], tokens):
+        if all(_cuts_alike(tiling, image, tiles) for image, tiles in zip(images, wanted, strict=True)):
+            break
+    else:
+        raise InputError(f"modelport cannot do what {type(encoder.parts['image']).__name__} does by itself")
+    examples = _image_for_each_grid(tiling)
+    placeholders = {name: _placeholder(encoder, tokenizer, tokens, image) for name, image in examples.items()}
+    tiling = dataclasses.replace(tiling, marker=encoder.marker, placeholders=placeholders)
+    template, unbounded = ChatTemplate(assets / PROCESSOR), dataclasses.replace(config, context=None)
+    for variant in (tiling, dataclasses.replace(tiling, first_tokens=_first_tokens(encoder, tokens))):
+        ours = ImageChatEncoder(template, tokenizer, variant, unbounded)
+        if all(_prompts_alike(ours, encoder, variant, chat) for chat in _chats(images)):
+            return variant
+    raise InputError("its chat template gives other inputs than in transformers")
+
+
+def _proposals(part: Any, tokens: ImageTokens) -> Iterator[Tiling]:
+    """By the processor's settings. With torchvision, it may take the bicubic filter for Lanczos."""
+    stated = list(image_preprocessings(part))
+    for each in (*stated, *(dataclasses.replace(each, resample=3) for each in stated if each.resample == 1)):
+        tile = dataclasses.replace(each, size=tokens.tile[1:], short=None, long=None, crop=None)
+        if tokens.grids:
+            yield Tiling(tile, "best_fit", grids=tokens.grids)
+        if each.long and not each.short:
+            yield Tiling(tile, "longest_edge", longest_edge=each.long)
+        if most := getattr(part, "max_patches", None):
+            yield Tiling(tile, "aspect_ratio", grids=_grids_between(getattr(part, "min_patches", 1), most))
+        yield from (Tiling(each), Tiling(tile))
+        colour = getattr(part, "background_color", None) or [int(255 * mean) for mean in each.mean]
+        fill: Any = tuple(np.resize(colour, 3).tolist())
+        yield Tiling(each, fill=fill)
+        yield Tiling(tile, fill=fill, least_side=getattr(part, "min_size", 1))
+
+
+def _grids_between(least: int, most: int) -> tuple[tuple[int, int], ...]:
+    """Those with fewer tiles come first, and then those with fewer columns."""
+    counts = range(1, most + 1)
+    grids = [(rows, columns) for rows in counts for columns in counts if least <= rows * columns <= most]
+    return tuple(sorted(grids, key=lambda grid: (grid[0] * grid[1], grid[1])))
+
+
+def _cuts_alike(tiling: Tiling, image: Any, wanted: Array) -> bool:
+    try:
+        got = [row.inputs[PIXELS] for row in ImageReader(tiling.tile, PIXELS).read(cut(tiling, image))]
+    except InputError:
+        return False
+    return len(got) == len(wanted) and all(map(are_same_pixels, got, wanted, itertools.repeat(tiling.tile)))
+
+
+def _image_for_each_grid(tiling: Tiling) -> dict[str, Any]:
+    """The smallest of many sizes that is cut into each."""
+    high, wide = tiling.tile.size or (1, 1)
+    counts = itertools.product(range(1, _MOST_ALONG + 1), repeat=2)
+    sizes = [
+        (int(rows * high * share), int(columns * wide * share)) for rows, columns in counts for share in (0.3, 0.75, 1)
+    ]
+    sizes = sorted({(max(height, 2), max(width, 2)) for height, width in sizes}, key=np.prod, reverse=True)
+    smallest = {grid_name(grid_of(tiling, *size)): size for size in sizes}
+    return {name: drawing(0, *size) for name, size in smallest.items()}
+
+
+def _placeholder(encoder: VisionLanguageEncoder, tokenizer: Any, tokens: ImageTokens, image: Any) -> Placeholder:
+    ids = encoder.for_text([image], encoder.marker, add_special_tokens=False)[IDS][0].tolist()
+    pieces, repeats = [], []
+    for is_image, run in itertools.groupby(ids, lambda token: token == tokens.token):
+        some = list(run)
+        repeats += [len(some)] * is_image
+        pieces.append(tokenizer.decode(some[:1] if is_image else some, skip_special_tokens=False))
+    return Placeholder("".join(pieces), tuple(repeats))
+
+
+def _first_tokens(encoder: VisionLanguageEncoder, tokens: ImageTokens) -> tuple[int, ...]:
+    """What the tokenizer puts before any text."""
+    tokenizer = encoder.parts["text"]
+    ids = tokenizer(tokenizer.convert_ids_to_tokens(tokens.token))[IDS]
+    return tuple(ids[: ids.index(tokens.token)])
+
+
+def _chats(images: Sequence[Any]) -> Iterator[list[dict[str, Any]]]:
+    answer = {"role": "assistant", "content": [{"type": "text", "text": "Yes."}]}
+    (shown_last,) = user_turn(images[2], " And\nthis? ")
+    shown_last["content"].reverse()
+    yield user_turn([], "Is 2 < 3? Sag's mir.")
+    yield from (user_turn(image, "What is this?") for image in images[3:])
+    yield [*user_turn(images[:2], "Are they alike?"), answer, shown_last]
+
+
+def _prompts_alike(ours: ImageChatEncoder, theirs: VisionLanguageEncoder, tiling: Tiling, chat: Sequence[Any]) -> bool:
+    got, wanted = ours.encode(chat, {}), theirs.for_chat(chat)
+    if not np.array_equal(got[IDS], wanted[IDS]):
+        return False
+    return PIXELS not in got or are_same_pixels(
+        got[PIXELS], tiles_of(wanted[PIXELS], got[PIXELS].shape[1:]), tiling.tile
+    )

@@ -1,0 +1,98 @@
+"""A chat with images, as the inputs of a vision-language model."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from modelport.runtime.core.errors import ContextError, InputError
+from modelport.runtime.core.interruption import check_wanted
+from modelport.runtime.core.tensors import Tensors
+from modelport.runtime.generation.images import unpadded_order
+from modelport.runtime.generation.rules import IDS, IMAGE_SIZES, PIXELS, GenerationConfig
+from modelport.runtime.tasks.chat import IMAGE_TYPES, ChatTemplate, as_messages, is_chat
+from modelport.runtime.tasks.chat_tokens import ChatEncoder
+from modelport.runtime.tasks.images import ImageReader, as_image
+from modelport.runtime.tasks.record import Tiling
+from modelport.runtime.tasks.tiling import Grid, cut, grid_of
+
+_IMAGE_KEYS = ("image", "image_url", "path", "url")
+
+
+def user_turn(images: Any, text: str) -> list[dict[str, Any]]:
+    """A chat in which the user shows an image, or a list of them, and says this."""
+    shown = [{"type": "image", "image": each} for each in (images if isinstance(images, list | tuple) else [images])]
+    return [{"role": "user", "content": [*shown, {"type": "text", "text": text}]}]
+
+
+def change_images(chat: Any, change: Callable[[Any], Any]) -> Any:
+    """The chat with what `change` makes of each image, which transformers' and OpenAI's parts hold in several ways."""
+
+    def part_of(part: Any) -> Any:
+        if not (isinstance(part, Mapping) and part.get("type") in IMAGE_TYPES):
+            return part
+        image = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+        if (image := image.get("url") if isinstance(image, Mapping) else image) is None:
+            raise InputError(f'{reprlib.repr(part)} has no image. Write {{"type": "image", "image": ...}}.')
+        return {"type": "image", "image": change(image)}
+
+    def message_of(message: Any) -> Any:
+        has_parts = isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple)
+        return {**message, "content": [part_of(part) for part in message["content"]]} if has_parts else message
+
+    return [message_of(message) for message in chat] if is_chat(chat) else chat
+
+
+def take_images(chat: Any) -> tuple[Any, list[Any]]:
+    """The chat without its images, whose parts stay, and those images."""
+    images: list[Any] = []
+    return change_images(chat, images.append), images
+
+
+def grid_name(grid: Grid) -> str:
+    return f"{grid[0]}x{grid[1]}"
+
+
+class ImageChatEncoder:
+    def __init__(self, template: ChatTemplate, tokenizer: Any, tiling: Tiling, config: GenerationConfig) -> None:
+        assert config.images is not None
+        self._tiling, self._tokens, self._context = tiling, config.images, config.context
+        self._text = ChatEncoder(template, tokenizer, (tiling.marker, tokenizer.id_to_token(config.images.token)))
+        self._reader = ImageReader(tiling.tile, PIXELS)
+
+    def encode(self, chat: Any, variables: Mapping[str, Any]) -> Tensors:
+        chat, images = take_images(chat)
+        messages = as_messages(chat, has_parts=True)
+        tiles, sizes, placeholders, counts = list[Any](), list[tuple[int, int]](), list[str](), list[int]()
+        for given in images:
+            check_wanted()
+            image = as_image(given)
+            sizes.append((image.height, image.width))
+            placeholder, own = self.placeholder_for(*sizes[-1])
+            placeholders.append(placeholder)
+            counts += own
+            if sum(counts) >= (self._context or np.inf):
+                raise ContextError(
+                    f"The first {len(sizes)} images take {sum(counts):,} tokens, and the model's context is "
+                    f"{self._context:,}. Give fewer."
+                )
+            tiles += [row.inputs[PIXELS] for row in self._reader.read(cut(self._tiling, image))]
+        ids = np.array(self._text.encode(messages, variables, placeholders), np.int64)
+        if tuple(ids[: len(self._tiling.first_tokens)]) != self._tiling.first_tokens:
+            ids = np.concatenate([self._tiling.first_tokens, ids])
+        repeats = np.ones_like(ids)
+        if (found := int((ids == self._tokens.token).sum())) != len(counts):
+            raise InputError(f"The prompt has {found} image token(s), and {len(counts)} belong to images. Reword it.")
+        repeats[ids == self._tokens.token] = counts
+        pixels = {PIXELS: np.stack(tiles), IMAGE_SIZES: np.array(sizes)} if tiles else {}
+        return {IDS: ids.repeat(repeats)[None]} | pixels
+
+    def placeholder_for(self, height: int, width: int) -> tuple[str, list[int]]:
+        """The text for an image of this size, and how many times each image token in it is to be repeated."""
+        grid = grid_of(self._tiling, height, width)
+        if (placeholder := self._tiling.placeholders.get(grid_name(grid))) is None:
+            raise InputError(f"The model's processor takes no image of {width} by {height}. Crop it.")
+        if self._tokens.grids:
+            return placeholder.text, [len(unpadded_order(self._tokens, grid, height, width))]
+        return placeholder.text, list(placeholder.repeats)

@@ -1,0 +1,94 @@
+"""Cut an image into the tiles that a vision-language model's image encoder takes, with Pillow alone."""
+
+import math
+from typing import Any
+
+from modelport.runtime.generation.images import best_fitting_grid
+from modelport.runtime.tasks.images import check_pixels
+from modelport.runtime.tasks.record import Tiling
+from modelport.runtime.tasks.resizing import resized
+
+Grid = tuple[int, int]  # Rows and columns.
+
+
+def grid_of(tiling: Tiling, height: int, width: int) -> Grid:
+    if tiling.rule == "single":
+        return 1, 1
+    if tiling.rule == "longest_edge":
+        return _covering_grid(tiling, *_scaled(tiling, height, width))
+    if tiling.rule == "best_fit":
+        return best_fitting_grid(tiling.grids, _tile_size(tiling), height, width)
+    return _closest_grid(tiling, height, width)
+
+
+def cut(tiling: Tiling, image: Any) -> list[Any]:
+    """The tiles, line by line. A thumbnail of the whole goes with several: first by "best_fit", and otherwise last."""
+    if tiling.rule == "single":
+        return [_squared(tiling, image) if tiling.fill else image]
+    (rows, columns), (high, wide) = grid_of(tiling, image.height, image.width), _tile_size(tiling)
+    whole = rows * high, columns * wide
+    if tiling.rule == "longest_edge":
+        image = canvas = _resized(tiling, _resized(tiling, image, *_scaled(tiling, image.height, image.width)), *whole)
+    elif tiling.rule == "best_fit":
+        scale = min(whole[0] / image.height, whole[1] / image.width)
+        sides = (min(math.ceil(side * scale), most) for side, most in zip(image.size[::-1], whole, strict=True))
+        canvas = _centered(_resized(tiling, image, *sides), *whole, (0, 0, 0))
+    else:
+        canvas = _resized(tiling, image, *whole)
+    corners = [(column * wide, row * high) for row in range(rows) for column in range(columns)]
+    tiles = [canvas.crop((left, top, left + wide, top + high)) for left, top in corners]
+    if tiling.rule == "best_fit":
+        return [_resized(tiling, image, high, wide), *tiles]
+    return [*tiles, _resized(tiling, image, high, wide)] if tiles[1:] else tiles
+
+
+def _tile_size(tiling: Tiling) -> tuple[int, int]:
+    assert tiling.tile.size is not None
+    return tiling.tile.size
+
+
+def _scaled(tiling: Tiling, height: int, width: int) -> tuple[int, int]:
+    """With the long side at the longest edge, and the short one even."""
+    edge, ratio = tiling.longest_edge, width / height
+    short = int(edge / ratio) if width >= height else int(edge * ratio)
+    short = max(1, short + short % 2)
+    return (short, edge) if width >= height else (edge, short)
+
+
+def _covering_grid(tiling: Tiling, height: int, width: int) -> Grid:
+    """The long side grows to whole tiles, the short one with it, and then that grows to whole tiles too."""
+    side, ratio = _tile_size(tiling)[0], width / height
+    along = math.ceil(max(height, width) / side)
+    across = math.ceil(int(along * side / ratio if width >= height else along * side * ratio) / side)
+    return (max(1, across), along) if width >= height else (along, max(1, across))
+
+
+def _closest_grid(tiling: Tiling, height: int, width: int) -> Grid:
+    """By its aspect ratio. Of equals a later one is taken, if the image has half as many pixels as that."""
+    best, least, tile = (1, 1), math.inf, math.prod(_tile_size(tiling))
+    for rows, columns in tiling.grids:
+        distance = abs(width / height - columns / rows)
+        if distance < least or (distance == least and 2 * height * width > rows * columns * tile):
+            best, least = (rows, columns), distance
+    return best
+
+
+def _squared(tiling: Tiling, image: Any) -> Any:
+    assert tiling.fill is not None
+    if tiling.least_side:
+        scale = _tile_size(tiling)[0] / max(image.size)
+        image = _resized(tiling, image, *(max(round(side * scale), tiling.least_side) for side in image.size[::-1]))
+    return _centered(image, max(image.size), max(image.size), tiling.fill)
+
+
+def _centered(image: Any, height: int, width: int, fill: tuple[int, ...]) -> Any:
+    from PIL import Image
+
+    check_pixels(image, height, width)
+    canvas = Image.new("RGB", (width, height), fill)
+    canvas.paste(image, ((width - image.width) // 2, (height - image.height) // 2))
+    return canvas
+
+
+def _resized(tiling: Tiling, image: Any, height: int, width: int) -> Any:
+    return resized(image, height, width, tiling.tile.resample)
