@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from modelport.cli.output import json_text
 from modelport.runtime.cli.output import say, warn
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.model.load import LoadedModel, open_predictor
+from modelport.runtime.tasks.image_chat import user_turn
+from modelport.runtime.tasks.kinds.generate import QUESTION, with_question
 from modelport.runtime.tasks.plain import json_bytes
 from modelport.runtime.tasks.predictor import TaskPredictor
 
@@ -18,16 +21,22 @@ _AT_A_TIME = 256
 _FIRST_OF_PAIR = {"rerank": "a query and then passages", "answer": "a question and then contexts"}
 
 
-def print_answers(model: LoadedModel, given: Sequence[str], options: dict[str, Any], as_json: bool, chat: bool) -> None:
+def print_answers(
+    model: LoadedModel, given: Sequence[str], options: dict[str, Any], as_json: bool, chat: bool, images: Sequence[Path]
+) -> None:
     predictor = open_predictor(model)
-    if predictor.record.medium == "text":
+    options = with_question(predictor.record, options)
+    if images and (QUESTION in options or not predictor.record.tiling):
+        raise InputError("--image is for a vision-language model, with a question as the input. Drop it, or --prompt.")
+    if predictor.record.medium == "text" and QUESTION not in options:
         check_texts(given)
     task, words = predictor.record.name, with_stdin(given)
     if chat and not predictor.continues_prompt:
         raise InputError("--chat is for a language model. Drop it.")
     if predictor.continues_prompt:
         for word in words:
-            _print_reply(predictor, word, options, as_json, chat)
+            item: Any = [{"role": "user", "content": word}] if chat and QUESTION not in options else word
+            _print_reply(predictor, word, user_turn(list(map(str, images)), word) if images else item, options, as_json)
         return
     if task in _FIRST_OF_PAIR and len(given) < 2 and "-" not in given:
         raise InputError(f"This model takes {_FIRST_OF_PAIR[task]}. Give at least two inputs.")
@@ -47,13 +56,14 @@ def print_answers(model: LoadedModel, given: Sequence[str], options: dict[str, A
                 say(f"{shown}: {_describe(answer.value)}")
 
 
-def _print_reply(predictor: TaskPredictor, text: str, options: dict[str, Any], as_json: bool, chat: bool) -> None:
-    item = [{"role": "user", "content": text}] if chat else text
+def _print_reply(predictor: TaskPredictor, text: str, item: Any, options: dict[str, Any], as_json: bool) -> None:
+    """The `item` is what the model is given for the input `text`."""
     if as_json:
         _print_json_line(text, predictor.answers([item], options)[0].value)
         return
     reply = predictor.reply(item, options)
-    for piece in itertools.chain([] if chat else [text], reply, "\n"):
+    start = f"{text}:" if QUESTION in options else text if item is text else ""
+    for piece in itertools.chain([start], reply, "\n"):
         say(piece, end="")
     if reply.is_cut and "max_new_tokens" not in options:
         warn(f"The text was cut after {reply.new_tokens} tokens. --max-new-tokens sets the limit.")

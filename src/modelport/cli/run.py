@@ -41,13 +41,19 @@ def run(
     chat: Annotated[
         bool, Option("--chat", help="Answer each input as a user's message, by the chat template.")
     ] = False,
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Show a vision-language model this image with each input.")
+    ] = None,
     language: Annotated[
         str | None, Option(metavar="CODE", help="The language that is spoken. Default: detect it.")
     ] = None,
     timestamps: Annotated[bool, Option("--timestamps", help="Print when each part of a transcript is spoken.")] = False,
     word_timestamps: Annotated[bool, Option("--word-timestamps", help="Tell when each word is spoken.")] = False,
     prompt: Annotated[
-        str | None, Option(metavar="TEXT", help="Names and terms for a transcript, or an embedder's prompt.")
+        str | None,
+        Option(
+            metavar="TEXT", help="A transcript's names and terms, an embedder's prompt, or a question about images."
+        ),
     ] = None,
     no_vad_filter: Annotated[
         bool, Option("--no-vad-filter", help="Transcribe all of a recording, with exactly transformers' tokens.")
@@ -69,6 +75,7 @@ def run(
     """Print a bundle's answer to each INPUT, answer a whole table or folder, or run it on --samples.
 
     A language model's text is printed as it is generated.
+    A vision-language model takes questions about each --image, or images with a --prompt.
     A reranker takes a query and then passages, and a model that answers takes a question and then contexts.
 
     With INPUT, OUT is subtitles (.srt, .vtt), or the image with its boxes or masks (.png, .jpg, .webp).
@@ -87,6 +94,8 @@ def run(
         raise InputError('Give either inputs, as in: run BUNDLE "a sentence", or --input TABLE, or --samples PATH.')
     if table is None and (ray is not None or file_column or answer_column):
         raise InputError("--ray, --file-column and --answer-column are for --input. Drop them.")
+    if image and (not given or output):
+        raise InputError('--image goes with a question to print the answer to, as in: run BUNDLE --image a.jpg "Who?"')
     if samples is None and (entry or sample_rate):
         raise InputError("--entry and --sample-rate are for --samples. Drop them.")
     asked: dict[str, Any] = {
@@ -130,7 +139,7 @@ def run(
     if output:
         write_answers(open_predictor(model), list(with_stdin(given or ())), options, output, force)
     else:
-        print_answers(model, given or (), options, as_json, chat)
+        print_answers(model, given or (), options, as_json, chat, image or ())
 
 
 def _run_table(job: "InferenceJob", ray: str | None, as_json: bool) -> None:

@@ -17,6 +17,7 @@ LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "n
 VISION = LAYERS | {"image_size": 32, "patch_size": 8, "initializer_range": 0.2}
 CLIP, SIGLIP = (VISION | {"model_type": f"{name}_vision_model"} for name in ("clip", "siglip"))
 FAMILIES = {}
+WITH_VIDEO = ["internvl", "smolvlm"]  # Their processors need torchvision.
 
 
 def family(make):
@@ -68,7 +69,9 @@ def llava():
 @family
 def llava_next():
     grids = [[32, 64], [64, 32], [64, 64], [96, 32], [32, 96]]
-    images = transformers.LlavaNextImageProcessor(size={"shortest_edge": 32}, crop_size=SQUARE, image_grid_pinpoints=grids)
+    images = transformers.LlavaNextImageProcessor(
+        size={"shortest_edge": 32}, crop_size=SQUARE, image_grid_pinpoints=grids
+    )
     processor = clip_processor(transformers.LlavaNextProcessor, images)
     return config("llava_next", processor, CLIP, "mistral", None, {"sliding_window": None}, image_grid_pinpoints=grids)
 
@@ -89,6 +92,103 @@ def aya_vision():
     return config("aya_vision", processor, SIGLIP, "cohere2", "<|IMG_PATCH|>", **settings)
 
 
+@family
+def vipllava():
+    images = transformers.LlavaImageProcessor(size={"shortest_edge": 32}, crop_size=SQUARE, do_pad=True)
+    return config("vipllava", clip_processor(transformers.LlavaProcessor, images), CLIP, vision_feature_layer=[-2, 2])
+
+
+@family
+def deepseek_vl():
+    images = transformers.DeepseekVLImageProcessor(size=SQUARE, min_size=4)
+    processor = transformers.DeepseekVLProcessor(images, tokenizer(), num_image_tokens=16, **template())
+    return config("deepseek_vl", processor, SIGLIP | {"vision_use_head": False})
+
+
+@family
+def janus():
+    words = tokenizer(boi_token="<boi>", eoi_token="<eoi>")
+    images = transformers.JanusImageProcessor(size=SQUARE, min_size=4, **NORMAL)
+    processor = transformers.JanusProcessor(images, words, num_image_tokens=16, **template())
+    sizes = {"embed_dim": 4, "num_embeddings": 8, "latent_channels": 4, "base_channels": 32, "channel_multiplier": [1]}
+    vq = sizes | {"projection_dim": 32, "image_token_embed_dim": 32, "num_res_blocks": 1}
+    return config("janus", processor, VISION | {"projection_dim": 32}, vq_config=vq)
+
+
+@family
+def got_ocr2():
+    images = transformers.GotOcr2ImageProcessor(size={"height": 256, "width": 256})
+    words = tokenizer("<|im_start|>", "<|im_end|>", "<img>", "</img>", "<imgpad>")
+    sizes = {"image_size": 256, "patch_size": 4, "output_channels": 8, "mlp_dim": 32, "global_attn_indexes": []}
+    return config("got_ocr2", transformers.GotOcr2Processor(images, words), VISION | sizes, "qwen2", "<imgpad>")
+
+
+@family
+def ovis2():
+    marks = ["<IMG_START>", "<IMG_ATOM>", "<IMG_COL>", "<IMG_ROW>", "<IMG_END>", "<IMG_GRID>"]
+    words = tokenizer(*marks)
+    images = transformers.Ovis2ImageProcessor(size=SQUARE, max_patches=4, crop_to_patches=True)
+    processor = transformers.Ovis2Processor(images, words, image_seq_length=16, **template())
+    indicators = words.convert_tokens_to_ids([mark for mark in marks if mark != "<IMG_ATOM>"])
+    settings = {"visual_indicator_token_ids": indicators, "hidden_size": 32, "vocab_size": len(words)}
+    return config("ovis2", processor, VISION | {"vocab_size": 40}, "qwen2", "<IMG_ATOM>", **settings)
+
+
+@family
+def gemma3():
+    words = tokenizer(boi_token="<boi>", eoi_token="<eoi>")
+    images = transformers.Gemma3ImageProcessor(size=SQUARE)
+    processor = transformers.Gemma3Processor(images, words, image_seq_length=4, **template("<boi>"))
+    layers = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+    return config("gemma3", processor, SIGLIP, "gemma3_text", None, layers, mm_tokens_per_image=4)
+
+
+@family
+def paligemma():
+    images = transformers.SiglipImageProcessor(size=SQUARE, image_seq_length=16)
+    processor = transformers.PaliGemmaProcessor(images, tokenizer())
+    return config("paligemma", processor, SIGLIP | {"vision_use_head": False}, "gemma", projection_dim=32)
+
+
+@family
+def mistral3():
+    images = transformers.PixtralImageProcessor(size={"longest_edge": 64}, patch_size={"height": 8, "width": 8})
+    words = tokenizer("[IMG_BREAK]", "[IMG_END]")
+    processor = transformers.PixtralProcessor(images, words, 8, 2, image_token="<image>", **template())
+    vision = VISION | {"model_type": "pixtral", "image_size": 64, "head_dim": 8}
+    return config("mistral3", processor, vision, "mistral", None, {"sliding_window": None})
+
+
+@family
+def internvl():
+    words = tokenizer(
+        start_image_token="<img>", end_image_token="</img>", context_image_token="<ctx>", video_token="<v>"
+    )
+    images, videos = (
+        transformers.GotOcr2ImageProcessor(size=SQUARE, max_patches=6),
+        transformers.InternVLVideoProcessor(),
+    )
+    processor = transformers.InternVLProcessor(images, words, videos, image_seq_length=4, **template("<ctx>"))
+    return config("internvl", processor, VISION, "qwen2", "<ctx>")
+
+
+@family
+def smolvlm():
+    images = transformers.SmolVLMImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 32})
+    words, videos = tokenizer("<global-img>", "<fake_token_around_image>"), transformers.SmolVLMVideoProcessor()
+    processor = transformers.SmolVLMProcessor(images, words, videos, image_seq_len=4, **template())
+    return config("smolvlm", processor, VISION, scale_factor=2, pad_token_id=0)
+
+
+def drawn(made):
+    """Some families start a projector at zero, and then no image would matter."""
+    model = AutoModelForImageTextToText.from_config(made)
+    for weight in model.parameters():
+        if weight.ndim > 1 and weight.std() < 0.01:
+            weight.data.normal_(0, 0.2)
+    return model
+
+
 def save(name, folder):
     made, processor = FAMILIES[name]()
-    return saved(folder, AutoModelForImageTextToText.from_config, made, processor)
+    return saved(folder, drawn, made, processor)

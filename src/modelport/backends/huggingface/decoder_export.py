@@ -66,7 +66,7 @@ class WithKvCache(torch.nn.Module):
         """The head is given only the `kept` positions."""
         given = {self._cache_name: cache} | ({POSITIONS: positions} if self._takes_positions else {})
         if self.spliced and image_embeds is not None:
-            given["inputs_embeds"] = self.spliced.embed(ids, image_embeds)
+            given |= self.spliced.splice(ids, mask, image_embeds)
         else:
             given[IDS] = ids
         with self.model.get_output_embeddings().register_forward_pre_hook(

@@ -87,10 +87,10 @@ class PretrainedGenerator:
 
     def continue_spliced(self, ids: Array, image_embeds: Array, count: int) -> Array:
         options = plain_search(self.model) | {"max_new_tokens": count, "min_new_tokens": count, "use_cache": True}
-        given = torch.from_numpy(ids)
+        given, mask = torch.from_numpy(ids), torch.ones(ids.shape, dtype=torch.int64)
         with torch.no_grad():
-            embeds = SplicedLanguageModel(self.model).embed(given, torch.from_numpy(image_embeds))
-            new = self.model.generate(inputs_embeds=embeds, attention_mask=torch.ones_like(given), **options)
+            spliced = SplicedLanguageModel(self.model).splice(given, mask, torch.from_numpy(image_embeds))
+            new = self.model.generate(**spliced, attention_mask=mask, **options)
         return np.concatenate([ids, new.numpy()], 1)
 
     def transcribe(self, features: Array) -> list[tuple[int, Array]]:

@@ -1,6 +1,7 @@
 """A vision-language model as two entries: an image encoder for one tile, and a language model that takes features."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +16,7 @@ from modelport.build.encoders.vision_language import VisionLanguageEncoder, is_i
 from modelport.build.samples.read import Sample
 from modelport.build.sources.source import EntrySamples
 from modelport.runtime.core.errors import InputError
-from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.tensors import Tensors
-from modelport.runtime.core.tolerance import compare_exactly
 from modelport.runtime.generation.images import PromptImages, tiles_of
 from modelport.runtime.generation.rules import (
     FORWARD,
@@ -34,25 +33,34 @@ from modelport.runtime.generation.rules import (
 _EXAMPLE_SIZE = 130, 517  # A wide image has few tiles, and padding where there is any.
 _OTHER_SIZES = (31, 31), (421, 97)
 _PROBED_IMAGES = 3
-_COMPARED = 4  # Of the example's last positions.
+_SAME = 1e-3  # This only picks the way to split. The gate holds each artifact to the model's own generate().
 
 
 class SplicedLanguageModel(torch.nn.Module):
-    """An image token whose `image_embeds` are all zeros keeps its own embedding, as one that is generated does."""
+    """An image token whose `image_embeds` are all zeros keeps its own embedding, as one that is generated does.
+
+    `token_types` names the model's input that tells images from text, if its attention has to be told.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model, self.config, self.training = model, model.config, False
+        self.token_types: str | None = None
 
     def forward(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor, image_embeds: torch.Tensor
     ) -> dict[str, torch.Tensor]:
-        embeds = self.embed(input_ids, image_embeds)
-        return {LOGITS: self.model(inputs_embeds=embeds, attention_mask=attention_mask, use_cache=False).logits}
+        spliced = self.splice(input_ids, attention_mask, image_embeds)
+        return {LOGITS: self.model(**spliced, attention_mask=attention_mask, use_cache=False).logits}
 
-    def embed(self, ids: torch.Tensor, image_embeds: torch.Tensor) -> torch.Tensor:
+    def splice(self, ids: torch.Tensor, mask: torch.Tensor, image_embeds: torch.Tensor) -> dict[str, torch.Tensor]:
+        """What the model is given in place of these ids, which are the last positions of the mask."""
         is_image = (ids == self.config.image_token_id).unsqueeze(-1) & (image_embeds != 0).any(-1, keepdim=True)
-        return torch.where(is_image, image_embeds, self.model.get_input_embeddings()(ids))
+        spliced = {"inputs_embeds": torch.where(is_image, image_embeds, self.model.get_input_embeddings()(ids))}
+        if self.token_types:
+            seen = torch.zeros_like(mask[:, ids.shape[1] :])
+            spliced[self.token_types] = torch.cat([seen, is_image[..., 0].to(mask.dtype)], 1)
+        return spliced
 
 
 class ImageEncoder(torch.nn.Module):
@@ -163,10 +171,12 @@ def split(model: Any, encoder: VisionLanguageEncoder) -> tuple[SplicedLanguageMo
     spliced = [torch.from_numpy(each) for each in (inputs[IDS], inputs[MASK], embeds)]
     language.model = _lighter(language, 2, *(each[:, :1] for each in spliced))
     own = model(**{name: torch.from_numpy(array) for name, array in inputs.items()}, use_cache=False).logits
-    if compare_exactly(own[:, -_COMPARED:].numpy(), language(*spliced)[LOGITS][:, -_COMPARED:].numpy(), Gate()):
-        raise InputError("it does more with an image than to put each tile's features in the place of tokens")
     encoder.width = width
-    return language, vision, tokens
+    for name in (None, *(name for name in inputs if name.endswith("token_type_ids"))):
+        language.token_types = name
+        if (language(*spliced)[LOGITS] - own).norm() <= _SAME * own.norm():
+            return language, vision, dataclasses.replace(tokens, is_bidirectional=name is not None)
+    raise InputError("it does more with an image than to put each tile's features in the place of tokens")
 
 
 def entry_samples(encoder: VisionLanguageEncoder, tokens: ImageTokens) -> dict[str, EntrySamples]:

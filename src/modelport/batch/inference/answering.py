@@ -1,5 +1,6 @@
 """Answer a chunk of rows, so that a bad row gets its error and the others their answers."""
 
+import dataclasses
 import itertools
 import json
 import math
@@ -18,6 +19,7 @@ from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.model.load import LoadedModel, open_predictor
 from modelport.runtime.system.workspace import workspace
 from modelport.runtime.tasks.kinds.context import Answer
+from modelport.runtime.tasks.kinds.generate import QUESTION
 from modelport.runtime.tasks.plain import json_bytes
 from modelport.runtime.tasks.towers import TowerPredictor
 
@@ -82,6 +84,8 @@ class Answerer:
         )
 
     def _prepared(self, item: Any) -> Any:
+        if QUESTION in self._options:
+            return item
         if isinstance(item, Path) and self._predictor.record.medium == "text":
             try:
                 item = read_text(item).strip() or BadRow(f"{item} is empty.")
@@ -105,6 +109,7 @@ class Answerer:
         if self._are_options_sound:
             return
         record = self._predictor.record
+        record = dataclasses.replace(record, medium="image") if QUESTION in self._options else record
         made_up = inputs_to_answer(record, [], record.sound.rate if record.sound else None)[0][0]
         try:
             self._predictor.answers([self._prepared(made_up)], self._options)

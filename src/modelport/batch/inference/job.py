@@ -1,5 +1,6 @@
 """One run of batch inference: answer the chunks that the checkpoint lacks, and then write the whole table."""
 
+import dataclasses
 import hashlib
 import itertools
 import time
@@ -16,13 +17,14 @@ from modelport.batch.inference.items import Item, Question, ask
 from modelport.batch.inference.readers import FILE_NAME, open_folder, open_table
 from modelport.batch.inference.table import RowBatch
 from modelport.batch.inference.writers import WRITERS
-from modelport.build.samples.kinds import PARQUET
+from modelport.build.samples.kinds import PARQUET, kind_of
 from modelport.build.system.staging import already_exists, check_file_destination, staged_file
 from modelport.runtime.bundle.open import Bundle, open_bundle
 from modelport.runtime.core.digest import digest
 from modelport.runtime.core.errors import InputError, require
 from modelport.runtime.core.progress import Progress
 from modelport.runtime.model.load import load_opened
+from modelport.runtime.tasks.kinds.generate import QUESTION, with_question
 from modelport.runtime.tasks.record import TaskRecord
 
 Chunks: TypeAlias = Iterator[tuple[int, list[Item]]]
@@ -78,6 +80,11 @@ def run_job(job: InferenceJob, execute: Executor, progress: Progress) -> Outcome
     if (task := bundle.manifest.task) is None:
         raise InputError("The bundle has no task, so it takes only tensors. Use --samples, or build it with --task.")
     task = task.towers.text if task.towers and job.text_columns else task
+    job = dataclasses.replace(job, options=with_question(task, job.options))
+    if QUESTION in job.options:
+        task = dataclasses.replace(task, medium="image")
+    elif task.tiling and (job.file_column or any(kind_of(each) == "image" for each in job.input.glob("*"))):
+        raise InputError('Say what to do with each image, as in: --prompt "Describe this image."')
     progress(f"Reading {job.input}")
     question = _question(job, task)
     for note in question.table.notes:

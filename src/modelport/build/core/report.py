@@ -195,7 +195,7 @@ class Report:
     phases: dict[str, float] = field(default_factory=dict)
     over_budget: str | None = None
     task: str | None = None
-    takes: str | None = None  # What `predict` takes: "text", "image" or "audio".
+    takes: str | None = None  # What `predict` takes: "text", "image", "audio" or "image and text".
     target: str | None = None
     stand_in: Cpu | None = None  # Where the bundle's artifacts passed the gate too, if this machine is not the target.
     like: Likeness | None = None

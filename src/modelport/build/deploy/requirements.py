@@ -47,7 +47,7 @@ def _needs(manifest: Manifest, engines: Sequence[Engine]) -> Iterator[Need]:
         return
     if task.name == "generate":
         yield Need("llguidance", "text")
-    if task.medium == "image":
+    if task.medium == "image" or task.tiling:
         yield Need("PIL", "vision")
     if task.medium == "audio":
         yield from (Need("av", "audio"), Need("soxr", "audio"), Need("python_multipart", "serve"))

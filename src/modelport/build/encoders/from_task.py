@@ -8,11 +8,12 @@ from modelport.build.encoders.encoder import Encoder
 from modelport.build.samples.read import Sample
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.signature import Signature
-from modelport.runtime.generation.rules import TOKENS
+from modelport.runtime.generation.rules import PIXELS, TOKENS
 from modelport.runtime.tasks.kinds.transcribe import spell
 from modelport.runtime.tasks.readers import open_reader
 from modelport.runtime.tasks.record import TOKENIZER, TaskRecord, TextPreprocessing
 from modelport.runtime.tasks.texts import TextReader
+from modelport.runtime.tasks.tiling import tile_pixels
 
 
 class TaskEncoder(Encoder):
@@ -26,6 +27,8 @@ class TaskEncoder(Encoder):
     def encode(self, sample: Sample, parameters: Sequence[str], declared: Signature | None) -> Any:
         if sample.kind == "arrays":
             return sample.data
+        if sample.kind == "image" and (tiling := self._record.tiling):
+            return {PIXELS: tile_pixels(tiling, sample.data)[-1][None]}
         if sample.kind != self._record.medium:
             raise InputError(f"{sample.name} is {sample.kind}, but this model takes {self._record.medium}.")
         (row,) = self._reader.read([sample.data])

@@ -79,7 +79,7 @@ class VisionLanguageEncoder(ProcessorEncoder):
         return self._as_arrays(self._processor.apply_chat_template(messages, **options))
 
     def for_text(self, images: Sequence[Any], text: str, **options: Any) -> Tensors:
-        return self._as_arrays(self._processor(images=[list(images)], text=[text], return_tensors="pt", **options))
+        return self._as_arrays(self._processor(images=list(images), text=[text], return_tensors="pt", **options))
 
     def _as_arrays(self, encoded: Mapping[str, Any]) -> Tensors:
         self.input_names |= set(encoded)

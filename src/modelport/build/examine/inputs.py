@@ -19,7 +19,16 @@ from modelport.runtime.core.forms import CallForm, as_calls
 from modelport.runtime.core.nesting import as_positional, flatten_inputs, nest
 from modelport.runtime.core.state import fit_state
 from modelport.runtime.core.tensors import Tensors, read_case
-from modelport.runtime.generation.rules import ENCODER, is_encoder_decoder
+from modelport.runtime.generation.rules import (
+    ENCODER,
+    FORWARD,
+    IDS,
+    IMAGE_EMBEDS,
+    IMAGE_ENCODER,
+    is_encoder_decoder,
+    is_vision_language_model,
+)
+from modelport.runtime.generation.steppers import forward_inputs
 from modelport.runtime.model.load import default_entry
 from modelport.runtime.tasks.processor import TextRules
 
@@ -34,7 +43,7 @@ def main_entry(bundle: Bundle, asked: str | None) -> str:
 
 def open_encoder(bundle: Bundle, files: SampleFiles) -> Encoder:
     manifest, task, encoder = bundle.manifest, bundle.manifest.task, Encoder()
-    if task and task.preprocessing and find_files(files.path).kind == task.medium:
+    if task and task.preprocessing and find_files(files.path).kind in (task.medium, task.tiling and "image"):
         return TaskEncoder(task, bundle.folder / "assets")
     if "assets/processor" not in manifest.assets:
         encoder.sample_rate = None if files.sample_rate else manifest.constants.get("sample_rate")
@@ -61,6 +70,8 @@ def read_inputs(bundle: Bundle, entry: str, files: SampleFiles, encoder: Encoder
         arrays = as_positional(data) if isinstance(data, Mapping) else (data,)
         names = chunk if arrays and len(arrays) <= len(chunk) else signature.input_names
         inputs = dict(zip(names, arrays, strict=False)) if arrays and len(arrays) <= len(names) else dict(data)
+        if entry == FORWARD and IMAGE_EMBEDS in signature.input_names and IDS in inputs:
+            inputs = forward_inputs(inputs[IDS], signature) | inputs
         given = tuple(spec for spec in signature.inputs if spec.name in inputs or spec.name not in state)
         try:
             if not (record.form and record.form.parameters):  # Otherwise the call finds which inputs are due.
@@ -73,7 +84,10 @@ def read_inputs(bundle: Bundle, entry: str, files: SampleFiles, encoder: Encoder
 def timing_inputs(bundle: Bundle, files: SampleFiles, count: int = 8) -> dict[str, list[Tensors]]:
     """Each entry's first few. A decoder's come from the encoder, not from a file, so it keeps its golden inputs."""
     manifest, encoder, found = bundle.manifest, open_encoder(bundle, files), {}
-    for name in [ENCODER] if is_encoder_decoder(manifest.entries, manifest.constants) else manifest.entries:
+    names = [ENCODER] if is_encoder_decoder(manifest.entries, manifest.constants) else list(manifest.entries)
+    if is_vision_language_model(manifest.entries, manifest.constants):
+        names = [IMAGE_ENCODER if find_files(files.path).kind == "image" else FORWARD]
+    for name in names:
         record = manifest.entries[name]
         initial = read_case(bundle.folder / record.initial_state).inputs if record.initial_state else {}
         form, seed = record.form or CallForm(), seeded(0) if SEED in record.signature.input_names else {}

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from modelport.build.core.fidelity import real_positions
+from modelport.build.encoders.drawings import drawing
 from modelport.build.reference.probes import Probe, Probes
 from modelport.build.reference.reference import EntryReference
 from modelport.build.reference.task.inputs import inputs_to_answer
@@ -108,6 +109,8 @@ def _predict(model: LoadedModel, task: TaskRecord, folder: Path) -> None:
     items, options = inputs_to_answer(task, (), task.sound.rate if task.sound else None)
     if task.outputs == (TOKENS,):
         model.predict(items[0], max_new_tokens=2)
+        if task.tiling:
+            model.predict(drawing(0, 40, 400), text=items[0], max_new_tokens=1)
         return
     answers = [each.value for each in open_predictor(model, noting).answers(items, options)]
     (folder / _PREDICTIONS).write_bytes(pickle.dumps((items, options, calls, answers)))

@@ -174,7 +174,8 @@ def usage(report: Report, path: str | None) -> list[str]:
         arguments = "**{" + ", ".join(f"{_literal(name)}: ..." for name in names) + "}"
     lines = ["import modelport", f"model = modelport.load({path or 'bundle'!r})"]
     if report.task:
-        example = {"text": '"a sentence"', "image": '"image.jpg"', "audio": '"clip.wav"'}[str(report.takes)]
+        examples = {"text": '"a sentence"', "image": '"image.jpg"', "audio": '"clip.wav"'}
+        example = examples.get(str(report.takes), '"image.jpg", text="What is this?"')
         pairs = {"rerank": '("a query", "a passage")', "answer": '("A question?", "Its context.")'}
         return [*lines, f"answer = model.predict({pairs.get(report.task, example)})"]
     if report.generates:

@@ -48,17 +48,31 @@ class PromptImages:
             self._features[tile] = self._encoder({PIXELS: self._tiles[tile : tile + 1]})[IMAGE_EMBEDS][0]
         return self._features[tile]
 
+    def next_break(self, position: int) -> int:
+        """The first position, from this one on, before which a chunk of the prompts may end."""
+        is_image = self._sources >= 0
+        while self._config.is_bidirectional and is_image[:, position - 1 : position + 1].sum(1).max() == 2:
+            position += 1
+        return position
+
     def cache_keys(self, tokens: Array) -> Array:
         """The first row's tokens, with a negative number for each image token that depends on what it shows."""
         keys = tokens.copy()
         (places,) = np.nonzero(self._sources[0, : len(tokens)] >= 0)
         tiles, features = np.divmod(self._sources[0, places], self._config.features)
         keys[places] = -1 - self._hashes[tiles] - features
+        if self._config.is_bidirectional:  # Each depends on every tile of its run.
+            for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):
+                keys[run] = -1 - _hash(keys[run])
         return keys
 
     @functools.cached_property
     def _hashes(self) -> Array:
-        return np.array([int.from_bytes(hashlib.sha256(tile).digest()[:8]) >> 2 for tile in self._tiles], np.int64)
+        return np.array([_hash(tile) for tile in self._tiles], np.int64)
+
+
+def _hash(array: Array) -> int:
+    return int.from_bytes(hashlib.sha256(array.data).digest()[:8]) >> 2
 
 
 def tiles_of(given: Any, tile: Sequence[int]) -> Array:

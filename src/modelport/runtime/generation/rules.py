@@ -68,6 +68,7 @@ class ImageTokens:
 
     They take the places of the `token` in a prompt, in their order. With `grids`, of rows and columns, an image is
     fitted into one of those, and the features of its padding are left out. A tile's last feature then ends each line.
+    If attention `is_bidirectional`, each image token sees all of its run of such tokens, which has to be read at once.
     """
 
     token: int
@@ -75,6 +76,7 @@ class ImageTokens:
     features: int
     width: int
     grids: tuple[tuple[int, int], ...] = ()
+    is_bidirectional: bool = False
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,10 @@ class Cached:
 
     def first_chunk(self, count: int, most: int) -> int:
         """How many of the next `count` tokens to read at once."""
-        return count if count <= most else min(count, max(most, self._up_to_last_switch(self.seen + count)))
+        if count <= most:
+            return count
+        end = self.seen + max(most, self._up_to_last_switch(self.seen + count))
+        return min(count, (self._images.next_break(end) if self._images else end) - self.seen)
 
     def _up_to_last_switch(self, end: int) -> int:
         """The new tokens that a prefill's first chunk needs, so that all have the RoPE frequencies of the whole."""

@@ -1,7 +1,5 @@
 """One bundle's task, answered in the scheduler."""
 
-import base64
-import binascii
 import contextlib
 import functools
 import itertools
@@ -12,20 +10,23 @@ from typing import Any
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.interruption import check_wanted
 from modelport.runtime.generation.rules import TOKENS
+from modelport.runtime.media.content import hiding, save_content
 from modelport.runtime.server.costs import cost_of, count_rows, largest
-from modelport.runtime.server.limits import MOST_CHARACTERS, MOST_PIXELS, Refused, ServerLimits, check_size
+from modelport.runtime.server.limits import MOST_CHARACTERS, Refused, ServerLimits, check_size
 from modelport.runtime.server.scheduler import Job
 from modelport.runtime.server.sequences import answer_prompts
 from modelport.runtime.server.ticket import TICKET
+from modelport.runtime.server.uploads import checked_pixels
 from modelport.runtime.tasks.chat import is_chat
+from modelport.runtime.tasks.image_chat import without_images
 from modelport.runtime.tasks.kinds.context import Answer
+from modelport.runtime.tasks.kinds.generate import as_chats
 from modelport.runtime.tasks.plain import json_bytes
 from modelport.runtime.tasks.predictor import TaskPredictor
 from modelport.runtime.tasks.texts import as_text, count_characters
 from modelport.runtime.tasks.towers import TowerPredictor
 
 _MOST_NEW_TOKENS = 1024
-_BASE64_CHUNK = 1 << 20
 
 
 class TaskRoutes:
@@ -62,6 +63,7 @@ class TaskRoutes:
         check_size(largest(options, "max_new_tokens", "max_length"), _MOST_NEW_TOKENS, "new tokens to generate")
         settings = await ticket.read(lambda: json_bytes(options))
         check_size(len(settings), MOST_CHARACTERS, "characters of parameters")
+        items, options = as_chats(predictor.record, items, options)
         sizes: Sequence[float]
         if predictor.record.medium == "text":
             items, sizes = await ticket.read(lambda: read_texts(items))
@@ -74,12 +76,8 @@ class TaskRoutes:
         # A generation's answer must not depend on its company, and a recording could not be dropped by itself.
         key = None if predictor.record.outputs == (TOKENS,) else (predictor, settings)
         job = Job(ticket.account, functools.partial(self._run, predictor, options), items, cost.tokens, rows, key)
-        try:
+        with contextlib.nullcontext() if predictor.record.medium == "text" else hiding(ticket.folder()):
             answers: list[Answer] = await ticket.submit(job)
-        except InputError as error:
-            if predictor.record.medium == "text":
-                raise
-            raise type(error)(str(error).replace(f"{ticket.folder()}/", "")) from None
         return answers
 
     def _run(
@@ -91,21 +89,16 @@ class TaskRoutes:
         return [list(itertools.islice(answers, len(own))) for own in requests]
 
     def _save_files(self, items: Sequence[Any], folder: Path) -> tuple[list[Path], list[float]]:
-        """What was sent is saved under names of ours, so it goes through the readers of files and their checks.
+        """With each one's pixels or seconds."""
+        from modelport.runtime.media.audio import count_seconds
 
-        Sizes are checked first, since a small file can unpack to a great deal.
-        """
         is_image = self.predictor.record.medium == "image"
         paths, sizes = [folder / f"input {number}" for number in range(1, len(items) + 1)], list[float]()
         for path, item in zip(paths, items, strict=True):
-            _save(item, path)
-            try:
-                sizes.append(_measure(path, is_image))
-            except InputError as error:
-                raise InputError(str(error).replace(f"{folder}/", "")) from None
-            if is_image:
-                check_size(sizes[-1], MOST_PIXELS, "pixels in one image")
-            else:
+            save_content(item, path)
+            with hiding(folder):
+                sizes.append(checked_pixels(path) if is_image else count_seconds(path))
+            if not is_image:
                 check_size(sum(sizes), self.limits.audio_seconds, "seconds of audio")
         return paths, sizes
 
@@ -115,35 +108,10 @@ def read_texts(items: Sequence[Any]) -> tuple[list[Any], list[int]]:
     texts, sizes = [], []
     for item in items:
         check_wanted()
-        sizes.append(count_characters(item))
+        sizes.append(count_characters(without_images(item)))
         check_size(sizes[-1], MOST_CHARACTERS, "characters in one text")
         texts.append(item if is_chat(item) else as_text(item))
     return texts, sizes
-
-
-def _save(item: Any, path: Path) -> None:
-    """A text in a request is never taken for a path or a URL."""
-    check_wanted()
-    if isinstance(item, bytes):
-        path.write_bytes(item)
-        return
-    try:
-        first = item.index(";base64,") + len(";base64,") if item.startswith("data:") else 0
-        with path.open("wb") as file:
-            for start in range(first, len(item), _BASE64_CHUNK):
-                file.write(base64.b64decode(item[start : start + _BASE64_CHUNK], validate=True))
-    except (AttributeError, ValueError, binascii.Error):
-        raise InputError("An input must be a file's content in base64. The server opens no path and no URL.") from None
-
-
-def _measure(path: Path, is_image: bool) -> float:
-    if is_image:
-        from modelport.runtime.media.images import count_pixels
-
-        return count_pixels(path)
-    from modelport.runtime.media.audio import count_seconds
-
-    return count_seconds(path)
 
 
 def _open_tokenizers(predictor: TaskPredictor) -> None:
@@ -151,7 +119,8 @@ def _open_tokenizers(predictor: TaskPredictor) -> None:
     context, record = predictor.context, predictor.record
     with contextlib.suppress(InputError):
         if record.name == "generate":
-            _ = context.generator.is_invariant, record.chats and context.chat_encoder, context.vocabulary
+            _ = context.generator.is_invariant, context.vocabulary
+            _ = context.image_chat_encoder if record.tiling else record.chats and context.chat_encoder
         elif record.name in ("entities", "answer"):
             predictor.answers([("a", "b") if record.name == "answer" else "a"], {})
         elif record.name == "transcribe" or record.text:

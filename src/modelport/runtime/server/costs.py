@@ -16,7 +16,7 @@ _VECTOR_BYTES = 32 << 10
 _WIDE_BYTES = 1 << 20  # Of a sparse vector, or of the vectors of all a text's tokens.
 _MOST_BOXES = 1000
 _WINDOW_CHARACTERS, _MOST_SPANS = 256, 384 * 384
-_DECODING_BYTES, _TENSOR_BYTES = 20, 24  # For each pixel.
+DECODING_BYTES, _TENSOR_BYTES = 20, 24  # For each pixel.
 _RESIZED_BYTES, _IMAGES_AT_A_TIME = 8 << 20, 32
 _IMAGE_TOKENS, _PIXELS_PER_TOKEN = 128, 8000
 _SECOND_BYTES, _SECOND_TOKENS = 1 << 20, 50
@@ -59,7 +59,7 @@ def cost_of(predictor: TaskPredictor, sizes: Sequence[float], options: Mapping[s
         biggest = int(max(sizes, default=0))
         tokens = count * _IMAGE_TOKENS + total // _PIXELS_PER_TOKEN
         each = _RESIZED_BYTES if is_resized else max(_RESIZED_BYTES, _TENSOR_BYTES * biggest)
-        memory = _DECODING_BYTES * biggest + each * min(count, _IMAGES_AT_A_TIME)
+        memory = DECODING_BYTES * biggest + each * min(count, _IMAGES_AT_A_TIME)
     else:
         tokens, memory = _SECOND_TOKENS * (count + total), _SECOND_BYTES * (count + total)
     if record.outputs == (TOKENS,):

@@ -2,17 +2,22 @@
 
 import asyncio
 import bisect
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, Self
 
 from modelport.runtime.core.interruption import check_wanted
 from modelport.runtime.generation.continuous import MOST_ROWS, Continuation, step_together
 from modelport.runtime.generation.loop import Generation
+from modelport.runtime.media.content import hiding
 from modelport.runtime.server.costs import CHARACTERS_PER_TOKEN, TOKENIZER_BYTES
 from modelport.runtime.server.memory import Reservation, check_possible
 from modelport.runtime.server.scheduler import Account, Work
 from modelport.runtime.server.ticket import TICKET
+from modelport.runtime.server.uploads import save_images
+from modelport.runtime.tasks.image_chat import without_images
 from modelport.runtime.tasks.kinds.context import Answer, TaskContext
 from modelport.runtime.tasks.kinds.generate import Prompt, answer_of, begin, read_prompt
 from modelport.runtime.tasks.texts import count_characters
@@ -23,6 +28,7 @@ _MOST_ROWS = MOST_ROWS // 2  # Of one request at a time.
 _SPARE_SHARE = 1 / 2  # A request runs more than one sequence only while the budget is no fuller than this.
 _TEXT_BYTES = 16  # For each token of a prompt or of an answer, and each character that is yet to be tokenized.
 _GRAMMAR_BYTES = 16 << 20
+_IMAGE_BYTES_PER_TOKEN = 1 << 20  # Tiling so many takes about as long as a model's token.
 
 
 class Writer(Protocol):
@@ -87,15 +93,20 @@ async def read_prompts(
     context: TaskContext, items: Sequence[Any], options: Mapping[str, Any], is_reply: bool
 ) -> list[Prompt]:
     ticket, prompts = TICKET.get(), list[Prompt]()
-    sizes = await ticket.read(lambda: [count_characters(item) for item in (*items, options)])
+    sizes = await ticket.read(lambda: [count_characters(without_images(item)) for item in (*items, options)])
     ticket.reserve(TOKENIZER_BYTES * max(sizes) + _TEXT_BYTES * sum(sizes))
+    saved, image_bytes = items, 0
+    if context.record.tiling:
+        saved, image_bytes = await ticket.run(functools.partial(save_images, context, items, ticket.folder()))
+        ticket.reserve(image_bytes)
 
     def read() -> None:
-        for item in items:
+        for item, own in zip(items, saved, strict=True):
             check_wanted()
-            prompts.append(read_prompt(context, item, options, is_reply))
+            prompts.append(dataclasses.replace(read_prompt(context, own, options, is_reply), item=item))
 
-    await ticket.run(read, sum(sizes) // CHARACTERS_PER_TOKEN // _CHUNK)
+    with hiding(ticket.folder()) if image_bytes else contextlib.nullcontext():
+        await ticket.run(read, sum(sizes) // CHARACTERS_PER_TOKEN // _CHUNK + image_bytes // _IMAGE_BYTES_PER_TOKEN)
     return prompts
 
 

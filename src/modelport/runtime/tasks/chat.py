@@ -39,7 +39,7 @@ def check_chat(item: Any) -> None:
 def as_messages(item: Any, has_parts: bool = False) -> Messages:
     """A message may be an object, and its content a list of parts, as OpenAI's clients have them.
 
-    Each content becomes one text. For a template that `has_parts`, it becomes a list of texts and of images' places.
+    Each content becomes one text. For a template that `has_parts`, a list stays one, of texts and images' places.
     """
     check_chat(item)
     return [_as_message(each, _parts_of if has_parts else _text_of) for each in plain_data(item)]
@@ -95,13 +95,14 @@ def _text_of(content: Any) -> str:
     return "".join(map(str, texts))
 
 
-def _parts_of(content: Any) -> list[dict[str, str]]:
-    parts: list[Any] = list(content) if isinstance(content, list | tuple) else [content]
+def _parts_of(content: Any) -> str | list[dict[str, str]]:
+    if not isinstance(content, list | tuple):
+        return _text_of(content)
     return [
         {"type": "image"}
         if isinstance(part, Mapping) and part.get("type") in IMAGE_TYPES
         else {"type": "text", "text": _text_of(part)}
-        for part in parts
+        for part in content
     ]
 
 

@@ -1,7 +1,10 @@
 """A chat with images, as the inputs of a vision-language model."""
 
+import math
 import reprlib
+import tempfile
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +14,12 @@ from modelport.runtime.core.interruption import check_wanted
 from modelport.runtime.core.tensors import Tensors
 from modelport.runtime.generation.images import unpadded_order
 from modelport.runtime.generation.rules import IDS, IMAGE_SIZES, PIXELS, GenerationConfig
+from modelport.runtime.media.content import hiding, save_content
 from modelport.runtime.tasks.chat import IMAGE_TYPES, ChatTemplate, as_messages, is_chat
 from modelport.runtime.tasks.chat_tokens import ChatEncoder
-from modelport.runtime.tasks.images import ImageReader, as_image
+from modelport.runtime.tasks.images import as_image
 from modelport.runtime.tasks.record import Tiling
-from modelport.runtime.tasks.tiling import Grid, cut, grid_of
+from modelport.runtime.tasks.tiling import Grid, grid_of, tile_pixels
 
 _IMAGE_KEYS = ("image", "image_url", "path", "url")
 
@@ -44,14 +48,27 @@ def change_images(chat: Any, change: Callable[[Any], Any]) -> Any:
     return [message_of(message) for message in chat] if is_chat(chat) else chat
 
 
-def take_images(chat: Any) -> tuple[Any, list[Any]]:
-    """The chat without its images, whose parts stay, and those images."""
-    images: list[Any] = []
-    return change_images(chat, images.append), images
+def without_images(chat: Any) -> Any:
+    return change_images(chat, lambda _: None)
+
+
+def _opened(image: Any) -> Any:
+    if isinstance(image, str) and image.startswith(("http://", "https://")):
+        raise InputError(f"{reprlib.repr(image)} is a URL, and modelport downloads nothing. Give a path or an image.")
+    if isinstance(image, bytes) or (isinstance(image, str) and image.startswith("data:")):
+        with tempfile.TemporaryDirectory(prefix="modelport-") as folder, hiding(Path(folder)):
+            save_content(image, path := Path(folder, "The image"))
+            return as_image(path)
+    return as_image(image)
 
 
 def grid_name(grid: Grid) -> str:
     return f"{grid[0]}x{grid[1]}"
+
+
+def most_tiles(tiling: Tiling) -> int:
+    """Of one image, with its thumbnail."""
+    return 1 + max(math.prod(map(int, name.split("x"))) for name in tiling.placeholders)
 
 
 class ImageChatEncoder:
@@ -59,15 +76,14 @@ class ImageChatEncoder:
         assert config.images is not None
         self._tiling, self._tokens, self._context = tiling, config.images, config.context
         self._text = ChatEncoder(template, tokenizer, (tiling.marker, tokenizer.id_to_token(config.images.token)))
-        self._reader = ImageReader(tiling.tile, PIXELS)
 
     def encode(self, chat: Any, variables: Mapping[str, Any]) -> Tensors:
-        chat, images = take_images(chat)
-        messages = as_messages(chat, has_parts=True)
+        images: list[Any] = []
+        messages = as_messages(change_images(chat, images.append), has_parts=True)
         tiles, sizes, placeholders, counts = list[Any](), list[tuple[int, int]](), list[str](), list[int]()
         for given in images:
             check_wanted()
-            image = as_image(given)
+            image = _opened(given)
             sizes.append((image.height, image.width))
             placeholder, own = self.placeholder_for(*sizes[-1])
             placeholders.append(placeholder)
@@ -77,7 +93,7 @@ class ImageChatEncoder:
                     f"The first {len(sizes)} images take {sum(counts):,} tokens, and the model's context is "
                     f"{self._context:,}. Give fewer."
                 )
-            tiles += [row.inputs[PIXELS] for row in self._reader.read(cut(self._tiling, image))]
+            tiles += tile_pixels(self._tiling, image)
         ids = np.array(self._text.encode(messages, variables, placeholders), np.int64)
         if tuple(ids[: len(self._tiling.first_tokens)]) != self._tiling.first_tokens:
             ids = np.concatenate([self._tiling.first_tokens, ids])

@@ -77,6 +77,7 @@ class TaskPredictor:
     def reply(self, item: Any, options: Mapping[str, Any]) -> Reply:
         if self.record.name != "generate":
             raise InputError(f'Only the task "generate" gives text piece by piece, and this is "{self.record.name}".')
+        (item,), options = generate.as_chats(self.record, [item], options)
         return generate.reply_to(self.context, generate.read_prompt(self.context, item, options, is_reply=True))
 
     def answers(self, items: Sequence[Any], options: Mapping[str, Any]) -> list[Answer]:

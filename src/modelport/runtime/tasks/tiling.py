@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
+from modelport.runtime.core.tensors import Array
 from modelport.runtime.generation.images import best_fitting_grid
-from modelport.runtime.tasks.images import check_pixels
+from modelport.runtime.generation.rules import PIXELS
+from modelport.runtime.tasks.images import ImageReader, check_pixels
 from modelport.runtime.tasks.record import Tiling
 from modelport.runtime.tasks.resizing import resized
 
@@ -21,7 +23,11 @@ def grid_of(tiling: Tiling, height: int, width: int) -> Grid:
     return _closest_grid(tiling, height, width)
 
 
-def cut(tiling: Tiling, image: Any) -> list[Any]:
+def tile_pixels(tiling: Tiling, image: Any) -> list[Array]:
+    return [row.inputs[PIXELS] for row in ImageReader(tiling.tile, PIXELS).read(_cut(tiling, image))]
+
+
+def _cut(tiling: Tiling, image: Any) -> list[Any]:
     """The tiles, line by line. A thumbnail of the whole goes with several: first by "best_fit", and otherwise last."""
     if tiling.rule == "single":
         return [_squared(tiling, image) if tiling.fill else image]

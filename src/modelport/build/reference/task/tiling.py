@@ -17,9 +17,8 @@ from modelport.runtime.generation.images import tiles_of
 from modelport.runtime.generation.rules import IDS, PIXELS, GenerationConfig, ImageTokens
 from modelport.runtime.tasks.chat import ChatTemplate
 from modelport.runtime.tasks.image_chat import ImageChatEncoder, grid_name, user_turn
-from modelport.runtime.tasks.images import ImageReader
 from modelport.runtime.tasks.record import PROCESSOR, Placeholder, Tiling
-from modelport.runtime.tasks.tiling import cut, grid_of
+from modelport.runtime.tasks.tiling import grid_of, tile_pixels
 
 _SIZES = ((203, 310), (333, 250), (97, 97), (140, 601), (7, 900), (1301, 1050))
 _MOST_ALONG = 40  # Tiles along one side.
@@ -76,7 +75,7 @@ def _grids_between(least: int, most: int) -> tuple[tuple[int, int], ...]:
 
 def _cuts_alike(tiling: Tiling, image: Any, wanted: Array) -> bool:
     try:
-        got = [row.inputs[PIXELS] for row in ImageReader(tiling.tile, PIXELS).read(cut(tiling, image))]
+        got = tile_pixels(tiling, image)
     except InputError:
         return False
     return len(got) == len(wanted) and all(map(are_same_pixels, got, wanted, itertools.repeat(tiling.tile)))

@@ -18,6 +18,7 @@ from modelport.runtime.tasks.chat import as_messages, is_chat, plain_data
 from modelport.runtime.tasks.image_chat import user_turn
 from modelport.runtime.tasks.json_schema import SchemaConstraint
 from modelport.runtime.tasks.kinds.context import Answer, TaskContext, answers_of
+from modelport.runtime.tasks.record import TaskRecord
 from modelport.runtime.tasks.replies import Reply, new_text, stop_test
 from modelport.runtime.tasks.texts import as_text
 
@@ -57,11 +58,28 @@ def generate(context: TaskContext, items: Sequence[Any], **options: Any) -> list
     generator = context.generator
     if not generator.continues_prompt:
         return generate_seq2seq(context, items, options, "generated_text")
+    items, options = as_chats(context.record, items, options)
     prompts = [read_prompt(context, item, options) for item in items]
     sizes = [generator.count_bytes(each.options.rows, each.length, each.longest) for each in prompts]
     begun = (begin(context, prompt) for prompt in prompts)
     finished = finish_together(begun, default_memory_limit() // _MACHINE_SHARE // max(sizes))
     return [answer_of(context, *each) for each in zip(prompts, finished, strict=True)]
+
+
+def with_question(record: TaskRecord, options: Mapping[str, Any]) -> dict[str, Any]:
+    """To a vision-language model, the command line's "prompt" is the question about each image."""
+    renamed = {"prompt": QUESTION} if record.tiling else {}
+    return {renamed.get(name, name): value for name, value in options.items()}
+
+
+def as_chats(
+    record: TaskRecord, items: Sequence[Any], options: Mapping[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Images that come with a question, as chats whose answers are only the new text. Other items stay as they are."""
+    others = {name: value for name, value in options.items() if name != QUESTION}
+    if record.tiling is None or QUESTION not in options:
+        return items, dict(options)
+    return [user_turn(item, options[QUESTION]) for item in items], {_IS_WHOLE: False} | others
 
 
 def generate_seq2seq(context: TaskContext, items: Sequence[Any], options: Mapping[str, Any], key: str) -> list[Answer]:
@@ -87,9 +105,6 @@ def read_prompt(context: TaskContext, item: Any, options: Mapping[str, Any], is_
     """A reply is one text. That to a chat runs to its end, unless the options or the model's config set a length."""
     generator = context.generator
     given = {name: value for name, value in options.items() if name not in (_VARIABLES, _SCHEMA, _IS_WHOLE)}
-    is_question = context.record.tiling is not None and QUESTION in given
-    if is_question:
-        item = user_turn(item, given.pop(QUESTION))
     if is_reply:
         given["num_return_sequences"] = 1
     if options.get(_SCHEMA) is not None and given.get("num_beams") is None:
@@ -111,7 +126,7 @@ def read_prompt(context: TaskContext, item: Any, options: Mapping[str, Any], is_
         inputs = context.batches.stacked([row])
     length = inputs[IDS].shape[1] if IDS in inputs else 0
     longest, new_tokens = generator.lengths(inputs, settled)
-    schema, is_whole = options.get(_SCHEMA), options.get(_IS_WHOLE, not is_question)
+    schema, is_whole = options.get(_SCHEMA), options.get(_IS_WHOLE, True)
     return Prompt(item, inputs, length, settled, schema, is_whole, longest, new_tokens, is_open)
 
 
@@ -156,6 +171,8 @@ def _inputs_of(context: TaskContext, item: Any, variables: Any) -> Tensors:
         ids = item.ids
     elif is_chat(item):
         ids = context.chat_encoder.encode(as_messages(item), variables or {})
+    elif context.record.tiling and not isinstance(item, str):
+        raise InputError('Say what to do with an image, as in predict(image, text="Describe it."), or give a chat.')
     elif isinstance(text := as_text(item), str):
         ids = context.texts.whole_ids(text, adds_special=True)
     else:
