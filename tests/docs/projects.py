@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import modelport
+from tests.backends.huggingface import vision_language_families
 from tests.backends.huggingface.families import save_chat_model, save_whisper
 from tests.build.samples.test_audio import record
 from tests.driving import ROOT, write_model
@@ -14,7 +15,7 @@ from tests.latency.test_paddleslim import TEXT as LATENCY_TABLE
 from tests.recipes.test_speech_recipes import MODEL as WAVE_MODEL
 from tests.recipes.test_speech_recipes import vocabulary
 from tests.runtime.tasks.detectors import Yolo, photo, save_with_metadata
-from tests.runtime.tasks.tiny_models import TEXTS, bert
+from tests.runtime.tasks.tiny_models import TEXTS, bert, image
 from tests.tiny_onnx import convolutional, linear
 
 MY_PROJECT = """
@@ -79,6 +80,13 @@ def generating_models(folder):
     write_noise(folder / "talk.mp3", 5, 44100)
 
 
+def vision_language_model(folder):
+    vision_language_families.save("idefics3", folder / "HuggingFaceTB/SmolVLM-256M-Instruct")
+    (folder / "photos").mkdir()
+    for number in (1, 2):
+        image(number).save(folder / f"photos/{number}.jpg")
+
+
 def table_files(folder):
     sentiment_bundle(folder)
     (folder / "reviews.csv").write_text("id,review\n1,a good film\n2,bad\n")
@@ -140,6 +148,7 @@ PROJECTS = {
     "own-model": own_project,
     "server": sentiment_bundle,
     "generation": generating_models,
+    "vision-language": vision_language_model,
     "tables": table_files,
     "detectors": detector_files,
     "transcripts": whisper_files,

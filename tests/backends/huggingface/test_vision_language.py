@@ -95,7 +95,7 @@ def test_each_family_gives_its_own_tokens_with_a_kv_cache(family, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "cause"), [("mistral3", "tiles of one size"), slow("ovis2", "does more with an image")]
+    ("family", "cause"), [("idefics2", "tiles of one size"), slow("ovis2", "does more with an image")]
 )
 def test_a_model_that_cannot_be_split_is_refused_and_its_text_can_be_exported(family, cause, tmp_path):
     source = Source(family, tmp_path)
@@ -122,11 +122,15 @@ def test_a_padded_batch_beams_and_the_plain_call_are_the_sources(source, model):
 
 def test_the_prompt_cache_tells_images_apart_and_spares_the_encoder(source, model, monkeypatch):
     first = user_turn(image(0), QUESTION)
-    said = {"role": "assistant", "content": model.chat(first, **NEW)}
+    said = model.chat(first, **NEW)
     assert model.chat(user_turn(image(1), QUESTION), **NEW) == source.answer(user_turn(image(1), QUESTION))
-    follow_up = [*first, said, {"role": "user", "content": "Sure?"}]
     monkeypatch.setitem(model._entries, "image_encoder", None)
-    assert model.chat(follow_up, **NEW) == source.answer(follow_up)
+    # This template writes a user's plain text in a way of its own, and would leave the assistant's out.
+    plain, in_parts = (
+        [*first, {"role": "assistant", "content": content}, {"role": "user", "content": "Sure?"}]
+        for content in (said, [{"type": "text", "text": said}])
+    )
+    assert model.chat(plain, **NEW) == source.answer(in_parts)
 
 
 def test_an_image_is_taken_in_each_form_and_a_list_gets_the_answers_alone(source, model, tmp_path):

@@ -7,7 +7,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from tests.runtime.tasks.tiny_models import saved
 
 TEMPLATE = (
-    "{% for message in messages %}<turn>{{ message.role }}\n{% for part in message.content %}"
+    "{% for message in messages %}<turn>{{ message.role }}\n"
+    "{% if message.content is string and message.role != 'assistant' %}> {{ message.content }}{% endif %}"
+    "{% for part in message.content %}"
     "{% if part.type == 'image' %}MARKER{% else %}{{ part.text }}{% endif %}{% endfor %}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
@@ -151,12 +153,12 @@ def paligemma():
 
 
 @family
-def mistral3():
-    images = transformers.PixtralImageProcessor(size={"longest_edge": 64}, patch_size={"height": 8, "width": 8})
-    words = tokenizer("[IMG_BREAK]", "[IMG_END]")
-    processor = transformers.PixtralProcessor(images, words, 8, 2, image_token="<image>", **template())
-    vision = VISION | {"model_type": "pixtral", "image_size": 64, "head_dim": 8}
-    return config("mistral3", processor, vision, "mistral", None, {"sliding_window": None})
+def idefics2():
+    images = transformers.Idefics2ImageProcessor(size={"shortest_edge": 16, "longest_edge": 32})
+    words = tokenizer(image_boundary_token="<around>")
+    processor = transformers.Idefics2Processor(images, words, image_seq_len=4, **template())
+    resampler = {"hidden_size": 32, "resampler_n_latents": 4, "resampler_depth": 1, "resampler_n_heads": 4}
+    return config("idefics2", processor, VISION, "mistral", None, {"sliding_window": None}, perceiver_config=resampler)
 
 
 @family

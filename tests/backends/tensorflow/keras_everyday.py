@@ -31,6 +31,39 @@ def basket_of_ids():
     return _headed(x, hot), calls[:2], calls[2:]
 
 
+def _encoded_categories(layer, length):
+    """The samples have one row each, where a squeeze would drop the batch axis."""
+    x = keras.Input((length,), dtype="int64", name="x")
+    random, sizes = np.random.default_rng(0), [(1, length or 3), (1, length or 2), (3, length or 1), (1, length or 1)]
+    calls = [{"x": random.integers(0, 6, size)} for size in sizes]
+    return _headed(x, layer(x)), calls[:2], calls[1:]
+
+
+def tags():
+    return _encoded_categories(layers.CategoryEncoding(6, output_mode="multi_hot"), None)
+
+
+def one_tag():
+    return _encoded_categories(layers.CategoryEncoding(6, output_mode="multi_hot"), 1)
+
+
+def tag_counts():
+    return _encoded_categories(layers.CategoryEncoding(6, output_mode="count"), 4)
+
+
+def one_known_id():
+    return _encoded_categories(layers.IntegerLookup(vocabulary=[1, 3, 4], output_mode="multi_hot"), 1)
+
+
+def known_id_counts():
+    return _encoded_categories(layers.IntegerLookup(vocabulary=[1, 3, 4], output_mode="count"), None)
+
+
+def ids_of_ids():
+    steps = [layers.IntegerLookup(vocabulary=[5, 3, 4]), layers.IntegerLookup(vocabulary=[1, 2], output_mode="multi_hot")]
+    return _encoded_categories(lambda x: steps[1](steps[0](x)), 2)
+
+
 def age_bands():
     x = keras.Input((1,), name="x")
     hot = layers.Discretization([18.0, 35.0, 65.0], output_mode="one_hot")(x)
@@ -62,7 +95,5 @@ def reviews_with_markup():
     return _headed(x, layers.Embedding(8, 3)(ids)), _calls(TEXTS, object), _calls(LATER_TEXTS, object)
 
 
-MODELS = {
-    each.__name__: each
-    for each in (city_lookup, basket_of_ids, age_bands, bag_of_words, pairs_of_words, reviews_with_markup)
-}
+_OF_NUMBERS = basket_of_ids, tags, one_tag, tag_counts, one_known_id, known_id_counts, ids_of_ids, age_bands
+MODELS = {each.__name__: each for each in (*_OF_NUMBERS, city_lookup, bag_of_words, pairs_of_words, reviews_with_markup)}

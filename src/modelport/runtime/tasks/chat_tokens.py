@@ -9,15 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from modelport.runtime.core.errors import InputError
-from modelport.runtime.tasks.chat import (
-    ChatTemplate,
-    Messages,
-    as_messages,
-    last_text,
-    new_marker,
-    plain_data,
-    with_last_text,
-)
+from modelport.runtime.tasks.chat import ChatTemplate, Messages, last_text, new_marker, plain_data, with_last_text
 from modelport.runtime.tasks.texts import as_text
 
 _PLAIN_CHATS = (("user", "assistant", "user"), ("system", "user"), ("user", "assistant", "tool"))
@@ -132,11 +124,10 @@ def _with_placeholders(prompt: str, marker: str, placeholders: Sequence[str]) ->
 
 def _structure_of(template: ChatTemplate, has_parts: bool) -> str:
     """What the template writes around the turns of plain chats."""
-    texts = []
+    texts, content = [], [{"type": "text", "text": "-"}] if has_parts else "-"
     for roles in _PLAIN_CHATS:
         with contextlib.suppress(InputError):  # Not every template has every role.
-            chat = as_messages([{"role": role, "content": "-"} for role in roles], has_parts)
-            texts.append(template.render(chat, {}, False))
+            texts.append(template.render([{"role": role, "content": content} for role in roles], {}, False))
     return "\0".join(texts)
 
 

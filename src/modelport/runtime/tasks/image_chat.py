@@ -15,13 +15,14 @@ from modelport.runtime.core.tensors import Tensors
 from modelport.runtime.generation.images import unpadded_order
 from modelport.runtime.generation.rules import IDS, IMAGE_SIZES, PIXELS, GenerationConfig
 from modelport.runtime.media.content import hiding, save_content
-from modelport.runtime.tasks.chat import IMAGE_TYPES, ChatTemplate, as_messages, is_chat
+from modelport.runtime.tasks.chat import IMAGE_TYPES, ChatTemplate, as_messages, is_chat, new_marker
 from modelport.runtime.tasks.chat_tokens import ChatEncoder
 from modelport.runtime.tasks.images import as_image
 from modelport.runtime.tasks.record import Tiling
 from modelport.runtime.tasks.tiling import Grid, grid_of, tile_pixels
 
 _IMAGE_KEYS = ("image", "image_url", "path", "url")
+_TURNS = {"system": ("system", "user"), "user": ("user",), "assistant": ("user", "assistant")}  # A chat with each role.
 
 
 def user_turn(images: Any, text: str) -> list[dict[str, Any]]:
@@ -62,6 +63,16 @@ def _opened(image: Any) -> Any:
     return as_image(image)
 
 
+def _shows_plain_text(template: ChatTemplate, role: str) -> bool:
+    """Some templates read only lists of parts, and would leave a plain text out in silence."""
+    marker, parts = new_marker(), [{"type": "text", "text": "-"}]
+    chat = [{"role": each, "content": marker if each == role else parts} for each in _TURNS[role]]
+    try:
+        return marker in template.render(chat, {}, add_generation_prompt=False)
+    except InputError:
+        return False
+
+
 def grid_name(grid: Grid) -> str:
     return f"{grid[0]}x{grid[1]}"
 
@@ -75,11 +86,15 @@ class ImageChatEncoder:
     def __init__(self, template: ChatTemplate, tokenizer: Any, tiling: Tiling, config: GenerationConfig) -> None:
         assert config.images is not None
         self._tiling, self._tokens, self._context = tiling, config.images, config.context
+        self._needs_parts = {role for role in _TURNS if not _shows_plain_text(template, role)}
         self._text = ChatEncoder(template, tokenizer, (tiling.marker, tokenizer.id_to_token(config.images.token)))
 
     def encode(self, chat: Any, variables: Mapping[str, Any]) -> Tensors:
         images: list[Any] = []
         messages = as_messages(change_images(chat, images.append), has_parts=True)
+        for message in messages:
+            if message["role"] in self._needs_parts and isinstance(message.get("content"), str):
+                message["content"] = [{"type": "text", "text": message["content"]}]
         tiles, sizes, placeholders, counts = list[Any](), list[tuple[int, int]](), list[str](), list[int]()
         for given in images:
             check_wanted()

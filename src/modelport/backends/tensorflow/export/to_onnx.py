@@ -55,6 +55,8 @@ def _translate(frozen: Frozen, version: int, is_fixed: bool) -> ir.Model:
     inputs = [*frozen.inputs, *frozen.weights, *frozen.tables]
     with tf.Graph().as_default():
         definition = tf_loader.tf_optimize(inputs, frozen.outputs, tf_loader.fix_freezing_errors_part2(frozen.graph))
+    if frozen.tables:
+        definition = _with_shapes_of_lookups(definition)
 
     # These two raise unless a cell's weights are in the graph. Our own pass finds the same cells.
     off = [(tfonnx, name, lambda _, nodes: nodes) for name in ("rewriter_lstm_tf2", "rewrite_gru_tf2")]
@@ -93,6 +95,16 @@ def _translate(frozen: Frozen, version: int, is_fixed: bool) -> ir.Model:
     preprocessing.import_opsets(model, is_fixed)
     _check_operators(model, version)
     return model
+
+
+def _with_shapes_of_lookups(definition: Any) -> Any:
+    """A frozen table no longer tells that it has one value for a key, and tf2onnx takes an unknown rank for 1."""
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(definition, name="")
+    for operation in graph.get_operations():
+        if operation.type == "LookupTableFindV2":
+            operation.outputs[0].set_shape(operation.inputs[1].shape)
+    return graph.as_graph_def(add_shapes=True)
 
 
 def _spell_out(node: ir.Node) -> ir.Value | None:
