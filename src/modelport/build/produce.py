@@ -15,7 +15,7 @@ from modelport.build.candidates.steps import Steps
 from modelport.build.core.like import Like
 from modelport.build.core.plan import Plan
 from modelport.build.core.report import Report
-from modelport.build.core.request import GENERATING_BUDGET_SECONDS, Request, SourceRef
+from modelport.build.core.request import GENERATING_BUDGET_SECONDS, IMAGE_CHAT_BUDGET_SECONDS, Request, SourceRef
 from modelport.build.core.table import Format, records
 from modelport.build.publish.bundle import Renderer, publish
 from modelport.build.publish.likeness import compare, what_is_lost
@@ -99,7 +99,7 @@ def _prepare(run: Run, objects: Live) -> Workload:
     if "int4" in request.precisions and not workload.generates:
         raise InputError("--precision int4 is for Hugging Face models that generate text. Use int8.")
     if workload.generates and not request.has_own_budget:
-        run.budget.seconds = GENERATING_BUDGET_SECONDS
+        run.budget.seconds = IMAGE_CHAT_BUDGET_SECONDS if run.reference.takes_images else GENERATING_BUDGET_SECONDS
     run.settle_task()
     run.budget.closing = 8 + 30 * run.call_seconds
     return workload

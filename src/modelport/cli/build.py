@@ -28,7 +28,8 @@ def _shared(
     ] = None,
     threads: Threads = None,
     budget: Annotated[
-        float | None, Option(metavar="SECONDS", help="Time for the search. Default: 220; to generate, 600.")
+        float | None,
+        Option(metavar="SECONDS", help="Time for the search. Default: 220; to generate, 600; with images, 1800."),
     ] = None,
     opset: Annotated[int | None, Option(metavar="N", help="The ONNX opset to export. Default: 18.")] = None,
     max_batch_size: Annotated[int | None, Option(metavar="N", help="TensorRT: the largest batch to build for.")] = None,

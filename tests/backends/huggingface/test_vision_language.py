@@ -105,7 +105,7 @@ def test_a_model_that_cannot_be_split_is_refused_and_its_text_can_be_exported(fa
     assert any("takes text only" in each for each in report.warnings)
     model, inputs = modelport.load(source.bundle), source.processor.tokenizer("a text", return_tensors="pt")
     assert model.generate(**inputs, **NEW).tolist() == source.model.generate(**inputs, **NEW).tolist()
-    with pytest.raises(InputError, match="pixel_values"):
+    with pytest.raises(InputError, match="no option .pixel_"):
         model.generate(**source.inputs(user_turn(image(0), QUESTION)))
 
 

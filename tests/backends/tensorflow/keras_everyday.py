@@ -60,7 +60,10 @@ def known_id_counts():
 
 
 def ids_of_ids():
-    steps = [layers.IntegerLookup(vocabulary=[5, 3, 4]), layers.IntegerLookup(vocabulary=[1, 2], output_mode="multi_hot")]
+    steps = [
+        layers.IntegerLookup(vocabulary=[5, 3, 4]),
+        layers.IntegerLookup(vocabulary=[1, 2], output_mode="multi_hot"),
+    ]
     return _encoded_categories(lambda x: steps[1](steps[0](x)), 2)
 
 
@@ -96,4 +99,6 @@ def reviews_with_markup():
 
 
 _OF_NUMBERS = basket_of_ids, tags, one_tag, tag_counts, one_known_id, known_id_counts, ids_of_ids, age_bands
-MODELS = {each.__name__: each for each in (*_OF_NUMBERS, city_lookup, bag_of_words, pairs_of_words, reviews_with_markup)}
+MODELS = {
+    each.__name__: each for each in (*_OF_NUMBERS, city_lookup, bag_of_words, pairs_of_words, reviews_with_markup)
+}

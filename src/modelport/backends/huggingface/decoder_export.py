@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from modelport.backends.huggingface.seq2seq import Cache, as_cache, as_tensors
 from modelport.backends.huggingface.vision_language import SplicedLanguageModel
@@ -90,7 +93,7 @@ def run(job: Job, entry: TorchEntry) -> Built:
     (inputs,) = cached.bind([("", example)])
     pairs = {name.replace("past", "present"): name for name in inputs if name.startswith("past")}
     export = onnx_dynamo.run if job.options.get("exporter") == "dynamo" else onnx_legacy.run
-    with scratch(job) as folder:
+    with scratch(job) as folder, _masks_by_broadcasting():
         write_case(path := folder / "example.npz", Case(inputs))
         signature = _signature(inputs, pairs, job.signature)
         built = export(dataclasses.replace(job, signature=signature, examples=(path,), kv_cache_pairs=pairs), cached)
@@ -104,6 +107,18 @@ def run(job: Job, entry: TorchEntry) -> Built:
     conform(plain, job)
     save_beside(plain, job.target)
     return dataclasses.replace(built, note=f"{built.note}, with a KV cache")
+
+
+@contextlib.contextmanager
+def _masks_by_broadcasting() -> Iterator[None]:
+    """transformers builds a mask that has a model's own rules with vmap, which no exporter takes."""
+    makers = dict(ALL_MASK_ATTENTION_FUNCTIONS)
+    for name, make in makers.items():
+        ALL_MASK_ATTENTION_FUNCTIONS[name] = lambda make=make, **given: make(**given | {"use_vmap": False})
+    try:
+        yield
+    finally:
+        ALL_MASK_ATTENTION_FUNCTIONS.update(makers)
 
 
 def _example(module: WithKvCache, vocabulary: Any) -> tuple[dict[str, Any], bool]:

@@ -1,14 +1,12 @@
 """A vision-language model as two entries: an image encoder for one tile, and a language model that takes features."""
 
-import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from modelport.backends.huggingface.image_encoders import ImageEncoder, ListedImageEncoder
 from modelport.backends.huggingface.pruning import without_unused
 from modelport.build.encoders.drawings import drawing
 from modelport.build.encoders.processor import SENTENCES
@@ -63,89 +61,6 @@ class SplicedLanguageModel(torch.nn.Module):
         return spliced
 
 
-class ImageEncoder(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model, self.training = model, False
-
-    def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
-        features = self.features(pixel_values.reshape(1, *pixel_values.shape[1:]))  # It takes one tile.
-        return {IMAGE_EMBEDS: features.reshape(1, -1, features.shape[-1])}
-
-    def features(self, tile: torch.Tensor) -> torch.Tensor:
-        return _joined(self.model.get_image_features(tile))
-
-
-class ListedImageEncoder(ImageEncoder):
-    """For a model that takes a padded list of tiles, and looks at their values to tell which are real.
-
-    It looks at a constant `example`, and the tile takes that one's place at the `tower`, the first module to get it.
-    """
-
-    example: torch.Tensor
-
-    def __init__(self, model: Any, example: torch.Tensor, sizes: list[list[int]] | None = None) -> None:
-        super().__init__(model)
-        self.register_buffer("example", example)
-        self.more = {IMAGE_SIZES: sizes} if sizes else {}
-        calls = _calls_in(model, self._call_on_example)
-        self.tower = next(path for path, shapes in calls if (example.shape[1], *example.shape[2:]) in shapes)
-        self.projector = [path for path, _ in calls if path.count(".") == self.tower.count(".")][-1]
-
-    def _call_on_example(self) -> Any:
-        return self.model.get_image_features(self.example, **self.more)
-
-    def features(self, tile: torch.Tensor) -> torch.Tensor:
-        with self._giving_tower(tile):
-            return _joined(self._call_on_example())
-
-    def _giving_tower(self, tile: torch.Tensor) -> contextlib.AbstractContextManager[object]:
-        def swap(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return ((tile, *args[1:]), kwargs) if args else (args, kwargs | {PIXELS: tile})
-
-        tower = self.model.get_submodule(self.tower)
-        hook: contextlib.AbstractContextManager[object] = tower.register_forward_pre_hook(swap, with_kwargs=True)
-        return hook
-
-
-class _Projected(Exception):
-    """Ends a call, with the projector's output."""
-
-
-class UnpackedImageEncoder(ListedImageEncoder):
-    """For a model that packs all the features of an image into lines. It gives a tile's, and what ends a line."""
-
-    def features(self, tile: torch.Tensor) -> torch.Tensor:
-        def stop(_: Any, __: Any, output: torch.Tensor) -> None:
-            raise _Projected(output)
-
-        try:
-            with self._giving_tower(tile), self.model.get_submodule(self.projector).register_forward_hook(stop):
-                self._call_on_example()
-        except _Projected as projected:
-            return torch.cat([projected.args[0][0], self.model.image_newline[None]])
-        raise InputError("its projector is never called")
-
-
-def _joined(output: Any) -> torch.Tensor:
-    features = getattr(output, "pooler_output", output)
-    return features if isinstance(features, torch.Tensor) else torch.cat(list(features))
-
-
-def _calls_in(model: Any, call: Callable[[], object]) -> list[tuple[str, list[tuple[int, ...]]]]:
-    """The path of each submodule that is called, with the shapes of the tensors that it is given."""
-    calls = []
-
-    def note(path: str, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        calls.append((path, [tuple(each.shape) for each in (*args, *kwargs.values()) if torch.is_tensor(each)]))
-
-    with contextlib.ExitStack() as hooks:
-        for path, module in model.named_modules():
-            hooks.enter_context(module.register_forward_pre_hook(functools.partial(note, path), with_kwargs=True))
-        call()
-    return calls
-
-
 def takes_images(model: Any) -> bool:
     """Whether it is a language model whose prompts have tokens that stand for images."""
     has_features = hasattr(model.base_model, "get_image_features") and not model.config.is_encoder_decoder
@@ -198,11 +113,11 @@ def _image_encoder(
     if pixels.ndim == 4:
         return ImageEncoder(base), ()
     if getattr(base, "image_newline", None) is None:
-        return ListedImageEncoder(base, torch.ones_like(pixels[:1, :1])), ()
+        return ListedImageEncoder(base, {PIXELS: torch.ones_like(pixels[:1, :1])}), ()
     high, wide = pixels.shape[-2:]
     grids = tuple((height // high, width // wide) for height, width in base.config.image_grid_pinpoints)
     smallest = torch.from_numpy(encoder.tiles(drawing(0, 1, 1)))
-    return UnpackedImageEncoder(base, torch.ones_like(smallest)[None], [[1, 1]]), grids
+    return ListedImageEncoder(base, {PIXELS: torch.ones_like(smallest)[None], IMAGE_SIZES: [[1, 1]]}), grids
 
 
 def _lighter(entry: Any, depth: int, *inputs: torch.Tensor) -> Any:

@@ -138,6 +138,7 @@ class Steps:
             meanings=shared.meanings,
             lack_classes=shared.lack("narrow") is not None,
             has_made_up_samples=shared.is_made_up,
+            feeds_generation=self._workload.feeds_generation(entry.name),
             padding_mask=shared.rows.split.mask if shared.rows and shared.rows.split else None,
             kv_cache_pairs=self._workload.kv_cache_pairs(entry),
             kernels_path=run.elsewhere.kernels_path if run.elsewhere else None,

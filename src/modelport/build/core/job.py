@@ -51,6 +51,7 @@ class Job:
     meanings: dict[str, Meaning] = field(default_factory=dict)
     lack_classes: bool = False
     has_made_up_samples: bool = False
+    feeds_generation: bool = False  # It is judged by what is generated from its outputs.
     padding_mask: str | None = None
     kv_cache_pairs: dict[str, str] = field(default_factory=dict)
     kernels_path: str | None = None

@@ -10,6 +10,7 @@ from modelport.runtime.core.status import Objective
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "int4")
 DEFAULT_BUDGET_SECONDS = 220.0
 GENERATING_BUDGET_SECONDS = 600.0
+IMAGE_CHAT_BUDGET_SECONDS = 1800.0  # One prompt can have a dozen tiles, each of which takes as long as a long text.
 DEFAULT_OPSET = 18
 
 

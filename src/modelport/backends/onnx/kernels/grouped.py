@@ -49,8 +49,13 @@ Packed: TypeAlias = dict[FusedLayer, PackedWeights]
 
 
 def run(job: Job) -> Built:
-    """`options["precision"]` is int8 or int4. An encoder has no KV cache, and gets the usual mix."""
+    """`options["precision"]` is int8 or int4. An encoder has no KV cache, and gets the usual mix.
+
+    One whose own outputs the gate judges needs a margin for that.
+    """
     assert job.parent is not None
+    if job.feeds_generation:
+        return mixed.run(job)
     if not cached_path(job.parent).exists():
         return mixed.run(dataclasses.replace(job, options=job.options | {"margin_db": _ENCODER_MARGIN_DB}))
     quota, model = Quota(job.calls), lower(job.parent)

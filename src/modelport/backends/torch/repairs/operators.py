@@ -102,6 +102,13 @@ def sinc(input: Tensor) -> Tensor:
     return torch.where(input == 0, torch.ones_like(input), (math.pi * input).sin() / (math.pi * input))
 
 
+def full(size: Sequence[int], fill_value: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    """Without a dtype, the TorchScript exporter makes floats of any value."""
+    if dtype is not None or not isinstance(fill_value, int):
+        return NotImplemented
+    return torch.full(size, fill_value, dtype=torch.bool if isinstance(fill_value, bool) else torch.int64, **options)
+
+
 def _angle(input: Tensor) -> Tensor:
     return (input < 0).to(input.dtype) * math.pi
 
@@ -111,6 +118,7 @@ _REAL: dict[str, Callable[..., Any]] = {
     "atan2": atan2,
     "arctan2": atan2,
     "angle": _angle,
+    "full": full,
     **{
         function.__name__: function
         for function in (unflatten, diff, outer, sort, argsort, hypot, cosine_similarity, log1p, log_sigmoid, sinc)
