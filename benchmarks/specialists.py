@@ -10,7 +10,11 @@ from peers import environment
 
 CONTENDERS = Path(__file__).parent / "contenders"
 _CTRANSLATE = "ctranslate", ["ctranslate2==4.9.4", "faster-whisper==1.2.1", "transformers"]
-_OPENVINO = "optimum_intel", ["optimum-intel[openvino,nncf]==2.2.0", "openvino-genai==2026.4.1.0", "datasets"]
+_OPENVINO = (
+    "optimum_intel",
+    # With a later transformers, it refuses to export SmolVLM.
+    ["optimum-intel[openvino,nncf]==2.2.0", "openvino-genai==2026.4.1.0", "transformers==4.57.6", "datasets"],
+)
 PACKAGES = {
     "llama.cpp": ("llama", ["llama-cpp-python==0.3.38", "transformers", "sentencepiece", "protobuf"]),
     "onnxruntime-genai": ("ort_genai", ["onnxruntime-genai==0.18.0", "transformers", "onnx", "onnx-ir"]),

@@ -59,12 +59,11 @@ def in_transformers():
 
 
 def exported_by_optimum():
-    if not target.exists():
-        flags = ["-m", source, "--task", "image-text-to-text", "--weight-format", precision]
-        subprocess.run(
-            [Path(sys.executable).with_name("optimum-cli"), "export", "openvino", *flags, target], check=True
-        )
-    return target
+    folder = target.with_name(f"openvino-{precision}")
+    if not folder.exists():
+        flags = ["-m", source, "--task", "image-text-to-text", "--weight-format", precision, folder]
+        subprocess.run([Path(sys.executable).with_name("optimum-cli"), "export", "openvino", *flags], check=True)
+    return folder
 
 
 def optimum_intel():
