@@ -16,8 +16,8 @@ import modelport
 from modelport.runtime.core.errors import ContextError, InputError
 from modelport.runtime.tasks.image_chat import user_turn
 from tests.backends.huggingface import vision_language_families as families
-from tests.driving import command
-from tests.runtime.server.test_serve import ask, serving
+from tests.driving import command, serving
+from tests.runtime.server.test_serve import ask
 from tests.runtime.tasks.tiny_models import image
 from tests.tiers import slow
 
@@ -102,10 +102,10 @@ def test_a_model_that_cannot_be_split_is_refused_and_its_text_can_be_exported(fa
     with pytest.raises(InputError, match=f"{cause}.*give texts as --samples"):
         modelport.export(source.folder, None, source.bundle)
     report = modelport.export(source.folder, ["one text", "and another one"], source.bundle)
-    assert any("takes text only" in each for each in report.warnings)
+    assert any("from text only" in each for each in report.warnings)
     model, inputs = modelport.load(source.bundle), source.processor.tokenizer("a text", return_tensors="pt")
     assert model.generate(**inputs, **NEW).tolist() == source.model.generate(**inputs, **NEW).tolist()
-    with pytest.raises(InputError, match="no option .pixel_"):
+    with pytest.raises(InputError, match='no option "pixel_'):
         model.generate(**source.inputs(user_turn(image(0), QUESTION)))
 
 

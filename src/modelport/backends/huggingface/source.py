@@ -29,12 +29,12 @@ from modelport.build.encoders.processor import (
     ProcessorEncoder,
     open_processor,
 )
-from modelport.build.encoders.vision_language import TextOnlyEncoder, VisionLanguageEncoder
+from modelport.build.encoders.vision_language import VisionLanguageEncoder, text_only
 from modelport.build.sources.sentence_settings import EMBEDDER, EMBEDDING, SentenceSettings, read_sentence_settings
 from modelport.build.sources.source import Context, Source, TaskOffer
 from modelport.runtime.core.errors import InputError, first_line, require
-from modelport.runtime.generation.rules import FORWARD, IMAGE_ENCODER, ImageTokens
-from modelport.runtime.tasks.processor import TextRules, try_loading, why_not_loaded
+from modelport.runtime.generation.rules import ImageTokens
+from modelport.runtime.tasks.processor import TextRules
 from modelport.runtime.tasks.record import PROCESSOR
 
 _USUAL_SIDE = 224
@@ -114,8 +114,12 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
     if generates and processor == name:
         find_file(name, "generation_config.json")  # Offline, transformers would go on without it.
     if generates and vision_language.takes_images(model):
-        whole, encoder, images = _split_off_images(model, processor)
-        notes += [] if images else [f"{encoder.problem} The bundle takes text only."]
+        limit = _token_limit(config.get_text_config(), model)
+        try:
+            whole, encoder, images = vision_language.as_entries(model, processor, limit)
+        except InputError as error:
+            encoder = text_only(processor, limit, str(error))
+            notes.append(f"{error} The bundle generates from text only.")
     if generates and config.is_encoder_decoder:
         from modelport.backends.huggingface.seq2seq import as_entries
 
@@ -139,24 +143,6 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
     if not context.entries:
         source.offer_task = functools.partial(offer_task, source, config, type(model).__name__, model, name, settings)
     return source
-
-
-def _split_off_images(model: Any, name: str) -> tuple[Any, ProcessorEncoder, ImageTokens | None]:
-    """A vision-language model's two entries, or else the model as it is, for text alone."""
-    limit, (processor, _) = _token_limit(model.config.get_text_config(), model), open_processor(name)
-    encoder = VisionLanguageEncoder(processor, max_tokens=limit, location=name)
-    try:
-        if encoder.parts.keys() != {"text", "image"}:
-            errors = filter(None, [try_loading("AutoProcessor", name)[1]])
-            raise InputError(why_not_loaded("processor", list(errors)).replace("The model's", "its"))
-        with torch.no_grad():
-            language, vision, images = vision_language.split(model, encoder)
-    except Exception as error:
-        problem = f"{type(model).__name__} cannot be exported with its images: {first_line(error, 300).rstrip('.')}."
-        if (tokenizer := try_loading("AutoTokenizer", name)[0]) is None:
-            raise InputError(f"{problem} Save its processor beside it.") from error
-        return model, TextOnlyEncoder(tokenizer, max_tokens=limit, problem=problem, location=name), None
-    return Model({FORWARD: language, IMAGE_ENCODER: vision}), encoder, images
 
 
 def _open_towers(model: Any, name: str, title: str, context: Context) -> Source | None:

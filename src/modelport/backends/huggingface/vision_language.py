@@ -8,12 +8,13 @@ import torch
 
 from modelport.backends.huggingface.image_encoders import ImageEncoder, ListedImageEncoder
 from modelport.backends.huggingface.pruning import without_unused
+from modelport.build.core.model import Model
 from modelport.build.encoders.drawings import drawing
 from modelport.build.encoders.processor import SENTENCES
 from modelport.build.encoders.vision_language import VisionLanguageEncoder, is_image, is_text
 from modelport.build.samples.read import Sample
 from modelport.build.sources.source import EntrySamples
-from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.core.tensors import Tensors
 from modelport.runtime.generation.images import PromptImages, tiles_of
 from modelport.runtime.generation.rules import (
@@ -27,6 +28,7 @@ from modelport.runtime.generation.rules import (
     PIXELS,
     ImageTokens,
 )
+from modelport.runtime.tasks.processor import try_loading, why_not_loaded
 
 _EXAMPLE_SIZE = 130, 517  # A wide image has few tiles, and padding where there is any.
 _OTHER_SIZES = (31, 31), (421, 97)
@@ -67,7 +69,22 @@ def takes_images(model: Any) -> bool:
     return has_features and getattr(model.config, "image_token_id", None) is not None
 
 
-def split(model: Any, encoder: VisionLanguageEncoder) -> tuple[SplicedLanguageModel, ImageEncoder, ImageTokens]:
+def as_entries(model: Any, location: str, limit: int | None) -> tuple[Model, VisionLanguageEncoder, ImageTokens]:
+    """`location` has its processor, and `limit` counts its context. Raises InputError if it cannot be split."""
+    processor, failure = try_loading("AutoProcessor", location)
+    encoder = VisionLanguageEncoder(processor, max_tokens=limit, location=location)
+    refusal = f"{type(model).__name__} cannot be exported with its images"
+    if encoder.parts.keys() != {"text", "image"}:
+        raise InputError(f"{refusal}. {why_not_loaded('processor', [failure] if failure else [])}")
+    try:
+        with torch.no_grad():
+            language, vision, tokens = _split(model, encoder)
+    except Exception as error:  # The model's own code may raise anything for a call that it was not written for.
+        raise InputError(f"{refusal}: {first_line(error, 300).rstrip('.')}.") from error
+    return Model({FORWARD: language, IMAGE_ENCODER: vision}), encoder, tokens
+
+
+def _split(model: Any, encoder: VisionLanguageEncoder) -> tuple[SplicedLanguageModel, ImageEncoder, ImageTokens]:
     """Raises unless the two entries give the scores of the model's own `forward` for an image."""
     inputs = encoder.prompt([drawing(0, *_EXAMPLE_SIZE)], "What is this?")
     shapes = {encoder.tiles(drawing(0, *size)).shape[1:] for size in _OTHER_SIZES} if inputs[PIXELS].ndim > 3 else {}

@@ -14,6 +14,7 @@ from modelport.runtime.generation.images import tiles_of
 from modelport.runtime.generation.rules import IDS, IMAGE_EMBEDS, MASK, PIXELS
 from modelport.runtime.tasks.image_chat import user_turn
 from modelport.runtime.tasks.images import as_image
+from modelport.runtime.tasks.processor import try_loading
 from modelport.runtime.tasks.record import Medium
 
 
@@ -34,6 +35,12 @@ class TextOnlyEncoder(ProcessorEncoder):
 
     def dummy_samples(self) -> list[Sample]:
         raise InputError(f"{self.problem} To export its language model alone, give texts as --samples.")
+
+
+def text_only(location: str, limit: int | None, problem: str) -> TextOnlyEncoder | None:
+    """None for a model that was saved without its tokenizer."""
+    tokenizer, _ = try_loading("AutoTokenizer", location)
+    return TextOnlyEncoder(tokenizer, max_tokens=limit, problem=problem, location=location) if tokenizer else None
 
 
 class VisionLanguageEncoder(ProcessorEncoder):

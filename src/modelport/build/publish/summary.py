@@ -55,7 +55,7 @@ def summarise(
         tuple(dict.fromkeys(warnings)),
         generates=generates([entry.name for entry in reference.entries], reference.constants),
         task=run.task.record.name if run.task.record else None,
-        takes=(task := run.task.record) and ("image and text" if task.tiling else task.medium),
+        takes=("image and text" if task.tiling else task.medium) if (task := run.task.record) else None,
         target=request.platform,
         stand_in=run.emulated_cpu,
     )

@@ -22,7 +22,7 @@ from modelport.build.reference.task.inputs import awkward_inputs, inputs_to_answ
 from modelport.build.reference.task.outputs import outputs_for
 from modelport.build.reference.task.proposals import are_same_pixels, is_within, letters_of, with_preprocessing
 from modelport.build.reference.task.sentence_modules import layer_weights, with_sentence_modules
-from modelport.build.reference.task.tiling import find_tiling
+from modelport.build.reference.task.tiling import with_tiling
 from modelport.build.reference.task.vad_model import NO_VAD, copy_vad_model, find_vad_model, needs_vad
 from modelport.build.samples.read import Sample
 from modelport.build.sources.sentence_settings import EMBEDDING
@@ -30,7 +30,6 @@ from modelport.build.sources.source import Source, TaskOffer
 from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import Array, Case
-from modelport.runtime.generation.generator import read_rules
 from modelport.runtime.generation.rules import ENCODER, TOKENS, is_encoder_decoder, is_language_model
 from modelport.runtime.tasks.chat import ChatTemplate
 from modelport.runtime.tasks.chat_tokens import ChatEncoder
@@ -88,10 +87,8 @@ def _ignored_inputs(source: Source) -> tuple[str, ...]:
     if not isinstance(source.encoder, ProcessorEncoder) or "text" not in source.encoder.parts:
         return ()
     taken = {name for entry in source.entries.values() for name in entry.whole_parameters()}
-    given = ["token_type_ids", "special_tokens_mask", "offset_mapping"]
-    given += (
-        sorted(source.encoder.input_names - set(given)) if isinstance(source.encoder, VisionLanguageEncoder) else []
-    )
+    more = sorted(source.encoder.input_names) if isinstance(source.encoder, VisionLanguageEncoder) else []
+    given = dict.fromkeys(["token_type_ids", "special_tokens_mask", "offset_mapping", *more])
     return tuple(name for name in given if name not in taken)
 
 
@@ -145,8 +142,10 @@ def _settle(
         raise InputError("its preprocessing is unknown. Describe it in the model file's get_task()")
     if isinstance(source.encoder, ProcessorEncoder) and record.name in ("transcribe", "generate"):
         record = _with_decoding(record, source.encoder.parts["text"], assets)
+    if is_prompted and isinstance(source.encoder, ProcessorEncoder) and record.text is None:
+        raise InputError("its tokenizer is not one that the tokenizers library runs")
     if is_prompted and isinstance(source.encoder, VisionLanguageEncoder):
-        return _with_tiling(record, source.encoder, source.constants, assets)
+        return with_tiling(record, source.encoder, source.constants, assets)
     if is_prompted and isinstance(source.encoder, ProcessorEncoder):
         return _with_chat(record, source.encoder.parts["text"], assets)
     if is_generated:
@@ -255,34 +254,18 @@ def _with_decoding(record: TaskRecord, tokenizer: Any, assets: Path) -> TaskReco
 
 
 def _with_chat(record: TaskRecord, tokenizer: Any, assets: Path) -> tuple[TaskRecord, list[str]]:
-    if record.text is None:
-        raise InputError("its tokenizer is not one that the tokenizers library runs")
     if not tokenizer.chat_template:
         return record, []
     said = (("user", "Is 2 < 3? Sag's mir."), ("assistant", "Yes."), ("user", " Why?\n"))
     messages = [{"role": role, "content": content} for role, content in said]
     try:
-        texts = TextReader(record.text, assets / TOKENIZER, "")
+        texts = TextReader(TextPreprocessing(), assets / TOKENIZER, "")
         ours = ChatEncoder(ChatTemplate(assets / PROCESSOR), texts.whole_tokenizer).encode(messages, {})
         if ours != tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]:
             raise InputError("it gives other tokens than in transformers")
     except Exception as error:
         return record, [f"The bundle cannot chat, since its template fails: {first_line(error, 150)}"]
     return dataclasses.replace(record, chats=True), []
-
-
-def _with_tiling(
-    record: TaskRecord, encoder: VisionLanguageEncoder, constants: Mapping[str, Any], assets: Path
-) -> tuple[TaskRecord, list[str]]:
-    if record.text is None:
-        raise InputError("its tokenizer is not one that the tokenizers library runs")
-    try:
-        tokenizer = TextReader(record.text, assets / TOKENIZER, "").whole_tokenizer
-        tiling = find_tiling(encoder, read_rules(constants)[1], tokenizer, assets)
-    except Exception as error:
-        way_out = "For images, give generate() what the model's processor makes."
-        return record, [f"The bundle cannot chat, since {first_line(error, 150).rstrip('.')}. {way_out}"]
-    return dataclasses.replace(record, chats=True, tiling=tiling), []
 
 
 def _with_boxes(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,35 @@ import numpy as np
 from modelport.build.encoders.drawings import drawing
 from modelport.build.encoders.vision_language import VisionLanguageEncoder
 from modelport.build.reference.task.proposals import are_same_pixels, image_preprocessings
-from modelport.runtime.core.errors import InputError
+from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.core.tensors import Array
+from modelport.runtime.generation.generator import read_rules
 from modelport.runtime.generation.images import tiles_of
 from modelport.runtime.generation.rules import IDS, PIXELS, GenerationConfig, ImageTokens
 from modelport.runtime.tasks.chat import ChatTemplate
 from modelport.runtime.tasks.image_chat import ImageChatEncoder, grid_name, user_turn
-from modelport.runtime.tasks.record import PROCESSOR, Placeholder, Tiling
+from modelport.runtime.tasks.record import PROCESSOR, TOKENIZER, Placeholder, TaskRecord, TextPreprocessing, Tiling
+from modelport.runtime.tasks.texts import TextReader
 from modelport.runtime.tasks.tiling import grid_of, tile_pixels
 
 _SIZES = ((203, 310), (333, 250), (97, 97), (140, 601), (7, 900), (1301, 1050))
 _MOST_ALONG = 40  # Tiles along one side.
 
 
-def find_tiling(encoder: VisionLanguageEncoder, config: GenerationConfig, tokenizer: Any, assets: Path) -> Tiling:
+def with_tiling(
+    record: TaskRecord, encoder: VisionLanguageEncoder, constants: Mapping[str, Any], assets: Path
+) -> tuple[TaskRecord, list[str]]:
+    """With a warning instead, if none fits."""
+    try:
+        tokenizer = TextReader(TextPreprocessing(), assets / TOKENIZER, "").whole_tokenizer
+        tiling = _find_tiling(encoder, read_rules(constants)[1], tokenizer, assets)
+    except Exception as error:
+        way_out = "For images, give generate() what the model's processor makes."
+        return record, [f"The bundle cannot chat, since {first_line(error, 150).rstrip('.')}. {way_out}"]
+    return dataclasses.replace(record, chats=True, tiling=tiling), []
+
+
+def _find_tiling(encoder: VisionLanguageEncoder, config: GenerationConfig, tokenizer: Any, assets: Path) -> Tiling:
     """`tokenizer` is the bundle's own. Raises InputError if no tiling fits."""
     tokens = config.images
     assert tokens is not None
