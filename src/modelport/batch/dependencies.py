@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 import modelport
 from modelport.batch.file_log import FileLog, stamp_of
-from modelport.build.system.cache import STORE_NAME
+from modelport.runtime.system.cache_folder import STORE_NAME
 from modelport.runtime.system.workspace import is_workspace
 
 Use: TypeAlias = Literal["opened", "looked up"]

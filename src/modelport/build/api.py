@@ -35,7 +35,7 @@ from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.status import Objective
 from modelport.runtime.engines.table import resolve
 from modelport.runtime.system.cpu import default_threads
-from modelport.runtime.system.gpu import this_gpu
+from modelport.runtime.system.gpu import check_device, this_gpu
 
 _OPSETS = range(11, 24)
 
@@ -87,6 +87,7 @@ class Options(TypedDict, total=False):
     embed_samples: bool
     embed_holdout: bool
     target: str | None
+    device: str | None
     python: str | os.PathLike[str] | None
     verbose: bool
     progress: Callable[[str], None]
@@ -195,7 +196,8 @@ def make_ref(model: Any, samples: Any, options: Options, flags: Sequence[str]) -
     given, tokenizer = options.get("task"), options.get("tokenizer")
     task = dict(given) if isinstance(given, Mapping) else given
     ref = SourceRef(location, tuple(flags), entries, files, dynamic, static, pairs, seconds, synthetic)
-    return dataclasses.replace(ref, task=task, tokenizer=os.fspath(tokenizer) if tokenizer else None)
+    tokenizer = os.fspath(tokenizer) if tokenizer else None
+    return dataclasses.replace(ref, task=task, tokenizer=tokenizer, device=options.get("device"))
 
 
 def make_request(to: str | Sequence[str] | None, objective: Objective | None, options: Options) -> Request:
@@ -222,8 +224,7 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         lacking = [each for each in precisions if each not in known[format].precisions]
         if lacking and (objective is None or (len(formats) == 1 and len(lacking) == len(precisions))):
             raise InputError(f"{format} has no {lacking[0]}. It has {', '.join(known[format].precisions)}.")
-    if "tf32" in precisions and not formats and (missing := this_gpu().missing):
-        raise InputError(f"--precision tf32 needs {missing}. Drop it.")
+    _check_device(options, [known[name] for name in formats], precisions)
     if objective is not None and objective not in get_args(Objective):
         raise InputError(f'--objective "{objective}" is unknown. Choose from {", ".join(get_args(Objective))}.')
     gate = Gate(
@@ -261,12 +262,31 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         embed_holdout=options.get("embed_holdout", False),
         keep_parameters=options.get("keep_parameters", False),
         with_kernels=options.get("with_kernels", False),
+        device=options.get("device"),
         settings=settings_to_keep({**options, "to": formats}),
     )
     for backend in backends():
         if backend.check_request:
             request = resolve(backend.check_request)(request)
     return request
+
+
+def _check_device(options: Options, formats: Sequence[Format], precisions: Sequence[str]) -> None:
+    device = options.get("device")
+    if device is not None:
+        check_device(device)
+    if device == "cuda" and options.get("target"):
+        raise InputError("--device cuda needs this machine's GPU, which --target rules out. Drop one of them.")
+    for format in formats:
+        if device == "cuda" and not (format.gpu or format.gpu_optional):
+            raise InputError(f"{format.name} runs only on the CPU. Drop --device cuda, or use --to pt2.")
+        if device == "cpu" and format.gpu:
+            raise InputError(f"{format.name} runs only on a GPU. Drop --device cpu, or use --to onnx.")
+    if "tf32" in precisions and device == "cpu":
+        raise InputError("--precision tf32 needs a GPU, which --device cpu rules out. Drop one of them.")
+    has_tf32 = not formats or any("tf32" in format.precisions for format in formats)
+    if "tf32" in precisions and has_tf32 and (missing := this_gpu().missing):
+        raise InputError(f"--precision tf32 needs {missing}. Drop it.")
 
 
 def _platform(target: str | None, formats: Sequence[str], precisions: Sequence[str]) -> str | None:

@@ -83,7 +83,7 @@ def produce(
 def _prepare(run: Run, objects: Live) -> Workload:
     request, formats = run.request, records(Format)
     for name in request.formats:
-        if formats[name].gpu:
+        if formats[name].gpu or (request.device == "cuda" and not request.search):
             run.gpu_library(name)
     likely = request.formats or [name for name, each in formats.items() if each.is_usual]
     run.start_ahead([formats[name] for name in likely], on_artifact.__name__)
@@ -133,6 +133,8 @@ def _time_source(workload: Workload, winner: WorkerCandidate, candidates: Sequen
 
 def _nothing_passed(report: Report, request: Request) -> str:
     unusable = [each for each in report.candidates if each.status not in USABLE]
+    if not unusable:
+        return "No artifact passed, since the flags leave none to try for this model on this machine."
     bad = [each for each in unusable if each.status != "skipped"] or unusable
     lines = [f"{each.name} {each.status}: {each.reason}" for each in bad[:3]]
     return "\n".join(["No artifact passed." if request.search else "Nothing was written.", *lines])

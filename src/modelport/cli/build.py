@@ -10,7 +10,7 @@ from typer import Context, Exit, Option
 from modelport.build.core.table import Format, built_in, records
 from modelport.cli import flags
 from modelport.cli.output import progress
-from modelport.runtime.cli.flags import Threads
+from modelport.runtime.cli.flags import Device, Threads
 from modelport.runtime.cli.output import print_error
 from modelport.runtime.core.errors import VerificationError
 
@@ -27,6 +27,7 @@ def _shared(
         Names, Option(metavar="P[,P]", help="fp32, fp16, bf16, int8, int4 or, on a GPU, tf32.")
     ] = None,
     threads: Threads = None,
+    device: Device = None,
     budget: Annotated[
         float | None, Option(metavar="SECONDS", help="Time for the search. Default: 220; to generate, 600.")
     ] = None,

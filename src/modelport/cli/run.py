@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 
 from modelport.cli import flags
 from modelport.cli.output import print_json, progress
-from modelport.runtime.cli.flags import ArtifactName, BundlePath, Threads
+from modelport.runtime.cli.flags import ArtifactName, BundlePath, Device, Threads
 from modelport.runtime.cli.output import plain_warnings, print_error, say
 from modelport.runtime.core.errors import InputError
 
@@ -56,6 +56,7 @@ def run(
     entry: Annotated[str | None, Option(metavar="NAME", help="The entry to call, if there are several.")] = None,
     artifact: ArtifactName = None,
     threads: Threads = None,
+    device: Device = None,
     sample_rate: flags.SampleRate = None,
     text_column: flags.TextColumn = None,
     file_column: Annotated[str | None, Option(metavar="NAME", help="The column of image or audio files.")] = None,
@@ -81,6 +82,8 @@ def run(
     A streaming entry carries its state from each sample to the next. An encoder-decoder model generates "tokens".
     """
     from modelport.build.core.request import SampleFiles
+    from modelport.runtime.bundle.open import open_bundle
+    from modelport.runtime.model.choice import artifact_for
     from modelport.runtime.model.load import load, open_predictor
 
     if [bool(given), table is not None, samples is not None].count(True) != 1:
@@ -89,6 +92,8 @@ def run(
         raise InputError("--ray, --file-column and --answer-column are for --input. Drop them.")
     if samples is None and (entry or sample_rate):
         raise InputError("--entry and --sample-rate are for --samples. Drop them.")
+    if device is not None:
+        artifact = artifact_for(open_bundle(bundle), artifact, device)
     asked: dict[str, Any] = {
         "candidate_labels": labels or None,
         "top_k": top_k,

@@ -33,13 +33,14 @@ from modelport.build.workloads.calls import Workload
 from modelport.runtime.core.domain import DOMAINS, Domain, narrowness
 from modelport.runtime.core.errors import StepError
 from modelport.runtime.core.rows import PADDING_SWITCH
-from modelport.runtime.engines.runner import SKIPPED_PADDING, Artifact
+from modelport.runtime.engines.runner import COMPILED, SKIPPED_PADDING, Artifact
 
 Check: TypeAlias = Callable[[str, Stored], Verdict | None]
 Way: TypeAlias = tuple[Stored | None, Route]  # Where to start, and the steps from there.
 
 CHAINED = "(chained)"  # What the report calls the entries together.
 _ROUTES_ONCE_MET = 3  # With an artifact in hand, a format that needs more repairs than this is not worth the wait.
+_COMPILE_SECONDS = 30.0
 _MIXED_ROWS = "a row's answer depends on the other rows of its batch, and this model cannot be run one row at a time"
 _ROUNDING = (
     "Two routes agree with each other and miss by a hair, which points to rounding and not to a fault. "
@@ -136,7 +137,13 @@ class WorkerCandidate(CandidateState):
         if self.stage < Stage.BUILT:
             builds = 2 if self.plan.has_draft else self.plan.endings != ((),) or not self.plan.bases
             seconds += 1 + 8 * run.call_seconds + builds * self._steps.export_seconds
+            seconds += _COMPILE_SECONDS * len(entries) * self._has_to_compile()
         return seconds
+
+    def _has_to_compile(self) -> bool:
+        """A plan that only adds to a compiled one shares its package."""
+        built = {name for name, each in self._others.items() if each.stored and each.plan.options.get(COMPILED)}
+        return bool(self.plan.options.get(COMPILED)) and built.isdisjoint(base.name for base in self.plan.bases)
 
     def build(self, base: CandidateState | None, draft: bool) -> None:
         with self._run.doing("building", f"{'Drafting' if draft else 'Building'} {self.name}"):
@@ -241,7 +248,8 @@ class WorkerCandidate(CandidateState):
         try:
             self.opened.worker({entry: stored})
         except StepError as error:
-            return RouteAttempt(entry, route, None, Verdict("failed", f"it does not load: {error}"))
+            reason = str(error) if self.plan.options.get(COMPILED) else f"it does not load: {error}"
+            return RouteAttempt(entry, route, None, Verdict("failed", reason))
         try:
             mixed = None if self.plan.is_exact or draft or stored.has_kv_cache else self._keep_rows_apart(entry, stored)
             return RouteAttempt(entry, route, stored, mixed or check(entry, stored))

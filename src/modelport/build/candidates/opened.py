@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from modelport.build.candidates.steps import Stored
+from modelport.build.core.job import Compilation
 from modelport.build.core.plan import Plan
 from modelport.build.core.table import Format, records
 from modelport.build.system import stopwatch
@@ -14,7 +15,7 @@ from modelport.build.workers import artifact_tasks
 from modelport.build.workloads.calls import Workload
 from modelport.runtime.core.errors import InputError, StepError
 from modelport.runtime.core.rows import ROWS_APART, RowSplit
-from modelport.runtime.engines.runner import Artifact
+from modelport.runtime.engines.runner import COMPILED, Artifact
 from modelport.runtime.rpc.worker import Worker
 
 
@@ -24,7 +25,8 @@ class Opened:
     def __init__(self, workload: Workload, plan: Plan, platform: str | None = None) -> None:
         self._workload, self._run, self._plan, self.platform = workload, workload.run, plan, platform
         self._format = records(Format)[plan.format]
-        self._is_alone = self._format.alone or plan.on_gpu or platform is not None
+        self._is_compiled = bool(plan.options.get(COMPILED))
+        self._is_alone = self._format.alone or plan.on_gpu or self._is_compiled or platform is not None
         self._worker: Worker | None = None
         self._pid: int | None = None
         self._keys: dict[str, str] = {}
@@ -68,8 +70,13 @@ class Opened:
         options = self._plan.options | self.row_options
         artifact = Artifact(self._format.runtime, {entry: stored.path}, options)
         threads = self._plan.options.get("threads", self._run.request.threads)
+        reference, run = self._run.reference.entry(entry), self._run
+        signature, gate, precision = reference.signature, run.request.gate, self._plan.precision
         try:
-            signature = self._run.reference.entry(entry).signature
+            if self._is_compiled:
+                job = Compilation(stored.path, signature, precision, options, reference.golden, gate, threads)
+                worker.limited(run.budget.step_limit()).call(artifact_tasks.compile_entry, self._format.name, job)
+                worker.limited(run.budget.patience)
             worker.call(artifact_tasks.open_entry, artifact, entry, signature, threads, self.platform)
         except InputError as error:
             if not self._plan.on_gpu:

@@ -19,6 +19,7 @@ from modelport.build.workers import artifact_tasks
 from modelport.build.workloads.calls import Workload
 from modelport.runtime.core.errors import InputError, StepError, is_installed
 from modelport.runtime.core.status import Status
+from modelport.runtime.engines.runner import COMPILED
 from modelport.runtime.system.cpu import Cpu, this_cpu
 
 _CONVOLUTIONAL = 0.3  # Of the weights that are multiplied with.
@@ -67,7 +68,8 @@ class Proposals:
     def _can_be_served(self, plan: Plan) -> bool:
         platform = self._run.platform
         runs_there = platform is None or (plan.format in platform.formats and not plan.on_gpu)
-        return plan.format in self._reachable and runs_there
+        is_allowed = not (plan.on_gpu and self.request.device == "cpu")
+        return plan.format in self._reachable and runs_there and is_allowed
 
     def _is_named(self, precision: str) -> bool:
         return precision in self.request.precisions
@@ -83,13 +85,21 @@ class Proposals:
 
     def export_plan(self, format: str, precision: str) -> Plan:
         planner = next(each for each in self._planners if format in records(Format, [each.backend]))
-        return planner.export_plan(format, precision)
+        plan = planner.export_plan(format, precision)
+        if self.request.device != "cuda" or plan.on_gpu:
+            return plan
+        # Another backend may be the one that puts this format on the GPU.
+        offered = (each for each in self.search_plans() if each.on_gpu and each.kind == plan.kind)
+        if (found := next(offered, None)) is None:
+            raise InputError(f"{format} has no {precision} on a GPU. Drop --device cuda, or use --to pt2.")
+        return found
 
     def tunings(self, leader: Plan) -> Iterator[Plan]:
         """Plans with other runtime options. There are none for another machine, which has other cores."""
         if leader.on_gpu or self.request.objective == "size" or self._run.elsewhere:
             return
         is_tuned = bool(leader.bases) and leader.endings == ((),) and leader.precision == leader.bases[0].precision
+        is_tuned = is_tuned and leader.options.get(COMPILED) == leader.bases[0].options.get(COMPILED)
         untuned = leader.bases[0].name if is_tuned and not leader.amend else None
         for suffix, options in self._runtime_options(leader):
             # An option that did nothing for the artifact by itself is not tried again on top of another.
@@ -131,6 +141,10 @@ class Proposals:
     @property
     def is_language_model(self) -> bool:
         return self._workload.is_language_model
+
+    @property
+    def generates(self) -> bool:
+        return self._workload.generates
 
     @property
     def has_kv_cache(self) -> bool:
@@ -188,6 +202,11 @@ class Proposals:
                 times.update({kind: entry.calls * ms for kind, ms in profiles.get(entry.name, {}).items()})
             self._shares[candidate] = {kind: ms / times.total() for kind, ms in times.items() if ms}
         return self._shares[candidate]
+
+    def padding_masks(self) -> dict[str, str]:
+        self._run.run_holdout()
+        splits = {entry.name: entry.shared.rows.split for entry in self.entries if entry.shared.rows}
+        return {name: split.mask for name, split in splits.items() if split and split.mask}
 
     def gpu_library(self, format: str) -> str:
         return self._run.gpu_library(format)

@@ -102,7 +102,8 @@ class Repeater:
             why = why or next(filter(None, (entry.why_unjudged() for entry in self._run.reference.entries)), None)
             raise SearchNeeded(f"{record.name} cannot be had: {why or 'this machine or the flags rule it out'}")
         # One that is built for a range of sizes, or for one GPU, is planned anew for these samples and this machine.
-        return usable[0] if plan.on_gpu or "profile" in record.options else plan
+        anew = next((each for each in usable if each.name == record.name), usable[0])
+        return anew if plan.on_gpu or "profile" in record.options else plan
 
     def _runtime_options(self, record: ArtifactRecord, build: BuildRecord) -> dict[str, object]:
         threads, options = self._run.request.threads, dict[str, object](build.options)

@@ -57,6 +57,19 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Compilation:
+    """Compile one entry's file into this machine's cache. `options` are its runtime's, and `examples` Case files."""
+
+    path: Path
+    signature: Signature
+    precision: str
+    options: dict[str, Any]
+    examples: tuple[Path, ...]
+    gate: Gate
+    threads: int
+
+
+@dataclass(frozen=True)
 class Built:
     """`note` says in a few words what the step did. A step with nothing to do sets `declined` and writes no file.
 

@@ -19,7 +19,7 @@ from modelport.runtime.core.gate import Gate
 _KEPT = (
     "to", "precision", "exact", "threads", "opset", "max_batch_size", "workspace", "valid_targets", "optimize_out_type",
     "task", "entry", "dynamic", "static", "state", "chunk_seconds", "sample_rate", "allow_untaken_branches",
-    "keep_parameters", "target",
+    "keep_parameters", "target", "device",
 )  # fmt: skip
 
 

@@ -111,6 +111,7 @@ class SourceInfo:
     size_bytes: int | None = None
     first_token_ms: float | None = None
     tokens_per_second: float | None = None
+    device: str = "cpu"  # Where it gave its answers, and was timed.
 
 
 @dataclass(frozen=True)
@@ -199,6 +200,7 @@ class Report:
     target: str | None = None
     stand_in: Cpu | None = None  # Where the bundle's artifacts passed the gate too, if this machine is not the target.
     like: Likeness | None = None
+    gpu: str | None = None  # If the source or a candidate ran on it.
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2, ensure_ascii=False)

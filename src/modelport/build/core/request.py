@@ -40,6 +40,7 @@ class SourceRef:
     synthetic: bool = False
     task: str | dict[str, Any] | None = None
     tokenizer: str | None = None
+    device: str | None = None  # None leaves the source where it is.
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class Request:
     embed_holdout: bool = False
     keep_parameters: bool = False  # TorchScript is then not frozen.
     with_kernels: bool = False  # `export` then writes ONNX with modelport's kernels.
+    device: str | None = None  # Where the default artifact has to run.
     settings: dict[str, Any] = field(default_factory=dict)  # What the manifest keeps of the options, for `--like`.
 
     @property

@@ -103,6 +103,7 @@ class Format:
     convolution_share: str = ""  # (path) -> the share of the weights that are in convolutions.
     hash_graph: str = ""  # (path) -> a hash that other weights leave the same.
     add_kv_cache: str = ""  # (job) writes the engine's `kv_cache_files` for a decoder that has just been exported.
+    compile: str = ""  # (compilation) for an artifact with the option `compiled`. It raises StepError.
     alone: bool = False
     is_usual: bool = False  # Nearly every search tries it, so its runtime is started while the model loads.
 
@@ -122,6 +123,7 @@ class Step(Record):
     gives: str = ""
     uses_samples: bool = False
     joint: bool = False
+    on_device: bool = field(default=False, kw_only=True)  # It takes a source on a GPU. Others get a copy on the CPU.
     precision: str = "fp32"  # What a pass makes of an exact artifact.
     reads: tuple[str, ...] = ()  # The fields of the request that it gets as options.
     way_out: str = ""  # What to change at a line where it froze a value.

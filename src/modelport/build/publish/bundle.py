@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
+from modelport.build.candidates.compiled_gain import gain_option
 from modelport.build.candidates.in_worker import WorkerCandidate
 from modelport.build.core.report import EntryInfo, Report
 from modelport.build.publish.anonymous import sample_names, sample_texts, without_samples
@@ -109,9 +110,8 @@ def _write_artifact(candidate: WorkerCandidate, workload: Workload, folder: Path
     files = {entry: f"{plan.name}/{stored.path.name}" for entry, stored in candidate.stored.items()}
     cpus = () if status == "not-run" else (report.cpu, *filter(None, [run.emulated_cpu]))
     runtime = candidate.format.runtime + WITH_METHODS * bool(candidate.methods)
-    return ArtifactRecord(
-        plan.name, plan.format, plan.precision, runtime, status, files, candidate.options, tuple(golden), cpus
-    )
+    options = candidate.options | gain_option(candidate, workload)
+    return ArtifactRecord(plan.name, plan.format, plan.precision, runtime, status, files, options, tuple(golden), cpus)
 
 
 def _write_golden(candidate: WorkerCandidate, entry: EntryReference, workload: Workload, folder: Path) -> list[Golden]:

@@ -19,6 +19,7 @@ from modelport.runtime.core.rows import ROWS_APART
 from modelport.runtime.core.tensors import read_case
 from modelport.runtime.generation.rules import generates
 from modelport.runtime.system.cpu import this_cpu
+from modelport.runtime.system.gpu import this_gpu
 
 
 def summarise(
@@ -37,6 +38,7 @@ def summarise(
         warnings += _if_slower(kept[0], source, run)
     if kept:
         warnings += _about_elsewhere(run, verifiers, kept)
+    used_gpu = reference.entries[0].device != "cpu" or any(each.plan.on_gpu and each.timing for each in listed)
     return Report(
         kept[0].name if kept else None,
         SourceInfo(
@@ -46,6 +48,7 @@ def summarise(
             1 / source.interval if source else None,
             sum(entry.size_bytes for entry in reference.entries),
             **(workload.speeds(source) if source else {}),
+            device=reference.entries[0].device,
         ),
         tuple(_with_standing(_describe(each, len(verifiers)), each, kept, source, workload) for each in listed),
         tuple(map(_describe_entry, verifiers)),
@@ -58,6 +61,7 @@ def summarise(
         takes=run.task.record.medium if run.task.record else None,
         target=request.platform,
         stand_in=run.emulated_cpu,
+        gpu=this_gpu().name if used_gpu else None,
     )
 
 

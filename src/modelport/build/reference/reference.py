@@ -88,6 +88,7 @@ class EntryReference:
     key: str | None = None  # What its probes are kept under in the cache.
     samples: tuple[Kept, ...] = ()
     seconds_per_call: float = 0.0
+    device: str = "cpu"
     size_bytes: int = 0
     streams: Streams | None = None
     form: CallForm | None = None

@@ -152,7 +152,9 @@ def warnings(report: Report) -> tuple[str, ...]:
 
 
 def conditions(report: Report) -> str:
-    return f"{report.cpu.name}, {report.threads} thread{'s' * (report.threads != 1)}"
+    cpu = f"{report.cpu.name}, {report.threads} thread{'s' * (report.threads != 1)}"
+    where = "CPU" if report.source.device == "cpu" else "GPU"
+    return f"{report.gpu} and {cpu}, with the source on the {where}" if report.gpu else cpu
 
 
 def target(report: Report) -> str:

@@ -44,7 +44,8 @@ class Agenda:
         """Whether the user would take it as the default artifact."""
         request = self.request
         precisions = request.precisions or (() if request.search else ("fp32",))
-        return self._has_format(plan) and plan.precision in (precisions or (plan.precision,))
+        is_there = plan.on_gpu or request.device != "cuda"
+        return is_there and self._has_format(plan) and plan.precision in (precisions or (plan.precision,))
 
     def is_worth_having(self, plan: Plan) -> bool:
         """An exact artifact is kept beside a lossy winner, whatever precision was asked for."""

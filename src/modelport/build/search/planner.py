@@ -34,6 +34,9 @@ class Situation(Protocol):
     def is_language_model(self) -> bool: ...
 
     @property
+    def generates(self) -> bool: ...
+
+    @property
     def has_kv_cache(self) -> bool:
         """Whether a verified artifact generates with a KV cache that its runtime keeps."""
 
@@ -57,6 +60,9 @@ class Situation(Protocol):
 
     def operator_shares(self, candidate: str) -> dict[str, float]:
         """Each type of operator's share of a built candidate's time. It is empty if there is no profile."""
+
+    def padding_masks(self) -> dict[str, str]:
+        """By entry, the mask whose padding on the right has been shown to leave the source's answers as they are."""
 
     def gpu_library(self, format: str) -> str:
         """Names the library that runs this format on the GPU. Raises InputError with what it lacks."""

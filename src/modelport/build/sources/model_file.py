@@ -44,8 +44,11 @@ class ModelFile:
     def has(self, name: str) -> bool:
         return callable(getattr(self._module, name, None))
 
-    def parse(self, flags: Sequence[str], params: Mapping[str, Any]) -> dict[str, Any]:
-        """The values of the parameters, from `--name value` flags and from Python."""
+    def parse(self, flags: Sequence[str], params: Mapping[str, Any], shared: Mapping[str, Any] = {}) -> dict[str, Any]:
+        """The values of the parameters, from `--name value` flags and from Python.
+
+        `shared` are modelport's own options, which also go to a parameter of their name.
+        """
         known: dict[str, inspect.Parameter] = {}
         open_ended = False
         for name in filter(self.has, (self.function, "get_samples", "get_metric", "get_task", RECEIVER)):
@@ -58,7 +61,7 @@ class ModelFile:
             if name not in known and not open_ended:
                 offered = ", ".join(map(flag_of, known)) or "no parameters"
                 raise InputError(f"Unknown option {flag_of(name)}. {self.path.name} takes {offered}.")
-        return values
+        return {name: value for name, value in shared.items() if name in known} | values
 
     def call(self, name: str, values: Mapping[str, Any]) -> Any:
         parameters = self.parameters(name)

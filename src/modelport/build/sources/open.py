@@ -48,7 +48,7 @@ def open_source(ref: SourceRef, live: Live, threads: int, borrowed: bool) -> Sou
 
 
 def _open_model(ref: SourceRef, live: Live, threads: int, borrowed: bool) -> Source:
-    context = Context(ref.entries, threads, borrowed and ref.location is None)
+    context = Context(ref.entries, threads, borrowed and ref.location is None, device=ref.device)
     if ref.location is None:
         return _open_object(live.model, type(live.model).__name__, context)
     prefixed, name = split_prefix(ref.location)
@@ -95,7 +95,7 @@ def _why_unknown(path: Path) -> str:
 
 
 def _open_model_file(file: ModelFile, flags: tuple[str, ...], params: Mapping[str, Any], context: Context) -> Source:
-    values = file.parse(flags, params)
+    values = file.parse(flags, params, {"device": context.device} if context.device else {})
     context = dataclasses.replace(context, from_file=lambda name: file.call(name, values) if file.has(name) else None)
     source = _open_object(file.call(file.function, values), file.path.name, context)
     if file.has("get_samples"):

@@ -81,6 +81,13 @@ class SourceEntry(Protocol):
         """The call as the user would make it today, for timing."""
         return self
 
+    def device_type(self) -> str:
+        return "cpu"
+
+    def on_cpu(self) -> SourceEntry:
+        """For an exporter that cannot take a model on a GPU."""
+        return self
+
     def fingerprint(self, folder: Path) -> str:
         """A hash of code and weights. The first call keeps them in `folder`, and later workers take them from there."""
 
@@ -256,3 +263,4 @@ class Context:
     threads: int = 1
     borrowed: bool = False
     from_file: Callable[[str], Any] = lambda name: None
+    device: str | None = None  # Where to put the model, if its framework can. None leaves it where it is.

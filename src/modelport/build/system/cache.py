@@ -15,11 +15,11 @@ from pathlib import Path
 from modelport.build.system.inventory import matches_inventory, take_inventory
 from modelport.runtime.core.digest import digest
 from modelport.runtime.core.errors import InputError
+from modelport.runtime.system.cache_folder import STORE_NAME, cache_root
 from modelport.runtime.system.full_disk import FullDiskError, explaining_full_disk, has_room, out_of_space
 from modelport.runtime.system.workspace import locked, sweep, workspace
 
 DEFAULT_CACHE_GB = 10.0
-STORE_NAME = "modelport-steps"
 _ENTRY = re.compile("[0-9a-f]{32}")
 _FIX = "set MODELPORT_CACHE_DIR to a folder on another disk"
 
@@ -39,7 +39,7 @@ class Cache:
         cleanup = contextlib.ExitStack()
         weakref.finalize(self, cleanup.close)
         try:
-            self._settle((root or _default_root()).expanduser().absolute(), cleanup)
+            self._settle(root.expanduser().absolute() if root else cache_root(), cleanup)
         except (OSError, RuntimeError):  # RuntimeError: there is no home folder.
             with explaining_full_disk(Path(tempfile.gettempdir()), _FIX):
                 self._settle(cleanup.enter_context(workspace(Path(tempfile.gettempdir()))), cleanup)
@@ -170,12 +170,6 @@ def _size_of(folder: Path) -> int:
             with contextlib.suppress(OSError):
                 total += Path(parent, name).lstat().st_size
     return total
-
-
-def _default_root() -> Path:
-    if chosen := os.environ.get("MODELPORT_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "modelport"
 
 
 def _default_cap() -> int:

@@ -4,21 +4,23 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelport.build.core.job import Compilation
 from modelport.build.system import stopwatch
 from modelport.build.tune.stored_gate import StoredCheck
 from modelport.build.verify.generation import check_generation
 from modelport.build.verify.stored import read_stored_gate
-from modelport.build.workers.artifact_tasks import close_all, hold
+from modelport.build.workers.artifact_tasks import close_all, compile_entry, hold
 from modelport.build.workloads.generation_tasks import time_generator
 from modelport.runtime.bundle.checks import check_artifact
 from modelport.runtime.bundle.golden import replay
 from modelport.runtime.bundle.manifest import ArtifactRecord
 from modelport.runtime.bundle.open import open_bundle
-from modelport.runtime.engines.runner import kv_cache_of
+from modelport.runtime.engines.runner import find_runtime, kv_cache_of
 from modelport.runtime.generation.generator import TokenGenerator
 from modelport.runtime.model.entries import open_entries
 from modelport.runtime.model.generating import open_generator
 from modelport.runtime.model.runners import Runners
+from modelport.runtime.system.gpu import require_gpu
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,18 @@ class TimedInputs:
     entry: str | None
     paths: tuple[Path, ...]
     calls: float = 1.0
+
+
+def compile_artifact(folder: Path, record: ArtifactRecord, threads: int) -> None:
+    bundle = open_bundle(folder)
+    if record.options.get("device") == "cuda":
+        require_gpu(record.name)
+    find_runtime(record.runtime)
+    for name, entry in bundle.manifest.entries.items():
+        examples = tuple(folder / golden.path for golden in record.golden if golden.entry == name)
+        path, gate = folder / record.files[name], bundle.manifest.gate
+        job = Compilation(path, entry.signature, record.precision, record.options, examples, gate, threads)
+        compile_entry(record.format, job)
 
 
 def examine(folder: Path, record: ArtifactRecord, threads: int) -> Examined:

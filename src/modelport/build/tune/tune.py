@@ -27,7 +27,7 @@ from modelport.runtime.core.domain import narrowness
 from modelport.runtime.core.errors import InputError, StepError, VerificationError
 from modelport.runtime.core.progress import Progress, listening
 from modelport.runtime.core.status import Objective, Status
-from modelport.runtime.engines.runner import KERNELS, lacks_kernels
+from modelport.runtime.engines.runner import COMPILED, KERNELS, lacks_kernels
 from modelport.runtime.rpc.worker import Worker
 from modelport.runtime.system.cpu import Cpu, this_cpu
 
@@ -86,6 +86,9 @@ def tune(bundle: Bundle, threads: int, seconds: float, samples: SampleFiles | No
         timed, timed_on = choose_inputs(bundle, stored, samples, folder)
         for record in manifest.artifacts:
             worker = stack.enter_context(Worker(record.name))
+            if record.options.get(COMPILED):
+                progress(f"Compiling {record.name}")
+                notes += _compile(bundle, record, threads, worker)
             progress(title := f"Checking {record.name}")
             with listening(functools.partial(_tell, progress, title), _TELLING_SECONDS):
                 standings[record.name], more = _examine(bundle, record, threads, worker)
@@ -120,6 +123,17 @@ def _tell(progress: Progress, title: str, detail: str) -> None:
 
 def _objective(bundle: Bundle) -> Objective:
     return bundle.manifest.objective or ("throughput" if "streams" in bundle.artifact().options else "latency")
+
+
+def _compile(bundle: Bundle, record: ArtifactRecord, threads: int, worker: Worker) -> list[str]:
+    """A warning, if it cannot be done. The program is then checked and timed as it is, as `load` will run it."""
+    try:
+        worker.call(tasks.compile_artifact, bundle.folder, record, threads)
+    except InputError:  # Its runtime or its GPU is missing, which checking it will say.
+        return []
+    except StepError as error:
+        return [f"{record.name} runs uncompiled here: {str(error).rstrip('.')}."]
+    return []
 
 
 def _examine(bundle: Bundle, record: ArtifactRecord, threads: int, worker: Worker) -> tuple[Standing, Sequence[str]]:

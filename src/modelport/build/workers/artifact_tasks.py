@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from modelport.build.core.job import Built, Job
+from modelport.build.core.job import Built, Compilation, Job
 from modelport.build.core.table import Format, Step, records
 from modelport.build.system import stopwatch
 from modelport.build.targets.platforms import open_runner_on
@@ -28,6 +28,13 @@ def build(step: str, job: Job) -> Built:
     finally:
         give_back_memory()
     return built
+
+
+def compile_entry(format: str, job: Compilation) -> None:
+    try:
+        resolve(records(Format)[format].compile)(job)
+    finally:
+        give_back_memory()
 
 
 def convolution_share(format: str, path: Path) -> float:

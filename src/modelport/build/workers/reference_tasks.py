@@ -84,6 +84,7 @@ def assemble(folder: Path, found: dict[str, tuple[Path, str | None]]) -> Referen
                 key=key,
                 samples=tuple(dataclasses.replace(sample, label=None) for sample in prepared.kept),
                 seconds_per_call=prepared.time_call(entry.timing),
+                device=prepared.entry.device_type(),
                 size_bytes=prepared.entry.size_bytes() if is_first_owner else 0,
                 streams=prepared.streams.streams(source.constants) if prepared.streams else None,
                 form=source.forms.get(name),

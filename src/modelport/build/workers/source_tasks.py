@@ -1,5 +1,6 @@
 """The tasks of the worker that holds the source model. `folder` is the run's own, and names its session."""
 
+import dataclasses
 import os
 import pickle
 from pathlib import Path
@@ -15,6 +16,7 @@ from modelport.build.sources import live
 from modelport.build.sources.open import open_source
 from modelport.build.sources.source import Source
 from modelport.build.system import stopwatch
+from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.tensors import Case, write_case
 from modelport.runtime.engines.table import resolve
@@ -31,6 +33,8 @@ def open_session(folder: Path, ref: SourceRef, threads: int) -> None:
         os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
     objects = live.receive(folder)
     source = open_source(ref, objects, threads, live.is_held(folder))
+    if ref.device == "cuda" and source.reference_generator:
+        raise InputError(f"{source.name} generates, and generation runs only on the CPU. Drop --device cuda.")
     declare_state(source, ref.state)
     if ref.samples and ref.samples.sample_rate:
         source.constants.setdefault("sample_rate", ref.samples.sample_rate)
@@ -84,6 +88,8 @@ def restore(folder: Path) -> dict[str, str]:
 def build(folder: Path, step: str, jobs: tuple[Job, ...]) -> Built:
     """Only a joint route has more than one job."""
     source, record = _SESSIONS[folder].source, records(Step)[step]
+    if not record.on_device:
+        source = dataclasses.replace(source, entries={name: each.on_cpu() for name, each in source.entries.items()})
     try:
         built: Built = record.load()(*((jobs, source) if record.joint else (jobs[0], source.entries[jobs[0].entry])))
         if jobs[0].kv_cache_pairs and not built.declined and (offer := records(Format)[record.gives].add_kv_cache):

@@ -15,7 +15,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 from pydantic import Field, TypeAdapter, ValidationError
@@ -29,11 +29,12 @@ from modelport.runtime.core.gate import Gate
 from modelport.runtime.core.rows import ROWS_APART, RowSplit
 from modelport.runtime.core.signature import IdRange, Signature
 from modelport.runtime.core.status import Objective, Status
+from modelport.runtime.engines.table import engine_of
 from modelport.runtime.generation.rules import TOKENS, least_reader
 from modelport.runtime.system.cpu import Cpu
 from modelport.runtime.tasks.record import TaskRecord
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 MANIFEST_NAME = "manifest.json"
 MAX_MANIFEST_BYTES = 16 << 20
 MAX_NESTING = 64
@@ -133,6 +134,9 @@ class _Options:
     methods: dict[str, str] = field(default_factory=dict)
     rows_apart: dict[str, RowSplit] = field(default_factory=dict)
     domains: dict[str, Domain] = field(default_factory=dict)
+    device: Literal["cpu", "cuda"] = "cpu"
+    compiled_gain: Annotated[float, Field(strict=True)] = 1.0
+    rounded_lengths: dict[str, str] = field(default_factory=dict)
 
 
 def least_version(
@@ -142,6 +146,9 @@ def least_version(
     task: TaskRecord | None = None,
 ) -> int:
     """A bundle is written in the oldest format whose readers would get it right."""
+    on_gpu = [engine_of(each.runtime) for each in artifacts if each.options.get("device") == "cuda"]
+    if any(engine.library == "torch" for engine in on_gpu):  # An older reader would run it on the CPU.
+        return 6
     is_narrowed = any(narrowness(each.options)[0] for each in artifacts)
     writes = any(entry.form and entry.form.written for entry in entries.values())
     if is_narrowed or writes or least_reader(entries, constants) == 5 or (task and task.needs_format_5):
@@ -337,6 +344,10 @@ def _problems(manifest: Manifest) -> Iterator[str]:
         for entry, split in _adapter(_Options).validate_python(artifact.options).rows_apart.items():
             if entry not in manifest.entries or not split.fits(manifest.entries[entry].signature):
                 yield f"artifact {artifact.name!r} keeps rows apart along an axis that entry {entry!r} lacks"
+        for entry, mask in _adapter(_Options).validate_python(artifact.options).rounded_lengths.items():
+            specs = manifest.entries[entry].signature.inputs if entry in manifest.entries else ()
+            if not any(spec.name == mask and len(spec.shape) == 2 and isinstance(spec.shape[1], str) for spec in specs):
+                yield f"artifact {artifact.name!r} rounds lengths by a mask that entry {entry!r} lacks"
         for entry, domain in _adapter(_Options).validate_python(artifact.options).domains.items():
             taken = manifest.entries[entry].signature if entry in manifest.entries else Signature(())
             if domain.peaks.keys() - taken.input_names or domain.least_sizes.keys() - taken.axes.keys():

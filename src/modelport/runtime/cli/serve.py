@@ -33,6 +33,7 @@ def serve(
     ] = None,
     artifact: flags.ArtifactName = None,
     threads: flags.Threads = None,
+    device: flags.Device = None,
     memory_mb: Annotated[
         int | None, Option(metavar="MB", min=16, help="For all requests together. Default: a quarter of the memory.")
     ] = None,
@@ -55,7 +56,7 @@ def serve(
     # Loading mostly copies and hashes files, which leaves the interpreter free to import.
     with ThreadPoolExecutor(1) as importer, plain_warnings():
         importer.map(importlib.import_module, ("uvicorn", "starlette.applications", "prometheus_client", "jinja2"))
-        models = [load(bundle, artifact, threads) for bundle in bundles]
+        models = [load(bundle, artifact, threads, device) for bundle in bundles]
     from modelport.runtime.bundle.snapshot import snapshot_of
     from modelport.runtime.generation.rules import is_language_model
     from modelport.runtime.rpc.memory import default_memory_limit

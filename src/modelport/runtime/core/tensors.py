@@ -61,11 +61,17 @@ def read_case(path: Path) -> Case:
 
 def as_array(value: Any) -> Array:
     """An array from any library's tensor. Text becomes NumPy's own strings, which can be saved without a pickle."""
-    array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+    value = value.detach() if hasattr(value, "detach") else value
+    array = np.asarray(value.cpu() if getattr(value, "is_cuda", False) else value)
     if array.dtype.kind not in "OST" or not all(isinstance(item, str | bytes) for item in array.flat):
         return array
     texts = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
     return np.array(texts, str).reshape(array.shape)
+
+
+def outline_of(tensor: Any, value: float = 0) -> Array:
+    """An array with a torch tensor's shape and dtype, which holds one value and so takes no memory."""
+    return np.broadcast_to(np.array(value, str(tensor.dtype).removeprefix("torch.")), tuple(tensor.shape))
 
 
 def dtype_name(array: Array) -> str:

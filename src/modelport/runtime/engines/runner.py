@@ -1,7 +1,7 @@
 """Open an artifact with the runtime that it names, and nothing else."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self, TypeAlias, cast, runtime_checkable
@@ -20,8 +20,19 @@ from modelport.runtime.system.gpu import require_gpu
 KERNELS = "kernels"
 SKIPPED_PADDING = "skipped_padding"  # For each entry, the mask whose padding on the right is never computed.
 GENERATES = "generates"  # Its entries are called in turn, a token at a time.
+# Options of PyTorch's runtimes, beside "device". A COMPILED program runs from its package, if this machine has one.
+COMPILED, COMPILED_GAIN = "compiled", "compiled_gain"
+GRAPHS, TF32 = "graphs", "tf32"
+ROUNDED_LENGTHS = "rounded_lengths"  # For each entry, the mask with which its length is rounded up for a graph.
 
 Runner: TypeAlias = Callable[[Tensors], Sequence[Array]]
+
+
+@runtime_checkable
+class TensorRunner(Protocol):
+    """A runner that also takes and gives torch tensors on its device."""
+
+    def run_tensors(self, inputs: Mapping[str, Any]) -> Sequence[Any]: ...
 
 
 class KvCacheRun(Protocol):
@@ -96,6 +107,7 @@ class Settings:
     sizes: dict[str, int] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     method: str | None = None  # Where one file holds several entries.
+    entry: str = ""
 
 
 class Runtime(Protocol):
@@ -145,9 +157,8 @@ def _open_for_sizes(artifact: Artifact, entry: str, signature: Signature, thread
         require_gpu(f"This {artifact.runtime} artifact")
 
     def open_at(sizes: dict[str, int]) -> Runner:
-        settings = Settings(
-            threads, min(options.get("streams", 1), threads), sizes, options, options.get("methods", {}).get(entry)
-        )
+        streams, method = min(options.get("streams", 1), threads), options.get("methods", {}).get(entry)
+        settings = Settings(threads, streams, sizes, options, method, entry)
         return find_runtime(artifact.runtime).open_artifact(artifact.files[entry], signature, settings)
 
     if profile := options.get("profile", {}).get(entry):

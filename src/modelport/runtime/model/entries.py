@@ -13,6 +13,8 @@ from modelport.runtime.core.forms import CallForm, as_answer, as_calls
 from modelport.runtime.core.nesting import flatten_inputs, nest
 from modelport.runtime.core.rows import PADDING_SWITCH, ROWS_APART, SKIP_PADDING
 from modelport.runtime.core.tensors import Array, Tensors, as_array
+from modelport.runtime.engines.runner import TensorRunner
+from modelport.runtime.model.on_device import as_tensor, first_device, for_checks, gpu_of, is_tensor, on_host
 from modelport.runtime.model.routing import Router
 from modelport.runtime.model.runners import Runners
 from modelport.runtime.model.stream import name_arguments
@@ -46,7 +48,14 @@ class LoadedEntry:
         self._admitted: dict[tuple[Any, ...], bool] = {}  # Whether the artifact's domain has those sizes.
 
     def __call__(self, /, *args: Any, **inputs: Any) -> dict[str, Array]:
-        return self._run(name_arguments(self._arguments, args, inputs) if args else inputs, reads_padding=True)
+        given = name_arguments(self._arguments, args, inputs) if args else inputs
+        device = gpu_of(given)
+        return self._run_on(device, given) if device else self._run(given, reads_padding=True)
+
+    def on_device(self, /, *args: Any, **inputs: Any) -> dict[str, Any]:
+        """Torch tensors in, and torch tensors out on the same device. A call with any on a GPU does this by itself."""
+        given = name_arguments(self._arguments, args, inputs)
+        return self._run_on(first_device(given), given)
 
     def without_padding(self, inputs: Tensors) -> dict[str, Array]:
         """For a caller who will not read the outputs where a mask hides the end of a sequence. That can be faster."""
@@ -63,10 +72,7 @@ class LoadedEntry:
             is_as_given = None not in key and all(each[2].kind not in "OS" for each in key if each)
             if is_as_given and len(self._admitted) < _MAX_REMEMBERED_SHAPES:
                 self._admitted[key] = has_sizes
-        for name, ids in self._ids.items():
-            if problem := outside_table(inputs[name], ids):
-                raise InputError(f'input "{name}" {problem}.')
-        runners = self._router.choose(inputs, has_sizes)
+        runners = self._route(inputs, has_sizes)
         inputs |= self._own_draws
         more = _SKIPPING if not reads_padding and self._skips_padding and runners is self._runners else None
         try:
@@ -74,13 +80,40 @@ class LoadedEntry:
         except ModelportError:
             raise
         except Exception as error:
-            shapes = ", ".join(f"{name}{list(array.shape)}" for name, array in inputs.items() if name != SEED)
-            raise InputError(f"The artifact refuses {shapes}: {first_line(error)}") from error
+            raise _refusal(inputs, error) from error
         for output, name in self._written.items():
             values = outputs.pop(output)
             if inputs[name].flags.writeable and values.shape == inputs[name].shape:
                 inputs[name][...] = values
         return outputs
+
+    def _route(self, inputs: Tensors, has_sizes: bool) -> Runners:
+        for name, ids in self._ids.items():
+            if problem := outside_table(inputs[name], ids):
+                raise InputError(f'input "{name}" {problem}.')
+        return self._router.choose(inputs, has_sizes)
+
+    def _run_on(self, device: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+        flat = self._flat({name: value for name, value in given.items() if name not in self._ignored})
+        checked = self._admit({name: for_checks(name, flat[name], self._ids, self._router.peaks) for name in flat})
+        runner = self._route(checked, self._router.has_sizes(checked))[self._name]
+        if self._written or not isinstance(runner, TensorRunner):
+            return self._through_host(device, flat)
+        values = checked | self._own_draws | {name: value for name, value in flat.items() if is_tensor(value)}
+        try:
+            outputs = runner.run_tensors({name: as_tensor(value, device) for name, value in values.items()})
+        except ModelportError:
+            raise
+        except Exception as error:
+            raise _refusal(checked, error) from error
+        return {name: output.to(device) for name, output in zip(self._outputs, outputs, strict=False)}
+
+    def _through_host(self, device: Any, flat: Mapping[str, Any]) -> dict[str, Any]:
+        arrays = {name: as_array(value) if is_tensor(value) else value for name, value in flat.items()}
+        outputs = self._run(dict(arrays), reads_padding=True)
+        for name in (name for name in self._written.values() if is_tensor(flat[name])):
+            flat[name].detach().copy_(as_tensor(arrays[name], device))
+        return {name: as_tensor(array, device) for name, array in outputs.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LoadedEntry, (self._runners, self._name)
@@ -114,8 +147,17 @@ class VariedEntry(LoadedEntry):
         self._switches = {key for each in self._variants for key in each._form.settings}
 
     def __call__(self, /, *args: Any, **inputs: Any) -> dict[str, Array]:
+        given = name_arguments(list(self._form.parameters), args, inputs)
+        return self.on_device(**given) if gpu_of(given) else self._call(given)
+
+    def on_device(self, /, *args: Any, **inputs: Any) -> dict[str, Any]:
+        """Lists are packed and joined on the host, so these tensors go by way of it."""
+        given = name_arguments(list(self._form.parameters), args, inputs)
+        device = first_device(given)
+        return {name: as_tensor(array, device) for name, array in self._call(on_host(given)).items()}
+
+    def _call(self, given: dict[str, Any]) -> dict[str, Array]:
         form = self._form
-        given = name_arguments(list(form.parameters), args, inputs)
         settings = {name: given.pop(name) for name in self._switches & given.keys()}
         spelt_out = [name for name in given if name.partition(".")[0] in (*form.one_by_one, *form.packed)]
         given |= nest({name: given.pop(name) for name in spelt_out})
@@ -139,6 +181,11 @@ class VariedEntry(LoadedEntry):
             f"The bundle was not built for a call with {_described(list(self._flat(given)), settings)}. "
             f"It takes {known}. Build it again with a sample of that call."
         )
+
+
+def _refusal(inputs: Tensors, error: Exception) -> InputError:
+    shapes = ", ".join(f"{name}{list(array.shape)}" for name, array in inputs.items() if name != SEED)
+    return InputError(f"The artifact refuses {shapes}: {first_line(error)}")
 
 
 def _described(names: Sequence[str], settings: Mapping[str, Any]) -> str:

@@ -21,12 +21,14 @@ from modelport.runtime.bundle.versions import has_same_runtime
 from modelport.runtime.core.digest import digest
 from modelport.runtime.core.errors import InputError, ModelportError, VerificationError
 from modelport.runtime.core.tensors import Array, Tensors
-from modelport.runtime.engines.runner import KERNELS, lacks_kernels
+from modelport.runtime.engines.runner import COMPILED, KERNELS, lacks_kernels
 from modelport.runtime.generation.generator import TokenGenerator
 from modelport.runtime.generation.options import OPTION_NAMES
 from modelport.runtime.generation.rules import ENCODER, IDS, MASK, TOKENS, is_encoder_decoder
+from modelport.runtime.model.choice import artifact_for
 from modelport.runtime.model.entries import LoadedEntry, open_entries
 from modelport.runtime.model.generating import open_generator, open_stop_test
+from modelport.runtime.model.on_device import as_tensor, gpu_of, on_host
 from modelport.runtime.model.routing import wider_artifact
 from modelport.runtime.model.runners import Runners
 from modelport.runtime.model.stream import Stream
@@ -74,13 +76,23 @@ class LoadedModel:
     def __call__(self, /, *args: Any, **inputs: Any) -> dict[str, Array]:
         if (task := self._bundle.manifest.task) and task.towers and not args:
             return self._compare(task.towers, task.feeds, inputs)
+        return self._main_entry()(*args, **inputs)
+
+    def on_device(self, /, *args: Any, **inputs: Any) -> dict[str, Any]:
+        """Torch tensors in, and torch tensors out on the same device. A call with any on a GPU does this by itself."""
+        return self._main_entry().on_device(*args, **inputs)
+
+    def _main_entry(self) -> LoadedEntry:
         if self._main is None:
             raise InputError(f'The bundle has several entries. Call one, as in model.entry("{self.entries[0]}")(...).')
-        return self._main(*args, **inputs)
+        return self._main
 
     def _compare(self, towers: TowerSettings, feeds: str, inputs: dict[str, Any]) -> Tensors:
         from modelport.runtime.tasks.towers import similarities
 
+        if device := gpu_of(inputs):
+            found = self._compare(towers, feeds, on_host(inputs))
+            return {name: as_tensor(array, device) for name, array in found.items()}
         (images,) = self._entries[IMAGE_TOWER](**{feeds: inputs.pop(feeds, None)}).values()
         (texts,) = self._entries[TEXT_TOWER](**inputs).values()
         return similarities(texts, images, towers)
@@ -220,12 +232,15 @@ def open_checked(bundle: Bundle, record: ArtifactRecord, threads: int | None, wi
 
 
 def _is_verified_here(manifest: Manifest, record: ArtifactRecord) -> bool:
-    on_gpu = record.options.get("device") == "cuda"
-    return this_cpu() in record.verified_on and has_same_runtime(manifest, record) and not on_gpu
+    """The manifest says nothing of this machine's GPU, nor of the package in its cache."""
+    is_unknown = record.options.get("device") == "cuda" or record.options.get(COMPILED)
+    return this_cpu() in record.verified_on and has_same_runtime(manifest, record) and not is_unknown
 
 
-def load(path: str | os.PathLike[str], artifact: str | None = None, threads: int | None = None) -> LoadedModel:
-    """Open a bundle's default artifact, or the one with this name or format.
+def load(
+    path: str | os.PathLike[str], artifact: str | None = None, threads: int | None = None, device: str | None = None
+) -> LoadedModel:
+    """Open a bundle's default artifact, or the one with this name or format, or its best for "cpu" or "cuda".
 
     The model is a snapshot: it runs from private copies of the files, which are compared with their checksums. On a
     GPU, or with a CPU type or a version of the runtime that it was not verified with, its golden vectors are replayed;
@@ -237,11 +252,11 @@ def load(path: str | os.PathLike[str], artifact: str | None = None, threads: int
     for _ in range(_LOAD_ATTEMPTS - 1):
         before = _identity(path)
         try:
-            return load_opened(open_bundle(path), artifact, threads)
+            return load_opened(open_bundle(path), artifact, threads, device)
         except ModelportError:
             if _identity(path) == before:  # Otherwise it was replaced meanwhile, and the new one may be whole.
                 raise
-    return load_opened(open_bundle(path), artifact, threads)
+    return load_opened(open_bundle(path), artifact, threads, device)
 
 
 def _identity(path: str | os.PathLike[str]) -> list[tuple[int, int]]:
@@ -254,7 +269,8 @@ def _identity(path: str | os.PathLike[str]) -> list[tuple[int, int]]:
     return found
 
 
-def load_opened(bundle: Bundle, artifact: str | None, threads: int | None) -> LoadedModel:
+def load_opened(bundle: Bundle, artifact: str | None, threads: int | None, device: str | None = None) -> LoadedModel:
+    artifact = artifact_for(bundle, artifact, device)
     record, fallback = bundle.artifact(artifact), bundle.manifest.fallback
     if artifact is None and fallback and record.options.get(KERNELS) and (reason := lacks_kernels(record.runtime)):
         warnings.warn(f"{record.name} would be slow: {reason}. Falling back to {fallback}.", stacklevel=3)

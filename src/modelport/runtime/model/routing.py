@@ -17,6 +17,7 @@ class Router:
         self._runners, self._signature = runners, signature
         self._own = domain_of(runners.record.options, entry)
         self._other = domain_of(runners.fallback_record.options, entry) if runners.fallback_record else None
+        self.peaks = {*self._own.peaks, *(self._other.peaks if self._other else ())}  # The inputs whose values count.
 
     def admitting(self, inputs: Tensors) -> Signature:
         """The signature, but for the empty axes of these inputs, if one of the artifacts takes them."""

@@ -44,7 +44,7 @@ class Stream:
             )
         outputs = self._entry(**(state | inputs))
         # A copy, since the caller may write into an output that is also state.
-        self.state = {name: array.copy() for name, array in next_state(self._pairs, outputs).items()}
+        self.state = {name: _copy_of(array) for name, array in next_state(self._pairs, outputs).items()}
         if self._hides_state:
             return {name: array for name, array in outputs.items() if name not in self._pairs}
         return outputs
@@ -52,6 +52,11 @@ class Stream:
     def reset(self) -> None:
         """Start a new stream."""
         self.state = {}
+
+
+def _copy_of(value: Any) -> Any:
+    """Where the chunks are tensors on a GPU, so is the state."""
+    return value.clone() if hasattr(value, "clone") else value.copy()
 
 
 def name_arguments(names: list[str], args: tuple[Any, ...], inputs: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from modelport.runtime.core.errors import InputError
 
+DEVICES = ("cpu", "cuda")
 _NO_DEVICE = 100
 _CAPABILITY_ATTRIBUTES = (75, 76)
 
@@ -33,6 +34,13 @@ def this_gpu() -> Gpu:
     for part, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
         driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, device)
     return Gpu(f"{name.value.decode(errors='replace')} (compute capability {major.value}.{minor.value})")
+
+
+def check_device(device: str) -> None:
+    if device not in DEVICES:
+        raise InputError(f'--device "{device}" is unknown. Choose cpu or cuda; CUDA_VISIBLE_DEVICES picks the GPU.')
+    if device == "cuda" and (missing := this_gpu().missing):
+        raise InputError(f"--device cuda needs {missing}. Use a machine with one, or --device cpu.")
 
 
 def require_gpu(purpose: str) -> None:

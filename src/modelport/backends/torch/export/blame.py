@@ -69,7 +69,7 @@ def attempt(job: Job, entry: TorchEntry) -> Iterator[Attempt]:
     silenced = logging.root.manager.disable
     log, INTERNALS._jit_onnx_log = INTERNALS._jit_onnx_log, lambda *_: None  # On a failure it prints the whole graph.
     # torch.export prints its partial graph when it fails, which a caller's own process should not see.
-    with warnings.catch_warnings(), reference_mode(), contextlib.redirect_stderr(io.StringIO()):
+    with warnings.catch_warnings(), reference_mode(entry.device), contextlib.redirect_stderr(io.StringIO()):
         warnings.simplefilter("always")
         warnings.showwarning = on_warning  # type: ignore[assignment]
         logging.disable(logging.CRITICAL)

@@ -16,7 +16,7 @@ from modelport.backends.torch.repairs.complex_tensor import Complex, lift
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.runtime.core.nesting import flatten_outputs
 from modelport.runtime.core.signature import Signature
-from modelport.runtime.core.tensors import read_case
+from modelport.runtime.core.tensors import Array, read_case
 from modelport.runtime.engines.torch.call import to_tensor
 
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -24,9 +24,11 @@ HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 Around = Callable[[Callable[[], Any]], Any]
 
 
-def example_tensors(path: Path, signature: Signature) -> tuple[torch.Tensor, ...]:
+def example_tensors(
+    path: Path, signature: Signature, place: Callable[[str, Array], torch.Tensor] = lambda _, array: to_tensor(array)
+) -> tuple[torch.Tensor, ...]:
     inputs = read_case(path).inputs
-    return tuple(to_tensor(inputs[name]) for name in signature.input_names)
+    return tuple(place(name, inputs[name]) for name in signature.input_names)
 
 
 def flat_module(

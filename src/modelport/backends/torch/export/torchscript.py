@@ -14,9 +14,10 @@ from modelport.backends.torch.export.flat import HALF_TYPES, example_tensors, fl
 from modelport.backends.torch.export.frozen import FrozenValues
 from modelport.backends.torch.export.precision import can_quantize, mix_half, quantize
 from modelport.backends.torch.export.torchscript_file import CompiledMethod
+from modelport.backends.torch.export.trace_devices import unfreeze_device
 from modelport.backends.torch.repairs.hooks import KeepPython
 from modelport.backends.torch.repairs.scripting import exported_methods, script_parts, script_whole
-from modelport.backends.torch.source.entry import TorchEntry
+from modelport.backends.torch.source.entry import TorchEntry, on_cpu
 from modelport.build.core.job import Built, Job, method_names
 from modelport.build.sources.source import Source
 from modelport.runtime.core.errors import StepError
@@ -101,7 +102,9 @@ def script(jobs: Sequence[Job], source: Source) -> Built:
 
 
 def _entries(jobs: Sequence[Job], source: Source) -> list[TorchEntry]:
-    return [cast(TorchEntry, source.entries[job.entry]) for job in jobs]
+    """torch's int8 layers run only on the CPU."""
+    entries = [cast(TorchEntry, source.entries[job.entry]) for job in jobs]
+    return on_cpu(entries) if jobs[0].options.get("precision") == "int8" else entries
 
 
 def _named(jobs: Sequence[Job], methods: Sequence[CompiledMethod]) -> dict[str, CompiledMethod]:
@@ -130,4 +133,7 @@ def _traced(
     frozen: FrozenValues | None = None,
 ) -> Any:
     flat = flat_module(entry, module, job.signature, precision, around, frozen=frozen)
-    return torch.jit.trace(flat, example_tensors(job.examples[0], job.signature), strict=False, check_trace=False)
+    example = example_tensors(job.examples[0], job.signature, entry.place)
+    traced = torch.jit.trace(flat, example, strict=False, check_trace=False)
+    unfreeze_device(traced, entry.device)
+    return traced

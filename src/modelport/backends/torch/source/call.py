@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -16,6 +17,7 @@ from modelport.backends.torch.repairs.counted import Given
 from modelport.backends.torch.repairs.interpret import has_scripts, with_scripts_interpreted
 from modelport.backends.torch.repairs.nodes import concrete, is_traced
 from modelport.backends.torch.source.copies import is_unchanged, light_copy, settings_restored
+from modelport.backends.torch.source.devices import CPU, answering_on, device_of
 from modelport.backends.torch.source.draws import Draws
 from modelport.backends.torch.source.kept_state import STATE, KeptState
 from modelport.backends.torch.source.original import Original, check_copy
@@ -31,18 +33,24 @@ from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import Array, Tensors
 from modelport.runtime.engines.torch.call import to_array, to_tensor
 
+Convert: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
+
+
+def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
 
 class _Captured(BaseException):
     """Stops the whole model once the entry's arguments are known; model code does not catch it."""
 
 
 @contextlib.contextmanager
-def reference_mode() -> Iterator[list[str]]:
+def reference_mode(device: torch.device = CPU) -> Iterator[list[str]]:
     """No gradients, no autocast, and torch's transformer layers on the path that exporters see."""
     fast = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.no_grad(), checking_bags(), without_autocast() as autocasts:
+        with torch.no_grad(), checking_bags(), without_autocast(device.type) as autocasts:
             yield autocasts
     finally:
         torch.backends.mha.set_fastpath_enabled(fast)
@@ -63,6 +71,8 @@ class TorchCall(SourceEntry):
         self, module: torch.nn.Module, method: str = "forward", whole: TorchCall | None = None, path: str = ""
     ) -> None:
         self.module, self.method, self.whole, self.path = module, method, whole, path
+        self.device: torch.device = whole.device if whole else device_of(module)
+        self.on_host: set[str] = set()  # The inputs that its samples keep on the CPU, beside others on its GPU.
         self.declared: Signature | None = None
         self.origin: Path | None = None
         self.unnamed = 0
@@ -114,7 +124,7 @@ class TorchCall(SourceEntry):
                 if self.needs_gradients:
                     modes.enter_context(torch.enable_grad())
                 if is_seeded:
-                    modes.enter_context(Draws(tensors[SEED]))
+                    modes.enter_context(Draws(tensors[SEED], self.device))
                 return (module if self.method == "forward" else getattr(module, self.method))(*args, **kwargs)
 
         result = self.kept.around(module, state, call) if self.kept else call()
@@ -127,22 +137,29 @@ class TorchCall(SourceEntry):
 
     def check_copy(self, samples: Sequence[Tensors], gate: Gate) -> None:
         def run(function: Any, inputs: Tensors) -> Tensors:
-            args, kwargs = self._arguments(self.values(inputs))
+            args, kwargs = self._arguments(own.values(inputs))
             kwargs = {name: value for name, value in kwargs.items() if not (self.kept and name == STATE)}
-            with reference_mode(), torch.set_grad_enabled(self.needs_gradients):
+            with reference_mode(own.device), answering_on(own.device), torch.set_grad_enabled(self.needs_gradients):
                 return as_outputs(function(*args, **kwargs))
 
         if self.original and not has_scripts(self.original.module):  # What TorchScript holds could not be put back.
+            own = copy.copy(self)
+            own.device = device_of(self.original.module)  # Its user's object was not moved.
             check_copy(self.original, run, samples, gate)
 
-    def values(self, inputs: Tensors, convert: Callable[[Array], torch.Tensor] = to_tensor) -> dict[str, Any]:
-        numbers = {slot.name for slot in self.layout.slots() if slot.number}
-        return {name: _as_number(array) if name in numbers else convert(array) for name, array in inputs.items()}
+    def place(self, name: str, array: Array) -> torch.Tensor:
+        tensor = to_tensor(array)
+        return tensor if self.device == CPU or name in self.on_host else tensor.to(self.device)
 
-    def run(
-        self, module: torch.nn.Module, inputs: Tensors, convert: Callable[[Array], torch.Tensor] = to_tensor
-    ) -> Tensors:
-        with reference_mode(), settings_restored(module):
+    def values(self, inputs: Tensors, convert: Convert = _unchanged) -> dict[str, Any]:
+        numbers = {slot.name for slot in self.layout.slots() if slot.number}
+        return {
+            name: _as_number(array) if name in numbers else convert(self.place(name, array))
+            for name, array in inputs.items()
+        }
+
+    def run(self, module: torch.nn.Module, inputs: Tensors, convert: Convert = _unchanged) -> Tensors:
+        with reference_mode(self.device), answering_on(self.device), settings_restored(module):
             return as_outputs(self.invoke(module, self.values(inputs, convert)))
 
     def __call__(self, inputs: Tensors) -> Tensors:
@@ -153,11 +170,13 @@ class TorchCall(SourceEntry):
             raise
 
     def as_served(self) -> Callable[[Tensors], Any]:
+        """On a GPU it is timed from arrays to arrays, as artifacts are. The copy back also waits for its kernels."""
         module = self.fresh()
 
         def call(inputs: Tensors) -> Any:
             with torch.no_grad():
-                return self.invoke(module, self.values({key: array for key, array in inputs.items() if key != SEED}))
+                result = self.invoke(module, self.values({key: array for key, array in inputs.items() if key != SEED}))
+            return result if self.device == CPU else {key: to_array(v) for key, v in flatten_outputs(result).items()}
 
         return call
 
@@ -170,7 +189,7 @@ class TorchCall(SourceEntry):
             layout = dataclasses.replace(layout, by_position=max(layout.by_position, self.unnamed))
             layout.arguments.update(self.baked)
             if first is None:
-                first, self.layout = name, layout
+                first, self.layout, self.on_host = name, layout, _kept_on_host(tensors)
             elif not layout.matches(self.layout):
                 raise InputError(f"{name} has {layout}, but {first} has {self.layout}. Give each the same inputs.")
             arrays = {slot.name: to_array(tensors[slot.name]).copy() for slot in self.layout.slots()}
@@ -193,6 +212,11 @@ class TorchCall(SourceEntry):
         except Exception:
             pass  # Then the sample is meant for the entry itself, whose own errors say what is wrong with it.
         return None
+
+
+def _kept_on_host(sample: Mapping[str, Any]) -> set[str]:
+    devices = {name: value.device for name, value in sample.items() if isinstance(value, torch.Tensor)}
+    return {name for name, device in devices.items() if device == CPU} if set(devices.values()) - {CPU} else set()
 
 
 def _as_number(array: Array) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from modelport.backends.torch.source.closures import rebind_functions
 from modelport.runtime.core.nesting import leaves
@@ -55,11 +56,20 @@ def settings_restored(module: torch.nn.Module) -> Iterator[None]:
             holder.update(values)
 
 
-def light_copy(module: M, share_weights: bool = True) -> M:
-    """Running a model can change it, so every use gets a copy. Parameters share their memory; buffers do not."""
+def light_copy(module: M, share_weights: bool = True, device: torch.device | None = None) -> M:
+    """Running a model can change it, so every use gets a copy. Parameters share their memory; buffers do not.
+
+    On another `device`, it also has the tensors and devices that it holds as plain attributes, which `to` leaves.
+    """
     memo: dict[int, Any] = {}
     for _, value in attributes(module):
-        if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+        if device and isinstance(value, torch.device):
+            memo[id(value)] = device
+        elif device and isinstance(value, torch.Tensor) and value.device != device:
+            moved = value.detach().to(device)
+            is_weight = type(value) is torch.nn.Parameter
+            memo[id(value)] = torch.nn.Parameter(moved, value.requires_grad) if is_weight else moved
+        elif isinstance(value, torch.Tensor) and value.layout != torch.strided:
             memo[id(value)] = value  # deepcopy refuses the compressed layouts.
         elif share_weights and type(value) is torch.nn.Parameter:
             memo[id(value)] = torch.nn.Parameter(value.data, value.requires_grad)
@@ -67,7 +77,12 @@ def light_copy(module: M, share_weights: bool = True) -> M:
             memo[id(value)] = value.detach().clone()  # deepcopy refuses these, and weight_norm leaves them behind.
     copied = copy.deepcopy(module, memo)
     rebind_functions(memo)
-    return copied
+    return copied.to(device) if device else copied
+
+
+def moved_values(values: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    moved: dict[str, Any] = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), values)
+    return moved
 
 
 def is_unchanged(copied: torch.nn.Module, module: torch.nn.Module) -> bool:

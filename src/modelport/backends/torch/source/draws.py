@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from modelport.backends.torch.source.devices import CPU
 from modelport.runtime.core.draws import PERIOD, SEED_STEP, Distribution, table
 
 _LIBRARIES = ("torch", "modelport")
@@ -25,9 +26,9 @@ class Draws(TorchFunctionMode):
     A draw from a generator of the model's own is left alone, since it may be meant to repeat. So are new weights.
     """
 
-    def __init__(self, seed: Tensor | None) -> None:
+    def __init__(self, seed: Tensor | None, device: torch.device = CPU) -> None:
         super().__init__()
-        self._seed = seed
+        self._seed, self._device = seed, device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -40,13 +41,14 @@ class Draws(TorchFunctionMode):
         return func(*args, **kwargs) if result is NotImplemented else result
 
     def _noise(self, distribution: Distribution, shape: Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
-        zeros = torch.zeros(tuple(shape), dtype=torch.float32)
+        zeros = torch.zeros(tuple(shape), dtype=torch.float32, device=self._device)
         own = torch.randn_like(zeros) if distribution == "normal" else torch.rand_like(zeros)
         if self._seed is None:
             return own.to(dtype) * (torch.nan if own.numel() > 1 else 1)
         count = math.prod(zeros.shape)
-        places = (torch.arange(PERIOD) + self._seed * SEED_STEP + _place_in_code()) % PERIOD
-        shared = torch.tensor(table(distribution))[places].repeat(count // PERIOD + 1)[:count].reshape(zeros.shape)
+        places = (torch.arange(PERIOD, device=self._device) + self._seed * SEED_STEP + _place_in_code()) % PERIOD
+        values = torch.tensor(table(distribution), device=self._device)
+        shared = values[places].repeat(count // PERIOD + 1)[:count].reshape(zeros.shape)
         return torch.where(self._seed == 0, own, shared).to(dtype or torch.get_default_dtype())
 
 

@@ -1,6 +1,8 @@
 """One callable of a PyTorch model, with all that a search asks of it besides its answers."""
 
 import contextlib
+import copy
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -10,6 +12,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from modelport.backends.torch.source.call import TorchCall, reference_mode
+from modelport.backends.torch.source.copies import light_copy, moved_values
+from modelport.backends.torch.source.devices import CPU
 from modelport.backends.torch.source.diagnose.behaviour import (
     check_repeatable,
     check_unchanged,
@@ -58,12 +62,17 @@ class TorchEntry(TorchCall):
             return self.origin.stat().st_size
         return sum(tensor.nbytes for tensor in weights_of(self.module).values())
 
+    def device_type(self) -> str:
+        return self.device.type
+
+    def on_cpu(self) -> "TorchEntry":
+        return on_cpu([self])[0]
+
     def fingerprint(self, folder: Path) -> str:
         if self.origin is None:
             keep_weights(self.module, folder / "weights.pt")
-        return hash_module(
-            self.module, f"{self.method}({self.layout}){self.packed or ''}{self.writes or ''}", self.origin
-        )
+        call = f"{self.method}({self.layout}){self.packed or ''}{self.writes or ''} on {self.device.type}"
+        return hash_module(self.module, call, self.origin)
 
     def hash_settings(self) -> str | None:
         return "" if self.origin else hash_reachable(self.module)
@@ -100,7 +109,7 @@ class TorchEntry(TorchCall):
 
     def check_after_probes(self, first: Case, padded: Iterable[Case], gate: Gate) -> list[str]:
         check_unchanged(self, first.inputs, first.outputs, gate)
-        with reference_mode() as autocasts:
+        with reference_mode(self.device) as autocasts:
             self.invoke(self.fresh(), self.values(first.inputs))
         return [_AUTOCAST] * bool(autocasts) + describe_fast_path(self, padded, gate)
 
@@ -112,3 +121,19 @@ class TorchEntry(TorchCall):
 
     def locate(self, inputs: Tensors, computed: Callable[[], Iterable[Array]], tolerance: float) -> str:
         return "" if self.origin else str(find_divergence(self, inputs, computed(), tolerance))
+
+
+def on_cpu(entries: Sequence[TorchEntry]) -> list[TorchEntry]:
+    """Entries that are methods of one module stay so."""
+    modules = {id(each.module): each.module for each in entries if each.device != CPU}
+    copies = {key: light_copy(module, device=CPU) for key, module in modules.items()}
+    return [_with_module(each, copies[id(each.module)]) if each.device != CPU else each for each in entries]
+
+
+def _with_module(entry: TorchEntry, module: torch.nn.Module) -> TorchEntry:
+    moved = copy.copy(entry)
+    moved.module, moved.device = module, CPU
+    moved.running = moved.fresh()
+    if kept := entry.kept:
+        moved.kept = dataclasses.replace(kept, first=moved_values(kept.first, CPU))
+    return moved

@@ -15,6 +15,8 @@ from modelport.build.sources.source import Context, Source
 from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.core.nesting import flatten_inputs
 from modelport.runtime.core.signature import Axis, Signature, TensorSpec
+from modelport.runtime.engines.torch.cuda import gpu_library
+from modelport.runtime.engines.torch.program import moved
 from modelport.runtime.engines.torch.pt2_file import load_program
 
 _MOST_SEARCHED = 16 << 20
@@ -62,7 +64,7 @@ def open_script(path: Path, context: Context) -> Source:
     if not any(name.endswith("/constants.pkl") for name in _members(path)):
         refuse_checkpoint(path, context)
     try:
-        module = torch.jit.load(path, map_location="cpu")
+        module = torch.jit.load(path, map_location=context.device or "cpu")
     except Exception as error:
         raise InputError(f"torch cannot load {path}: {first_line(error)}. Save it again.") from error
     source = open_module(module, path.name, context)
@@ -84,6 +86,9 @@ def open_program(path: Path, context: Context) -> Source:
     if set(context.entries) - {"forward"}:
         raise InputError(f"{path.name} is one program, so it has no entries to pick. Drop --entry.")
     torch.set_num_threads(context.threads)
+    if context.device == "cuda":
+        gpu_library()
+    program = moved(program, context.device) if context.device else program
     entry = TorchEntry(program.module())
     entry.origin = path
     nodes = {node.name: node for node in program.graph.nodes}

@@ -14,6 +14,7 @@ import torch
 
 from modelport.backends.torch.repairs.interpret import has_scripts, with_scripts_interpreted
 from modelport.backends.torch.source.call import TorchCall, reference_mode
+from modelport.backends.torch.source.devices import rng_state
 from modelport.backends.torch.source.draws import Draws
 from modelport.backends.torch.source.kept_state import (
     NEXT_STATE,
@@ -41,14 +42,14 @@ def lift(entry: TorchCall, given: Iterable[Sample], has_state: bool) -> Lifted:
     entry = copy.copy(entry)
     samples = list(given)
     first = next(bind_samples(entry, samples))[1]
-    before, used = torch.get_rng_state(), entry.fresh()
+    before, used = rng_state(entry.device), entry.fresh()
     try:
         entry.run(used, first)
     except RuntimeError as error:
         if "does not require grad" not in str(error):
             raise
         entry.needs_gradients = True
-    if not torch.equal(before, torch.get_rng_state()):
+    if not torch.equal(before, rng_state(entry.device)):
         entry.draws = _depends_on_draws(entry, first) and _is_interpreted_rightly(entry, first)
     if not has_state and _may_have_changed(entry, used):
         with contextlib.suppress(Exception):
@@ -62,7 +63,7 @@ def written_inputs(entry: TorchCall, samples: Iterable[Sample]) -> dict[str, str
     written: dict[str, str] = {}
     for sample in samples:
         trial = copy.copy(entry)
-        with contextlib.suppress(Exception), reference_mode():
+        with contextlib.suppress(Exception), reference_mode(entry.device):
             tensors = trial.values(next(bind_samples(trial, [sample]))[1])
             trial.invoke(trial.fresh(), tensors)
             names = [name for name, each in tensors.items() if isinstance(each, torch.Tensor) and each._version]
@@ -76,13 +77,13 @@ def _depends_on_draws(entry: TorchCall, inputs: Tensors) -> bool:
     for seed in range(2):
         torch.manual_seed(seed)
         answers.append(entry.first_answer(inputs))
-        ends.append(torch.get_rng_state())
+        ends.append(rng_state(entry.device))
     if first_difference(answers[0], answers[1], Gate()):
         return True
     if torch.equal(*ends):
         return False
     try:
-        with Draws(None):
+        with Draws(None, entry.device):
             return bool(first_difference(answers[0], entry.first_answer(inputs), Gate()))
     except Exception:  # It has used a NaN.
         return True

@@ -9,6 +9,7 @@ import torch
 from torch.ao.quantization import FakeQuantizeBase
 
 from modelport.backends.torch.source.copies import light_copy
+from modelport.backends.torch.source.devices import CPU, device_of, wanted_device
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.backends.torch.source.original import Original
 from modelport.backends.torch.source.whole import TorchWhole
@@ -17,6 +18,7 @@ from modelport.build.sources.own_code import lacks_source
 from modelport.build.sources.parts import add_constant, check_name, open_parts
 from modelport.build.sources.source import Context, Source
 from modelport.runtime.core.errors import InputError
+from modelport.runtime.engines.torch.cuda import gpu_library
 
 
 def open_module(model: Any, name: str, context: Context) -> Source:
@@ -86,8 +88,16 @@ def _open_parts(model: Model, source: Source, context: Context) -> None:
 
 
 def _for_inference(module: torch.nn.Module, source: Source, context: Context) -> torch.nn.Module:
-    """A copy in eval mode, in float32, on the CPU. The caller's object stays as it was."""
-    copy = light_copy(module, share_weights=not context.borrowed)  # Some layers write into their own weights.
+    """A copy in eval mode, in float32, on its own device or the one that was asked for.
+
+    The caller's object stays as it was.
+    """
+    device = wanted_device(module, context.device)
+    if device != CPU:
+        gpu_library()
+    is_there = device == device_of(module)
+    # Some layers write into their own weights.
+    copy = light_copy(module, share_weights=not context.borrowed, device=None if is_there else device)
     training = [
         f'The submodule "{name}"' if name else "The model"
         for name, part in copy.named_modules()
@@ -114,7 +124,7 @@ def _for_inference(module: torch.nn.Module, source: Source, context: Context) ->
     if unread := next((type(part).__name__ for part in copy.modules() if lacks_source(type(part))), None):
         notes.append(f"The code of {unread} cannot be read, so its branches were not checked. Define it in a file.")
     source.warnings += [note for note in notes if note not in source.warnings]
-    return copy.cpu()
+    return copy.cpu() if device == CPU else copy
 
 
 def _pick(whole: TorchEntry, name: str) -> TorchEntry:

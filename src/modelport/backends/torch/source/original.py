@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from modelport.backends.torch.source.copies import attributes, light_copy
+from modelport.backends.torch.source.devices import device_of
 from modelport.runtime.core.channels import scales_among
 from modelport.runtime.core.errors import VerificationError, first_line
 from modelport.runtime.core.gate import Gate
@@ -38,9 +39,11 @@ def check_copy(
 ) -> None:
     """`run` calls a function on inputs. Raises VerificationError."""
 
+    device = device_of(original.module)
+
     def answers(module: torch.nn.Module) -> list[Tensors]:
         function = module if original.method == "forward" else getattr(module, original.method)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             torch.manual_seed(0)
             return [run(function, inputs) for inputs in samples]
 
@@ -53,7 +56,7 @@ def check_copy(
         with _restoring(original):
             expected = answers(original.module)
     except Exception:
-        return  # The samples are at fault, or it does not run on the CPU as it is. Running them will say which.
+        return  # The samples are at fault, or it does not run as it is. Running them will say which.
     if failure:
         raise VerificationError(f"The model runs, but a copy of it raises {failure}\n{_ADVICE}")
     usual = scales_among(expected)

@@ -20,14 +20,14 @@ def _replaced(name: str, function: Callable[..., Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_autocast() -> Iterator[list[str]]:
-    """Notes each time that the model would have turned it on. Autocast for a GPU does nothing here anyway."""
+def without_autocast(device: str = "cpu") -> Iterator[list[str]]:
+    """Notes each time that the model would have turned it on. Autocast for another device does nothing anyway."""
     asked: list[str] = []
     switch = torch.set_autocast_enabled
 
     def keep_off(*args: Any) -> None:
-        if args == ("cpu", True):
-            asked.append("cpu")
+        if args == (device, True):
+            asked.append(device)
         else:
             switch(*args)
 

@@ -11,4 +11,4 @@ def save(value: Any, path: Path) -> None:
 
 
 def load(path: Path) -> Any:
-    return torch.load(path, map_location="cpu", weights_only=False)
+    return torch.load(path, weights_only=False)

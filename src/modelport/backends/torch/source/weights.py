@@ -45,10 +45,10 @@ def hash_module(module: torch.nn.Module, call: str, origin: Path | None) -> str:
     for name, tensor in weights_of(module).items():
         digest.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
         dense = tensor.dequantize() if tensor.is_quantized else tensor.resolve_conj()
-        digest.update(dense.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(dense.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     for name, value in attributes(module):
         if isinstance(value, torch.Tensor) and value.layout in _SPARSE:
-            entries = value.detach().to_sparse_coo().coalesce()
+            entries = value.detach().cpu().to_sparse_coo().coalesce()
             digest.update(f"{name}{value.shape}".encode() + entries.indices().numpy().tobytes())
             digest.update(entries.values().contiguous().view(torch.uint8).numpy().data)
     for file in map(Path, sorted(own_files(module))):

@@ -65,7 +65,7 @@ class TorchWhole:
             result = original(*args, **kwargs)
             for key, leaf in flatten_outputs(result).items():
                 if isinstance(leaf, torch.Tensor):
-                    leaf.data = to_tensor(outputs[key])
+                    leaf.data = to_tensor(outputs[key]).to(leaf.device)
             return result
 
         return self._run(inputs, replace)

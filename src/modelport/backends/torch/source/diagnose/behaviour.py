@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from modelport.backends.torch.source.call import TorchCall, as_outputs
 from modelport.backends.torch.source.copies import attributes
+from modelport.backends.torch.source.devices import rng_state
 from modelport.build.sources.own_code import calling_line, own_files, quote
 from modelport.runtime.core.errors import VerificationError
 from modelport.runtime.core.gate import Gate
@@ -79,22 +80,22 @@ def is_defined_at(entry: TorchCall, inputs: Tensors) -> bool:
 
 
 class _FindRandom(TorchDispatchMode):
-    def __init__(self, files: set[str]) -> None:
+    def __init__(self, files: set[str], device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._files = files
+        self._files, self._device = files, device
         self.found: list[str] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        state = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in func.tags else None
+        state = rng_state(self._device) if torch.Tag.nondeterministic_seeded in func.tags else None
         result = func(*args, **(kwargs or {}))
-        if state is not None and not torch.equal(state, torch.get_rng_state()):
+        if state is not None and not torch.equal(state, rng_state(self._device)):
             place = calling_line(self._files)
             self.found.append(f"{quote(*place) if place else 'The model'}   draws random numbers ({func.name()}).")
         return result
 
 
 def _explain_randomness(entry: TorchCall, inputs: Tensors, output: str) -> str:
-    with _FindRandom(own_files(entry.module)) as finder:
+    with _FindRandom(own_files(entry.module), entry.device) as finder:
         entry.run(entry.fresh(), inputs)
     place = finder.found[0] if finder.found else "Look for NumPy's or Python's random, or for state in a global."
     return (

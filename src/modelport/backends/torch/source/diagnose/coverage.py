@@ -21,7 +21,6 @@ from modelport.build.sources.own_code import Rewritten, is_own, own_files
 from modelport.build.sources.watch import Condition, Observation, Observed
 from modelport.runtime.core.errors import first_line
 from modelport.runtime.core.tensors import Tensors
-from modelport.runtime.engines.torch.call import to_tensor
 
 _MAX_OBSERVATIONS = 4096  # For one condition in one run: a loop over time repeats itself.
 
@@ -59,8 +58,7 @@ class Coverage(TorchFunctionMode):
             marker = lambda file, tree: MarkConditions(file, self.conditions, self._asserted).visit(tree)  # noqa: E731
             self._code.append(Rewritten(sorted(unmarked), marker))
 
-    def _as_input(self, array: Any) -> torch.Tensor:
-        tensor = to_tensor(array)
+    def _as_input(self, tensor: torch.Tensor) -> torch.Tensor:
         derived.mark_input(tensor)
         return tensor
 

@@ -69,7 +69,7 @@ class _OtherTies(TorchDispatchMode):
     def _sort(self, values: torch.Tensor, dim: int = -1, descending: bool = False, **_: Any) -> tuple[Any, Any]:
         count = values.shape[dim]
         order = torch.arange(count) if self._order < 2 else torch.randperm(count, generator=self._random)
-        order = order.flip(0) if self._order == 1 else order
+        order = (order.flip(0) if self._order == 1 else order).to(values.device)
         ordered, places = values.index_select(dim, order).sort(stable=True, dim=dim, descending=descending)
         return ordered, order[places]
 
@@ -102,7 +102,8 @@ class _OtherRounding(TorchDispatchMode):
         return moved.add_(torch.where(value == value.round(), 0, value * self._draw(value, ulps)))
 
     def _draw(self, like: torch.Tensor, ulps: float) -> torch.Tensor:
-        return torch.empty_like(like).uniform_(-ulps * _EPS, ulps * _EPS, generator=self._random)
+        drawn = torch.empty_like(like, device="cpu").uniform_(-ulps * _EPS, ulps * _EPS, generator=self._random)
+        return drawn.to(like.device)
 
 
 class _AlikeAtTheCall(TorchFunctionMode):
@@ -127,7 +128,7 @@ def _in_double(entry: TorchCall, inputs: Tensors) -> Tensors:
     try:
         torch.set_default_dtype(torch.float64)
         with _AlikeAtTheCall(), _InDouble():  # type: ignore[no-untyped-call]
-            return entry.run(module, inputs, lambda array: _widen(torch.from_numpy(array.copy())))
+            return entry.run(module, inputs, _widen)
     finally:
         torch.set_default_dtype(default)
 
@@ -154,7 +155,8 @@ def _with_tipped_steps(entry: TorchCall, direction: int | None, random: torch.Ge
     """
 
     def nudge(values: torch.Tensor) -> torch.Tensor:
-        signs = torch.randint(2, values.shape, generator=random) * 2 - 1 if direction is None else direction
+        drawn = torch.randint(2, values.shape, generator=random) * 2 - 1 if direction is None else direction
+        signs = torch.as_tensor(drawn, device=values.device)
         return values + signs * _NUDGE * values.abs().max() if values.numel() else values
 
     with Quantizers() as quantizers:
