@@ -1,7 +1,9 @@
 """Run the product as a user does, and compare its answers with PyTorch's."""
 
+import contextlib
 import copy
 import importlib.util
+import re
 import subprocess
 import sys
 import textwrap
@@ -23,6 +25,20 @@ def command(*args, cwd=None, status=0):
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+@contextlib.contextmanager
+def serving(bundle, *flags, python=sys.executable, **settings):
+    line = [python, "-m", "modelport", "serve", str(bundle), "--port", "0", *flags]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **settings) as server:
+        try:
+            found = re.search(r"http://(127\.0\.0\.1:\d+)$", server.stdout.readline())
+            assert found, server.stderr.read()
+            server.address = found[1]
+            yield server
+        finally:
+            server.terminate()
+        assert (server.wait(30), server.stderr.read()) == (0, "")
 
 
 def fork_after_loading(bundle, inputs, formats, ways, folder):

@@ -31,7 +31,7 @@ def test_the_public_names_are_these():
 
 
 def test_the_arguments_are_these():
-    assert list(inspect.signature(modelport.load).parameters) == ["path", "artifact", "threads"]
+    assert list(inspect.signature(modelport.load).parameters) == ["path", "artifact", "threads", "device"]
     assert list(inspect.signature(modelport.export).parameters) == ["model", "samples", "output", "to", "options"]
     assert list(inspect.signature(modelport.optimize).parameters)[3:5] == ["to", "objective"]
     assert set(Options.__annotations__) == {
@@ -40,6 +40,7 @@ def test_the_arguments_are_these():
         *("allow_untaken_branches", "embed_samples", "python", "verbose", "progress", "max_batch_size", "workspace"),
         *("state", "chunk_seconds", "synthetic", "check", "valid_targets", "optimize_out_type", "thorough"),
         *("task", "tokenizer", "max_kl", "target", "embed_holdout", "keep_parameters", "like", "with_kernels"),
+        "device",
     }
 
 

@@ -59,6 +59,7 @@ def test_the_routes_from(framework):
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_the_candidates_for(framework, objective, monkeypatch):
     monkeypatch.setattr("modelport.backends.tensorrt.plans.this_gpu", Gpu)
+    monkeypatch.setattr("modelport.backends.torch.plans.this_gpu", Gpu)
     found = {}
     for is_convolutional, has_bf16 in itertools.product((False, True), repeat=2):
         known = SimpleNamespace(
@@ -67,6 +68,8 @@ def test_the_candidates_for(framework, objective, monkeypatch):
             elsewhere=None,
             is_convolutional=is_convolutional,
             is_language_model=False,
+            generates=False,
+            entries=[SimpleNamespace(framework=framework, device="cpu")],
             has_kv_cache=False,
             source_measure=1.0,
             status=lambda name: None if name == "openvino-bf16" else "rejected",

@@ -77,7 +77,9 @@ def test_bench_inspect_doctor_and_cache_describe_what_is_there(project):
     assert all(each["latency_ms"] > 0 and each["memory_bytes"] > 1e7 for each in results)
     described = command("inspect", "out", cwd=folder).stdout
     assert "audio: float32[batch, audio_1]" in described and "Conv ×1" in described
-    for name, each in json.loads(command("doctor", "--json").stdout)["formats"].items():
+    doctor = json.loads(command("doctor", "--json").stdout)
+    assert "has not been run on a GPU" in doctor["gpu"]["note"] and (this_gpu().name or not doctor["gpu"]["pt2"])
+    for name, each in doctor["formats"].items():
         if name == "paddle-lite" and not has_lite():
             assert not each["write"] and not each["run"] and "modelport env paddle-lite" in each["missing"]
         elif name not in ("trt", "tf-trt"):

@@ -46,6 +46,8 @@ def reason_to_skip(example):
             return reason
     if re.search("--to paddle-lite|opt_model", example.text) and not has_lite():
         return "run `modelport env paddle-lite` first"
+    if "out/cuda" in example.text and not this_gpu().name:
+        return "it needs an NVIDIA GPU"
     for target in ("arm64", "web"):
         if f"out/{target[:3]}" in example.text and not folder_of(target).exists():
             return f"run `modelport env {target}` first"

@@ -11,6 +11,7 @@ from modelport.runtime.cli.output import say
 from modelport.runtime.core.errors import ModelportError, StepError, is_installed
 from modelport.runtime.engines.table import Need, resolve
 
+_NOT_RUN = "modelport's GPU code has not been run on a GPU. Run benchmarks/gpu.py on yours before you rely on it."
 _SAMPLE_READERS = {
     "audio samples": (Need("av", "audio"), Need("soxr", "audio")),
     "image samples": (Need("PIL", "vision"),),
@@ -99,9 +100,13 @@ def doctor(as_json: flags.Json = False) -> None:
             problem = f"needs {lacks}" if lacks else _gpu_problem(format.runtime)
             report["formats"][name] = {"write": not problem, "run": not problem, "missing": problem}
     gpu = this_gpu()
-    either = next(format for format in formats.values() if format.gpu_optional)
-    problem = f"needs {gpu.missing}" if gpu.missing else _gpu_problem(either.runtime)
-    report["gpu"] = {"name": gpu.name, either.name: not problem, "missing": problem}
+    on_gpu = {
+        name: f"needs {gpu.missing}" if gpu.missing else _gpu_problem(format.runtime)
+        for name, format in formats.items()
+        if format.gpu_optional
+    }
+    usable = {name: not problem for name, problem in on_gpu.items()}
+    report["gpu"] = {"name": gpu.name, **usable, "missing": next(filter(None, on_gpu.values()), None), "note": _NOT_RUN}
     report["reads"] = {
         name: {"available": not missing(wanted), "missing": missing(wanted)} for name, wanted in readers.items()
     }
@@ -112,7 +117,9 @@ def doctor(as_json: flags.Json = False) -> None:
     word = {True: "yes", False: "no"}
     say(f"{report['cpu']}, {report['threads']} threads, Python {sys.version.split()[0]}")
     if gpu.name:
-        say(f"{gpu.name}. {problem or f'{either.runtime} can use it.'}")
+        say(f"{gpu.name}. Of the formats that also run on a CPU:")
+        for name, problem in on_gpu.items():
+            say(f"  {name}: {problem or 'it can use the GPU.'}")
     say(", ".join(f"{name} {version}" for name, version in versions.items()) + "\n")
     rows = [[n, word[f["write"]], word[f["run"]], f["missing"] or ""] for n, f in report["formats"].items()]
     print_table([["format", "write", "run", ""], *rows])
@@ -124,6 +131,7 @@ def doctor(as_json: flags.Json = False) -> None:
         say(f"\n{kernels['missing']}. Without them, the fastest artifacts take about half as long again.")
     else:
         say(f"\nmodelport's kernels use {kernels['path']}. Their library is {kernels['library']}")
+    say(_NOT_RUN)
     if this_cpu().saturates_int8:
         say("This CPU has no VNNI, so int8 weights get a narrower range, against saturation.")
     if not this_cpu().has_bf16:

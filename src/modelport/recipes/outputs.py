@@ -36,8 +36,8 @@ class Exported:
     report: Report
 
     def output(self, path: Path, candidate: str, file: str | None = None) -> Output:
-        """The candidate's first entry, or the `file` beside it."""
-        found = next(each for each in self.report.candidates if each.name == candidate)
+        """The candidate's first entry, or the `file` beside it. It was verified on a GPU if its model is on one."""
+        found = next(each for each in self.report.candidates if each.name in (candidate, f"{candidate}-cuda"))
         assert found.path is not None
         source = self.folder / found.path
         return Output(path, source.with_name(file) if file else source, found.status)

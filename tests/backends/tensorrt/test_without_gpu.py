@@ -10,15 +10,18 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from modelport.backends.onnx.draws import seed_draws
+from modelport.backends.onnx.graph.files import save_model, without_seed_default
 from modelport.backends.onnx.graph.nodes import clean
 from modelport.backends.onnx.quantize import int8_symmetric
 from modelport.backends.tensorrt.sizes import choose_profile
 from modelport.build.reference.probes import Probe
 from modelport.build.reference.reference import EntryReference
+from modelport.runtime.core.draws import SEED, seeded
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.signature import Axis, Signature, TensorSpec
 from modelport.runtime.core.size_ranges import outside, resized, shapes_at
-from modelport.runtime.core.tensors import Case, write_case
+from modelport.runtime.core.tensors import Case, read_case, write_case
 from tests.backends.onnx.graphs import Graph, noise
 from tests.build.deploy.served_bundle import parse, write_bundle
 
@@ -90,6 +93,22 @@ def test_bounds_and_max_batch_size_set_the_profile(reference):
     assert choice.sizes == {"batch": [1, 2, 16], "x_1": [2, 8, 512]} and not choice.narrowed
     with pytest.raises(InputError, match="a sample has a batch of 2"):
         choose_profile(reference, 1)
+
+
+def test_the_seed_is_an_input_of_the_graph_that_tensorrt_reads_and_may_be_zero(tmp_path, reference):
+    model = ir.load(Graph.parse(tmp_path, "(float[4] x) => (float[4] y) { y = RandomNormalLike(x) }").path)
+    seed_draws(model)
+    save_model(model, tmp_path / "seeded.onnx")
+    graphs = (
+        onnx.load(tmp_path / "seeded.onnx").graph,
+        onnx.load_from_string(without_seed_default(tmp_path / "seeded.onnx")).graph,
+    )
+    assert [SEED in [each.name for each in graph.initializer] for graph in graphs] == [True, False]
+    assert graphs[1].input == graphs[0].input
+    for path in (*reference.golden, *(probe.path for probe in reference.checks)):
+        write_case(path, Case(read_case(path).inputs | seeded(1)))
+    signature = dataclasses.replace(SIGNATURE, inputs=(*SIGNATURE.inputs, TensorSpec(SEED, "int64", ())))
+    assert choose_profile(dataclasses.replace(reference, signature=signature), None).values[SEED] == [[0], [1], [1]]
 
 
 def test_an_input_outside_the_profile_is_named_with_the_fix():

@@ -7,8 +7,6 @@ import io
 import json
 import re
 import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,24 +20,10 @@ from sentence_transformers import SentenceTransformer
 
 import modelport
 from tests.backends.onnx.onnx_files import write
-from tests.driving import command, export
+from tests.driving import command, export, serving
 from tests.runtime.tasks.tiny_models import TEXTS, bert, image, tokenizer
 
 KEY = {"Authorization": "Bearer secret"}
-
-
-@contextlib.contextmanager
-def serving(bundle, *flags, python=sys.executable, **settings):
-    line = [python, "-m", "modelport", "serve", str(bundle), "--port", "0", *flags]
-    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **settings) as server:
-        try:
-            found = re.search(r"http://(127\.0\.0\.1:\d+)$", server.stdout.readline())
-            assert found, server.stderr.read()
-            server.address = found[1]
-            yield server
-        finally:
-            server.terminate()
-        assert (server.wait(30), server.stderr.read()) == (0, "")
 
 
 def ask(server, path, body=None, headers=KEY):

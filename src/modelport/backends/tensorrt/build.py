@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorrt as trt
 
+from modelport.backends.onnx.graph.files import without_seed_default
 from modelport.build.core.job import Built, Job
 from modelport.runtime.core.errors import StepError
 from modelport.runtime.core.size_ranges import shapes_at
@@ -55,7 +56,7 @@ def run(job: Job) -> Built:
 
 
 def _parse(parser: Any, path: Path) -> None:
-    if parser.parse_from_file(str(path)):  # Given the path, it finds weights that lie beside the graph.
+    if parser.parse(without_seed_default(path), str(path)):  # With the path, it finds the weights beside it.
         return
     reason = the_log().reason()
     if parser.num_errors:

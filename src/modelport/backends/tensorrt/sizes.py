@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelport.build.reference.reference import EntryReference
+from modelport.runtime.core.draws import SEED, seeded
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.size_ranges import outside
 from modelport.runtime.core.tensors import Array, read_case
@@ -57,6 +58,8 @@ def choose_profile(reference: EntryReference, max_batch_size: int | None) -> Cho
         inputs = read_case(path).inputs
         for name in () if outside(inputs, signature, sizes) else values:
             values[name].append(inputs[name].ravel())
+    if SEED in values:  # The checks share their noise, and `load` asks for the model's own.
+        values[SEED].append(seeded(0)[SEED].ravel())
     ranges = {
         name: [np.min(found, 0).tolist(), found[0].tolist(), np.max(found, 0).tolist()]
         for name, found in values.items()

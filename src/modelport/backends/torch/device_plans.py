@@ -47,8 +47,8 @@ def device_plans(situation: Situation, device: str) -> Iterator[Plan]:
         compiled = compiled_plan(plain)
         plans += [*_graph_plans(situation, compiled), *_graph_plans(situation, plain), compiled, plain]
     # Each takes a minute to compile, so the first that stands sets the pace for the others.
-    standing = (plan for plan in plans if plan.options.get(GRAPHS) and situation.status(plan.name) not in _LOST)
-    pacer = next((plan for plan in standing if situation.measure(plan.name)), None)
+    standing = (plan for plan in plans if situation.status(plan.name) not in (*_LOST, "skipped"))
+    pacer = next((plan for plan in standing if plan.options.get(GRAPHS) and situation.measure(plan.name)), None)
     for plan in plans:
         share = _share(plan, pacer) if pacer and plan is not pacer else 0.0
         best_case = share * situation.measure(pacer.name) if pacer else 0.0

@@ -68,8 +68,14 @@ class Proposals:
     def _can_be_served(self, plan: Plan) -> bool:
         platform = self._run.platform
         runs_there = platform is None or (plan.format in platform.formats and not plan.on_gpu)
-        is_allowed = not (plan.on_gpu and self.request.device == "cpu")
-        return plan.format in self._reachable and runs_there and is_allowed
+        return plan.format in self._reachable and runs_there and self._suits_the_device(plan)
+
+    def _suits_the_device(self, plan: Plan) -> bool:
+        """A bundle for a GPU needs only one artifact for the CPU, as its fallback."""
+        if plan.on_gpu:
+            return self.request.device != "cpu"
+        on_cpu = (each for each in self._candidates.values() if not each.plan.on_gpu and not each.plan.is_interim)
+        return self.request.device != "cuda" or not any(each.status == "verified" for each in on_cpu)
 
     def _is_named(self, precision: str) -> bool:
         return precision in self.request.precisions

@@ -196,6 +196,8 @@ def _with_standing(
         behind, winner = candidate.measure / kept[0].measure, kept[0].name
         word = "the size" if objective == "size" else "the time"
         reason = f"takes {behind:.2f}× {word} of {winner}" if behind > 1.02 else f"a tie, which goes to {winner}"
+        if run.request.device == "cuda" and not candidate.plan.on_gpu:
+            reason = f"takes {behind:.2f}× {word} of {winner}, on the CPU"
         if candidate in kept:
             is_fallback = candidate.can_be_fallback and candidate is kept[1]
             reason += "; kept as the exact fallback" if is_fallback else "; kept, since it could win elsewhere"

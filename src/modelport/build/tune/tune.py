@@ -187,13 +187,15 @@ def _best_of_each(
 
 
 def _choose(bundle: Bundle, measures: dict[str, float], objective: Objective) -> str | None:
-    """The default stays unless it fails here, or a verified artifact clearly beats it."""
+    """The default stays unless it fails here, or a verified artifact clearly beats it, on the device asked for."""
     default = bundle.manifest.default
     if objective == "size" and default in measures:
         return default
     costs = {name: measure for name, measure in measures.items() if bundle.artifact(name).status == "verified"}
     if default in measures:
         costs[default] = measures[default] / LEAST_GAIN
+    if bundle.manifest.settings.get("device") == "cuda":
+        costs = {name: costs[name] for name in costs if bundle.artifact(name).options.get("device") == "cuda"} or costs
     return min(costs, key=costs.__getitem__, default=None)
 
 

@@ -70,7 +70,10 @@ class Verifier:
         """The seconds that an artifact has to get through its checks."""
         reference = self.reference
         calls = len(self.checks) + len(reference.shared.holdout)
-        return (60 + 10 * (calls * reference.seconds_per_call + reference.check_seconds)) * self._run.budget.slowdown
+        seconds = calls * reference.seconds_per_call + reference.check_seconds
+        if reference.device != "cpu":  # The source's times say nothing of an artifact on the CPU.
+            seconds = max(seconds, calls * reference.call_work + reference.check_work)
+        return (60 + 10 * seconds) * self._run.budget.slowdown
 
     def exact(self, trial: Trial) -> Verdict:
         reference, worker, export, scope = self.reference, trial.worker, trial.export, trial.scope

@@ -45,6 +45,14 @@ def _drawing_by_default(model: ir.Model) -> Iterator[None]:
             model.graph.initializers.pop(SEED).const_value = None
 
 
+def without_seed_default(path: Path) -> bytes:
+    """The graph for a reader that takes an input with a default for a constant. Its side files stay where they are."""
+    proto = onnx.load(path, "protobuf", load_external_data=False)
+    for seed in [each for each in proto.graph.initializer if each.name == SEED]:
+        proto.graph.initializer.remove(seed)
+    return bytes(proto.SerializeToString())
+
+
 def weight_bytes(model: ir.Model) -> int:
     return sum(value.const_value.nbytes for value in _initializers(model) if value.const_value is not None)
 

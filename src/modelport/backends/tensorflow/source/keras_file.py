@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import tensorflow as tf
 
 from modelport.backends.tensorflow.source.entry import TensorFlowEntry
 from modelport.backends.tensorflow.source.model import open_model
 from modelport.build.sources.source import Context, Source
 from modelport.runtime.core.errors import InputError, first_line, is_installed
+from modelport.runtime.engines.tensorflow.call import ON_CPU
 
 _OWN_LOADER = "write a model file whose get_model() loads it"
 # What a file may have Keras import. Keras 2 would import any module that it names, and call what it finds there.
@@ -42,7 +44,7 @@ def _load(path: Path) -> Any:
     else:
         import keras
     try:
-        with tempfile.TemporaryDirectory(prefix="modelport-") as folder:
+        with tempfile.TemporaryDirectory(prefix="modelport-") as folder, tf.device(ON_CPU):
             # Keras goes by the suffix, though its older versions wrote HDF5 under any name.
             link = Path(folder, "model.h5" if h5py.is_hdf5(path) else "model.keras")
             link.symlink_to(path.resolve())

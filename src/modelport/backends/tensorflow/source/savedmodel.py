@@ -11,6 +11,7 @@ from modelport.backends.tensorflow.source.entry import NamedEntry, is_numeric
 from modelport.build.sources.parts import check_name
 from modelport.build.sources.source import Context, Source
 from modelport.runtime.core.errors import InputError, first_line
+from modelport.runtime.engines.tensorflow.call import ON_CPU
 
 
 def open_saved_model(path: Path, context: Context) -> Source:
@@ -22,18 +23,24 @@ def open_saved_model(path: Path, context: Context) -> Source:
 
 
 def load_saved_model(path: Path) -> Any:
+    """On the CPU, so that the GPU's memory is left for building engines."""
     try:
-        try:
-            return tf.saved_model.load(str(path))
-        except ValueError as error:
-            if "tags" not in str(error):
-                raise
-            return tf.saved_model.load(str(path), [tf.saved_model.SERVING])  # It holds graphs for training too.
+        with tf.device(ON_CPU):
+            return _load_for_serving(path)
     except Exception as error:
         raise InputError(
             f"TensorFlow cannot load {path}: {first_line(error, 200).rstrip('.')}. "
             "Check that the folder is whole, with its variables."
         ) from error
+
+
+def _load_for_serving(path: Path) -> Any:
+    try:
+        return tf.saved_model.load(str(path))
+    except ValueError as error:
+        if "tags" not in str(error):
+            raise
+        return tf.saved_model.load(str(path), [tf.saved_model.SERVING])  # It holds graphs for training too.
 
 
 def open_signatures(loaded: Any, name: str, context: Context) -> Source:

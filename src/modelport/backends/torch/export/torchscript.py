@@ -17,10 +17,12 @@ from modelport.backends.torch.export.torchscript_file import CompiledMethod
 from modelport.backends.torch.export.trace_devices import unfreeze_device
 from modelport.backends.torch.repairs.hooks import KeepPython
 from modelport.backends.torch.repairs.scripting import exported_methods, script_parts, script_whole
+from modelport.backends.torch.source.devices import CPU
 from modelport.backends.torch.source.entry import TorchEntry, on_cpu
 from modelport.build.core.job import Built, Job, method_names
 from modelport.build.sources.source import Source
 from modelport.runtime.core.errors import StepError
+from modelport.runtime.engines.torch.device import allowing_tf32
 
 
 def trace(jobs: Sequence[Job], source: Source) -> Built:
@@ -134,6 +136,8 @@ def _traced(
 ) -> Any:
     flat = flat_module(entry, module, job.signature, precision, around, frozen=frozen)
     example = example_tensors(job.examples[0], job.signature, entry.place)
-    traced = torch.jit.trace(flat, example, strict=False, check_trace=False)
+    # A convolution's node stores whether it may use TF32.
+    with contextlib.nullcontext() if entry.device == CPU else allowing_tf32(False):
+        traced = torch.jit.trace(flat, example, strict=False, check_trace=False)
     unfreeze_device(traced, entry.device)
     return traced

@@ -1,5 +1,6 @@
 """Make a trace follow its inputs' device. The tracer stores `x.device` as a constant, which no loader moves."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,20 +18,27 @@ def unfreeze_device(traced: Any, device: torch.device) -> None:
     found = graph.create("prim::device", [given], 1)
     found.output().setType(torch._C.DeviceObjType.get())
     graph.prependNode(found)
+    kept = list(_moves_to_the_host(graph))
     for constant in _constants(graph, device):
         for use in constant.output().uses():
-            if not _stays_on_the_host(use.user):
+            if use.user not in kept:
                 use.user.replaceInput(use.offset, found.output())
 
 
 def _constants(graph: Any, device: torch.device) -> list[Any]:
     outputs = (node.output() for node in graph.findAllNodes("prim::Constant"))
-    devices = (each for each in outputs if each.type().kind() == "DeviceObjType")
-    return [each.node() for each in devices if each.toIValue().type == device.type]
+    return [each.node() for each in filter(_is_device, outputs) if each.toIValue().type == device.type]
 
 
-def _stays_on_the_host(node: Any) -> bool:
-    """On a CPU, `lengths.cpu()` looks just like `lengths.to(x.device)`."""
-    uses = [use for output in node.outputs() for use in output.uses()]
-    is_needed_there = any(_ON_THE_HOST.get(use.user.kind()) == use.offset for use in uses)
-    return is_needed_there or any(use.user.kind() == "aten::to" and _stays_on_the_host(use.user) for use in uses)
+def _moves_to_the_host(graph: Any) -> Iterator[Any]:
+    """The nodes that put there what torch needs there. On a CPU, `lengths.cpu()` looks just like `.to(x.device)`."""
+    for kind, place in _ON_THE_HOST.items():
+        for user in graph.findAllNodes(kind):
+            node = list(user.inputs())[place].node()
+            while (inputs := list(node.inputs())) and not any(map(_is_device, inputs)):
+                node = inputs[0].node()
+            yield node
+
+
+def _is_device(value: Any) -> bool:
+    return bool(value.type().kind() == "DeviceObjType")

@@ -21,7 +21,7 @@ from modelport.runtime.engines.torch.device import Device, allowing_tf32, open_d
 from modelport.runtime.engines.torch.package import Description, find_package, package_key
 from modelport.runtime.engines.torch.program import as_function, can_capture, moved
 from modelport.runtime.engines.torch.pt2_file import load_program
-from modelport.runtime.engines.torch.recurrent import OPAQUE
+from modelport.runtime.engines.torch.recurrent import keep_layers_whole
 
 _NEEDED = (".so", ".json", ".cubin")  # The library, the operators that it calls through torch, and GPU kernels.
 
@@ -49,12 +49,12 @@ def run(job: Compilation) -> None:
 
 def _compile(path: Path, device: Device, folder: Path) -> None:
     module = as_function(moved(load_program(path), device.name))
-    _keep_recurrent_layers_whole(module)
+    keep_layers_whole(module)
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     examples = tuple(torch.zeros(_traced_shape(each), dtype=each.dtype, device=device.name) for each in inputs)
     capturable = can_capture(module)
     with tempfile.TemporaryDirectory(dir=folder) as work:
-        options: dict[str, Any] = {"aot_inductor.package": True, "aot_inductor.output_path": f"{work}/model.so"}
+        options: dict[str, Any] = {"aot_inductor.package": True, "aot_inductor.output_path": work}
         if device.name == "cpu":  # Freezing packs the weights for oneDNN.
             options |= {"freezing": True, "cpp.dynamic_threads": True}
         with torch.no_grad(), warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
@@ -63,12 +63,6 @@ def _compile(path: Path, device: Device, folder: Path) -> None:
             shutil.copy(file, folder)
     (library,) = folder.glob("*.so")
     Description(library.name, library.stat().st_size, list(conditions_on(inputs)), capturable).write(folder)
-
-
-def _keep_recurrent_layers_whole(module: torch.fx.GraphModule) -> None:
-    for node in module.graph.nodes:
-        node.target = OPAQUE.get(node.target, node.target)
-    module.recompile()
 
 
 def _traced_shape(fake: Any) -> list[int]:
@@ -85,7 +79,8 @@ def conditions_on(inputs: list[Any]) -> Iterator[str]:
             places.setdefault(size.node._expr, place)
     printer = _Printer(places)
     for place, size in sizes.items():
-        yield f"{place} == {size if isinstance(size, int) else printer.doprint(size.node.expr)}"
+        if (wanted := size if isinstance(size, int) else printer.doprint(size.node.expr)) != place:
+            yield f"{place} == {wanted}"
     for symbol, place in places.items():
         bounds = known.var_to_range[symbol]
         yield f"{place} >= {bounds.lower if bounds.lower > 2 else 1}"  # torch records 2 for an axis that also runs 1.

@@ -30,6 +30,8 @@ def gpu_library() -> str:
             tf.config.experimental.set_memory_growth(device, True)
     from tensorflow.compiler.tf2tensorrt import _pywrap_py_utils
 
+    if not _pywrap_py_utils.is_tensorrt_enabled():  # Asking for the version would then abort the process.
+        raise InputError(f"TensorFlow {tf.__version__} cannot load TensorRT's libraries. {_FIX}")
     version = ".".join(map(str, _pywrap_py_utils.get_loaded_tensorrt_version()))
     return f"TensorFlow {tf.__version__} with TensorRT {version}"
 

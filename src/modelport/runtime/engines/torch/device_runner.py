@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from modelport.runtime.core.admission import check_inputs
+from modelport.runtime.core.draws import SEED
 from modelport.runtime.core.errors import first_line
 from modelport.runtime.core.signature import Axis, Signature
 from modelport.runtime.core.tensors import Array, Tensors, outline_of
@@ -43,6 +44,7 @@ class DeviceRunner:
         self._names, self._tf32 = signature.input_names, bool(options.get(TF32))
         self._signature = Signature(signature.inputs, axes=dict.fromkeys(signature.axes, Axis(0)))
         self._admitted: set[tuple[Any, ...]] = set()
+        can_capture &= SEED not in self._names  # A replay of fresh noise could not be checked.
         self.graphs = Graphs(function, device) if options.get(GRAPHS) and can_capture else None
         mask = options.get(ROUNDED_LENGTHS, {}).get(settings.entry)
         self._lengths = Lengths(signature, mask) if mask else None

@@ -58,12 +58,13 @@ class Graphs:
             self._too_large.add(shapes)
             return expected
         try:
-            self._graphs[shapes] = self._capture(inputs, expected)
+            graph = self._graphs[shapes] = self._capture(inputs, expected)
         except Exception as error:
             self.failure = error.with_traceback(None)
+            return expected
         if len(self._graphs) > MOST_GRAPHS:
             self._graphs.popitem(last=False)
-        return expected
+        return graph.outputs
 
     def _is_worth_capturing(self, shapes: _Shapes) -> bool:
         if len(self._calls) + len(self._too_large) > _MOST_COUNTED:

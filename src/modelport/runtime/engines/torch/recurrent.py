@@ -31,3 +31,9 @@ def _define(name: str) -> tuple[Any, Any]:
 
 
 OPAQUE = dict(map(_define, _NAMES))  # By torch's own operator. They take the same arguments.
+
+
+def keep_layers_whole(module: torch.fx.GraphModule) -> None:
+    for node in module.graph.nodes:
+        node.target = OPAQUE.get(node.target, node.target)
+    module.recompile()
