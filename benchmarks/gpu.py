@@ -20,6 +20,7 @@ from pathlib import Path
 from rounds import best_ms
 
 ROOT = Path(__file__).resolve().parents[1]
+SPAWNING = multiprocessing.get_context("spawn")
 NAMES = ("bert-base", "resnet-50", "whisper-encoder", "recurrent")
 MODES = ("default", "reduce-overhead", "max-autotune")
 BATCHES, ROUNDS = (1, 32), 3
@@ -61,17 +62,23 @@ def open_torch(name, device, mode):
     return call, mode
 
 
-def contend(pipe, name, kind, device, folder):
+def prepare(name, kind, device, folder):
+    from gpu_models import inputs
+
+    call, title = open_bundle(name, device, folder) if kind == "modelport" else open_torch(name, device, kind)
+    batches = {rows: inputs(name, device == "cpu", rows) for rows in BATCHES}
+    arrays = {rows: {key: each.numpy() for key, each in batch.items()} for rows, batch in batches.items()}
+    for each in 3 * list(arrays.values()):
+        call(each)
+    return title, call, arrays
+
+
+def contend(pipe, cores, name, kind, device, folder):
     """Sends its title once it is ready, and then the milliseconds for each batch size that it is sent."""
     os.setsid()  # So that its workers and compilers can be stopped with it.
     try:
-        from gpu_models import inputs
-
-        call, title = open_bundle(name, device, folder) if kind == "modelport" else open_torch(name, device, kind)
-        batches = {rows: inputs(name, device == "cpu", rows) for rows in BATCHES}
-        arrays = {rows: {key: each.numpy() for key, each in batch.items()} for rows, batch in batches.items()}
-        for each in 3 * list(arrays.values()):
-            call(each)
+        with cores:
+            title, call, arrays = prepare(name, kind, device, folder)
     except Exception:
         traceback.print_exc()
         return
@@ -81,9 +88,8 @@ def contend(pipe, name, kind, device, folder):
 
 
 def start(cleanup, *job):
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=contend, args=(theirs, *job))
+    ours, theirs = SPAWNING.Pipe()
+    process = SPAWNING.Process(target=contend, args=(theirs, *job))
     process.start()
     theirs.close()
     cleanup.callback(stop, process)
@@ -162,8 +168,9 @@ def main():
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "2")
         tests = cleanup.enter_context(run_tests(flags.device, folder))
         cleanup.callback(tests.kill)
-        jobs = [(name, kind) for name in names for kind in ("modelport", "eager", *modes)]
-        contenders = ready({job: start(cleanup, *job, flags.device, folder) for job in jobs}, deadline)
+        jobs = [(name, kind) for kind in ("modelport", *modes, "eager") for name in names]
+        cores = SPAWNING.Semaphore(len(os.sched_getaffinity(0)))
+        contenders = ready({job: start(cleanup, cores, *job, flags.device, folder) for job in jobs}, deadline)
         with contextlib.suppress(subprocess.TimeoutExpired):
             tests.wait(max(0, deadline - time.monotonic()))
         has_passed = tests.poll() == 0

@@ -145,6 +145,7 @@ PROJECTS = {
     "transcripts": whisper_files,
     "sources": keras_model,
     "targets": model_file,
+    "gpu": model_file,
     "batch": old_bundle,
     "retraining": old_bundle,
     "latency": latency_files,

@@ -216,6 +216,7 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         raise InputError("The kernels have no fp16. With --with-kernels, choose from fp32, bf16, int8 and int4.")
     if objective is None and not formats:
         raise InputError(f"--to names no format. Choose from {', '.join(known)}.")
+    _check_device(options, [known[name] for name in formats], precisions)
     for format in formats:
         if known[format].gpu and (missing := lacking_for_gpu(known[format], here=not options.get("python"))):
             raise InputError(f"The format {format} needs {missing}. For the CPU, use --to onnx.")
@@ -224,7 +225,6 @@ def make_request(to: str | Sequence[str] | None, objective: Objective | None, op
         lacking = [each for each in precisions if each not in known[format].precisions]
         if lacking and (objective is None or (len(formats) == 1 and len(lacking) == len(precisions))):
             raise InputError(f"{format} has no {lacking[0]}. It has {', '.join(known[format].precisions)}.")
-    _check_device(options, [known[name] for name in formats], precisions)
     if objective is not None and objective not in get_args(Objective):
         raise InputError(f'--objective "{objective}" is unknown. Choose from {", ".join(get_args(Objective))}.')
     gate = Gate(

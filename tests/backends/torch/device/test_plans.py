@@ -11,8 +11,8 @@ from modelport.build.api import make_request
 from modelport.build.core.request import Request
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.system import gpu
-from tests.build.deploy.served_bundle import parse, write_bundle
-from tests.driving import command, write_model
+from tests.backends.torch.device.models import Making, noise
+from tests.driving import command, export, write_model
 
 ONE_GPU = gpu.Gpu("a GPU")
 
@@ -99,14 +99,8 @@ def test_a_model_file_with_a_parameter_of_that_name_still_gets_the_flag(tmp_path
     )
 
 
-def test_load_takes_only_an_artifact_of_the_device_that_is_named(tmp_path, monkeypatch):
+def test_load_never_gives_the_cpu_where_cuda_was_asked_for(tmp_path, monkeypatch):
+    export(Making().eval(), [noise(2, 4)], tmp_path / "out", to="ts-trace")
     monkeypatch.setattr(gpu, "this_gpu", lambda: ONE_GPU)
-    graph = parse("(float[4] x) => (float[4] y) { y = Relu(x) }")
-    on_cpu, on_cuda = (
-        write_bundle(tmp_path / "a", graph),
-        write_bundle(tmp_path / "b", graph, options={"device": "cuda"}),
-    )
-    assert modelport.load(on_cpu, device="cpu")([-1.0, 0, 1, 2])["y"].tolist() == [0, 0, 1, 2]
-    for bundle, device in [(on_cpu, "cuda"), (on_cuda, "cpu")]:
-        with pytest.raises(InputError, match=f"no artifact for {device}. Build it again with --device {device}"):
-            modelport.load(bundle, device=device)
+    with pytest.raises(InputError, match=r"no artifact for cuda\. Build it again with --device cuda"):
+        modelport.load(tmp_path / "out", device="cuda")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import json
 import re
+import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -26,7 +27,9 @@ def load_program(path: Path) -> torch.export.ExportedProgram:
         if code := next(_code_in_archive(file), None):
             raise _refusal(path, code)
         file.seek(0)
-        program = torch.export.load(file)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given buffer is not writable")  # torch 2.11 says so of its own.
+            program = torch.export.load(file)
     # Guards are compiled later, by module(), and only for a program that has example inputs.
     if not program.example_inputs:
         program._guards_code = []
