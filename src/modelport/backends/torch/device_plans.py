@@ -11,7 +11,7 @@ from modelport.runtime.engines.runner import COMPILED, GRAPHS, ROUNDED_LENGTHS, 
 
 _PRECISIONS = ("fp16", "bf16", "tf32", "fp32")  # The likeliest to win comes first.
 _RANK = 1
-_LOST = ("failed", "rejected")
+LOST = ("failed", "rejected")
 # What is left untried once a candidate has been timed, by the share of that one's time that each might take at best.
 # fp32 has no casts, which tells in a small model. Inductor's kernels are not always faster than torch's own.
 _EXACT_SHARE = _UNCOMPILED_SHARE = 0.8
@@ -47,7 +47,7 @@ def device_plans(situation: Situation, device: str) -> Iterator[Plan]:
         compiled = compiled_plan(plain)
         plans += [*_graph_plans(situation, compiled), *_graph_plans(situation, plain), compiled, plain]
     # Each takes a minute to compile, so the first that stands sets the pace for the others.
-    standing = (plan for plan in plans if situation.status(plan.name) not in (*_LOST, "skipped"))
+    standing = (plan for plan in plans if situation.status(plan.name) not in (*LOST, "skipped"))
     pacer = next((plan for plan in standing if plan.options.get(GRAPHS) and situation.measure(plan.name)), None)
     for plan in plans:
         share = _share(plan, pacer) if pacer and plan is not pacer else 0.0
@@ -70,6 +70,6 @@ def _graph_plans(situation: Situation, base: Plan) -> Iterator[Plan]:
     """On the few shapes that are timed, rounding only costs. So lengths stay as they are only if it fails the gate."""
     if masks := situation.padding_masks():
         yield (padded := _with(base, "graphs-padded", {GRAPHS: True, ROUNDED_LENGTHS: masks}))
-        if situation.status(padded.name) not in _LOST:
+        if situation.status(padded.name) not in LOST:
             return
     yield _with(base, "graphs", {GRAPHS: True})

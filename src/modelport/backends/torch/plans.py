@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from modelport.backends.torch.device_plans import compiled_plan, device_plans, plain_plan
+from modelport.backends.torch.device_plans import LOST, compiled_plan, device_plans, plain_plan
 from modelport.build.core.plan import Move, Plan, Route, exact_plan
 from modelport.build.reference.code import Code
 from modelport.build.search.planner import Planner
@@ -33,7 +33,7 @@ _TORCHSCRIPT_GAIN = 1.5
 _SMALL_MODEL_GAIN = 3.0
 _SMALL_MODEL_SECONDS = 0.005
 _PT2_GAIN = 1.1
-_COMPILED_GAIN = 2.0  # Over TorchScript.
+_COMPILED_GAIN = 3.0
 _ON_GPU = ("fp32", "fp16", "bf16")  # Of TorchScript's precisions.
 
 
@@ -64,9 +64,9 @@ class TorchPlanner(Planner):
             yield from (plan for plan in self.lossy_if_asked(format) if not plan.on_gpu)
         if situation.generates:
             return
-        if situation.status("onnx-fp32") in ("failed", "rejected") or situation.request.formats == ("pt2",):
-            compiled = compiled_plan(exact_plan("pt2"))
-            yield dataclasses.replace(compiled, rank=73, best_case=at_best / _COMPILED_GAIN)
+        if situation.status("onnx-fp32") in LOST or situation.request.formats == ("pt2",):
+            uncompiled = situation.measure("pt2-fp32") or situation.measure("ts-trace-fp32") or source
+            yield dataclasses.replace(compiled_plan(exact_plan("pt2")), rank=73, best_case=uncompiled / _COMPILED_GAIN)
         if this_gpu().name and situation.request.device != "cpu":
             yield from self._gpu_plans()
 
@@ -81,8 +81,9 @@ class TorchPlanner(Planner):
                 yield dataclasses.replace(plain_plan("fp32", "cuda"), obstacle=str(error))
                 return
             yield from device_plans(situation, "cuda")
-        for format in (each for each in situation.request.formats if each in ("ts-trace", "ts-script")):
-            yield from (_script_on_gpu(format, precision) for precision in _ON_GPU)
+        for format in ("ts-trace", "ts-script"):
+            if format in situation.request.formats or situation.status("pt2-fp32") in LOST:
+                yield from (_script_on_gpu(format, precision) for precision in _ON_GPU)
 
     def export_plan(self, format: str, precision: str) -> Plan:
         """Unless `--device` says otherwise, it runs where the source does."""

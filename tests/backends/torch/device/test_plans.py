@@ -55,6 +55,10 @@ def test_a_cpu_compiles_only_what_onnx_cannot_hold(monkeypatch, status, is_tried
     assert ("pt2-fp32-compiled" in planned(monkeypatch, False, {"onnx-fp32": status})) == is_tried
 
 
+def test_torchscript_goes_to_the_gpu_where_there_is_no_program(monkeypatch):
+    assert "ts-trace-fp16-cuda" in planned(monkeypatch, statuses={"pt2-fp32": "failed"})
+
+
 def test_lengths_stay_as_they_are_only_once_rounding_them_has_failed_the_gate(monkeypatch):
     masks, name = {"forward": "mask"}, "pt2-fp16-cuda-compiled-graphs"
     found = planned(monkeypatch, masks=masks)

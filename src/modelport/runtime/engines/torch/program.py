@@ -16,7 +16,7 @@ from modelport.runtime.engines.torch.pt2_file import load_program
 
 _ATEN: Any = torch.ops.aten
 # They read a tensor's values on the host.
-_SYNCHRONISING = ("cond", "while_loop", "item", "_local_scalar_dense", "is_nonzero", "equal")
+_SYNCHRONISING = ("cond", "while_loop", "item", "_local_scalar_dense", "is_nonzero", "equal", "istft")
 
 
 def all_nodes(module: torch.nn.Module) -> Iterator[Node]:
