@@ -58,7 +58,7 @@ def test_unknown_keys_are_ignored(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "value", "said"),
     [
-        (("format_version",), 6, "version 6.*Upgrade"),
+        (("format_version",), 7, "version 7.*Upgrade"),
         (("format_version",), "1", "format_version"),
         (("threads",), "many", "threads"),
         (("default",), "gone", "default artifact 'gone'"),

@@ -24,9 +24,8 @@ def plain_plan(precision: str, device: str) -> Plan:
     options: dict[str, object] = {} if device == "cpu" else {"device": device}
     options |= {TF32: True} if precision == "tf32" else {}
     endings = ending("pt2-half", precision=precision) if precision in ("fp16", "bf16") else Plan.endings
-    return Plan(
-        f"pt2-{precision}{'' if device == 'cpu' else f'-{device}'}", "pt2", precision, (exact,), endings, options
-    )
+    name = f"pt2-{precision}" if device == "cpu" else f"pt2-{precision}-{device}"
+    return Plan(name, "pt2", precision, (exact,), endings, options)
 
 
 def compiled_plan(base: Plan) -> Plan:
@@ -46,7 +45,7 @@ def device_plans(situation: Situation, device: str) -> Iterator[Plan]:
         plain = plain_plan(precision, device)
         compiled = compiled_plan(plain)
         plans += [*_graph_plans(situation, compiled), *_graph_plans(situation, plain), compiled, plain]
-    # Each takes a minute to compile, so the first that stands sets the pace for the others.
+    # Compiling is slow, so the first that stands sets the pace for the others.
     standing = (plan for plan in plans if situation.status(plan.name) not in (*LOST, "skipped"))
     pacer = next((plan for plan in standing if plan.options.get(GRAPHS) and situation.measure(plan.name)), None)
     for plan in plans:

@@ -8,6 +8,7 @@ import sys
 import urllib.request
 import warnings
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -139,6 +140,13 @@ def test_a_recurrent_package_takes_any_length_and_any_strides(listener, graphs, 
         strided = torch.tensor(inputs["x"], device=DEVICE).repeat_interleave(2, -1)[..., 1::2]
         assert_answers([each.cpu().numpy() for each in run.run_tensors({"x": strided})], model, inputs)
     assert not graphs or len(run.graphs) == 3
+
+
+def test_several_threads_call_one_package(listener):
+    run, calls = opened(listener[1], compiled=True), [noise(2, 4, 30, seed=seed) for seed in range(40)]
+    with ThreadPoolExecutor(4) as threads:
+        for inputs, outputs in zip(calls, threads.map(run, calls), strict=True):
+            assert_answers(outputs, listener[0], inputs)
 
 
 def test_a_dense_tensor_on_the_device_is_not_copied(listener, monkeypatch):

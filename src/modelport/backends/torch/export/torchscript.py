@@ -139,5 +139,5 @@ def _traced(
     # A convolution's node stores whether it may use TF32.
     with contextlib.nullcontext() if entry.device == CPU else allowing_tf32(False):
         traced = torch.jit.trace(flat, example, strict=False, check_trace=False)
-    unfreeze_device(traced, entry.device)
+    unfreeze_device(traced, entry.device, example)
     return traced

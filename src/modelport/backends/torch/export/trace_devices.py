@@ -1,6 +1,6 @@
 """Make a trace follow its inputs' device. The tracer stores `x.device` as a constant, which no loader moves."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,12 +8,13 @@ import torch
 _ON_THE_HOST = {"aten::_pack_padded_sequence": 1, "aten::tensor_split": 1}  # The argument that has to be there.
 
 
-def unfreeze_device(traced: Any, device: torch.device) -> None:
+def unfreeze_device(traced: Any, device: torch.device, example: Sequence[torch.Tensor]) -> None:
     """`device` is the one that it was traced on. A constant that names another is the model's own choice."""
-    if not _constants(traced.inlined_graph, device):
-        return
     graph = traced.graph
-    given = next(each for each in list(graph.inputs())[1:] if each.type().kind() == "TensorType")
+    inputs = zip(list(graph.inputs())[1:], example, strict=True)
+    given = next((value for value, tensor in inputs if tensor.device.type == device.type), None)
+    if given is None or not _constants(traced.inlined_graph, device):
+        return
     torch._C._jit_pass_inline(graph)
     found = graph.create("prim::device", [given], 1)
     found.output().setType(torch._C.DeviceObjType.get())
@@ -21,7 +22,9 @@ def unfreeze_device(traced: Any, device: torch.device) -> None:
     kept = list(_moves_to_the_host(graph))
     for constant in _constants(graph, device):
         for use in constant.output().uses():
-            if use.user not in kept:
+            # A scripted part may also compare devices, and that has to go on meaning what it says.
+            makes_tensor = any(each.type().kind() == "TensorType" for each in use.user.outputs())
+            if makes_tensor and use.user not in kept:
                 use.user.replaceInput(use.offset, found.output())
 
 

@@ -88,7 +88,7 @@ def open_program(path: Path, context: Context) -> Source:
     torch.set_num_threads(context.threads)
     if context.device == "cuda":
         gpu_library()
-    program = moved(program, context.device) if context.device else program
+        program = moved(program, context.device)
     entry = TorchEntry(program.module())
     entry.origin = path
     nodes = {node.name: node for node in program.graph.nodes}

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch
 
 from modelport.runtime.core.admission import check_inputs
 from modelport.runtime.core.draws import SEED
-from modelport.runtime.core.errors import first_line
 from modelport.runtime.core.signature import Axis, Signature
 from modelport.runtime.core.tensors import Array, Tensors, outline_of
 from modelport.runtime.engines.runner import GRAPHS, ROUNDED_LENGTHS, TF32, Settings
@@ -56,7 +54,7 @@ class DeviceRunner:
             staged = [self._device.host_buffer(each).copy_(each, non_blocking=True) for each in outputs]
             self._device.wait()
         # A copy, since pinned memory is scarce and the caller may keep its answers.
-        return [each.numpy().copy() for each in self._checked(staged)]
+        return [each.clone().numpy() for each in self._checked(staged)]
 
     def run_tensors(self, inputs: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor]:
         with self._computing():
@@ -81,17 +79,12 @@ class DeviceRunner:
     def _run(self, given: Sequence[torch.Tensor], from_host: bool) -> tuple[Sequence[torch.Tensor], bool]:
         """The outputs, and whether the next call may overwrite them."""
         self._admit(given)
-        if self.graphs is not None and (outputs := self._replay(self.graphs, given, from_host)) is not None:
-            return outputs, True
-        return self._function([self._dense(each) for each in (self._staged(given) if from_host else given)]), False
-
-    def _replay(self, graphs: Graphs, given: Sequence[torch.Tensor], from_host: bool) -> Sequence[torch.Tensor] | None:
-        had_failed = graphs.failure
-        padded = self._lengths.pad(given) if self._lengths else given
-        outputs = graphs(self._staged(padded) if from_host else padded)
-        if graphs.failure and not had_failed:
-            warnings.warn(f"The model runs without new CUDA graphs: {first_line(graphs.failure)}", stacklevel=2)
-        return self._lengths.cut(outputs, given) if self._lengths and outputs and padded is not given else outputs
+        lengths = self._lengths if self.graphs is not None and self.graphs.is_in_use else None
+        padded = lengths.pad(given) if lengths else given
+        inputs = self._staged(padded) if from_host else padded
+        replayed = None if self.graphs is None else self.graphs(inputs)
+        outputs = self._function(list(map(self._dense, inputs))) if replayed is None else replayed
+        return lengths.cut(outputs, given) if lengths and padded is not given else outputs, replayed is not None
 
     def _admit(self, given: Sequence[torch.Tensor]) -> None:
         """Ranks, dtypes and sizes that have to agree. An axis's bounds are for `load` to enforce."""

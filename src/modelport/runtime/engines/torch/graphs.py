@@ -1,5 +1,6 @@
 """A CUDA graph for each shape of the inputs, up to a limit. Replaying one saves launching its kernels one by one."""
 
+import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import TypeAlias
 
 import torch
 
+from modelport.runtime.core.errors import first_line
 from modelport.runtime.engines.torch.device import Device, Function
 
 _Shapes: TypeAlias = tuple[torch.Size, ...]
@@ -32,17 +34,21 @@ class _Graph:
 
 
 class Graphs:
-    """One thread at a time may use it. After a capture fails, no other is tried, and `failure` says why."""
+    """One thread at a time may use it. After a capture fails, no other is tried."""
 
     def __init__(self, function: Function, device: Device) -> None:
         self._function, self._device = function, device
         self._graphs = OrderedDict[_Shapes, _Graph]()  # The one that was used longest ago comes first.
         self._calls = Counter[_Shapes]()
         self._too_large: set[_Shapes] = set()
-        self.failure: Exception | None = None
+        self._has_failed = False
 
     def __len__(self) -> int:
         return len(self._graphs)
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._graphs) or not self._has_failed
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor] | None:
         """Outputs that last until the next call, or None where these shapes get no graph."""
@@ -60,7 +66,8 @@ class Graphs:
         try:
             graph = self._graphs[shapes] = self._capture(inputs, expected)
         except Exception as error:
-            self.failure = error.with_traceback(None)
+            self._has_failed = True
+            warnings.warn(f"The model runs without new CUDA graphs: {first_line(error)}", stacklevel=2)
             return expected
         if len(self._graphs) > MOST_GRAPHS:
             self._graphs.popitem(last=False)
@@ -70,7 +77,7 @@ class Graphs:
         if len(self._calls) + len(self._too_large) > _MOST_COUNTED:
             self._calls.clear()
             self._too_large.clear()
-        if self.failure or shapes in self._too_large or any(0 in each for each in shapes):
+        if self._has_failed or shapes in self._too_large or any(0 in each for each in shapes):
             return False
         self._calls[shapes] += 1
         if len(self._graphs) >= MOST_GRAPHS and self._calls[shapes] < CALLS_TO_REPLACE:

@@ -7,6 +7,7 @@ import hashlib
 import json
 import math
 import os
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +46,9 @@ class Package:
         if library.stat().st_size != described.size_bytes:
             raise ValueError(f"{library} is damaged")
         self.can_capture = described.can_capture
-        self.run = device.open_package(str(library), str(folder), streams)
+        self._run = device.open_package(str(library), str(folder), streams)
+        # It would wait for a free instance while holding the GIL, which a busy one needs for our operators.
+        self._instances = threading.Semaphore(streams)
         # The cache is trusted as far as its machine code is.
         conditions = [compile(each, _DESCRIPTION, "eval") for each in described.conditions]
 
@@ -54,6 +57,10 @@ class Package:
             return all(eval(each, {"shapes": shapes, "math": math, "torch": torch}) for each in conditions)
 
         self._takes_shapes = takes_shapes
+
+    def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        with self._instances:
+            return self._run(inputs)
 
     def takes(self, inputs: Sequence[torch.Tensor]) -> bool:
         return self._takes_shapes(*[each.shape for each in inputs])
