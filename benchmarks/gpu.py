@@ -23,6 +23,8 @@ ROOT = Path(__file__).resolve().parents[1]
 SPAWNING = multiprocessing.get_context("spawn")
 NAMES = ("bert-base", "resnet-50", "whisper-encoder", "recurrent")
 MODES = ("default", "reduce-overhead", "max-autotune")
+CORES = len(os.sched_getaffinity(0))
+THREADS = max(1, CORES // len(NAMES))  # The searches run side by side.
 BATCHES, ROUNDS = (1, 32), 3
 OVER_EAGER, OVER_COMPILE, LOAD_SECONDS = 3.0, 1.1, 5.0
 TIMING_SECONDS = 70  # What is kept for the turns.
@@ -39,8 +41,8 @@ def open_bundle(name, device, folder):
     import modelport
 
     params, bundle = {"name": name, "small": device == "cpu"}, folder / name
-    options = {"to": "pt2", "device": device, "params": params, "threads": 2, "budget": 280, "exact": device == "cpu"}
-    modelport.optimize(ROOT / "benchmarks/gpu_models.py", None, bundle, **options)
+    options = {"to": "pt2", "device": device, "threads": THREADS, "budget": 280, "exact": device == "cpu"}
+    modelport.optimize(ROOT / "benchmarks/gpu_models.py", None, bundle, params=params, **options)
     model = modelport.load(bundle)
     return lambda arrays: model(**arrays), model.artifact
 
@@ -50,7 +52,7 @@ def open_torch(name, device, mode):
     import torch
     from gpu_models import get_model
 
-    torch.set_num_threads(2)
+    torch.set_num_threads(THREADS)
     model = get_model(name, device == "cpu").to(device)
     forward = model if mode == "eager" else torch.compile(model, mode=mode, dynamic=False)
 
@@ -169,14 +171,19 @@ def main():
         tests = cleanup.enter_context(run_tests(flags.device, folder))
         cleanup.callback(tests.kill)
         jobs = [(name, kind) for kind in ("modelport", *modes, "eager") for name in names]
-        cores = SPAWNING.Semaphore(len(os.sched_getaffinity(0)))
-        contenders = ready({job: start(cleanup, cores, *job, flags.device, folder) for job in jobs}, deadline)
+        cores = SPAWNING.Semaphore(CORES)
+        started = {job: start(cleanup, cores, *job, flags.device, folder) for job in jobs}
+        contenders = ready(started, deadline)
         with contextlib.suppress(subprocess.TimeoutExpired):
             tests.wait(max(0, deadline - time.monotonic()))
         has_passed = tests.poll() == 0
         tests.kill()
         print("\n| Model | Batch | Winner | ms | Over eager fp32 | Over torch.compile | Load, s |\n" + "|---" * 7 + "|")
         is_whole, is_met = map(all, zip(*(report(name, contenders, modes, folder) for name in names), strict=True))
+        for _, pipe in contenders.values():
+            pipe.send(None)
+        for job in contenders:
+            started[job][0].join(1)
     targets = f"{OVER_EAGER:g}× eager, {OVER_COMPILE:g}× torch.compile and a load under {LOAD_SECONDS:g} s"
     verdict = "not judged on a CPU" if flags.device == "cpu" else "met" if is_met and is_whole else "missed"
     outcome = "passed" if has_passed else "failed, or did not end in time"

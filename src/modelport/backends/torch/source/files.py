@@ -15,7 +15,7 @@ from modelport.build.sources.source import Context, Source
 from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.core.nesting import flatten_inputs
 from modelport.runtime.core.signature import Axis, Signature, TensorSpec
-from modelport.runtime.engines.torch.cuda import gpu_library
+from modelport.runtime.engines.torch.device import open_device
 from modelport.runtime.engines.torch.program import moved
 from modelport.runtime.engines.torch.pt2_file import load_program
 
@@ -87,8 +87,7 @@ def open_program(path: Path, context: Context) -> Source:
         raise InputError(f"{path.name} is one program, so it has no entries to pick. Drop --entry.")
     torch.set_num_threads(context.threads)
     if context.device == "cuda":
-        gpu_library()
-        program = moved(program, context.device)
+        program = moved(program, open_device(context.device).name)
     entry = TorchEntry(program.module())
     entry.origin = path
     nodes = {node.name: node for node in program.graph.nodes}

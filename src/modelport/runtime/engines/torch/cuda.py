@@ -1,5 +1,6 @@
 """An NVIDIA GPU as the device. Nothing else that runs a PyTorch artifact needs a GPU to be tested."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,12 +18,16 @@ def gpu_library() -> str:
 
 
 class Cuda(Device):
-    name = "cuda"
+    kind = "cuda"
 
     def __init__(self) -> None:
         gpu_library()
+        self.name = f"cuda:{torch.cuda.current_device()}"
         self._stream = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()  # Graphs take turns, so they can share their scratch memory.
+
+    def selected(self) -> contextlib.AbstractContextManager[object]:
+        return torch.cuda.device(self.name)
 
     def describe(self) -> str:
         return f"{torch.cuda.get_device_name()} {torch.cuda.get_device_capability()}, {super().describe()}"

@@ -14,7 +14,11 @@ Captured: TypeAlias = tuple[Callable[[], None], Sequence[torch.Tensor]]  # How t
 
 
 class Device:
-    name = "cpu"
+    kind = name = "cpu"  # A GPU's name has its index too, as its tensors' device has.
+
+    def selected(self) -> contextlib.AbstractContextManager[object]:
+        """While this lasts, it is the calling thread's current device."""
+        return contextlib.nullcontext()
 
     def describe(self) -> str:
         """All that a compiled package depends on."""

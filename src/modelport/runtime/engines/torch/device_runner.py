@@ -65,13 +65,13 @@ class DeviceRunner:
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:
-        name = self._device.name
-        with contextlib.ExitStack() as stack:
-            if name != "cpu" or self.graphs is not None:
+        kind = self._device.kind
+        with self._device.selected(), contextlib.ExitStack() as stack:
+            if kind != "cpu" or self.graphs is not None:
                 stack.enter_context(_ONE_AT_A_TIME)
                 stack.enter_context(allowing_tf32(self._tf32))
-            if torch.is_autocast_enabled(name):
-                stack.enter_context(torch.autocast(name, enabled=False))
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
             # Buffers that were made in the caller's inference mode could not be written outside it.
             with torch.inference_mode(False), torch.no_grad():
                 yield
