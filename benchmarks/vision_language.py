@@ -18,6 +18,7 @@ from specialists import Contender, alternating, downloaded
 from modelport.runtime.system.cpu import default_threads, this_cpu
 
 QUESTION, ROUNDS, SHOWN_TOKENS, TARGET = "Describe this image.", 3, 16, 1.5
+TARGETED = "transformers", "openvino-genai", "llama.cpp"
 PEERS = [
     ("transformers", "float32"),
     ("transformers", "bfloat16"),
@@ -53,8 +54,10 @@ def main(arguments):
     print(f"{this_cpu()}, {threads} threads\n\n| | First token, s | Prompt tokens | Answer |\n|---|---|---|---|")
     for name, (text, tokens) in answers.items():
         print(f"| {name} | {seconds[name]:.2f} | {tokens} | {text.strip()!r} |")
-    ours, *peers = seconds.values()
-    print(f"\nOver the fastest peer: {min(peers) / ours:.2f}× (target {TARGET})")
+    ours = seconds.pop(contenders[0].name)
+    targeted = [time for name, time in seconds.items() if name.startswith(TARGETED)]
+    print(f"\nOver the fastest of {', '.join(TARGETED)}: {min(targeted) / ours:.2f}× (target {TARGET})")
+    print(f"Over the fastest of all: {min(seconds.values()) / ours:.2f}×")
 
 
 if __name__ == "__main__":

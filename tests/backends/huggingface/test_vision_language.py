@@ -109,6 +109,15 @@ def test_a_model_that_cannot_be_split_is_refused_and_its_text_can_be_exported(fa
         model.generate(**source.inputs(user_turn(image(0), QUESTION)))
 
 
+@pytest.mark.slow
+def test_without_a_chat_template_images_go_through_generate(tmp_path):
+    source = Source("got_ocr2", tmp_path)
+    report = modelport.export(source.folder, None, source.bundle)
+    assert any("no chat template" in each for each in report.warnings)
+    model, inputs = modelport.load(source.bundle), source.processor(image(0), return_tensors="pt")
+    assert model.generate(**inputs, **NEW).tolist() == source.model.generate(**inputs, **NEW).tolist()
+
+
 def test_a_padded_batch_beams_and_the_plain_call_are_the_sources(source, model):
     chats = [user_turn(image(0, 40, 150), QUESTION), user_turn([], "Hi"), user_turn([image(1), image(2, 90, 20)], "?")]
     inputs = source.inputs(chats, processor_kwargs={"padding": True})

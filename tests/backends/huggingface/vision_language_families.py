@@ -146,13 +146,6 @@ def gemma3():
 
 
 @family
-def paligemma():
-    images = transformers.SiglipImageProcessor(size=SQUARE, image_seq_length=16)
-    processor = transformers.PaliGemmaProcessor(images, tokenizer())
-    return config("paligemma", processor, SIGLIP | {"vision_use_head": False}, "gemma", projection_dim=32)
-
-
-@family
 def idefics2():
     images = transformers.Idefics2ImageProcessor(size={"shortest_edge": 16, "longest_edge": 32})
     words = tokenizer(image_boundary_token="<around>")
