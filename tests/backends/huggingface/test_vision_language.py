@@ -11,6 +11,7 @@ import openai
 import pytest
 import torch
 import transformers
+from PIL import ExifTags, Image
 
 import modelport
 from modelport.runtime.core.errors import ContextError, InputError
@@ -152,6 +153,20 @@ def test_an_image_is_taken_in_each_form_and_a_list_gets_the_answers_alone(source
     answers = model.predict([path, image(4, 100, 31), shown], text=QUESTION, **NEW)
     other = source.answer(user_turn(image(4, 100, 31), QUESTION))
     assert answers == [[{"generated_text": text}] for text in (wanted, other, wanted)]
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "LA", "P", "L", "CMYK"])
+def test_images_of_any_size_and_mode_become_the_processors_inputs(mode, source, model, tmp_path):
+    """To transformers, transparency and EXIF's orientation mean one thing in a file, and another in memory."""
+    random, encoder = np.random.default_rng(len(mode)), model._predictor.context.image_chat_encoder
+    for height, width in np.exp(random.uniform(1.5, 6.5, (10, 2))).astype(int):
+        shown = Image.fromarray(random.integers(0, 256, (height, width, 4), np.uint8)).convert(mode)
+        (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+        shown.save(path := tmp_path / f"image.{'jpg' if mode == 'CMYK' else 'png'}", exif=exif)
+        for given in (shown, str(path), Image.open(path)):
+            ours, theirs = encoder.encode(chat := user_turn(given, QUESTION), {}), source.inputs(chat)
+            assert ours["input_ids"].tolist() == theirs["input_ids"].tolist()
+            np.testing.assert_allclose(ours["pixel_values"], theirs["pixel_values"][0], atol=1e-5)
 
 
 def test_a_users_text_cannot_stand_for_an_image(source, model):

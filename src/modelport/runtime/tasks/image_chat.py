@@ -1,6 +1,7 @@
 """A chat with images, as the inputs of a vision-language model."""
 
 import math
+import os
 import reprlib
 import tempfile
 from collections.abc import Callable, Mapping
@@ -15,9 +16,10 @@ from modelport.runtime.core.tensors import Tensors
 from modelport.runtime.generation.images import unpadded_order
 from modelport.runtime.generation.rules import IDS, IMAGE_SIZES, PIXELS, GenerationConfig
 from modelport.runtime.media.content import hiding, save_content
+from modelport.runtime.media.images import as_rgb
 from modelport.runtime.tasks.chat import IMAGE_TYPES, ChatTemplate, as_messages, is_chat, new_marker
 from modelport.runtime.tasks.chat_tokens import ChatEncoder
-from modelport.runtime.tasks.images import as_image
+from modelport.runtime.tasks.images import as_image, in_pillow, on_white
 from modelport.runtime.tasks.record import Tiling
 from modelport.runtime.tasks.tiling import Grid, grid_of, tile_pixels
 
@@ -53,14 +55,18 @@ def without_images(chat: Any) -> Any:
     return change_images(chat, lambda _: None)
 
 
-def _opened(image: Any) -> Any:
+def _opened(image: Any, tiling: Tiling) -> Any:
+    """As in transformers, a file is turned upright and loses its alpha, and any other image is the processor's."""
     if isinstance(image, str) and image.startswith(("http://", "https://")):
         raise InputError(f"{reprlib.repr(image)} is a URL, and modelport downloads nothing. Give a path or an image.")
     if isinstance(image, bytes) or (isinstance(image, str) and image.startswith("data:")):
         with tempfile.TemporaryDirectory(prefix="modelport-") as folder, hiding(Path(folder)):
             save_content(image, path := Path(folder, "The image"))
             return as_image(path)
-    return as_image(image)
+    if isinstance(image, str | os.PathLike):
+        return as_image(image)
+    image = in_pillow(image)
+    return as_rgb(on_white(image) if tiling.composites and image.has_transparency_data else image)
 
 
 def _shows_plain_text(template: ChatTemplate, role: str) -> bool:
@@ -98,7 +104,7 @@ class ImageChatEncoder:
         tiles, sizes, placeholders, counts = list[Any](), list[tuple[int, int]](), list[str](), list[int]()
         for given in images:
             check_wanted()
-            image = _opened(given)
+            image = _opened(given, self._tiling)
             sizes.append((image.height, image.width))
             placeholder, own = self.placeholder_for(*sizes[-1])
             placeholders.append(placeholder)

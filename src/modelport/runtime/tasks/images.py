@@ -16,17 +16,31 @@ from modelport.runtime.tasks.rows import Row
 
 
 def as_image(item: Any) -> Any:
-    """An RGB image of Pillow's, from a path, an image or an array."""
+    """An upright RGB image of Pillow's, from a path, an image or an array."""
     require("PIL", "vision", "Reading images")
-    from PIL import Image, ImageOps
+    from PIL import ImageOps
 
     if isinstance(item, str | os.PathLike):
         return read_image(existing_file(item, "an image"))
+    return as_rgb(ImageOps.exif_transpose(in_pillow(item)))
+
+
+def in_pillow(item: Any) -> Any:
+    """An image or an array as an image of Pillow's, in its own mode."""
+    require("PIL", "vision", "Reading images")
+    from PIL import Image
+
     if not isinstance(item, Image.Image):
         item = Image.fromarray(_as_bytes(item))
     if not item.width or not item.height:
         raise InputError("An image has no pixels.")
-    return as_rgb(ImageOps.exif_transpose(item))
+    return item
+
+
+def on_white(image: Any) -> Any:
+    from PIL import Image
+
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
 
 
 def existing_file(name: str | os.PathLike[str], what: str) -> Path:
@@ -60,9 +74,10 @@ class ImageReader:
         self._preprocessing, self._feeds = config, feeds
 
     def read(self, items: Sequence[Any]) -> list[Row]:
-        return [self._row(as_image(item)) for item in items]
+        return [self.row_of(as_image(item)) for item in items]
 
-    def _row(self, image: Any) -> Row:
+    def row_of(self, image: Any) -> Row:
+        """For an RGB image of Pillow's, as it is."""
         config, origin = self._preprocessing, (image.height, image.width)
         placed = placement(config, *origin) if config.letterbox else None
         height, width = placed.resized if placed else self._resized(*origin)

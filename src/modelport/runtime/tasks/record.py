@@ -139,7 +139,8 @@ class Tiling:
     are rows and columns, and by "best_fit" it is padded to the one that keeps most of it.
 
     The chat template writes a `marker` for an image, whose place one of the `placeholders` takes, by the name of its
-    grid: "2x3". A prompt begins with the `first_tokens`, even if the template leaves them out.
+    grid: "2x3". A prompt begins with the `first_tokens`, even if the template leaves them out. If it
+    `composites`, an image in memory shows white where it is transparent.
     """
 
     tile: ImagePreprocessing
@@ -151,6 +152,7 @@ class Tiling:
     marker: str = ""
     placeholders: dict[str, Placeholder] = field(default_factory=dict)
     first_tokens: tuple[int, ...] = ()
+    composites: bool = False
 
 
 @dataclass(frozen=True)

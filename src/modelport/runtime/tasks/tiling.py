@@ -24,7 +24,8 @@ def grid_of(tiling: Tiling, height: int, width: int) -> Grid:
 
 
 def tile_pixels(tiling: Tiling, image: Any) -> list[Array]:
-    return [row.inputs[PIXELS] for row in ImageReader(tiling.tile, PIXELS).read(_cut(tiling, image))]
+    reader = ImageReader(tiling.tile, PIXELS)
+    return [reader.row_of(tile).inputs[PIXELS] for tile in _cut(tiling, image)]
 
 
 def _cut(tiling: Tiling, image: Any) -> list[Any]:

@@ -18,6 +18,7 @@ from modelport.runtime.generation.images import tiles_of
 from modelport.runtime.generation.rules import IDS, PIXELS, GenerationConfig, ImageTokens
 from modelport.runtime.tasks.chat import ChatTemplate
 from modelport.runtime.tasks.image_chat import ImageChatEncoder, grid_name, user_turn
+from modelport.runtime.tasks.images import on_white
 from modelport.runtime.tasks.record import PROCESSOR, TOKENIZER, Placeholder, TaskRecord, TextPreprocessing, Tiling
 from modelport.runtime.tasks.texts import TextReader
 from modelport.runtime.tasks.tiling import grid_of, tile_pixels
@@ -54,7 +55,9 @@ def _find_tiling(encoder: VisionLanguageEncoder, config: GenerationConfig, token
         raise InputError(f"modelport cannot do what {type(encoder.parts['image']).__name__} does by itself")
     examples = _image_for_each_grid(tiling)
     placeholders = {name: _placeholder(encoder, tokenizer, tokens, image) for name, image in examples.items()}
-    tiling = dataclasses.replace(tiling, marker=encoder.marker, placeholders=placeholders)
+    tiling = dataclasses.replace(
+        tiling, marker=encoder.marker, placeholders=placeholders, composites=_composites(encoder)
+    )
     template, unbounded = ChatTemplate(assets / PROCESSOR), dataclasses.replace(config, context=None)
     for variant in (tiling, dataclasses.replace(tiling, first_tokens=_first_tokens(encoder, tokens))):
         ours = ImageChatEncoder(template, tokenizer, variant, unbounded)
@@ -106,6 +109,15 @@ def _image_for_each_grid(tiling: Tiling) -> dict[str, Any]:
     sizes = sorted({(max(height, 2), max(width, 2)) for height, width in sizes}, key=np.prod, reverse=True)
     smallest = {grid_name(grid_of(tiling, *size)): size for size in sizes}
     return {name: drawing(0, *size) for name, size in smallest.items()}
+
+
+def _composites(encoder: VisionLanguageEncoder) -> bool:
+    image = drawing(0, 40, 200)
+    image.putalpha(0)
+    try:
+        return np.array_equal(encoder.tiles(image), encoder.tiles(on_white(image).convert("RGB")))
+    except Exception:  # It takes only RGB.
+        return False
 
 
 def _placeholder(encoder: VisionLanguageEncoder, tokenizer: Any, tokens: ImageTokens, image: Any) -> Placeholder:
