@@ -66,7 +66,8 @@ def _opened(image: Any, tiling: Tiling) -> Any:
     if isinstance(image, str | os.PathLike):
         return as_image(image)
     image = in_pillow(image)
-    return as_rgb(on_white(image) if tiling.composites and image.has_transparency_data else image)
+    has_alpha = "A" in image.getbands() or "transparency" in image.info
+    return as_rgb(on_white(image) if tiling.composites and has_alpha else image)
 
 
 def _shows_plain_text(template: ChatTemplate, role: str) -> bool:
