@@ -1,12 +1,14 @@
 """`modelport run` with inputs of its own: print each one's answer."""
 
 import itertools
+import os
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
+from modelport.build.samples.kinds import kind_of
 from modelport.cli.inputs import check_texts, with_stdin
 from modelport.cli.output import json_text
 from modelport.runtime.cli.output import say, warn
@@ -29,6 +31,8 @@ def print_answers(
     if images and (QUESTION in options or not predictor.record.tiling):
         raise InputError("--image is for a vision-language model, with a question as the input. Drop it, or --prompt.")
     if predictor.record.medium == "text" and QUESTION not in options:
+        if predictor.record.tiling and (file := next(filter(_is_image_file, given), None)):
+            raise InputError(f'Say what to do with {file}, as in: --image {file} "What is this?"')
         check_texts(given)
     task, words = predictor.record.name, with_stdin(given)
     if chat and not predictor.continues_prompt:
@@ -54,6 +58,10 @@ def print_answers(
                     say("{}: [{:.2f} to {:.2f} s] {}".format(shown, *chunk["timestamp"], chunk["text"].strip()))
             else:
                 say(f"{shown}: {_describe(answer.value)}")
+
+
+def _is_image_file(word: str) -> bool:
+    return kind_of(PurePath(word)) == "image" and os.path.isfile(word)  # noqa: PTH113 - Path's raises on a long text
 
 
 def _print_reply(predictor: TaskPredictor, text: str, item: Any, options: dict[str, Any], as_json: bool) -> None:

@@ -216,6 +216,7 @@ def test_the_command_answers_about_images_and_about_a_folder(source, tmp_path):
     both = command("run", source.bundle, "--image", paths[0], "--image", paths[1], QUESTION, *flags, "--json")
     (answer,) = json.loads(both.stdout)["answer"]
     assert answer["generated_text"][-1]["content"] == source.answer(user_turn([image(0), image(1)], QUESTION))
+    assert "--image" in command("run", source.bundle, paths[0], status=2).stderr
     table = "run", source.bundle, "--input", folder, "-o", tmp_path / "out.jsonl", *flags
     assert "--prompt" in command(*table, status=2).stderr
     command(*table, "--prompt", QUESTION, status=1)
