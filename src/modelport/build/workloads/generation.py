@@ -78,11 +78,8 @@ class Generation(Parts):
             return Verdict("failed", str(error))
         if not held.own_share or with_images:
             return verdict
-        lack = (
-            f"No {'texts' if held.tiles else 'samples'} were given"
-            if held.own_share == 1
-            else "The samples have too little text"
-        )
+        missing = "texts" if held.tiles else "samples"
+        lack = f"No {missing} were given" if held.own_share == 1 else "The samples have too little text"
         share = "" if held.own_share == 1 else f"{held.own_share:.0%} of "
         note = f"{lack}, so the model itself generated {share}the text that lossy artifacts were tuned and judged on."
         return dataclasses.replace(verdict, warnings=(note,))

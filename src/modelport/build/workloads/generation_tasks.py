@@ -46,11 +46,11 @@ def write_continuations(folder: Path, reference: Reference, lossy: bool, target:
             continuations, problem=verdict.reason and f"its generate() has ways of its own ({verdict.reason})"
         )
     if reference.takes_images and not continuations.problem:
-        images, samples = (
-            ImageContinuationWriter(session.source, reference, target),
-            session.real_samples(IMAGE_ENCODER),
-        )
-        continuations = images.for_lossy_gate(continuations, samples) if lossy else images.for_exact_gate(continuations)
+        images = ImageContinuationWriter(session.source, reference, target)
+        if lossy:
+            continuations = images.for_lossy_gate(continuations, session.real_samples(IMAGE_ENCODER))
+        else:
+            continuations = images.for_exact_gate(continuations)
     save_record(target, continuations)
     give_back_memory()
 

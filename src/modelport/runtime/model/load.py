@@ -165,11 +165,11 @@ class LoadedModel:
 
     def chat(self, messages: Any, /, *, stream: bool = False, **options: Any) -> Any:
         """The assistant's answer to these messages: a text, or with `stream` its pieces as they are generated."""
-        from modelport.runtime.tasks.chat import check_chat
+        from modelport.runtime.tasks.chat import plain_chat
 
         if not self._predictor.continues_prompt:
             raise InputError("The bundle was not built from a language model, so it cannot chat. Use predict.")
-        check_chat(messages)
+        plain_chat(messages)  # Refuses a text, which `reply` would continue.
         pieces = filter(None, self._predictor.reply(messages, options))
         return pieces if stream else "".join(pieces)
 

@@ -19,7 +19,7 @@ from modelport.runtime.server.refusals import as_refusal, error_body
 from modelport.runtime.server.responses import reply
 from modelport.runtime.server.sequences import Sequences, read_prompts
 from modelport.runtime.server.ticket import TICKET
-from modelport.runtime.tasks.chat import check_chat
+from modelport.runtime.tasks.chat import plain_chat
 from modelport.runtime.tasks.image_chat import without_images
 from modelport.runtime.tasks.kinds.generate import Prompt
 from modelport.runtime.tasks.plain import json_bytes
@@ -38,8 +38,9 @@ class CompletionRoutes:
         def read() -> list[Any]:
             messages = given.messages
             check_size(len(json_bytes(without_images(messages))), MOST_CHARACTERS, "characters of messages")
-            check_chat(messages)
-            return [[each | {"role": "system"} if each["role"] == "developer" else each for each in messages]]
+            return [
+                [each | {"role": "system"} if each["role"] == "developer" else each for each in plain_chat(messages)]
+            ]
 
         return await self._answer(request, given, await TICKET.get().read(read))
 

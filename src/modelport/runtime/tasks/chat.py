@@ -30,10 +30,12 @@ def is_chat(item: Any) -> bool:
     return "role" in item[0] if isinstance(item[0], Mapping) else hasattr(item[0], "role")
 
 
-def check_chat(item: Any) -> None:
+def plain_chat(item: Any) -> Messages:
+    """Its messages as plain data. Raises InputError for what is no chat."""
     messages: Any = plain_data(item) if is_chat(item) else [None]
     if not all(isinstance(each, dict) and isinstance(each.get("role"), str) for each in messages):
         raise InputError(f'A chat is a list such as [{{"role": "user", "content": "Hi"}}], not {reprlib.repr(item)}.')
+    return list(messages)
 
 
 def as_messages(item: Any, has_parts: bool = False) -> Messages:
@@ -41,8 +43,7 @@ def as_messages(item: Any, has_parts: bool = False) -> Messages:
 
     Each content becomes one text. For a template that `has_parts`, a list stays one, of texts and images' places.
     """
-    check_chat(item)
-    return [_as_message(each, _parts_of if has_parts else _text_of) for each in plain_data(item)]
+    return [_as_message(each, _parts_of if has_parts else _text_of) for each in plain_chat(item)]
 
 
 def last_text(message: Mapping[str, Any]) -> str:

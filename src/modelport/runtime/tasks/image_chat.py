@@ -107,7 +107,7 @@ class ImageChatEncoder:
             check_wanted()
             image = _opened(given, self._tiling)
             sizes.append((image.height, image.width))
-            placeholder, own = self.placeholder_for(*sizes[-1])
+            placeholder, own = self._placeholder_for(*sizes[-1])
             placeholders.append(placeholder)
             counts += own
             if sum(counts) >= (self._context or np.inf):
@@ -126,7 +126,7 @@ class ImageChatEncoder:
         pixels = {PIXELS: np.stack(tiles), IMAGE_SIZES: np.array(sizes)} if tiles else {}
         return {IDS: ids.repeat(repeats)[None]} | pixels
 
-    def placeholder_for(self, height: int, width: int) -> tuple[str, list[int]]:
+    def _placeholder_for(self, height: int, width: int) -> tuple[str, list[int]]:
         """The text for an image of this size, and how many times each image token in it is to be repeated."""
         grid = grid_of(self._tiling, height, width)
         if (placeholder := self._tiling.placeholders.get(grid_name(grid))) is None:
