@@ -78,7 +78,7 @@ def test_it_gives_the_sources_tokens_for_no_image_for_one_and_for_two(source, mo
     assert len({model.chat(user_turn(image(seed), QUESTION), **NEW) for seed in range(3)}) == 3
 
 
-OTHERS = ["llava", "idefics3", "aya_vision", "vipllava", "deepseek_vl", "janus", "gemma3"]
+OTHERS = ["llava", "idefics3", "idefics3_without_tiles", "aya_vision", "vipllava", "deepseek_vl", "janus", "gemma3"]
 
 
 @pytest.mark.parametrize("family", [*map(slow, OTHERS), *map(slow, families.WITH_VIDEO)])
@@ -116,6 +116,8 @@ def test_without_a_chat_template_images_go_through_generate(tmp_path):
     report = modelport.export(source.folder, None, source.bundle)
     assert any("no chat template" in each for each in report.warnings)
     model, inputs = modelport.load(source.bundle), source.processor(image(0), return_tensors="pt")
+    with pytest.raises(InputError, match="cannot chat"):
+        model.chat(user_turn(image(0), QUESTION))
     assert model.generate(**inputs, **NEW).tolist() == source.model.generate(**inputs, **NEW).tolist()
 
 

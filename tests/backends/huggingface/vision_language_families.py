@@ -79,10 +79,16 @@ def llava_next():
 
 
 @family
-def idefics3():
-    images = transformers.Idefics3ImageProcessor(size={"longest_edge": 96}, max_image_size={"longest_edge": 32})
+def idefics3(**settings):
+    sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}
+    images = transformers.Idefics3ImageProcessor(**sizes, **settings)
     processor = transformers.Idefics3Processor(images, tokenizer("<global-img>"), image_seq_len=4, **template())
     return config("idefics3", processor, VISION, scale_factor=2, pad_token_id=0)
+
+
+@family
+def idefics3_without_tiles():
+    return idefics3(do_image_splitting=False)
 
 
 @family

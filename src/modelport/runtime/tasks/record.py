@@ -133,10 +133,11 @@ class Placeholder:
 class Tiling:
     """How a vision-language model's processor cuts an image into a grid of tiles, each of which `tile` makes a tensor.
 
-    By the `rule` "single" it is not cut. With a `fill`, it is padded to a square of that colour: at its own size, or
-    with a `least_side` at the tile's, where no side of it is shorter than that. By "longest_edge" it is scaled to that
-    many pixels, and stretched to whole tiles. By "aspect_ratio" it is stretched to the closest of the `grids`, which
-    are rows and columns, and by "best_fit" it is padded to the one that keeps most of it.
+    By the `rule` "single" it is not cut, but may first be scaled to a `longest_edge`. With a `fill`, it is then padded
+    to a square of that colour: at its own size, or with a `least_side` at the tile's, where no side of it is shorter
+    than that. By "longest_edge" it is scaled to that many pixels, and stretched to whole tiles. By "aspect_ratio" it is
+    stretched to the closest of the `grids`, which are rows and columns, and by "best_fit" it is padded to the one that
+    keeps most of it.
 
     The chat template writes a `marker` for an image, whose place one of the `placeholders` takes, by the name of its
     grid: "2x3". A prompt begins with the `first_tokens`, even if the template leaves them out. If it

@@ -31,6 +31,8 @@ def tile_pixels(tiling: Tiling, image: Any) -> list[Array]:
 def _cut(tiling: Tiling, image: Any) -> list[Any]:
     """The tiles, line by line. A thumbnail of the whole goes with several: first by "best_fit", and otherwise last."""
     if tiling.rule == "single":
+        if tiling.longest_edge:
+            image = _resized(tiling, image, *_scaled(tiling, image.height, image.width))
         return [_squared(tiling, image) if tiling.fill else image]
     (rows, columns), (high, wide) = grid_of(tiling, image.height, image.width), _tile_size(tiling)
     whole = rows * high, columns * wide

@@ -75,6 +75,7 @@ def _proposals(part: Any, tokens: ImageTokens) -> Iterator[Tiling]:
             yield Tiling(tile, "best_fit", grids=tokens.grids)
         if each.long and not each.short:
             yield Tiling(tile, "longest_edge", longest_edge=each.long)
+            yield Tiling(tile, longest_edge=each.long)
         if most := getattr(part, "max_patches", None):
             yield Tiling(tile, "aspect_ratio", grids=_grids_between(getattr(part, "min_patches", 1), most))
         yield from (Tiling(each), Tiling(tile))

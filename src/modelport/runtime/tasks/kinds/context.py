@@ -57,6 +57,8 @@ class TaskContext:
 
     @functools.cached_property
     def chat_template(self) -> ChatTemplate:
+        if not self.record.chats and self.generator.config.images:
+            raise InputError("This bundle cannot chat, as its report says. Give generate() what the processor makes.")
         if not self.record.chats:
             raise InputError("This model has no chat template. Give it plain text to continue, as with predict.")
         return ChatTemplate(self.assets / PROCESSOR)
