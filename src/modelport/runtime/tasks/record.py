@@ -96,13 +96,16 @@ def _from_flag(given: Any) -> Any:
     return ({} if given else None) if isinstance(given, bool) else given
 
 
+TorchFilter = Literal["torch-bilinear", "torch-bicubic", "torch-lanczos"]
+
+
 @dataclass(frozen=True)
 class ImagePreprocessing:
     """Resize to `size`, or the short side to `short` and the long one to at most `long`. Then crop the centre.
 
     Sizes are height and width. Each value becomes (value · scale - mean) / std. `resample` is Pillow's number for a
-    filter, or "opencv" for that library's bilinear one. With `rounds_crop`, an odd margin is rounded to even, as in
-    torchvision, and otherwise down. With a `letterbox`, the image is fitted into `size`.
+    filter, "opencv" for that library's bilinear one, or one of torch's. With `rounds_crop`, an odd margin is rounded to
+    even, as in torchvision, and otherwise down. With a `letterbox`, the image is fitted into `size`.
     """
 
     __pydantic_config__ = _STRICT
@@ -111,7 +114,7 @@ class ImagePreprocessing:
     short: _Size | None = None
     long: _Size | None = None
     crop: tuple[_Size, _Size] | None = None
-    resample: Annotated[int, Field(ge=0, le=5)] | Literal["opencv"] = 2
+    resample: Annotated[int, Field(ge=0, le=5)] | Literal["opencv"] | TorchFilter = 2
     rounds_crop: bool = False
     scale: float = 1 / 255
     mean: tuple[float, ...] = (0.0,)
@@ -299,7 +302,7 @@ class TaskRecord:
         settings = self.embedding or EmbeddingSettings()
         has_unread_prompt = settings.default_prompt and not self.text
         has_postprocessing = not settings.states and (settings.pooling or settings.width or settings.normalizes)
-        has_new_resizing = self.picture and (self.picture.letterbox or self.picture.resample == "opencv")
+        has_new_resizing = self.picture and (self.picture.letterbox or isinstance(self.picture.resample, str))
         is_new = has_postprocessing or has_unread_prompt or not settings.is_dense or self.towers
         return bool(is_new or has_new_resizing or self.boxes) or self.threshold is not None
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from modelport.runtime.core.tensors import Array
+from modelport.runtime.tasks.antialiasing import antialiased
 from modelport.runtime.tasks.record import ImagePreprocessing
 
 _ONE = 2048  # OpenCV's weights have eleven bits.
@@ -54,9 +55,10 @@ def resized(image: Any, height: int, width: int, resample: int | str) -> Any:
 
     if (width, height) == image.size:
         return image
-    if resample != "opencv":
+    if isinstance(resample, int):
         return image.resize((width, height), resample)
-    pixels = _bilinear(np.atleast_3d(np.asarray(image)), height, width)
+    pixels = np.atleast_3d(np.asarray(image))
+    pixels = _bilinear(pixels, height, width) if resample == "opencv" else antialiased(pixels, height, width, resample)
     return Image.fromarray(pixels[..., 0] if image.mode == "L" else pixels)
 
 

@@ -12,6 +12,11 @@ from modelport.runtime.core.tensors import Array
 from modelport.runtime.tasks.record import AudioPreprocessing, ImagePreprocessing, TaskRecord, TextPreprocessing
 
 _FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}
+_TORCH_FILTERS: dict[int | str, list[Any]] = {
+    1: ["torch-lanczos", "torch-bicubic"],
+    2: ["torch-bilinear"],
+    3: ["torch-bicubic"],
+}
 # Pillow and torchvision round a resized pixel differently, by a level or two.
 _MOST_LEVELS, _USUAL_LEVELS = 3.0, 0.3
 
@@ -25,13 +30,24 @@ def with_preprocessing(record: TaskRecord, encoder: ProcessorEncoder) -> Iterato
         )
         yield dataclasses.replace(record, text=text)
     elif record.medium == "image":
-        yield from (dataclasses.replace(record, picture=each) for each in image_preprocessings(part))
+        proposals = exact_preprocessings(part) if record.name == "generate" else image_preprocessings(part)
+        yield from (dataclasses.replace(record, picture=each) for each in proposals)
     else:
         audio = AudioPreprocessing(part.sampling_rate, bool(getattr(part, "do_normalize", False)))
         yield dataclasses.replace(record, sound=audio)
         if all(hasattr(part, name) for name in ("mel_filters", "n_fft", "hop_length", "n_samples")):
             audio = dataclasses.replace(audio, frame=part.n_fft, hop=part.hop_length, samples=part.n_samples)
             yield dataclasses.replace(record, sound=audio)
+
+
+def exact_preprocessings(part: Any) -> Iterator[ImagePreprocessing]:
+    """For a model that generates, where a level in a few pixels can change the text. torch's filters are the slower.
+
+    An old torchvision has no Lanczos filter, and transformers then takes the bicubic one.
+    """
+    for each in image_preprocessings(part):
+        filters = _TORCH_FILTERS.get(each.resample) if getattr(part, "backend", None) == "torchvision" else None
+        yield from (dataclasses.replace(each, resample=name) for name in filters or [each.resample])
 
 
 def image_preprocessings(part: Any) -> Iterator[ImagePreprocessing]:

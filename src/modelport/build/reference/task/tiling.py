@@ -10,7 +10,7 @@ import numpy as np
 
 from modelport.build.encoders.drawings import drawing
 from modelport.build.encoders.vision_language import VisionLanguageEncoder
-from modelport.build.reference.task.proposals import are_same_pixels, image_preprocessings
+from modelport.build.reference.task.proposals import are_same_pixels, exact_preprocessings
 from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.core.tensors import Array
 from modelport.runtime.generation.generator import read_rules
@@ -67,9 +67,8 @@ def _find_tiling(encoder: VisionLanguageEncoder, config: GenerationConfig, token
 
 
 def _proposals(part: Any, tokens: ImageTokens) -> Iterator[Tiling]:
-    """By the processor's settings. With torchvision, it may take the bicubic filter for Lanczos."""
-    stated = list(image_preprocessings(part))
-    for each in (*stated, *(dataclasses.replace(each, resample=3) for each in stated if each.resample == 1)):
+    """By the processor's settings."""
+    for each in exact_preprocessings(part):
         tile = dataclasses.replace(each, size=tokens.tile[1:], short=None, long=None, crop=None)
         if tokens.grids:
             yield Tiling(tile, "best_fit", grids=tokens.grids)
