@@ -181,6 +181,61 @@ def smolvlm():
     return config("smolvlm", processor, VISION, scale_factor=2, pad_token_id=0)
 
 
+def patch_processor(name, **settings):
+    """Without torchvision these families' processors lack their video part. PaddleOCR-VL's does the same for images."""
+    words = tokenizer("<start>", "<end>", video_token="<video>")
+    sizes = {"size": {"shortest_edge": 16 * 16, "longest_edge": 80 * 80}, "patch_size": 4}
+    images, chat = transformers.Qwen2VLImageProcessor(**sizes | settings), template("<start><image><end>")
+    if not transformers.utils.is_torchvision_available():
+        return transformers.PaddleOCRVLProcessor(images, words, **chat)
+    return getattr(transformers, name)(images, words, transformers.Qwen2VLVideoProcessor(), **chat)
+
+
+def mrope(**settings):
+    sections = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    return {"rope_parameters": sections | settings}
+
+
+PATCHES = {"depth": 3, "num_heads": 4, "patch_size": 4, "hidden_size": 32, "initializer_range": 0.2}
+WIDTHS = {"intermediate_size": 48, "out_hidden_size": 32}
+
+
+@family
+def qwen2_vl():
+    vision = PATCHES | {"embed_dim": 32}
+    return config("qwen2_vl", patch_processor("Qwen2VLProcessor"), vision, "qwen2_vl_text", None, mrope())
+
+
+@family
+def qwen2_5_vl():
+    vision = PATCHES | WIDTHS | {"window_size": 24, "fullatt_block_indexes": [1]}
+    return config("qwen2_5_vl", patch_processor("Qwen2_5_VLProcessor"), vision, "qwen2_5_vl_text", None, mrope())
+
+
+@family
+def qwen3_vl():
+    vision = PATCHES | WIDTHS | {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]}
+    text = mrope(mrope_interleaved=True) | {"num_hidden_layers": 3}
+    return config("qwen3_vl", patch_processor("Qwen3VLProcessor"), vision, "qwen3_vl_text", None, text)
+
+
+def pixtral_parts(merge):
+    images = transformers.PixtralImageProcessor(size={"longest_edge": 96}, patch_size={"height": 8, "width": 8})
+    words = tokenizer("[IMG_BREAK]", "[IMG_END]")
+    processor = transformers.PixtralProcessor(images, words, 8, merge, image_token="<image>", **template())
+    return processor, VISION | {"model_type": "pixtral", "image_size": 96}, "mistral", None, {"sliding_window": None}
+
+
+@family
+def pixtral():
+    return config("llava", *pixtral_parts(1), vision_feature_layer=-1, vision_feature_select_strategy="full")
+
+
+@family
+def mistral3():
+    return config("mistral3", *pixtral_parts(2))
+
+
 def drawn(made):
     """Some families start a projector at zero, and then no image would matter."""
     model = AutoModelForImageTextToText.from_config(made)

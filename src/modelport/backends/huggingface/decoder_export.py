@@ -15,7 +15,7 @@ from transformers.cache_utils import DynamicLayer
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from modelport.backends.huggingface.seq2seq import Cache, as_cache, as_tensors
-from modelport.backends.huggingface.vision_language import SplicedLanguageModel
+from modelport.backends.huggingface.splicing import SplicedLanguageModel
 from modelport.backends.onnx.finish import conform
 from modelport.backends.onnx.graph.files import load_model, save_beside
 from modelport.backends.onnx.kernels.kv_cache_form import drop_cache
@@ -29,7 +29,7 @@ from modelport.runtime.core.errors import first_line
 from modelport.runtime.core.signature import Axis, Signature, TensorSpec
 from modelport.runtime.core.tensors import Case, Tensors, write_case
 from modelport.runtime.engines.kv_cache_names import KEPT
-from modelport.runtime.generation.rules import IDS, IMAGE_EMBEDS, LOGITS, MASK, POSITIONS
+from modelport.runtime.generation.rules import IDS, IMAGE_EMBEDS, LOGITS, MASK, POSITIONS, ROPE_DELTAS, SPLICED_INPUTS
 
 _SEEN = 5  # Of the example's positions.
 _EXAMPLE_MASK = np.array([[1] * 9, [0] + [1] * 8])
@@ -52,9 +52,11 @@ class WithKvCache(torch.nn.Module):
         kept: torch.Tensor,
         past: Cache,
         image_embeds: torch.Tensor | None = None,
+        rope_deltas: torch.Tensor | None = None,
     ) -> dict[str, Any]:
-        cache = as_cache(past)
-        logits = self.step(input_ids, attention_mask, position_ids, kept, cache, image_embeds)
+        cache, images = as_cache(past), {IMAGE_EMBEDS: image_embeds, ROPE_DELTAS: rope_deltas}
+        given = {name: tensor for name, tensor in images.items() if tensor is not None}
+        logits = self.step(input_ids, attention_mask, position_ids, kept, cache, given)
         return {LOGITS: logits, "present": as_tensors(cache)}
 
     def step(
@@ -64,17 +66,17 @@ class WithKvCache(torch.nn.Module):
         positions: torch.Tensor,
         kept: torch.Tensor,
         cache: Any,
-        image_embeds: torch.Tensor | None = None,
+        images: dict[str, torch.Tensor] | None = None,
     ) -> Any:
         """The head is given only the `kept` positions."""
         given = {self._cache_name: cache} | ({POSITIONS: positions} if self._takes_positions else {})
-        if self.spliced and image_embeds is not None:
-            given |= self.spliced.splice(ids, mask, image_embeds)
-        else:
-            given[IDS] = ids
-        with self.model.get_output_embeddings().register_forward_pre_hook(
-            lambda _, states: states[0].index_select(1, kept)
-        ):
+        with contextlib.ExitStack() as hooks:
+            if self.spliced and images:
+                given |= hooks.enter_context(self.spliced.splicing(ids, mask, images, positions))
+            else:
+                given[IDS] = ids
+            head = self.model.get_output_embeddings()
+            hooks.enter_context(head.register_forward_pre_hook(lambda _, states: states[0].index_select(1, kept)))
             return self.model(attention_mask=mask, use_cache=True, **given).logits
 
 
@@ -87,8 +89,8 @@ def run(job: Job, entry: TorchEntry) -> Built:
             example, is_masked = _example(module, job.signature.outputs[0].shape[-1])
     except Exception as error:
         return Built(declined=f"its KV cache is not a plain one of keys and values ({first_line(error, 120)})")
-    for spec in (spec for spec in job.signature.inputs if spec.name == IMAGE_EMBEDS):
-        example[spec.name] = torch.zeros(*example[IDS].shape, int(spec.shape[-1]))
+    for spec in (spec for spec in job.signature.inputs if spec.name in SPLICED_INPUTS):
+        example[spec.name] = torch.from_numpy(np.zeros((*example[IDS].shape, int(spec.shape[-1])), spec.dtype))
     cached = TorchEntry(module)
     (inputs,) = cached.bind([("", example)])
     pairs = {name.replace("past", "present"): name for name in inputs if name.startswith("past")}
@@ -146,6 +148,6 @@ def _signature(inputs: Tensors, pairs: dict[str, str], plain: Signature) -> Sign
         _, heads, _, size = inputs[past].shape
         specs.append(TensorSpec(past, "float32", ("batch", heads, "seen", size)))
         outputs.append(TensorSpec(present, "float32", ("batch", heads, "grown", size)))
-    if IMAGE_EMBEDS in inputs:
-        specs.append(TensorSpec(IMAGE_EMBEDS, "float32", ("batch", "new", inputs[IMAGE_EMBEDS].shape[-1])))
+    for spec in (spec for spec in plain.inputs if spec.name in SPLICED_INPUTS):
+        specs.append(TensorSpec(spec.name, spec.dtype, ("batch", "new", spec.shape[-1])))
     return Signature(tuple(specs), tuple(outputs), dict.fromkeys(("batch", "new", "length", "seen", "kept"), Axis()))

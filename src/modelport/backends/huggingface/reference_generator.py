@@ -9,11 +9,12 @@ import torch
 import transformers
 
 from modelport.backends.huggingface.generation import plain_search
-from modelport.backends.huggingface.vision_language import SplicedLanguageModel, takes_images
+from modelport.backends.huggingface.splicing import SplicedLanguageModel
+from modelport.backends.huggingface.vision_language import takes_images
 from modelport.backends.torch.source.call import reference_mode
 from modelport.build.sources.lengths import switch_lengths
 from modelport.runtime.core.tensors import Array, Tensors
-from modelport.runtime.generation.rules import IDS, MASK, POSITIONS
+from modelport.runtime.generation.rules import IDS, IMAGE_EMBEDS, MASK, POSITIONS
 
 _LIKELIEST = 50
 _REQUESTS = (
@@ -88,8 +89,8 @@ class PretrainedGenerator:
     def continue_spliced(self, ids: Array, image_embeds: Array, count: int) -> Array:
         options = plain_search(self.model) | {"max_new_tokens": count, "min_new_tokens": count, "use_cache": True}
         given, mask = torch.from_numpy(ids), torch.ones(ids.shape, dtype=torch.int64)
-        with torch.no_grad():
-            spliced = SplicedLanguageModel(self.model).splice(given, mask, torch.from_numpy(image_embeds))
+        language = SplicedLanguageModel(self.model, image_embeds.shape[-1])
+        with torch.no_grad(), language.splicing(given, mask, {IMAGE_EMBEDS: torch.from_numpy(image_embeds)}) as spliced:
             new = self.model.generate(**spliced, attention_mask=mask, **options)
         return np.concatenate([ids, new.numpy()], 1)
 

@@ -140,6 +140,7 @@ def _open_model(model: Any, loading: dict[str, Any], name: str, processor: str, 
         _add_generator(source, model, images)
     if images and isinstance(encoder, VisionLanguageEncoder):
         source.entry_samples = vision_language.entry_samples(encoder, images)
+        source.likely_axes = vision_language.size_axes(images)
     if not context.entries:
         source.offer_task = functools.partial(offer_task, source, config, type(model).__name__, model, name, settings)
     return source

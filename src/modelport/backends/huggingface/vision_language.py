@@ -1,13 +1,16 @@
-"""A vision-language model as two entries: an image encoder for one tile, and a language model that takes features."""
+"""A vision-language model as two entries: an image encoder, and a language model that takes features."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
+from modelport.backends.huggingface.any_size_encoders import AnySizeEncoder, PatchEncoder
 from modelport.backends.huggingface.image_encoders import ImageEncoder, ListedImageEncoder
 from modelport.backends.huggingface.pruning import without_unused
+from modelport.backends.huggingface.splicing import MropeLanguageModel, SplicedLanguageModel
 from modelport.build.core.model import Model
 from modelport.build.encoders.drawings import drawing
 from modelport.build.encoders.processor import SENTENCES
@@ -16,51 +19,28 @@ from modelport.build.samples.read import Sample
 from modelport.build.sources.source import EntrySamples
 from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.core.tensors import Tensors
-from modelport.runtime.generation.images import PromptImages, tiles_of
+from modelport.runtime.generation.image_inputs import Grid, encoder_inputs, tiles_of
+from modelport.runtime.generation.images import PromptImages
 from modelport.runtime.generation.rules import (
     FORWARD,
     IDS,
     IMAGE_EMBEDS,
     IMAGE_ENCODER,
+    IMAGE_GRID,
     IMAGE_SIZES,
     LOGITS,
     MASK,
     PIXELS,
+    ROPE_AXES,
+    ROPE_DELTAS,
     ImageTokens,
 )
 from modelport.runtime.tasks.processor import try_loading, why_not_loaded
 
 _EXAMPLE_SIZE = 130, 517  # A wide image has few tiles, and padding where there is any.
 _OTHER_SIZES = (31, 31), (421, 97)
-_PROBED_IMAGES = 3
+_PROBED_SIZES = (90, 400), (330, 170), (200, 260)
 _SAME = 1e-3  # This only picks the way to split. The gate holds each artifact to the model's own generate().
-
-
-class SplicedLanguageModel(torch.nn.Module):
-    """An image token whose `image_embeds` are all zeros keeps its own embedding, as one that is generated does.
-
-    `token_types` names the model's input that tells images from text, if its attention has to be told.
-    """
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model, self.config, self.training = model, model.config, False
-        self.token_types: str | None = None
-
-    def forward(
-        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, image_embeds: torch.Tensor
-    ) -> dict[str, torch.Tensor]:
-        spliced = self.splice(input_ids, attention_mask, image_embeds)
-        return {LOGITS: self.model(**spliced, attention_mask=attention_mask, use_cache=False).logits}
-
-    def splice(self, ids: torch.Tensor, mask: torch.Tensor, image_embeds: torch.Tensor) -> dict[str, torch.Tensor]:
-        """What the model is given in place of these ids, which are the last positions of the mask."""
-        is_image = (ids == self.config.image_token_id).unsqueeze(-1) & (image_embeds != 0).any(-1, keepdim=True)
-        spliced = {"inputs_embeds": torch.where(is_image, image_embeds, self.model.get_input_embeddings()(ids))}
-        if self.token_types:
-            seen = torch.zeros_like(mask[:, ids.shape[1] :])
-            spliced[self.token_types] = torch.cat([seen, is_image[..., 0].to(mask.dtype)], 1)
-        return spliced
 
 
 def takes_images(model: Any) -> bool:
@@ -81,50 +61,73 @@ def as_entries(model: Any, location: str, limit: int | None) -> tuple[Model, Vis
             language, vision, tokens = _split(model, encoder)
     except Exception as error:  # The model's own code may raise anything for a call that it was not written for.
         raise InputError(f"{refusal}: {first_line(error, 300).rstrip('.')}.") from error
+    encoder.tokens = tokens
     return Model({FORWARD: language, IMAGE_ENCODER: vision}), encoder, tokens
 
 
-def _split(model: Any, encoder: VisionLanguageEncoder) -> tuple[SplicedLanguageModel, ImageEncoder, ImageTokens]:
+def _split(model: Any, encoder: VisionLanguageEncoder) -> tuple[SplicedLanguageModel, torch.nn.Module, ImageTokens]:
     """Raises unless the two entries give the scores of the model's own `forward` for an image."""
     inputs = encoder.prompt([drawing(0, *_EXAMPLE_SIZE)], "What is this?")
-    shapes = {encoder.tiles(drawing(0, *size)).shape[1:] for size in _OTHER_SIZES} if inputs[PIXELS].ndim > 3 else {}
-    if shapes != {tile_shape := inputs[PIXELS].shape[-3:]}:
-        raise InputError("its processor does not cut images into tiles of one size")
-    language, (vision, grids) = SplicedLanguageModel(model), _image_encoder(model.base_model, inputs, encoder)
-    tile = torch.from_numpy(tiles_of(inputs[PIXELS], tile_shape)[:1])
-    vision.model = _lighter(vision, 1, tile)
-    _, features, width = vision(tile)[IMAGE_EMBEDS].shape
-    tokens = ImageTokens(model.config.image_token_id, tile_shape, features, width, grids)
+    vision, tokens = _image_encoder(model, inputs, encoder)
+    pixels = torch.from_numpy(encoder_inputs(tokens, inputs)[0][None])
+    vision.model = _lighter(vision, 1, pixels)
+    _, features, width = vision(pixels)[IMAGE_EMBEDS].shape
+    tokens = dataclasses.replace(tokens, features=1 if tokens.takes_any_size else features, width=width)
+    language = (MropeLanguageModel if tokens.has_mrope else SplicedLanguageModel)(model, width)
 
     def encode(given: Tensors) -> Tensors:
         return {IMAGE_EMBEDS: vision(torch.from_numpy(given[PIXELS]))[IMAGE_EMBEDS].numpy()}
 
-    embeds = PromptImages(encode, tokens, inputs[IDS], inputs).embeds(np.arange(1), 0, inputs[IDS].shape[1])
-    spliced = [torch.from_numpy(each) for each in (inputs[IDS], inputs[MASK], embeds)]
+    images = PromptImages(encode, tokens, inputs[IDS], inputs).inputs_at(np.arange(1), 0, inputs[IDS].shape[1])
+    spliced = [torch.from_numpy(each) for each in (inputs[IDS], inputs[MASK], *images.values())]
     language.model = _lighter(language, 2, *(each[:, :1] for each in spliced))
     own = model(**{name: torch.from_numpy(array) for name, array in inputs.items()}, use_cache=False).logits
-    encoder.width = width
     for name in (None, *(name for name in inputs if name.endswith("token_type_ids"))):
         language.token_types = name
         if (language(*spliced)[LOGITS] - own).norm() <= _SAME * own.norm():
             return language, vision, dataclasses.replace(tokens, is_bidirectional=name is not None)
-    raise InputError("it does more with an image than to put each tile's features in the place of tokens")
+    raise InputError("it does more with an image than to put its features in the place of tokens")
 
 
 def entry_samples(encoder: VisionLanguageEncoder, tokens: ImageTokens) -> dict[str, EntrySamples]:
-    """The made-up sentences have a few image tokens, with noise for features."""
+    """The made-up sentences have a few image tokens, with noise for their features and positions."""
     random, sentences = np.random.default_rng(0), []
     for sentence in SENTENCES:
         ids = np.insert(encoder.parts["text"](sentence)[IDS], 1, [tokens.token] * 2)[None]
         embeds = random.standard_normal((*ids.shape, tokens.width), np.float32) * (ids == tokens.token)[..., None]
-        sentences.append(Sample("a built-in sentence", "arrays", {IDS: ids, IMAGE_EMBEDS: embeds}))
-    drawings = [Sample("a drawing", "image", drawing(seed, 90, 400)) for seed in range(_PROBED_IMAGES)]
-    return {FORWARD: EntrySamples(is_text, sentences), IMAGE_ENCODER: EntrySamples(is_image, drawings, _PROBED_IMAGES)}
+        deltas = {ROPE_DELTAS: random.integers(-8, 8, (*ids.shape, ROPE_AXES))} if tokens.has_mrope else {}
+        sentences.append(Sample("a built-in sentence", "arrays", {IDS: ids, IMAGE_EMBEDS: embeds, **deltas}))
+    drawings = [Sample("a drawing", "image", drawing(seed, *size)) for seed, size in enumerate(_PROBED_SIZES)]
+    return {FORWARD: EntrySamples(is_text, sentences), IMAGE_ENCODER: EntrySamples(is_image, drawings, len(drawings))}
 
 
-def _image_encoder(
-    base: Any, inputs: Tensors, encoder: VisionLanguageEncoder
-) -> tuple[ImageEncoder, tuple[tuple[int, int], ...]]:
+def size_axes(tokens: ImageTokens) -> frozenset[tuple[str, int]]:
+    """Those of the encoder's input that vary with an image's size, even if all samples have the same."""
+    axes = {"tiles": (), "padded": (2, 3), "patches": (1, 2)}[tokens.layout]
+    return frozenset((PIXELS, axis) for axis in axes)
+
+
+def _image_encoder(model: Any, inputs: Tensors, encoder: VisionLanguageEncoder) -> tuple[Any, ImageTokens]:
+    """By what the processor gives. The number and the width of its features are left open."""
+    base, shape, token = model.base_model, inputs[PIXELS].shape, model.config.image_token_id
+    count = int((inputs[IDS] == token).sum())
+    if IMAGE_GRID in inputs:
+        merge, has_mrope = math.isqrt(shape[0] // count), hasattr(base, "get_rope_index")
+        tile = merge, merge, math.prod(shape[1:])
+        return PatchEncoder(base, merge, shape[1:]), ImageTokens(
+            token, tile, 1, 0, layout="patches", has_mrope=has_mrope
+        )
+    others = (encoder.for_text([drawing(0, *size)], encoder.marker)[PIXELS] for size in _OTHER_SIZES)
+    if len(shape) > 3 and all(each.shape[-3:] == shape[-3:] for each in others):
+        vision, grids = _tile_encoder(base, inputs, encoder)
+        return vision, ImageTokens(token, shape[-3:], 0, 0, grids)
+    if len(shape) == 4 and IMAGE_SIZES in inputs:
+        side = math.isqrt(shape[2] * shape[3] // count)
+        return AnySizeEncoder(base), ImageTokens(token, (shape[1], side, side), 1, 0, layout="padded")
+    raise InputError(f'its processor gives neither tiles of one size, nor "{IMAGE_GRID}", nor "{IMAGE_SIZES}"')
+
+
+def _tile_encoder(base: Any, inputs: Tensors, encoder: VisionLanguageEncoder) -> tuple[ImageEncoder, tuple[Grid, ...]]:
     """With the grids of a model that packs its features."""
     pixels = torch.from_numpy(inputs[PIXELS])
     if pixels.ndim == 4:
@@ -133,7 +136,9 @@ def _image_encoder(
         return ListedImageEncoder(base, {PIXELS: torch.ones_like(pixels[:1, :1])}), ()
     high, wide = pixels.shape[-2:]
     grids = tuple((height // high, width // wide) for height, width in base.config.image_grid_pinpoints)
-    smallest = torch.from_numpy(encoder.tiles(drawing(0, 1, 1)))
+    smallest = torch.from_numpy(
+        tiles_of(encoder.for_text([drawing(0, 1, 1)], encoder.marker)[PIXELS], pixels.shape[-3:])
+    )
     return ListedImageEncoder(base, {PIXELS: torch.ones_like(smallest)[None], IMAGE_SIZES: [[1, 1]]}), grids
 
 

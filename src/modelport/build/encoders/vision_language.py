@@ -10,12 +10,14 @@ from modelport.build.samples.read import Sample
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.signature import Signature
 from modelport.runtime.core.tensors import Array, Tensors, as_array
-from modelport.runtime.generation.images import tiles_of
-from modelport.runtime.generation.rules import IDS, IMAGE_EMBEDS, MASK, PIXELS
+from modelport.runtime.generation.image_inputs import encoder_inputs
+from modelport.runtime.generation.rules import IDS, IMAGE_EMBEDS, MASK, PIXELS, ROPE_AXES, ROPE_DELTAS, ImageTokens
 from modelport.runtime.tasks.image_chat import user_turn
 from modelport.runtime.tasks.images import as_image
 from modelport.runtime.tasks.processor import try_loading
 from modelport.runtime.tasks.record import Medium
+
+_TUNED_SIDE = 448
 
 
 def is_image(sample: Sample) -> bool:
@@ -44,9 +46,9 @@ def text_only(location: str, limit: int | None, problem: str) -> TextOnlyEncoder
 
 
 class VisionLanguageEncoder(ProcessorEncoder):
-    """`width` is that of the model's embeddings. `input_names` are all that the processor has given so far."""
+    """`tokens` is set once the model has been split. `input_names` are all that the processor has given so far."""
 
-    width = 0
+    tokens: ImageTokens
     input_names: frozenset[str] = frozenset()
 
     @property
@@ -64,17 +66,27 @@ class VisionLanguageEncoder(ProcessorEncoder):
 
     def encode(self, sample: Sample, parameters: Sequence[str], declared: Signature | None) -> Any:
         if PIXELS in parameters:
-            return {PIXELS: self.tiles(as_image(sample.data))[-1:]} if is_image(sample) else sample.data
+            return (
+                {PIXELS: self.tiles(self.shrunk(as_image(sample.data)))[-1][None]} if is_image(sample) else sample.data
+            )
         given = super().encode(sample, parameters, declared)
         if not isinstance(given, Mapping) or IDS not in given:
             raise InputError(f'{sample.name} has no "{IDS}". Give images, texts, or the tokenizer\'s outputs.')
         ids = as_array(given[IDS])
-        embeds = given.get(IMAGE_EMBEDS, np.zeros((*ids.shape, self.width), np.float32))
-        return {IDS: ids, MASK: given.get(MASK, np.ones_like(ids)), IMAGE_EMBEDS: embeds}
+        plain = {IDS: ids, MASK: np.ones_like(ids), IMAGE_EMBEDS: np.zeros((*ids.shape, self.tokens.width), np.float32)}
+        if self.tokens.has_mrope:
+            plain[ROPE_DELTAS] = np.zeros((*ids.shape, ROPE_AXES), np.int64)
+        return plain | {name: given[name] for name in plain if name in given and name != IDS}
 
-    def tiles(self, image: Any) -> Array:
-        pixels = self.for_text([image], self.marker)[PIXELS]
-        return tiles_of(pixels, pixels.shape[-3:])
+    def shrunk(self, image: Any) -> Any:
+        """For probing and tuning, which call the encoder many times. A tile is small enough as it is."""
+        if self.tokens.takes_any_size:
+            (image := image.copy()).thumbnail((_TUNED_SIDE, _TUNED_SIDE))
+        return image
+
+    def tiles(self, image: Any) -> list[Array]:
+        """The image encoder's inputs for it."""
+        return encoder_inputs(self.tokens, self.for_text([image], self.marker))
 
     def prompt(self, images: Sequence[Any], question: str) -> Tensors:
         if self.has_chat_template:

@@ -20,7 +20,7 @@ from modelport.runtime.core.errors import first_line
 from modelport.runtime.core.progress import tell
 from modelport.runtime.core.tensors import Array, Case, Tensors, read_case, write_case
 from modelport.runtime.generation.generator import read_rules
-from modelport.runtime.generation.rules import IDS, IMAGE_EMBEDS, LOGITS, MASK, POSITIONS, TOKENS, is_language_model
+from modelport.runtime.generation.rules import IDS, LOGITS, MASK, POSITIONS, SPLICED_INPUTS, TOKENS, is_language_model
 from modelport.runtime.generation.steppers import forward_inputs
 
 RECORDING = "recording"
@@ -54,7 +54,7 @@ class ContinuationWriter:
             found = self._from_runs(runs, 2 * _CHECKED_TOKENS)
             return dataclasses.replace(found, passages=(*found.passages, *self._past_decoder_switches(runs[0])))
         signature = self._entry.signature
-        known = {IDS, MASK, POSITIONS, IMAGE_EMBEDS}
+        known = {IDS, MASK, POSITIONS, *SPLICED_INPUTS}
         if not {IDS} <= set(signature.input_names) <= known or LOGITS not in signature.output_names:
             return Continuations(problem=f"its samples have other inputs than {IDS}, {MASK} and {POSITIONS}")
         try:

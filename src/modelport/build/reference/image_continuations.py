@@ -17,13 +17,14 @@ from modelport.build.sources.source import Source
 from modelport.runtime.core.progress import tell
 from modelport.runtime.core.tensors import Array, Case, Tensors, read_case, write_case
 from modelport.runtime.generation.generator import read_rules
-from modelport.runtime.generation.images import tiles_of
+from modelport.runtime.generation.image_inputs import encoder_inputs
+from modelport.runtime.generation.images import PromptImages
 from modelport.runtime.generation.rules import (
     FORWARD,
     IDS,
     IMAGE_EMBEDS,
     IMAGE_ENCODER,
-    IMAGE_SIZES,
+    IMAGE_INPUTS,
     LOGITS,
     MASK,
     PIXELS,
@@ -36,7 +37,7 @@ _CHECKED_TOKENS, _JUDGED_TOKENS, _TUNED_TOKENS = 12, 64, 32
 _CHECKED = {"an image": [(120, 500)], "two images": [(410, 101), (64, 333)]}  # Such shapes have few tiles.
 _DRAWN_SIZE = 240, 500
 _FEWEST_HELD, _MOST_HELD, _TUNED = 4, 16, 12  # Images.
-_WORK = 60.0  # Nominal seconds, for the tiles of the hold-out.
+_WORK = 60.0  # Nominal seconds, for encoding the hold-out.
 _QUESTIONS = (
     "Describe this image in detail.",
     "What is in the foreground, and what is behind it?",
@@ -86,14 +87,14 @@ class ImageContinuationWriter:
         )
 
     def _held_out(self, images: Sequence[tuple[str, Any]]) -> list[Continuation]:
-        found, work = list[Continuation](), 0.0
+        found, work, entry = list[Continuation](), 0.0, self._reference.entry(IMAGE_ENCODER)
+        work_per_value = entry.call_work / read_case(entry.golden[0]).inputs[PIXELS].size
         for number, (label, image) in enumerate(images):
             if number >= _FEWEST_HELD and work > _WORK:
                 break
             tell(f"held-out image {number + 1}")
             for each in self._answered(label, [image], _QUESTIONS[number % len(_QUESTIONS)], _JUDGED_TOKENS):
-                tiles = tiles_of(read_case(each.path).inputs[PIXELS], self._tokens.tile)
-                work += len(tiles) * self._reference.entry(IMAGE_ENCODER).call_work
+                work += work_per_value * read_case(each.path).inputs[PIXELS].size
                 found.append(each)
         return found
 
@@ -103,22 +104,30 @@ class ImageContinuationWriter:
         if (count := min(count, self._context - inputs[IDS].shape[1])) < 1:
             return []
         tokens, scores = self._generator.generate_with_scores(inputs, count)
-        kept = {name: inputs[name] for name in (IDS, MASK, PIXELS, IMAGE_SIZES) if name in inputs}
+        kept = {name: inputs[name] for name in (IDS, MASK, *IMAGE_INPUTS) if name in inputs}
         path = self._save(kept, {TOKENS: tokens, LOGITS: scores})
         return [Continuation(path, label, count, has_images=True)]
 
     def _for_tuning(self, number: int, image: Any) -> tuple[Path, Path]:
         """A call of each entry. Tiles are costly, so the prompt shows just one: in turn the last, and another."""
         tell(f"tuning image {number + 1}")
-        inputs = self._encoder.prompt([image], _QUESTIONS[number % len(_QUESTIONS)])
-        tiles = tiles_of(inputs[PIXELS], self._tokens.tile)
-        tile = {PIXELS: tiles[[len(tiles) // 3 if number % 2 else -1]]}
+        inputs = self._encoder.prompt([self._encoder.shrunk(image)], _QUESTIONS[number % len(_QUESTIONS)])
+        tiles = encoder_inputs(self._tokens, inputs)
+        tile = {PIXELS: tiles[len(tiles) // 3 if number % 2 else -1][None]}
         features = self._source.entries[IMAGE_ENCODER](tile)
-        ids, embeds = self._with_one_tile(inputs[IDS][0], features[IMAGE_EMBEDS][0])
-        ids = self._generator.continue_spliced(ids, embeds, max(1, min(_TUNED_TOKENS, self._context - ids.shape[1])))
-        embeds = np.pad(embeds, [(0, 0), (0, ids.shape[1] - embeds.shape[1]), (0, 0)])
-        call = forward_inputs(ids, self._reference.entry(FORWARD).signature, embeds)
+        if self._tokens.takes_any_size:
+            ids = self._generator.generate(inputs, self._room_after(inputs[IDS]), is_full=True)
+            images = PromptImages(lambda _: features, self._tokens, inputs[IDS], inputs)
+            spliced = images.inputs_at(np.arange(1), 0, ids.shape[1])
+        else:
+            ids, embeds = self._with_one_tile(inputs[IDS][0], features[IMAGE_EMBEDS][0])
+            ids = self._generator.continue_spliced(ids, embeds, self._room_after(ids))
+            spliced = {IMAGE_EMBEDS: np.pad(embeds, [(0, 0), (0, ids.shape[1] - embeds.shape[1]), (0, 0)])}
+        call = forward_inputs(ids, self._reference.entry(FORWARD).signature, spliced)
         return self._save(tile, features), self._save(call, {})
+
+    def _room_after(self, ids: Array) -> int:
+        return max(1, min(_TUNED_TOKENS, self._context - int(ids.shape[1])))
 
     def _with_one_tile(self, ids: Array, features: Array) -> tuple[Array, Array]:
         (places,) = np.nonzero(ids == self._tokens.token)

@@ -11,6 +11,7 @@ _PRODUCTS_PER_SECOND = 80e9
 _OPERAND_BYTES_PER_SECOND = 8e9  # A product with few rows waits for its weights to come from memory.
 _SWEPT_BYTES_PER_SECOND = 25e9
 _SECONDS_PER_OPERATOR = 4e-6
+_HARMLESS_BYTES, _HELD_BYTES_PER_SECOND = 32e6, 0.5e9
 _FLOATS_PER_POSITION = 1000  # An image's network applies each weight about once for so many pixels.
 
 
@@ -25,6 +26,14 @@ class Tally:
         else:
             self.seconds += size_bytes / _SWEPT_BYTES_PER_SECOND
         self.seconds += _SECONDS_PER_OPERATOR
+
+    def hold(self, size_bytes: float) -> None:
+        """A tensor that the source never makes, and a plain graph does, such as all of an attention's scores.
+
+        Probes grow until their work is about a second, which keeps such a tensor to about a gigabyte.
+        """
+        if size_bytes > _HARMLESS_BYTES:
+            self.seconds = max(self.seconds, size_bytes / _HELD_BYTES_PER_SECOND)
 
 
 def estimate_work(weight_bytes: int, inputs: Tensors) -> float:

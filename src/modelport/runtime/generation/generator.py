@@ -23,10 +23,8 @@ from modelport.runtime.generation.prompt_cache import PromptCache
 from modelport.runtime.generation.rules import (
     GENERATION_CONFIG,
     IDS,
-    IMAGE_EMBEDS,
-    IMAGE_SIZES,
+    IMAGE_INPUTS,
     MASK,
-    PIXELS,
     RULES,
     Decoding,
     GenerationConfig,
@@ -176,7 +174,7 @@ class TokenGenerator:
         return Cached(functools.partial(decoder.start_kv_cache, {}), inputs[MASK], self.config, images)
 
     def with_images(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Inputs whose tiles are encoded at most once, however many generations they begin."""
+        """Inputs whose images are encoded at most once, however many generations they begin."""
         if self.config.images is None or _IMAGES in inputs:
             return dict(inputs)
         assert self._image_encoder is not None
@@ -185,9 +183,9 @@ class TokenGenerator:
     def spliced(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs of a vision-language model's `forward`, from those that its processor gives."""
         ids = _whole_numbers(IDS, inputs.get(IDS))
-        embeds = self.with_images({**inputs, IDS: ids})[_IMAGES].embeds(np.arange(len(ids)), 0, ids.shape[1])
-        others = {name: value for name, value in inputs.items() if name not in (PIXELS, IMAGE_SIZES)}
-        return {MASK: np.ones_like(ids), **others, IDS: ids, IMAGE_EMBEDS: embeds}
+        spliced = self.with_images({**inputs, IDS: ids})[_IMAGES].inputs_at(np.arange(len(ids)), 0, ids.shape[1])
+        others = {name: value for name, value in inputs.items() if name not in IMAGE_INPUTS}
+        return {MASK: np.ones_like(ids), **others, IDS: ids, **spliced}
 
     def encode(self, inputs: Mapping[str, Any]) -> Encoded:
         assert self._encoder is not None

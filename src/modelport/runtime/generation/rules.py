@@ -3,11 +3,15 @@
 import dataclasses
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 ENCODER, DECODER, FORWARD = "encoder", "decoder", "forward"
 TOKENS, LOGITS, IDS, MASK, POSITIONS = "tokens", "logits", "input_ids", "attention_mask", "position_ids"
-IMAGE_ENCODER, PIXELS, IMAGE_SIZES, IMAGE_EMBEDS = "image_encoder", "pixel_values", "image_sizes", "image_embeds"
+IMAGE_ENCODER, PIXELS, IMAGE_SIZES, IMAGE_GRID = "image_encoder", "pixel_values", "image_sizes", "image_grid_thw"
+IMAGE_EMBEDS, ROPE_DELTAS = "image_embeds", "rope_deltas"
+IMAGE_INPUTS = PIXELS, IMAGE_SIZES, IMAGE_GRID  # What a vision-language model's processor makes of images.
+SPLICED_INPUTS = IMAGE_EMBEDS, ROPE_DELTAS  # What its language model takes in their place, for each token.
+ROPE_AXES = 3  # Of multimodal RoPE: time, row and column.
 RULES = "decoding"  # The constant that holds the fields of Decoding.
 GENERATION_CONFIG = "decoding_habits"  # And the one for GenerationConfig, which older bundles lack.
 RENORMALIZE = "renormalize_logits"
@@ -69,6 +73,11 @@ class ImageTokens:
     They take the places of the `token` in a prompt, in their order. With `grids`, of rows and columns, an image is
     fitted into one of those, and the features of its padding are left out. A tile's last feature then ends each line.
     If attention `is_bidirectional`, each image token sees all of its run of such tokens, which has to be read at once.
+
+    With another `layout` than "tiles", the encoder takes a whole image of any size, and `tile` is what makes one token.
+    The processor then gives a "padded" batch of images, or all their "patches" in one list. For those, `tile` counts
+    the patches down, those across, and the values of each. If the model `has_mrope`, image tokens have a row and a
+    column for their position.
     """
 
     token: int
@@ -77,6 +86,12 @@ class ImageTokens:
     width: int
     grids: tuple[tuple[int, int], ...] = ()
     is_bidirectional: bool = False
+    layout: Literal["tiles", "padded", "patches"] = "tiles"
+    has_mrope: bool = False
+
+    @property
+    def takes_any_size(self) -> bool:
+        return self.layout != "tiles"
 
 
 @dataclass(frozen=True)

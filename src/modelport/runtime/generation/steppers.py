@@ -12,7 +12,7 @@ from modelport.runtime.core.state import Pairs, fit_state, next_state
 from modelport.runtime.core.tensors import Array, Tensors
 from modelport.runtime.engines.runner import JoinableRun, KvCacheRun
 from modelport.runtime.generation.images import PromptImages
-from modelport.runtime.generation.rules import IDS, IMAGE_EMBEDS, LOGITS, MASK, POSITIONS, TOKENS, GenerationConfig
+from modelport.runtime.generation.rules import IDS, LOGITS, MASK, POSITIONS, SPLICED_INPUTS, TOKENS, GenerationConfig
 
 EntryCall: TypeAlias = Callable[[Tensors], Tensors]
 
@@ -58,7 +58,7 @@ class Cached:
         mask, count = self._mask[:, : self.seen], tokens.shape[1]
         inputs = {IDS: tokens, MASK: mask, POSITIONS: (mask.cumsum(1)[:, -count:] - 1) * mask[:, -count:]}
         if self._images:
-            inputs[IMAGE_EMBEDS] = self._images.embeds(self._prompts, self.seen - count, self.seen)
+            inputs |= self._images.inputs_at(self._prompts, self.seen - count, self.seen)
         return inputs
 
     def _count_as_seen(self, tokens: Array) -> None:
@@ -141,18 +141,19 @@ class Recomputed:
     def _scores(self, row: int) -> Array:
         length = self._tokens.shape[1]
         is_real = self._mask[row, :length] > 0
-        embeds = self._images.embeds(self._prompts[[row]], 0, length)[:, is_real] if self._images else None
-        return self._forward(forward_inputs(self._tokens[row, is_real][None], self._signature, embeds))[LOGITS]
+        spliced = self._images.inputs_at(self._prompts[[row]], 0, length) if self._images else {}
+        spliced = {name: array[:, is_real] for name, array in spliced.items()}
+        return self._forward(forward_inputs(self._tokens[row, is_real][None], self._signature, spliced))[LOGITS]
 
     def reorder(self, rows: Array) -> None:
         self._tokens, self._mask, self._prompts = self._tokens[rows], self._mask[rows], self._prompts[rows]
 
 
-def forward_inputs(ids: Array, signature: Signature, image_embeds: Array | None = None) -> Tensors:
-    """The inputs of `forward` for texts without padding."""
+def forward_inputs(ids: Array, signature: Signature, spliced: Tensors | None = None) -> Tensors:
+    """The inputs of `forward` for texts without padding. `spliced` are those for their images."""
     known = {IDS: ids, MASK: np.ones_like(ids), POSITIONS: np.indices(ids.shape)[1]}
-    for spec in (spec for spec in signature.inputs if spec.name == IMAGE_EMBEDS):
-        known[spec.name] = np.zeros((*ids.shape, int(spec.shape[-1]))) if image_embeds is None else image_embeds
+    for spec in (spec for spec in signature.inputs if spec.name in SPLICED_INPUTS):
+        known[spec.name] = spliced[spec.name] if spliced else np.zeros((*ids.shape, int(spec.shape[-1])))
     return {spec.name: known[spec.name].astype(spec.dtype) for spec in signature.inputs}
 
 

@@ -28,9 +28,8 @@ from modelport.runtime.generation.rules import (
     ENCODER,
     IDS,
     IMAGE_EMBEDS,
-    IMAGE_SIZES,
+    IMAGE_INPUTS,
     MASK,
-    PIXELS,
     TOKENS,
     is_encoder_decoder,
     is_vision_language_model,
@@ -153,7 +152,7 @@ class LoadedModel:
         if input_ids is not None:
             given[IDS if generator.continues_prompt else self._entries[ENCODER].signature.input_names[0]] = input_ids
         if generator.continues_prompt:
-            of_images = (PIXELS, IMAGE_SIZES) if generator.config.images else ()
+            of_images = IMAGE_INPUTS if generator.config.images else ()
             known = {IDS, MASK, *of_images, *self._bundle.manifest.ignored_inputs}
         else:
             known = given.keys() - OPTION_NAMES

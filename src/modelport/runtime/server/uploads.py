@@ -34,5 +34,5 @@ def save_images(context: TaskContext, chats: Sequence[Any], folder: Path) -> tup
     chats = [change_images(chat, saved) for chat in chats]
     tiling, tokens = context.record.tiling, context.generator.config.images
     assert tiling is not None and tokens is not None
-    tiles = len(pixels) * most_tiles(tiling) * math.prod(tokens.tile)
+    tiles = sum(most_tiles(tiling, each) for each in pixels) * math.prod(tokens.tile)
     return chats, DECODING_BYTES * max(pixels, default=0) + _TILE_BYTES * tiles

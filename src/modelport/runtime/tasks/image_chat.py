@@ -4,7 +4,7 @@ import math
 import os
 import reprlib
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +12,18 @@ import numpy as np
 
 from modelport.runtime.core.errors import ContextError, InputError
 from modelport.runtime.core.interruption import check_wanted
-from modelport.runtime.core.tensors import Tensors
-from modelport.runtime.generation.images import unpadded_order
-from modelport.runtime.generation.rules import IDS, IMAGE_SIZES, PIXELS, GenerationConfig
+from modelport.runtime.core.tensors import Array, Tensors
+from modelport.runtime.generation.image_inputs import Grid, unpadded_order
+from modelport.runtime.generation.rules import IDS, IMAGE_GRID, IMAGE_SIZES, PIXELS, GenerationConfig, ImageTokens
 from modelport.runtime.media.content import hiding, save_content
 from modelport.runtime.media.images import as_rgb
 from modelport.runtime.tasks.chat import IMAGE_TYPES, ChatTemplate, as_messages, is_chat, new_marker
 from modelport.runtime.tasks.chat_tokens import ChatEncoder
 from modelport.runtime.tasks.images import as_image, in_pillow, on_white
 from modelport.runtime.tasks.record import Tiling
-from modelport.runtime.tasks.tiling import Grid, grid_of, tile_pixels
+from modelport.runtime.tasks.tiling import grid_of, tile_pixels
 
+ANY_GRID = "any"
 _IMAGE_KEYS = ("image", "image_url", "path", "url")
 _TURNS = {"system": ("system", "user"), "user": ("user",), "assistant": ("user", "assistant")}  # A chat with each role.
 
@@ -84,9 +85,27 @@ def grid_name(grid: Grid) -> str:
     return f"{grid[0]}x{grid[1]}"
 
 
-def most_tiles(tiling: Tiling) -> int:
-    """Of one image, with its thumbnail."""
-    return 1 + max(math.prod(map(int, name.split("x"))) for name in tiling.placeholders)
+def most_tiles(tiling: Tiling, pixels: int) -> int:
+    """About, for an image with so many pixels. A thumbnail is a tile, and so is each token of one that stays whole."""
+    if not tiling.keeps_whole:
+        return 1 + max(math.prod(map(int, name.split("x"))) for name in tiling.placeholders)
+    side = max(1, math.isqrt(pixels))
+    return 2 * math.prod(grid_of(tiling, side, side))
+
+
+def _as_processor_outputs(tokens: ImageTokens, parts: Sequence[Array], sizes: Sequence[tuple[int, int]]) -> Tensors:
+    """From the image encoder's inputs for images of these `sizes`."""
+    if tokens.layout == "tiles":
+        return {PIXELS: np.stack(parts), IMAGE_SIZES: np.array(sizes)}
+    if tokens.layout == "patches":
+        merge, _, values = tokens.tile
+        grids = [(1, merge * each.shape[0], merge * each.shape[1]) for each in parts]
+        return {PIXELS: np.concatenate([each.reshape(-1, values) for each in parts]), IMAGE_GRID: np.array(grids)}
+    shapes = np.array([each.shape for each in parts])
+    batch = np.zeros((len(parts), *shapes.max(0)), np.float32)
+    for padded, each in zip(batch, parts, strict=True):
+        padded[:, : each.shape[1], : each.shape[2]] = each
+    return {PIXELS: batch, IMAGE_SIZES: shapes[:, 1:]}
 
 
 class ImageChatEncoder:
@@ -94,7 +113,8 @@ class ImageChatEncoder:
         assert config.images is not None
         self._tiling, self._tokens, self._context = tiling, config.images, config.context
         self._needs_parts = {role for role in _TURNS if not _shows_plain_text(template, role)}
-        self._text = ChatEncoder(template, tokenizer, (tiling.marker, tokenizer.id_to_token(config.images.token)))
+        self._image_token = tokenizer.id_to_token(config.images.token)
+        self._text = ChatEncoder(template, tokenizer, (tiling.marker, self._image_token))
 
     def encode(self, chat: Any, variables: Mapping[str, Any]) -> Tensors:
         images: list[Any] = []
@@ -123,12 +143,16 @@ class ImageChatEncoder:
         if (found := int((ids == self._tokens.token).sum())) != len(counts):
             raise InputError(f"The prompt has {found} image token(s), and {len(counts)} belong to images. Reword it.")
         repeats[ids == self._tokens.token] = counts
-        pixels = {PIXELS: np.stack(tiles), IMAGE_SIZES: np.array(sizes)} if tiles else {}
+        pixels = _as_processor_outputs(self._tokens, tiles, sizes) if tiles else {}
         return {IDS: ids.repeat(repeats)[None]} | pixels
 
     def _placeholder_for(self, height: int, width: int) -> tuple[str, list[int]]:
         """The text for an image of this size, and how many times each image token in it is to be repeated."""
-        grid = grid_of(self._tiling, height, width)
+        grid = rows, columns = grid_of(self._tiling, height, width)
+        if whole := self._tiling.placeholders.get(ANY_GRID):
+            repeats = [columns] * rows if whole.line_break else [rows * columns]
+            lines = whole.line_break.join([self._image_token] * len(repeats))
+            return whole.text.replace(self._image_token, lines), repeats
         if (placeholder := self._tiling.placeholders.get(grid_name(grid))) is None:
             raise InputError(f"The model's processor takes no image of {width} by {height}. Crop it.")
         if self._tokens.grids:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt
 
 from modelport.runtime.core.errors import InputError
 
@@ -126,10 +126,26 @@ class ImagePreprocessing:
 
 @dataclass(frozen=True)
 class Placeholder:
-    """What stands for an image in a prompt. Each image token in the `text` is there as often as `repeats` says."""
+    """What stands for an image in a prompt. Each image token in the `text` is there as often as `repeats` says.
+
+    An image of any size has no `repeats`. Its one token stands for all of its rows, with a `line_break` between them.
+    """
 
     text: str
-    repeats: tuple[int, ...]
+    repeats: tuple[int, ...] = ()
+    line_break: str = ""
+
+
+@dataclass(frozen=True)
+class Patches:
+    """Each has this `side`, and each of its channels once for every one of `frames`.
+
+    Those of one token follow each other, unless they go `by_line` across the whole image.
+    """
+
+    side: _Size
+    frames: _Size = 1
+    by_line: bool = False
 
 
 @dataclass(frozen=True)
@@ -142,13 +158,17 @@ class Tiling:
     stretched to the closest of the `grids`, which are rows and columns, and by "best_fit" it is padded to the one that
     keeps most of it.
 
+    By the last two rules it stays whole, and is stretched to a grid of tokens, each as large as a `tile`. By "area" its
+    sides are rounded, and it is scaled to lie within the `pixels`. By "fit" it is shrunk to the `longest_edge`, and its
+    sides are rounded up. With `patches`, the model takes it as a list of those.
+
     The chat template writes a `marker` for an image, whose place one of the `placeholders` takes, by the name of its
-    grid: "2x3". A prompt begins with the `first_tokens`, even if the template leaves them out. If it
-    `composites`, an image in memory shows white where it is transparent.
+    grid: "2x3", or "any" for one that stays whole. A prompt begins with the `first_tokens`, even if the template leaves
+    them out. If it `composites`, an image in memory shows white where it is transparent.
     """
 
     tile: ImagePreprocessing
-    rule: Literal["single", "longest_edge", "aspect_ratio", "best_fit"] = "single"
+    rule: Literal["single", "longest_edge", "aspect_ratio", "best_fit", "area", "fit"] = "single"
     fill: tuple[int, int, int] | None = None
     least_side: int = 0
     longest_edge: int = 0
@@ -157,6 +177,12 @@ class Tiling:
     placeholders: dict[str, Placeholder] = field(default_factory=dict)
     first_tokens: tuple[int, ...] = ()
     composites: bool = False
+    pixels: tuple[PositiveInt, PositiveInt] | None = None
+    patches: Patches | None = None
+
+    @property
+    def keeps_whole(self) -> bool:
+        return self.rule in ("area", "fit")
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,17 @@
-"""Cut an image into the tiles that a vision-language model's image encoder takes, with Pillow alone."""
+"""Cut an image into the tiles that a vision-language model's image encoder takes, or stretch it to whole tokens."""
 
+import dataclasses
 import math
 from typing import Any
 
+import numpy as np
+
 from modelport.runtime.core.tensors import Array
-from modelport.runtime.generation.images import best_fitting_grid
+from modelport.runtime.generation.image_inputs import Grid, best_fitting_grid
 from modelport.runtime.generation.rules import PIXELS
 from modelport.runtime.tasks.images import ImageReader, check_pixels
-from modelport.runtime.tasks.record import Tiling
+from modelport.runtime.tasks.record import Patches, Tiling
 from modelport.runtime.tasks.resizing import resized
-
-Grid = tuple[int, int]  # Rows and columns.
 
 
 def grid_of(tiling: Tiling, height: int, width: int) -> Grid:
@@ -20,12 +21,50 @@ def grid_of(tiling: Tiling, height: int, width: int) -> Grid:
         return _covering_grid(tiling, *_scaled(tiling, height, width))
     if tiling.rule == "best_fit":
         return best_fitting_grid(tiling.grids, _tile_size(tiling), height, width)
+    if tiling.rule == "area":
+        return _grid_within_area(tiling, height, width)
+    if tiling.rule == "fit":
+        return _grid_within_edge(tiling, height, width)
     return _closest_grid(tiling, height, width)
 
 
 def tile_pixels(tiling: Tiling, image: Any) -> list[Array]:
-    reader = ImageReader(tiling.tile, PIXELS)
-    return [reader.row_of(tile).inputs[PIXELS] for tile in _cut(tiling, image)]
+    """The image encoder's inputs, each without a batch axis."""
+    if not tiling.keeps_whole:
+        reader = ImageReader(tiling.tile, PIXELS)
+        return [reader.row_of(tile).inputs[PIXELS] for tile in _cut(tiling, image)]
+    (rows, columns), (high, wide) = grid_of(tiling, image.height, image.width), _tile_size(tiling)
+    whole = dataclasses.replace(tiling.tile, size=(rows * high, columns * wide))
+    pixels = ImageReader(whole, PIXELS).row_of(image).inputs[PIXELS]
+    return [_in_patches(pixels, tiling.patches, (rows, columns)) if tiling.patches else pixels]
+
+
+def _in_patches(pixels: Array, patches: Patches, grid: Grid) -> Array:
+    (rows, columns), side = grid, patches.side
+    merge = pixels.shape[1] // rows // side
+    cut = pixels.reshape(-1, 1, rows, merge, side, columns, merge, side)
+    cut = np.broadcast_to(cut, (len(cut), patches.frames, *cut.shape[2:]))
+    order = (2, 3, 5, 6) if patches.by_line else (2, 5, 3, 6)
+    return cut.transpose(*order, 0, 1, 4, 7).reshape(rows, columns, -1)
+
+
+def _grid_within_area(tiling: Tiling, height: int, width: int) -> Grid:
+    assert tiling.pixels is not None
+    (least, most), side = tiling.pixels, _tile_size(tiling)[0]
+    rows, columns = round(height / side), round(width / side)
+    if rows * columns * side * side > most:
+        excess = math.sqrt(height * width / most)
+        return max(1, math.floor(height / excess / side)), max(1, math.floor(width / excess / side))
+    if rows * columns * side * side < least:
+        lack = math.sqrt(least / (height * width))
+        return math.ceil(height * lack / side), math.ceil(width * lack / side)
+    return rows, columns
+
+
+def _grid_within_edge(tiling: Tiling, height: int, width: int) -> Grid:
+    excess, side = max(1.0, max(height, width) / tiling.longest_edge), _tile_size(tiling)[0]
+    rows, columns = (max(1, math.ceil(math.floor(length / excess) / side)) for length in (height, width))
+    return rows, columns
 
 
 def _cut(tiling: Tiling, image: Any) -> list[Any]:

@@ -1,8 +1,10 @@
 """Find the tiling that does what a vision-language model's processor does, and hold whole chats to that processor."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +12,23 @@ import numpy as np
 
 from modelport.build.encoders.drawings import drawing
 from modelport.build.encoders.vision_language import VisionLanguageEncoder
-from modelport.build.reference.task.proposals import are_same_pixels, exact_preprocessings
+from modelport.build.reference.task.proposals import are_same_pixels
+from modelport.build.reference.task.tiling_proposals import tilings
 from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.core.tensors import Array
 from modelport.runtime.generation.generator import read_rules
-from modelport.runtime.generation.images import tiles_of
-from modelport.runtime.generation.rules import IDS, PIXELS, GenerationConfig, ImageTokens
+from modelport.runtime.generation.image_inputs import encoder_inputs, token_grid
+from modelport.runtime.generation.rules import IDS, GenerationConfig, ImageTokens
 from modelport.runtime.tasks.chat import ChatTemplate
-from modelport.runtime.tasks.image_chat import ImageChatEncoder, grid_name, user_turn
+from modelport.runtime.tasks.image_chat import ANY_GRID, ImageChatEncoder, grid_name, user_turn
 from modelport.runtime.tasks.images import on_white
 from modelport.runtime.tasks.record import PROCESSOR, TOKENIZER, Placeholder, TaskRecord, TextPreprocessing, Tiling
 from modelport.runtime.tasks.texts import TextReader
 from modelport.runtime.tasks.tiling import grid_of, tile_pixels
 
 _SIZES = ((203, 310), (333, 250), (97, 97), (140, 601), (7, 900), (1301, 1050))
+# For an image that stays whole: in tokens, the sides that are rounded, enlarged and shrunk.
+_SIDES = (0.2, 0.5, 0.8, 1.5, 2.5, 3.4, 7.6, 19.5)
 _MOST_ALONG = 40  # Tiles along one side.
 
 
@@ -46,15 +51,18 @@ def _find_tiling(encoder: VisionLanguageEncoder, config: GenerationConfig, token
     assert tokens is not None
     if not encoder.has_chat_template:
         raise InputError("its processor has no chat template")
-    images = [drawing(seed, *size) for seed, size in enumerate(_SIZES)]
-    wanted = [encoder.tiles(image) for image in images]
-    for tiling in _proposals(encoder.parts["image"], tokens):
-        if all(_cuts_alike(tiling, image, tiles) for image, tiles in zip(images, wanted, strict=True)):
+    images, wanted = zip(*_taken(encoder, (drawing(seed, *size) for seed, size in enumerate(_SIZES))), strict=True)
+    for tiling in tilings(encoder.parts["image"], tokens):
+        is_alike = all(_cuts_alike(tiling, image, tiles) for image, tiles in zip(images, wanted, strict=True))
+        if is_alike and (not tiling.keeps_whole or _sizes_alike(tiling, encoder)):
             break
     else:
         raise InputError(f"modelport cannot do what {type(encoder.parts['image']).__name__} does by itself")
-    examples = _image_for_each_grid(tiling)
-    placeholders = {name: _placeholder(encoder, tokenizer, tokens, image) for name, image in examples.items()}
+    if tiling.keeps_whole:
+        placeholders = {ANY_GRID: _for_any_grid(_placeholder(encoder, tokenizer, tokens, images[0]), tokenizer, tokens)}
+    else:
+        examples = _image_for_each_grid(tiling)
+        placeholders = {name: _placeholder(encoder, tokenizer, tokens, image) for name, image in examples.items()}
     tiling = dataclasses.replace(
         tiling, marker=encoder.marker, placeholders=placeholders, composites=_composites(encoder)
     )
@@ -66,36 +74,36 @@ def _find_tiling(encoder: VisionLanguageEncoder, config: GenerationConfig, token
     raise InputError("its chat template gives other inputs than in transformers")
 
 
-def _proposals(part: Any, tokens: ImageTokens) -> Iterator[Tiling]:
-    """By the processor's settings."""
-    for each in exact_preprocessings(part):
-        tile = dataclasses.replace(each, size=tokens.tile[1:], short=None, long=None, crop=None)
-        if tokens.grids:
-            yield Tiling(tile, "best_fit", grids=tokens.grids)
-        if each.long and not each.short:
-            yield Tiling(tile, "longest_edge", longest_edge=each.long)
-            yield Tiling(tile, longest_edge=each.long)
-        if most := getattr(part, "max_patches", None):
-            yield Tiling(tile, "aspect_ratio", grids=_grids_between(getattr(part, "min_patches", 1), most))
-        yield from (Tiling(each), Tiling(tile))
-        colour = getattr(part, "background_color", None) or [int(255 * mean) for mean in each.mean]
-        fill: Any = tuple(np.resize(colour, 3).tolist())
-        yield Tiling(each, fill=fill)
-        yield Tiling(tile, fill=fill, least_side=getattr(part, "min_size", 1))
+def _taken(encoder: VisionLanguageEncoder, images: Iterable[Any]) -> Iterator[tuple[Any, list[Array]]]:
+    """Each image with the processor's tiles. It may refuse a narrow one, which the bundle is free to take."""
+    for image in images:
+        with contextlib.suppress(ValueError):
+            yield image, encoder.tiles(image)
 
 
-def _grids_between(least: int, most: int) -> tuple[tuple[int, int], ...]:
-    """Those with fewer tiles come first, and then those with fewer columns."""
-    counts = range(1, most + 1)
-    grids = [(rows, columns) for rows in counts for columns in counts if least <= rows * columns <= most]
-    return tuple(sorted(grids, key=lambda grid: (grid[0] * grid[1], grid[1])))
+def _sizes_alike(tiling: Tiling, encoder: VisionLanguageEncoder) -> bool:
+    """For an image that stays whole: whether small ones, narrow ones and those past the limit get the same grid."""
+    from PIL import Image
+
+    side = (tiling.tile.size or (1, 1))[0]
+    past = 1.1 * (math.sqrt(tiling.pixels[1]) if tiling.pixels else tiling.longest_edge) / side
+    grids = *itertools.product(_SIDES, repeat=2), (0.9 * past, 1.2 * past), (0.8, min(150, past * past))
+    images = (Image.new("RGB", (math.ceil(side * columns), math.ceil(side * rows))) for rows, columns in grids)
+    return all(
+        token_grid(encoder.tokens, wanted) == grid_of(tiling, image.height, image.width)
+        for image, (wanted,) in _taken(encoder, images)
+    )
 
 
-def _cuts_alike(tiling: Tiling, image: Any, wanted: Array) -> bool:
+def _cuts_alike(tiling: Tiling, image: Any, wanted: Sequence[Array]) -> bool:
     try:
         got = tile_pixels(tiling, image)
     except InputError:
         return False
+    return _are_same_tiles(got, wanted, tiling)
+
+
+def _are_same_tiles(got: Sequence[Array], wanted: Sequence[Array], tiling: Tiling) -> bool:
     return len(got) == len(wanted) and all(map(are_same_pixels, got, wanted, itertools.repeat(tiling.tile)))
 
 
@@ -130,6 +138,13 @@ def _placeholder(encoder: VisionLanguageEncoder, tokenizer: Any, tokens: ImageTo
     return Placeholder("".join(pieces), tuple(repeats))
 
 
+def _for_any_grid(example: Placeholder, tokenizer: Any, tokens: ImageTokens) -> Placeholder:
+    """From that of an image with several rows."""
+    token = tokenizer.id_to_token(tokens.token)
+    before, *between, after = example.text.split(token)
+    return Placeholder(before + token + after, line_break=between[0] if between else "")
+
+
 def _first_tokens(encoder: VisionLanguageEncoder, tokens: ImageTokens) -> tuple[int, ...]:
     """What the tokenizer puts before any text."""
     tokenizer = encoder.parts["text"]
@@ -150,6 +165,4 @@ def _prompts_alike(ours: ImageChatEncoder, theirs: VisionLanguageEncoder, tiling
     got, wanted = ours.encode(chat, {}), theirs.for_chat(chat)
     if not np.array_equal(got[IDS], wanted[IDS]):
         return False
-    return PIXELS not in got or are_same_pixels(
-        got[PIXELS], tiles_of(wanted[PIXELS], got[PIXELS].shape[1:]), tiling.tile
-    )
+    return _are_same_tiles(encoder_inputs(theirs.tokens, got), encoder_inputs(theirs.tokens, wanted), tiling)

@@ -30,6 +30,8 @@ class Counting(TorchDispatchMode):
         moved = [] if func.is_view else made if name in _LOOKUPS else given + made
         size = sum(tensor.numel() * tensor.element_size() for tensor in moved)
         self.tally.add(size, _products(name, args, made[0]) if made else 0)
+        if name.startswith("_scaled_dot_product"):
+            self.tally.hold(math.prod(args[0].shape[:-1]) * args[1].shape[-2] * args[0].element_size())
         return result
 
 
