@@ -19,7 +19,8 @@ from modelport.build.samples.read import Sample
 from modelport.build.sources.source import EntrySamples
 from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.core.tensors import Tensors
-from modelport.runtime.generation.image_inputs import Grid, encoder_inputs, tiles_of
+from modelport.runtime.generation.anyres import Grid
+from modelport.runtime.generation.image_inputs import encoder_inputs, tiles_of
 from modelport.runtime.generation.images import PromptImages
 from modelport.runtime.generation.rules import (
     FORWARD,
@@ -110,9 +111,8 @@ def size_axes(tokens: ImageTokens) -> frozenset[tuple[str, int]]:
 def _image_encoder(model: Any, inputs: Tensors, encoder: VisionLanguageEncoder) -> tuple[Any, ImageTokens]:
     """By what the processor gives. The number and the width of its features are left open."""
     base, shape, token = model.base_model, inputs[PIXELS].shape, model.config.image_token_id
-    count = int((inputs[IDS] == token).sum())
     if IMAGE_GRID in inputs:
-        merge, has_mrope = math.isqrt(shape[0] // count), hasattr(base, "get_rope_index")
+        merge, has_mrope = math.isqrt(shape[0] // (inputs[IDS] == token).sum()), hasattr(base, "get_rope_index")
         tile = merge, merge, math.prod(shape[1:])
         return PatchEncoder(base, merge, shape[1:]), ImageTokens(
             token, tile, 1, 0, layout="patches", has_mrope=has_mrope
@@ -120,9 +120,10 @@ def _image_encoder(model: Any, inputs: Tensors, encoder: VisionLanguageEncoder) 
     others = (encoder.for_text([drawing(0, *size)], encoder.marker)[PIXELS] for size in _OTHER_SIZES)
     if len(shape) > 3 and all(each.shape[-3:] == shape[-3:] for each in others):
         vision, grids = _tile_encoder(base, inputs, encoder)
-        return vision, ImageTokens(token, shape[-3:], 0, 0, grids)
+        most = getattr(model.config, "vision_aspect_ratio", "0").removeprefix("anyres_max_") if grids else 0
+        return vision, ImageTokens(token, shape[-3:], 0, 0, grids, most_tiles=int(most))
     if len(shape) == 4 and IMAGE_SIZES in inputs:
-        side = math.isqrt(shape[2] * shape[3] // count)
+        side = model.config.vision_config.patch_size * getattr(model.config, "spatial_merge_size", 1)
         return AnySizeEncoder(base), ImageTokens(token, (shape[1], side, side), 1, 0, layout="padded")
     raise InputError(f'its processor gives neither tiles of one size, nor "{IMAGE_GRID}", nor "{IMAGE_SIZES}"')
 

@@ -58,7 +58,7 @@ class VisionLanguageEncoder(ProcessorEncoder):
     @property
     def marker(self) -> str:
         """What stands for an image in a text, until the processor expands it."""
-        return str(self._processor.image_token)
+        return str(getattr(self._processor, "image_placeholder_token", None) or self._processor.image_token)
 
     @property
     def has_chat_template(self) -> bool:

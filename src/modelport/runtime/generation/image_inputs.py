@@ -1,16 +1,25 @@
-"""From the outputs of a vision-language model's processor, to its image encoder's inputs and their features' order."""
+"""From the outputs of a vision-language model's processor, to its image encoder's inputs."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from modelport.runtime.core.errors import InputError
 from modelport.runtime.core.tensors import Array, as_array
-from modelport.runtime.generation.rules import IMAGE_GRID, IMAGE_SIZES, PIXELS, ImageTokens
+from modelport.runtime.generation.anyres import Grid, Size, best_fitting_grid, count_packed
+from modelport.runtime.generation.rules import IMAGE_COUNTS, IMAGE_GRID, IMAGE_SIZES, PIXELS, ImageTokens
 
-Grid = tuple[int, int]  # Rows and columns.
+
+@dataclass(frozen=True)
+class ImagePixels:
+    """The encoder's inputs that make so many `tokens`. With the image's `size`, their features are packed by AnyRes."""
+
+    parts: Sequence[Array]
+    tokens: int
+    size: Size | None = None
 
 
 def encoder_inputs(config: ImageTokens, inputs: Mapping[str, Any]) -> list[Array]:
@@ -52,8 +61,8 @@ def _unpacked(config: ImageTokens, pixels: Array, grids: Array) -> list[Array]:
 
 def _unpadded(config: ImageTokens, pixels: Array, sizes: Array) -> list[Array]:
     channels, side, _ = config.tile
-    if (sizes % side).any():
-        raise InputError(f'"{IMAGE_SIZES}" has a side that is no multiple of {side}. Use the model\'s own processor.')
+    if (sizes < side).any():
+        raise InputError(f"An image is scaled to under the {side} pixels of one token. Crop it, or enlarge it.")
     is_batch = pixels.dtype.kind == "f" and pixels.ndim == 4 and pixels.shape[:2] == (len(sizes), channels)
     if not is_batch or (sizes > pixels.shape[2:]).any():
         raise _misfit(pixels, f'a padded batch of floats that holds the images of "{IMAGE_SIZES}"')
@@ -82,49 +91,29 @@ def token_grid(config: ImageTokens, image: Array) -> Grid:
     return image.shape[1] // config.tile[1], image.shape[2] // config.tile[2]
 
 
-def count_features(config: ImageTokens, pixels: Array) -> int:
-    """Of one of the encoder's inputs."""
-    return config.features * pixels.size // math.prod(config.tile)
-
-
-def feature_order(config: ImageTokens, parts: Sequence[Array], inputs: Mapping[str, Any]) -> Array:
-    """For each image token, its place among the features of all these inputs of the encoder."""
-    if not config.grids:
-        return np.arange(sum(count_features(config, each) for each in parts))
-    orders, first = [], 0
-    for height, width in _table(inputs, IMAGE_SIZES, "height and width", 2).tolist():
-        rows, columns = best_fitting_grid(config.grids, config.tile[1:], height, width)
-        orders.append(first * config.features + unpadded_order(config, (rows, columns), height, width))
-        first += 1 + rows * columns
+def images_of(config: ImageTokens, inputs: Mapping[str, Any]) -> list[ImagePixels]:
+    """Where a model does not pack its tiles' features, each tile counts as an image."""
+    parts = encoder_inputs(config, inputs)
+    if config.takes_any_size:
+        return [ImagePixels([each], math.prod(token_grid(config, each))) for each in parts]
+    if not (config.grids and parts):
+        return [ImagePixels([each], config.features) for each in parts]
+    images, first = [], 0
+    for size in _packed_sizes(inputs):
+        count = 1 + math.prod(best_fitting_grid(config.grids, config.tile[1:], *size)) if size else 1
+        images.append(ImagePixels(parts[first : first + count], count_packed(config, size), size))
+        first += count
     if first != len(parts):
         raise InputError(
             f'"{IMAGE_SIZES}" stands for {first} tiles, and "{PIXELS}" has {len(parts)}. Use the processor.'
         )
-    return np.concatenate(orders)
+    return images
 
 
-def best_fitting_grid(grids: Sequence[Grid], tile: Sequence[int], height: int, width: int) -> Grid:
-    """The grid that keeps most of an image's pixels when that is fitted into it, and of those the smallest."""
-
-    def merit(grid: Grid) -> tuple[int, int]:
-        scale = min(grid[0] * tile[0] / height, grid[1] * tile[1] / width)
-        return min(int(height * scale) * int(width * scale), height * width), -grid[0] * grid[1]
-
-    return max(grids, key=merit)
-
-
-def unpadded_order(config: ImageTokens, grid: Grid, height: int, width: int) -> Array:
-    """One image's features: its thumbnail's, and then the grid's line by line, without those of the padding."""
-    newline = config.features - 1
-    side, (rows, columns) = round(newline**0.5), grid
-    starts = config.features * np.arange(1, 1 + rows * columns).reshape(rows, 1, columns, 1)
-    lines = (starts + np.arange(newline).reshape(side, 1, side)).reshape(rows * side, columns * side)
-    high, wide = lines.shape
-    if width / height > wide / high:
-        margin = (high - int(round(height * (wide / width), 7))) // 2
-        lines = lines[margin : high - margin]
-    else:
-        margin = (wide - int(round(width * (high / height), 7))) // 2
-        lines = lines[:, margin : wide - margin]
-    ended = np.column_stack([lines, np.full(len(lines), newline)])
-    return np.concatenate([np.arange(newline), ended.ravel()])
+def _packed_sizes(inputs: Mapping[str, Any]) -> list[Size | None]:
+    """None for an image that shares its prompt with others, if the processor then makes a single tile of it."""
+    sizes = [(height, width) for height, width in _table(inputs, IMAGE_SIZES, "height and width", 2).tolist()]
+    counts = np.ones(len(sizes), int) if inputs.get(IMAGE_COUNTS) is None else as_array(inputs[IMAGE_COUNTS])
+    if counts.ndim != 1 or counts.dtype.kind not in "iu" or (counts < 0).any() or counts.sum() != len(sizes):
+        raise InputError(f'"{IMAGE_COUNTS}" does not count the images of "{IMAGE_SIZES}". Use the processor.')
+    return [size if count == 1 else None for size, count in zip(sizes, counts.repeat(counts), strict=True)]

@@ -8,8 +8,13 @@ from typing import Any, Literal
 ENCODER, DECODER, FORWARD = "encoder", "decoder", "forward"
 TOKENS, LOGITS, IDS, MASK, POSITIONS = "tokens", "logits", "input_ids", "attention_mask", "position_ids"
 IMAGE_ENCODER, PIXELS, IMAGE_SIZES, IMAGE_GRID = "image_encoder", "pixel_values", "image_sizes", "image_grid_thw"
-IMAGE_EMBEDS, ROPE_DELTAS = "image_embeds", "rope_deltas"
-IMAGE_INPUTS = PIXELS, IMAGE_SIZES, IMAGE_GRID  # What a vision-language model's processor makes of images.
+IMAGE_COUNTS, IMAGE_EMBEDS, ROPE_DELTAS = "batch_num_images", "image_embeds", "rope_deltas"
+IMAGE_INPUTS = (
+    PIXELS,
+    IMAGE_SIZES,
+    IMAGE_GRID,
+    IMAGE_COUNTS,
+)  # What a vision-language model's processor makes of images.
 SPLICED_INPUTS = IMAGE_EMBEDS, ROPE_DELTAS  # What its language model takes in their place, for each token.
 ROPE_AXES = 3  # Of multimodal RoPE: time, row and column.
 RULES = "decoding"  # The constant that holds the fields of Decoding.
@@ -72,6 +77,7 @@ class ImageTokens:
 
     They take the places of the `token` in a prompt, in their order. With `grids`, of rows and columns, an image is
     fitted into one of those, and the features of its padding are left out. A tile's last feature then ends each line.
+    The lines are shrunk if they have more features than `most_tiles` tiles have.
     If attention `is_bidirectional`, each image token sees all of its run of such tokens, which has to be read at once.
 
     With another `layout` than "tiles", the encoder takes a whole image of any size, and `tile` is what makes one token.
@@ -88,6 +94,7 @@ class ImageTokens:
     is_bidirectional: bool = False
     layout: Literal["tiles", "padded", "patches"] = "tiles"
     has_mrope: bool = False
+    most_tiles: int = 0
 
     @property
     def takes_any_size(self) -> bool:

@@ -13,15 +13,23 @@ import numpy as np
 from modelport.runtime.core.errors import ContextError, InputError
 from modelport.runtime.core.interruption import check_wanted
 from modelport.runtime.core.tensors import Array, Tensors
-from modelport.runtime.generation.image_inputs import Grid, unpadded_order
-from modelport.runtime.generation.rules import IDS, IMAGE_GRID, IMAGE_SIZES, PIXELS, GenerationConfig, ImageTokens
+from modelport.runtime.generation.anyres import Grid, count_packed
+from modelport.runtime.generation.rules import (
+    IDS,
+    IMAGE_COUNTS,
+    IMAGE_GRID,
+    IMAGE_SIZES,
+    PIXELS,
+    GenerationConfig,
+    ImageTokens,
+)
 from modelport.runtime.media.content import hiding, save_content
 from modelport.runtime.media.images import as_rgb
 from modelport.runtime.tasks.chat import IMAGE_TYPES, ChatTemplate, as_messages, is_chat, new_marker
 from modelport.runtime.tasks.chat_tokens import ChatEncoder
 from modelport.runtime.tasks.images import as_image, in_pillow, on_white
 from modelport.runtime.tasks.record import Tiling
-from modelport.runtime.tasks.tiling import grid_of, tile_pixels
+from modelport.runtime.tasks.tiling import among_several, grid_of, tile_pixels
 
 ANY_GRID = "any"
 _IMAGE_KEYS = ("image", "image_url", "path", "url")
@@ -85,8 +93,17 @@ def grid_name(grid: Grid) -> str:
     return f"{grid[0]}x{grid[1]}"
 
 
+def grid_of_tokens(tiling: Tiling, tokens: ImageTokens, height: int, width: int) -> Grid:
+    """For an image that stays whole. Its sides may be rounded to patches, of which a token takes several."""
+    rows, columns = grid_of(tiling, height, width)
+    merge = tokens.tile[1] // tiling.tile.size[0] if tokens.layout == "padded" and tiling.tile.size else 1
+    return rows // merge, columns // merge
+
+
 def most_tiles(tiling: Tiling, pixels: int) -> int:
     """About, for an image with so many pixels. A thumbnail is a tile, and so is each token of one that stays whole."""
+    if tiling.grids:
+        return 1 + max(map(math.prod, tiling.grids))
     if not tiling.keeps_whole:
         return 1 + max(math.prod(map(int, name.split("x"))) for name in tiling.placeholders)
     side = max(1, math.isqrt(pixels))
@@ -123,11 +140,12 @@ class ImageChatEncoder:
             if message["role"] in self._needs_parts and isinstance(message.get("content"), str):
                 message["content"] = [{"type": "text", "text": message["content"]}]
         tiles, sizes, placeholders, counts = list[Any](), list[tuple[int, int]](), list[str](), list[int]()
+        tiling = among_several(self._tiling) if images[1:] else self._tiling
         for given in images:
             check_wanted()
-            image = _opened(given, self._tiling)
+            image = _opened(given, tiling)
             sizes.append((image.height, image.width))
-            placeholder, own = self._placeholder_for(*sizes[-1])
+            placeholder, own = self._placeholder_for(tiling, *sizes[-1])
             placeholders.append(placeholder)
             counts += own
             if sum(counts) >= (self._context or np.inf):
@@ -135,7 +153,7 @@ class ImageChatEncoder:
                     f"The first {len(sizes)} images take {sum(counts):,} tokens, and the model's context is "
                     f"{self._context:,}. Give fewer."
                 )
-            tiles += tile_pixels(self._tiling, image)
+            tiles += tile_pixels(tiling, image)
         ids = np.array(self._text.encode(messages, variables, placeholders), np.int64)
         if tuple(ids[: len(self._tiling.first_tokens)]) != self._tiling.first_tokens:
             ids = np.concatenate([self._tiling.first_tokens, ids])
@@ -144,17 +162,20 @@ class ImageChatEncoder:
             raise InputError(f"The prompt has {found} image token(s), and {len(counts)} belong to images. Reword it.")
         repeats[ids == self._tokens.token] = counts
         pixels = _as_processor_outputs(self._tokens, tiles, sizes) if tiles else {}
+        if tiling != self._tiling:
+            pixels[IMAGE_COUNTS] = np.array([len(images)])
         return {IDS: ids.repeat(repeats)[None]} | pixels
 
-    def _placeholder_for(self, height: int, width: int) -> tuple[str, list[int]]:
+    def _placeholder_for(self, tiling: Tiling, height: int, width: int) -> tuple[str, list[int]]:
         """The text for an image of this size, and how many times each image token in it is to be repeated."""
-        grid = rows, columns = grid_of(self._tiling, height, width)
-        if whole := self._tiling.placeholders.get(ANY_GRID):
-            repeats = [columns] * rows if whole.line_break else [rows * columns]
-            lines = whole.line_break.join([self._image_token] * len(repeats))
-            return whole.text.replace(self._image_token, lines), repeats
-        if (placeholder := self._tiling.placeholders.get(grid_name(grid))) is None:
+        grid = grid_of(tiling, height, width)
+        if (placeholder := tiling.placeholders.get(ANY_GRID) or tiling.placeholders.get(grid_name(grid))) is None:
             raise InputError(f"The model's processor takes no image of {width} by {height}. Crop it.")
         if self._tokens.grids:
-            return placeholder.text, [len(unpadded_order(self._tokens, grid, height, width))]
-        return placeholder.text, list(placeholder.repeats)
+            return placeholder.text, [count_packed(self._tokens, None if tiling.rule == "single" else (height, width))]
+        if not tiling.keeps_whole:
+            return placeholder.text, list(placeholder.repeats)
+        rows, columns = grid_of_tokens(tiling, self._tokens, height, width)
+        repeats = [columns] * rows if placeholder.line_break else [rows * columns]
+        lines = placeholder.line_break.join([self._image_token] * len(repeats))
+        return placeholder.text.replace(self._image_token, lines), repeats

@@ -156,15 +156,16 @@ class Tiling:
     to a square of that colour: at its own size, or with a `least_side` at the tile's, where no side of it is shorter
     than that. By "longest_edge" it is scaled to that many pixels, and stretched to whole tiles. By "aspect_ratio" it is
     stretched to the closest of the `grids`, which are rows and columns, and by "best_fit" it is padded to the one that
-    keeps most of it.
+    keeps most of it. With a `fill`, that holds only for a prompt's only image, and others are as by "single".
 
-    By the last two rules it stays whole, and is stretched to a grid of tokens, each as large as a `tile`. By "area" its
-    sides are rounded, and it is scaled to lie within the `pixels`. By "fit" it is shrunk to the `longest_edge`, and its
-    sides are rounded up. With `patches`, the model takes it as a list of those.
+    By the last two rules it stays whole, and its sides are stretched to multiples of the `tile`'s. By "area" they are
+    rounded, and it is scaled to lie within the `pixels`. One that is narrower than a tile may first be scaled up, and
+    `enlarges` says how its other side is then rounded. By "fit" it is shrunk to the `longest_edge`, and its sides are
+    rounded up. With `patches`, the model takes it as a list of those.
 
     The chat template writes a `marker` for an image, whose place one of the `placeholders` takes, by the name of its
-    grid: "2x3", or "any" for one that stays whole. A prompt begins with the `first_tokens`, even if the template leaves
-    them out. If it `composites`, an image in memory shows white where it is transparent.
+    grid: "2x3", or "any". A prompt begins with the `first_tokens`, even if the template leaves them out.
+    If it `composites`, an image in memory shows white where it is transparent.
     """
 
     tile: ImagePreprocessing
@@ -178,6 +179,7 @@ class Tiling:
     first_tokens: tuple[int, ...] = ()
     composites: bool = False
     pixels: tuple[PositiveInt, PositiveInt] | None = None
+    enlarges: Literal["floor", "round"] | None = None
     patches: Patches | None = None
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from modelport.runtime.core.tensors import Array
-from modelport.runtime.generation.image_inputs import Grid, best_fitting_grid
+from modelport.runtime.generation.anyres import Grid, best_fitting_grid
 from modelport.runtime.generation.rules import PIXELS
 from modelport.runtime.tasks.images import ImageReader, check_pixels
 from modelport.runtime.tasks.record import Patches, Tiling
@@ -26,6 +26,11 @@ def grid_of(tiling: Tiling, height: int, width: int) -> Grid:
     if tiling.rule == "fit":
         return _grid_within_edge(tiling, height, width)
     return _closest_grid(tiling, height, width)
+
+
+def among_several(tiling: Tiling) -> Tiling:
+    """For an image that shares its prompt with others."""
+    return dataclasses.replace(tiling, rule="single") if tiling.rule == "best_fit" and tiling.fill else tiling
 
 
 def tile_pixels(tiling: Tiling, image: Any) -> list[Array]:
@@ -51,6 +56,10 @@ def _in_patches(pixels: Array, patches: Patches, grid: Grid) -> Array:
 def _grid_within_area(tiling: Tiling, height: int, width: int) -> Grid:
     assert tiling.pixels is not None
     (least, most), side = tiling.pixels, _tile_size(tiling)[0]
+    if min(height, width) < side and tiling.enlarges == "floor":
+        height, width = (int(length * (side / min(height, width))) for length in (height, width))
+    elif min(height, width) < side and tiling.enlarges == "round":
+        height, width = (round(length * side / min(height, width)) for length in (height, width))
     rows, columns = round(height / side), round(width / side)
     if rows * columns * side * side > most:
         excess = math.sqrt(height * width / most)

@@ -13,14 +13,14 @@ import numpy as np
 from modelport.build.encoders.drawings import drawing
 from modelport.build.encoders.vision_language import VisionLanguageEncoder
 from modelport.build.reference.task.proposals import are_same_pixels
-from modelport.build.reference.task.tiling_proposals import tilings
+from modelport.build.reference.task.tiling_proposals import ENLARGEMENTS, tilings
 from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.core.tensors import Array
 from modelport.runtime.generation.generator import read_rules
 from modelport.runtime.generation.image_inputs import encoder_inputs, token_grid
 from modelport.runtime.generation.rules import IDS, GenerationConfig, ImageTokens
 from modelport.runtime.tasks.chat import ChatTemplate
-from modelport.runtime.tasks.image_chat import ANY_GRID, ImageChatEncoder, grid_name, user_turn
+from modelport.runtime.tasks.image_chat import ANY_GRID, ImageChatEncoder, grid_name, grid_of_tokens, user_turn
 from modelport.runtime.tasks.images import on_white
 from modelport.runtime.tasks.record import PROCESSOR, TOKENIZER, Placeholder, TaskRecord, TextPreprocessing, Tiling
 from modelport.runtime.tasks.texts import TextReader
@@ -60,6 +60,8 @@ def _find_tiling(encoder: VisionLanguageEncoder, config: GenerationConfig, token
         raise InputError(f"modelport cannot do what {type(encoder.parts['image']).__name__} does by itself")
     if tiling.keeps_whole:
         placeholders = {ANY_GRID: _for_any_grid(_placeholder(encoder, tokenizer, tokens, images[0]), tokenizer, tokens)}
+    elif tokens.grids:  # Its features are one run of tokens.
+        placeholders = {ANY_GRID: Placeholder(_placeholder(encoder, tokenizer, tokens, images[0]).text)}
     else:
         examples = _image_for_each_grid(tiling)
         placeholders = {name: _placeholder(encoder, tokenizer, tokens, image) for name, image in examples.items()}
@@ -77,7 +79,7 @@ def _find_tiling(encoder: VisionLanguageEncoder, config: GenerationConfig, token
 def _taken(encoder: VisionLanguageEncoder, images: Iterable[Any]) -> Iterator[tuple[Any, list[Array]]]:
     """Each image with the processor's tiles. It may refuse a narrow one, which the bundle is free to take."""
     for image in images:
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, InputError):
             yield image, encoder.tiles(image)
 
 
@@ -88,11 +90,20 @@ def _sizes_alike(tiling: Tiling, encoder: VisionLanguageEncoder) -> bool:
     side = (tiling.tile.size or (1, 1))[0]
     past = 1.1 * (math.sqrt(tiling.pixels[1]) if tiling.pixels else tiling.longest_edge) / side
     grids = *itertools.product(_SIDES, repeat=2), (0.9 * past, 1.2 * past), (0.8, min(150, past * past))
-    images = (Image.new("RGB", (math.ceil(side * columns), math.ceil(side * rows))) for rows, columns in grids)
+    sizes = [(math.ceil(side * rows), math.ceil(side * columns)) for rows, columns in grids]
+    images = (Image.new("RGB", size[::-1]) for size in (*sizes, *_telling_sizes(tiling, side)))
     return all(
-        token_grid(encoder.tokens, wanted) == grid_of(tiling, image.height, image.width)
+        token_grid(encoder.tokens, wanted) == grid_of_tokens(tiling, encoder.tokens, image.height, image.width)
         for image, (wanted,) in _taken(encoder, images)
     )
+
+
+def _telling_sizes(tiling: Tiling, side: int) -> Iterator[tuple[int, int]]:
+    """A few of the narrow images for which the other ways to enlarge them give another grid."""
+    for enlarges in ENLARGEMENTS:
+        other = dataclasses.replace(tiling, enlarges=enlarges)
+        sizes = itertools.product(range(side - 1, 3, -1), range(side, 20 * side))
+        yield from itertools.islice((size for size in sizes if grid_of(other, *size) != grid_of(tiling, *size)), 3)
 
 
 def _cuts_alike(tiling: Tiling, image: Any, wanted: Sequence[Array]) -> bool:

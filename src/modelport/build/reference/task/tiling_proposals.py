@@ -3,13 +3,15 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
 from modelport.build.reference.task.proposals import exact_preprocessings
-from modelport.runtime.generation.rules import ImageTokens
+from modelport.runtime.generation.rules import IMAGE_COUNTS, ImageTokens
 from modelport.runtime.tasks.record import ImagePreprocessing, Patches, Tiling
+
+ENLARGEMENTS: Final = None, "floor", "round"
 
 
 def tilings(part: Any, tokens: ImageTokens) -> Iterator[Tiling]:
@@ -20,34 +22,37 @@ def tilings(part: Any, tokens: ImageTokens) -> Iterator[Tiling]:
 def _in_tiles(part: Any, tokens: ImageTokens) -> Iterator[Tiling]:
     for each in exact_preprocessings(part):
         tile = dataclasses.replace(each, size=tokens.tile[1:], short=None, long=None, crop=None)
+        colour = getattr(part, "background_color", None) or [int(255 * mean) for mean in each.mean]
+        fill: Any = tuple(np.resize(colour, 3).tolist())
         if tokens.grids:
-            yield Tiling(tile, "best_fit", grids=tokens.grids)
+            yield Tiling(tile, "best_fit", fill if IMAGE_COUNTS in part.model_input_names else None, grids=tokens.grids)
         if each.long and not each.short:
             yield Tiling(tile, "longest_edge", longest_edge=each.long)
             yield Tiling(tile, longest_edge=each.long)
         if most := getattr(part, "max_patches", None):
             yield Tiling(tile, "aspect_ratio", grids=_grids_between(getattr(part, "min_patches", 1), most))
         yield from (Tiling(each), Tiling(tile))
-        colour = getattr(part, "background_color", None) or [int(255 * mean) for mean in each.mean]
-        fill: Any = tuple(np.resize(colour, 3).tolist())
         yield Tiling(each, fill=fill)
         yield Tiling(tile, fill=fill, least_side=getattr(part, "min_size", 1))
 
 
 def _kept_whole(part: Any, tokens: ImageTokens) -> Iterator[Tiling]:
-    """Some processors count their limits in the pixels of one frame, and some in those of all."""
     for each in exact_preprocessings(part):
         if tokens.layout == "padded":
-            yield Tiling(_stretching(each, tokens.tile[1]), "fit", longest_edge=each.long or 1)
+            sides = [side for side in range(tokens.tile[1], 3, -1) if tokens.tile[1] % side == 0]
+            yield from (Tiling(_stretching(each, side), "fit", longest_edge=each.long or 1) for side in sides)
         elif each.short and each.long:
-            frames = tokens.tile[2] // (3 * part.patch_size**2)
-            tile = _stretching(each, tokens.tile[0] * part.patch_size)
-            for counted, by_line in itertools.product({1, frames}, (False, True)):
-                pixels, patches = (
-                    (each.short // counted, each.long // counted),
-                    Patches(part.patch_size, frames, by_line),
-                )
-                yield Tiling(tile, "area", pixels=pixels, patches=patches)
+            yield from _within_area(_stretching(each, tokens.tile[0] * part.patch_size), each.short, each.long, tokens)
+
+
+def _within_area(tile: ImagePreprocessing, least: int, most: int, tokens: ImageTokens) -> Iterator[Tiling]:
+    """Some processors count their limits in the pixels of one frame, and some in those of all."""
+    merge, _, values = tokens.tile
+    side = (tile.size or (1, 1))[0] // merge
+    frames = values // (3 * side * side)
+    for counted, by_line, enlarges in itertools.product({1, frames}, (False, True), ENLARGEMENTS):
+        pixels = least // counted, most // counted
+        yield Tiling(tile, "area", pixels=pixels, enlarges=enlarges, patches=Patches(side, frames, by_line))
 
 
 def _stretching(stated: ImagePreprocessing, side: int) -> ImagePreprocessing:
