@@ -12,12 +12,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from modelport.batch.inference.items import BadRow, FileContent, Item
+from modelport.batch.inference.items import BadRow, FileContent, FileWithText, Item, file_of, with_file
 from modelport.build.reference.task.inputs import inputs_to_answer
 from modelport.build.samples.text_files import read_text
 from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.model.load import LoadedModel, open_predictor
 from modelport.runtime.system.workspace import workspace
+from modelport.runtime.tasks.image_chat import user_turn
 from modelport.runtime.tasks.kinds.context import Answer
 from modelport.runtime.tasks.kinds.generate import QUESTION
 from modelport.runtime.tasks.plain import json_bytes
@@ -63,14 +64,14 @@ class Answerer:
             raise InputError("--chat is for a language model. Drop it.")
 
     def __call__(self, items: Sequence[Item]) -> Answered:
-        if not any(isinstance(item, FileContent) for item in items):
+        if not any(isinstance(file_of(item), FileContent) for item in items):
             return self._answer(items)
         with workspace(Path(tempfile.gettempdir())) as work:
             saved = [_saved(item, work / str(place)) for place, item in enumerate(items)]
             found = self._answer(saved)
         for place, (item, error) in enumerate(zip(items, found.errors, strict=True)):
-            if error and isinstance(item, FileContent):
-                found.errors[place] = error.replace(str(saved[place]), item.name)
+            if error and isinstance(file := file_of(item), FileContent):
+                found.errors[place] = error.replace(str(file_of(saved[place])), file.name)
         return found
 
     def _answer(self, items: Sequence[Item]) -> Answered:
@@ -86,6 +87,8 @@ class Answerer:
     def _prepared(self, item: Any) -> Any:
         if QUESTION in self._options:
             return item
+        if isinstance(item, FileWithText):
+            return user_turn(item.file, item.text)
         if isinstance(item, Path) and self._predictor.record.medium == "text":
             try:
                 item = read_text(item).strip() or BadRow(f"{item} is empty.")
@@ -121,9 +124,9 @@ class Answerer:
 
 
 def _saved(item: Item, stem: Path) -> Item:
-    if not isinstance(item, FileContent):
+    if not isinstance(file := file_of(item), FileContent):
         return item
-    suffix = PurePath(item.name).suffix
+    suffix = PurePath(file.name).suffix
     path = stem.with_suffix(suffix if suffix[1:].isalnum() and len(suffix) < 10 else "")
-    path.write_bytes(item.content)
-    return path
+    path.write_bytes(file.content)
+    return with_file(item, path)

@@ -1,5 +1,6 @@
 """What the model is asked for each row, in chunks. These depend on the table alone, so a rerun has the same."""
 
+import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -37,12 +38,30 @@ class FileContent:
     content: bytes
 
 
-Item: TypeAlias = str | tuple[str, ...] | Path | FileContent | BadRow
+@dataclass(frozen=True)
+class FileWithText:
+    """An image, and the question about it."""
+
+    file: Path | FileContent
+    text: str
+
+
+Item: TypeAlias = str | tuple[str, ...] | Path | FileContent | FileWithText | BadRow
+
+
+def file_of(item: Item) -> Path | FileContent | None:
+    file = item.file if isinstance(item, FileWithText) else item
+    return file if isinstance(file, Path | FileContent) else None
+
+
+def with_file(item: Item, file: Path | FileContent) -> Item:
+    """For an item that has one."""
+    return FileWithText(file, item.text) if isinstance(item, FileWithText) else file
 
 
 @dataclass(frozen=True)
 class Question:
-    """The model reads the table's `columns`. If they name files, these are found from `folder`."""
+    """The model reads the table's `columns`. With a `folder`, the first names files there, and a second has texts."""
 
     table: InputTable
     columns: tuple[str, ...]
@@ -51,16 +70,25 @@ class Question:
     def items(self) -> Iterator[Item]:
         for batch in self.table.batches():
             for error, *cells in zip(batch.errors, *map(batch.values, self.columns), strict=True):
-                yield BadRow(error) if error else self._file(cells[0]) if self.folder else self._text(cells)
+                yield BadRow(error) if error else self._item(cells)
 
     def chunks(self, task: TaskRecord) -> Iterator[list[Item]]:
         most = _SLOW_CHUNK_ROWS.get(task.name, _CHUNK_ROWS["image" if self.folder else "text"])
         most = min(most, _CHUNK_ROWS[task.medium])
         return in_parts(self.items(), most, _CHUNK_CHARACTERS + 1)
 
-    def _text(self, cells: Sequence[Any]) -> Item:
+    def _item(self, cells: Sequence[Any]) -> Item:
+        if not self.folder:
+            return self._text(self.columns, cells)
+        file = self._file(cells[0])
+        if isinstance(file, BadRow) or len(cells) == 1:
+            return file
+        text = self._text(self.columns[1:], cells[1:])
+        return FileWithText(file, text) if isinstance(text, str) else text
+
+    def _text(self, columns: Sequence[str], cells: Sequence[Any]) -> Item:
         texts = []
-        for column, cell in zip(self.columns, cells, strict=True):
+        for column, cell in zip(columns, cells, strict=True):
             if (
                 isinstance(cell, bool)
                 or not isinstance(cell, str | int | float)
@@ -74,7 +102,7 @@ class Question:
             texts.append(_LINE_END.sub("\n", text) if self.table.is_delimited and "\r" in text else text)
         return tuple(texts) if texts[1:] else texts[0]
 
-    def _file(self, cell: Any) -> Item:
+    def _file(self, cell: Any) -> Path | FileContent | BadRow:
         assert self.folder is not None
         if isinstance(cell, dict):  # As Hugging Face datasets hold images and audio.
             if isinstance(cell.get("bytes"), bytes):
@@ -103,6 +131,12 @@ def ask(table: InputTable, task: TaskRecord, named: Sequence[str]) -> Question:
     if len(columns) > (2 if task.name in (*_PAIRS, "classify") else 1):
         raise InputError(f"This model cannot read {head.listing(columns)} at once. Name one with --text-column.")
     return Question(table, tuple(columns))
+
+
+def with_text_column(question: Question, task: TaskRecord, name: str) -> Question:
+    """The question about each row's file, and its text in this column."""
+    texts = ask(question.table, dataclasses.replace(task, medium="text"), [name])
+    return dataclasses.replace(question, columns=(*question.columns, *texts.columns))
 
 
 def _head(table: InputTable, names: dict[str, str]) -> TextTable:

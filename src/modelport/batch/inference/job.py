@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import modelport
 from modelport.batch.inference.answering import Answerer
 from modelport.batch.inference.checkpoint import Checkpoint, checkpoint_path, open_checkpoint
-from modelport.batch.inference.items import Item, Question, ask
+from modelport.batch.inference.items import FileWithText, Item, Question, ask, with_text_column
 from modelport.batch.inference.readers import FILE_NAME, open_folder, open_table
 from modelport.batch.inference.table import RowBatch
 from modelport.batch.inference.writers import WRITERS
@@ -24,7 +24,7 @@ from modelport.runtime.core.digest import digest
 from modelport.runtime.core.errors import InputError, require
 from modelport.runtime.core.progress import Progress
 from modelport.runtime.model.load import load_opened
-from modelport.runtime.tasks.kinds.generate import QUESTION, with_question
+from modelport.runtime.tasks.kinds.generate import IS_WHOLE, QUESTION, with_question
 from modelport.runtime.tasks.record import TaskRecord
 
 Chunks: TypeAlias = Iterator[tuple[int, list[Item]]]
@@ -83,8 +83,13 @@ def run_job(job: InferenceJob, execute: Executor, progress: Progress) -> Outcome
     job = dataclasses.replace(job, options=with_question(task, job.options))
     if QUESTION in job.options:
         task = dataclasses.replace(task, medium="image")
+    elif task.tiling and job.file_column and job.text_columns:  # As with --prompt, an answer is only the new text.
+        task = dataclasses.replace(task, medium="image")
+        job = dataclasses.replace(job, options={IS_WHOLE: False, **job.options})
     elif task.tiling and (job.file_column or any(kind_of(each) == "image" for each in job.input.glob("*"))):
-        raise InputError('Say what to do with each image, as in: --prompt "Describe this image."')
+        raise InputError(
+            'Say what to do with each image, as in --prompt "Describe it.", or name a --text-column of questions.'
+        )
     progress(f"Reading {job.input}")
     question = _question(job, task)
     for note in question.table.notes:
@@ -128,6 +133,10 @@ def _check_output(job: InferenceJob) -> None:
 
 
 def _question(job: InferenceJob, task: TaskRecord) -> Question:
+    if task.tiling and task.medium == "image" and job.text_columns:
+        if QUESTION in job.options or job.text_columns[1:]:
+            raise InputError("Each image takes one question. Give --prompt, or one --text-column.")
+        return with_text_column(_question(dataclasses.replace(job, text_columns=()), task), task, job.text_columns[0])
     named = [*job.text_columns, *filter(None, [job.file_column])]
     if job.file_column if task.medium == "text" else job.text_columns:
         flag = "--text-column" if task.medium == "text" else "--file-column"
@@ -170,9 +179,14 @@ def _survey(question: Question, task: TaskRecord) -> tuple[list[int], str]:
     sizes, contents = [], hashlib.sha256()
     for items in question.chunks(task):
         sizes.append(len(items))
-        described = [(str(item.resolve()), _stamp(item)) if isinstance(item, Path) else item for item in items]
-        contents.update(ascii(described).encode())
+        contents.update(ascii(list(map(_described, items))).encode())
     return sizes, contents.hexdigest()
+
+
+def _described(item: Item) -> object:
+    if isinstance(item, FileWithText):
+        return _described(item.file), item.text
+    return (str(item.resolve()), _stamp(item)) if isinstance(item, Path) else item
 
 
 class _Meter:

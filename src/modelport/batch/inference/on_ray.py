@@ -12,7 +12,7 @@ import modelport
 from modelport.batch import parcel
 from modelport.batch.cluster import connected
 from modelport.batch.inference.answering import Answerer
-from modelport.batch.inference.items import FileContent, Item
+from modelport.batch.inference.items import FileContent, Item, file_of, with_file
 from modelport.batch.inference.job import Chunks, InferenceJob
 from modelport.runtime.bundle.open import Bundle
 from modelport.runtime.core.errors import InputError, ModelportError, require
@@ -93,8 +93,11 @@ def _next_blocks(ray: Any, chunks: Chunks) -> Iterator[Any]:
 
 
 def _carried(item: Item) -> Item:
+    file = file_of(item)
     try:
-        return FileContent(str(item), item.read_bytes()) if isinstance(item, Path) and item.is_file() else item
+        if not (isinstance(file, Path) and file.is_file()):
+            return item
+        return with_file(item, FileContent(str(file), file.read_bytes()))
     except OSError:
         return item  # The node will fail to read it too, and say so as a local run does.
 

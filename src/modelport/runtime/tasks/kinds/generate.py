@@ -1,6 +1,7 @@
 """The text that a model generates for each input. A language model continues a prompt, or answers a chat."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,8 +24,12 @@ from modelport.runtime.tasks.replies import Reply, new_text, stop_test
 from modelport.runtime.tasks.texts import as_text
 
 LONGEST_REPLY = 32768  # Tokens.
-_VARIABLES, _SCHEMA, _IS_WHOLE = "chat_template_kwargs", "json_schema", "return_full_text"
+_VARIABLES, _SCHEMA, IS_WHOLE = "chat_template_kwargs", "json_schema", "return_full_text"
 QUESTION = "text"  # With this option, each input is an image.
+# By its form alone, since a server must not tell which files it has.
+_NAMES_AN_IMAGE = re.compile(
+    r"data:image/.*|(\S+|(/|\./|~/|[a-z]:\\)[^\n]*)\.(jpe?g|png|webp|bmp|gif|tiff?|avif)", re.I | re.S
+)
 _FEW_BEAMS = 8
 _MACHINE_SHARE = 8  # The KV caches of a list's prompts take one part in so many of the memory.
 
@@ -79,7 +84,7 @@ def as_chats(
     others = {name: value for name, value in options.items() if name != QUESTION}
     if record.tiling is None or QUESTION not in options:
         return items, dict(options)
-    return [user_turn(item, options[QUESTION]) for item in items], {_IS_WHOLE: False} | others
+    return [user_turn(item, options[QUESTION]) for item in items], {IS_WHOLE: False} | others
 
 
 def generate_seq2seq(context: TaskContext, items: Sequence[Any], options: Mapping[str, Any], key: str) -> list[Answer]:
@@ -104,7 +109,7 @@ def generate_seq2seq(context: TaskContext, items: Sequence[Any], options: Mappin
 def read_prompt(context: TaskContext, item: Any, options: Mapping[str, Any], is_reply: bool = False) -> Prompt:
     """A reply is one text. That to a chat runs to its end, unless the options or the model's config set a length."""
     generator = context.generator
-    given = {name: value for name, value in options.items() if name not in (_VARIABLES, _SCHEMA, _IS_WHOLE)}
+    given = {name: value for name, value in options.items() if name not in (_VARIABLES, _SCHEMA, IS_WHOLE)}
     if is_reply:
         given["num_return_sequences"] = 1
     if options.get(_SCHEMA) is not None and given.get("num_beams") is None:
@@ -126,7 +131,7 @@ def read_prompt(context: TaskContext, item: Any, options: Mapping[str, Any], is_
         inputs = context.batches.stacked([row])
     length = inputs[IDS].shape[1] if IDS in inputs else 0
     longest, new_tokens = generator.lengths(inputs, settled)
-    schema, is_whole = options.get(_SCHEMA), options.get(_IS_WHOLE, True)
+    schema, is_whole = options.get(_SCHEMA), options.get(IS_WHOLE, True)
     return Prompt(item, inputs, length, settled, schema, is_whole, longest, new_tokens, is_open)
 
 
@@ -171,7 +176,7 @@ def _inputs_of(context: TaskContext, item: Any, variables: Any) -> Tensors:
         ids = item.ids
     elif is_chat(item):
         ids = context.chat_encoder.encode(as_messages(item), variables or {})
-    elif context.record.tiling and not isinstance(item, str):
+    elif context.record.tiling and (not isinstance(item, str) or _NAMES_AN_IMAGE.fullmatch(item)):
         raise InputError('Say what to do with an image, as in predict(image, text="Describe it."), or give a chat.')
     elif isinstance(text := as_text(item), str):
         ids = context.texts.whole_ids(text, adds_special=True)
