@@ -1,15 +1,18 @@
 """Each family of language model, exported with its cache, against transformers' own generate."""
 
 import dataclasses
+import shutil
 
 import numpy as np
 import onnx
 import pytest
 import torch
 
+import modelport
 from modelport.backends.huggingface import decoder_export
 from modelport.backends.huggingface.source import open_pretrained
 from modelport.backends.onnx.kernels import grouped, uniform
+from modelport.backends.onnx.rewrites import mends
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.build.core.job import Job
 from modelport.build.sources.source import Context
@@ -131,6 +134,28 @@ def test_the_plain_entry_takes_the_inputs_that_the_samples_have(tmp_path):
     np.testing.assert_allclose(
         runner({"input_ids": ids.astype(np.int32)})[0], model(torch.from_numpy(ids)).logits.detach(), atol=1e-3
     )
+
+
+@pytest.mark.slow
+def test_a_mixture_of_experts_gets_a_kv_cache(tmp_path):
+    sizes = {"intermediate_size": 32, "num_local_experts": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+    (model := language_model("mixtral", num_hidden_layers=1, **sizes)).save_pretrained(tmp_path / "model")
+    report = modelport.export(tmp_path / "model", None, tmp_path / "out")
+    assert not any("no KV cache" in each for each in report.warnings)
+    tokens = modelport.load(tmp_path / "out").generate(**PROMPTS, max_new_tokens=14)
+    assert tokens.tolist() == own_tokens(model, PROMPTS, max_new_tokens=14)
+
+
+def test_a_mended_graph_keeps_its_kv_cache_and_one_copy_of_its_weights(tmp_path):
+    model = language_model("llama", hidden_act="relu")
+    plain = exported(model, tmp_path)
+    (tmp_path / "mended").mkdir()
+    job = dataclasses.replace(plain, parent=plain.target, target=tmp_path / "mended" / "forward.onnx")
+    assert mends.keep_nans(job).declined is None
+    assert operators(job).count("Where") == operators(plain).count("Where") + 2
+    assert len(list(job.target.parent.glob("*.data"))) == 1
+    shutil.rmtree(plain.target.parent)
+    assert written(opened(model, job)[1], PROMPTS, max_new_tokens=14) == own_tokens(model, PROMPTS, max_new_tokens=14)
 
 
 def test_a_model_with_other_state_is_left_to_the_plain_routes(tmp_path):

@@ -12,4 +12,5 @@ class PretrainedPlanner(Planner):
         if (framework, format) != (LANGUAGE_MODEL, "onnx"):
             return []
         python = {"repair": "python", "files": code.files, "settled": code.settled}
-        return [(Move("onnx-decoder", options),) for options in ({"repair": None}, python, {"exporter": "dynamo"})]
+        dynamo = {"exporter": "dynamo"}, {"exporter": "dynamo", "repair": "operators"}  # Experts need the second.
+        return [(Move("onnx-decoder", options),) for options in ({"repair": None}, python, *dynamo)]

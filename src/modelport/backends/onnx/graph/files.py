@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import onnx
@@ -78,6 +79,16 @@ def save_beside(model: ir.Model, path: Path) -> None:
     """A model that was loaded from this folder, with its weights left where they are."""
     with _drawing_by_default(model):
         ir.save(model, path, "protobuf")
+
+
+def save_sharing(models: Mapping[Path, ir.Model]) -> None:
+    """Models that were loaded from one folder into another, with a copy of the side files that they share."""
+    folder = next(iter(models)).parent
+    tensors = (value.const_value for model in models.values() for value in _initializers(model))
+    for file in {Path(tensor.path) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}:
+        shutil.copyfile(file, folder / file.name)
+    for path, model in models.items():
+        save_beside(model, path)
 
 
 def _initializers(model: ir.Model) -> list[ir.Value]:

@@ -50,17 +50,21 @@ class _Derivation:
         self._model, graph = model, model.graph
         self._growths = find_growths(graph, pairs)
         self._pasts = [operand(node, 0) for node in self._growths]
-        self._start = Writer(next(iter(graph)))
         self._filled = ir.val(FILLED, ir.DataType.INT64, [1])
-        self._total = self._start("Add", self._filled, self._size_of(self._length_of_new()))
+        write = self._at_start()
+        self._total = write("Add", self._filled, self._size_of(self._length_of_new()))
         self._held: dict[ir.Value, ir.Value] = {}  # For a KV cache's filled part, the cache.
+
+    def _at_start(self) -> Writer:
+        """The first node may be one that measures a KV cache, and those are removed."""
+        return Writer(next(iter(self._model.graph)))
 
     def _length_of_new(self) -> Dim:
         """By the ids, which are the first input."""
         return (dims(self._model.graph.inputs[0]) or [])[1]
 
     def _size_of(self, dim: Dim) -> ir.Value | None:
-        return size_from((each for each in self._model.graph.inputs if each not in self._pasts), self._start, dim)
+        return size_from((each for each in self._model.graph.inputs if each not in self._pasts), self._at_start(), dim)
 
     def run(self) -> None:
         graph = self._model.graph

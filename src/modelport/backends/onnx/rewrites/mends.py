@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from modelport.backends.onnx.graph.files import load_model, save_model
+from modelport.backends.onnx.graph.files import load_model, save_model, save_sharing
 from modelport.backends.onnx.graph.nodes import (
     FLOAT,
     Rule,
@@ -19,6 +19,7 @@ from modelport.backends.onnx.graph.nodes import (
     rewrite,
 )
 from modelport.build.core.job import Built, Job
+from modelport.runtime.engines.kv_cache_names import cached_path
 
 _OVER_MANY = {
     "ReduceMax": "ReduceMax",
@@ -43,7 +44,14 @@ def _mended(job: Job, rules: dict[str, Rule]) -> Built:
     if not (notes := [note for note, rule in rules.items() if rewrite(model, rule)]):
         return Built(declined="it has no operator of that kind")
     clean(model)
-    save_model(model, job.target)
+    if cached_path(job.parent).exists():
+        cached = load_model(cached_path(job.parent))
+        for rule in rules.values():
+            rewrite(cached, rule)
+        clean(cached)
+        save_sharing({job.target: model, cached_path(job.target): cached})
+    else:
+        save_model(model, job.target)
     return Built(", ".join(notes))
 
 
