@@ -79,11 +79,12 @@ def test_it_gives_the_sources_tokens_for_no_image_for_one_and_for_two(source, mo
 
 
 OTHERS = ["llava", "idefics3", "idefics3_without_tiles", "aya_vision", "vipllava", "deepseek_vl", "janus", "gemma3"]
+OTHERS += ["qwen2_vl", "qwen2_5_vl", "paddleocr_vl"]
 
 
-@pytest.mark.parametrize("family", [*map(slow, OTHERS), *map(slow, families.WITH_VIDEO)])
+@pytest.mark.parametrize("family", [*map(slow, OTHERS), *map(slow, families.WITH_TORCHVISION)])
 def test_each_family_gives_its_own_tokens_with_a_kv_cache(family, tmp_path):
-    if family in families.WITH_VIDEO:
+    if family in families.WITH_TORCHVISION:
         pytest.importorskip("torchvision")
     source = Source(family, tmp_path)
     report = modelport.export(source.folder, None, source.bundle, with_kernels=True)
@@ -96,7 +97,7 @@ def test_each_family_gives_its_own_tokens_with_a_kv_cache(family, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "cause"), [("idefics2", "tiles of one size"), slow("ovis2", "does more with an image")]
+    ("family", "cause"), [("idefics2", "neither tiles of one size"), slow("ovis2", "does more with an image")]
 )
 def test_a_model_that_cannot_be_split_is_refused_and_its_text_can_be_exported(family, cause, tmp_path):
     source = Source(family, tmp_path)
@@ -188,6 +189,10 @@ def test_bad_images_and_mismatched_inputs_are_refused(source, model):
         model.chat(user_turn([image(0)] * 10_000, QUESTION))
     with pytest.raises(InputError, match="Say what to do"):
         model.predict(image(0))
+    for named in ("photos/1.JPG", "/my photos/1.png", as_url(image(0))):
+        with pytest.raises(InputError, match="Say what to do"):
+            model.predict(named)
+    assert model.predict("Save it as 1.jpg", **NEW)[0]["generated_text"].startswith("Save it as 1.jpg")
     inputs = dict(source.inputs(user_turn(image(0), QUESTION)))
     for changes, message in (
         ({"input_ids": inputs["input_ids"][:, 20:], "attention_mask": None}, "image tokens"),
@@ -226,6 +231,22 @@ def test_the_command_answers_about_images_and_about_a_folder(source, tmp_path):
     wanted = [[{"generated_text": source.answer(user_turn(image(seed), QUESTION))}] for seed in range(2)]
     assert [row["answer"] for row in rows] == wanted
     assert "not an image" in bad["error"]
+
+
+def test_a_table_may_have_a_question_for_each_image(source, tmp_path):
+    for seed in range(2):
+        image(seed).save(tmp_path / f"{seed}.png")
+    (table := tmp_path / "asked.csv").write_text(
+        "Question;Photo\nWho?;0.png\nWhere, and why?;1.png\n;1.png\nHm?;no.png\n"
+    )
+    run = "run", source.bundle, "--input", table, "-o", tmp_path / "out.jsonl", "--max-new-tokens", "10"
+    columns = "--file-column", "photo", "--text-column", "question"
+    assert "one question" in command(*run, *columns, "--prompt", QUESTION, status=2).stderr
+    command(*run, *columns, status=1)
+    *rows, unasked, missing = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    wanted = [source.answer(user_turn(image(seed), text)) for seed, text in enumerate(["Who?", "Where, and why?"])]
+    assert [row["answer"] for row in rows] == [[{"generated_text": text}] for text in wanted]
+    assert "no text" in unasked["error"] and "no.png" in missing["error"]
 
 
 def test_the_server_takes_only_the_bytes_of_images(source, tmp_path):
@@ -271,6 +292,13 @@ def test_the_gate_rejects_an_artifact_that_is_right_on_text_and_wrong_on_images(
         source.model.model.multi_modal_projector.linear_2.bias += 0.05
     source.model.save_pretrained(source.folder)
     assert "for an image" in " ".join(command("diff", source.folder, source.bundle, status=1).stdout.split())
+
+
+@pytest.mark.slow
+def test_an_image_encoder_is_not_rounded_to_int8_on_drawings_alone(tmp_path):
+    source = Source("llava", tmp_path)
+    with pytest.raises(modelport.VerificationError, match="drawings cannot show what int8 does"):
+        modelport.export(source.folder, None, source.bundle, to="openvino", precision="int8", max_kl=1)
 
 
 @pytest.mark.slow

@@ -19,7 +19,8 @@ LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "n
 VISION = LAYERS | {"image_size": 32, "patch_size": 8, "initializer_range": 0.2}
 CLIP, SIGLIP = (VISION | {"model_type": f"{name}_vision_model"} for name in ("clip", "siglip"))
 FAMILIES = {}
-WITH_VIDEO = ["internvl", "smolvlm"]  # Their processors need torchvision.
+WITH_TORCHVISION = ["internvl", "smolvlm", "pixtral", "mistral3", "llava_onevision", "glm4v"]  # For their processors.
+AREA = {"size": {"shortest_edge": 16 * 16, "longest_edge": 80 * 80}, "patch_size": 4}
 
 
 def family(make):
@@ -181,11 +182,10 @@ def smolvlm():
     return config("smolvlm", processor, VISION, scale_factor=2, pad_token_id=0)
 
 
-def patch_processor(name, **settings):
+def patch_processor(name):
     """Without torchvision these families' processors lack their video part. PaddleOCR-VL's does the same for images."""
     words = tokenizer("<start>", "<end>", video_token="<video>")
-    sizes = {"size": {"shortest_edge": 16 * 16, "longest_edge": 80 * 80}, "patch_size": 4}
-    images, chat = transformers.Qwen2VLImageProcessor(**sizes | settings), template("<start><image><end>")
+    images, chat = transformers.Qwen2VLImageProcessor(**AREA), template("<start><image><end>")
     if not transformers.utils.is_torchvision_available():
         return transformers.PaddleOCRVLProcessor(images, words, **chat)
     return getattr(transformers, name)(images, words, transformers.Qwen2VLVideoProcessor(), **chat)
@@ -217,6 +217,45 @@ def qwen3_vl():
     vision = PATCHES | WIDTHS | {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]}
     text = mrope(mrope_interleaved=True) | {"num_hidden_layers": 3}
     return config("qwen3_vl", patch_processor("Qwen3VLProcessor"), vision, "qwen3_vl_text", None, text)
+
+
+@family
+def paddleocr_vl():
+    processor = transformers.PaddleOCRVLProcessor(
+        transformers.PaddleOCRVLImageProcessor(**AREA), tokenizer(), **template("<image><turn>")
+    )
+    return config("paddleocr_vl", processor, VISION | {"patch_size": 4}, "paddleocr_vl_text", None, mrope())
+
+
+@family
+def glm4v():
+    words = tokenizer("<|begin_of_video|>", "<|end_of_video|>", video_token="<video>")
+    images, videos = transformers.Glm4vImageProcessor(**AREA), transformers.Glm4vVideoProcessor()
+    processor = transformers.Glm4vProcessor(images, words, videos, **template("<image><turn>"))
+    return config("glm4v", processor, PATCHES | WIDTHS | {"image_size": 24}, "glm4v_text", None, mrope())
+
+
+@family
+def llava_onevision():
+    grids = {"image_grid_pinpoints": [[32 * rows, 32 * columns] for rows in (1, 2, 3) for columns in (1, 2, 3)]}
+    images, videos = (
+        transformers.LlavaOnevisionImageProcessor(size=SQUARE, **grids),
+        transformers.LlavaOnevisionVideoProcessor(),
+    )
+    most = {"vision_aspect_ratio": "anyres_max_4"}
+    processor = transformers.LlavaOnevisionProcessor(
+        images, tokenizer(video_token="<video>"), videos, 16, "full", **most, **template()
+    )
+    return config("llava_onevision", processor, SIGLIP | {"vision_use_head": False}, "qwen2", **grids, **most)
+
+
+@family
+def lighton_ocr():
+    """Its images are stretched to whole patches, so that a token's may be left over."""
+    images = transformers.PixtralImageProcessor(size={"longest_edge": 160}, patch_size={"height": 8, "width": 8})
+    words = tokenizer(image_break_token="<break>", image_end_token="<end>")
+    processor = transformers.LightOnOcrProcessor(images, words, 8, 2, **template())
+    return config("lighton_ocr", processor, VISION | {"model_type": "pixtral", "image_size": 160}, "qwen3")
 
 
 def pixtral_parts(merge):

@@ -48,6 +48,7 @@ BACKEND = Backend(
             "onnx",
             True,
             precision="int8",
+            has_int16=True,
             call_share=_KERNELS_SHARE,
         ),
         Step(
@@ -59,6 +60,7 @@ BACKEND = Backend(
             True,
             precision="int8",
             uses_continuations=True,
+            has_int16=True,
             call_share=_KERNELS_SHARE,
         ),
         _quantizer("fp16", "fp16"),

@@ -130,6 +130,7 @@ class Step(Record):
     unfrozen: str = ""  # A step from the source that freezes nothing, whose format is suggested if it can be built.
     mends: tuple[str, ...] = ()  # The kinds of probe whose miss it may repair, if it is put after a route's first step.
     uses_continuations: bool = False  # For a language model, its samples are the texts that are meant for tuning.
+    has_int16: bool = False  # It can keep a layer in 16 bits, and does if its samples are made up.
     call_share: float = 0.6  # The time of a call of its trials over the source's, by which its quota is counted.
 
 

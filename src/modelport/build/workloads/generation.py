@@ -163,9 +163,10 @@ class VisionLanguageModel(LanguageModel):
         return dataclasses.replace(verdict, warnings=(_FEW_IMAGES,)) if is_made_up else verdict
 
     def samples_for(self, step: Step, entry: str, is_tuned: bool) -> SharedSamples:
-        if entry == IMAGE_ENCODER and is_tuned and step.uses_samples and self._held.tiles:
-            return self._held.tiles
-        return super().samples_for(step, entry, is_tuned)
+        tiles = self._held.tiles if entry == IMAGE_ENCODER and is_tuned else None
+        if tiles and tiles.is_made_up and step.precision == "int8" and not step.has_int16:
+            raise StepError("drawings cannot show what int8 does to real images. Give at least 8 as --samples.")
+        return tiles if tiles and step.uses_samples else super().samples_for(step, entry, is_tuned)
 
     def golden_inputs(self, entry: EntryReference) -> tuple[tuple[Path, ...], bool]:
         """A tile can take megabytes."""

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any, Final
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from modelport.build.reference.task.proposals import exact_preprocessings
 from modelport.runtime.generation.rules import IMAGE_COUNTS, ImageTokens
 from modelport.runtime.tasks.record import ImagePreprocessing, Patches, Tiling
 
-ENLARGEMENTS: Final = None, "floor", "round"
+ENLARGEMENTS: tuple[Literal["floor", "round"] | None, ...] = None, "floor", "round"
 
 
 def tilings(part: Any, tokens: ImageTokens) -> Iterator[Tiling]:
