@@ -25,6 +25,7 @@ from modelport.runtime.core.errors import StepError
 from modelport.runtime.core.gate import Gate
 from modelport.runtime.engines.torch import pt2
 from tests.backends.torch.device.models import DEVICE, ON_DEVICE, Listener, assert_answers, noise, opened, program
+from tests.backends.torch.device.test_indices import NESTED, Using
 from tests.driving import command, serving
 from tests.runtime.tasks.tiny_models import TEXTS, WORDS, bert
 
@@ -140,6 +141,17 @@ def test_a_recurrent_package_takes_any_length_and_any_strides(listener, graphs, 
         strided = torch.tensor(inputs["x"], device=DEVICE).repeat_interleave(2, -1)[..., 1::2]
         assert_answers([each.cpu().numpy() for each in run.run_tensors({"x": strided})], model, inputs)
     assert not graphs or len(run.graphs) == 3
+
+
+@pytest.mark.parametrize("name", ["branch in a body", "condition"])
+def test_a_package_refuses_an_index_in_a_branch_or_a_loop(name, tmp_path, monkeypatch):
+    model, table = Using(NESTED[name]), noise(5, 7)
+    compile_program(job := program(model, good := table | {"i": np.array([2, 1, 4])}, {}, tmp_path))
+    monkeypatch.delattr(pt2, "open_uncompiled")
+    run = opened(job, compiled=True)
+    with pytest.raises(IndexError, match="outside its table"):
+        run(table | {"i": np.array([1, 2, 5])})
+    assert_answers(run(good), model, good)
 
 
 def test_several_threads_call_one_package(listener):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from functorch.experimental import control_flow
 from torch import nn
 from torch.nn import functional
 
@@ -57,3 +58,42 @@ def test_just_the_indices_that_the_cpu_refuses_are_refused(name, tmp_path):
             with CheckedIndices():
                 assert_answers([model(*on_device).cpu().numpy()], model, inputs)
     assert 0 < refused < 29
+
+
+def without_gradients(x, i):
+    with torch.no_grad():
+        rows = x[i]
+    return rows + 1
+
+
+def in_a_loop(goes_on, step):
+    return lambda x, i: torch.while_loop(
+        lambda n, total: (n < 3) & goes_on(x, i, n),
+        lambda n, total: (n + 1, total + step(x, i, n)),
+        (i[0] * 0, x[0] * 0),
+    )[1]
+
+
+def in_a_branch(x, i):
+    return torch.cond(i[0] > 0, lambda: x[i].sum(0), lambda: x[i * 100].sum(0))
+
+
+NESTED = {
+    "without gradients": without_gradients,
+    "branch": in_a_branch,
+    "map": lambda x, i: control_flow.map(lambda each, table: table[each[None]], i, x),
+    "body": in_a_loop(lambda x, i, n: n < 5, lambda x, i, n: x[i - n].sum(0)),
+    "condition": in_a_loop(lambda x, i, n: x[i - 1 + n % 2].abs().sum() > 0, lambda x, i, n: x[1]),
+    "branch in a body": in_a_loop(lambda x, i, n: n < 5, lambda x, i, n: in_a_branch(x, i)),
+}
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_an_index_in_a_branch_or_a_loop_is_refused_only_if_it_is_read(name, tmp_path):
+    model, table = Using(NESTED[name]), noise(5, 7)
+    with torch.enable_grad():
+        path = program(model, table | {"i": np.array([1, 2, 3])}, {}, tmp_path)
+    run, good = opened(path, graphs=True), table | {"i": np.array([2, 1, 4])}
+    with pytest.raises(IndexError, match="outside its table"):
+        run(table | {"i": np.array([1, 2, 5])})
+    assert_answers(run(good), model, good)

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from modelport.backends.torch.export import torchscript
 from modelport.build.sources.source import Source
-from modelport.runtime.engines.torch.program import all_nodes, as_function, moved
+from modelport.runtime.engines.torch.clamping import all_nodes
+from modelport.runtime.engines.torch.program import as_function, moved
 from modelport.runtime.engines.torch.pt2_file import load_program
 from modelport.runtime.engines.torch.recurrent import keep_layers_whole
 from tests.backends.torch.device.models import (

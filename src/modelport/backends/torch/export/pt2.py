@@ -16,7 +16,8 @@ from modelport.backends.torch.export.gradients import with_gradients_spelt_out
 from modelport.backends.torch.repairs.operators import Replacements
 from modelport.backends.torch.source.entry import TorchEntry
 from modelport.build.core.job import Built, Job
-from modelport.runtime.engines.torch.program import all_nodes, moved
+from modelport.runtime.engines.torch.clamping import all_nodes
+from modelport.runtime.engines.torch.program import moved
 from modelport.runtime.engines.torch.recurrent import OPAQUE
 
 _OPAQUE_BY_FUNCTION = {getattr(torch, own.overloadpacket.__name__): opaque for own, opaque in OPAQUE.items()}

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 _BY_ROW = ("embedding", "embedding_bag", "embedding_bag_forward_only")
 _ALONG_AN_AXIS = (
@@ -74,7 +75,7 @@ def call_clamped(operator: Any, *args: Any, **kwargs: Any) -> tuple[Any, list[to
     return operator(*args, **kwargs), flags
 
 
-def any_of(flags: Sequence[Sequence[torch.Tensor]], like: torch.Tensor) -> torch.Tensor:
-    """One flag for all, on the device of `like`."""
-    found = [flag for each in flags for flag in each]
-    return torch.stack(found).any() if found else like.new_zeros((), dtype=torch.bool)
+def any_of(flags: Sequence[torch.Tensor | Sequence[torch.Tensor]], device: torch.device) -> torch.Tensor:
+    """One flag for all. A map or a scan gives one for each of its rounds."""
+    found = [flag.any() for flag in tree_leaves(flags)]
+    return torch.stack(found).any() if found else torch.zeros((), dtype=torch.bool, device=device)
