@@ -20,7 +20,7 @@ from modelport.build.sources.source import EntrySamples
 from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.core.tensors import Tensors
 from modelport.runtime.generation.anyres import Grid
-from modelport.runtime.generation.image_inputs import encoder_inputs, tiles_of
+from modelport.runtime.generation.image_inputs import encoder_inputs
 from modelport.runtime.generation.images import PromptImages
 from modelport.runtime.generation.rules import (
     FORWARD,
@@ -112,11 +112,10 @@ def _image_encoder(model: Any, inputs: Tensors, encoder: VisionLanguageEncoder) 
     """By what the processor gives. The number and the width of its features are left open."""
     base, shape, token = model.base_model, inputs[PIXELS].shape, model.config.image_token_id
     if IMAGE_GRID in inputs:
-        merge, has_mrope = math.isqrt(shape[0] // (inputs[IDS] == token).sum()), hasattr(base, "get_rope_index")
+        merge = math.isqrt(shape[0] // (inputs[IDS] == token).sum())
         tile = merge, merge, math.prod(shape[1:])
-        return PatchEncoder(base, merge, shape[1:]), ImageTokens(
-            token, tile, 1, 0, layout="patches", has_mrope=has_mrope
-        )
+        tokens = ImageTokens(token, tile, 1, 0, layout="patches", has_mrope=hasattr(base, "get_rope_index"))
+        return PatchEncoder(base, merge, shape[1:]), tokens
     others = (encoder.for_text([drawing(0, *size)], encoder.marker)[PIXELS] for size in _OTHER_SIZES)
     if len(shape) > 3 and all(each.shape[-3:] == shape[-3:] for each in others):
         vision, grids = _tile_encoder(base, inputs, encoder)
@@ -137,10 +136,8 @@ def _tile_encoder(base: Any, inputs: Tensors, encoder: VisionLanguageEncoder) ->
         return ListedImageEncoder(base, {PIXELS: torch.ones_like(pixels[:1, :1])}), ()
     high, wide = pixels.shape[-2:]
     grids = tuple((height // high, width // wide) for height, width in base.config.image_grid_pinpoints)
-    smallest = torch.from_numpy(
-        tiles_of(encoder.for_text([drawing(0, 1, 1)], encoder.marker)[PIXELS], pixels.shape[-3:])
-    )
-    return ListedImageEncoder(base, {PIXELS: torch.ones_like(smallest)[None], IMAGE_SIZES: [[1, 1]]}), grids
+    smallest = torch.from_numpy(encoder.for_text([drawing(0, 1, 1)], encoder.marker)[PIXELS])
+    return ListedImageEncoder(base, {PIXELS: torch.ones_like(smallest), IMAGE_SIZES: [[1, 1]]}), grids
 
 
 def _lighter(entry: Any, depth: int, *inputs: torch.Tensor) -> Any:

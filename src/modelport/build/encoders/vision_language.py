@@ -65,10 +65,10 @@ class VisionLanguageEncoder(ProcessorEncoder):
         return bool(self._processor.chat_template)
 
     def encode(self, sample: Sample, parameters: Sequence[str], declared: Signature | None) -> Any:
+        if PIXELS in parameters and is_image(sample):
+            return {PIXELS: self.tiles(self.shrunk(as_image(sample.data)))[-1][None]}
         if PIXELS in parameters:
-            return (
-                {PIXELS: self.tiles(self.shrunk(as_image(sample.data)))[-1][None]} if is_image(sample) else sample.data
-            )
+            return sample.data
         given = super().encode(sample, parameters, declared)
         if not isinstance(given, Mapping) or IDS not in given:
             raise InputError(f'{sample.name} has no "{IDS}". Give images, texts, or the tokenizer\'s outputs.')

@@ -35,11 +35,11 @@ def encoder_inputs(config: ImageTokens, inputs: Mapping[str, Any]) -> list[Array
     elif config.layout == "padded":
         parts = _unpadded(config, pixels, _table(inputs, IMAGE_SIZES, "height and width", 2))
     else:
-        parts = list(tiles_of(pixels, config.tile))
+        parts = list(_tiles_of(pixels, config.tile))
     return [np.ascontiguousarray(each, np.float32) for each in parts]
 
 
-def tiles_of(pixels: Array, tile: Sequence[int]) -> Array:
+def _tiles_of(pixels: Array, tile: Sequence[int]) -> Array:
     """`[tiles, channels, height, width]`. Processors that keep a list of tiles for each row pad it with blank ones."""
     if pixels.dtype.kind != "f" or pixels.ndim not in (4, 5) or pixels.shape[-3:] != tuple(tile):
         raise _misfit(pixels, f"tiles of float32{list(tile)}")

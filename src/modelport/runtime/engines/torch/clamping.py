@@ -44,8 +44,9 @@ def _subgraphs(module: GraphModule, node: Node) -> list[GraphModule]:
 
 
 def _clamp(node: Node) -> Node:
+    target: Any = node.target
     with node.graph.inserting_before(node):
-        both = node.graph.call_function(call_clamped, (node.target, *node.args), node.kwargs)
+        both = node.graph.call_function(call_clamped, (target, *node.args), node.kwargs)
     node.target, node.args, node.kwargs = operator.getitem, (both, 0), {}
     return _item(both, 1)
 
