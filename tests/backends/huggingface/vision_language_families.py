@@ -220,6 +220,15 @@ def qwen3_vl():
 
 
 @family
+def qwen3_vl_moe():
+    """Only torch.export takes its experts, and that graph begins by measuring a KV cache."""
+    vision = PATCHES | WIDTHS | {"depth": 1, "num_position_embeddings": 36, "deepstack_visual_indexes": [0]}
+    experts = {"num_hidden_layers": 1, "moe_intermediate_size": 16, "num_experts_per_tok": 2, "num_local_experts": 3}
+    text = mrope(mrope_interleaved=True) | experts
+    return config("qwen3_vl_moe", patch_processor("Qwen3VLProcessor"), vision, "qwen3_vl_moe_text", None, text)
+
+
+@family
 def paddleocr_vl():
     processor = transformers.PaddleOCRVLProcessor(
         transformers.PaddleOCRVLImageProcessor(**AREA), tokenizer(), **template("<image><turn>")

@@ -20,7 +20,7 @@ from modelport.build.sources.source import EntrySamples
 from modelport.runtime.core.errors import InputError, first_line
 from modelport.runtime.core.tensors import Tensors
 from modelport.runtime.generation.anyres import Grid
-from modelport.runtime.generation.image_inputs import encoder_inputs
+from modelport.runtime.generation.image_inputs import encoder_inputs, images_of
 from modelport.runtime.generation.images import PromptImages
 from modelport.runtime.generation.rules import (
     FORWARD,
@@ -41,6 +41,7 @@ from modelport.runtime.tasks.processor import try_loading, why_not_loaded
 _EXAMPLE_SIZE = 130, 517  # A wide image has few tiles, and padding where there is any.
 _OTHER_SIZES = (31, 31), (421, 97)
 _PROBED_SIZES = (90, 400), (330, 170), (200, 260)
+_DOES_MORE = "it does more with an image than to put its features in the place of tokens"
 _SAME = 1e-3  # This only picks the way to split. The gate holds each artifact to the model's own generate().
 
 
@@ -74,6 +75,8 @@ def _split(model: Any, encoder: VisionLanguageEncoder) -> tuple[SplicedLanguageM
     vision.model = _lighter(vision, 1, pixels)
     _, features, width = vision(pixels)[IMAGE_EMBEDS].shape
     tokens = dataclasses.replace(tokens, features=1 if tokens.takes_any_size else features, width=width)
+    if sum(image.tokens for image in images_of(tokens, inputs)) != (inputs[IDS] == tokens.token).sum():
+        raise InputError(_DOES_MORE)
     language = (MropeLanguageModel if tokens.has_mrope else SplicedLanguageModel)(model, width)
 
     def encode(given: Tensors) -> Tensors:
@@ -87,7 +90,7 @@ def _split(model: Any, encoder: VisionLanguageEncoder) -> tuple[SplicedLanguageM
         language.token_types = name
         if (language(*spliced)[LOGITS] - own).norm() <= _SAME * own.norm():
             return language, vision, dataclasses.replace(tokens, is_bidirectional=name is not None)
-    raise InputError("it does more with an image than to put its features in the place of tokens")
+    raise InputError(_DOES_MORE)
 
 
 def entry_samples(encoder: VisionLanguageEncoder, tokens: ImageTokens) -> dict[str, EntrySamples]:
