@@ -79,7 +79,7 @@ def test_it_gives_the_sources_tokens_for_no_image_for_one_and_for_two(source, mo
 
 
 OTHERS = ["llava", "idefics3", "idefics3_without_tiles", "aya_vision", "vipllava", "deepseek_vl", "janus", "gemma3"]
-OTHERS += ["qwen2_vl", "qwen2_5_vl", "qwen3_vl_moe", "paddleocr_vl"]
+OTHERS += ["qwen2_5_vl", "qwen3_vl_moe", "paddleocr_vl"]
 
 
 @pytest.mark.parametrize("family", [*map(slow, OTHERS), *map(slow, families.WITH_TORCHVISION)])

@@ -19,7 +19,8 @@ LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "n
 VISION = LAYERS | {"image_size": 32, "patch_size": 8, "initializer_range": 0.2}
 CLIP, SIGLIP = (VISION | {"model_type": f"{name}_vision_model"} for name in ("clip", "siglip"))
 FAMILIES = {}
-WITH_TORCHVISION = ["internvl", "smolvlm", "pixtral", "mistral3", "llava_onevision", "glm4v"]  # For their processors.
+# Their own processors need it.
+WITH_TORCHVISION = ["internvl", "smolvlm", "pixtral", "mistral3", "llava_onevision", "glm4v", "qwen2_vl"]
 AREA = {"size": {"shortest_edge": 16 * 16, "longest_edge": 80 * 80}, "patch_size": 4}
 
 
