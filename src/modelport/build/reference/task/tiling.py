@@ -100,7 +100,8 @@ def _sizes_alike(tiling: Tiling, encoder: VisionLanguageEncoder) -> bool:
 
 def _telling_sizes(tiling: Tiling, side: int) -> Iterator[tuple[int, int]]:
     """A few of the narrow images for which the other ways to enlarge them give another grid."""
-    for enlarges in ENLARGEMENTS:
+    others = [each for each in ENLARGEMENTS if each != tiling.enlarges] if tiling.rule == "area" else []
+    for enlarges in others:
         other = dataclasses.replace(tiling, enlarges=enlarges)
         sizes = itertools.product(range(side - 1, 3, -1), range(side, 20 * side))
         yield from itertools.islice((size for size in sizes if grid_of(other, *size) != grid_of(tiling, *size)), 3)

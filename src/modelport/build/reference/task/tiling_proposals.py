@@ -21,7 +21,7 @@ def tilings(part: Any, tokens: ImageTokens) -> Iterator[Tiling]:
 
 def _in_tiles(part: Any, tokens: ImageTokens) -> Iterator[Tiling]:
     for each in exact_preprocessings(part):
-        tile = dataclasses.replace(each, size=tokens.tile[1:], short=None, long=None, crop=None)
+        tile = _stretching(each, *tokens.tile[1:])
         colour = getattr(part, "background_color", None) or [int(255 * mean) for mean in each.mean]
         fill: Any = tuple(np.resize(colour, 3).tolist())
         if tokens.grids:
@@ -40,9 +40,10 @@ def _kept_whole(part: Any, tokens: ImageTokens) -> Iterator[Tiling]:
     for each in exact_preprocessings(part):
         if tokens.layout == "padded":
             sides = [side for side in range(tokens.tile[1], 3, -1) if tokens.tile[1] % side == 0]
-            yield from (Tiling(_stretching(each, side), "fit", longest_edge=each.long or 1) for side in sides)
+            yield from (Tiling(_stretching(each, side, side), "fit", longest_edge=each.long or 1) for side in sides)
         elif each.short and each.long:
-            yield from _within_area(_stretching(each, tokens.tile[0] * part.patch_size), each.short, each.long, tokens)
+            side = tokens.tile[0] * part.patch_size
+            yield from _within_area(_stretching(each, side, side), each.short, each.long, tokens)
 
 
 def _within_area(tile: ImagePreprocessing, least: int, most: int, tokens: ImageTokens) -> Iterator[Tiling]:
@@ -55,8 +56,8 @@ def _within_area(tile: ImagePreprocessing, least: int, most: int, tokens: ImageT
         yield Tiling(tile, "area", pixels=pixels, enlarges=enlarges, patches=Patches(side, frames, by_line))
 
 
-def _stretching(stated: ImagePreprocessing, side: int) -> ImagePreprocessing:
-    return dataclasses.replace(stated, size=(side, side), short=None, long=None, crop=None)
+def _stretching(stated: ImagePreprocessing, height: int, width: int) -> ImagePreprocessing:
+    return dataclasses.replace(stated, size=(height, width), short=None, long=None, crop=None)
 
 
 def _grids_between(least: int, most: int) -> tuple[tuple[int, int], ...]:
